@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint chaos
+
+demo: .venv/ready
+	$(BIN)/lazaretto demo
+
+# Most tests wait on processes, so more of them run at once than there are cores.
+test: .venv/ready
+	$(BIN)/python -m pytest -n 3 --dist worksteal
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+FAULTS ?= 500
+SEED ?= 1
+chaos: .venv/ready
+	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@

@@ -1,0 +1,21 @@
+"""Celery jobs that resume at the next unit after any crash, and a quarantine for poison inputs."""
+
+from lazaretto.app import Lazaretto
+from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
+from lazaretto.tasks import sources
+from lazaretto.tasks.job import Job
+from lazaretto.tasks.outputs import Outputs
+from lazaretto.tasks.unit import current_unit
+
+__all__ = [
+    "Fail",
+    "Job",
+    "Lazaretto",
+    "LazarettoError",
+    "Outputs",
+    "Poison",
+    "RetryLater",
+    "UnitFailed",
+    "current_unit",
+    "sources",
+]

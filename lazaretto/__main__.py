@@ -1,0 +1,3 @@
+from lazaretto.cli.main import lazaretto
+
+lazaretto(prog_name="lazaretto")

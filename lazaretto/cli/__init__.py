@@ -1,0 +1,1 @@
+"""The command line: a thin face over the calls of `quarantine/` and `local/`."""

@@ -1,0 +1,131 @@
+"""What every command shares: the store that it works on, and the common options."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import click
+
+from lazaretto import settings
+from lazaretto.app import Lazaretto
+from lazaretto.cli.output import plain
+from lazaretto.errors import ConfigError
+from lazaretto.local import targets
+from lazaretto.local.home import Home
+from lazaretto.quarantine.jobs import Jobs
+from lazaretto.quarantine.queue import Quarantine
+from lazaretto.tasks.masking import storable
+from lazaretto.tasks.services import Services
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+QUARANTINED_EXIT = 3
+
+
+class Context:
+    def __init__(self, target: str | None) -> None:
+        self.target = target
+
+    @cached_property
+    def _given(self) -> Lazaretto | None:
+        return targets.load(self.target) if self.target else None
+
+    @cached_property
+    def home(self) -> Home | None:
+        """The local store, which serves only where no other is set."""
+        return None if self._settings.store else Home.find()
+
+    @cached_property
+    def _settings(self) -> settings.Settings:
+        return self._given._settings if self._given else settings.resolve({}, {})
+
+    @cached_property
+    def services(self) -> Services:
+        if self.home:
+            return self.home.services()
+        return self._given._services if self._given else Services(self._settings, None)
+
+    @property
+    def code_target(self) -> str | None:
+        return self.target or (self.home.recall("target") if self.home else None)
+
+    def code(self) -> Lazaretto:
+        """The user's app, for commands that need a job's function."""
+        if not self.code_target:
+            raise ConfigError("This command needs your app. Name it first: lazaretto -A tasks ...")
+        return self._given or targets.load(self.code_target)
+
+    @property
+    def jobs(self) -> Jobs:
+        return Jobs(self.services)
+
+    @property
+    def quarantine(self) -> Quarantine:
+        return Quarantine(self.services)
+
+    @property
+    def command(self) -> str:
+        """How the user calls us, for the commands that we suggest."""
+        return f"lazaretto -A {shlex.quote(self.target)}" if self.target else "lazaretto"
+
+
+with_context = click.make_pass_decorator(Context)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def changing(command: F) -> F:
+    """The options of a command that changes something."""
+    for option in (
+        json_option,
+        click.option("--dry-run", is_flag=True, help="Check it, and change nothing."),
+        click.option("--yes", "-y", is_flag=True, help="Do not ask first."),
+        click.option("--reason", default="", callback=_text, help="Why; kept in the job's log."),
+    ):
+        command = option(command)
+    return command
+
+
+def _text(context: click.Context, option: click.Parameter, value: str) -> str:
+    return storable(value)
+
+
+def _complete_id(context: click.Context, option: click.Parameter, prefix: str) -> list[str]:
+    try:
+        return Context(context.find_root().params.get("app")).services.catalog.starting_with(
+            prefix, 100
+        )
+    except Exception:  # anything that we printed would land in the user's command line
+        return []
+
+
+def id_argument(*, required: bool = True) -> Callable[[F], F]:
+    metavar = "ID" if required else "[ID]"
+    return click.argument("job_id", metavar=metavar, required=required, shell_complete=_complete_id)
+
+
+def parse_arguments(texts: tuple[str, ...]) -> list[Any]:
+    """Each is JSON where it parses as JSON, and else text."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    def parse(text: str) -> Any:
+        try:
+            return json.loads(text, parse_constant=refuse)
+        except ValueError:
+            return text
+
+    return [parse(text) for text in texts]
+
+
+def confirm(question: str, *, yes: bool, needed: bool = False) -> None:
+    """Ask at a terminal. In a script go ahead, unless the question is `needed`."""
+    if yes:
+        return
+    if sys.stdin.isatty():
+        click.confirm(plain(question), abort=True, err=True)
+    elif needed:
+        raise click.UsageError(f"{plain(question)} Add --yes to go ahead, or --dry-run to look.")

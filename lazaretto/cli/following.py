@@ -1,0 +1,73 @@
+"""Following a job in its log, with a progress bar."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from rich import progress as bar
+from rich.console import Console
+
+from lazaretto.cli import views
+from lazaretto.cli.context import QUARANTINED_EXIT
+from lazaretto.cli.output import note, plain, print_json
+from lazaretto.model.state import JobState
+from lazaretto.model.summary import progress
+from lazaretto.quarantine.reports import JobReport
+from lazaretto.storage.log import Log
+
+_LINE_EVERY = 5.0
+
+
+def at_rest(state: JobState) -> bool:
+    return state.phase in ("finished", "quarantined") or state.name == "cancelled"
+
+
+def follow(
+    log: Log, until: Callable[[JobState], bool] = at_rest, tend: Callable[[], object] = lambda: None
+) -> None:
+    """Progress goes to standard error: a bar at a terminal, and else a line now and then."""
+    display = bar.Progress(
+        bar.TextColumn("{task.description}", markup=False),
+        bar.BarColumn(),
+        bar.MofNCompleteColumn(),
+        bar.TextColumn("{task.fields[rate]}"),
+        bar.TimeRemainingColumn(),
+        bar.TextColumn("left"),
+        console=Console(stderr=True, emoji=False),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+    )
+    row, stage = display.add_task("", rate=""), ""
+    said, said_at = "", 0.0
+    with display:
+        while True:
+            state, now = log.state, progress(log.state)
+            if (
+                now.stage or ""
+            ) != stage:  # or work done before we came would count towards the rate
+                display.remove_task(row)
+                row = display.add_task("", total=now.total, completed=now.done, rate="")
+                stage = now.stage or ""
+            task = display.tasks[0]
+            rate = f"{task.speed:.3g} units/s" if task.speed else ""
+            why = f" ({state.wait.why[:60]})" if state.wait else ""
+            label = plain(f"{state.name}{why} {stage}".strip())
+            display.update(row, description=label, completed=now.done, total=now.total, rate=rate)
+            if display.disable and (label != said or time.monotonic() - said_at > _LINE_EVERY):
+                left = f"{task.time_remaining} s left" if task.time_remaining else ""
+                note(", ".join(filter(None, [state.name + why, views.counts(now), rate, left])))
+                said, said_at = label, time.monotonic()
+            if until(state):
+                return
+            tend()
+            time.sleep(0.1 if log.history.store.overlap == 1 else 0.5)
+            log.catch_up(log.view)
+
+
+def finish(job: JobReport, command: str, as_json: bool) -> None:
+    """Print the job that was waited for, and exit with what became of it."""
+    if as_json:
+        print_json(job)
+    else:
+        views.show_job(job, command)
+    sys.exit({"succeeded": 0, "quarantined": QUARANTINED_EXIT}.get(job.state, 1))

@@ -1,0 +1,186 @@
+"""Commands on any job."""
+
+import uuid
+from typing import Any, get_args
+
+import click
+
+from lazaretto.cli import following, views
+from lazaretto.cli.context import (
+    Context,
+    changing,
+    confirm,
+    id_argument,
+    json_option,
+    parse_arguments,
+    with_context,
+)
+from lazaretto.cli.output import note, print_json, say, short_ids, table, when
+from lazaretto.local.targets import find_job
+from lazaretto.model.events import Created
+from lazaretto.model.state import State
+from lazaretto.quarantine.operator import whoever_runs_this
+from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.services import Services
+from lazaretto.worker.task import JobTask
+
+TAKES_ARGUMENTS = {"ignore_unknown_options": True}
+
+
+def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Created:
+    try:
+        return task._describe(args, {}, str(uuid.uuid4()), {}).model_copy(update={"why": reason})
+    except TypeError as error:
+        raise click.UsageError(f"The arguments do not fit {task.name}: {error}.") from None
+
+
+def submit(services: Services, created: Created) -> None:
+    if services.app:
+        services.dispatcher.enqueue(created, whoever_runs_this())
+    else:
+        create(services.catalog, created, whoever_runs_this())
+        services.inbox.leave(created.id)
+
+
+@click.command(context_settings=TAKES_ARGUMENTS)
+@click.argument("task")
+@click.argument("args", metavar="[ARG]...", nargs=-1)
+@changing
+@with_context
+def enqueue(
+    context: Context,
+    task: str,
+    args: tuple[str, ...],
+    reason: str,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Start a job and print its id. An ARG is JSON where it parses as JSON, and else text."""
+    created = new_job(find_job(context.code(), task), parse_arguments(args), reason)
+    if dry_run:
+        print_json({"task": created.task, "args": created.call.args, "dry_run": True})
+        return
+    submit(context.services, created)
+    if as_json:
+        print_json(context.jobs.show(created.id))
+        return
+    say(created.id)
+    if context.home:
+        note("It is in the local store, and runs when `lazaretto dev` does.")
+
+
+@click.command()
+@id_argument()
+@json_option
+@with_context
+def watch(context: Context, job_id: str, as_json: bool) -> None:
+    """Show a job's progress until it ends or is parked."""
+    log = context.services.catalog.view(job_id)
+    following.follow(log)
+    following.finish(context.jobs.report(log), context.command, as_json)
+
+
+@click.command()
+@click.option("--state", type=click.Choice(get_args(State)), help="Only jobs in this state.")
+@json_option
+@with_context
+def jobs(context: Context, state: State | None, as_json: bool) -> None:
+    """List jobs, oldest first."""
+    found = context.jobs.list(state)
+    if as_json:
+        print_json(found)
+    elif not found:
+        note(f"No {state + ' ' if state else ''}jobs.")
+    else:
+        ids = short_ids(job.id for job in found)
+        rows = (
+            (
+                ids[j.id],
+                j.task,
+                j.state,
+                views.counts(j.progress),
+                j.skipped or "",
+                when(j.created_at),
+            )
+            for j in found
+        )
+        table(("ID", "TASK", "STATE", "PROGRESS", "SKIPPED", "CREATED"), rows)
+
+
+@click.command()
+@id_argument()
+@json_option
+@with_context
+def show(context: Context, job_id: str, as_json: bool) -> None:
+    """Show one job: its state, stages and result."""
+    job = context.jobs.show(job_id)
+    if as_json:
+        print_json(job)
+    else:
+        views.show_job(job, context.command)
+
+
+@click.command()
+@id_argument()
+@click.option("--full", is_flag=True, help="Do not fold runs of plain checkpoints.")
+@json_option
+@with_context
+def log(context: Context, job_id: str, full: bool, as_json: bool) -> None:
+    """Print a job's log."""
+    job_id = context.services.catalog.view(job_id).state.id
+    if as_json:
+        for record in context.jobs.log(job_id):
+            print_json(record)
+    else:
+        views.show_log(context.jobs.log(job_id), fold=not full)
+
+
+@click.command()
+@id_argument()
+@click.argument("stage")
+@click.option("--format", "form", type=click.Choice(["jsonl"]), default="jsonl")
+@json_option
+@with_context
+def outputs(context: Context, job_id: str, stage: str, form: str, as_json: bool) -> None:
+    """Print a stage's outputs so far, one {unit, key, output} a line."""
+    for row in context.jobs.outputs(job_id, stage):
+        print_json(row)
+
+
+def _steering(verb: str, state: State, description: str) -> click.Command:
+    @click.command(verb, help=description)
+    @id_argument()
+    @changing
+    @with_context
+    def command(
+        context: Context, job_id: str, reason: str, yes: bool, dry_run: bool, as_json: bool
+    ) -> None:
+        act = getattr(context.jobs, verb)
+        job = act(job_id, dry_run=True)
+        if not dry_run:
+            confirm(f"Cancel job {job.id} for good?", yes=yes or verb != "cancel")
+            job = act(job.id, reason=reason)
+        if as_json:
+            print_json(job)
+        elif dry_run:
+            say(f"Would {verb} job {job.id}, which is {job.state}.")
+        elif job.state == "running" and state != "running":
+            say(f"Job {job.id} is still running. The request to {verb} it is stored.")
+        else:
+            say(f"Job {job.id} is {job.state}.")
+
+    return command
+
+
+COMMANDS = (
+    enqueue,
+    watch,
+    jobs,
+    show,
+    log,
+    outputs,
+    _steering("pause", "paused", "Pause a job after its current unit."),
+    _steering("resume", "running", "Let a paused job go on."),
+    _steering("cancel", "cancelled", "End a job. A running unit is killed; errbacks fire once."),
+)

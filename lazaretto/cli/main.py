@@ -1,0 +1,38 @@
+"""`lazaretto`, which is also `celery lazaretto`."""
+
+from typing import Any
+
+import click
+
+from lazaretto.cli import jobs, stack
+from lazaretto.cli.context import Context
+from lazaretto.cli.demo import demo
+from lazaretto.cli.output import plain
+from lazaretto.cli.quarantine import quarantine
+from lazaretto.errors import LazarettoError, UsageError
+
+
+class _OneLineErrors(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LazarettoError as error:
+            failure = click.ClickException(plain(str(error)))
+            failure.exit_code = 2 if isinstance(error, UsageError) else 1  # type: ignore[misc]
+            raise failure from None
+
+
+@click.group(cls=_OneLineErrors, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("-A", "--app", envvar="CELERY_APP", help="Your Celery app, as for `celery -A`.")
+@click.version_option(package_name="lazaretto")
+@click.pass_context
+def lazaretto(ctx: click.Context, app: str | None) -> None:
+    """Celery jobs that resume after any crash, and a quarantine for poison inputs.
+
+    Exit codes: 0 done, 1 failed, 2 wrong call, 3 the job that was waited for is in quarantine.
+    """
+    ctx.obj = Context(app or (ctx.parent.params.get("app") if ctx.parent else None))
+
+
+for command in (*jobs.COMMANDS, quarantine, stack.dev, stack.run, demo):
+    lazaretto.add_command(command)

@@ -1,0 +1,110 @@
+"""`lazaretto dev` and `lazaretto run`."""
+
+import shlex
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from lazaretto.cli import following
+from lazaretto.cli.context import Context, json_option, parse_arguments, with_context
+from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job, submit
+from lazaretto.cli.output import note, print_json, say
+from lazaretto.local import targets
+from lazaretto.local.home import Home
+from lazaretto.local.stack import Stack
+from lazaretto.quarantine.jobs import Jobs
+
+port_option = click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=5555,
+    help="Flower's port. If it is taken, another is used.",
+)
+
+
+def _open_home() -> Home:
+    # So that these stop the stack in good order too.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    home = Home.find() or Home.create(Path.cwd())
+    note(f"State is kept in {home.path}. This store lives on one machine and is for development.")
+    return home
+
+
+@click.command()
+@port_option
+@json_option
+@with_context
+def dev(context: Context, port: int, as_json: bool) -> None:
+    """Start Redis, a directory store, a worker and Flower on this machine, until Ctrl-C."""
+    if context.target:
+        targets.load(context.target)
+    home = _open_home()
+    # Each stack has its own Redis, so two on one job would take each other's worker for dead.
+    home.lock("stack", shared=False, otherwise="A `lazaretto dev` or `run` is using this folder.")
+    target = context.target or home.recall("target")
+    if target:
+        home.remember("target", str(Path(target).resolve()) if target.endswith(".py") else target)
+    else:
+        note("No app is named, so the worker has no jobs. Name yours: lazaretto -A tasks dev")
+    with suppress(KeyboardInterrupt), Stack(home, target, note) as stack:
+        stack.start_worker(quiet=False)
+        flower = stack.start_flower(port)
+        if as_json:
+            print_json({"flower": flower, "redis": stack.redis_url, "store": home.store_url})
+        else:
+            say(f"Flower is at {flower}. In another terminal: lazaretto enqueue JOB [ARG]...")
+            say("To call .delay() from your own program, first run:")
+            for line in (
+                f"CELERY_BROKER_URL={stack.redis_url}",
+                f"CELERY_RESULT_BACKEND={stack.redis_url}",
+                f"LAZARETTO_STORE={home.store_url}",
+            ):
+                say(f"  export {shlex.quote(line)}")
+        while True:
+            stack.tend()
+            time.sleep(0.2)
+
+
+@click.command(context_settings=TAKES_ARGUMENTS)
+@click.argument("spec", metavar="FILE.py:JOB")
+@click.argument("args", metavar="[ARG]...", nargs=-1)
+@port_option
+@json_option
+def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
+    """Run one job on a local stack. After Ctrl-C or a kill, the same command goes on with it."""
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise click.UsageError("Name the file and the job in it, as in tasks.py:index.")
+    created = new_job(targets.find_job(targets.load(file), name), parse_arguments(args))
+    home, target = _open_home(), str(Path(file).resolve())
+    this_run = home.run_name(f"{target}:{created.task}", created.call.args)
+    home.lock("stack", shared=True, otherwise="`lazaretto dev` is running here. Use `enqueue`.")
+    home.lock(this_run, shared=False, otherwise="The same command is running already.")
+    home.remember("target", target)
+
+    services, job_id = home.services(), home.recall(this_run)
+    earlier = next(services.catalog.views([job_id] if job_id else []), None)
+    if earlier and earlier.state.phase != "finished" and earlier.state.name != "cancelled":
+        log = earlier
+        services.catalog.mark(log.state)
+        note(f"Job {log.state.id} goes on, with {log.state.units_done} units done.")
+    else:
+        home.remember(this_run, created.id)
+        submit(services, created)
+        log = services.catalog.view(created.id)
+    try:
+        if not following.at_rest(log.state):
+            with Stack(home, target, note, only=log.state.id) as stack:
+                stack.start_worker()
+                flower = stack.start_flower(port)
+                note(f"Job {log.state.id}. Flower: {flower}. Output: {home.path / 'worker.log'}")
+                following.follow(log, tend=stack.tend)
+    except KeyboardInterrupt:
+        note("Stopped. The same command goes on from the last checkpoint.")
+        sys.exit(130)
+    following.finish(Jobs(services).report(log), "lazaretto", as_json)

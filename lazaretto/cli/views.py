@@ -1,0 +1,95 @@
+"""Jobs, logs and quarantine entries as a person reads them."""
+
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from rich.filesize import decimal
+
+from lazaretto.cli.output import as_text, block, facts, say, table, when
+from lazaretto.model.summary import Entry, Progress
+from lazaretto.quarantine import story
+from lazaretto.quarantine.reports import Attempt, EntryReport, JobReport, diagnosis
+
+
+def counts(progress: Progress) -> str:
+    if progress.stage is None:
+        return ""
+    return f"{progress.stage} {progress.done}/{'?' if progress.total is None else progress.total}"
+
+
+def show_job(job: JobReport, command: str) -> None:
+    facts(
+        {
+            "Job": job.id,
+            "Task": job.task,
+            "Arguments": as_text(job.args) + (f" {as_text(job.kwargs)}" if job.kwargs else ""),
+            "State": job.state,
+            "Why": job.why,
+            "Created": when(job.created_at),
+            "Worker": job.worker,
+            "Units": f"{job.units_done} done" + (f", {job.skipped} skipped" if job.skipped else ""),
+            "Result": as_text(job.result)[:2000] if job.state == "succeeded" else None,
+        }
+    )
+    if job.stages:
+        say()
+        rows = (
+            (s.name, s.done, s.total, "yes" if s.finished else "no", ", ".join(s.skipped[:10]))
+            for s in job.stages[-30:]
+        )
+        table(("STAGE", "DONE", "OF", "FINISHED", "SKIPPED"), rows)
+    for entry in job.quarantine[:10]:
+        say()
+        say(diagnosis(entry), fg="yellow")
+        say(f"  {command} quarantine show {pick(entry, job.quarantine)}")
+
+
+def pick(entry: Entry, among: list[Entry]) -> str:
+    """The words that choose `entry` on the command line."""
+    unit = f"--unit {entry.unit} " if len(among) > 1 else ""
+    return f"{unit}{'-- ' if entry.job_id.startswith('-') else ''}{shlex.quote(entry.job_id)}"
+
+
+def show_log(log: Iterable[dict[str, Any]], *, fold: bool) -> None:
+    lines = story.lines(log, fold=fold)
+    table(("SEQ", "AT", "KIND", "WHAT"), ((s, when(at), kind, text) for s, at, kind, text in lines))
+
+
+def show_entry(entry: EntryReport) -> None:
+    say(entry.diagnosis, fg="yellow", bold=True)
+    say()
+    facts(
+        {
+            "Job": entry.job_id,
+            "Task": entry.task,
+            "Parked": when(entry.at),
+            "Fingerprint": entry.fingerprint,
+            "Input": as_text(entry.input) if entry.part == "unit" else None,
+        }
+    )
+    shown = ""
+    for number, attempt in enumerate(entry.failures, 1):
+        say()
+        say(f"Attempt {number}: {_circumstances(attempt)}", bold=True)
+        if attempt.stack == shown and shown:
+            block("The same stack.")
+        else:
+            block(attempt.stack or attempt.detail)
+        shown = attempt.stack
+    if entry.failures and entry.failures[-1].logs:
+        say()
+        say("Last log lines", bold=True)
+        block("\n".join(entry.failures[-1].logs))
+
+
+def _circumstances(attempt: Attempt) -> str:
+    parts = [
+        attempt.signal or attempt.cause,
+        when(attempt.at),
+        attempt.worker and f"on {attempt.worker}",
+        attempt.seconds is not None and f"after {attempt.seconds:g} s",
+        attempt.peak_memory and f"peak memory {decimal(attempt.peak_memory)}",
+        attempt.version and f"code {attempt.version}",
+    ]
+    return ", ".join(str(part) for part in parts if part)

@@ -1,0 +1,86 @@
+"""Every exception that Lazaretto raises or reacts to, grouped by who acts on it."""
+
+from datetime import timedelta
+
+# Raised by a job's code, to tell Lazaretto something.
+
+
+class Poison(Exception):
+    """This unit is poisoned at once: another attempt would not help."""
+
+
+class Fail(Exception):
+    """End the job as `failed`, as an exception ends a plain task."""
+
+
+class RetryLater(Exception):
+    """Not this unit's fault: free the worker and try again, using no attempt.
+
+    Without `after` the wait doubles each time. A unit that has been put off for longer than
+    `retry_for` is parked.
+    """
+
+    def __init__(self, why: str = "", *, after: float | timedelta | None = None) -> None:
+        if not isinstance(why, str):
+            raise TypeError("Give the wait by name: RetryLater(after=60).")
+        super().__init__(why)
+        self.after = after.total_seconds() if isinstance(after, timedelta) else after
+
+
+# Raised by Lazaretto. Each message is one line that names the thing, the fault and the way out.
+
+
+class LazarettoError(Exception):
+    """The base of all errors that Lazaretto raises."""
+
+
+class ConfigError(LazarettoError):
+    """A setting is missing or wrong. Fix it and start again."""
+
+
+class UsageError(LazarettoError):
+    """The code uses Lazaretto wrongly. In a job this parks at once: deploy a fix, then retry."""
+
+
+class Unavailable(LazarettoError):
+    """The store, Redis or the broker cannot be used now. Workers wait; others may try again."""
+
+
+class Misconfigured(ConfigError, Unavailable):
+    """The store answers, but refuses us. Fatal at start-up; a running job waits for the fix."""
+
+
+class UnknownJob(LazarettoError):
+    """No job has this id."""
+
+
+class Refused(LazarettoError):
+    """The job's state does not allow this action. Nothing was changed."""
+
+
+class UnitFailed(LazarettoError):
+    """A unit used up its attempts where there is no quarantine to park it in."""
+
+
+class Rejected(LazarettoError):
+    """A value cannot be stored, or does not fit its type. Its place is parked at once."""
+
+
+class SourceChanged(LazarettoError):
+    """A source no longer matches its checkpoint, so going on could pass over or repeat items."""
+
+
+class NewerFormat(LazarettoError):
+    """A later release wrote to this job's log. Only such a release may work on it."""
+
+
+class CorruptLog(LazarettoError):
+    """A record is missing or damaged, so neither it nor any later one can be trusted."""
+
+    def __init__(self, seq: int, fault: str) -> None:
+        super().__init__(seq, fault)
+        self.seq = seq
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"Record {self.seq} of the log {self.fault}."

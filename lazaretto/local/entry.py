@@ -1,0 +1,60 @@
+"""What the local worker and Flower are given as `-A`: the user's app, pointed at the stack."""
+
+import json
+import os
+from typing import Any
+
+from celery import Celery
+
+from lazaretto.app import Lazaretto
+from lazaretto.local import targets
+from lazaretto.local.home import LEASE_SECONDS
+from lazaretto.local.stack import VARIABLE
+from lazaretto.storage.naming import job_key
+from lazaretto.storage.opening import open_store
+from lazaretto.storage.store import PAGE, Store
+from lazaretto.tasks.services import Services
+
+
+class _OneJob:
+    """Hides other jobs from the supervisor, or `run` would resume all that was ever stopped."""
+
+    def __init__(self, store: Store, job_id: str) -> None:
+        self._store, self._key = store, job_key(job_id)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
+        if folder not in ("live", "parked", "inbox"):
+            return self._store.names(folder, after=after, limit=limit)
+        found = self._store.names(folder, after=max(after, self._key[:-1]), limit=10**6)
+        return [name for name in found if name.partition(".")[0] == self._key][:limit]
+
+
+def _local_app(given: dict[str, Any]) -> Celery:
+    lz = targets.load(given["target"]) if given["target"] else Lazaretto(Celery("local"))
+    app, redis = lz.app, given["redis"]
+    # Whatever the app itself says: with its real store and our Redis, this worker would take
+    # every real worker for dead.
+    for name in ("broker_url", "broker_read_url", "broker_write_url", "result_backend"):
+        app.conf[name] = redis
+    app.conf.update(broker_use_ssl=None, redis_backend_use_ssl=None, task_always_eager=False)
+    ours = {"store": given["store"], "redis_url": redis, "lease_seconds": LEASE_SECONDS}
+    store: Any = open_store(given["store"])
+    settings = lz._settings.model_copy(update=ours)
+    lz._services = Services(
+        settings, app, _OneJob(store, given["only"]) if given["only"] else store
+    )
+
+    queues = {app.conf.task_default_queue, *given["queues"]}
+    for task in app.tasks.values():
+        options = {"queue": task.queue} if getattr(task, "queue", None) else {}
+        queues.add(app.amqp.router.route(options, task.name)["queue"].name)
+        queues.add(task._definition.options.escalate_to if hasattr(task, "_definition") else None)
+    for name in queues - {None, *app.amqp.queues}:
+        app.amqp.queues.add(name)
+    return app
+
+
+app = _local_app(json.loads(os.environ[VARIABLE]))

@@ -1,0 +1,69 @@
+"""`.lazaretto/`: the local store, and what the commands remember beside it."""
+
+import fcntl
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Self
+
+from lazaretto.errors import Refused
+from lazaretto.settings import Settings
+from lazaretto.storage.naming import short_hash
+from lazaretto.tasks.services import Services
+
+NAME = ".lazaretto"
+LEASE_SECONDS = 3
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.store_url = (self.path / "store").as_uri()
+        self.locks: list[IO[bytes]] = []
+
+    @classmethod
+    def find(cls) -> Self | None:
+        """In this folder or the nearest one above it."""
+        paths = (folder / NAME for folder in (Path.cwd(), *Path.cwd().parents))
+        return next((cls(path) for path in paths if (path / "store").is_dir()), None)
+
+    @classmethod
+    def create(cls, folder: Path) -> Self:
+        home = cls(folder / NAME)
+        try:
+            for name in ("store", "runs"):
+                (home.path / name).mkdir(parents=True, exist_ok=True)
+            (home.path / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise Refused(f"{home.path} cannot be written: {error.strerror}.") from None
+        return home
+
+    def services(self) -> Services:
+        """The store alone. A stack that is running hears of changes through its inbox."""
+        return Services(Settings(store=self.store_url), None)
+
+    def recall(self, name: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self.path / name).read_text() or None
+        return None
+
+    def remember(self, name: str, text: str) -> None:
+        draft = self.path / f"{name}.{short_hash(text)}"
+        draft.write_text(text)
+        draft.rename(self.path / name)
+
+    def run_name(self, task: str, args: list[Any]) -> str:
+        return f"runs/{short_hash(json.dumps([task, args]))}"
+
+    def lock(self, name: str, *, shared: bool, otherwise: str) -> None:
+        """Held until this command and its stack have gone. Waits for a stack that is going."""
+        file = (self.path / f"{name}.lock").open("ab")
+        deadline = time.monotonic() + 8
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                return self.locks.append(file)
+            if time.monotonic() > deadline:
+                raise Refused(otherwise)
+            time.sleep(0.1)

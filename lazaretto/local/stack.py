@@ -1,0 +1,161 @@
+"""Starting, tending and stopping the local processes."""
+
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import redis
+
+from lazaretto.errors import Unavailable
+from lazaretto.local import programs, reaper
+from lazaretto.local.home import Home
+
+VARIABLE = "LAZARETTO_LOCAL_STACK"
+LOOPBACK = "127.0.0.1"
+_CELERY = (sys.executable, "-m", "celery", "-q", "-A", "lazaretto.local.entry:app")
+_TIME_TO_FINISH_A_UNIT = 5
+
+
+def free_port(wanted: int = 0) -> int:
+    with socket.socket() as probe:
+        try:
+            probe.bind((LOOPBACK, wanted))
+        except OSError:
+            probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+class Stack:
+    """Use it in a `with` block. Nothing that it starts outlives this process, even by SIGKILL."""
+
+    def __init__(
+        self, home: Home, target: str | None, say: Callable[[str], object], only: str | None = None
+    ) -> None:
+        self._home, self._say = home, say
+        self._given: dict[str, object] = {"target": target, "store": home.store_url, "only": only}
+        self._environment = dict(os.environ)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._workers_started, self._quiet = 0, True
+        self.redis_url = ""
+
+    def __enter__(self) -> Self:
+        server = programs.redis_server(self._say)
+        self._scratch = Path(tempfile.mkdtemp(prefix="lazaretto-stack-"))
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", reaper.__file__, self._scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+            pass_fds=[lock.fileno() for lock in self._home.locks],
+        )
+        try:
+            self._start_redis(server)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._reaper.stdin
+        if self._worker:
+            with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
+                self._worker.terminate()
+                self._worker.wait(_TIME_TO_FINISH_A_UNIT)
+        self._reaper.stdin.close()
+        while self._reaper.poll() is None:
+            with suppress(KeyboardInterrupt):
+                for process in self._processes:  # a zombie would look alive to the reaper
+                    process.poll()
+                time.sleep(0.02)
+
+    def _start(
+        self, name: str, command: list[str], *, quiet: bool = True
+    ) -> subprocess.Popen[bytes]:
+        assert self._reaper.stdin
+        with (self._home.path / f"{name}.log").open("ab") as log:
+            process = subprocess.Popen(
+                command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log if quiet else sys.stderr,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._reaper.stdin.write(b"%d\n" % process.pid)
+        self._processes.append(process)
+        return process
+
+    def _start_redis(self, server: str) -> None:
+        # Other users of this machine can reach loopback, and a message makes a worker run code.
+        password, port, config = secrets.token_hex(16), free_port(), self._scratch / "redis.conf"
+        config.write_text(
+            f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\n'
+            f"dir {json.dumps(str(self._scratch))}\nloglevel warning\n"
+        )
+        self._redis = self._start("redis", [server, str(config)])
+        self.redis_url = f"redis://:{password}@{LOOPBACK}:{port}/0"
+        with redis.Redis.from_url(self.redis_url) as client:
+            while True:
+                self.tend()
+                with suppress(redis.RedisError):
+                    client.ping()
+                    break
+                time.sleep(0.02)
+        for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
+            self._environment[f"CELERY_{name}"] = self.redis_url
+
+    def start_worker(self, *, quiet: bool = True) -> None:
+        self._workers_started, self._quiet = self._workers_started + 1, quiet
+        self._describe()
+        options = ["--concurrency=2", "--pool=prefork", "--loglevel=INFO", "--task-events"]
+        options += ["--without-mingle", "--without-gossip"]
+        name = f"--hostname=local-{self._workers_started}@%h"
+        self._worker = self._start("worker", [*_CELERY, "worker", name, *options], quiet=quiet)
+
+    def start_flower(self, port: int) -> str:
+        port = free_port(port)
+        self._describe()
+        self._start("flower", [*_CELERY, "flower", f"--address={LOOPBACK}", f"--port={port}"])
+        return f"http://{LOOPBACK}:{port}"
+
+    def _describe(self) -> None:
+        catalog = self._home.services().catalog
+        queues = sorted(
+            {log.state.queue or "" for log in catalog.views(catalog.ids("live"))} - {""}
+        )
+        given = self._given | {"redis": self.redis_url, "queues": queues}
+        self._environment[VARIABLE] = json.dumps(given)
+
+    def kill_worker(self) -> int:
+        """SIGKILL the worker with all its processes, as the loss of a machine would."""
+        assert self._worker and self._reaper.stdin
+        worker, self._worker = self._worker, None
+        with suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        worker.wait()
+        self._reaper.stdin.write(b"-%d\n" % worker.pid)
+        return worker.pid
+
+    def tend(self) -> None:
+        """Replace a worker that was killed, as a process manager would."""
+        if self._redis.poll() is not None:
+            raise Unavailable(f"The local Redis has stopped. See {self._home.path / 'redis.log'}.")
+        if self._worker and (code := self._worker.poll()) is not None:
+            if code > 0:
+                raise Unavailable(f"The worker has stopped. See {self._home.path / 'worker.log'}.")
+            time.sleep(0.5)  # for its warden to end the subprocesses of its units
+            self.kill_worker()
+            self.start_worker(quiet=self._quiet)

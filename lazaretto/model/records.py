@@ -1,0 +1,87 @@
+"""A record is an event with its place in the log. This is how it looks as bytes."""
+
+import hashlib
+from datetime import datetime
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json, to_json
+
+from lazaretto.errors import CorruptLog, NewerFormat
+from lazaretto.model.events import Damaged, Event, Value
+
+FORMAT = 1
+
+# The envelope is the same in every format, so that damage is never taken for a newer format.
+_OPEN, _MIDDLE, _CLOSE = b'{"sha256":"', b'","body":', b"}\n"
+_DIGEST = slice(len(_OPEN), len(_OPEN) + 64)
+
+
+class Record(Value):
+    seq: int
+    at: datetime
+    by: str
+    version: str | None = None
+    # Tells our own write, whose reply was lost, from an equal one by somebody else.
+    writer: str
+    prev: str = ""
+    snapshot: int = 0
+    event: Event
+
+    @property
+    def follows(self) -> int:
+        """The record that `prev` is the hash of."""
+        return self.event.sound if isinstance(self.event, Damaged) else self.seq - 1
+
+    def flat(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude_defaults=True)
+        event = fields.pop("event")
+        return {"seq": self.seq, "kind": self.event.kind, **fields, **event}
+
+
+_HEADER = Record.model_fields.keys() - {"event"}
+
+
+def seal(fields: dict[str, Any]) -> bytes:
+    body = to_json({"format": FORMAT, **fields})
+    return b"".join((_OPEN, hashlib.sha256(body).hexdigest().encode(), _MIDDLE, body, _CLOSE))
+
+
+def digest(sealed: bytes) -> str:
+    return sealed[_DIGEST].decode()
+
+
+def unseal(data: bytes) -> dict[str, Any] | None:
+    """The fields inside, or None if the bytes are not what was written."""
+    body = data[_DIGEST.stop + len(_MIDDLE) : -len(_CLOSE)]
+    if data != b"".join((_OPEN, hashlib.sha256(body).hexdigest().encode(), _MIDDLE, body, _CLOSE)):
+        return None
+    fields: dict[str, Any] = from_json(body)
+    if (found := fields.pop("format")) > FORMAT:
+        raise NewerFormat(
+            f"This job's log has format {found}, and this release reads up to {FORMAT}. "
+            "Upgrade Lazaretto."
+        )
+    return fields
+
+
+def encode(record: Record) -> bytes:
+    return seal(record.flat())
+
+
+def decode(seq: int, data: bytes | None) -> Record:
+    if data is None:
+        raise CorruptLog(seq, "is missing")
+    fields = unseal(data)
+    if fields is None:
+        raise CorruptLog(seq, "does not match its checksum")
+    if fields["seq"] != seq:
+        raise CorruptLog(seq, f"is a copy of record {fields['seq']}")
+    header = {name: fields.pop(name) for name in _HEADER & fields.keys()}
+    try:
+        return Record.model_validate({**header, "event": fields})
+    except ValidationError:
+        raise NewerFormat(
+            f"Record {seq} of this job's log uses something that this release does not know. "
+            "Upgrade Lazaretto."
+        ) from None

@@ -1,0 +1,102 @@
+"""Resume or park. Workers and supervisors all call these rules; none has a copy.
+
+`luck` is a random number from 0 to 1, passed in so that the rules stay pure.
+"""
+
+from lazaretto.model import events as ev
+from lazaretto.model.fingerprint import fingerprint
+from lazaretto.model.state import JobState
+
+LONGEST_BACKOFF = 300.0
+# Time put off is what ends a run of RetryLater, so each one has to take some.
+SHORTEST_PUT_OFF = 0.1
+
+
+def backoff(first: float, earlier: int, luck: float) -> float:
+    """The wait after `earlier` waits at the same place: the upper half of a doubling span."""
+    span = min(first * 2.0 ** min(earlier, 64), LONGEST_BACKOFF)
+    return round(span * (1 + luck) / 2, 3)
+
+
+def claimable(state: JobState, dispatch: int) -> bool:
+    return state.phase == "queued" and state.since == dispatch
+
+
+def charge(
+    state: JobState,
+    place: ev.Place,
+    cause: ev.Cause,
+    evidence: ev.Evidence,
+    policy: ev.Policy,
+    luck: float,
+    *,
+    hopeless: bool = False,
+) -> ev.Failure:
+    """Charge one attempt to `place`. `hopeless` means that another one would not help."""
+    earlier = state.trouble(place).attempts
+    bigger = policy.escalate_to if cause == "out_of_memory" else None
+    park = hopeless or earlier + 1 >= policy.max_attempts
+    seconds = 0 if park else backoff(policy.backoff_seconds, earlier, luck)
+    return ev.Failure(
+        place=place,
+        cause=cause,
+        evidence=evidence,
+        fingerprint=fingerprint(state.task, place, cause, evidence),
+        verdict="park" if park else "retry",
+        wait=ev.Wait(why="backing off after a failure", seconds=seconds) if seconds else None,
+        queue=bigger,
+    )
+
+
+def put_off(
+    state: JobState,
+    place: ev.Place,
+    evidence: ev.Evidence,
+    policy: ev.Policy,
+    after: float | None,
+    luck: float,
+) -> ev.Waiting | ev.Failure:
+    """Wait without charge, until the place has been put off for `retry_for` in all."""
+    trouble = state.trouble(place)
+    if trouble.put_off_seconds >= policy.retry_for:
+        detail = f"Put off for longer than retry_for ({policy.retry_for:g} s): {evidence.detail}"
+        evidence = evidence.model_copy(update={"detail": detail})
+        return charge(state, place, "exception", evidence, policy, luck, hopeless=True)
+    if after is None:
+        after = backoff(policy.backoff_seconds or SHORTEST_PUT_OFF, trouble.put_off, luck)
+    seconds = max(SHORTEST_PUT_OFF, after)
+    return ev.Waiting(
+        wait=ev.Wait(why=evidence.detail, seconds=seconds),
+        place=place,
+        lost=seconds + (evidence.seconds or 0),
+    )
+
+
+def outside_units(state: JobState) -> ev.Place:
+    """Where a job is when all that is known is that it is in no unit."""
+    return ev.Place(part="delivery") if state.ending else ev.Place(part="code", stage=state.stage)
+
+
+def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Released | ev.Failure:
+    """The owner's lease ran out. Any job on that worker may be why, or none: once is free."""
+    assert state.owner
+    worker = state.owner.worker
+    if was_stopping:
+        return ev.Released(why=f"worker {worker} was ended while it shut down")
+    if not state.suspect:
+        return ev.Released(why=f"worker {worker} was lost", suspect=True)
+    intent = state.intent or ev.Intent(place=outside_units(state), policy=state.policy)
+    evidence = ev.Evidence(
+        detail=f"The whole worker {worker} was lost, again with the job at this place.",
+        worker=worker,
+        input=intent.input,
+    )
+    return charge(state, intent.place, "worker_lost", evidence, intent.policy, luck)
+
+
+def on_last_chance(state: JobState) -> bool:
+    """Whether one more lost worker could park this job."""
+    return state.suspect and any(
+        trouble.cause == "worker_lost" and trouble.attempts + 1 >= state.policy.max_attempts
+        for trouble in state.troubles.values()
+    )

@@ -1,0 +1,128 @@
+"""Looking at any job, and pausing, resuming or cancelling it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from lazaretto.errors import CorruptLog, Refused
+from lazaretto.model import events as ev
+from lazaretto.model import records
+from lazaretto.model.state import JobState, State
+from lazaretto.model.summary import Summary, summarize
+from lazaretto.quarantine.operator import act, whoever_runs_this
+from lazaretto.quarantine.reports import JobReport, JobRow, StageReport
+from lazaretto.storage.log import Log
+from lazaretto.tasks.calls import from_data
+from lazaretto.tasks.dispatch import remaining
+from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.outputs import done_units
+from lazaretto.tasks.services import Services
+
+_UNFINISHED = ("queued", "running", "waiting", "paused")
+_NO_DATE = datetime.min.replace(tzinfo=UTC)
+
+
+def row(summary: Summary, result: Any = None) -> JobRow:
+    fields: dict[str, Any] = {name: getattr(summary, name, None) for name in JobRow.model_fields}
+    return JobRow.model_validate(
+        fields | {"units_done": summary.progress.units_done, "result": result}
+    )
+
+
+class Jobs:
+    """Every `job_id` may be a prefix that only one job has."""
+
+    def __init__(self, services: Services, who: str | None = None) -> None:
+        self._services, self._catalog = services, services.catalog
+        self._who = who or whoever_runs_this()
+
+    def list(self, state: State | None = None) -> list[JobRow]:
+        """Oldest first. Reads the log of every job that may be in `state`."""
+        ids = self._catalog.ids("live" if state in (*_UNFINISHED, "quarantined") else "jobs")
+        logs = (log for log in self._catalog.views(ids) if state in (None, log.state.name))
+        rows = (row(summarize(log.state), _result(log)) for log in logs)
+        return sorted(rows, key=lambda each: each.created_at or _NO_DATE)
+
+    def show(self, job_id: str) -> JobReport:
+        return self.report(self._catalog.view(job_id))
+
+    def report(self, log: Log) -> JobReport:
+        state, call = log.state, ev.Call()
+        summary = summarize(state)
+        with suppress(CorruptLog):
+            call = log.created().call
+        task = self._services.app.tasks.get(state.task) if self._services.app else None
+        masker = Masker(task._definition.options.redact if task else ())
+        stages = [
+            StageReport(
+                name=name,
+                done=stage.done,
+                total=stage.total,
+                finished=stage.sealed,
+                skipped=[*stage.skipped],
+            )
+            for name, stage in state.stages.items()
+        ]
+        return JobReport(
+            **dict(row(summary, _result(log))),
+            args=masker.preview(from_data(call.args)),
+            kwargs=masker.preview(from_data(call.kwargs)),
+            why=state.ending.why if state.ending else state.wait.why if state.wait else "",
+            worker=state.owner.worker if state.owner else None,
+            queue=state.queue,
+            stages=stages,
+            quarantine=summary.entries,
+        )
+
+    def log(self, job_id: str, *, after: int = 0) -> Iterator[dict[str, Any]]:
+        """Every record as it is stored. One that cannot be read has the kind `unreadable`."""
+        history = self._catalog.view(job_id).history
+        for seq, data in history.fetch_range(after + 1, history.last_seq()):
+            try:
+                yield records.decode(seq, data).flat()
+            except CorruptLog as damage:
+                yield {"seq": seq, "kind": "unreadable", "at": None, "detail": str(damage)}
+
+    def outputs(self, job_id: str, stage: str) -> Iterator[dict[str, Any]]:
+        """`{unit, key, output}` for each unit done so far, with the output as JSON data."""
+        log = self._catalog.view(job_id)
+        if stage not in log.state.stages:
+            known = ", ".join([*log.state.stages][:20]) or "none yet"
+            raise Refused(f'Job {log.state.id} has no outputs of "{stage}". Its stages: {known}.')
+        return (
+            {"unit": unit.unit, "key": unit.key, "output": log.history.value(unit, seq)}
+            for seq, unit in done_units(log.history, log.state, stage)
+        )
+
+    def pause(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
+        """A running job first finishes its unit, so it may still be running when this returns."""
+        return self._act(job_id, "pause", reason, dry_run)
+
+    def resume(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
+        return self._act(job_id, "resume", reason, dry_run)
+
+    def cancel(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
+        """A running unit is killed within seconds. Errbacks fire once; outputs stay readable."""
+        return self._act(job_id, "cancel", reason, dry_run)
+
+    def _act(self, job_id: str, verb: ev.Verb, reason: str, dry_run: bool) -> JobRow:
+        state = self._catalog.view(job_id).state
+        wait = _rest_of_wait(state) if verb == "resume" else None
+        action = ev.Action(action=verb, who=self._who, why=reason, wait=wait)
+        return row(summarize(act(self._services, state, action, dry_run=dry_run)))
+
+
+def _rest_of_wait(state: JobState) -> ev.Wait | None:
+    """A pause must not start a job before its time."""
+    seconds = remaining(state)
+    return ev.Wait(why=state.wait.why, seconds=seconds) if state.wait and seconds else None
+
+
+def _result(log: Log) -> Any:
+    if not log.state.ending:
+        return None
+    try:
+        return log.history.value(log.state.ending.result, log.state.progressed)
+    except CorruptLog as damage:
+        return f"({damage})"

@@ -1,0 +1,63 @@
+"""The entries in quarantine: from Redis while its index is whole, and else from the store."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+from lazaretto.errors import Unavailable
+from lazaretto.model.summary import Entry, entries
+from lazaretto.quarantine.reports import Group
+from lazaretto.storage.index import Index
+from lazaretto.tasks.services import Services
+
+logger = logging.getLogger("lazaretto")
+
+
+@dataclass(frozen=True)
+class Filter:
+    """All of these are parts of a fingerprint, so a group matches whole or not at all."""
+
+    task: str | None = None
+    stage: str | None = None
+    cause: str | None = None
+    fingerprint: str | None = None
+
+    def matches(self, entry: Entry) -> bool:
+        exact = (self.task, entry.task), (self.stage, entry.stage), (self.cause, entry.cause)
+        starts = entry.fingerprint.startswith(self.fingerprint or "")
+        return starts and all(wanted in (None, found) for wanted, found in exact)
+
+
+def page(services: Services, where: Filter, offset: int, limit: int | None) -> list[Entry]:
+    if index := _whole_index(services):
+        marks = [entry.fingerprint for entry, _ in index.groups() if where.matches(entry)]
+        return index.entries(marks, offset, limit)
+    return _from_store(services, where)[offset:][:limit]
+
+
+def groups(services: Services, where: Filter) -> list[Group]:
+    if index := _whole_index(services):
+        counted = [(entry, count) for entry, count in index.groups() if where.matches(entry)]
+    else:
+        found = _from_store(services, where)
+        oldest = {entry.fingerprint: entry for entry in reversed(found)}
+        counts = Counter(entry.fingerprint for entry in found)
+        counted = [(entry, counts[mark]) for mark, entry in oldest.items()]
+    rows = (Group(**dict(entry), count=count) for entry, count in counted)
+    return sorted(rows, key=lambda group: group.at)
+
+
+def _whole_index(services: Services) -> Index | None:
+    try:
+        if services.app and services.dispatcher.agenda.complete():
+            return services.dispatcher.index
+    except Unavailable as error:
+        logger.warning("Reading the store instead. %s", error)
+    return None
+
+
+def _from_store(services: Services, where: Filter) -> list[Entry]:
+    # With no supervisor at work, a job may have been parked and never marked.
+    ids = {*services.catalog.ids("parked"), *services.catalog.ids("live")}
+    found = (entry for log in services.catalog.views(ids) for entry in entries(log.state))
+    return sorted(filter(where.matches, found), key=lambda entry: (entry.at, entry.job_id))

@@ -1,0 +1,82 @@
+"""How a person's action gets into a job's log."""
+
+import getpass
+import logging
+import socket
+import time
+from contextlib import suppress
+
+from lazaretto.errors import Refused, Unavailable
+from lazaretto.model.events import Action
+from lazaretto.model.state import JobState
+from lazaretto.model.triage import objection
+from lazaretto.storage.agenda import Due
+from lazaretto.storage.log import Log
+from lazaretto.tasks.services import Services
+
+_WAIT_FOR_OWNER = 3.0
+
+logger = logging.getLogger("lazaretto")
+
+
+def whoever_runs_this() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        return socket.gethostname()
+
+
+def act(services: Services, seen: JobState, action: Action, *, dry_run: bool = False) -> JobState:
+    """Take `action` on a job that the operator saw as `seen`, and return its new state.
+
+    Once this returns, the action survives any crash. Of two at once, the second is `Refused`.
+    """
+
+    def decide(state: JobState) -> Action | None:
+        why_not = objection(state, action)
+        if action.place and not why_not:
+            was, now = (each.trouble(action.place).failures for each in (seen, state))
+            if was != now:
+                why_not = f"Job {state.id} was released by someone else, and is parked again."
+        if why_not:
+            raise Refused(why_not)
+        return None if state.phase == "running" and not action.place else action
+
+    if decide(seen) is None and not dry_run:
+        return _request(services, seen, action)
+    if dry_run:
+        return seen
+    note = services.inbox.leave(seen.id)
+    log = services.log(seen.id, action.who)
+    if not log.update(decide):
+        return _request(services, log.state, action)
+    if _settle(services, log):
+        services.inbox.remove(note)
+    return log.state
+
+
+def _settle(services: Services, log: Log) -> bool:
+    """False if the rest is left to a supervisor, who will find our note."""
+    if not services.app:
+        services.catalog.mark(log.state)
+        return False
+    try:
+        services.dispatcher.settle(log)
+    except Unavailable as error:
+        logger.warning("Recorded; job %s will go on after the outage. %s", log.state.id, error)
+        return False
+    return True
+
+
+def _request(services: Services, seen: JobState, action: Action) -> JobState:
+    note = services.inbox.leave(seen.id, action)
+    if services.app:
+        with suppress(Unavailable):
+            services.dispatcher.agenda.add(Due("request", seen.id), 0)
+    log, deadline = services.catalog.view(seen.id), time.monotonic() + _WAIT_FOR_OWNER
+    while time.monotonic() < deadline and not log.state.ending:
+        if note.name in log.state.requests:
+            break
+        time.sleep(0.1)
+        log.catch_up(log.view)
+    return log.state

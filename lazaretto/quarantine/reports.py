@@ -1,0 +1,77 @@
+"""What operators are told about jobs: the same in Python, the CLI's JSON and Flower's."""
+
+from datetime import datetime
+from typing import Any
+
+from lazaretto.model.events import Cause, Evidence
+from lazaretto.model.state import State
+from lazaretto.model.summary import Derived, Entry, Progress
+
+
+class JobRow(Derived):
+    id: str
+    task: str
+    state: State
+    units_done: int
+    result: Any = None
+    skipped: int
+    progress: Progress
+    created_at: datetime | None
+    updated_at: datetime | None
+
+
+class StageReport(Derived):
+    name: str
+    done: int
+    total: int | None
+    finished: bool
+    skipped: list[str]
+
+
+class JobReport(JobRow):
+    # Masked and shortened, like all evidence.
+    args: Any
+    kwargs: Any
+    # Why it waits, failed or was cancelled.
+    why: str
+    worker: str | None
+    queue: str | None
+    stages: list[StageReport]
+    quarantine: list[Entry]
+
+
+class Attempt(Evidence):
+    seq: int
+    cause: Cause
+    at: datetime
+
+
+class EntryReport(Entry):
+    diagnosis: str
+    input: Any
+    failures: list[Attempt]
+
+
+class Group(Entry):
+    """The oldest of `count` entries with one fingerprint."""
+
+    count: int
+
+
+class Released(Derived):
+    """What became of one entry that an action was meant for."""
+
+    job_id: str
+    stage: str | None
+    unit: int | None
+    key: str | None
+    action: str
+    dry_run: bool
+    state: State | None = None
+    refused: str | None = None
+
+
+def diagnosis(entry: Entry) -> str:
+    place, times = str(entry.place), "once" if entry.attempts == 1 else f"{entry.attempts} times"
+    detail = " ".join(entry.detail.split())
+    return f"{place[0].upper()}{place[1:]} failed {times} ({entry.cause}): {detail}"

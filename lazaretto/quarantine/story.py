@@ -1,0 +1,96 @@
+"""A log in words, for the terminal and for Flower."""
+
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from lazaretto.model.events import Place
+
+Flat = dict[str, Any]
+
+
+class Line(NamedTuple):
+    seq: str
+    at: datetime | None
+    kind: str
+    text: str
+
+
+def lines(log: Iterable[Flat], *, fold: bool) -> Iterator[Line]:
+    """With `fold`, each run of plain checkpoints is one line."""
+    for stage, run in groupby(log, _plain_stage if fold else lambda _: None):
+        yield from map(_line, run) if stage is None else [_folded(stage, run)]
+
+
+def _line(record: Flat) -> Line:
+    return Line(str(record["seq"]), record["at"], record["kind"], describe(record))
+
+
+def _folded(stage: str, run: Iterator[Flat]) -> Line:
+    first = next(run)
+    for last in deque(run, maxlen=1):
+        span = f"units {first['units'][0]['unit']} to {last['units'][-1]['unit']}"
+        seqs = f"{first['seq']}-{last['seq']}"
+        return Line(seqs, last["at"], "checkpoint", f'stage "{stage}", {span}')
+    return _line(first)
+
+
+def _plain_stage(record: Flat) -> str | None:
+    units = record.get("units")
+    plain = units and not record.get("sealed") and not any("outcome" in unit for unit in units)
+    return record["stage"] if plain else None
+
+
+def describe(record: Flat) -> str:
+    place = Place(**record["place"]) if "place" in record else None
+    why = f": {record['why']}" if "why" in record else ""
+    match record["kind"]:
+        case "created":
+            return f"{record['task']}, by {record['by']}{why}{_then(record)}"
+        case "claimed":
+            return f"by {record['owner']['worker']}, process {record['owner']['pid']}"
+        case "intent":
+            return f"about to start {place}"
+        case "checkpoint":
+            return _checkpoint(record)
+        case "failure":
+            verdict = _then(record) if record["verdict"] == "retry" else "; parked"
+            return (
+                f"{place}, {record['cause']}: {record['evidence']['detail'].rstrip('.')}{verdict}"
+            )
+        case "released":
+            return f"{record['why']}; no attempt used"
+        case "waiting":
+            seconds = record["wait"].get("seconds")
+            return str(record["wait"]["why"]) + (f"; for {seconds:g} s" if seconds else "")
+        case "action":
+            return f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
+        case "woken":
+            return "the wait is over"
+        case "delivered":
+            return "Celery has the result"
+        case "ended":
+            return f"{record['outcome']}{why}"
+        case "damaged":
+            return f"{record['detail']} The job is back at record {record['sound']}."
+        case _:
+            return str(record.get("detail", ""))
+
+
+def _then(record: Flat) -> str:
+    seconds = record.get("wait", {}).get("seconds")
+    return f"; waits {seconds:.3g} s" if seconds else ""
+
+
+def _checkpoint(record: Flat) -> str:
+    parts = []
+    for unit in record.get("units", [])[:3]:
+        place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
+        output = "a large value" if "blob" in unit else json.dumps(unit.get("value"))
+        parts.append(f"{place}: {unit.get('outcome', output[:60])}")
+    if record.get("sealed"):
+        parts.append("stage finished" if parts else f'stage "{record["stage"]}" finished')
+    return "; ".join(parts)

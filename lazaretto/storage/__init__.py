@@ -1,0 +1,1 @@
+"""Object stores, the checkpoint log on them, and the leases and indexes in Redis."""

@@ -1,0 +1,107 @@
+"""Which jobs a store holds.
+
+Markers are empty but for the job's id: `jobs/` for every job, `live/` for those not finished and
+`parked/` for those in quarantine. They only say where to look; the log decides.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from lazaretto.errors import NewerFormat, UnknownJob
+from lazaretto.model.state import JobState
+from lazaretto.storage.history import History
+from lazaretto.storage.log import Log
+from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
+from lazaretto.storage.store import Store, all_names, overlapped
+
+Shelf = Literal["jobs", "live", "parked"]
+
+
+class Catalog:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def view(self, job_id: str) -> Log:
+        """The log for reading, by the job's id or by a prefix that only it has."""
+        log = Log(self.store, job_id, by="").view()
+        return log if log.state.seq else Log(self.store, self._expand(job_id), by="").view()
+
+    def views(self, job_ids: Iterable[str]) -> Iterator[Log]:
+        """A log that we cannot read is left out, with a warning, so that the others still show."""
+
+        def view(job_id: str) -> Log | None:
+            try:
+                return Log(self.store, job_id, by="").view()
+            except NewerFormat as error:
+                logging.getLogger("lazaretto").warning("Job %r is left out. %s", job_id, error)
+                return None
+
+        return (log for log in overlapped(self.store, view, job_ids) if log and log.state.seq)
+
+    def exists(self, job_id: str) -> bool:
+        return History(self.store, job_id).last_seq() > 0
+
+    def starting_with(self, prefix: str, limit: int) -> list[str]:
+        names = self.store.names("jobs", after=prefix, limit=limit)
+        return [name for name in names if name.startswith(prefix) and name[0] != "~"]
+
+    def _expand(self, prefix: str) -> str:
+        found = self.starting_with(prefix, 2) if job_key(prefix) == prefix else []
+        if len(found) > 1:
+            raise UnknownJob(f"More than one job's id starts with {prefix}. Give more of it.")
+        if not found:
+            raise UnknownJob(
+                f"No job {prefix!r} is in the store {self.store.url}. `lazaretto jobs` lists them."
+            )
+        return found[0]
+
+    def ids(self, shelf: Shelf) -> Iterator[str]:
+        return self._ids(shelf, all_names(self.store, shelf))
+
+    def page(self, shelf: Shelf, after: str, limit: int) -> list[str]:
+        """The ids that come after the id `after`."""
+        names = self.store.names(shelf, after=after and job_key(after), limit=limit)
+        return list(self._ids(shelf, names))
+
+    def _ids(self, shelf: Shelf, names: Iterable[str]) -> Iterator[str]:
+        for name in names:
+            if not name.startswith("~"):
+                yield name
+            elif data := self.store.get(f"{shelf}/{name}"):
+                yield data.decode()
+
+    def mark(self, state: JobState) -> None:
+        """Bring the markers in line with the log. An unfinished job always keeps `live`."""
+        key, content = job_key(state.id), state.id.encode()
+        if state.owner is None:
+            self.store.create(f"live/{key}", content)
+            self.store.create(f"jobs/{key}", content)
+        if state.parked:
+            self.store.create(f"live/{key}", content)
+            self.store.create(f"parked/{key}", content)
+        elif state.seq > 1 and state.phase != "running":
+            self.store.delete(f"parked/{key}")
+        if state.phase == "finished":
+            self.store.delete(f"live/{key}")
+
+    def take_turn(self, name: str, job_id: str) -> str | None:
+        """Make `job_id` the one unended job under `name`, or return the job that is.
+
+        Turns are numbered and never given back: a turn is over when its job's log says so.
+        """
+        folder = f"turns/{short_hash(name)}"
+        while True:
+            number = 0
+            for last in self.store.names(folder, limit=1):
+                number = number_of(last) or 0
+                holder = (self.store.get(f"{folder}/{last}") or b"").decode()
+                if holder == job_id:
+                    return None
+                if not self.has_ended(holder):
+                    return holder
+            self.store.create(f"{folder}/{newest_first(number + 1)}", job_id.encode())
+
+    def has_ended(self, job_id: str) -> bool:
+        state = Log(self.store, job_id, by="").view().state
+        return state.seq == 0 or state.ending is not None

@@ -1,0 +1,126 @@
+"""Summaries of jobs in Redis, so that lists and supervisors need not read logs."""
+
+import heapq
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from lazaretto.model.summary import Entry, Progress, Summary
+from lazaretto.storage.cache import Cache
+
+RECENT_JOBS = 1000
+_RECENT_SECONDS = 7 * 86400
+
+
+class Index:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._live, self._recent = cache.key("live"), cache.key("recent")
+        self._owners = cache.key("owners")
+        self._entries, self._fingerprints = cache.key("entries"), cache.key("fingerprints")
+
+    def put(self, summary: Summary) -> None:
+        """Store a summary, unless a later one is there."""
+        key = self._cache.key("job", summary.id)
+
+        def change(batch: Any) -> None:
+            old = Summary.model_validate_json(found) if (found := batch.get(key)) else None
+            if old and old.seq > summary.seq:
+                return
+            batch.multi()
+            batch.set(key, summary.model_dump_json())
+            self._file(batch, summary)
+            for entry in old.entries if old else []:
+                batch.hdel(self._entries, _name(entry))
+                batch.zrem(self._group(entry.fingerprint), _name(entry))
+            for entry in summary.entries:
+                batch.hset(self._entries, _name(entry), entry.model_dump_json())
+                batch.zadd(self._group(entry.fingerprint), {_name(entry): entry.at.timestamp()})
+                batch.sadd(self._fingerprints, entry.fingerprint)
+
+        with self._cache.redis() as client:
+            client.transaction(change, key)
+
+    def _file(self, batch: Any, summary: Summary) -> None:
+        created = {summary.id: summary.created_at.timestamp() if summary.created_at else 0}
+        if summary.lease:
+            batch.hset(self._owners, summary.id, summary.lease)
+        else:
+            batch.hdel(self._owners, summary.id).delete(self._cache.key("progress", summary.id))
+        if summary.phase != "finished":
+            batch.zadd(self._live, created).zrem(self._recent, summary.id)
+            return
+        batch.zrem(self._live, summary.id).zadd(self._recent, created)
+        batch.zremrangebyrank(self._recent, 0, -RECENT_JOBS - 1)
+        batch.expire(self._cache.key("job", summary.id), _RECENT_SECONDS)
+
+    def put_progress(self, job_id: str, progress: Progress) -> None:
+        """Fresher than the summary, which is written only when the job changes hands."""
+        with self._cache.redis() as client:
+            client.set(self._cache.key("progress", job_id), progress.model_dump_json(), ex=86400)
+
+    def get(self, job_id: str) -> Summary | None:
+        return next(self._summaries([job_id]), None)
+
+    def owners(self) -> dict[str, str]:
+        """The lease that each running job runs under."""
+        with self._cache.redis() as client:
+            return dict(client.hgetall(self._owners))
+
+    def disown(self, job_id: str) -> None:
+        with self._cache.redis() as client:
+            client.hdel(self._owners, job_id)
+
+    def live(self) -> Iterator[Summary]:
+        return self._shelf(self._live)
+
+    def recent(self) -> Iterator[Summary]:
+        return self._shelf(self._recent)
+
+    def _shelf(self, key: str) -> Iterator[Summary]:
+        with self._cache.redis() as client:
+            ids = iter(client.zrange(key, 0, -1))
+        while batch := list(islice(ids, 500)):
+            yield from self._summaries(batch)
+
+    def _summaries(self, ids: list[str]) -> Iterator[Summary]:
+        with self._cache.redis() as client:
+            found = client.mget([self._cache.key(k, i) for i in ids for k in ("job", "progress")])
+        for stored, fresher in zip(found[::2], found[1::2], strict=True):
+            if stored:
+                summary = Summary.model_validate_json(stored)
+                if fresher and summary.phase == "running":
+                    progress = Progress.model_validate_json(fresher)
+                    summary = summary.model_copy(update={"progress": progress})
+                yield summary
+
+    def groups(self) -> list[tuple[Entry, int]]:
+        """For each fingerprint in quarantine, its oldest entry and how many it has."""
+        with self._cache.redis() as client, client.pipeline() as batch:
+            for mark in client.smembers(self._fingerprints):
+                batch.zrange(self._group(mark), 0, 0).zcard(self._group(mark))
+            replies = batch.execute()
+        counts = {old[0]: n for old, n in zip(replies[::2], replies[1::2], strict=True) if n}
+        return [(entry, counts[_name(entry)]) for entry in self._read(list(counts))]
+
+    def entries(self, fingerprints: list[str], offset: int, limit: int | None) -> list[Entry]:
+        """A page of the entries with these fingerprints, oldest first."""
+        stop = None if limit is None else offset + limit
+        with self._cache.redis() as client, client.pipeline() as batch:
+            for mark in fingerprints:
+                batch.zrange(self._group(mark), 0, -1 if stop is None else stop, withscores=True)
+            merged = heapq.merge(*batch.execute(), key=lambda pair: (pair[1], pair[0]))
+        return self._read([name for name, _ in islice(merged, offset, stop)])
+
+    def _read(self, names: list[str]) -> list[Entry]:
+        with self._cache.redis() as client:
+            found = client.hmget(self._entries, names) if names else []
+        return [Entry.model_validate_json(each) for each in found if each]
+
+    def _group(self, fingerprint: str) -> str:
+        return self._cache.key("group", fingerprint)
+
+
+def _name(entry: Entry) -> str:
+    return json.dumps([entry.job_id, entry.part, entry.stage, entry.key])

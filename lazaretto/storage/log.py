@@ -1,0 +1,128 @@
+"""A job's log. Creating the next record is the checkpoint, the lock and the fence."""
+
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Self
+
+from lazaretto.errors import CorruptLog
+from lazaretto.model import events as ev
+from lazaretto.model import records
+from lazaretto.model.records import Record
+from lazaretto.model.state import JobState
+from lazaretto.storage.history import History
+from lazaretto.storage.store import Store
+
+SNAPSHOT_EVERY = 64
+_CATCH_UP = 16
+
+
+class Log:
+    """One writer's view of a log, for use by one thread."""
+
+    def __init__(self, store: Store, job_id: str, by: str, version: str | None = None) -> None:
+        self.history = History(store, job_id)
+        self.state = JobState(id=job_id)
+        self._by, self._version = by, version
+        self._snapshot = 0
+
+    def load(self) -> Self:
+        """Read the log in order to write to it. If it is damaged, this parks the job."""
+        while True:
+            last = self.history.last_seq()
+            try:
+                self.state, self._snapshot = self.history.state_at(last)
+            except CorruptLog as damage:
+                if not self._write(self._damaged(damage, last)):
+                    continue
+            return self
+
+    def view(self) -> Self:
+        """Read the log and write nothing. Damage shows as it will once a worker has met it."""
+        last = self.history.last_seq()
+        try:
+            self.state, self._snapshot = self.history.state_at(last)
+        except CorruptLog as damage:
+            record = self._damaged(damage, last)
+            self.state.apply(record, "")
+        return self
+
+    def catch_up(self, reload: Callable[[], object] | None = None) -> bool:
+        """Read what others have added since. True if there was anything."""
+        start = self.state.seq
+        for _ in range(_CATCH_UP):
+            data = self.history.fetch(self.state.seq + 1)
+            if data is None:
+                return self.state.seq != start
+            try:
+                record = records.decode(self.state.seq + 1, data)
+            except CorruptLog:
+                break
+            if record.prev != self.state.hash or isinstance(record.event, ev.Damaged):
+                break
+            self._accept(record, data)
+        (reload or self.load)()
+        return True
+
+    def append(self, event: ev.Event) -> bool:
+        """Add `event` straight after the state that we know. False if another was first.
+
+        Once this returns True, the event survives any crash.
+        """
+        # Spaced by the state's size, or a job of n stages would store n squared of them.
+        size = len(self.state.stages) + len(self.state.troubles)
+        if self.state.seq - self._snapshot >= max(SNAPSHOT_EVERY, size // 4):
+            self.history.save_snapshot(self.state)
+            self._snapshot = self.state.seq
+        return self._write(self._record(self.state.seq + 1, event))
+
+    def update(self, decide: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
+        """Append what `decide` returns, asking it again whenever another writer was first."""
+        while (event := decide(self.state)) and not self.append(event):
+            self.catch_up()
+        return event
+
+    def park_damaged(self, damage: CorruptLog) -> None:
+        """Park the job for damage that lies behind its snapshot, where `load` does not look."""
+        while not self._write(self._damaged(damage, self.history.last_seq())):
+            pass
+
+    def created(self) -> ev.Created:
+        event = self.history.read(1).event
+        assert isinstance(event, ev.Created)
+        return event
+
+    def _damaged(self, damage: CorruptLog, last: int) -> Record:
+        """Go back to the last sound state, and make the record that says so."""
+        while True:
+            try:
+                self.state, self._snapshot = self.history.state_at(damage.seq - 1)
+            except CorruptLog as earlier:
+                damage = earlier
+            else:
+                return self._record(last + 1, ev.Damaged(sound=self.state.seq, detail=str(damage)))
+
+    def _record(self, seq: int, event: ev.Event) -> Record:
+        return Record(
+            seq=seq,
+            at=datetime.now(UTC),
+            by=self._by,
+            version=self._version,
+            writer=uuid.uuid4().hex[:12],
+            prev=self.state.hash,
+            snapshot=self._snapshot,
+            event=event,
+        )
+
+    def _write(self, record: Record) -> bool:
+        data = records.encode(record)
+        store, slot = self.history.store, self.history.slot(record.seq)
+        # The client may have retried a write whose reply was lost, so the occupant can be ours.
+        if not store.create(slot, data) and store.get(slot) != data:
+            return False
+        self._accept(record, data)
+        return True
+
+    def _accept(self, record: Record, data: bytes) -> None:
+        self.state.apply(record, records.digest(data))
+        self._snapshot = record.snapshot

@@ -1,0 +1,28 @@
+"""How ids and numbers become parts of keys."""
+
+import hashlib
+import re
+
+_PLAIN = re.compile(r"[a-z0-9][a-z0-9_-]{0,99}")
+
+
+def job_key(job_id: str) -> str:
+    """Any text as one harmless path segment, also on a file system that ignores case."""
+    if _PLAIN.fullmatch(job_id):
+        return job_id
+    return f"~{short_hash(job_id)}"
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def newest_first(number: int) -> str:
+    """A name that sorts before those of smaller numbers, so that one listing finds the last."""
+    return f"{10**12 - number:012d}-{number}"
+
+
+def number_of(name: str) -> int | None:
+    """The inverse of `newest_first`. None for an object that is not ours."""
+    number = name.rpartition("-")[2]
+    return int(number) if number.isdecimal() and newest_first(int(number)) == name else None

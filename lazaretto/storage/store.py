@@ -1,0 +1,59 @@
+"""The small interface that every object store offers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PAGE = 1000
+
+
+class Store(Protocol):
+    """Objects under `/`-separated keys. Any call may raise `Unavailable`."""
+
+    @property
+    def url(self) -> str:
+        """The same text for every spelling of this store's address."""
+
+    @property
+    def overlap(self) -> int:
+        """How many reads are worth making at once."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write unless the key exists, atomically and durably. False if it existed.
+
+        False can also mean that this very write went through, and a retry then met it.
+        """
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
+        """The first `limit` names of objects directly in `folder` that sort after `after`."""
+
+
+def all_names(store: Store, folder: str) -> Iterator[str]:
+    after = ""
+    while True:
+        page = store.names(folder, after=after)
+        yield from page
+        if len(page) < PAGE:
+            return
+        after = page[-1]
+
+
+def overlapped(store: Store, read: Callable[[T], R], keys: Iterable[T]) -> Iterator[R]:
+    """`map(read, keys)`, fetching a bounded number ahead where the store rewards that."""
+    pending = iter(keys)
+    while batch := list(islice(pending, store.overlap * 4)):
+        if store.overlap == 1 or len(batch) < 3:
+            yield from map(read, batch)
+            continue
+        # No thread outlives a batch: the caller is often a unit, which is free to fork.
+        with ThreadPoolExecutor(store.overlap) as threads:
+            results = threads.map(read, batch)
+        yield from results

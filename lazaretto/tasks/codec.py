@@ -1,0 +1,146 @@
+"""Values to JSON and back, by their annotated type."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from lazaretto.errors import Rejected, UsageError
+
+_EXACT = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+# With no type to say that text was bytes, base64 would come back as a puzzle.
+_UNTYPED = ConfigDict(ser_json_inf_nan="constants")
+_ROOM_IN_RECORD = 8
+_WAY_OUT = "Return JSON data, or annotate the function with a model, a dataclass or bytes."
+
+
+class Codec:
+    def __init__(self, annotation: Any = Any) -> None:
+        self._annotation = annotation
+
+    @classmethod
+    def for_output(cls, fn: Callable[..., Any]) -> "Codec":
+        fn = unwrap(fn)
+        if inspect.isclass(fn):
+            return cls(fn)
+        return cls(annotation_of(fn, "return"))
+
+    @property
+    def name(self) -> str:
+        return inspect.formatannotation(self._annotation)
+
+    @functools.cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return _adapter(self._annotation, base64=self._annotation is not Any)
+
+    @functools.cached_property
+    def _checker(self) -> TypeAdapter[Any]:
+        # Text that a function returns where bytes are due is not base64.
+        return _adapter(self._annotation, base64=False)
+
+    def convert(self, value: Any) -> Any:
+        """`value` as the type, converted where pydantic can."""
+        try:
+            return self._checker.validate_python((value,), by_name=True)[0]
+        except ValidationError as error:
+            raise Rejected(
+                f"a {type_name(value)}, which does not fit its type {self.name} "
+                f"({_first_problem(error)}). Correct the value or the annotation."
+            ) from None
+
+    def encode(self, value: Any) -> Any:
+        """The JSON data for `value`. Raises `Rejected` unless that data also decodes."""
+        try:
+            checked = (self.convert(value),)
+        except PydanticUserError:
+            raise Rejected(f"a {type_name(value)}, which cannot be stored. {_WAY_OUT}") from None
+        try:
+            dumped = self._adapter.dump_python(
+                checked, mode="json", by_alias=True, round_trip=True, warnings=False
+            )
+            text = to_json(dumped[0])
+            data = from_json(b"[" * _ROOM_IN_RECORD + text + b"]" * _ROOM_IN_RECORD)
+            for _ in range(_ROOM_IN_RECORD):
+                (data,) = data
+            copy = self.decode(data)
+        except (ValueError, TypeError, Rejected) as error:
+            raise Rejected(
+                f"a {type_name(value)}, which cannot be stored ({str(error)[:200]}). {_WAY_OUT}"
+            ) from None
+        if b'"**********"' in text and copy != checked[0] and "Secret" in repr(checked):
+            raise Rejected(f"a {type_name(value)} with a secret, which would be stored as stars.")
+        return data
+
+    def decode(self, data: Any) -> Any:
+        try:
+            return self._adapter.validate_json(to_json([data]), by_name=True)[0]
+        except ValidationError as error:
+            raise Rejected(
+                f"a stored {type_name(data)} does not fit {self.name} ({_first_problem(error)})"
+            ) from None
+
+    def plain(self, data: Any) -> Any:
+        """`data` decoded, but with models and dataclasses as dicts."""
+        return self._adapter.dump_python((self.decode(data),), warnings=False)[0]
+
+
+def _adapter(annotation: Any, *, base64: bool) -> TypeAdapter[Any]:
+    try:
+        hash(annotation)
+    except TypeError:
+        return _build.__wrapped__(annotation, "", base64)
+    # `int | str` equals `str | int`, but pydantic does not treat them alike.
+    return _build(annotation, repr(annotation), base64)
+
+
+@functools.lru_cache(maxsize=256)
+def _build(annotation: Any, spelling: str, base64: bool) -> TypeAdapter[Any]:
+    # Inside a tuple, because pydantic takes no config for a bare dataclass or TypedDict.
+    return TypeAdapter(tuple[annotation], config=_EXACT if base64 else _UNTYPED)
+
+
+def unwrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that holds the annotations of `fn`."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    fn = inspect.unwrap(fn)
+    return fn if inspect.isroutine(fn) or inspect.isclass(fn) else type(fn).__call__
+
+
+def annotation_of(fn: Callable[..., Any], name: str) -> Any:
+    """One annotation, resolved alone: the others may name things imported only for typing."""
+    annotation = getattr(fn, "__annotations__", {}).get(name, Any)
+    scope: dict[str, Any] = {}
+    if inspect.isfunction(fn) and fn.__closure__:
+        with suppress(ValueError):
+            scope = dict(inspect.getclosurevars(fn).nonlocals)
+    scope |= {each.__name__: each for each in getattr(fn, "__type_params__", ())}
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {name: annotation}
+    try:
+        hints = typing.get_type_hints(holder, getattr(fn, "__globals__", {}), scope, True)
+    except NameError as error:
+        raise UsageError(
+            f"The annotation {annotation!r} of {fn.__qualname__} cannot be resolved ({error}). "
+            "Define the type at module level, or pass it to the stage as returns=."
+        ) from None
+    return hints[name]
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    plain = kind.__module__ == "builtins" or isinstance(value, BaseModel)
+    return kind.__qualname__ if plain else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors(include_input=False)[0]
+    where = ".".join(str(part) for part in problem["loc"][1:])
+    return f"{where}: {problem['msg']}" if where else problem["msg"]

@@ -1,0 +1,72 @@
+"""A job function with its options: what there is to run, wherever it is run."""
+
+import functools
+import hashlib
+import inspect
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lazaretto.errors import Rejected, UsageError
+from lazaretto.model.events import Call, Ended
+from lazaretto.tasks.calls import arguments
+from lazaretto.tasks.codec import Codec
+from lazaretto.tasks.job import Job
+from lazaretto.tasks.options import JobOptions
+from lazaretto.tasks.outputs import Outputs
+from lazaretto.tasks.run import Run
+
+
+@dataclass
+class Definition:
+    fn: Callable[..., Any]
+    options: JobOptions
+    version: str | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        fn, name = self.fn, self.fn.__name__
+        kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if any(kind(fn) for kind in kinds):
+            raise UsageError(f"Job {name} must be a plain function, without async or yield.")
+        first = next(iter(inspect.signature(fn).parameters.values()), None)
+        if first is None or not first.kind.name.startswith("POSITIONAL"):
+            raise UsageError(f"Job {name} must take the job first: def {name}(job: Job, ...).")
+        self.version = self.options.version or _file_version(
+            inspect.unwrap(fn).__code__.co_filename
+        )
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        codec = Codec.for_output(self.fn)
+        return Codec() if "Outputs" in codec.name else codec
+
+    def call(self, run: Run, call: Call) -> Ended:
+        """Run the function from the top."""
+        bound = arguments(self.fn, call)
+        result = self.fn(Job(run), *bound.args, **bound.kwargs)
+        run.go_on()
+        try:
+            data = self.codec.encode(list(result) if isinstance(result, Outputs) else result)
+        except Rejected as error:
+            raise Rejected(f"Job {run.state.id} returned {error}") from None
+        return Ended(outcome="succeeded", result=run.log.history.keep(data))
+
+    def turn(self, task: str, call: Call) -> str | None:
+        """The name under which only one job may be unfinished, for an exclusive job."""
+        exclusive = self.options.exclusive
+        if not callable(exclusive):
+            return json.dumps([task]) if exclusive else None
+        bound = arguments(self.fn, call)
+        bound.apply_defaults()
+        name = Codec().encode(exclusive(*bound.args, **bound.kwargs))
+        return json.dumps([task, name], sort_keys=True)
+
+
+@functools.cache
+def _file_version(path: str) -> str | None:
+    with suppress(OSError):
+        return "file-" + hashlib.sha256(Path(path).read_bytes()).hexdigest()[:8]
+    return None

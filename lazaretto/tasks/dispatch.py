@@ -1,0 +1,132 @@
+"""Making markers, indexes, Celery's states and messages agree with a job's log."""
+
+import logging
+from datetime import UTC, datetime
+
+from celery import Celery
+
+from lazaretto.errors import CorruptLog, Refused, Unavailable
+from lazaretto.model import events as ev
+from lazaretto.model.state import JobState
+from lazaretto.model.summary import summarize
+from lazaretto.storage.agenda import Agenda, Due, Sent
+from lazaretto.storage.cache import Cache
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.index import Index
+from lazaretto.storage.log import Log
+from lazaretto.tasks.calls import from_data
+from lazaretto.tasks.results import Results, outages
+
+DISPATCH_HEADER = "lazaretto_dispatch"
+
+logger = logging.getLogger("lazaretto")
+
+
+def create(catalog: Catalog, created: ev.Created, by: str) -> Log:
+    """Accept a job: once this returns, the store alone is enough to find and run it."""
+    log = Log(catalog.store, created.id, by)
+    if not log.append(created):
+        first = log.load().created()
+        ours, theirs = ((e.task, e.call.args, e.call.kwargs) for e in (created, first))
+        # An equal call is a duplicate, such as a chain's link that was sent twice.
+        if repr(ours) != repr(theirs):
+            raise Refused(
+                f"The id {created.id!r} belongs to another call of {first.task}, for life. "
+                "Use a new task id."
+            )
+    catalog.mark(log.state)
+    return log
+
+
+class Dispatcher:
+    def __init__(self, app: Celery, catalog: Catalog, cache: Cache, lease_seconds: float) -> None:
+        self._app, self._catalog, self._cache = app, catalog, cache
+        self._lease = lease_seconds
+        self.agenda, self.index = Agenda(cache, lease_seconds), Index(cache)
+        self.results = Results(app)
+
+    def enqueue(self, created: ev.Created, by: str) -> None:
+        accepted = False
+        try:
+            with self.agenda.guard(created.id):
+                log = create(self._catalog, created, by)
+                accepted = True
+                self.announce(log, created)
+        except Unavailable as error:
+            if not accepted:
+                raise
+            logger.warning("Job %s is stored, and a supervisor will send it. %s", created.id, error)
+
+    def settle(self, log: Log) -> None:
+        """Finish all that the log implies. Safe to repeat, and to die in under a guard."""
+        while True:
+            self._catalog.mark(log.state)
+            self.announce(log)
+            # What we just wrote may have landed on top of what a later record implied.
+            seen = log.state.phase, log.state.since
+            if not log.catch_up() or (log.state.phase, log.state.since) == seen:
+                return
+
+    def announce(self, log: Log, created: ev.Created | None = None) -> None:
+        state = log.state
+        self.index.put(summarize(state))
+        self.results.show(state)
+        if state.phase == "queued":
+            sent = self.agenda.sent(state.id)
+            if not sent or sent.dispatch != state.since:
+                self.send(log, created=created if state.seq == 1 else None)
+        elif state.phase == "waiting" and state.wait:
+            self._schedule(state, state.wait)
+        if state.ending:
+            self.agenda.wake_waiters(state.id)
+
+    def _schedule(self, state: JobState, wait: ev.Wait) -> None:
+        if wait.seconds is not None:
+            self.agenda.add(Due(str(state.since), state.id), remaining(state))
+        if wait.job is not None:
+            self.agenda.wait_for(wait.job, state.id)
+            # It may have ended before it knew of us.
+            if self._catalog.has_ended(wait.job):
+                self.agenda.add(Due("awaited", state.id), 0)
+
+    def send(self, log: Log, *, created: ev.Created | None = None, resends: int = 0) -> None:
+        """Publish the message of a queued job. Extra copies start nothing."""
+        state = log.state
+        try:
+            created = created or log.created()
+        except CorruptLog as damage:
+            if state.name == "cancelled":  # Whom to tell of that was in the lost record.
+                log.append(ev.Delivered())
+            else:
+                log.park_damaged(damage)
+            self.settle(log)
+            return
+        options = from_data(created.call.options)
+        options["headers"] = {**options.get("headers", {}), DISPATCH_HEADER: state.since}
+        if state.queue != created.queue:
+            options.pop("exchange", None)
+            options.pop("routing_key", None)
+        if state.queue:
+            options["queue"] = state.queue
+        args, kwargs = from_data([created.call.args, created.call.kwargs])
+        # We decide expiry: Celery would drop the message of a job that has long since started.
+        options |= {"task_id": state.id, "expires": None, "add_to_parent": False}
+        with outages("broker"):
+            self._app.send_task(state.task, args, kwargs, **options)
+        self.expect(state, resends)
+
+    def expect(self, state: JobState, resends: int = 0) -> None:
+        """Note that the job's message is on its way, for supervisors to notice if it is lost."""
+        now = self._cache.now()
+        sent = Sent(
+            job_id=state.id, dispatch=state.since, queue=state.queue, at=now, resends=resends
+        )
+        self.agenda.watch_sent(sent, now + self._lease * 2 ** min(resends, 10))
+
+
+def remaining(state: JobState) -> float:
+    """What is left of the job's wait. A wrong clock can shorten it or restart it, no more."""
+    if not (state.wait and state.wait.seconds and state.since_at):
+        return 0
+    passed = (datetime.now(UTC) - state.since_at).total_seconds()
+    return min(state.wait.seconds, max(0, state.wait.seconds - passed))

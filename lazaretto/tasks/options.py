@@ -1,0 +1,120 @@
+"""The options of jobs and stages: their types for editors, and their checks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+
+from lazaretto.errors import UsageError
+from lazaretto.model.events import Policy
+
+ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
+
+
+class SharedOptions(TypedDict, total=False):
+    max_attempts: int
+    on_poison: Literal["park"]
+    transient: ExceptionTypes
+    retry_for: float | timedelta
+    unit_timeout: float | timedelta | None
+    unit_memory: int | str | None
+    escalate_to: str | None
+    checkpoint: Literal["each"]
+
+
+class StepOptions(SharedOptions, total=False):
+    returns: Any
+
+
+def _seconds(value: Any) -> Any:
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def _several(value: Any) -> Any:
+    return (value,) if isinstance(value, type | str) else value or ()
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+
+
+class Shared(BaseModel):
+    """Set on a job as the default, and on a stage to override it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    max_attempts: int = Field(default=3, ge=1, strict=True)
+    on_poison: Literal["park"] = "park"
+    transient: Annotated[tuple[type[BaseException], ...], BeforeValidator(_several)] = ()
+    retry_for: Seconds = 3600
+    unit_timeout: Seconds | None = None
+    unit_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    escalate_to: str | None = Field(default=None, min_length=1)
+    checkpoint: Literal["each"] = "each"
+
+    @classmethod
+    def checked(cls, subject: str, given: Mapping[str, Any]) -> Self:
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = problem["loc"][0]
+            if problem["type"] == "extra_forbidden":
+                raise UsageError(
+                    f"{subject} has no option {name}=. Keywords are options: to pass one to the "
+                    f"function, use functools.partial(fn, {name}=...)."
+                ) from None
+            raise UsageError(f"{subject} has a wrong {name}=: {problem['msg']}.") from None
+
+    def policy(self, backoff_seconds: float) -> Policy:
+        return Policy(
+            max_attempts=self.max_attempts,
+            backoff_seconds=backoff_seconds,
+            retry_for=self.retry_for,
+            escalate_to=self.escalate_to,
+        )
+
+
+class JobOptions(Shared):
+    exclusive: bool | Callable[..., object] = False
+    on_conflict: Literal["wait", "skip"] = "wait"
+    version: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    redact: Callable[[str], str] | Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
+
+    def for_stage(self, name: str, given: Mapping[str, Any]) -> "StageOptions":
+        inherited = {field: getattr(self, field) for field in Shared.model_fields}
+        return StageOptions.checked(f'Stage "{name}"', inherited | dict(given))
+
+
+class StageOptions(Shared):
+    key: Callable[[Any], object] | None = None
+    returns: Any = None
+    setup: Callable[[], Any] | None = None
+
+
+_NO_EQUIVALENT = {
+    "bind": "the function gets the Job, and job.id is the task id",
+    "pydantic": "a job's annotations are always honoured",
+    "autoretry_for": "every exception is retried up to max_attempts=, and transient= names "
+    "those that use no attempt",
+    "dont_autoretry_for": "raise Poison or Fail",
+    "max_retries": "use max_attempts=",
+    "retry_kwargs": "use max_attempts= and the retry_backoff_seconds setting",
+    "default_retry_delay": "use the retry_backoff_seconds setting",
+    "retry_backoff": "waits always double; the retry_backoff_seconds setting gives the first",
+    "retry_backoff_max": "waits double up to 5 minutes; raise RetryLater(after=) for longer ones",
+    "retry_jitter": "waits always have jitter",
+}
+
+
+def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, dict[str, Any]]:
+    """Ours, and those that go on to `app.task`."""
+    subject = f"Job {name}"
+    for option, value in given.items():
+        if option in _NO_EQUIVALENT and value:
+            raise UsageError(f"{subject} cannot take {option}=: {_NO_EQUIVALENT[option]}.")
+        if option in StageOptions.model_fields.keys() - Shared.model_fields.keys():
+            raise UsageError(f"{subject} cannot take {option}=: give it to a stage.")
+    ours = {option: given[option] for option in given.keys() & JobOptions.model_fields.keys()}
+    rest = {option: value for option, value in given.items() if option not in ours}
+    return JobOptions.checked(subject, ours), rest

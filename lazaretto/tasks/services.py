@@ -1,0 +1,55 @@
+"""The store and Redis of one app, each opened when it is first needed."""
+
+import ssl
+from functools import cached_property
+from typing import Any
+
+from celery import Celery
+
+from lazaretto.errors import ConfigError
+from lazaretto.settings import Settings
+from lazaretto.storage.cache import Cache
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.inbox import Inbox
+from lazaretto.storage.leases import Leases
+from lazaretto.storage.log import Log
+from lazaretto.storage.opening import open_store
+from lazaretto.storage.store import Store
+from lazaretto.tasks.dispatch import Dispatcher
+
+
+class Services:
+    """Without an `app` there is only the store, and supervisors do the rest from its inbox."""
+
+    def __init__(self, settings: Settings, app: Celery | None, store: Store | None = None) -> None:
+        self.settings, self.app = settings, app
+        self.store = store or open_store(settings.store_url())
+        self.catalog, self.inbox = Catalog(self.store), Inbox(self.store)
+
+    def log(self, job_id: str, by: str) -> Log:
+        return Log(self.store, job_id, by).load()
+
+    @cached_property
+    def cache(self) -> Cache:
+        assert self.app
+        if self.settings.redis_url:
+            return Cache(self.settings.redis_url, self.store.url)
+        broker = self.app.conf.broker_write_url
+        if not isinstance(broker, str) or not broker.startswith("redis") or ";" in broker:
+            raise ConfigError(
+                "Leases need Redis, and the broker is not one Redis server. Set "
+                "LAZARETTO_REDIS_URL=redis://host:6379/0, or pass redis_url= to Lazaretto()."
+            )
+        options: dict[str, Any] = {}
+        if isinstance(use_ssl := self.app.conf.broker_use_ssl, dict):
+            broker = broker.replace("redis://", "rediss://", 1)
+            options = {"ssl_cert_reqs": ssl.CERT_REQUIRED} | use_ssl
+        return Cache(broker, self.store.url, **options)
+
+    @cached_property
+    def leases(self) -> Leases:
+        return Leases(self.cache)
+
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.app, self.catalog, self.cache, self.settings.lease_seconds)

@@ -1,0 +1,39 @@
+"""The values of `setup=`, made once a process."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+# One value for each piece of code, so that a closure made anew for every job cannot fill memory.
+_made: dict[object, tuple[object, Any]] = {}
+_lock = threading.RLock()
+
+
+def setup_value(setup: Callable[[], Any]) -> Any:
+    code, given = _parts(setup)
+    with _lock:
+        if code not in _made or not _same(_made[code][0], given):
+            _made.pop(code, None)
+            _made[code] = given, setup()
+        return _made[code][1]
+
+
+def _parts(fn: Callable[..., Any]) -> tuple[object, object]:
+    """A lambda or a partial is a new object on every run. These two parts tell if it is equal."""
+    if isinstance(fn, functools.partial):
+        code, given = _parts(fn.func)
+        return code, (given, fn.args, fn.keywords)
+    if inspect.isfunction(fn):
+        return (fn.__module__, fn.__code__), (fn.__closure__, fn.__defaults__, fn.__kwdefaults__)
+    if inspect.ismethod(fn):
+        return fn.__func__, fn.__self__
+    return (fn if inspect.isclass(fn) or inspect.isbuiltin(fn) else type(fn)), fn
+
+
+def _same(old: object, new: object) -> bool:
+    try:
+        return bool(old == new)
+    except Exception:  # arrays, for one, refuse to say
+        return False

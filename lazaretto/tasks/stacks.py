@@ -1,0 +1,72 @@
+"""Stacks as evidence: from an exception, or from what `faulthandler` wrote."""
+
+import contextlib
+import linecache
+import os
+import re
+import sysconfig
+import traceback
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in ("tasks", "worker", "storage", "model"))
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_LONGEST = 8000
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Stack(NamedTuple):
+    text: str
+    # The innermost frames of the user's code, without line numbers.
+    frames: list[str]
+
+
+def of_exception(error: BaseException) -> Stack:
+    report = traceback.TracebackException.from_exception(error)
+    noise = (*_OURS, contextlib.__file__)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(noise)]
+    frames = [Frame(each.filename, each.lineno or 0, each.name) for each in report.stack]
+    pieces = (piece if len(piece) < 2000 else f"{piece[:2000]}...\n" for piece in report.format())
+    return Stack(_shorten("".join(pieces)), _top(frames))
+
+
+def of_dump(dump: str) -> Stack:
+    """The stack of the thread that crashed or, after a request for a dump, of the unit."""
+    threads = [
+        [Frame(file, int(line), function) for file, line, function in _DUMPED.findall(block)]
+        for block in sorted(dump.split("\n\n"), key=lambda block: "Current thread" not in block)
+    ]
+    innermost_first = next((frames for frames in threads if frames), [])
+    frames: list[Frame] = []
+    for frame in innermost_first:
+        if not frame.file.startswith(_OURS):
+            frames.insert(0, frame)
+        elif frames:
+            break
+    lines = ["Stack (most recent call last):\n"] if frames else []
+    for file, line, function in frames:
+        linecache.checkcache(file)
+        lines.append(f'  File "{file}", line {line}, in {function}\n')
+        if source := linecache.getline(file, line).strip():
+            lines.append(f"    {source[:200]}\n")
+    return Stack(_shorten("".join(lines)), _top(frames))
+
+
+def _top(frames: list[Frame]) -> list[str]:
+    # A job that is installed as a package has no frame outside the libraries.
+    mine = [frame for frame in frames if not frame.file.startswith((*_LIBRARIES, "<"))] or frames
+    return [f"{os.path.basename(frame.file)}:{frame.function}" for frame in mine[:-4:-1]]
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= _LONGEST:
+        return text
+    head = text[: _LONGEST // 4].rpartition("\n")[0]
+    tail = text[-_LONGEST // 2 :].partition("\n")[2]
+    return f"{head}\n  ...\n{tail}"

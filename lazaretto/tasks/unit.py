@@ -1,0 +1,41 @@
+"""What a unit can know about itself."""
+
+import json
+import uuid
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from lazaretto.errors import UsageError
+
+_NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    job_id: str
+    stage: str
+    number: int
+    key: str
+    attempt: int
+    # The operator's record that made this a different piece of work, if any did.
+    _edition: int = field(default=0, repr=False)
+
+    @property
+    def idempotency_key(self) -> str:
+        """A UUID that is the same on every attempt of this unit, on any worker."""
+        name = json.dumps([self.job_id, self.stage, self.key, self._edition])
+        return str(uuid.uuid5(_NAMESPACE, name))
+
+
+running: ContextVar[Unit] = ContextVar("lazaretto_unit")
+
+
+def current_unit() -> Unit:
+    """The unit whose function is running."""
+    try:
+        return running.get()
+    except LookupError:
+        raise UsageError(
+            "current_unit() works only inside a function given to job.map or job.step. To use "
+            "it on a thread of your own, call it first and pass the unit along."
+        ) from None

@@ -1,0 +1,41 @@
+"""What a run tells the process around it, and asks of it."""
+
+from typing import Any
+
+from lazaretto.model.events import Evidence, Place, Policy, Value
+from lazaretto.model.summary import Progress
+
+
+class Scene(Value):
+    """Where a run is: all that is needed to charge its death to the right place."""
+
+    place: Place
+    policy: Policy
+    # The log's last record when the run came here.
+    seq: int = 0
+    input: Any = None
+    timeout: float | None = None
+    memory: int | None = None
+    progress: Progress = Progress()
+
+
+class Witness:
+    """Sees nothing and never interrupts. A worker has a flight recorder in its place."""
+
+    def enter(self, scene: Scene) -> None:
+        """The run is now at `scene`."""
+
+    def progressed(self) -> None:
+        """The run has written a checkpoint."""
+
+    def interruption(self) -> str | None:
+        """Why the run should give the job up before its next unit, if it should."""
+        return None
+
+    def stopping(self) -> bool:
+        """Whether the worker is shutting down, which breaks things that units rely on."""
+        return False
+
+    def complete(self, evidence: Evidence) -> Evidence:
+        """Add what was measured at the current scene."""
+        return evidence

@@ -1,0 +1,159 @@
+"""What a pool process does with a job's message: claim, run, record, deliver."""
+
+import logging
+import os
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import Task
+
+from lazaretto.errors import NewerFormat, Unavailable
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.state import JobState
+from lazaretto.quarantine.requests import honour, take_action
+from lazaretto.storage.agenda import Due
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.inbox import Inbox
+from lazaretto.storage.log import Log
+from lazaretto.storage.patient import PatientStore
+from lazaretto.tasks.calls import describe_request
+from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.delivery import deliver, result_for_celery
+from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.run import Run, Suspended
+from lazaretto.tasks.services import Services
+from lazaretto.worker.admission import Admission
+from lazaretto.worker.desk import Ticket
+from lazaretto.worker.recorder import Recorder
+
+REVOKE = ev.Action(action="cancel", who="Celery", why="the task was revoked")
+
+logger = logging.getLogger("lazaretto")
+
+
+class Execution:
+    def __init__(
+        self, task: Task, definition: Definition, services: Services, ticket: Ticket
+    ) -> None:
+        self._task, self._definition, self._ticket = task, definition, ticket
+        self._services, self._dispatcher = services, services.dispatcher
+        self._lease = services.settings.lease_seconds
+        self._masker = Masker(definition.options.redact)
+        self._recorder = Recorder(ticket, definition.version, self._masker, self._lease)
+        self._admission = Admission(self._recorder.desk)
+        self._recorder.on_progress = self._admission.release
+        store = PatientStore(services.store, self._recorder.patiently)
+        self._catalog, self._inbox = Catalog(store), Inbox(store)
+        self._log = Log(store, ticket.job_id, ticket.worker, definition.version)
+        self._first_run = False
+        self.delivered = False
+        self.result: Any = None
+
+    @property
+    def state(self) -> JobState:
+        return self._log.state
+
+    def perform(self) -> None:
+        """Raises nothing of its own: Celery would take that for the end of the task."""
+        with self._recorder.recording():
+            try:
+                if self._guarded(self._claim):
+                    self._work()
+                    self._admission.release()
+                    self._guarded(self._hand_on)
+            except NewerFormat as error:
+                logger.warning("Job %s is left for another worker. %s", self.state.id, error)
+            except Suspended:
+                return  # The ticket stays, so the warden finishes what we could not.
+            except Exception as error:
+                logger.exception("Job %s met an internal error: %r", self.state.id, error)
+                return
+            finally:
+                self._admission.release()
+                self._recorder.close()
+        if not self.state.held_by(self._ticket.token):
+            self._recorder.desk.clear(self._ticket.token)
+
+    def _guarded(self, change: Callable[[], bool]) -> bool:
+        def once() -> bool:
+            with self._dispatcher.agenda.guard(self.state.id):
+                return change()
+
+        return self._recorder.patiently(once)
+
+    def _claim(self) -> bool:
+        log, ticket = self._log, self._ticket
+        if not log.load().state.seq:
+            create(self._catalog, describe_request(self._task, self._task.request), ticket.worker)
+            log.load()
+        if ticket.revoked:
+            take_action(log, REVOKE)
+        if rules.claimable(self.state, ticket.dispatch):
+            honour(log, self._inbox)
+        if rules.claimable(self.state, ticket.dispatch):
+            if self._recorder.stopping() or not self._admission.admit(self.state):
+                self._dispatcher.agenda.add(Due(f"turned-{ticket.token}", ticket.job_id), 1)
+                self._dispatcher.agenda.forget_sent(ticket.job_id)
+                return False
+            if not self._services.leases.alive(ticket.lease):
+                raise Unavailable("This worker has no lease yet.")
+            self._first_run = self.state.owner is None
+            log.update(lambda s: self._claimed() if rules.claimable(s, ticket.dispatch) else None)
+        self._dispatcher.settle(log)
+        return self.state.held_by(ticket.token)
+
+    def _claimed(self) -> ev.Claimed:
+        ticket, backoff = self._ticket, self._services.settings.retry_backoff_seconds
+        owner = ev.Owner(
+            lease=ticket.lease, run=ticket.token, worker=ticket.worker, pid=os.getpid()
+        )
+        return ev.Claimed(owner=owner, policy=self._definition.options.policy(backoff))
+
+    def _work(self) -> None:
+        if not self.state.ending:
+            self._run(self._call)
+        if self.state.ending and self.state.held_by(self._ticket.token):
+            self._run(self._deliver)
+            self.delivered = self.state.phase == "finished"
+
+    def _run(self, work: Callable[[Run], ev.Event]) -> None:
+        backoff = self._services.settings.retry_backoff_seconds
+        run = Run(self._log, self._definition.options, backoff, self._recorder, self._masker)
+        run.attempt(lambda: work(run))
+        if not isinstance(run.last_word, ev.Ended):
+            self._recorder.close()
+        run.conclude()
+        if isinstance(word := run.last_word, ev.Failure):
+            logger.warning(
+                "Job %s failed at %s: %r", self.state.id, word.place, word.evidence.detail
+            )
+
+    def _call(self, run: Run) -> ev.Event:
+        call, state = self._log.created().call, self.state
+        if self._first_run and state.expires and datetime.now(UTC) > state.expires:
+            return ev.Ended(outcome="cancelled", why="It expired before it could start.")
+        turn = self._definition.turn(state.task, call)
+        if turn and (holder := self._catalog.take_turn(turn, state.id)):
+            why = f"it is exclusive, and job {holder} has not ended"
+            if self._definition.options.on_conflict == "skip":
+                return ev.Ended(outcome="cancelled", why=f"Skipped: {why}.")
+            return ev.Waiting(wait=ev.Wait(why=why, job=holder))
+        return self._definition.call(run, call)
+
+    def _deliver(self, run: Run) -> ev.Event:
+        ending = self.state.ending
+        assert ending
+        if ending.outcome == "succeeded":
+            data = self._log.history.value(ending.result, self.state.progressed)
+            self.result = result_for_celery(self._task, self._definition.codec, data)
+        deliver(self._task, self._log.created().call, ending, self.result, self._recorder.patiently)
+        return ev.Delivered()
+
+    def _hand_on(self) -> bool:
+        if not self.state.ending:
+            honour(self._log, self._inbox)
+        self._dispatcher.settle(self._log)
+        return True

@@ -1,0 +1,141 @@
+"""Finding out why a run ended without a last word, and recording it."""
+
+import logging
+import random
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from lazaretto.errors import NewerFormat
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.state import JobState
+from lazaretto.quarantine.requests import honour
+from lazaretto.tasks import stacks
+from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.services import Services
+from lazaretto.worker.desk import Desk, Ticket
+from lazaretto.worker.watchdog import Watch, Watchdog
+
+# How a deploy, or a grace period that ran out, ends a process.
+_ENDED_FROM_OUTSIDE = {-signal.SIGTERM, -signal.SIGQUIT, -signal.SIGHUP, -signal.SIGKILL, None}
+_WAIT_FOR_STATUS = 2.0
+# When a whole worker is signalled or killed, its pool process may be the first to go.
+_WAIT_FOR_THE_REST = 0.3
+
+logger = logging.getLogger("lazaretto")
+
+
+class Coroner:
+    def __init__(self, services: Services, desk: Desk, watchdog: Watchdog) -> None:
+        self._services, self._desk, self._watchdog = services, desk, watchdog
+        self.main_lost = False
+
+    def tick(self) -> None:
+        watches = self._watchdog.watches
+        for token in {*self._desk.tokens("over"), *watches}:
+            watch, over = watches.get(token), self._desk.read("over", token)
+            if watch and self._ripe(watch, over):
+                if watch.died_at:
+                    watch.family.end_descendants()
+                self._hold(watch.ticket, watch, over)
+            elif over and token not in self._desk.tokens("runs"):
+                self._hold(over, None, over)
+            elif over and not watch and not self._desk.read("held", token):
+                self._desk.clear(token)
+
+    def _ripe(self, watch: Watch, over: Ticket | None) -> bool:
+        if not watch.died_at:
+            return bool(over and over.started and watch.slot.header.closed and not over.exit_code)
+        waited, code = time.monotonic() - watch.died_at, _exit_code(watch, over)
+        if watch.stopped or code not in _ENDED_FROM_OUTSIDE:
+            return True
+        return waited > (_WAIT_FOR_STATUS if code is None else _WAIT_FOR_THE_REST)
+
+    def _hold(self, ticket: Ticket, watch: Watch | None, over: Ticket | None) -> None:
+        services, code = self._services, _exit_code(watch, over)
+        ran = watch is not None or code is not None
+
+        def decide(state: JobState) -> ev.Event | None:
+            if state.held_by(ticket.token) or (ran and rules.claimable(state, ticket.dispatch)):
+                return self._verdict(state, ticket, watch, code)
+            return None
+
+        if self.main_lost:
+            return
+        if not self._desk.read("held", ticket.token):
+            self._desk.clear(ticket.token)
+            return
+        with suppress(NewerFormat):
+            log = services.log(ticket.job_id, ticket.worker)
+            if isinstance(event := log.update(decide), ev.Failure):
+                detail = event.evidence.detail
+                logger.warning("Job %s crashed at %s: %s", ticket.job_id, event.place, detail)
+            if log.state.seq:
+                with services.dispatcher.agenda.guard(ticket.job_id):
+                    if rules.claimable(log.state, ticket.dispatch):
+                        services.dispatcher.agenda.forget_sent(ticket.job_id)
+                    honour(log, services.inbox)
+                    services.dispatcher.settle(log)
+        self._desk.clear(ticket.token)
+
+    def _verdict(
+        self, state: JobState, ticket: Ticket, watch: Watch | None, code: int | None
+    ) -> ev.Event:
+        stop = watch.stopped if watch else None
+        if stop and not stop.cause:
+            return ev.Released(why=stop.why)
+        if not stop and self._desk.stopping and code in _ENDED_FROM_OUTSIDE:
+            return ev.Released(why=f"worker {ticket.worker} was ended while it shut down")
+        cause, facts = _cause(watch, code)
+        task = self._services.app.tasks.get(ticket.task) if self._services.app else None
+        place, policy = rules.outside_units(state), state.policy
+        if definition := getattr(task, "_definition", None):
+            facts["version"] = definition.version
+            policy = definition.options.policy(self._services.settings.retry_backoff_seconds)
+        if watch:
+            facts |= _measurements(watch)
+            scene = watch.slot.scene()[1]
+            # It may have died after the unit's checkpoint, before it could say so.
+            if scene and scene.seq >= state.progressed:
+                place, policy, facts["input"] = scene.place, scene.policy, scene.input
+        evidence = ev.Evidence(worker=ticket.worker, **facts)
+        return rules.charge(state, place, cause, evidence, policy, random.random())
+
+
+def _exit_code(watch: Watch | None, over: Ticket | None) -> int | None:
+    if over and over.exit_code is not None:
+        return over.exit_code
+    return watch.exit_code if watch else None
+
+
+def _cause(watch: Watch | None, code: int | None) -> tuple[ev.Cause, dict[str, Any]]:
+    if watch and watch.stopped and watch.stopped.cause:
+        return watch.stopped.cause, {"detail": watch.stopped.why}
+    if watch and not watch.died_at:
+        return "exception", {"detail": "Lazaretto met an error of its own: see the log lines."}
+    if code is None:
+        return "exit", {"detail": "Its process ended, and the status could not be read."}
+    if code >= 0:
+        return "exit", {"detail": f"Its process exited with code {code}.", "exit_code": code}
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    if -code == signal.SIGKILL and watch and watch.killed_for_memory:
+        detail = "The kernel killed its process (SIGKILL) for want of memory."
+        return "out_of_memory", {"detail": detail, "signal": name}
+    detail = f"Its process was killed by {name} ({signal.strsignal(-code)})."
+    return "signal", {"detail": detail, "signal": name}
+
+
+def _measurements(watch: Watch) -> dict[str, Any]:
+    dump = b""
+    with suppress(FileNotFoundError):
+        dump = watch.slot.stack_path.read_bytes()[watch.stale_dump :]
+    stack = stacks.of_dump(dump.decode(errors="replace"))
+    return {
+        "stack": Masker().text(stack.text, 10_000),
+        "frames": stack.frames,
+        "seconds": round(max(0, (watch.died_at or time.monotonic()) - watch.slot.header.since), 3),
+        "peak_memory": watch.slot.peak or watch.slot.header.peak or None,
+        "logs": watch.slot.lines(),
+    }

@@ -1,0 +1,72 @@
+"""News between this worker's runs and the rest of the world."""
+
+import json
+import time
+from contextlib import suppress
+
+from lazaretto.errors import NewerFormat
+from lazaretto.storage.agenda import Due
+from lazaretto.storage.history import History
+from lazaretto.tasks.services import Services
+from lazaretto.worker.desk import Desk
+from lazaretto.worker.execution import REVOKE
+from lazaretto.worker.watchdog import Stop, Watch, Watchdog
+
+# A run that goes from unit to unit finds out at its next checkpoint that it was replaced.
+_QUIET_SECONDS = 1.0
+
+
+class Liaison:
+    def __init__(self, services: Services, desk: Desk, watchdog: Watchdog) -> None:
+        self._services, self._desk, self._watchdog = services, desk, watchdog
+
+    def _running(self) -> list[Watch]:
+        watches = self._watchdog.watches.values()
+        return [w for w in watches if w.scene and not (w.died_at or w.slot.header.closed)]
+
+    def pass_on_requests(self) -> None:
+        agenda = self._services.dispatcher.agenda
+        for watch in self._running():
+            if agenda.asked(watch.ticket.job_id, "cancel"):
+                watch.slot.header.asked = True
+                watch.order = Stop("it is being cancelled")
+            if agenda.asked(watch.ticket.job_id, "pause"):
+                watch.slot.header.asked = True
+
+    def report_progress(self) -> None:
+        """From here and not from the unit loop, which would have nothing to say in a long unit."""
+        for watch in self._running():
+            scene, ticket = watch.scene, watch.ticket
+            if scene and scene.progress != watch.shown and scene.place.part != "delivery":
+                dispatcher = self._services.dispatcher
+                with watch.slot.locked():
+                    if not watch.slot.header.closed:
+                        dispatcher.results.show_progress(ticket.job_id, ticket.task, scene.progress)
+                        dispatcher.index.put_progress(ticket.job_id, scene.progress)
+                watch.shown = scene.progress
+
+    def stop_the_fenced(self) -> None:
+        """Asks the store, not Redis: a worker that lost its lease may well be cut off from that."""
+        for watch in self._running():
+            if not watch.scene or time.monotonic() - watch.slot.header.since < _QUIET_SECONDS:
+                continue
+            job_id, known = watch.ticket.job_id, max(watch.scene.seq, watch.log_checked)
+            if History(self._services.store, job_id).fetch(known + 1):
+                with suppress(NewerFormat):
+                    state = self._services.catalog.view(job_id).state
+                    if state.held_by(watch.ticket.token):
+                        watch.log_checked = state.seq
+                        continue
+                watch.order = Stop("another worker has the job")
+
+    def cancel_the_revoked(self) -> None:
+        services, dispatcher = self._services, self._services.dispatcher
+        for name in self._desk.tokens("revoked"):
+            path = self._desk.path / "revoked" / name
+            indexed = dispatcher.agenda.complete()
+            for job_id in json.loads(path.read_bytes()):
+                # Most revoked ids are those of plain tasks, and every worker hears of each.
+                if dispatcher.index.get(job_id) if indexed else services.catalog.exists(job_id):
+                    services.inbox.leave(job_id, REVOKE)
+                    dispatcher.agenda.add(Due("request", job_id), 0)
+            path.unlink()

@@ -1,0 +1,105 @@
+"""A run's memory-mapped slot: written before each unit, and still there after any death."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from lazaretto.tasks.witness import Scene
+from lazaretto.worker.desk import Desk
+
+LINES, LINE_LENGTH = 20, 300
+_LINE_BYTES, _SCENE_BYTES = 4 * LINE_LENGTH + 200, 128 * 1024
+
+
+class _Header(ctypes.Structure):
+    _fields_ = (
+        # Written by the run.
+        ("pid", ctypes.c_int64),
+        ("scenes", ctypes.c_uint64),
+        ("since", ctypes.c_double),
+        ("lines", ctypes.c_uint64),
+        ("aside", ctypes.c_int64),  # waiting for the store, which is not the unit's time
+        ("closed", ctypes.c_bool),  # out of the job's code for good
+        # Written by the warden.
+        ("asked", ctypes.c_bool),
+        ("peak", ctypes.c_uint64),
+        ("peak_scene", ctypes.c_uint64),
+    )
+
+
+_LINES_AT = ctypes.sizeof(_Header)
+_SCENES_AT = _LINES_AT + LINES * _LINE_BYTES
+_SIZE = _SCENES_AT + 2 * _SCENE_BYTES
+
+
+class Slot:
+    def __init__(self, desk: Desk, token: str, *, create: bool = False) -> None:
+        path = desk.path / "runs" / token
+        self.stack_path = desk.path / "stacks" / token
+        draft = desk.path / f"draft-{token}"
+        self._file = (draft if create else path).open("w+b" if create else "r+b")
+        if create:
+            # Written out, because touching a hole of a full disk would be a SIGBUS.
+            self._file.write(bytes(_SIZE))
+            self._file.flush()
+        self._map = mmap.mmap(self._file.fileno(), _SIZE)
+        self.header = _Header.from_buffer(self._map)
+        if create:
+            self.header.pid, self.header.since = os.getpid(), time.monotonic()
+            draft.rename(path)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def write_scene(self, scene: Scene) -> None:
+        # Into the half that is not being read, so that a death mid-write spoils nothing.
+        number = self.header.scenes + 1
+        self._put(_SCENES_AT + number % 2 * _SCENE_BYTES, scene.model_dump_json().encode())
+        self.header.since = time.monotonic()
+        self.header.scenes = number
+
+    def scene(self) -> tuple[int, Scene | None]:
+        """The current scene and its number. None before the first, or while they fly past."""
+        number = self.header.scenes
+        data = self._get(_SCENES_AT + number % 2 * _SCENE_BYTES)
+        try:
+            return number, Scene.model_validate_json(data) if number == self.header.scenes else None
+        except ValidationError:
+            return number, None
+
+    def write_line(self, line: str) -> None:
+        data = line.encode(errors="replace")[: _LINE_BYTES - 4]
+        self._put(_LINES_AT + self.header.lines % LINES * _LINE_BYTES, data)
+        self.header.lines += 1
+
+    def lines(self) -> list[str]:
+        span = range(max(0, self.header.lines - LINES), self.header.lines)
+        starts = (_LINES_AT + number % LINES * _LINE_BYTES for number in span)
+        return [self._get(start).decode(errors="replace") for start in starts]
+
+    @property
+    def peak(self) -> int:
+        """The most memory that the warden saw in use at the current scene."""
+        return int(self.header.peak) if self.header.peak_scene == self.header.scenes else 0
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps the warden's report of progress from landing after the run's own last report."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def _put(self, start: int, data: bytes) -> None:
+        self._map[start : start + 4 + len(data)] = len(data).to_bytes(4) + data
+
+    def _get(self, start: int) -> bytes:
+        return self._map[start + 4 : start + 4 + int.from_bytes(self._map[start : start + 4])]

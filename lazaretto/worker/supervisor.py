@@ -1,0 +1,151 @@
+"""Noticing jobs that nobody is moving, and moving them.
+
+Any number of supervisors may run, with no leader: each verdict is a conditional append.
+"""
+
+import logging
+import random
+import time
+from itertools import chain
+
+from lazaretto.errors import NewerFormat, Unavailable
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.state import JobState
+from lazaretto.quarantine.requests import honour
+from lazaretto.storage.agenda import Due
+from lazaretto.tasks.services import Services
+from lazaretto.worker.chores import repeat
+from lazaretto.worker.heartbeat import Heartbeat
+from lazaretto.worker.resends import Resends
+
+_BATCH = 10
+_SWEPT_AT_ONCE = 3
+
+logger = logging.getLogger("lazaretto")
+
+
+class Supervisor:
+    def __init__(self, services: Services, heartbeat: Heartbeat, name: str) -> None:
+        self._services, self._heartbeat, self._name = services, heartbeat, name
+        self._dispatcher, self._agenda = services.dispatcher, services.dispatcher.agenda
+        self._lease, self._turn = services.settings.lease_seconds, services.cache.turn
+        self._notes_seen: dict[str, float] = {}
+
+    def start(self) -> None:
+        repeat(self.see_to_due, 0.1)
+        repeat(self.take_census, 0.25)
+        repeat(self.rebuild, 0.5)
+        repeat(self.read_inbox, 0.5)
+        repeat(Resends(self._services, self._name).check, 0.5)
+        repeat(self.keep_results, 0.25)
+        repeat(self.sweep, self._lease)
+
+    def examine(self, job_id: str, tag: str = "") -> bool:
+        """Read one job's log and do all that it calls for. False if we cannot."""
+        with self._agenda.guard(job_id):
+            try:
+                self._examine(job_id, tag)
+            except Unavailable:
+                raise
+            except Exception as error:
+                expected = isinstance(error, NewerFormat)
+                logger.warning("Job %s is left as it is. %s", job_id, error, exc_info=not expected)
+                return False
+        return True
+
+    def _examine(self, job_id: str, tag: str) -> None:
+        log = self._services.log(job_id, self._name)
+        if not log.state.seq:
+            self._dispatcher.index.disown(job_id)
+            return
+        if event := log.update(lambda state: self._decide(state, tag)):
+            logger.info("Job %s: %s", job_id, event.kind)
+        for note in honour(log, self._services.inbox):
+            assert note.request
+            self._agenda.ask(job_id, note.request.action)
+        self._dispatcher.settle(log)
+
+    def _decide(self, state: JobState, tag: str) -> ev.Event | None:
+        leases = self._services.leases
+        if state.phase == "running" and state.owner:
+            if leases.alive(state.owner.lease) or not self._may_judge():
+                return None
+            last = leases.find(state.owner.lease)
+            return rules.worker_lost(
+                state, random.random(), was_stopping=bool(last and last.stopping)
+            )
+        if state.phase == "waiting" and state.wait:
+            awaited = state.wait.job and self._services.catalog.has_ended(state.wait.job)
+            if awaited or tag == str(state.since):
+                return ev.Woken()
+        return None
+
+    def _may_judge(self) -> bool:
+        return self._heartbeat.steady() and not self._agenda.in_grace()
+
+    def see_to_due(self) -> None:
+        while batch := self._agenda.take(_BATCH):
+            for due in batch:
+                if self.examine(due.job_id, due.tag):
+                    self._agenda.done(due)
+
+    def take_census(self) -> None:
+        if not self._heartbeat.steady() or not self._turn("census", 0.2):
+            return
+        # Owners first: a lease is always older than the claims under it.
+        owners = self._dispatcher.index.owners()
+        living, dead = self._services.leases.census()
+        alive = {lease.id for lease in living}
+        orphans = {job_id for job_id, lease in owners.items() if lease not in alive}
+        if not (orphans or dead) or not self._may_judge():
+            return
+        for job_id in orphans:
+            if not self.examine(job_id):
+                self._leave_for_later(job_id)
+                self._dispatcher.index.disown(job_id)
+        for lease in dead:
+            for job_id in set(lease.held) - orphans:
+                self._agenda.forget_sent(job_id)
+                if not self.examine(job_id):
+                    self._leave_for_later(job_id)
+            self._services.leases.forget(lease)
+
+    def rebuild(self) -> None:
+        """After Redis has lost its data, find every unfinished job again."""
+        if not self._agenda.intact() and self._turn("rebuild", self._lease / 2):
+            catalog = self._services.catalog
+            self._agenda.rebuild(chain(catalog.ids("live"), catalog.ids("parked")))
+        while batch := self._agenda.unread(1):
+            if not self.examine(batch[0]):
+                self._leave_for_later(batch[0])
+            self._agenda.mark_read(batch[0])
+
+    def _leave_for_later(self, job_id: str) -> None:
+        self._agenda.add(Due("later", job_id), self._lease)
+
+    def read_inbox(self) -> None:
+        if not self._turn("inbox", self._lease / 2):
+            return
+        now, seen = time.monotonic(), {}
+        for note in list(self._services.inbox.all()):
+            seen[note.name] = self._notes_seen.get(note.name, now)
+            # A plain note is left before its writer appends, so one look may be too early.
+            old = now - seen[note.name] > self._lease
+            if self.examine(note.job_id) and old and not note.request:
+                self._services.inbox.remove(note)
+        self._notes_seen = seen
+
+    def sweep(self) -> None:
+        """A last net, under all the others. It costs the same however many jobs there are."""
+        if self._turn("sweep", 3 * self._lease):
+            ids = self._services.catalog.page("live", self._agenda.bookmark(), _SWEPT_AT_ONCE)
+            for job_id in ids:
+                self.examine(job_id)
+            self._agenda.set_bookmark(ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
+
+    def keep_results(self) -> None:
+        results = self._dispatcher.results
+        lifetime = results.lifetime()
+        if lifetime and self._turn("keep-results", min(lifetime / 4, 600)):
+            results.keep_alive(self._dispatcher.index.live())

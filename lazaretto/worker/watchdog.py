@@ -1,0 +1,119 @@
+"""Watching runs from outside, where a unit that holds the GIL makes no difference."""
+
+import signal
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from lazaretto.model.events import Cause
+from lazaretto.model.summary import Progress
+from lazaretto.tasks.witness import Scene
+from lazaretto.worker.desk import Desk, Ticket
+from lazaretto.worker.processes import DUMP_SIGNAL, Family, oom_kills
+from lazaretto.worker.slot import Slot
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why we killed a run. With no cause, it was not the run's fault."""
+
+    why: str
+    cause: Cause | None = None
+
+
+class Watch:
+    def __init__(self, desk: Desk, ticket: Ticket) -> None:
+        self.ticket, self.slot = ticket, Slot(desk, ticket.token)
+        self.family = Family(self.slot.header.pid, ticket.token)
+        self.isolated = self.slot.header.pid != ticket.main_pid
+        self.scene: Scene | None = None
+        self.order: Stop | None = None
+        self.stopped: Stop | None = None
+        self.died_at: float | None = None
+        self.exit_code: int | None = None
+        # The last two seconds of it: a large process takes a while to die.
+        self._oom_kills = deque([oom_kills()], maxlen=8)
+        self.shown: Progress | None = None
+        self.log_checked = self.stale_dump = 0
+        self._number, self._spent = 0, 0.0
+        self._ticked, self._searched = time.monotonic(), 0.0
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        # A long gap means that the whole worker was frozen, which is not the unit's time.
+        passed, self._ticked = min(now - self._ticked, 0.5), now
+        header = self.slot.header
+        if header.scenes != self._number or not self.scene:
+            self._number, self.scene = self.slot.scene()
+            self._spent = 0
+        elif not header.aside:
+            self._spent += passed
+        if not self.family.alive():
+            self.exit_code = self.exit_code or self.family.exit_code()
+            self.died_at = self.died_at or now
+        elif self.isolated and not header.closed and not self.stopped:
+            if now - self._searched > 0.25:
+                self.family.look_for_descendants()
+                self._oom_kills.append(oom_kills())
+                self._searched = now
+            if stop := self.order or self._limit_passed():
+                self._kill(stop)
+
+    @property
+    def killed_for_memory(self) -> bool:
+        """Whether the kernel's count of such kills went up as this process died."""
+        return oom_kills() > self._oom_kills[0]
+
+    def _limit_passed(self) -> Stop | None:
+        memory, header, scene = self.family.memory(), self.slot.header, self.scene
+        if header.peak_scene != self._number or memory > header.peak:
+            header.peak, header.peak_scene = memory, self._number
+        if not scene:
+            return None
+        if scene.memory and memory > scene.memory:
+            sizes = f"{memory / 2**20:.0f} MiB, past its unit_memory of {scene.memory / 2**20:.0f}"
+            return Stop(f"It was stopped at {sizes} MiB.", "out_of_memory")
+        limits = {"its unit_timeout": scene.timeout, "Celery's time limit": self.ticket.time_limit}
+        for name, limit in limits.items():
+            if limit and self._spent > limit:
+                return Stop(f"It was stopped after {name} of {limit:g} s.", "timeout")
+        return None
+
+    def _kill(self, stop: Stop) -> None:
+        if stop.cause:
+            self.family.signal(DUMP_SIGNAL)
+            time.sleep(0.05)
+        # Held still while we look: by now the process may be on another unit, or another task.
+        self.family.signal(signal.SIGSTOP)
+        header = self.slot.header
+        if header.closed or (stop.cause and header.scenes != self._number):
+            with suppress(FileNotFoundError):
+                self.stale_dump = self.slot.stack_path.stat().st_size
+            self.family.signal(signal.SIGCONT)
+            return
+        self.stopped = stop
+        self.family.look_for_descendants()
+        self.family.signal(signal.SIGKILL)
+
+
+class Watchdog:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self.watches: dict[str, Watch] = {}
+
+    def tick(self) -> None:
+        # Replaced whole, because other threads read it.
+        watches = {}
+        for token in self._desk.tokens("runs"):
+            if watch := self.watches.get(token) or self._open(token):
+                watches[token] = watch
+                watch.tick()
+        self.watches = watches
+
+    def _open(self, token: str) -> Watch | None:
+        try:
+            ticket = self._desk.read("held", token)
+            return Watch(self._desk, ticket) if ticket else None
+        except FileNotFoundError:  # it has finished already
+            return None

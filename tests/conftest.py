@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from celery import Celery
+from cluster import Cluster
+from proxy import Proxy
+from servers import SAFE_ENVIRONMENT, Minio, isolate_environment
+
+from lazaretto import Lazaretto
+
+isolate_environment()
+
+
+@pytest.fixture(autouse=True)
+def safe_environment():
+    yield
+    os.environ.update(SAFE_ENVIRONMENT)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def cluster(tmp_path, minio):
+    cluster = Cluster(tmp_path, minio.url)
+    yield cluster
+    cluster.close()
+    for worker in cluster.workers:
+        print(f"--- {worker.name}\n{worker.output[-6000:]}")
+
+
+@pytest.fixture
+def proxy(cluster, minio):
+    """Puts itself between the cluster and its S3 server."""
+    proxy = Proxy(minio.port)
+    cluster.endpoint = proxy.url
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture
+def lz():
+    """For jobs that are called in this process."""
+    return Lazaretto(Celery("here", set_as_current=False))

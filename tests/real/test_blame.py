@@ -1,0 +1,155 @@
+"""Deploys, outages and bad neighbours park nobody."""
+
+import signal
+
+import pytest
+from celery.exceptions import TaskRevokedError
+from servers import wait_for
+from shop import expected
+
+
+def test_sigterm_finishes_the_unit_and_hands_over(cluster):
+    worker = cluster.start_worker()
+    job = cluster.start(10, {"4": "hold"}, max_attempts=1)
+    cluster.wait_for_unit(4)
+    worker.process.terminate()
+    wait_for(lambda: "Warm shutdown" in worker.output)
+    wait_for(lambda: list(cluster.folder.glob("lazaretto-worker-*/stopping")))
+    cluster.set("go")
+    assert worker.process.wait(60) == 0
+    assert cluster.units() == [1, 2, 3, 4]
+    assert not list(cluster.folder.glob("lazaretto-worker-*"))
+
+    cluster.start_worker()
+    assert job.get(60) == expected(10)
+    assert cluster.units() == list(range(1, 11))
+
+
+def too_short_a_grace(cluster, worker):
+    worker.process.terminate()
+    leases = cluster.lz._services.leases
+    wait_for(lambda: any(lease.stopping for lease in leases.census()[0]))
+    worker.kill()
+
+
+@pytest.mark.parametrize(
+    "deploy",
+    [
+        lambda cluster, worker: worker.process.send_signal(signal.SIGQUIT),
+        lambda cluster, worker: worker.signal(signal.SIGTERM),
+        too_short_a_grace,
+    ],
+    ids=["SIGQUIT", "SIGTERM to the group", "SIGKILL after SIGTERM"],
+)
+def test_a_rough_deploy_uses_no_attempt(cluster, deploy):
+    job = cluster.start(4, {"2": "hold"}, max_attempts=1)
+    for deploys in (1, 2):
+        worker = cluster.start_worker()
+        cluster.wait_for_unit(2, times=deploys)
+        deploy(cluster, worker)
+        worker.process.wait(60)
+    cluster.set("go")
+    cluster.start_worker()
+    assert job.get(60) == expected(4)
+    assert cluster.units() == [1, 2, 2, 2, 3, 4]
+    assert not [record for record in cluster.records(job, "released") if record.get("suspect")]
+
+
+def test_a_unit_that_kills_whole_workers_is_parked_and_its_neighbour_is_not(cluster):
+    worker = cluster.start_worker(slots=2)
+    slow = cluster.start(12, pace=1, max_attempts=1)
+    cluster.wait_for_unit(1, slow)
+    killer = cluster.start(3, {"2": "kill-worker"})
+    while cluster.state(killer) != "quarantined":
+        wait_for(lambda w=worker: not w.alive or cluster.state(killer) == "quarantined")
+        worker = worker if worker.alive else cluster.start_worker(slots=2)
+
+    entry = cluster.parked(killer)
+    assert (entry.cause, entry.unit, entry.input, entry.attempts) == ("worker_lost", 2, 2, 3)
+    assert cluster.units(killer) == [1, 2, 2, 2, 2]
+    assert slow.get(60) == expected(12)
+    assert not cluster.records(slow, "failure")
+
+
+def test_jobs_wait_out_a_store_outage(cluster, proxy):
+    worker = cluster.start_worker()
+    job = cluster.start(6, {"3": "hold"}, max_attempts=1, unit_timeout=4)
+    cluster.wait_for_unit(3)
+    proxy.fault = lambda method, path: "down"
+    cluster.set("go")
+    wait_for(lambda: worker.output.count(f"Job {job.id} waits") >= 2)
+    proxy.fault = lambda method, path: None
+    assert job.get(60) == expected(6)
+    assert cluster.units() == [1, 2, 3, 4, 5, 6]
+
+
+def test_redis_coming_back_does_not_look_like_every_worker_dying(cluster):
+    workers = [cluster.start_worker("--prefetch-multiplier", 1).ready() for _ in range(2)]
+    jobs = [cluster.start(3, {"2": "hold"}) for _ in workers]
+    cluster.wait_for_unit(2, times=2)
+    cluster.redis.signal(signal.SIGSTOP)
+    wait_for(lambda: all("unreachable" in worker.output for worker in workers))
+    cluster.redis.signal(signal.SIGCONT)
+    # Long enough for every supervisor to be judging again.
+    cluster.redis.client.set("timer", 1, ex=6)
+    wait_for(lambda: not cluster.redis.client.exists("timer"))
+    cluster.set("go")
+    for job in jobs:
+        assert job.get(60) == expected(3)
+        assert len(cluster.records(job, "claimed")) == 1
+
+
+def test_a_result_waits_out_a_redis_outage(cluster):
+    worker = cluster.start_worker()
+    link = cluster.shop.callback.s(name="link")
+    job = cluster.shop.squares.apply_async((3, {"3": "hold"}), link=link)
+    cluster.wait_for_unit(3)
+    cluster.redis.kill()
+    cluster.set("go")
+    wait_for(lambda: f"Job {job.id} waits" in worker.output)
+    cluster.redis.start()
+    cluster.delivered(job)
+    assert job.get(60) == expected(3)
+    cluster.drain()
+    assert cluster.callbacks() == ["link"]
+    assert not cluster.records(job, "failure")
+
+
+def test_a_long_wait_holds_no_slot(cluster):
+    cluster.given["retry_backoff_seconds"] = 200
+    cluster.start_worker()
+    failing, put_off = cluster.start(2, {"2": "raise"}), cluster.start(2, {"2": "much-later"})
+    assert cluster.start(3).get(60) == expected(3)
+    assert [cluster.state(job) for job in (failing, put_off)] == ["waiting", "waiting"]
+    assert 100 <= cluster.records(failing, "failure")[0]["wait"]["seconds"] <= 200
+
+
+def test_being_put_off_uses_no_attempt_until_retry_for_is_spent(cluster):
+    cluster.start_worker(slots=2)
+    later = cluster.start(2, {"2": "later*5"}, max_attempts=1)
+    transient = cluster.start(2, {"2": "offline*4"}, max_attempts=1, transient=True)
+    endless = cluster.start(2, {"2": "later"}, retry_for=1)
+    assert later.get(60) == transient.get(60) == expected(2)
+    assert {each["attempt"] for each in cluster.traced("unit")} == {1}
+    assert "retry_for" in cluster.parked(endless).detail
+
+
+def test_an_exclusive_job_waits_for_a_parked_one(cluster):
+    cluster.start_worker(slots=2)
+    first = cluster.shop.nightly.delay(2, {"2": "poison"})
+    cluster.parked(first)
+    second = cluster.shop.app.send_task("nightly", (2,))
+    wait_for(lambda: len(cluster.lz.jobs.list("waiting")) == 1)
+    assert first.id in cluster.lz.jobs.show(second.id).why
+    assert cluster.units(second) == []
+    cluster.lz.quarantine.skip(first.id)
+    assert (first.get(60), second.get(60)) == (expected(1), expected(2))
+
+
+def test_an_exclusive_job_can_be_skipped_visibly_and_by_argument(cluster):
+    cluster.start_worker(slots=2)
+    first = cluster.shop.per_size.delay(2, {"1": "hold"})
+    cluster.wait_for_unit(1)
+    with pytest.raises(TaskRevokedError, match=f"Skipped.*{first.id}"):
+        cluster.shop.per_size.delay(2).get(60)
+    assert cluster.shop.per_size.delay(3).get(60) == expected(3)

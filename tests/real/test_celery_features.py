@@ -1,0 +1,103 @@
+"""A job is still a Celery task."""
+
+import time
+
+import pytest
+from celery.exceptions import TaskRevokedError
+from cluster import CELERY
+from servers import Server, is_gone, wait_for
+from shop import expected
+
+from lazaretto.errors import Refused
+
+
+def test_revoke_cancels_a_job_in_any_state_and_fires_its_errback_once(cluster):
+    shop = cluster.shop
+    cluster.start_worker()
+    plans = ({"1": "poison"}, {"1": "spawn-hold"}, {})
+    jobs = [shop.squares.apply_async((2, each), link_error=shop.errback.s()) for each in plans]
+    [started] = wait_for(lambda: cluster.traced("subprocess"))
+    for job in reversed(jobs):
+        job.revoke()
+        cluster.wait_for_state(job, "cancelled")
+    for job in jobs:
+        cluster.delivered(job)
+        with pytest.raises(TaskRevokedError):
+            job.get(60)
+    wait_for(lambda: is_gone(started["pid"]) and is_gone(started["child"]))
+    cluster.drain()
+    assert sorted(each["job"] for each in cluster.traced("errback")) == sorted(j.id for j in jobs)
+    assert cluster.units() == [1, 1]
+    assert cluster.lz.quarantine.list() == []
+
+
+def test_pause_waits_for_the_unit_and_resume_goes_on_from_the_next(cluster):
+    cluster.start_worker()
+    job = cluster.start(5, {"2": "hold"})
+    cluster.wait_for_unit(2)
+    assert "The request to pause it is stored" in cluster.cli("pause", job.id).stdout
+    cluster.set("go")
+    wait_for(lambda: job.state == "PAUSED")
+    cluster.drain()
+    assert (cluster.state(job), cluster.units()) == ("paused", [1, 2])
+    cluster.cli("resume", job.id)
+    assert (job.get(60), cluster.units()) == (expected(5), [1, 2, 3, 4, 5])
+    assert "already succeeded" in cluster.cli("cancel", job.id, expect=1).stderr
+
+
+def test_expires_applies_only_until_the_job_has_started(cluster):
+    shop = cluster.shop
+    cluster.start_worker().ready()
+    started = shop.squares.apply_async((2, {"1": "hold", "2": "segfault*1"}), expires=4)
+    late = [
+        shop.squares.apply_async((2,), expires=4),
+        shop.app.send_task("nightly", (2,), expires=4),
+    ]
+    deadline = time.time() + 4
+    cluster.wait_for_unit(1)
+    wait_for(lambda: time.time() > deadline)
+    cluster.set("go")
+    assert started.get(60) == expected(2)
+    for job in late:
+        with pytest.raises(TaskRevokedError, match="expired"):
+            job.get(60)
+    assert cluster.units() == [1, 2, 2]
+
+
+def test_a_countdown_is_kept_in_the_log_and_not_by_a_worker(cluster):
+    cluster.start_worker().ready()
+    earliest = time.time() + 3
+    jobs = [
+        cluster.shop.squares.apply_async((1,), countdown=3),
+        cluster.shop.app.send_task("shop.squares", (1,), countdown=3),
+    ]
+    assert [job.get(60) for job in jobs] == [1, 1]
+    assert min(each["at"] for each in cluster.traced("unit")) > earliest - 0.1
+    assert all(cluster.records(job, "woken") for job in jobs)
+
+
+def test_a_resume_keeps_to_the_jobs_queue(cluster):
+    cluster.given["conf"] = {"task_routes": {"nightly": {"queue": "night"}}}
+    cluster.start_worker("-Q", "night,other")
+    routed = cluster.shop.nightly.delay(2, {"2": "segfault*1"})
+    named = cluster.shop.app.send_task("shop.squares", (2, {"2": "segfault*1"}), queue="other")
+    assert routed.get(60) == named.get(60) == expected(2)
+
+
+def test_beat_starts_jobs(cluster):
+    entry = {"task": "shop.squares", "schedule": 1, "args": [2]}
+    cluster.given["conf"] = {"beat_schedule": {"often": entry}}
+    cluster.start_worker()
+    cluster.others.append(beat := Server())
+    command = [*CELERY, "beat", "--schedule", cluster.folder / "schedule"]
+    beat.launch(command, cluster.folder / "beat.log", **cluster.environment)
+    [job, *_] = wait_for(lambda: cluster.lz.jobs.list("succeeded"))
+    assert job.result == expected(2)
+
+
+def test_an_id_is_one_call_for_life(cluster):
+    cluster.start(2, task_id="once")
+    cluster.start(2, task_id="once")
+    with pytest.raises(Refused, match="another call"):
+        cluster.start(3, task_id="once")
+    assert cluster.redis.client.llen("celery") == 1

@@ -1,0 +1,133 @@
+"""Real servers on loopback, fetched from conda-forge where PATH has none."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+import boto3
+import psutil
+import redis
+
+from lazaretto.local import programs
+from lazaretto.local.stack import free_port
+
+KEY, SECRET, BUCKET = "test-key", "test-secret", "checkpoints"
+SAFE_ENVIRONMENT = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+}
+
+
+def isolate_environment():
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "CELERY_", "LAZARETTO_", "FLOWER_")):
+            del os.environ[name]
+    os.environ.update(SAFE_ENVIRONMENT)
+
+
+def wait_for(condition, seconds=60, what=None):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
+        time.sleep(0.05)
+    return found
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Server:
+    process = None
+
+    def launch(self, command, log, **environment):
+        with open(log, "ab") as output:
+            self.process = subprocess.Popen(
+                [str(part) for part in command],
+                env=os.environ | environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self):
+        if self.process.returncode is None:
+            self.signal(signal.SIGKILL)
+            self.process.wait()
+
+
+class Redis(Server):
+    def __init__(self, folder):
+        self.folder, self.port = folder, None
+        self.start()
+
+    def start(self):
+        """It comes back empty, unless SAVE was called."""
+        first = self.port is None
+        while True:
+            self.port = free_port() if first else self.port
+            options = [
+                "--bind",
+                "127.0.0.1",
+                "--port",
+                self.port,
+                "--save",
+                "",
+                "--dir",
+                self.folder,
+            ]
+            self.launch([programs.redis_server(print), *options], self.folder / "redis.log")
+            self.url = f"redis://127.0.0.1:{self.port}/0"
+            self.client = redis.Redis.from_url(self.url)
+            wait_for(lambda: self.process.poll() is not None or self._answers())
+            if self.process.returncode is None:  # or else another process had the port
+                return
+
+    def _answers(self):
+        with suppress(redis.RedisError):
+            return self.client.info("server")["process_id"] == self.process.pid
+
+
+class Minio(Server):
+    def __init__(self, folder):
+        program = shutil.which("minio") or programs.from_conda_forge("minio-server", "minio", print)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.launch(
+            [program, "server", folder / "data", "--address", f"127.0.0.1:{self.port}"],
+            folder / "minio.log",
+            MINIO_ROOT_USER=KEY,
+            MINIO_ROOT_PASSWORD=SECRET,
+            MINIO_BROWSER="off",
+            MINIO_UPDATE="off",
+            MINIO_CALLHOME_ENABLE="off",
+            MINIO_CI_CD="on",
+        )
+        wait_for(lambda: listens(self.port))
+        self.client = boto3.Session().client("s3", endpoint_url=self.url)
+        wait_for(self._make_bucket)
+
+    def _make_bucket(self):
+        with suppress(self.client.exceptions.ClientError):
+            return self.client.create_bucket(Bucket=BUCKET)

@@ -1,0 +1,252 @@
+"""The app that test workers run. Units note each start in a file, and misbehave as told."""
+
+import ctypes
+import json
+import logging
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+from celery import Celery
+from pydantic import BaseModel
+
+from lazaretto import Fail, Lazaretto, Poison, RetryLater, current_unit, sources
+
+
+def folder():
+    return Path(os.environ["SHOP_FOLDER"])
+
+
+def trace(what, **facts):
+    line = json.dumps({"what": what, "pid": os.getpid(), "at": time.time(), **facts}) + "\n"
+    with open(folder() / "trace", "a") as file:
+        file.write(line)
+
+
+def is_set(flag):
+    return (folder() / f"flag-{flag}").exists()
+
+
+def hold(flag="go"):
+    while not is_set(flag):
+        time.sleep(0.02)
+
+
+def segfault():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+def hog():
+    blocks = []
+    for _ in range(60):
+        blocks.append(b"x" * 2**24)
+        time.sleep(0.02)
+    time.sleep(60)
+
+
+def spawn_and(then):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+    trace("subprocess", child=child.pid)
+    then()
+
+
+def throw(error):
+    raise error
+
+
+def chatter():
+    for number in range(100):
+        logging.getLogger("shop").warning("line %d, via https://ann:hunter22@example.org", number)
+    segfault()
+
+
+BEHAVIOURS = {
+    "hold": hold,
+    "hold-long": partial(hold, "end"),
+    "segfault": segfault,
+    "chatter": chatter,
+    "raise": lambda: throw(ValueError("bad input")),
+    "raise-other": lambda: throw(KeyError("other bug")),
+    "markup": lambda: throw(
+        ValueError('<script>alert(1)</script> \x1b[31m [bold]x[/] """ <!here>')
+    ),
+    "poison": lambda: throw(Poison("hopeless")),
+    "fail": lambda: throw(Fail("give up")),
+    "later": lambda: throw(RetryLater(after=0.2)),
+    "much-later": lambda: throw(RetryLater(after=600)),
+    "offline": lambda: throw(ConnectionError("provider is down")),
+    "memory-error": lambda: throw(MemoryError()),
+    "exit": partial(sys.exit, 7),
+    "hard-exit": partial(os._exit, 9),
+    "sigkill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "kill-worker": lambda: os.killpg(0, signal.SIGKILL),
+    "gil": lambda: ctypes.PyDLL(None).sleep(6),
+    "gil-forever": lambda: spawn_and(lambda: ctypes.PyDLL(None).sleep(300)),
+    "hog": hog,
+    "spawn-hold": partial(spawn_and, hold),
+    "spawn-segfault": partial(spawn_and, segfault),
+}
+
+
+def misbehave(plan):
+    """`plan` is a behaviour, done until the flag "fixed" is set, or `behaviour*times`."""
+    if not plan or is_set("fixed"):
+        return
+    name, _, times = plan.partition("*")
+    if times:
+        unit = current_unit()
+        counter = folder() / f"count-{unit.idempotency_key}"
+        with counter.open("ab") as file:
+            file.write(b".")
+        if counter.stat().st_size > int(times):
+            return
+    BEHAVIOURS[name]()
+
+
+def square(plans, pace, number: int) -> int:
+    unit = current_unit()
+    trace("unit", job=unit.job_id, n=unit.number, attempt=unit.attempt, key=unit.idempotency_key)
+    misbehave(plans.get(str(number)))
+    time.sleep(pace)
+    return number * number
+
+
+def add_up(outputs) -> int:
+    # Weighted, so that a wrong order gives a wrong result.
+    return sum(place * value for place, value in enumerate(outputs, 1))
+
+
+def expected(units, without=()):
+    return add_up(n * n for n in range(1, units + 1) if n not in without)
+
+
+def squares(job, units, plans=None, pace=0, **options):
+    if options.pop("transient", None):
+        options["transient"] = ConnectionError
+    outputs = job.map("square", partial(square, plans or {}, pace), range(1, units + 1), **options)
+    return job.step("add", add_up, outputs)
+
+
+class Invoice(BaseModel):
+    total: Decimal
+    at: datetime
+    lines: tuple[int, ...]
+
+
+@dataclass
+class Scan:
+    data: bytes
+
+
+def invoice() -> Invoice:
+    return Invoice(total=Decimal("1.10"), at=datetime.now(UTC), lines=(1, 2))
+
+
+def values(job):
+    found = [
+        job.step("typed", invoice),
+        job.step("bytes", lambda: Scan(b"\xff\x00"), returns=Scan),
+        job.step("untyped", lambda: {1: (2, 3), "at": datetime.now(UTC)}),
+        job.created_at,
+    ]
+    trace("values", seen=repr(found))
+    job.map("square", partial(square, {"1": "segfault*1"}, 0), [1])
+
+
+def unstorable(job):
+    job.map("lock", lambda n: threading.Lock() if n == 2 else n, [1, 2, 3])
+
+
+def load_model(plan):
+    trace("setup")
+    time.sleep(1.5)
+    misbehave(plan)
+    return 10
+
+
+def with_setup(job, plan=None):
+    def unit(number, model):
+        return square({"2": "raise*1"}, 0, number) * model
+
+    setup = partial(load_model, plan)
+    return list(job.map("square", unit, [1, 2, 3], setup=setup, unit_timeout=1))
+
+
+class Touchy(BaseModel):
+    def model_post_init(self, context):
+        if is_set("touchy") and not is_set("fixed"):
+            segfault()
+
+
+def outside_units(job, where, plan):
+    def items():
+        yield 1
+        misbehave(plan if where == "source" else None)
+        yield 2
+
+    outputs = job.map("square", partial(square, {}, 0), items())
+    misbehave(plan if where == "code" else None)
+    if where == "output":
+        job.step("model", Touchy)
+        if not is_set("touchy"):
+            (folder() / "flag-touchy").touch()
+            raise RetryLater(after=0)
+    return list(outputs)
+
+
+def read_row(row):
+    raise ValueError(f"cannot log in with {row['password']} as {row['ssn']}")
+
+
+def secrets(job):
+    row = {"name": "Ann", "password": "hunter22", "ssn": "078-05-1120", "big": "x" * 10**6}
+    job.map("read", read_row, [row | {"url": "postgres://ann:swordfish@db/shop"}], max_attempts=1)
+
+
+def count_words(path: Path) -> int:
+    trace("unit", job=current_unit().job_id, n=current_unit().number)
+    misbehave({"hold.txt": "hold"}.get(path.name))
+    return len(path.read_text().split())
+
+
+def words(job, where):
+    return dict(job.map("count", count_words, sources.files(where, "**/*.txt")).items())
+
+
+def callback(*args, name):
+    trace("callback", name=name, args=args)
+    return args[0] if args else None
+
+
+def errback(request, error, traceback):
+    trace("errback", job=request.id, error=repr(error))
+
+
+def build(broker, redis_url, conf=(), **settings):
+    app = Celery("shop", broker=broker, backend=redis_url, set_as_current=False)
+    app.conf.update(dict(conf))
+    lz = Lazaretto(app, **settings)
+    shop = SimpleNamespace(app=app, lz=lz)
+    for fn in (squares, values, unstorable, with_setup, outside_units, words):
+        setattr(shop, fn.__name__, lz.job(fn))
+    shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
+    shop.nightly = lz.job(name="nightly", exclusive=True)(squares)
+    shop.per_size = lz.job(name="per_size", exclusive=lambda units, *_: units, on_conflict="skip")(
+        squares
+    )
+    shop.callback = app.task(shared=False)(callback)
+    shop.errback = app.task(shared=False)(errback)
+    shop.crash = app.task(shared=False)(segfault)
+    return shop
