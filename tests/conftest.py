@@ -3,6 +3,7 @@ import os
 import pytest
 from celery import Celery
 from cluster import Cluster
+from local_stack import Folder
 from proxy import Proxy
 from servers import SAFE_ENVIRONMENT, Minio, isolate_environment
 
@@ -46,3 +47,10 @@ def proxy(cluster, minio):
 def lz():
     """For jobs that are called in this process."""
     return Lazaretto(Celery("here", set_as_current=False))
+
+
+@pytest.fixture
+def here(tmp_path):
+    folder = Folder(tmp_path)
+    yield folder
+    folder.close()

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import boto3
 import psutil
@@ -107,6 +108,32 @@ class Redis(Server):
     def _answers(self):
         with suppress(redis.RedisError):
             return self.client.info("server")["process_id"] == self.process.pid
+
+
+class RabbitMq(Server):
+    def __init__(self, folder):
+        program = Path(programs.from_conda_forge("rabbitmq-server", "rabbitmq-server", print))
+        port, self.names = free_port(), Server()
+        (folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{port}\n")
+        environment = {
+            "PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(folder),
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(free_port()),
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "rabbitmq"),
+            "RABBITMQ_LOG_BASE": str(folder / "rabbitmq"),
+        }
+        # Left to itself, Erlang would start its name server as a daemon that outlives us.
+        self.names.launch([program.parent / "epmd"], folder / "epmd.log", **environment)
+        wait_for(lambda: listens(int(environment["ERL_EPMD_PORT"])))
+        self.launch([program], folder / "rabbitmq.log", **environment)
+        self.url = f"amqp://127.0.0.1:{port}//"
+        self.ready = lambda: wait_for(lambda: listens(port), 120)
 
 
 class Minio(Server):

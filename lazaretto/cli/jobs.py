@@ -16,6 +16,7 @@ from lazaretto.cli.context import (
     with_context,
 )
 from lazaretto.cli.output import note, print_json, say, short_ids, table, when
+from lazaretto.errors import UsageError
 from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.state import State
@@ -31,7 +32,7 @@ def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Creat
     try:
         return task._describe(args, {}, str(uuid.uuid4()), {}).model_copy(update={"why": reason})
     except TypeError as error:
-        raise click.UsageError(f"The arguments do not fit {task.name}: {error}.") from None
+        raise UsageError(f"The arguments do not fit {task.name}: {error}.") from None
 
 
 def submit(services: Services, created: Created) -> None:

@@ -52,8 +52,7 @@ def _local_app(given: dict[str, Any]) -> Celery:
         options = {"queue": task.queue} if getattr(task, "queue", None) else {}
         queues.add(app.amqp.router.route(options, task.name)["queue"].name)
         queues.add(task._definition.options.escalate_to if hasattr(task, "_definition") else None)
-    for name in queues - {None, *app.amqp.queues}:
-        app.amqp.queues.add(name)
+    app.amqp.queues.select([name for name in {*queues, *app.amqp.queues} if name])
     return app
 
 

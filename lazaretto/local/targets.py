@@ -21,7 +21,7 @@ def load(target: str) -> Lazaretto:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
-        app = _app_in(import_file(target)) if target.endswith(".py") else find_app(target)
+        app = _app_in(import_file(target)) if target.endswith(".py") else _find_app(target)
     except LazarettoError:
         raise
     except Exception as error:
@@ -30,10 +30,19 @@ def load(target: str) -> Lazaretto:
         raise ConfigError(
             f"{target} cannot be imported: {type(error).__name__}: {error}{''.join(lines[-1:])}."
         ) from None
-    return lazaretto_of(app, target)
+    return _lazaretto_of(app, target)
 
 
-def lazaretto_of(app: Any, target: str) -> Lazaretto:
+def _find_app(target: str) -> Any:
+    try:
+        return find_app(target)
+    except AttributeError:
+        if target not in sys.modules:
+            raise
+        return _app_in(sys.modules[target])  # as after `lz = Lazaretto(Celery())`
+
+
+def _lazaretto_of(app: Any, target: str) -> Lazaretto:
     app = app.app if isinstance(app, Lazaretto) else app
     if isinstance(app, Celery):
         app.loader.import_default_modules()
@@ -66,7 +75,8 @@ def _app_in(module: ModuleType) -> Any:
 def find_job(lz: Lazaretto, name: str) -> JobTask[..., Any]:
     """By its task name, or by the function's name if only one job has that."""
     jobs = {each.name: each for each in lz.app.tasks.values() if isinstance(each, JobTask)}
-    named = [job for job in jobs.values() if job._definition.fn.__name__ == name]
+    named = [job for job in jobs.values() if job.name.rpartition(".")[2] == name]
+    named = named or [job for job in jobs.values() if job._definition.fn.__name__ == name]
     if name in jobs or len(named) == 1:
         return jobs.get(name) or named[0]
     raise UsageError(f"There is no job {name}. The app has: {', '.join(sorted(jobs)) or 'none'}.")

@@ -22,7 +22,10 @@ class Line(NamedTuple):
 def lines(log: Iterable[Flat], *, fold: bool) -> Iterator[Line]:
     """With `fold`, each run of plain checkpoints is one line."""
     for stage, run in groupby(log, _plain_stage if fold else lambda _: None):
-        yield from map(_line, run) if stage is None else [_folded(stage, run)]
+        if stage is None:
+            yield from map(_line, run)
+        else:
+            yield _folded(stage, run)
 
 
 def _line(record: Flat) -> Line:

@@ -55,7 +55,7 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         except LazarettoError as error:
             print(f"Error: {error}", file=sys.__stderr__)
             raise SystemExit(1) from None
-        pool = worker.pool_cls.__module__.rpartition(".")[2]
+        pool = worker.pool_cls.__module__.rpartition(".")[2].replace("thread", "threads")
         if pool != "prefork":
             logger.warning(
                 "The %s pool runs jobs inside the worker itself. Lazaretto checkpoints and resumes "
@@ -93,12 +93,27 @@ def _also_cancelling(command: Callable[..., Any]) -> Callable[..., Any]:
     return revoke
 
 
+def _survive_lost_connection(channel: Any) -> None:
+    """Kombu hands prefetched messages back through the connection that it has just torn down.
+
+    While Redis is away that ends the worker, and one that is busy with jobs always has some.
+    """
+    restore = channel.qos.restore_unacked
+
+    def restore_if_connected(*args: Any, **kwargs: Any) -> Any:
+        return restore(*args, **kwargs) if channel.connection.client else None
+
+    channel.qos.restore_unacked = restore_if_connected
+
+
 class _ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.consumer.tasks:Tasks",)
     _timer: Any = None
 
     def start(self, consumer: Any) -> None:
         self._timer = consumer.timer.call_repeatedly(0.1, station_of(consumer.app).tick)
+        if consumer.connection.transport.driver_type == "redis":
+            _survive_lost_connection(consumer.task_consumer.channel)
 
     def stop(self, consumer: Any) -> None:
         if self._timer:

@@ -130,7 +130,7 @@ def _cause(watch: Watch | None, code: int | None) -> tuple[ev.Cause, dict[str, A
 def _measurements(watch: Watch) -> dict[str, Any]:
     dump = b""
     with suppress(FileNotFoundError):
-        dump = watch.slot.stack_path.read_bytes()[watch.stale_dump :]
+        dump = watch.slot.stack_path.read_bytes()
     stack = stacks.of_dump(dump.decode(errors="replace"))
     return {
         "stack": Masker().text(stack.text, 10_000),

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import psutil
 
 # Set in the environment of a run, so that its subprocesses can be found once they are orphans.
 RUN_VARIABLE = "LAZARETTO_RUN"
-DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 3) - 3
+DUMP_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else signal.SIGUSR2
 
 
 class Family:
@@ -53,6 +55,15 @@ class Family:
         with suppress(psutil.Error):
             if self._head:
                 self._head.send_signal(number)
+
+    def freeze(self) -> None:
+        self.signal(signal.SIGSTOP)
+        deadline = time.monotonic() + 0.2
+        with suppress(psutil.Error):
+            while self._head and self._head.status() != psutil.STATUS_STOPPED:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.001)
 
     def end_descendants(self) -> None:
         # Repeated, because one of them may be starting another right now.

@@ -50,6 +50,7 @@ class Recorder(Witness):
         self._ticket, self._version, self._masker, self._grace = ticket, version, masker, grace
         self.desk = Desk(ticket.desk)
         self._slot = Slot(self.desk, ticket.token, create=True)
+        self._slot.header.peak = psutil.Process().memory_info().rss
         self._began, self._progressed = time.monotonic(), False
         self._lock, self._gave_up = threading.Lock(), False
         self.on_progress: Callable[[], object] = lambda: None
@@ -74,16 +75,14 @@ class Recorder(Witness):
         undo.callback(os.environ.pop, RUN_VARIABLE, None)
         # Celery turns these into SystemExit, which a unit could swallow and C code would never
         # see. As plain deaths they reach the warden, which knows whether this is a deploy.
-        for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
+        for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, DUMP_SIGNAL):
             undo.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
         file = undo.enter_context(self._slot.stack_path.open("wb"))
         if faulthandler.is_enabled() and sys.__stderr__:
             undo.callback(faulthandler.enable, sys.__stderr__)
         faulthandler.enable(file)
         undo.callback(faulthandler.disable)
-        # The warden's request for a stack may arrive just after the run.
-        signal.signal(DUMP_SIGNAL, signal.SIG_IGN)
-        faulthandler.register(DUMP_SIGNAL, file)
+        faulthandler.register(DUMP_SIGNAL, file, chain=True)
         undo.callback(faulthandler.unregister, DUMP_SIGNAL)
 
     def enter(self, scene: Scene) -> None:

@@ -5,12 +5,14 @@ that they are busy with a crash, and a new pool process could inherit a lock tha
 """
 
 import logging
+import multiprocessing
 import os
 import signal
 import threading
 import time
 from contextlib import suppress
 
+import billiard
 import kombu.pools
 import psutil
 from celery import _state, platforms
@@ -98,6 +100,7 @@ def _leave_parent_behind(services: Services) -> None:
     # A signal to the whole group is a deploy. We stay, to record that nobody was to blame.
     for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
+    billiard.current_process().name = multiprocessing.current_process().name = "Warden"
     platforms.set_process_title("lazaretto warden")
     assert services.app
     # Forgotten and not closed: the sockets are still the main process's.

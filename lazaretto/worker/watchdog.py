@@ -3,7 +3,6 @@
 import signal
 import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
 
 from lazaretto.model.events import Cause
@@ -35,9 +34,9 @@ class Watch:
         # The last two seconds of it: a large process takes a while to die.
         self._oom_kills = deque([oom_kills()], maxlen=8)
         self.shown: Progress | None = None
-        self.log_checked = self.stale_dump = 0
+        self.log_checked = 0
         self._number, self._spent = 0, 0.0
-        self._ticked, self._searched = time.monotonic(), 0.0
+        self._ticked, self._searched, self._stopped_at = time.monotonic(), 0.0, 0.0
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -52,7 +51,10 @@ class Watch:
         if not self.family.alive():
             self.exit_code = self.exit_code or self.family.exit_code()
             self.died_at = self.died_at or now
-        elif self.isolated and not header.closed and not self.stopped:
+        elif self.stopped:
+            if now - self._stopped_at > 0.5:
+                self.family.signal(signal.SIGKILL)
+        elif self.isolated and not header.closed:
             if now - self._searched > 0.25:
                 self.family.look_for_descendants()
                 self._oom_kills.append(oom_kills())
@@ -67,7 +69,7 @@ class Watch:
 
     def _limit_passed(self) -> Stop | None:
         memory, header, scene = self.family.memory(), self.slot.header, self.scene
-        if header.peak_scene != self._number or memory > header.peak:
+        if memory and (header.peak_scene != self._number or memory > header.peak):
             header.peak, header.peak_scene = memory, self._number
         if not scene:
             return None
@@ -81,20 +83,18 @@ class Watch:
         return None
 
     def _kill(self, stop: Stop) -> None:
-        if stop.cause:
-            self.family.signal(DUMP_SIGNAL)
-            time.sleep(0.05)
         # Held still while we look: by now the process may be on another unit, or another task.
-        self.family.signal(signal.SIGSTOP)
+        self.family.freeze()
         header = self.slot.header
         if header.closed or (stop.cause and header.scenes != self._number):
-            with suppress(FileNotFoundError):
-                self.stale_dump = self.slot.stack_path.stat().st_size
             self.family.signal(signal.SIGCONT)
             return
-        self.stopped = stop
+        self.stopped, self._stopped_at = stop, time.monotonic()
         self.family.look_for_descendants()
-        self.family.signal(signal.SIGKILL)
+        # The signal that dumps the stack also ends the process. If the unit could go on, a call
+        # that the signal had cut short might pass for a finished one, and be checkpointed.
+        self.family.signal(DUMP_SIGNAL if stop.cause else signal.SIGKILL)
+        self.family.signal(signal.SIGCONT)
 
 
 class Watchdog:

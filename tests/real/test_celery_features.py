@@ -5,7 +5,7 @@ import time
 import pytest
 from celery.exceptions import TaskRevokedError
 from cluster import CELERY
-from servers import Server, is_gone, wait_for
+from servers import RabbitMq, Server, is_gone, wait_for
 from shop import expected
 
 from lazaretto.errors import Refused
@@ -101,3 +101,27 @@ def test_an_id_is_one_call_for_life(cluster):
     with pytest.raises(Refused, match="another call"):
         cluster.start(3, task_id="once")
     assert cluster.redis.client.llen("celery") == 1
+
+
+def test_rabbitmq_can_be_the_broker_with_redis_for_leases(cluster):
+    rabbit = RabbitMq(cluster.folder)
+    cluster.others += [rabbit, rabbit.names]
+    rabbit.ready()
+    cluster.given |= {"broker": rabbit.url}
+    refused = cluster.start_worker()
+    assert refused.process.wait(60) == 1
+    assert "Set LAZARETTO_REDIS_URL" in refused.output
+
+    cluster.given["conf"] = {"lazaretto_redis_url": cluster.redis.url}
+    worker = cluster.start_worker()
+    link = cluster.shop.callback.s(name="link")
+    job = cluster.shop.squares.apply_async((6, {"2": "hold*1", "4": "segfault"}), link=link)
+    cluster.wait_for_unit(2)
+    worker.kill()
+    cluster.start_worker()
+    cluster.parked(job)
+    cluster.redis.client.flushall()
+    cluster.lz.quarantine.skip(job.id)
+    assert job.get(60) == expected(6, without=[4])
+    cluster.drain()
+    assert (cluster.units(), cluster.callbacks()) == ([1, 2, 2, 3, 4, 4, 4, 5, 6], ["link"])

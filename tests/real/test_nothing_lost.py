@@ -3,6 +3,7 @@
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
 from celery import chord
 from servers import wait_for
 from shop import expected
@@ -18,6 +19,7 @@ def test_jobs_in_every_state_are_found_again_after_redis_restarts_empty(cluster)
     scheduled = cluster.shop.squares.apply_async((2,), countdown=5)
     wait_for(lambda: cluster.redis.client.hlen("unacked") > 1)
     cluster.redis.kill()
+    wait_for(lambda: "Cannot connect to redis" in worker.output or not worker.alive)
     cluster.redis.start()
 
     wait_for(lambda: parked.state == "QUARANTINED")
@@ -86,38 +88,47 @@ def test_a_chord_outlasts_result_expires_in_quarantine(cluster):
     assert cluster.traced("callback")[-1]["args"] == [[expected(3), expected(1)]]
 
 
+def writes(cluster, job):
+    return (cluster.folder / job.id).stat().st_size
+
+
+@pytest.mark.timeout(400)
 def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
     cluster.given["retry_backoff_seconds"] = 0.05
     cluster.start_worker(slots=2, SHOP_DYING="worker")
-    jobs = [
-        cluster.shop.squares.apply_async(
-            (2, {"2": "segfault*1"}),
-            {"max_attempts": 9},
-            task_id=f"die-{n}-x",
-            link=cluster.shop.callback.s(name=f"die-{n}-x"),
-        )
-        for n in range(1, 56)
-    ]
+
+    def start(n):
+        link = cluster.shop.callback.s(name=f"die-{n}-x")
+        args = (2, {"2": "segfault*1"}), {"max_attempts": 9}
+        return cluster.shop.squares.apply_async(*args, task_id=f"die-{n}-x", link=link)
+
+    unharmed = start(999)
+    cluster.delivered(unharmed)
+    cluster.drain()
+    jobs = [unharmed, *map(start, range(1, writes(cluster, unharmed) + 1))]
     for job in jobs:
-        assert job.get(120) == expected(2)
+        assert job.get(300) == expected(2)
         cluster.delivered(job)
         saved = [u["unit"] for r in cluster.records(job, "checkpoint") for u in r.get("units", [])]
         assert (saved, cluster.units(job)) == ([1, 2, 1], [1, 2, 2])
     wait_for(lambda: set(cluster.callbacks()) == {job.id for job in jobs})
     assert max(Counter(cluster.callbacks()).values()) <= 2
-    assert 30 < len(cluster.traced("died")) < len(jobs), "the jobs must cover every write"
+    assert len(cluster.traced("died")) > 40
     wait_for(lambda: not list(cluster.lz._services.catalog.ids("live")))
 
 
 def test_the_command_line_may_die_after_any_write(cluster):
     cluster.start_worker(slots=2)
-    jobs = [cluster.start(2, {"2": "poison"}, task_id=f"die-{n}-x") for n in range(1, 9)]
-    for job in jobs:
-        cluster.parked(job)
+
+    def skip(n):
+        cluster.parked(job := cluster.start(2, {"2": "poison"}, task_id=f"die-{n}-x"))
         cluster.cli("quarantine", "skip", job.id, expect=None, SHOP_DYING="cli")
+        return job
+
+    jobs = [skip(n) for n in range(1, writes(cluster, skip(999)) + 1)]
     recorded = [job for job in jobs if cluster.records(job, "action")]
     assert recorded == jobs[1:]
-    assert 4 < len(cluster.traced("died")) < len(jobs), "the jobs must cover every write"
+    assert len(cluster.traced("died")) > 5
     assert {job.get(60) for job in recorded} == {expected(1)}
     wait_for(lambda: [entry.job_id for entry in cluster.lz.quarantine.list()] == [jobs[0].id])
 

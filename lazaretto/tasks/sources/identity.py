@@ -1,7 +1,7 @@
 """A digest of an item that is the same in every process."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -43,7 +43,7 @@ def _pieces(item: Any, depth: int) -> Iterator[str | bytes]:
             for name in sorted(fields, key=lambda n: n if isinstance(n, str) else identity(n)):
                 yield from _pieces(name, depth - 1)
                 yield from _pieces(fields[name], depth - 1)
-    elif isinstance(item, list | tuple):
+    elif isinstance(item, Sequence) and not isinstance(item, bytes | bytearray | memoryview):
         yield f"[{len(item)}"
         for each in item:
             yield from _pieces(each, depth - 1)
@@ -56,7 +56,5 @@ def _pieces(item: Any, depth: int) -> Iterator[str | bytes]:
         with suppress(TypeError, ValueError, BufferError), memoryview(item) as view:
             if "O" not in view.format:
                 yield view.tobytes()
-        if hasattr(item, "_mapping") or type(item).__name__ == "Row":  # a database row
-            yield from _pieces(tuple(item), depth - 1)
         public = {n: v for n, v in getattr(item, "__dict__", {}).items() if n[0] != "_"}
         yield from _pieces(public, depth - 1)

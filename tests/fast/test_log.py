@@ -1,0 +1,100 @@
+"""The log: bounded reads, and never a guess about damage."""
+
+import pytest
+
+from lazaretto.errors import NewerFormat
+from lazaretto.model import events as ev
+from lazaretto.model import records, rules
+from lazaretto.storage.log import Log
+from lazaretto.storage.memory import MemoryStore
+
+
+class Counting(MemoryStore):
+    reads = 0
+
+    def get(self, key):
+        self.reads += 1
+        return super().get(key)
+
+
+def log_with(units):
+    log = Log(Counting(), "job", "test")
+    log.append(ev.Created(id="job", task="t"))
+    for n in range(1, units + 1):
+        unit = ev.Settled(unit=n, key=str(n), value=n)
+        log.append(ev.Checkpoint(stage="s", units=[unit], cursor=ev.Cursor(unit=n)))
+    return log
+
+
+def reopened(log):
+    return Log(log.history.store, "job", "other")
+
+
+def overwrite(log, seq, data):
+    log.history.store.delete(log.history.slot(seq))
+    log.history.store.create(log.history.slot(seq), data)
+
+
+@pytest.mark.parametrize("units", [0, 63, 64, 200, 3000])
+def test_opening_a_log_takes_a_bounded_number_of_reads(units):
+    log = log_with(units)
+    assert reopened(log).load().state == log.state
+    assert log.history.store.reads < 70
+
+
+def test_lost_snapshots_cost_only_time():
+    log = log_with(200)
+    store = log.history.store
+    for name in store.names("logs/job/snapshots"):
+        store.delete(f"logs/job/snapshots/{name}")
+    store.create("logs/job/snapshots/192", b"rubbish")
+    assert reopened(log).load().state == log.state
+
+
+def test_every_changed_byte_is_noticed():
+    log = log_with(3)
+    sound = log.history.fetch(3)
+    for index in range(len(sound)):
+        overwrite(log, 3, sound[:index] + bytes([sound[index] ^ 1]) + sound[index + 1 :])
+        state = reopened(log).view().state
+        assert (state.name, state.parked[0].cause) == ("quarantined", "corrupt_log")
+        assert state.units_done == 1
+    assert log.history.last_seq() == 4, "looking must write nothing"
+
+
+def test_a_sound_record_from_elsewhere_is_noticed():
+    log = log_with(5)
+    overwrite(log, 4, log_with(5).history.fetch(4))
+    state = reopened(log).load().state
+    assert state.name == "quarantined"
+    assert state.units_done < 3
+
+
+def test_damage_fences_the_owner_and_voids_what_followed_it():
+    log = log_with(10)
+    overwrite(log, 6, b"")
+    other = reopened(log).load()
+    assert not log.append(ev.Delivered())
+    assert [record.seq for record in other.history.scan(other.state, 1, 12)] == [1, 2, 3, 4, 5, 12]
+    assert reopened(log).load().state == other.state
+
+
+def test_a_field_from_a_later_release_is_not_damage():
+    log = log_with(1)
+    overwrite(log, 2, records.seal(log.history.read(2).flat() | {"novelty": 1}))
+    with pytest.raises(NewerFormat):
+        reopened(log).load()
+
+
+def test_backoff_doubles_with_jitter_up_to_five_minutes():
+    spans = [(rules.backoff(1, n, 0), rules.backoff(1, n, 1)) for n in (0, 1, 2, 9, 5000)]
+    assert spans == [(0.5, 1), (1, 2), (2, 4), (150, 300), (150, 300)]
+
+
+def test_an_outage_of_twenty_minutes_parks_nothing_but_an_endless_one_does():
+    log, place = log_with(0), ev.Place(part="unit", stage="s", unit=1, key="1")
+    waited = 0
+    while log.state.phase != "quarantined":
+        log.append(rules.put_off(log.state, place, ev.Evidence(detail=""), ev.Policy(), None, 0.5))
+        waited += log.state.wait.seconds if log.state.wait else 0
+    assert 3600 <= waited < 3900
