@@ -2,6 +2,7 @@
 
 from lazaretto.app import Lazaretto
 from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
+from lazaretto.quarantine.alerts import job_quarantined
 from lazaretto.tasks import sources
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.outputs import Outputs
@@ -17,5 +18,6 @@ __all__ = [
     "RetryLater",
     "UnitFailed",
     "current_unit",
+    "job_quarantined",
     "sources",
 ]

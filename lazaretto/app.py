@@ -39,6 +39,7 @@ class Lazaretto:
         redis_url: str | None = None,
         lease_seconds: float | None = None,
         retry_backoff_seconds: float | None = None,
+        webhook_url: str | None = None,
     ) -> None:
         if hasattr(app, "lazaretto"):
             raise UsageError("This app has a Lazaretto already. Import that one.")
@@ -48,6 +49,7 @@ class Lazaretto:
             "redis_url": redis_url,
             "lease_seconds": lease_seconds,
             "retry_backoff_seconds": retry_backoff_seconds,
+            "webhook_url": webhook_url,
         }
         app.lazaretto = self
         install(app, lambda: self._services)

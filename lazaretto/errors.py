@@ -66,6 +66,14 @@ class Rejected(LazarettoError):
     """A value cannot be stored, or does not fit its type. Its place is parked at once."""
 
 
+class Unverified(LazarettoError):
+    """`verify=` turned an output down. Another attempt may give a better one."""
+
+    def __init__(self, message: str, output: object = None) -> None:
+        super().__init__(message)
+        self.output = output
+
+
 class SourceChanged(LazarettoError):
     """A source no longer matches its checkpoint, so going on could pass over or repeat items."""
 

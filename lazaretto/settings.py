@@ -18,6 +18,7 @@ class Settings(BaseSettings):
     redis_url: str | None = None
     lease_seconds: float = Field(default=10, ge=2)
     retry_backoff_seconds: float = Field(default=1, ge=0)
+    webhook_url: str | None = Field(default=None, pattern="^https?://")
 
     def store_url(self) -> str:
         if not self.store:

@@ -22,9 +22,6 @@ from shop import expected
 from lazaretto import LazarettoError
 
 WORKERS, JOBS_AT_ONCE, UNITS = 3, 8, 25
-# A kill from outside cannot be told from a unit's own crash, so it is charged. The cap is above
-# the default because this run aims about one a second at a few units.
-MAX_ATTEMPTS = 6
 
 
 class Chaos:
@@ -111,7 +108,7 @@ class Chaos:
         for _ in range(count):
             with suppress(LazarettoError):
                 for _ in range(JOBS_AT_ONCE - len(self.unfinished())):
-                    job = self.cluster.start(UNITS, pace=0.05, max_attempts=MAX_ATTEMPTS)
+                    job = self.cluster.start(UNITS, pace=0.05)
                     self.jobs.append(job)
             time.sleep(self.random.uniform(0.2, 1))
             fault = self.random.choice(kinds)

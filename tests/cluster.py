@@ -2,17 +2,22 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
 import uuid
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import psutil
 import shop
-from servers import BUCKET, Redis, Server, wait_for
+from servers import BUCKET, Redis, Server, listens, wait_for
 
+from lazaretto.local.stack import free_port
+
+HOSTILE = '<img src=x onerror=alert(1)> \x1b[31m [bold]x[/] """ ``` <!here> $(id) \u202e'
 HERE = Path(__file__).parent
 LAZARETTO = [sys.executable, "-m", "lazaretto"]
 CELERY = [sys.executable, "-m", "celery", "-A", "shop_app"]
@@ -91,18 +96,39 @@ class Cluster:
     def start(self, units, plans=None, task_id=None, **options):
         return self.shop.squares.apply_async((units, plans), options, task_id=task_id)
 
-    def cli(self, *args, expect=0, **environment):
+    def start_flower(self, *options, command=(*LAZARETTO, "-A", "shop_app"), **environment):
+        self.others.append(flower := Server())
+        port, log = free_port(), self.folder / "flower.log"
+        command = [*command, "flower", f"--port={port}", *options]
+        flower.launch(command, log, **self.environment, **environment)
+        wait_for(lambda: listens(port) or flower.process.poll() is not None)
+        assert listens(port), log.read_text()
+        return f"http://127.0.0.1:{port}"
+
+    def cli(self, *args, expect=0, typed="", **environment):
         done = subprocess.run(
             [*LAZARETTO, "-A", "shop_app", *map(str, args)],
             env=os.environ | self.environment | environment,
             cwd=self.folder,
-            stdin=subprocess.DEVNULL,
+            input=typed,
             capture_output=True,
             text=True,
             timeout=90,
         )
         assert expect in (None, done.returncode), done.stdout + done.stderr
         return done
+
+    def in_terminal(self, *args):
+        ours, theirs = pty.openpty()
+        environment = os.environ | self.environment | {"COLUMNS": "500", "TERM": "xterm"}
+        command, output = [*LAZARETTO, "-A", "shop_app", *args], b""
+        with subprocess.Popen(command, env=environment, stdout=theirs, stderr=theirs):
+            os.close(theirs)
+            with suppress(OSError):
+                while chunk := os.read(ours, 65536):
+                    output += chunk
+        os.close(ours)
+        return output.decode()
 
     def json(self, *args, **options):
         return json.loads(self.cli(*args, "--json", **options).stdout)

@@ -20,7 +20,7 @@ from types import SimpleNamespace
 from celery import Celery
 from pydantic import BaseModel
 
-from lazaretto import Fail, Lazaretto, Poison, RetryLater, current_unit, sources
+from lazaretto import Fail, Lazaretto, Poison, RetryLater, current_unit, job_quarantined, sources
 
 
 def folder():
@@ -78,9 +78,6 @@ BEHAVIOURS = {
     "chatter": chatter,
     "raise": lambda: throw(ValueError("bad input")),
     "raise-other": lambda: throw(KeyError("other bug")),
-    "markup": lambda: throw(
-        ValueError('<script>alert(1)</script> \x1b[31m [bold]x[/] """ <!here>')
-    ),
     "poison": lambda: throw(Poison("hopeless")),
     "fail": lambda: throw(Fail("give up")),
     "later": lambda: throw(RetryLater(after=0.2)),
@@ -133,6 +130,8 @@ def expected(units, without=()):
 
 
 def squares(job, units, plans=None, pace=0, **options):
+    if options.pop("verify", None):
+        options["verify"] = lambda output: output >= 0
     if options.pop("transient", None):
         options["transient"] = ConnectionError
     outputs = job.map("square", partial(square, plans or {}, pace), range(1, units + 1), **options)
@@ -225,6 +224,20 @@ def words(job, where):
     return dict(job.map("count", count_words, sources.files(where, "**/*.txt")).items())
 
 
+def echo(text):
+    print(text)
+    raise ValueError(text)
+
+
+def hostile(job, text):
+    job.map(text, echo, [text], key=str, max_attempts=1)
+
+
+@job_quarantined.connect
+def on_quarantined(sender, entry, **_):
+    trace("signal", job=entry.job_id, task=sender, unit=entry.unit)
+
+
 def callback(*args, name):
     trace("callback", name=name, args=args)
     return args[0] if args else None
@@ -239,7 +252,7 @@ def build(broker, redis_url, conf=(), **settings):
     app.conf.update(dict(conf))
     lz = Lazaretto(app, **settings)
     shop = SimpleNamespace(app=app, lz=lz)
-    for fn in (squares, values, unstorable, with_setup, outside_units, words):
+    for fn in (squares, values, unstorable, with_setup, outside_units, words, hostile):
         setattr(shop, fn.__name__, lz.job(fn))
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
     shop.nightly = lz.job(name="nightly", exclusive=True)(squares)

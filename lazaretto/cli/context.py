@@ -11,13 +11,12 @@ import click
 
 from lazaretto import settings
 from lazaretto.app import Lazaretto
-from lazaretto.cli.output import plain
 from lazaretto.errors import ConfigError
 from lazaretto.local import targets
 from lazaretto.local.home import Home
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.tasks.masking import storable
+from lazaretto.quarantine.text import plain
 from lazaretto.tasks.services import Services
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,7 +44,9 @@ class Context:
     @cached_property
     def services(self) -> Services:
         if self.home:
-            return self.home.services()
+            services = self.home.services()
+            services.code = self._given.app if self._given else None
+            return services
         return self._given._services if self._given else Services(self._settings, None)
 
     @property
@@ -57,6 +58,12 @@ class Context:
         if not self.code_target:
             raise ConfigError("This command needs your app. Name it first: lazaretto -A tasks ...")
         return self._given or targets.load(self.code_target)
+
+    def quarantine_with_code(self) -> Quarantine:
+        """For actions that run some of the job, if its app is known."""
+        if self.code_target:
+            self.services.code = self.code().app
+        return self.quarantine
 
     @property
     def jobs(self) -> Jobs:
@@ -82,14 +89,10 @@ def changing(command: F) -> F:
         json_option,
         click.option("--dry-run", is_flag=True, help="Check it, and change nothing."),
         click.option("--yes", "-y", is_flag=True, help="Do not ask first."),
-        click.option("--reason", default="", callback=_text, help="Why; kept in the job's log."),
+        click.option("--reason", default="", help="Why; kept in the job's log."),
     ):
         command = option(command)
     return command
-
-
-def _text(context: click.Context, option: click.Parameter, value: str) -> str:
-    return storable(value)
 
 
 def _complete_id(context: click.Context, option: click.Parameter, prefix: str) -> list[str]:
@@ -126,6 +129,6 @@ def confirm(question: str, *, yes: bool, needed: bool = False) -> None:
     if yes:
         return
     if sys.stdin.isatty():
-        click.confirm(plain(question), abort=True, err=True)
+        click.confirm(f"{plain(question)} Go ahead?", abort=True, err=True)
     elif needed:
         raise click.UsageError(f"{plain(question)} Add --yes to go ahead, or --dry-run to look.")

@@ -17,13 +17,14 @@ from lazaretto.cli import views
 from lazaretto.cli.context import json_option
 from lazaretto.cli.following import at_rest, follow
 from lazaretto.cli.jobs import new_job, submit
-from lazaretto.cli.output import as_text, block, note, print_json, say
+from lazaretto.cli.output import block, note, print_json, say
 from lazaretto.errors import LazarettoError
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
 from lazaretto.model.state import JobState
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
+from lazaretto.quarantine.text import as_text
 from lazaretto.tasks.masking import storable
 
 _MOST_FILES = 600

@@ -9,10 +9,11 @@ from rich.console import Console
 
 from lazaretto.cli import views
 from lazaretto.cli.context import QUARANTINED_EXIT
-from lazaretto.cli.output import note, plain, print_json
+from lazaretto.cli.output import note, print_json
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import progress
 from lazaretto.quarantine.reports import JobReport
+from lazaretto.quarantine.text import plain
 from lazaretto.storage.log import Log
 
 _LINE_EVERY = 5.0

@@ -9,19 +9,20 @@ from lazaretto.cli import following, views
 from lazaretto.cli.context import (
     Context,
     changing,
-    confirm,
     id_argument,
     json_option,
     parse_arguments,
     with_context,
 )
-from lazaretto.cli.output import note, print_json, say, short_ids, table, when
+from lazaretto.cli.output import note, print_json, say, short_ids, table
 from lazaretto.errors import UsageError
 from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.state import State
 from lazaretto.quarantine.operator import whoever_runs_this
+from lazaretto.quarantine.text import when
 from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.masking import storable
 from lazaretto.tasks.services import Services
 from lazaretto.worker.task import JobTask
 
@@ -30,7 +31,9 @@ TAKES_ARGUMENTS = {"ignore_unknown_options": True}
 
 def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Created:
     try:
-        return task._describe(args, {}, str(uuid.uuid4()), {}).model_copy(update={"why": reason})
+        return task._describe(args, {}, str(uuid.uuid4()), {}).model_copy(
+            update={"why": storable(reason)}
+        )
     except TypeError as error:
         raise UsageError(f"The arguments do not fit {task.name}: {error}.") from None
 
@@ -129,12 +132,11 @@ def show(context: Context, job_id: str, as_json: bool) -> None:
 @with_context
 def log(context: Context, job_id: str, full: bool, as_json: bool) -> None:
     """Print a job's log."""
-    job_id = context.services.catalog.view(job_id).state.id
     if as_json:
         for record in context.jobs.log(job_id):
             print_json(record)
     else:
-        views.show_log(context.jobs.log(job_id), fold=not full)
+        views.show_log(context.jobs.log(job_id, skim=not full), fold=not full)
 
 
 @click.command()
@@ -149,39 +151,4 @@ def outputs(context: Context, job_id: str, stage: str, form: str, as_json: bool)
         print_json(row)
 
 
-def _steering(verb: str, state: State, description: str) -> click.Command:
-    @click.command(verb, help=description)
-    @id_argument()
-    @changing
-    @with_context
-    def command(
-        context: Context, job_id: str, reason: str, yes: bool, dry_run: bool, as_json: bool
-    ) -> None:
-        act = getattr(context.jobs, verb)
-        job = act(job_id, dry_run=True)
-        if not dry_run:
-            confirm(f"Cancel job {job.id} for good?", yes=yes or verb != "cancel")
-            job = act(job.id, reason=reason)
-        if as_json:
-            print_json(job)
-        elif dry_run:
-            say(f"Would {verb} job {job.id}, which is {job.state}.")
-        elif job.state == "running" and state != "running":
-            say(f"Job {job.id} is still running. The request to {verb} it is stored.")
-        else:
-            say(f"Job {job.id} is {job.state}.")
-
-    return command
-
-
-COMMANDS = (
-    enqueue,
-    watch,
-    jobs,
-    show,
-    log,
-    outputs,
-    _steering("pause", "paused", "Pause a job after its current unit."),
-    _steering("resume", "running", "Let a paused job go on."),
-    _steering("cancel", "cancelled", "End a job. A running unit is killed; errbacks fire once."),
-)
+COMMANDS = (enqueue, watch, jobs, show, log, outputs)

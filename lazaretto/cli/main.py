@@ -4,12 +4,13 @@ from typing import Any
 
 import click
 
-from lazaretto.cli import jobs, stack
+from lazaretto.cli import actions, jobs, stack
 from lazaretto.cli.context import Context
 from lazaretto.cli.demo import demo
-from lazaretto.cli.output import plain
+from lazaretto.cli.flower import flower
 from lazaretto.cli.quarantine import quarantine
 from lazaretto.errors import LazarettoError, UsageError
+from lazaretto.quarantine.text import plain
 
 
 class _OneLineErrors(click.Group):
@@ -30,9 +31,11 @@ def lazaretto(ctx: click.Context, app: str | None) -> None:
     """Celery jobs that resume after any crash, and a quarantine for poison inputs.
 
     Exit codes: 0 done, 1 failed, 2 wrong call, 3 the job that was waited for is in quarantine.
+
+    For completion in bash: eval "$(_LAZARETTO_COMPLETE=bash_source lazaretto)"
     """
     ctx.obj = Context(app or (ctx.parent.params.get("app") if ctx.parent else None))
 
 
-for command in (*jobs.COMMANDS, quarantine, stack.dev, stack.run, demo):
+for command in (*jobs.COMMANDS, *actions.STEERING, quarantine, flower, stack.dev, stack.run, demo):
     lazaretto.add_command(command)

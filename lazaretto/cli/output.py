@@ -1,17 +1,15 @@
 """Writing to a terminal or a pipe. Whatever came from a job stays text."""
 
-import json
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from typing import Any
 
 import click
-from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from lazaretto.quarantine.text import as_json, plain
 
 _COLOURS = {
     "running": "cyan",
@@ -22,18 +20,6 @@ _COLOURS = {
     "action": "magenta",
 }
 _SHORT_ID = 8
-
-
-def plain(text: str, *, lines: bool = False) -> str:
-    """`text` with every character that a terminal would obey written out."""
-    if text.isprintable():
-        return text
-    return "".join(
-        c.encode("unicode_escape").decode()
-        if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") and not (lines and c == "\n")
-        else c
-        for c in text
-    )
 
 
 def say(text: str = "", **style: Any) -> None:
@@ -50,20 +36,8 @@ def block(text: str, indent: str = "    ") -> None:
         click.echo(indent + line)
 
 
-def as_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_jsonable)
-
-
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, default=_jsonable))
-
-
-def _jsonable(value: Any) -> Any:
-    return dict(value) if isinstance(value, BaseModel) else value.isoformat()
-
-
-def when(moment: datetime | None) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else ""
+    click.echo(as_json(value))
 
 
 def short_ids(ids: Iterable[str]) -> dict[str, str]:

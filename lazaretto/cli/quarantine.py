@@ -1,16 +1,20 @@
 """`lazaretto quarantine ...`"""
 
+import shlex
+import sys
+from contextlib import nullcontext, redirect_stdout
 from typing import Any, get_args
 
 import click
 
 from lazaretto.cli import views
+from lazaretto.cli.actions import RELEASES, unit_option
 from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
-from lazaretto.cli.output import note, print_json, say, short_ids, table, when
+from lazaretto.cli.output import block, note, print_json, say, short_ids, table
 from lazaretto.model.events import Cause
-from lazaretto.quarantine.reports import Released
-
-unit_option = click.option("--unit", type=int, help="Which of the job's parked units.")
+from lazaretto.quarantine.advice import next_commands
+from lazaretto.quarantine.text import when
+from lazaretto.storage.naming import job_key
 
 
 @click.group()
@@ -69,36 +73,77 @@ def show(context: Context, /, job_id: str, unit: int | None, as_json: bool) -> N
         return
     views.show_entry(entry)
     say()
-    views.show_log(context.jobs.log(entry.job_id), fold=True)
+    views.show_log(context.jobs.log(entry.job_id, skim=True), fold=True)
     say()
     say("Next", bold=True)
-    for verb in ("retry", "skip") if entry.part == "unit" else ("retry",):
-        say(f"  {context.command} quarantine {verb} {views.pick(entry, [])}")
+    for line in next_commands(entry, context.command):
+        say(f"  {line}")
 
 
 @quarantine.command()
 @id_argument()
 @unit_option
-@click.option("--queue", help="Send the job to this queue from now on.")
-@changing
+@click.option("--pdb", is_flag=True, help="Stop in the debugger at the unit's first line.")
+@json_option
 @with_context
-def retry(context: Context, /, job_id: str, yes: bool, as_json: bool, **options: Any) -> None:
-    """Give the parked unit fresh attempts."""
-    _report(context.quarantine.retry(job_id, **options), as_json)
-
-
-@quarantine.command()
-@id_argument()
-@unit_option
-@changing
-@with_context
-def skip(context: Context, /, job_id: str, yes: bool, as_json: bool, **options: Any) -> None:
-    """Go on without the parked unit."""
-    _report(context.quarantine.skip(job_id, **options), as_json)
-
-
-def _report(released: Released, as_json: bool) -> None:
+def replay(context: Context, /, job_id: str, unit: int | None, pdb: bool, as_json: bool) -> None:
+    """Run just the parked unit here, and exit with 1 if it still fails. Writes nothing."""
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        outcome = context.quarantine_with_code().replay(job_id, unit=unit, pdb=pdb)
     if as_json:
-        print_json(released)
+        print_json(outcome)
     else:
-        say(f"Job {released.job_id}: {released.action}. It is {released.state}.")
+        block(outcome.stack, indent="")
+        say(outcome.detail, fg="green" if outcome.passed else "red", bold=True)
+    sys.exit(0 if outcome.passed else 1)
+
+
+@quarantine.command()
+@id_argument()
+@click.argument("folder", required=False, type=click.Path(file_okay=False))
+@unit_option
+@json_option
+@with_context
+def export(
+    context: Context, /, job_id: str, folder: str | None, unit: int | None, as_json: bool
+) -> None:
+    """Write the log, the input, a post-mortem and a failing test into FOLDER."""
+    queue = context.quarantine_with_code()
+    folder = folder or f"poison-{job_key(queue.show(job_id, unit=unit).job_id).lstrip('~')[:8]}"
+    exported = queue.export(job_id, folder, unit=unit)
+    if as_json:
+        print_json(exported)
+        return
+    say(f"Written to {exported.folder}. {exported.about_input}")
+    say("It holds the job's real data, unmasked. This fails until the bug is fixed:")
+    say(f"  pytest {shlex.quote(exported.folder)}")
+
+
+@quarantine.command("note")
+@id_argument()
+@click.argument("text")
+@unit_option
+@changing
+@with_context
+def note_(
+    context: Context,
+    /,
+    job_id: str,
+    text: str,
+    unit: int | None,
+    reason: str,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Keep a post-mortem, to be shown the next time that this failure appears."""
+    text = f"{text} ({reason})" if reason else text
+    kept = context.quarantine.note(job_id, text, unit=unit, dry_run=dry_run)
+    if as_json:
+        print_json(kept)
+    else:
+        say(f"{'Would be kept' if dry_run else 'Kept'} with fingerprint {kept.fingerprint}.")
+
+
+for command in RELEASES:
+    quarantine.add_command(command)

@@ -27,8 +27,8 @@ port_option = click.option(
 
 
 def _open_home() -> Home:
-    # So that these stop the stack in good order too.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    # SIGINT too, which a shell ignores in a command that it runs in the background.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     home = Home.find() or Home.create(Path.cwd())
     note(f"State is kept in {home.path}. This store lives on one machine and is for development.")

@@ -1,15 +1,14 @@
 """Jobs, logs and quarantine entries as a person reads them."""
 
-import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from rich.filesize import decimal
-
-from lazaretto.cli.output import as_text, block, facts, say, table, when
-from lazaretto.model.summary import Entry, Progress
+from lazaretto.cli.output import block, facts, say, table
+from lazaretto.model.summary import Progress
 from lazaretto.quarantine import story
-from lazaretto.quarantine.reports import Attempt, EntryReport, JobReport, diagnosis
+from lazaretto.quarantine.advice import circumstances, pick
+from lazaretto.quarantine.reports import EntryReport, JobReport, diagnosis
+from lazaretto.quarantine.text import as_text, when
 
 
 def counts(progress: Progress) -> str:
@@ -42,13 +41,7 @@ def show_job(job: JobReport, command: str) -> None:
     for entry in job.quarantine[:10]:
         say()
         say(diagnosis(entry), fg="yellow")
-        say(f"  {command} quarantine show {pick(entry, job.quarantine)}")
-
-
-def pick(entry: Entry, among: list[Entry]) -> str:
-    """The words that choose `entry` on the command line."""
-    unit = f"--unit {entry.unit} " if len(among) > 1 else ""
-    return f"{unit}{'-- ' if entry.job_id.startswith('-') else ''}{shlex.quote(entry.job_id)}"
+        say(f"  {command} quarantine show {pick(entry, several=len(job.quarantine) > 1)}")
 
 
 def show_log(log: Iterable[dict[str, Any]], *, fold: bool) -> None:
@@ -68,28 +61,22 @@ def show_entry(entry: EntryReport) -> None:
             "Input": as_text(entry.input) if entry.part == "unit" else None,
         }
     )
+    for note in entry.notes:
+        say()
+        say(f"Note by {note.who}, {when(note.at)}", fg="cyan", bold=True)
+        block(note.text)
     shown = ""
     for number, attempt in enumerate(entry.failures, 1):
         say()
-        say(f"Attempt {number}: {_circumstances(attempt)}", bold=True)
+        say(f"Attempt {number}: {circumstances(attempt)}", bold=True)
         if attempt.stack == shown and shown:
             block("The same stack.")
         else:
             block(attempt.stack or attempt.detail)
+        if attempt.output is not None:
+            block(f"Its output: {as_text(attempt.output)}")
         shown = attempt.stack
     if entry.failures and entry.failures[-1].logs:
         say()
         say("Last log lines", bold=True)
         block("\n".join(entry.failures[-1].logs))
-
-
-def _circumstances(attempt: Attempt) -> str:
-    parts = [
-        attempt.signal or attempt.cause,
-        when(attempt.at),
-        attempt.worker and f"on {attempt.worker}",
-        attempt.seconds is not None and f"after {attempt.seconds:g} s",
-        attempt.peak_memory and f"peak memory {decimal(attempt.peak_memory)}",
-        attempt.version and f"code {attempt.version}",
-    ]
-    return ", ".join(str(part) for part in parts if part)

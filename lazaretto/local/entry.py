@@ -41,6 +41,7 @@ def _local_app(given: dict[str, Any]) -> Celery:
         app.conf[name] = redis
     app.conf.update(broker_use_ssl=None, redis_backend_use_ssl=None, task_always_eager=False)
     ours = {"store": given["store"], "redis_url": redis, "lease_seconds": LEASE_SECONDS}
+    ours["webhook_url"] = None
     store: Any = open_store(given["store"])
     settings = lz._settings.model_copy(update=ours)
     lz._services = Services(

@@ -22,7 +22,8 @@ from lazaretto.local.home import Home
 
 VARIABLE = "LAZARETTO_LOCAL_STACK"
 LOOPBACK = "127.0.0.1"
-_CELERY = (sys.executable, "-m", "celery", "-q", "-A", "lazaretto.local.entry:app")
+_ENTRY = "lazaretto.local.entry:app"
+_CELERY = (sys.executable, "-m", "celery", "-q", "-A", _ENTRY)
 _TIME_TO_FINISH_A_UNIT = 5
 
 
@@ -128,7 +129,9 @@ class Stack:
     def start_flower(self, port: int) -> str:
         port = free_port(port)
         self._describe()
-        self._start("flower", [*_CELERY, "flower", f"--address={LOOPBACK}", f"--port={port}"])
+        self._environment["LAZARETTO_FLOWER_ALLOW_CHANGES"] = "true"
+        command = [sys.executable, "-m", "lazaretto", "-A", _ENTRY, "flower"]
+        self._start("flower", [*command, f"--address={LOOPBACK}", f"--port={port}"])
         return f"http://{LOOPBACK}:{port}"
 
     def _describe(self) -> None:

@@ -126,6 +126,8 @@ class Evidence(Value):
     stack: str = ""
     frames: list[str] = []
     input: Any = None
+    # What `verify` turned down.
+    output: Any = None
     seconds: float | None = None
     peak_memory: int | None = None
     worker: str | None = None

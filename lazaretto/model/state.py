@@ -44,6 +44,7 @@ class Trouble(Folded):
     parked_at: datetime | None = None
     # What an operator said to do in place of running the unit on its own input.
     order: ev.Action | None = None
+    ordered: int = 0
     # The record that patched its input, which gives it a new idempotency key.
     patched: int = 0
 
@@ -84,6 +85,8 @@ class JobState(Folded):
     troubles: dict[str, Trouble] = {}
     ending: Ending | None = None
     requests: list[str] = []
+    last_action: str = ""
+    last_fingerprint: str = ""
     # Ranges of records, both ends excluded, that damage has made void.
     voids: list[tuple[int, int]] = []
 
@@ -193,8 +196,7 @@ class JobState(Folded):
         if event.verdict == "retry":
             self._requeue(event.wait)
         else:
-            trouble.parked_at = self.updated_at
-            self._enter("quarantined")
+            self._park(trouble)
 
     def _damaged(self, event: ev.Damaged) -> None:
         self.voids.append((event.sound, self.seq))
@@ -202,10 +204,14 @@ class JobState(Folded):
             trouble.parked_at = None
         place = ev.Place(part="log")
         mark = fingerprint(self.task, place, "corrupt_log", ev.Evidence(detail=event.detail))
-        self._charge(place, "corrupt_log", event.detail, mark).parked_at = self.updated_at
+        self._park(self._charge(place, "corrupt_log", event.detail, mark))
+
+    def _park(self, trouble: Trouble) -> None:
+        trouble.parked_at, self.last_fingerprint = self.updated_at, trouble.fingerprint
         self._enter("quarantined")
 
     def _action(self, event: ev.Action) -> None:
+        self.last_action = f"{event.action}, by {event.who}"
         if event.request:
             self.requests = [*self.requests[-20:], event.request]
         if event.action == "pause":
@@ -216,17 +222,19 @@ class JobState(Folded):
             why = f"Cancelled by {event.who}" + (f": {event.why}" if event.why else "")
             self._end(Ending(outcome="cancelled", why=why), by_owner=False)
         elif event.place:
-            old = self.trouble(event.place)
-            self.troubles[event.place.id] = Trouble(
-                place=event.place,
-                failures=old.failures,
-                order=old.order if event.action == "retry" else event,
-                patched=self.seq if event.action == "patch" else old.patched,
-            )
-            if event.action == "retry" and old.order and old.order.action == "supply":
-                self.troubles[event.place.id].order = None
+            self._order(self._keep(event.place), event)
             self.queue = event.queue or self.queue
             self._requeue(event.wait)
+
+    def _order(self, trouble: Trouble, event: ev.Action) -> None:
+        trouble.attempts = trouble.put_off = 0
+        trouble.put_off_seconds, trouble.parked_at = 0, None
+        if event.action != "retry":
+            trouble.order, trouble.ordered = event, self.seq
+        elif trouble.order and trouble.order.action != "patch":
+            trouble.order = None
+        if event.action == "patch":
+            trouble.patched = self.seq
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
         self.ending, self.troubles, self.suspect, self.intent = ending, {}, False, None

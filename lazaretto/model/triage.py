@@ -11,7 +11,7 @@ def objection(state: JobState, action: Action) -> str | None:
         return f"{job} has had this request already."
     if action.place:
         if not state.trouble(action.place).parked_at:
-            return f"{job} is {state.name}, and no longer in quarantine for {action.place}."
+            return f"{job} is {state.name}, and released already ({state.last_action})."
         if not state.task:
             return f"{job} has lost its first record, and so its arguments. Cancel it."
         if action.action != "retry" and action.place.part != "unit":

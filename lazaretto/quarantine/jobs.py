@@ -1,8 +1,10 @@
 """Looking at any job, and pausing, resuming or cancelling it."""
 
+import builtins
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 from lazaretto.errors import CorruptLog, Refused
@@ -10,12 +12,13 @@ from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.state import JobState, State
 from lazaretto.model.summary import Summary, summarize
+from lazaretto.quarantine.listing import whole_index
 from lazaretto.quarantine.operator import act, whoever_runs_this
 from lazaretto.quarantine.reports import JobReport, JobRow, StageReport
 from lazaretto.storage.log import Log
 from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.dispatch import remaining
-from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.outputs import done_units
 from lazaretto.tasks.services import Services
 
@@ -44,6 +47,15 @@ class Jobs:
         rows = (row(summarize(log.state), _result(log)) for log in logs)
         return sorted(rows, key=lambda each: each.created_at or _NO_DATE)
 
+    def recent(self, state: State | None = None) -> builtins.list[JobRow]:
+        """Newest first: every unfinished job and the last that ended, without their results."""
+        if index := whole_index(self._services):
+            rows = [row(each) for each in chain(index.live(), index.recent())]
+            rows.sort(key=lambda each: each.created_at or _NO_DATE)
+        else:
+            rows = self.list(state)
+        return [each for each in reversed(rows) if state in (None, each.state)]
+
     def show(self, job_id: str) -> JobReport:
         return self.report(self._catalog.view(job_id))
 
@@ -52,8 +64,8 @@ class Jobs:
         summary = summarize(state)
         with suppress(CorruptLog):
             call = log.created().call
-        task = self._services.app.tasks.get(state.task) if self._services.app else None
-        masker = Masker(task._definition.options.redact if task else ())
+        definition = self._services.definition(state.task)
+        masker = Masker(definition.options.redact if definition else ())
         stages = [
             StageReport(
                 name=name,
@@ -75,10 +87,15 @@ class Jobs:
             quarantine=summary.entries,
         )
 
-    def log(self, job_id: str, *, after: int = 0) -> Iterator[dict[str, Any]]:
-        """Every record as it is stored. One that cannot be read has the kind `unreadable`."""
+    def log(self, job_id: str, *, after: int = 0, skim: bool = False) -> Iterator[dict[str, Any]]:
+        """Every record as it is stored. One that cannot be read has the kind `unreadable`.
+
+        With `skim`, most of each run of plain checkpoints is neither read nor returned.
+        """
         history = self._catalog.view(job_id).history
-        for seq, data in history.fetch_range(after + 1, history.last_seq()):
+        span = after + 1, history.last_seq()
+        skimmed = ((seq, history.fetch(seq)) for seq in history.skim(*span))
+        for seq, data in skimmed if skim else history.fetch_range(*span):
             try:
                 yield records.decode(seq, data).flat()
             except CorruptLog as damage:
@@ -95,22 +112,28 @@ class Jobs:
             for seq, unit in done_units(log.history, log.state, stage)
         )
 
-    def pause(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
+    def pause(
+        self, job_id: str, *, reason: str = "", dry_run: bool = False, wait: bool = True
+    ) -> JobRow:
         """A running job first finishes its unit, so it may still be running when this returns."""
-        return self._act(job_id, "pause", reason, dry_run)
+        return self._act(job_id, "pause", reason, dry_run, wait)
 
-    def resume(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
-        return self._act(job_id, "resume", reason, dry_run)
+    def resume(
+        self, job_id: str, *, reason: str = "", dry_run: bool = False, wait: bool = True
+    ) -> JobRow:
+        return self._act(job_id, "resume", reason, dry_run, wait)
 
-    def cancel(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
+    def cancel(
+        self, job_id: str, *, reason: str = "", dry_run: bool = False, wait: bool = True
+    ) -> JobRow:
         """A running unit is killed within seconds. Errbacks fire once; outputs stay readable."""
-        return self._act(job_id, "cancel", reason, dry_run)
+        return self._act(job_id, "cancel", reason, dry_run, wait)
 
-    def _act(self, job_id: str, verb: ev.Verb, reason: str, dry_run: bool) -> JobRow:
+    def _act(self, job_id: str, verb: ev.Verb, reason: str, dry_run: bool, wait: bool) -> JobRow:
         state = self._catalog.view(job_id).state
-        wait = _rest_of_wait(state) if verb == "resume" else None
-        action = ev.Action(action=verb, who=self._who, why=reason, wait=wait)
-        return row(summarize(act(self._services, state, action, dry_run=dry_run)))
+        rest = _rest_of_wait(state) if verb == "resume" else None
+        action = ev.Action(action=verb, who=self._who, why=storable(reason), wait=rest)
+        return row(summarize(act(self._services, state, action, dry_run=dry_run, wait=wait)))
 
 
 def _rest_of_wait(state: JobState) -> ev.Wait | None:

@@ -29,14 +29,14 @@ class Filter:
 
 
 def page(services: Services, where: Filter, offset: int, limit: int | None) -> list[Entry]:
-    if index := _whole_index(services):
+    if index := whole_index(services):
         marks = [entry.fingerprint for entry, _ in index.groups() if where.matches(entry)]
         return index.entries(marks, offset, limit)
     return _from_store(services, where)[offset:][:limit]
 
 
 def groups(services: Services, where: Filter) -> list[Group]:
-    if index := _whole_index(services):
+    if index := whole_index(services):
         counted = [(entry, count) for entry, count in index.groups() if where.matches(entry)]
     else:
         found = _from_store(services, where)
@@ -47,7 +47,7 @@ def groups(services: Services, where: Filter) -> list[Group]:
     return sorted(rows, key=lambda group: group.at)
 
 
-def _whole_index(services: Services) -> Index | None:
+def whole_index(services: Services) -> Index | None:
     try:
         if services.app and services.dispatcher.agenda.complete():
             return services.dispatcher.index

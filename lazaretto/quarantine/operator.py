@@ -26,10 +26,13 @@ def whoever_runs_this() -> str:
         return socket.gethostname()
 
 
-def act(services: Services, seen: JobState, action: Action, *, dry_run: bool = False) -> JobState:
+def act(
+    services: Services, seen: JobState, action: Action, *, dry_run: bool = False, wait: bool = True
+) -> JobState:
     """Take `action` on a job that the operator saw as `seen`, and return its new state.
 
     Once this returns, the action survives any crash. Of two at once, the second is `Refused`.
+    A running job's owner has to take the action; `wait` gives it a few seconds to.
     """
 
     def decide(state: JobState) -> Action | None:
@@ -43,13 +46,13 @@ def act(services: Services, seen: JobState, action: Action, *, dry_run: bool = F
         return None if state.phase == "running" and not action.place else action
 
     if decide(seen) is None and not dry_run:
-        return _request(services, seen, action)
+        return _request(services, seen, action, wait)
     if dry_run:
         return seen
     note = services.inbox.leave(seen.id)
     log = services.log(seen.id, action.who)
     if not log.update(decide):
-        return _request(services, log.state, action)
+        return _request(services, log.state, action, wait)
     if _settle(services, log):
         services.inbox.remove(note)
     return log.state
@@ -68,13 +71,13 @@ def _settle(services: Services, log: Log) -> bool:
     return True
 
 
-def _request(services: Services, seen: JobState, action: Action) -> JobState:
+def _request(services: Services, seen: JobState, action: Action, wait: bool) -> JobState:
     note = services.inbox.leave(seen.id, action)
     if services.app:
         with suppress(Unavailable):
             services.dispatcher.agenda.add(Due("request", seen.id), 0)
     log, deadline = services.catalog.view(seen.id), time.monotonic() + _WAIT_FOR_OWNER
-    while time.monotonic() < deadline and not log.state.ending:
+    while wait and time.monotonic() < deadline and not log.state.ending:
         if note.name in log.state.requests:
             break
         time.sleep(0.1)

@@ -1,21 +1,35 @@
 """The quarantine queue. The CLI and Flower are faces of this class."""
 
 import builtins
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
-from lazaretto.errors import CorruptLog, Refused
+from lazaretto.errors import CorruptLog, NewerFormat, Refused, Rejected, UnknownJob
 from lazaretto.model import events as ev
 from lazaretto.model.summary import Entry, entries
 from lazaretto.quarantine import listing
+from lazaretto.quarantine.export import Exported, export
+from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.listing import Filter
 from lazaretto.quarantine.operator import act, whoever_runs_this
-from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Released, diagnosis
+from lazaretto.quarantine.rehearsal import Rehearsal, Replayed, check
+from lazaretto.quarantine.replay import replay
+from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
 from lazaretto.storage.log import Log
+from lazaretto.storage.naming import job_key
+from lazaretto.storage.store import all_names
+from lazaretto.tasks.codec import Codec
+from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.masking import storable
 from lazaretto.tasks.services import Services
 
 _ATTEMPTS_SHOWN = 50
+_GAP = 0.2
 
 
 class Quarantine:
@@ -39,6 +53,9 @@ class Quarantine:
         """One row for each fingerprint, oldest first. Takes the filters of `list`."""
         return listing.groups(self._services, Filter(**where))
 
+    def entry(self, job_id: str, *, unit: int | None = None) -> Entry:
+        return self._find(job_id, unit)[1]
+
     def show(self, job_id: str, *, unit: int | None = None) -> EntryReport:
         log, entry = self._find(job_id, unit)
         attempts = [*_attempts(log, entry)]
@@ -47,6 +64,7 @@ class Quarantine:
             diagnosis=diagnosis(entry),
             input=attempts[-1].input if attempts else None,
             failures=attempts,
+            notes=self.notes(entry.fingerprint),
         )
 
     def retry(
@@ -67,11 +85,114 @@ class Quarantine:
         """Go on without the parked unit. The job's reports keep saying that it was skipped."""
         return self._release(*self._find(job_id, unit), "skip", reason, dry_run)
 
+    def patch(
+        self,
+        job_id: str,
+        input: Any,
+        *,
+        unit: int | None = None,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> Released:
+        """Run the unit on a corrected input, as JSON data, under a new idempotency key."""
+        return self._release(*self._find(job_id, unit), "patch", reason, dry_run, value=input)
+
+    def supply(
+        self,
+        job_id: str,
+        output: Any,
+        *,
+        unit: int | None = None,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> Released:
+        """Use this output, as JSON data, if it fits the unit's return type and its `verify`."""
+        return self._release(*self._find(job_id, unit), "supply", reason, dry_run, value=output)
+
+    def release(
+        self,
+        action: ev.Verb,
+        selection: Sequence[Entry],
+        *,
+        value: Any = None,
+        queue: str | None = None,
+        spread: float | None = None,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> builtins.list[Released]:
+        """Take one action on entries from `list`. One that is refused does not stop the rest.
+
+        The jobs go back to work evenly over `spread` seconds, by default five a second, so that
+        they do not all hit whatever has just been mended.
+        """
+        gap = _GAP if spread is None else spread / max(1, len(selection) - 1)
+        began, results = time.monotonic(), []
+        for number, entry in enumerate(selection):
+            delay = max(0, round(number * gap - (time.monotonic() - began), 2))
+            try:
+                log = self._services.catalog.view(entry.job_id)
+                if entry not in entries(log.state):
+                    raise Refused(f"Job {entry.job_id} was released by someone else meanwhile.")
+                results.append(
+                    self._release(log, entry, action, reason, dry_run, value, queue, delay)
+                )
+            except (Refused, UnknownJob, NewerFormat) as error:
+                facts = dict(entry) | {"action": action, "dry_run": dry_run}
+                results.append(Released.model_validate(facts | {"refused": str(error)}))
+        return results
+
+    def note(
+        self, job_id: str, text: str, *, unit: int | None = None, dry_run: bool = False
+    ) -> Note:
+        """Keep a post-mortem with the job's failure, to be shown whenever that failure is.
+
+        The job may have been released since: then it is its last parking that is meant.
+        """
+        log = self._services.catalog.view(job_id)
+        if log.state.parked:
+            mark = self._find(job_id, unit)[1].fingerprint
+        elif not (mark := log.state.last_fingerprint):
+            raise Refused(f"Job {log.state.id} has never been in quarantine.")
+        if not text.strip():
+            raise Refused("The note is empty.")
+        at = datetime.now(UTC)
+        note = Note(
+            fingerprint=mark, job_id=log.state.id, who=self._who, at=at, text=storable(text)
+        )
+        if not dry_run:
+            name = f"{at:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
+            self._services.store.create(f"notes/{mark}/{name}", note.model_dump_json().encode())
+        return note
+
+    def notes(self, fingerprint: str) -> builtins.list[Note]:
+        store, folder = self._services.store, f"notes/{job_key(fingerprint)}"
+        stored = (store.get(f"{folder}/{name}") for name in all_names(store, folder))
+        return [Note.model_validate_json(data) for data in stored if data]
+
+    def replay(self, job_id: str, *, unit: int | None = None, pdb: bool = False) -> Replayed:
+        """Run just the parked unit, in a child of this process. Writes nothing to the log."""
+        log, entry = self._find(job_id, unit)
+        return replay(Rehearsal(self._definition(entry), log, entry.place, pdb=pdb))
+
+    def export(self, job_id: str, folder: str | Path, *, unit: int | None = None) -> Exported:
+        """Write the log, the input, a post-mortem and a failing test into a new folder."""
+        log, entry = self._find(job_id, unit)
+        records = Jobs(self._services).log(log.state.id)
+        report = self.show(log.state.id, unit=unit)
+        return export(self._definition(entry), log, report, records, Path(folder))
+
+    def _definition(self, entry: Entry) -> Definition:
+        if not (definition := self._services.definition(entry.task)):
+            raise Refused(
+                f"This needs the code of {entry.task}. Name its app: lazaretto -A APP ..."
+            )
+        return definition
+
     def _find(self, job_id: str, unit: int | None) -> tuple[Log, Entry]:
         log = self._services.catalog.view(job_id)
         job, parked = f"Job {log.state.id}", entries(log.state)
         if not parked:
-            raise Refused(f"{job} is {log.state.name}, and not in quarantine.")
+            raise Refused(f"{job} is {log.state.name}, and not in quarantine.{_last_action(log)}")
         chosen = [entry for entry in parked if unit in (None, entry.unit)]
         if len(chosen) != 1:
             places = "; ".join(str(entry.place) for entry in parked[:10])
@@ -79,11 +200,48 @@ class Quarantine:
         return log, chosen[0]
 
     def _release(
-        self, log: Log, entry: Entry, verb: ev.Verb, reason: str, dry_run: bool, **more: Any
+        self,
+        log: Log,
+        entry: Entry,
+        verb: ev.Verb,
+        reason: str,
+        dry_run: bool,
+        value: Any = None,
+        queue: str | None = None,
+        delay: float = 0,
     ) -> Released:
-        action = ev.Action(action=verb, who=self._who, why=reason, place=entry.place, **more)
+        action = ev.Action(
+            action=verb,
+            who=self._who,
+            why=storable(reason),
+            place=None if verb == "cancel" else entry.place,
+            queue=queue,
+            wait=ev.Wait(why="released in turn", seconds=delay) if delay else None,
+        )
+        checked = False
+        if verb in ("patch", "supply"):
+            act(self._services, log.state, action, dry_run=True)
+            action, checked = self._with_value(log, action, value, dry_run)
         state = act(self._services, log.state, action, dry_run=dry_run)
-        return Released(**dict(entry), action=verb, dry_run=dry_run, state=state.name)
+        facts = {"action": verb, "dry_run": dry_run, "delay": delay, "checked": checked}
+        return Released.model_validate(dict(entry) | facts | {"state": state.name})
+
+    def _with_value(
+        self, log: Log, action: ev.Action, value: Any, dry_run: bool
+    ) -> tuple[ev.Action, bool]:
+        try:
+            stored = ev.Stored(value=Codec().encode(value))
+        except Rejected as error:
+            raise Refused(f"The value is {error}") from None
+        checked = False
+        if definition := self._services.definition(log.state.task):
+            checked = check(definition, log, action.model_copy(update={"data": stored}))
+        stored = stored if dry_run else log.history.keep(stored.value)
+        return action.model_copy(update={"data": stored}), checked
+
+
+def _last_action(log: Log) -> str:
+    return f" The last action on it: {log.state.last_action}." if log.state.last_action else ""
 
 
 def _attempts(log: Log, entry: Entry) -> Iterator[Attempt]:

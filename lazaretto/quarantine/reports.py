@@ -46,10 +46,21 @@ class Attempt(Evidence):
     at: datetime
 
 
+class Note(Derived):
+    """A post-mortem, kept with a fingerprint."""
+
+    fingerprint: str
+    job_id: str
+    who: str
+    at: datetime
+    text: str
+
+
 class EntryReport(Entry):
     diagnosis: str
     input: Any
     failures: list[Attempt]
+    notes: list[Note]
 
 
 class Group(Entry):
@@ -69,6 +80,10 @@ class Released(Derived):
     dry_run: bool
     state: State | None = None
     refused: str | None = None
+    # Seconds until it is sent to a worker.
+    delay: float = 0
+    # For a patch or an output: whether it was checked here. A worker checks it in any case.
+    checked: bool = False
 
 
 def diagnosis(entry: Entry) -> str:

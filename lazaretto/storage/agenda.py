@@ -15,15 +15,6 @@ from lazaretto.storage.cache import Cache
 
 _HOST = uuid.uuid4().hex[:12]
 
-# Taking an item only hides it for a while, so a supervisor that dies with it loses nothing.
-_TAKE = """
-local time = redis.call('TIME')
-local now = time[1] + time[2] / 1e6
-local items = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, ARGV[1])
-for _, item in ipairs(items) do redis.call('ZADD', KEYS[1], now + ARGV[2], item) end
-return items
-"""
-
 
 class Due(NamedTuple):
     """`tag` is the number of the record whose wait is over, or else any word."""
@@ -55,8 +46,7 @@ class Agenda:
             client.zadd(self._due, {" ".join(due): when}, nx=True)
 
     def take(self, limit: int) -> list[Due]:
-        with self._cache.redis() as client:
-            items = client.eval(_TAKE, 1, self._due, limit, self._lease)
+        items = self._cache.take(self._due, limit, self._lease)
         return [Due(*item.split(" ", 1)) for item in items]
 
     def done(self, due: Due) -> None:
@@ -88,8 +78,8 @@ class Agenda:
             batch.hdel(self._sent, job_id).zrem(self._sent_due, job_id).execute()
 
     def take_sent(self, limit: int) -> list[Sent]:
+        ids = self._cache.take(self._sent_due, limit, self._lease)
         with self._cache.redis() as client:
-            ids = client.eval(_TAKE, 1, self._sent_due, limit, self._lease)
             found = client.hmget(self._sent, ids) if ids else []
         return [Sent.model_validate_json(each) for each in found if each]
 

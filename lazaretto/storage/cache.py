@@ -12,6 +12,14 @@ from redis.retry import Retry
 from lazaretto.errors import ConfigError, Unavailable
 from lazaretto.storage.naming import short_hash
 
+_TAKE = """
+local time = redis.call('TIME')
+local now = time[1] + time[2] / 1e6
+local items = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, ARGV[1])
+for _, item in ipairs(items) do redis.call('ZADD', KEYS[1], now + ARGV[2], item) end
+return items
+"""
+
 
 class Cache:
     def __init__(self, url: str, store_url: str, **options: Any) -> None:
@@ -52,6 +60,14 @@ class Cache:
         with self.redis() as client:
             seconds, microseconds = client.time()
         return float(seconds + microseconds / 1e6)
+
+    def take(self, key: str, limit: int, seconds: float) -> list[str]:
+        """Members of a sorted set whose time has come.
+
+        They are only hidden for `seconds`, so a supervisor that dies with them loses nothing.
+        """
+        with self.redis() as client:
+            return list(client.eval(_TAKE, 1, key, limit, seconds))
 
     def turn(self, chore: str, every: float) -> bool:
         """True for one caller in each period, so that more supervisors do not mean more load."""

@@ -1,7 +1,9 @@
 """Reading one job's records, snapshots and large values, trusting none of them unchecked."""
 
+import functools
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,11 +11,11 @@ from pydantic_core import from_json, to_json
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model import records
-from lazaretto.model.events import Stored
+from lazaretto.model.events import Checkpoint, Stored
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.storage.naming import job_key, newest_first, number_of
-from lazaretto.storage.store import Store, overlapped
+from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
+from lazaretto.storage.store import Store, all_names, overlapped
 
 INLINE_BYTES = 32 * 1024
 _FETCH_BACK = 64
@@ -54,6 +56,39 @@ class History:
         for span in [*spans, (first, last)]:
             for seq, data in self.fetch_range(*span):
                 yield records.decode(seq, data)
+
+    def skim(self, first: int, last: int) -> Iterator[int]:
+        """The numbers from `first` to `last`, less the insides of runs of plain checkpoints."""
+
+        @functools.cache
+        def line(seq: int) -> tuple[str, str, int] | None:
+            """Equal for two checkpoints only if each record between them settled one unit."""
+            with suppress(CorruptLog):
+                event = (record := self.read(seq)).event
+                if isinstance(event, Checkpoint) and len(event.units) == 1 and not event.sealed:
+                    return record.by, event.stage, seq - event.cursor.unit
+            return None
+
+        def split(low: int, high: int) -> Iterator[int]:
+            if high - low < 4:
+                yield from range(low, high)
+            elif line(low) and line(low) == line(high):
+                yield low
+            else:
+                yield from split(low, (low + high) // 2)
+                yield from split((low + high) // 2, high)
+
+        yield from [*split(first, last), last] if first <= last else []
+
+    def told_key(self, news: str) -> str:
+        """Where it is noted that people were told of `news`, whatever Redis forgets."""
+        return f"{self._home}/told/{short_hash(news)}"
+
+    def copy_to(self, other: Store) -> None:
+        for folder in (f"{self._home}/{name}" for name in ("records", "snapshots", "values")):
+            keys = [f"{folder}/{name}" for name in all_names(self.store, folder)]
+            for key, data in zip(keys, overlapped(self.store, self.store.get, keys), strict=True):
+                other.create(key, data or b"")
 
     def state_at(self, seq: int) -> tuple[JobState, int]:
         """The state after record `seq`, and the snapshot that the next record may point to."""

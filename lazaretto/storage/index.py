@@ -17,17 +17,17 @@ class Index:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._live, self._recent = cache.key("live"), cache.key("recent")
-        self._owners = cache.key("owners")
+        self._owners, self._news = cache.key("owners"), cache.key("news")
         self._entries, self._fingerprints = cache.key("entries"), cache.key("fingerprints")
 
-    def put(self, summary: Summary) -> None:
-        """Store a summary, unless a later one is there."""
+    def put(self, summary: Summary) -> Summary | None:
+        """Store a summary, unless a later one is there. Returns the one that was there."""
         key = self._cache.key("job", summary.id)
 
-        def change(batch: Any) -> None:
+        def change(batch: Any) -> Summary | None:
             old = Summary.model_validate_json(found) if (found := batch.get(key)) else None
             if old and old.seq > summary.seq:
-                return
+                return old
             batch.multi()
             batch.set(key, summary.model_dump_json())
             self._file(batch, summary)
@@ -38,9 +38,22 @@ class Index:
                 batch.hset(self._entries, _name(entry), entry.model_dump_json())
                 batch.zadd(self._group(entry.fingerprint), {_name(entry): entry.at.timestamp()})
                 batch.sadd(self._fingerprints, entry.fingerprint)
+                if not old or entry not in old.entries:
+                    batch.sadd(self._news, entry.model_dump_json())
+            return old
 
         with self._cache.redis() as client:
-            client.transaction(change, key)
+            was: Summary | None = client.transaction(change, key, value_from_callable=True)
+        return was
+
+    def news(self, limit: int) -> list[Entry]:
+        """Entries that were new to this index, and that nobody has been told of."""
+        with self._cache.redis() as client:
+            return [Entry.model_validate_json(e) for e in client.srandmember(self._news, limit)]
+
+    def told(self, entry: Entry) -> None:
+        with self._cache.redis() as client:
+            client.srem(self._news, entry.model_dump_json())
 
     def _file(self, batch: Any, summary: Summary) -> None:
         created = {summary.id: summary.created_at.timestamp() if summary.created_at else 0}

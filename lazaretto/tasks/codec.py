@@ -81,7 +81,7 @@ class Codec:
             return self._adapter.validate_json(to_json([data]), by_name=True)[0]
         except ValidationError as error:
             raise Rejected(
-                f"a stored {type_name(data)} does not fit {self.name} ({_first_problem(error)})"
+                f"a {type_name(data)} does not fit {self.name} ({_first_problem(error)})"
             ) from None
 
     def plain(self, data: Any) -> Any:

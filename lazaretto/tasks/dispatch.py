@@ -7,7 +7,7 @@ from celery import Celery
 
 from lazaretto.errors import CorruptLog, Refused, Unavailable
 from lazaretto.model import events as ev
-from lazaretto.model.state import JobState
+from lazaretto.model.state import JobState, Phase
 from lazaretto.model.summary import summarize
 from lazaretto.storage.agenda import Agenda, Due, Sent
 from lazaretto.storage.cache import Cache
@@ -18,6 +18,7 @@ from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.results import Results, outages
 
 DISPATCH_HEADER = "lazaretto_dispatch"
+_HELD = ("quarantined", "paused")
 
 logger = logging.getLogger("lazaretto")
 
@@ -69,8 +70,10 @@ class Dispatcher:
 
     def announce(self, log: Log, created: ev.Created | None = None) -> None:
         state = log.state
-        self.index.put(summarize(state))
+        was = self.index.put(summarize(state))
         self.results.show(state)
+        if not was or (was.seq < state.seq and was.since != state.since):
+            self._tell_monitors(state, was.phase if was else None)
         if state.phase == "queued":
             sent = self.agenda.sent(state.id)
             if not sent or sent.dispatch != state.since:
@@ -79,6 +82,19 @@ class Dispatcher:
             self._schedule(state, state.wait)
         if state.ending:
             self.agenda.wake_waiters(state.id)
+
+    def _tell_monitors(self, state: JobState, was: Phase | None) -> None:
+        if state.phase in _HELD:
+            event = f"task-{state.phase}"
+        elif was in _HELD:
+            event = "task-retried"  # the only one that replaces a custom state in Flower
+        else:
+            return
+        # Under a worker's name, or Flower would list the sender as a worker.
+        if state.owner:
+            events = self._app.events.default_dispatcher(hostname=state.owner.worker)
+            with outages("broker"), events as dispatcher:
+                dispatcher.send(event, uuid=state.id, name=state.task, retry=True)
 
     def _schedule(self, state: JobState, wait: ev.Wait) -> None:
         if wait.seconds is not None:

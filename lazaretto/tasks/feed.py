@@ -54,14 +54,14 @@ class Feed:
         items, key = self._items, self._options.key
         source = items if isinstance(items, Source) else Positional(items, key)
         reference = Masker().text(source.reference)
-        if self.cursor.source not in ("", reference):
+        if self.cursor.source and not source.resumes(self.cursor.source):
             raise SourceChanged(f"The source was {self.cursor.source}, and is now {reference}.")
         self.cursor = self.cursor.model_copy(update={"source": reference})
         if self.total is None:
             self.total = source.total()
             self._run.show_progress(self._stage, self.total)
         entries = iter(source.read(self.cursor.position))
-        if key and source is items:
+        if key and source is items and not source.keyed:
             keyed = (e if e.fault else replace(e, key=key_of(key, e.item)) for e in entries)
             entries = SeenKeys().unique(keyed)
         yield from entries

@@ -93,7 +93,7 @@ class Job:
         Each output is in the store before the next unit starts. After SIGKILL, only the unit
         that was running runs again.
         """
-        outputs = self._stage(name, fn, items, options)
+        outputs = self._stage(name, fn, self._run.witness.stand_in(name, items), options)
         self._leave(name)
         return outputs
 

@@ -17,7 +17,7 @@ def run_stage(run: Run, stage: str, feed: Feed, caller: Caller, *, single: bool)
         run.witness.progressed()
 
     for pending in feed:
-        run.between_units()
+        run.before_unit(pending.place)
         save([caller.settle(pending)], sealed=single)
         if single:
             return

@@ -25,6 +25,7 @@ class SharedOptions(TypedDict, total=False):
 
 class StepOptions(SharedOptions, total=False):
     returns: Any
+    verify: Callable[[Any], object]
 
 
 def _seconds(value: Any) -> Any:
@@ -89,6 +90,7 @@ class JobOptions(Shared):
 class StageOptions(Shared):
     key: Callable[[Any], object] | None = None
     returns: Any = None
+    verify: Callable[[Any], object] | None = None
     setup: Callable[[], Any] | None = None
 
 

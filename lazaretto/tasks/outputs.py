@@ -72,5 +72,6 @@ class Outputs(Source[T]):
         except Rejected as error:
             with self._run.charging(self._run.options):
                 raise Rejected(
-                    f'In stage "{self._stage}", unit {unit.unit}, {error}. Has its type changed?'
+                    f'The stored output of stage "{self._stage}", unit {unit.unit} is of another '
+                    f"type: {error}."
                 ) from None

@@ -25,6 +25,7 @@ _CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
     (errors.Poison, "exception", True),
     (errors.UsageError, "exception", True),
     (errors.Rejected, "rejected", True),
+    (errors.Unverified, "rejected", False),
     (errors.SourceChanged, "source_changed", True),
     (MemoryError, "out_of_memory", False),
     (SystemExit, "exit", False),
@@ -80,8 +81,8 @@ class Run:
         """Count what the log holds; `stage` may be one that has no checkpoint yet."""
         self._progress = progress(self.state, stage, total)
 
-    def between_units(self) -> None:
-        if why := self.witness.interruption():
+    def before_unit(self, place: ev.Place) -> None:
+        if why := self.witness.interruption(place):
             self.suspend(ev.Released(why=why))
 
     def move(self, place: ev.Place, options: Shared, item: object = NO_INPUT) -> None:
@@ -165,6 +166,8 @@ class Run:
             frames=[self._masker.text(frame) for frame in stack.frames],
             input=self.scene.input,
         )
+        if isinstance(error, errors.Unverified):
+            evidence = evidence.model_copy(update={"output": self._masker.preview(error.output)})
         return self.witness.complete(evidence)
 
 

@@ -15,6 +15,7 @@ from lazaretto.storage.leases import Leases
 from lazaretto.storage.log import Log
 from lazaretto.storage.opening import open_store
 from lazaretto.storage.store import Store
+from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.dispatch import Dispatcher
 
 
@@ -23,11 +24,16 @@ class Services:
 
     def __init__(self, settings: Settings, app: Celery | None, store: Store | None = None) -> None:
         self.settings, self.app = settings, app
+        # Where jobs' functions are looked up: a command may have those, yet no broker.
+        self.code = app
         self.store = store or open_store(settings.store_url())
         self.catalog, self.inbox = Catalog(self.store), Inbox(self.store)
 
     def log(self, job_id: str, by: str) -> Log:
         return Log(self.store, job_id, by).load()
+
+    def definition(self, task: str) -> Definition | None:
+        return getattr(self.code.tasks.get(task), "_definition", None) if self.code else None
 
     @cached_property
     def cache(self) -> Cache:

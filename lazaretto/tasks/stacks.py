@@ -4,12 +4,16 @@ import contextlib
 import linecache
 import os
 import re
+import signal
 import sysconfig
 import traceback
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in ("tasks", "worker", "storage", "model"))
+_OURS = tuple(
+    os.path.join(_PACKAGE, name, "")
+    for name in ("tasks", "worker", "storage", "model", "quarantine")
+)
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LONGEST = 8000
@@ -70,3 +74,7 @@ def _shorten(text: str) -> str:
     head = text[: _LONGEST // 4].rpartition("\n")[0]
     tail = text[-_LONGEST // 2 :].partition("\n")[2]
     return f"{head}\n  ...\n{tail}"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

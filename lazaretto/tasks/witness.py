@@ -1,5 +1,6 @@
 """What a run tells the process around it, and asks of it."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lazaretto.model.events import Evidence, Place, Policy, Value
@@ -25,11 +26,21 @@ class Witness:
     def enter(self, scene: Scene) -> None:
         """The run is now at `scene`."""
 
+    def stand_in(self, stage: str, items: Iterable[Any]) -> Iterable[Any]:
+        """The items that a map is really to run on."""
+        return items
+
+    def found(self, args: tuple[Any, ...]) -> None:
+        """The next unit has these arguments. Its set-up has not run yet."""
+
+    def call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return fn(*args)
+
     def progressed(self) -> None:
         """The run has written a checkpoint."""
 
-    def interruption(self) -> str | None:
-        """Why the run should give the job up before its next unit, if it should."""
+    def interruption(self, before: Place) -> str | None:
+        """Why the run should give the job up before this unit, if it should."""
         return None
 
     def stopping(self) -> bool:

@@ -89,9 +89,8 @@ class Coroner:
         if not stop and self._desk.stopping and code in _ENDED_FROM_OUTSIDE:
             return ev.Released(why=f"worker {ticket.worker} was ended while it shut down")
         cause, facts = _cause(watch, code)
-        task = self._services.app.tasks.get(ticket.task) if self._services.app else None
         place, policy = rules.outside_units(state), state.policy
-        if definition := getattr(task, "_definition", None):
+        if definition := self._services.definition(ticket.task):
             facts["version"] = definition.version
             policy = definition.options.policy(self._services.settings.retry_backoff_seconds)
         if watch:
@@ -119,7 +118,7 @@ def _cause(watch: Watch | None, code: int | None) -> tuple[ev.Cause, dict[str, A
         return "exit", {"detail": "Its process ended, and the status could not be read."}
     if code >= 0:
         return "exit", {"detail": f"Its process exited with code {code}.", "exit_code": code}
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    name = stacks.signal_name(-code)
     if -code == signal.SIGKILL and watch and watch.killed_for_memory:
         detail = "The kernel killed its process (SIGKILL) for want of memory."
         return "out_of_memory", {"detail": detail, "signal": name}

@@ -14,7 +14,7 @@ from typing import TypeVar
 import psutil
 
 from lazaretto.errors import Unavailable
-from lazaretto.model.events import Evidence
+from lazaretto.model.events import Evidence, Place
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Suspended
 from lazaretto.tasks.witness import Scene, Witness
@@ -100,7 +100,7 @@ class Recorder(Witness):
     def stopping(self) -> bool:
         return self.desk.stopping
 
-    def interruption(self) -> str | None:
+    def interruption(self, before: Place) -> str | None:
         limit = self._ticket.time_limit
         if self._slot.header.asked:
             return "an operator asked it to stop"

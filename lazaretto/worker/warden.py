@@ -18,6 +18,7 @@ import psutil
 from celery import _state, platforms
 
 from lazaretto.errors import Unavailable
+from lazaretto.quarantine.alerts import Alerts
 from lazaretto.storage.leases import Lease
 from lazaretto.tasks.services import Services
 from lazaretto.worker.chores import repeat
@@ -60,6 +61,10 @@ def run_warden(services: Services, desk: Desk, lease: Lease, main_pid: int) -> N
     repeat(liaison.pass_on_requests, 0.25)
     repeat(liaison.cancel_the_revoked, 0.25)
     repeat(liaison.stop_the_fenced, 2)
+    alerts = Alerts(services)
+    repeat(alerts.spread_news, 0.5)
+    if services.settings.webhook_url:
+        repeat(alerts.call_webhook, 0.5)
     repeat(desk.keep_fresh, 3600)
     Supervisor(services, heartbeat, lease.worker).start()
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from lazaretto.tasks.masking import Masker
+
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -24,10 +26,17 @@ class Entry(Generic[T_co]):
 class Source(ABC, Generic[T_co]):
     """Items that can be read again from a cursor, by another process on another day."""
 
+    # True if its keys are final, so that a stage's `key=` is not applied to them.
+    keyed = False
+
     @property
     def reference(self) -> str:
-        """Names the input. A cursor is never handed to a source with another reference."""
+        """Names the input. It is kept with the cursor, with credentials masked."""
         return type(self).__qualname__
+
+    def resumes(self, reference: str) -> bool:
+        """Whether a cursor from the source with that reference means anything to this one."""
+        return reference == Masker().text(self.reference)
 
     @abstractmethod
     def read(self, cursor: Any) -> Iterator[Entry[T_co]]:

@@ -1,0 +1,184 @@
+"""Commands that change jobs: one by its id, or a selection."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from lazaretto.cli.context import Context, changing, confirm, id_argument, with_context
+from lazaretto.cli.output import note, print_json, say
+from lazaretto.errors import Refused
+from lazaretto.model.events import Verb
+from lazaretto.quarantine.reports import JobRow, Released
+
+Decorator = Callable[[Any], Any]
+
+unit_option = click.option("--unit", type=int, help="Which of the job's parked units.")
+_SELECTING: list[Decorator] = [
+    id_argument(required=False),
+    click.option("--fingerprint", help="In place of ID: all that are parked by this failure."),
+    click.option("--task", help="In place of ID: all of this task."),
+    click.option("--all", "everything", is_flag=True, help="In place of ID: all."),
+]
+
+
+def _command(name: str, about: str, run: Callable[..., None], *more: Decorator) -> click.Command:
+    def command(context: Context, /, job_id: str | None, everything: bool, **options: Any) -> None:
+        where = {name: options.pop(name) for name in ("fingerprint", "task")}
+        if bool(job_id) == (everything or any(where.values())) or "" in where.values():
+            raise click.UsageError("Give a job's ID, or else --fingerprint, --task or --all.")
+        run(context, name, job_id, where, **options)
+
+    made: Any = changing(with_context(command))
+    for decorator in reversed([*_SELECTING, *more]):
+        made = decorator(made)
+    return click.command(name, help=about)(made)
+
+
+def _json_option(name: str, about: str) -> Decorator:
+    def parse(context: click.Context, option: click.Parameter, text: str) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise click.BadParameter(f"not JSON ({error}). Text needs quotes: '\"so\"'.") from None
+
+    return click.option(name, "value", required=True, metavar="JSON", callback=parse, help=about)
+
+
+def _release(
+    context: Context,
+    verb: Verb,
+    job_id: str | None,
+    where: dict[str, Any],
+    *,
+    unit: int | None,
+    yes: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    queue = context.quarantine_with_code() if "value" in options else context.quarantine
+    if job_id:
+        selection = [queue.entry(job_id, unit=unit)]
+    else:
+        selection = [each for each in queue.list(**where) if unit in (None, each.unit)]
+        if selection and not options["dry_run"]:
+            confirm(f"This will {verb} {len(selection)} in quarantine.", yes=yes, needed=True)
+    results = queue.release(verb, selection, **options)
+    if job_id and results[0].refused:
+        raise Refused(results[0].refused)
+    if as_json:
+        print_json(results[0] if job_id else results)
+    else:
+        for released in results:
+            say(_sentence(released))
+    _conclude([each.refused for each in results])
+
+
+def _sentence(released: Released) -> str:
+    job = f"job {released.job_id}" + (f", unit {released.unit}" if released.unit else "")
+    if released.refused:
+        return f"Refused: {released.refused}"
+    if released.dry_run:
+        return f"Would {released.action} {job}."
+    later = f" It goes on in {released.delay:.1f} s." if released.delay else ""
+    unchecked = released.action in ("patch", "supply") and not released.checked
+    caveat = " It could not be checked from here; its worker will." if unchecked else ""
+    return f"Recorded: {released.action} {job}.{later}{caveat}"
+
+
+def _conclude(refusals: list[str | None]) -> None:
+    if not refusals:
+        note("Nothing matches.")
+    if any(refusals):
+        sys.exit(1)
+
+
+_STEERABLE = {
+    "pause": ("queued", "running", "waiting"),
+    "resume": ("paused",),
+    "cancel": ("queued", "running", "waiting", "paused", "quarantined"),
+}
+
+
+def _steer(
+    context: Context,
+    verb: Verb,
+    job_id: str | None,
+    where: dict[str, Any],
+    *,
+    yes: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    act = getattr(context.jobs, verb)
+    ids = [act(job_id, dry_run=True).id] if job_id else _select(context, verb, where)
+    if ids and not options["dry_run"] and (verb == "cancel" or not job_id):
+        what = f"job {ids[0]}" if job_id else f"{len(ids)} jobs"
+        confirm(f"This will {verb} {what}.", yes=yes, needed=not job_id)
+    rows: list[JobRow] = []
+    refusals: list[str | None] = []
+    for each in ids:
+        try:
+            rows.append(job := act(each, **options, wait=bool(job_id)))
+        except Refused as error:
+            refusals.append(str(error))
+            note(f"Refused: {error}")
+            continue
+        refusals.append(None)
+        if not as_json:
+            say(_steered(verb, job, options["dry_run"]))
+    if as_json:
+        print_json(rows[0] if job_id and rows else rows)
+    _conclude(refusals)
+
+
+def _select(context: Context, verb: Verb, where: dict[str, Any]) -> list[str]:
+    if where["fingerprint"]:
+        return [*dict.fromkeys(entry.job_id for entry in context.quarantine.list(**where))]
+    jobs = reversed(context.jobs.recent())
+    return [j.id for j in jobs if j.state in _STEERABLE[verb] and where["task"] in (None, j.task)]
+
+
+def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
+    if dry_run:
+        return f"Would {verb} job {job.id}, which is {job.state}."
+    if job.state == "running" and verb != "resume":
+        return f"Job {job.id} is still running. The request to {verb} it is stored."
+    return f"Job {job.id} is {job.state}."
+
+
+_RELEASING = (
+    unit_option,
+    click.option("--queue", help="Send the job to this queue from now on."),
+    click.option(
+        "--spread",
+        type=click.FloatRange(0, 86400 * 7),
+        metavar="SECONDS",
+        help="Let a selection go over this long. By default five a second.",
+    ),
+)
+RELEASES = (
+    _command("retry", "Give the parked unit fresh attempts.", _release, *_RELEASING),
+    _command("skip", "Go on without the parked unit.", _release, *_RELEASING),
+    _command(
+        "patch",
+        "Run the parked unit on a corrected input.",
+        _release,
+        _json_option("--input", "The input; for a step with several arguments, a list."),
+        *_RELEASING,
+    ),
+    _command(
+        "supply",
+        "Give the parked unit's output by hand.",
+        _release,
+        _json_option("--output", "The output. It must fit the return type and verify=."),
+        *_RELEASING,
+    ),
+)
+STEERING = (
+    _command("pause", "Pause a job after its current unit.", _steer),
+    _command("resume", "Let a paused job go on.", _steer),
+    _command("cancel", "End a job. A running unit is killed; errbacks fire once.", _steer),
+)

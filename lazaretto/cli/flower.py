@@ -1,0 +1,35 @@
+"""`lazaretto flower`"""
+
+import click
+from celery import Celery
+
+from lazaretto.cli.context import Context, with_context
+from lazaretto.cli.output import print_json
+from lazaretto.local.stack import LOOPBACK
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("flower_options", nargs=-1, type=click.UNPROCESSED)
+@click.option("--json", "as_json", is_flag=True, help="Print the store's address as JSON.")
+@with_context
+def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> None:
+    """Start Flower with Quarantine and Jobs in it. Takes Flower's own options.
+
+    It listens on loopback, unless --address says otherwise.
+    """
+    from celery.bin.base import CLIContext
+    from flower.command import flower as stock
+    from tornado.options import options
+
+    from lazaretto.web import routes
+
+    services = context.services
+    app = context.code().app if context.code_target else Celery()
+    services.code = app
+    routes.install(lambda _: services)
+    options.address = LOOPBACK
+    if as_json:
+        print_json({"store": services.store.url})
+    celery = CLIContext(app=app, no_color=False, workdir=None, quiet=False)
+    with click.Context(click.Group(), obj=celery) as parent:
+        stock.invoke(stock.make_context("flower", [*flower_options], parent=parent))

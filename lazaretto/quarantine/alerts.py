@@ -1,0 +1,75 @@
+"""Telling people that a job was parked. Supervisors do it, off the path of any job."""
+
+import json
+import logging
+import urllib.request
+from http.client import HTTPException
+
+from celery.utils.dispatch import Signal
+
+from lazaretto.model.summary import Entry
+from lazaretto.quarantine.reports import diagnosis
+from lazaretto.quarantine.text import plain
+from lazaretto.storage.bursts import Bursts
+from lazaretto.storage.history import History
+from lazaretto.tasks.services import Services
+
+# Receivers get `sender`, the task's name, and `entry`, as in `lz.quarantine.list()`.
+job_quarantined = Signal(name="job_quarantined", providing_args={"entry"})
+
+_MOST_TRIES = 12
+
+logger = logging.getLogger("lazaretto")
+
+
+class Alerts:
+    def __init__(self, services: Services) -> None:
+        self._services, self._bursts = services, Bursts(services.cache)
+
+    def spread_news(self) -> None:
+        store, index = self._services.store, self._services.dispatcher.index
+        for entry in index.news(100):
+            # A rebuilt index takes every parked job for news, so the store has the last word.
+            told = History(store, entry.job_id).told_key(f"{entry.place.id} {entry.at}")
+            if not self._services.cache.turn(told, 60):
+                continue
+            if store.get(told) is None:
+                if self._services.settings.webhook_url:
+                    self._bursts.add(entry)
+                job_quarantined.send(sender=entry.task, entry=entry)
+                store.create(told, b"")
+            index.told(entry)
+
+    def call_webhook(self) -> None:
+        url = self._services.settings.webhook_url
+        while url and (burst := self._bursts.take()):
+            body = json.dumps(message(burst.first, burst.size)).encode()
+            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+            try:
+                urllib.request.urlopen(request, timeout=10).close()
+            except (OSError, HTTPException, ValueError) as error:
+                # Only the kind of error: its text may hold the URL, which is a secret.
+                reason = getattr(error, "code", None) or type(error).__name__
+                last = burst.tries >= _MOST_TRIES
+                logger.warning(
+                    "The webhook failed (%s); %s.", reason, "giving up" if last else "retrying"
+                )
+                if not last:
+                    self._bursts.retry(burst, 2 ** (burst.tries - 1))
+                    continue
+            self._bursts.done(burst)
+
+
+def message(entry: Entry, count: int) -> dict[str, object]:
+    """In the form of Slack's incoming webhooks."""
+    jobs = "1 job was" if count == 1 else f"{count} jobs were"
+    lines = [
+        f"{jobs} parked in quarantine: {entry.task}",
+        diagnosis(entry)[:600],
+        f"lazaretto quarantine list --fingerprint {entry.fingerprint}",
+        f"{'Job' if count == 1 else 'First job'}: {entry.job_id[:200]}",
+    ]
+    text = "\n".join(map(plain, lines))
+    for character, name in {"&": "&amp;", "<": "&lt;", ">": "&gt;"}.items():
+        text = text.replace(character, name)
+    return {"text": text, "mrkdwn": False, "unfurl_links": False}

@@ -1,0 +1,183 @@
+"""A parked job as a folder that reproduces its failure with no Redis and no S3."""
+
+import json
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lazaretto.errors import Refused, Rejected
+from lazaretto.model.events import Place
+from lazaretto.model.summary import Derived
+from lazaretto.quarantine import story
+from lazaretto.quarantine.advice import circumstances
+from lazaretto.quarantine.rehearsal import Rehearsal
+from lazaretto.quarantine.reports import EntryReport
+from lazaretto.quarantine.text import as_json, as_text, plain, when
+from lazaretto.storage.directory import DirectoryStore
+from lazaretto.storage.log import Log
+from lazaretto.storage.naming import short_hash
+from lazaretto.tasks.codec import Codec, type_name
+from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.sources.base import Entry, Source
+
+# Nothing of the job goes into this text: all of that is data, in case.json.
+_TEST = '''\
+"""Fails until the bug that parked this job is fixed. See postmortem.md."""
+
+from pathlib import Path
+
+from lazaretto.testing import replay_export
+
+
+def test_the_parked_unit_passes():
+    outcome = replay_export(Path(__file__).parent)
+    assert outcome.passed, outcome.stack + outcome.detail
+'''
+
+
+class Exported(Derived):
+    folder: str
+    about_input: str
+
+
+class Case(Derived):
+    """`case.json`. Its two paths are relative to the export."""
+
+    job_id: str
+    task: str
+    place: Place
+    module: str
+    import_root: str
+    working_folder: str
+    # The type of what `input.json` holds, if that is the unit's real input.
+    input_type: str | None
+
+
+class _Recorded(Source[Any]):
+    """The exported input, in place of a source that the test may not be able to reach."""
+
+    keyed = True
+
+    def __init__(self, entry: Entry[Any]) -> None:
+        self._entry = entry
+
+    def resumes(self, reference: str) -> bool:
+        return True
+
+    def read(self, cursor: Any) -> Iterator[Entry[Any]]:
+        yield self._entry
+
+
+def export(
+    definition: Definition,
+    log: Log,
+    entry: EntryReport,
+    records: Iterable[dict[str, Any]],
+    folder: Path,
+) -> Exported:
+    if folder.exists() and any(folder.iterdir()):
+        raise Refused(f"{folder} is not empty. Name another folder.")
+    kind, data, about_input = _input(Rehearsal(definition, log, entry.place), log, entry)
+    module = definition.fn.__module__
+    file = Path(sys.modules[module].__file__ or "").resolve()
+    root = file.parents[module.count(".") + (file.stem == "__init__")]
+    case = Case(
+        job_id=entry.job_id,
+        task=entry.task,
+        place=entry.place,
+        module=module,
+        import_root=os.path.relpath(root, folder.resolve()),
+        working_folder=os.path.relpath(Path.cwd(), folder.resolve()),
+        input_type=kind,
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        log.history.copy_to(DirectoryStore(folder / "store"))
+        with (folder / "log.jsonl").open("w") as lines:
+            told = [*story.lines(_written(records, lines), fold=True)]
+        (folder / "case.json").write_text(case.model_dump_json(indent=2), "utf-8")
+        (folder / "input.json").write_text(as_json(data))
+        (folder / "postmortem.md").write_text(_postmortem(entry, about_input, told), "utf-8")
+        # Named apart, because pytest cannot collect two files of one name.
+        (folder / f"test_poison_{short_hash(entry.job_id + entry.place.id)[:8]}.py").write_text(
+            _TEST
+        )
+    except OSError as error:
+        raise Refused(f"{folder} cannot be written: {error.strerror}.") from None
+    return Exported(folder=str(folder), about_input=about_input)
+
+
+def _written(records: Iterable[dict[str, Any]], file: Any) -> Iterator[dict[str, Any]]:
+    for record in records:
+        print(as_json(record), file=file)
+        yield record
+
+
+def _input(rehearsal: Rehearsal, log: Log, entry: EntryReport) -> tuple[str | None, Any, str]:
+    """The input's type and data, and a sentence on what the test does with them."""
+    preview = "input.json is only a preview, and the test asks the job's source again."
+    if entry.part != "unit":
+        return None, None, "The job failed outside any unit, so there is no input."
+    rehearsal.only_find = True
+    outcome = rehearsal.perform()
+    if rehearsal.args is None:
+        return (
+            None,
+            entry.input,
+            f"The input is out of reach from here, so {preview} {outcome.detail}",
+        )
+    if rehearsal.in_step:
+        return (
+            None,
+            entry.input,
+            "The step's arguments come from the log; input.json previews them.",
+        )
+    [item] = rehearsal.args
+    name = f"{type(item).__module__}:{type(item).__qualname__}"
+    with suppress(Rejected, ImportError, AttributeError, ValueError):
+        codec = Codec(pkgutil.resolve_name(name))
+        if codec.decode(data := codec.encode(item)) == item:
+            return name, data, "The test runs the unit on input.json."
+    return None, entry.input, f"A {type_name(item)} like this one cannot be stored, so {preview}"
+
+
+def rehearsal_of(folder: Path, case: Case, definition: Definition) -> Rehearsal:
+    rehearsal = Rehearsal(
+        definition, Log(DirectoryStore(folder / "store"), case.job_id, ""), case.place
+    )
+    if case.input_type and case.place.key:
+        codec = Codec(pkgutil.resolve_name(case.input_type))
+        item = codec.decode(json.loads((folder / "input.json").read_bytes()))
+        rehearsal.items = _Recorded(Entry(case.place.key, item, 0))
+    return rehearsal
+
+
+def _fenced(text: str) -> str:
+    """A code block that nothing in `text` can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{plain(text.rstrip(), lines=True)}\n{fence}"
+
+
+def _postmortem(entry: EntryReport, about_input: str, told: list[story.Line]) -> str:
+    facts = f"Job: {entry.job_id}\nTask: {entry.task}\nParked: {when(entry.at)}"
+    parts = [
+        f"# Post-mortem of failure {entry.fingerprint}",
+        _fenced(f"{entry.diagnosis}\n\n{facts}"),
+    ]
+    parts += ["## Input", _fenced(f"{as_text(entry.input, 2)}\n\n{about_input}")]
+    for number, attempt in enumerate(entry.failures, 1):
+        lines = [circumstances(attempt), attempt.stack or attempt.detail, *attempt.logs]
+        parts += [f"## Attempt {number}", _fenced("\n".join(lines))]
+    parts += [
+        "## Log",
+        _fenced("\n".join(f"{s}  {when(at)}  {k}  {text}" for s, at, k, text in told)),
+    ]
+    for note in entry.notes:
+        parts += ["## An earlier note", _fenced(f"{note.who}, {when(note.at)}\n{note.text}")]
+    parts += ["## Cause and fix", "Write these down with `lazaretto quarantine note`."]
+    return "\n\n".join(parts) + "\n"

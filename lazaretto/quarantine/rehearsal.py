@@ -1,0 +1,135 @@
+"""Running a parked job as far as its parked place, on a log that takes no real writes."""
+
+import bdb
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from lazaretto.errors import Refused
+from lazaretto.model import events as ev
+from lazaretto.model.summary import Derived
+from lazaretto.quarantine.text import as_text
+from lazaretto.storage.log import Log
+from lazaretto.storage.memory import MemoryStore
+from lazaretto.storage.store import PAGE, Store
+from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.run import Run
+from lazaretto.tasks.witness import Scene, Witness
+
+
+class Replayed(Derived):
+    passed: bool
+    detail: str
+    cause: ev.Cause | None = None
+    stack: str = ""
+    output: Any = None
+
+
+class _Scratch(MemoryStore):
+    """Reads through to a real store, and keeps every write to itself."""
+
+    def __init__(self, real: Store) -> None:
+        super().__init__()
+        self._real, self.overlap = real, real.overlap
+
+    def get(self, key: str) -> bytes | None:
+        return super().get(key) or self._real.get(key)
+
+    def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
+        ours = super().names(folder, after=after, limit=limit)
+        return sorted({*ours, *self._real.names(folder, after=after, limit=limit)})[:limit]
+
+
+class Rehearsal(Witness):
+    """Stops before any unit but the one at `place`, and straight after that one."""
+
+    def __init__(
+        self, definition: Definition, log: Log, place: ev.Place, *, pdb: bool = False
+    ) -> None:
+        if place.part in ("log", "delivery"):
+            raise Refused(f"Job {log.state.id} is parked at {place}, which cannot be run here.")
+        self._definition, self._place, self.pdb = definition, place, pdb
+        self._log = Log(_Scratch(log.history.store), log.state.id, "rehearsal").view()
+        self.on_scene: Callable[[Scene], object] = lambda scene: None
+        self.items: Iterable[Any] | None = None
+        self.only_find, self.in_step = False, True
+        self.args: tuple[Any, ...] | None = None
+        self._next: ev.Place | None = None
+        self._passed = False
+
+    def perform(self, action: ev.Action | None = None) -> Replayed:
+        log, options = self._log, self._definition.options
+        log.append(action or ev.Action(action="retry", who="rehearsal", place=self._place))
+        log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="", pid=0)))
+        self._run = run = Run(log, options, 0, self, Masker(options.redact))
+        run.attempt(lambda: self._definition.call(run, log.created().call))
+        return self._outcome(run.last_word)
+
+    def _outcome(self, word: object) -> Replayed:
+        if isinstance(word, ev.Failure):
+            detail = f"It fails at {word.place} ({word.cause}): {word.evidence.detail}"
+            return Replayed(
+                passed=False, detail=detail, cause=word.cause, stack=word.evidence.stack
+            )
+        if self._passed and self._place.part == "unit":
+            saved = self._log.history.read(self._log.state.seq).event
+            assert isinstance(saved, ev.Checkpoint)
+            output = self._log.history.value(saved.units[0], 0)
+            detail = f"It passes now. The output: {as_text(output)[:500]}"
+            return Replayed(passed=True, detail=detail, output=output)
+        if isinstance(word, ev.Waiting):
+            return Replayed(passed=False, detail=f"It asks to be put off: {word.wait.why}")
+        if isinstance(word, ev.Ended) and word.outcome == "failed":
+            return Replayed(passed=False, detail=f"It ends the job as failed: {word.why}")
+        if self._place.part != "unit" and not isinstance(word, Exception):
+            return Replayed(passed=True, detail=f"The job now gets past {self._place}.")
+        reason = word if isinstance(word, Exception) else f"it comes to {self._next or 'its end'}"
+        return Replayed(passed=False, detail=f"The job does not reach {self._place}: {reason}.")
+
+    def enter(self, scene: Scene) -> None:
+        self.on_scene(scene)
+
+    def stand_in(self, stage: str, items: Iterable[Any]) -> Iterable[Any]:
+        self.in_step = self.in_step and stage != self._place.stage
+        return self.items if self.items is not None and stage == self._place.stage else items
+
+    def interruption(self, before: ev.Place) -> str | None:
+        self._next = before
+        return None if before.id == self._place.id else "not the parked unit"
+
+    def found(self, args: tuple[Any, ...]) -> None:
+        self.args = args
+        if self.only_find:
+            self._run.suspend(None)
+
+    def call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if not self.pdb:
+            return fn(*args)
+        import pdb
+
+        debugger = pdb.Pdb()
+        debugger.reset()
+        sys.settrace(debugger.trace_dispatch)
+        try:
+            return fn(*args)
+        except bdb.BdbQuit:
+            raise Refused("You left the debugger.") from None
+        finally:
+            sys.settrace(None)
+
+    def progressed(self) -> None:
+        self._passed = True
+        self._run.suspend(None)
+
+
+def check(definition: Definition, log: Log, action: ev.Action) -> bool:
+    """Refuse a patch or an output that a worker would. False if that cannot be told from here."""
+    assert action.place
+    rehearsal = Rehearsal(definition, log, action.place)
+    rehearsal.only_find = True
+    outcome = rehearsal.perform(action)
+    word = rehearsal._run.last_word
+    if isinstance(word, ev.Failure) and word.place.id == action.place.id:
+        raise Refused(word.evidence.detail)
+    return outcome.passed or rehearsal.args is not None

@@ -1,0 +1,43 @@
+"""Values as text for people. Whatever came from a job stays text."""
+
+import json
+import unicodedata
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+_OBEYED = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
+
+def plain(text: str, *, lines: bool = False) -> str:
+    """`text` with every character that a terminal or a browser would obey written out."""
+    if text.isprintable():
+        return text
+    kept = "\n" if lines else ""
+    return "".join(
+        c.encode("unicode_escape").decode()
+        if unicodedata.category(c) in _OBEYED and c != kept
+        else c
+        for c in text
+    )
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, default=_jsonable)
+
+
+def as_text(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_jsonable, indent=indent)
+
+
+def _jsonable(value: Any) -> Any:
+    return dict(value) if isinstance(value, BaseModel) else value.isoformat()
+
+
+def when(moment: datetime | None) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else ""
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -1,0 +1,113 @@
+"""The pages. Their buttons call the JSON routes."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, get_args
+from urllib.parse import quote, urlencode
+
+from lazaretto.model.events import Cause
+from lazaretto.model.state import State
+from lazaretto.quarantine import advice, jobs, queue, story, text
+from lazaretto.web.api import chosen_state
+from lazaretto.web.base import Handler
+from lazaretto.web.timeline import timeline
+
+PAGE = 50
+_LINES_SHOWN = 300
+_BADGES = {
+    "running": "task-state-started",
+    "succeeded": "text-bg-success",
+    "failed": "text-bg-danger",
+    "quarantined": "text-bg-warning",
+}
+_ASSETS = {path.name: path.read_bytes() for path in (Path(__file__).parent / "static").iterdir()}
+
+
+class Page(Handler):
+    def get_template_namespace(self) -> dict[str, Any]:
+        namespace: dict[str, Any] = super().get_template_namespace()
+        return namespace | {
+            "link": self.link,
+            "plain": lambda value: text.plain(str(value), lines=True),
+            "as_text": text.as_text,
+            "when": text.when,
+            "advice": advice,
+            "badge": lambda state: _BADGES.get(state, "text-bg-secondary"),
+            "refused": self.changes_refused(),
+            "page_size": PAGE,
+        }
+
+    def link(self, *parts: str, **query: Any) -> str:
+        prefix = (self.application.options.url_prefix or "").strip("/")
+        path = "/".join(["", *filter(None, [prefix]), *(quote(part, safe="") for part in parts)])
+        given = {name: value for name, value in query.items() if value}
+        return f"{path}?{urlencode(given)}" if given else path
+
+    def show_problem(self, text: str) -> None:
+        self.render("lazaretto_problem.html", problem=text)
+
+
+class Queue(Page):
+    async def get(self) -> None:
+        where, offset = self.filters(), self.number("offset") or 0
+
+        def read(quarantine: queue.Quarantine, _: jobs.Jobs) -> dict[str, Any]:
+            groups = quarantine.groups(**where)
+            entries = quarantine.list(offset=offset, limit=PAGE, **where)
+            return {"groups": groups, "entries": entries, "total": sum(g.count for g in groups)}
+
+        found = await self.call(read)
+        causes = get_args(Cause)
+        self.render("lazaretto_queue.html", where=where, offset=offset, causes=causes, **found)
+
+
+class Entry(Page):
+    async def get(self, job_id: str) -> None:
+        unit = self.number("unit")
+
+        def read(quarantine: queue.Quarantine, all_jobs: jobs.Jobs) -> dict[str, Any]:
+            job = all_jobs.show(job_id)
+            units = [entry.unit for entry in job.quarantine]
+            if not units:
+                return {"job": job}
+            entry = quarantine.show(job.id, unit=unit if unit in units else units[0])
+            lines = [*story.lines(all_jobs.log(job.id, skim=True), fold=True)][-_LINES_SHOWN:]
+            return {"job": job, "entry": entry, "lines": lines}
+
+        found = await self.call(read)
+        if "entry" in found:
+            self.render("lazaretto_entry.html", **found)
+        else:
+            self.redirect(self.link("jobs", found["job"].id))
+
+
+class Jobs(Page):
+    async def get(self) -> None:
+        state, offset = chosen_state(self), self.number("offset") or 0
+        rows = await self.call(lambda _, all_jobs: all_jobs.recent(state))
+        self.render(
+            "lazaretto_jobs.html",
+            jobs=rows[offset:][:PAGE],
+            total=len(rows),
+            offset=offset,
+            where={"state": state},
+            states=get_args(State),
+        )
+
+
+class Job(Page):
+    async def get(self, job_id: str) -> None:
+        def read(_: queue.Quarantine, all_jobs: jobs.Jobs) -> dict[str, Any]:
+            job = all_jobs.show(job_id)
+            records = [*all_jobs.log(job.id, skim=True)]
+            lines = [*story.lines(records, fold=True)][-_LINES_SHOWN:]
+            return {"job": job, "lines": lines, "picture": timeline(records, datetime.now(UTC))}
+
+        name = "lazaretto_job_live.html" if self.text("live") else "lazaretto_job.html"
+        self.render(name, **await self.call(read))
+
+
+class Asset(Handler):
+    def get(self, name: str) -> None:
+        self.set_header("Content-Type", "text/css" if name.endswith("css") else "text/javascript")
+        self.finish(_ASSETS[name])

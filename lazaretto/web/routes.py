@@ -1,0 +1,53 @@
+"""Adding routes and navbar links to Flower, which has no plugin interface."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from celery import Celery
+from flower import urls
+from tornado import template
+from tornado.web import url
+
+from lazaretto.tasks.services import Services
+from lazaretto.web import api, pages
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_ID = "([^/]+)"
+_ROUTES = {
+    "quarantine": ("/quarantine/?", pages.Queue),
+    "entry": (f"/quarantine/{_ID}", pages.Entry),
+    "jobs": ("/jobs/?", pages.Jobs),
+    "job": (f"/jobs/{_ID}", pages.Job),
+    "asset": (r"/lazaretto/(lazaretto\.(?:css|js))", pages.Asset),
+    "api-quarantine": ("/api/lazaretto/quarantine", api.Queue),
+    "api-entry": (f"/api/lazaretto/quarantine/{_ID}", api.Entry),
+    "api-release": (f"/api/lazaretto/quarantine/{_ID}/([a-z]+)", api.Release),
+    "api-selection": ("/api/lazaretto/selection/([a-z]+)", api.Selection),
+    "api-jobs": ("/api/lazaretto/jobs", api.Jobs),
+    "api-job": (f"/api/lazaretto/jobs/{_ID}", api.Job),
+    "api-log": (f"/api/lazaretto/jobs/{_ID}/log", api.Log),
+    "api-steer": (f"/api/lazaretto/jobs/{_ID}/(pause|resume|cancel)", api.Steer),
+}
+
+
+class _Templates(template.Loader):
+    """Flower's own, with two more links in its navbar, and ours as `lazaretto_*`."""
+
+    def _create_template(self, name: str) -> template.Template:
+        folder = _TEMPLATES if name.startswith("lazaretto_") else Path(self.root)
+        text = (folder / name).read_text("utf-8")
+        if name == "navbar.html":
+            text = text.replace("</ul>", '{% include "lazaretto_links.html" %}</ul>', 1)
+        return template.Template(text, name=name, loader=self)
+
+
+def install(services: Callable[[Celery], Services]) -> None:
+    """Must run before Flower's application is made. The first call is the one that counts."""
+    if isinstance(urls.settings.get("template_loader"), _Templates):
+        return
+    urls.settings["template_loader"] = _Templates(urls.settings["template_path"])
+    # As `url` objects, because a tuple loses its arguments under --url-prefix.
+    urls.handlers[:0] = [
+        url(pattern, handler, {"services": services}, f"lazaretto-{name}")
+        for name, (pattern, handler) in _ROUTES.items()
+    ]
