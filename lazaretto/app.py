@@ -9,6 +9,7 @@ from celery import Celery
 
 from lazaretto import settings
 from lazaretto.errors import UsageError
+from lazaretto.model.events import OnPoison
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.tasks.definition import Definition
@@ -80,6 +81,8 @@ class Lazaretto:
         self,
         *,
         max_attempts: int = 3,
+        on_poison: OnPoison = "park",
+        max_poisoned: int | str = 10,
         transient: ExceptionTypes = (),
         retry_for: float | timedelta = 3600,
         unit_timeout: float | timedelta | None = None,

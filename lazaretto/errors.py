@@ -59,7 +59,7 @@ class Refused(LazarettoError):
 
 
 class UnitFailed(LazarettoError):
-    """A unit used up its attempts where there is no quarantine to park it in."""
+    """A unit was poisoned under `on_poison="raise"`, or in a job that runs eagerly."""
 
 
 class Rejected(LazarettoError):

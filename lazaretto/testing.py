@@ -20,6 +20,7 @@ def replay_export(folder: str | Path) -> Replayed:
     home = folder / case.working_folder
     with contextlib.chdir(home if home.is_dir() else "."):
         sys.path.extend({str((folder / case.import_root).resolve()), str(Path.cwd())} - {*sys.path})
+        lz = targets.load(case.app)
         importlib.import_module(case.module)
-        job = targets.find_job(targets.load(case.module), case.task)
+        job = targets.find_job(lz, case.task)
         return replay(rehearsal_of(folder, case, job._definition))

@@ -5,7 +5,7 @@ from celery import Celery
 from cluster import Cluster
 from local_stack import Folder
 from proxy import Proxy
-from servers import SAFE_ENVIRONMENT, Minio, isolate_environment
+from servers import SAFE_ENVIRONMENT, Minio, Postgres, isolate_environment
 
 from lazaretto import Lazaretto
 
@@ -23,6 +23,13 @@ def minio(tmp_path_factory):
     server = Minio(tmp_path_factory.mktemp("minio"))
     yield server
     server.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    yield server
+    server.stop()
 
 
 @pytest.fixture

@@ -1,4 +1,15 @@
-"""Jobs that are called in the test's own process."""
+"""Jobs that are run in the test's own process."""
+
+from lazaretto.model import events as ev
+from lazaretto.quarantine.jobs import Jobs
+from lazaretto.quarantine.queue import Quarantine
+from lazaretto.settings import Settings
+from lazaretto.storage.memory import MemoryStore
+from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.run import Run
+from lazaretto.tasks.services import Services
+from lazaretto.tasks.witness import Witness
 
 
 def as_job(lz, body, **options):
@@ -9,3 +20,54 @@ def as_job(lz, body, **options):
         return body(job)
 
     return job
+
+
+class Interrupting(Witness):
+    """Gives the job up after each checkpoint, so that every unit starts from a fresh resume."""
+
+    moved = False
+
+    def progressed(self):
+        self.moved = True
+
+    def interruption(self, before):
+        return "test" if self.moved else None
+
+
+class Bench:
+    """One job on a real log, with its quarantine, and the test in place of a worker."""
+
+    def __init__(self, lz, body, *, restless=False, **options):
+        self.task, self._witness = (
+            as_job(lz, body, **options),
+            Interrupting if restless else Witness,
+        )
+        self.services = Services(Settings(), None, MemoryStore())
+        self.services.code = lz.app
+        self.queue, self.jobs = Quarantine(self.services), Jobs(self.services)
+        create(self.services.catalog, ev.Created(id="job", task=self.task.name), "test")
+
+    def run(self):
+        """Until it ends or is parked. Returns its report."""
+        definition = self.task._definition
+        while (log := self.services.log("job", "test")).state.phase not in (
+            "finished",
+            "quarantined",
+        ):
+            log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="test", pid=0)))
+            run = Run(log, definition.options, 0, self._witness(), Masker())
+            run.attempt(lambda run=run: definition.call(run, ev.Call()))
+            run.conclude()
+            if log.state.ending:
+                log.append(ev.Delivered())
+            self.services.catalog.mark(log.state)
+        return self.jobs.show("job")
+
+    def parked(self):
+        assert self.run().state == "quarantined"
+        return self.queue.show("job")
+
+    def result(self):
+        report = self.run()
+        assert report.state == "succeeded", report.quarantine
+        return report.result

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -134,6 +135,32 @@ class RabbitMq(Server):
         self.launch([program], folder / "rabbitmq.log", **environment)
         self.url = f"amqp://127.0.0.1:{port}//"
         self.ready = lambda: wait_for(lambda: listens(port), 120)
+
+
+class Postgres(Server):
+    def __init__(self):
+        programs_in = Path(programs.from_conda_forge("postgresql", "postgres", print)).parent
+        self.folder, port = Path(tempfile.mkdtemp(prefix="lazaretto-postgres-")), free_port()
+        as_other_user = []
+        if os.geteuid() == 0:
+            # PostgreSQL refuses to run as root, and no other user may look into root's cache.
+            programs_in = (
+                shutil.copytree(programs_in.parent, self.folder / "pg", symlinks=True) / "bin"
+            )
+            shutil.chown(self.folder, "nobody")
+            as_other_user = ["setpriv", "--reuid=nobody", "--clear-groups"]
+        data = self.folder / "data"
+        initdb = [programs_in / "initdb", "-D", data, "-U", "test", "-A", "trust", "--no-sync"]
+        subprocess.run([*as_other_user, *initdb], check=True, capture_output=True, cwd=self.folder)
+        options = ["-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        self.launch([*as_other_user, programs_in / "postgres", *options], self.folder / "log")
+        self.url = f"postgresql+psycopg://test@127.0.0.1:{port}/postgres"
+        wait_for(lambda: "ready to accept" in (self.folder / "log").read_text())
+
+    def stop(self):
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+        shutil.rmtree(self.folder)
 
 
 class Minio(Server):

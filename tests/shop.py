@@ -238,6 +238,36 @@ def on_quarantined(sender, entry, **_):
     trace("signal", job=entry.job_id, task=sender, unit=entry.unit)
 
 
+def from_source(job, kind, args, options=None):
+    """Every unit's process is killed the first time that it meets its item."""
+
+    def unit(item):
+        trace("unit", job=job.id, n=current_unit().number)
+        misbehave("sigkill*1")
+        return item
+
+    return list(job.map("read", unit, getattr(sources, kind)(*args, **options or {})))
+
+
+def batched(job, units, bad, plan, **options):
+    def unit(numbers) -> list[int]:
+        trace("batch", job=job.id, first=numbers[0], size=len(numbers))
+        misbehave(plan if bad in numbers else None)
+        return [n * n for n in numbers]
+
+    return add_up(job.map("square", unit, range(1, units + 1), **options))
+
+
+def large(job, megabytes):
+    def make() -> bytes:
+        trace("unit", job=job.id, n=1)
+        return os.urandom(megabytes * 2**20)
+
+    data = job.step("make", make)
+    job.map("square", partial(square, {"1": "sigkill*1"}, 0), [1])
+    return len(data)
+
+
 def callback(*args, name):
     trace("callback", name=name, args=args)
     return args[0] if args else None
@@ -252,7 +282,18 @@ def build(broker, redis_url, conf=(), **settings):
     app.conf.update(dict(conf))
     lz = Lazaretto(app, **settings)
     shop = SimpleNamespace(app=app, lz=lz)
-    for fn in (squares, values, unstorable, with_setup, outside_units, words, hostile):
+    for fn in (
+        squares,
+        values,
+        unstorable,
+        with_setup,
+        outside_units,
+        words,
+        hostile,
+        from_source,
+        batched,
+        large,
+    ):
         setattr(shop, fn.__name__, lz.job(fn))
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
     shop.nightly = lz.job(name="nightly", exclusive=True)(squares)

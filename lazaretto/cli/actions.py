@@ -62,7 +62,7 @@ def _release(
     if job_id:
         selection = [queue.entry(job_id, unit=unit)]
     else:
-        selection = [each for each in queue.list(**where) if unit in (None, each.unit)]
+        selection = [each for each in queue.select(verb, **where) if unit in (None, each.unit)]
         if selection and not options["dry_run"]:
             confirm(f"This will {verb} {len(selection)} in quarantine.", yes=yes, needed=True)
     results = queue.release(verb, selection, **options)
@@ -82,6 +82,8 @@ def _sentence(released: Released) -> str:
         return f"Refused: {released.refused}"
     if released.dry_run:
         return f"Would {released.action} {job}."
+    if released.state == "running":
+        return f"Requested: {released.action} {job}. Its worker does that after the current unit."
     later = f" It goes on in {released.delay:.1f} s." if released.delay else ""
     unchecked = released.action in ("patch", "supply") and not released.checked
     caveat = " It could not be checked from here; its worker will." if unchecked else ""
@@ -176,6 +178,9 @@ RELEASES = (
         _json_option("--output", "The output. It must fit the return type and verify=."),
         *_RELEASING,
     ),
+    _command("accept", "Go on with a source that has changed.", _release, *_RELEASING),
+    _command("restart", "Run the parked stage again from its first unit.", _release, *_RELEASING),
+    _command("dismiss", "Take a skipped unit off the list.", _release, *_RELEASING),
 )
 STEERING = (
     _command("pause", "Pause a job after its current unit.", _steer),

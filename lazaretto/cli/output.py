@@ -1,5 +1,6 @@
 """Writing to a terminal or a pipe. Whatever came from a job stays text."""
 
+import csv
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lazaretto.quarantine.text import as_json, plain
+from lazaretto.quarantine.text import as_json, as_text, plain
 
 _COLOURS = {
     "running": "cyan",
@@ -38,6 +39,21 @@ def block(text: str, indent: str = "    ") -> None:
 
 def print_json(value: Any) -> None:
     click.echo(as_json(value))
+
+
+def print_csv(headings: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    writer = csv.writer(sys.stdout)
+    writer.writerow(headings)
+    writer.writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else as_json(value) if sys.stdout.isatty() else as_text(value)
+    text = plain(value, lines=True) if sys.stdout.isatty() else value
+    # A spreadsheet would run it, and quoting does not stop that.
+    formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if formula else text
 
 
 def short_ids(ids: Iterable[str]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from lazaretto.model.events import Cause
 from lazaretto.quarantine.advice import next_commands
 from lazaretto.quarantine.text import when
 from lazaretto.storage.naming import job_key
+from lazaretto.tasks.masking import Masker
 
 
 @click.group()
@@ -52,9 +53,19 @@ def list_(
         table(("FINGERPRINT", "COUNT", "TASK", "STAGE", "CAUSE", "OLDEST"), rows)
     else:
         table(
-            ("JOB", "TASK", "STAGE", "UNIT", "KEY", "CAUSE", "TRIES", "PARKED"),
+            ("JOB", "TASK", "STAGE", "UNIT", "KEY", "CAUSE", "TRIES", "STATUS", "SINCE"),
             (
-                (ids[e.job_id], e.task, e.stage, e.unit, e.key, e.cause, e.attempts, when(e.at))
+                (
+                    ids[e.job_id],
+                    e.task,
+                    e.stage,
+                    e.unit,
+                    Masker().text(e.key or ""),
+                    e.cause,
+                    e.attempts,
+                    e.status,
+                    when(e.at),
+                )
                 for e in found
             ),
         )
@@ -110,7 +121,7 @@ def export(
     """Write the log, the input, a post-mortem and a failing test into FOLDER."""
     queue = context.quarantine_with_code()
     folder = folder or f"poison-{job_key(queue.show(job_id, unit=unit).job_id).lstrip('~')[:8]}"
-    exported = queue.export(job_id, folder, unit=unit)
+    exported = queue.export(job_id, folder, unit=unit, app=context.code_target)
     if as_json:
         print_json(exported)
         return

@@ -41,7 +41,7 @@ def show_job(job: JobReport, command: str) -> None:
     for entry in job.quarantine[:10]:
         say()
         say(diagnosis(entry), fg="yellow")
-        say(f"  {command} quarantine show {pick(entry, several=len(job.quarantine) > 1)}")
+        say(f"  {command} quarantine show {pick(entry, several=entry.status != 'parked')}")
 
 
 def show_log(log: Iterable[dict[str, Any]], *, fold: bool) -> None:

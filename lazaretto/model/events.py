@@ -23,7 +23,10 @@ Cause = Literal[
 ]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Part = Literal["unit", "source", "setup", "output", "code", "delivery", "log"]
-Verb = Literal["retry", "skip", "patch", "supply", "pause", "resume", "cancel"]
+Verb = Literal[
+    "retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "pause", "resume", "cancel"
+]
+OnPoison = Literal["park", "defer", "skip", "raise"]
 
 
 class Value(BaseModel):
@@ -38,6 +41,8 @@ class Place(Value):
     stage: str | None = None
     unit: int | None = None
     key: str | None = None
+    # Set for a batch, which runs from `unit` to this one.
+    last: int | None = None
 
     @property
     def id(self) -> str:
@@ -47,6 +52,8 @@ class Place(Value):
     def __str__(self) -> str:
         stage = f'stage "{self.stage}"'
         match self.part:
+            case "unit" if self.last:
+                return f"{stage}, units {self.unit} to {self.last}"
             case "unit" if self.key in (str(self.unit), self.stage):
                 return f"{stage}, unit {self.unit}"
             case "unit":
@@ -72,6 +79,8 @@ class Policy(Value):
     backoff_seconds: float = 1
     retry_for: float = 3600
     escalate_to: str | None = None
+    on_poison: OnPoison = "park"
+    max_poisoned: int = 10
 
 
 class Call(Value):
@@ -107,7 +116,7 @@ class Stored(Value):
 class Settled(Stored):
     unit: int
     key: str
-    outcome: Literal["done", "skipped"] = "done"
+    outcome: Literal["done", "skipped", "deferred"] = "done"
 
 
 class Cursor(Value):
@@ -169,6 +178,8 @@ class Checkpoint(Value):
     cursor: Cursor
     total: int | None = None
     sealed: bool = False
+    # How many records straight before this one are plain checkpoints of the same stage.
+    streak: int = 0
 
 
 class Failure(Value):
@@ -179,17 +190,30 @@ class Failure(Value):
     cause: Cause
     evidence: Evidence
     fingerprint: str
-    verdict: Literal["retry", "park"]
+    verdict: Literal["retry"] | OnPoison
+    # The run never came to the stage in which the one before it had failed.
+    strayed: bool = False
     wait: Wait | None = None
     queue: str | None = None
 
 
 class Released(Value):
-    """The job left its owner and nothing was charged. A `suspect` goes on carefully."""
+    """The job left its owner and nothing was charged. A `suspect` goes on carefully.
+
+    The units of `split`, a batch, are to run one at a time.
+    """
 
     kind: Literal["released"] = "released"
     why: str
     suspect: bool = False
+    split: Place | None = None
+
+
+class Parked(Value):
+    """A stage is through its source, and cannot be sealed until units set aside are seen to."""
+
+    kind: Literal["parked"] = "parked"
+    why: str
 
 
 class Waiting(Value):
@@ -225,6 +249,7 @@ class Ended(Value):
     outcome: Outcome
     result: Stored = Stored()
     why: str = ""
+    unit_failed: bool = False
 
 
 class Delivered(Value):
@@ -248,6 +273,7 @@ Event = Annotated[
     | Checkpoint
     | Failure
     | Released
+    | Parked
     | Waiting
     | Woken
     | Action

@@ -10,6 +10,7 @@ from lazaretto.model.state import JobState
 LONGEST_BACKOFF = 300.0
 # Time put off is what ends a run of RetryLater, so each one has to take some.
 SHORTEST_PUT_OFF = 0.1
+FREE_SHUTDOWNS = 25
 
 
 def backoff(first: float, earlier: int, luck: float) -> float:
@@ -31,21 +32,50 @@ def charge(
     luck: float,
     *,
     hopeless: bool = False,
-) -> ev.Failure:
+    strayed: bool = False,
+) -> ev.Failure | ev.Released:
     """Charge one attempt to `place`. `hopeless` means that another one would not help."""
+    if place.last:
+        why = f"the batch of {place} failed ({evidence.detail}), so its units run one at a time"
+        return ev.Released(why=why, split=place)
     earlier = state.trouble(place).attempts
     bigger = policy.escalate_to if cause == "out_of_memory" else None
-    park = hopeless or earlier + 1 >= policy.max_attempts
-    seconds = 0 if park else backoff(policy.backoff_seconds, earlier, luck)
+    if strayed and state.strays + 2 >= max(3, policy.max_attempts):
+        # Each run fails at a place of its own, so no count would ever reach the cap.
+        hint = "Each run has failed in another stage: do stage names change from run to run?"
+        evidence = evidence.model_copy(update={"detail": f"{evidence.detail} {hint}"})
+        hopeless, policy = True, policy.model_copy(update={"on_poison": "park"})
+    poisoned = hopeless or earlier + 1 >= policy.max_attempts
+    seconds = 0 if poisoned else backoff(policy.backoff_seconds, earlier, luck)
     return ev.Failure(
         place=place,
         cause=cause,
         evidence=evidence,
         fingerprint=fingerprint(state.task, place, cause, evidence),
-        verdict="park" if park else "retry",
+        verdict=_fate(state, place, policy) if poisoned else "retry",
         wait=ev.Wait(why="backing off after a failure", seconds=seconds) if seconds else None,
         queue=bigger,
+        strayed=strayed,
     )
+
+
+def _fate(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
+    if place.part != "unit" or not place.stage:
+        return "park"
+    if policy.on_poison in ("defer", "skip"):
+        set_aside = sum(bool(each.parked_at) for each in state.troubles_in(place.stage))
+        return policy.on_poison if set_aside < policy.max_poisoned else "park"
+    return policy.on_poison
+
+
+def unsealable(state: JobState, stage: str, policy: ev.Policy) -> ev.Parked | None:
+    """Why a stage that is through its source must wait for a person, if it must."""
+    fates = [trouble.fate for trouble in state.troubles_in(stage) if trouble.parked_at]
+    if deferred := fates.count("defer"):
+        return ev.Parked(why=f'stage "{stage}" is done but for {deferred} deferred')
+    if len(fates) > policy.max_poisoned:
+        return ev.Parked(why=f'stage "{stage}" has skipped {len(fates)}, past its max_poisoned')
+    return None
 
 
 def put_off(
@@ -55,7 +85,7 @@ def put_off(
     policy: ev.Policy,
     after: float | None,
     luck: float,
-) -> ev.Waiting | ev.Failure:
+) -> ev.Waiting | ev.Failure | ev.Released:
     """Wait without charge, until the place has been put off for `retry_for` in all."""
     trouble = state.trouble(place)
     if trouble.put_off_seconds >= policy.retry_for:
@@ -72,6 +102,11 @@ def put_off(
     )
 
 
+def shutdowns_are_free(state: JobState) -> bool:
+    """So many, with no unit finished between them, are no deploys: the job is their cause."""
+    return state.releases < FREE_SHUTDOWNS
+
+
 def outside_units(state: JobState) -> ev.Place:
     """Where a job is when all that is known is that it is in no unit."""
     return ev.Place(part="delivery") if state.ending else ev.Place(part="code", stage=state.stage)
@@ -81,7 +116,7 @@ def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Relea
     """The owner's lease ran out. Any job on that worker may be why, or none: once is free."""
     assert state.owner
     worker = state.owner.worker
-    if was_stopping:
+    if was_stopping and shutdowns_are_free(state):
         return ev.Released(why=f"worker {worker} was ended while it shut down")
     if not state.suspect:
         return ev.Released(why=f"worker {worker} was lost", suspect=True)
@@ -99,4 +134,5 @@ def on_last_chance(state: JobState) -> bool:
     return state.suspect and any(
         trouble.cause == "worker_lost" and trouble.attempts + 1 >= state.policy.max_attempts
         for trouble in state.troubles.values()
+        if not trouble.fate
     )

@@ -1,5 +1,6 @@
 """A job's state: the fold of its records."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Literal
 
@@ -26,8 +27,13 @@ class Stage(Folded):
     cursor: ev.Cursor = ev.Cursor()
     done: int = 0
     skipped: dict[str, int] = {}
+    # Units that were set aside and done after all, each with the record that has its output.
+    late: dict[int, int] = {}
     total: int | None = None
     sealed: bool = False
+    # Whether an operator has accepted a change of the source, and the cursor is from before it.
+    accepted: bool = False
+    misaligned: bool = False
 
 
 class Trouble(Folded):
@@ -41,7 +47,11 @@ class Trouble(Folded):
     cause: ev.Cause = "exception"
     detail: str = ""
     fingerprint: str = ""
+    # What became of it once it was poisoned, until an operator releases it.
+    fate: ev.OnPoison | None = None
     parked_at: datetime | None = None
+    # For a unit that its stage has gone on without: the cursor from which to find it again.
+    before: ev.Cursor | None = None
     # What an operator said to do in place of running the unit on its own input.
     order: ev.Action | None = None
     ordered: int = 0
@@ -53,6 +63,7 @@ class Ending(Folded):
     outcome: ev.Outcome
     result: ev.Stored = ev.Stored()
     why: str = ""
+    unit_failed: bool = False
 
 
 class JobState(Folded):
@@ -75,10 +86,20 @@ class JobState(Folded):
     # The latest owner, who holds the job only while it is `running`.
     owner: ev.Owner | None = None
     policy: ev.Policy = ev.Policy()
+    # False while it has done nothing but wait for its turn.
+    started: bool = False
     suspect: bool = False
+    # Since the last checkpoint: how often it was given up without charge.
+    releases: int = 0
+    # The stage of the last failure, and how many in a row came before reaching the one before.
+    failed_in: str | None = None
+    strays: int = 0
     intent: ev.Intent | None = None
 
     stages: dict[str, Stage] = {}
+    # For a stage: the record that restarted it, and the last unit that must run alone.
+    restarts: dict[str, int] = {}
+    splits: dict[str, int] = {}
     stage: str | None = None
     units_done: int = 0
     progressed: int = 0
@@ -102,6 +123,13 @@ class JobState(Folded):
     def parked(self) -> list[Trouble]:
         return [trouble for trouble in self.troubles.values() if trouble.parked_at]
 
+    def troubles_in(self, stage: str) -> list[Trouble]:
+        """Those of its units, in order."""
+        found = (
+            t for t in self.troubles.values() if (t.place.part, t.place.stage) == ("unit", stage)
+        )
+        return sorted(found, key=lambda trouble: trouble.place.unit or 0)
+
     def trouble(self, place: ev.Place) -> Trouble:
         return (self.troubles and self.troubles.get(place.id)) or Trouble(place=place)
 
@@ -117,7 +145,7 @@ class JobState(Folded):
                 self.expires, self.groups = event.expires, event.groups
                 self._requeue(event.wait)
             case ev.Claimed():
-                self.owner, self.policy = event.owner, event.policy
+                self.owner, self.policy, self.started = event.owner, event.policy, True
                 self._enter("running")
             case ev.Intent():
                 self.intent = event
@@ -126,9 +154,14 @@ class JobState(Folded):
             case ev.Failure():
                 self._failure(event)
             case ev.Released():
-                self.suspect = self.suspect or event.suspect
+                self.suspect, self.releases = self.suspect or event.suspect, self.releases + 1
+                if event.split and event.split.stage and event.split.last:
+                    self.splits[event.split.stage] = event.split.last
                 self._requeue()
+            case ev.Parked():
+                self._enter("quarantined")
             case ev.Waiting():
+                self.started = bool(self.stages or not event.wait.job)
                 if event.place:
                     trouble = self._keep(event.place)
                     trouble.put_off += 1
@@ -139,9 +172,9 @@ class JobState(Folded):
             case ev.Action():
                 self._action(event)
             case ev.Ended():
-                self._end(Ending(outcome=event.outcome, result=event.result, why=event.why))
+                self._end(Ending(**{name: getattr(event, name) for name in Ending.model_fields}))
             case ev.Delivered():
-                self.troubles = {}
+                self._forget(lambda trouble: trouble.fate != "skip")
                 self._enter("finished")
             case ev.Damaged():
                 self._damaged(event)
@@ -162,26 +195,40 @@ class JobState(Folded):
         stage = self.stages.get(event.stage)
         if stage is None:
             stage = self.stages[event.stage] = Stage(first=self.seq, last=self.seq)
+        for unit in event.units:
+            self._settle(event.stage, stage, unit)
+        stage.misaligned = stage.misaligned and event.cursor == stage.cursor
         stage.last, stage.cursor = self.seq, event.cursor
         stage.total, stage.sealed = event.total, event.sealed
-        for unit in event.units:
-            if unit.outcome == "done":
-                stage.done += 1
-                self.units_done += 1
-            else:
-                stage.skipped[unit.key] = unit.unit
-        self.stage, self.progressed = event.stage, self.seq
-        self.suspect, self.intent = False, None
+        self.stage, self.progressed, self.intent, self.releases = event.stage, self.seq, None, 0
+        if self.splits.get(event.stage, 0) <= event.cursor.unit:
+            self.splits.pop(event.stage, None)
+            self.suspect = False
+        # Places that are not units are passed again on every resume. If merely passing one
+        # cleared its count, two of them could take turns at failing for ever.
         if self.troubles:
-            # Places that are not units are passed again on every resume. If merely passing one
-            # cleared its count, two of them could take turns at failing for ever.
-            settled = {(event.stage, unit.key) for unit in event.units}
-            self.troubles = {
-                name: trouble
-                for name, trouble in self.troubles.items()
-                if trouble.place.part == "unit"
-                and (trouble.place.stage, trouble.place.key) not in settled
-            }
+            self._forget(lambda trouble: trouble.place.part != "unit")
+        if event.sealed:  # what is left but a skipped unit has gone from the source
+            self._forget(lambda each: each.place.stage == event.stage and each.fate != "skip")
+
+    def _settle(self, name: str, stage: Stage, unit: ev.Settled) -> None:
+        if unit.outcome == "done":
+            stage.done += 1
+            self.units_done += 1
+            if unit.unit <= stage.cursor.unit:
+                stage.late[unit.unit] = self.seq
+                stage.skipped.pop(unit.key, None)
+        elif unit.outcome == "skipped":
+            stage.skipped[unit.key] = unit.unit
+        place = ev.Place(part="unit", stage=name, key=unit.key)
+        if trouble := self.troubles and self.troubles.get(place.id):
+            if trouble.fate:
+                trouble.before = trouble.before or stage.cursor
+            else:
+                del self.troubles[place.id]
+
+    def _forget(self, which: Callable[[Trouble], bool]) -> None:
+        self.troubles = {name: each for name, each in self.troubles.items() if not which(each)}
 
     def _charge(self, place: ev.Place, cause: ev.Cause, detail: str, mark: str) -> Trouble:
         trouble = self._keep(place)
@@ -193,51 +240,77 @@ class JobState(Folded):
     def _failure(self, event: ev.Failure) -> None:
         trouble = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
         self.queue = event.queue or self.queue
-        if event.verdict == "retry":
+        self.failed_in, self.strays = event.place.stage, self.strays + 1 if event.strayed else 0
+        if event.verdict != "retry":
+            self._poison(trouble, event.verdict)
+        if event.verdict != "park":
             self._requeue(event.wait)
-        else:
-            self._park(trouble)
 
     def _damaged(self, event: ev.Damaged) -> None:
         self.voids.append((event.sound, self.seq))
         for trouble in self.parked:
-            trouble.parked_at = None
+            if trouble.fate == "park":
+                trouble.fate = trouble.parked_at = None
         place = ev.Place(part="log")
         mark = fingerprint(self.task, place, "corrupt_log", ev.Evidence(detail=event.detail))
-        self._park(self._charge(place, "corrupt_log", event.detail, mark))
+        self._poison(self._charge(place, "corrupt_log", event.detail, mark), "park")
 
-    def _park(self, trouble: Trouble) -> None:
-        trouble.parked_at, self.last_fingerprint = self.updated_at, trouble.fingerprint
-        self._enter("quarantined")
+    def _poison(self, trouble: Trouble, fate: ev.OnPoison) -> None:
+        trouble.fate = fate
+        if fate != "raise":
+            trouble.parked_at, self.last_fingerprint = self.updated_at, trouble.fingerprint
+        if fate == "park":
+            self._enter("quarantined")
 
     def _action(self, event: ev.Action) -> None:
         self.last_action = f"{event.action}, by {event.who}"
         if event.request:
             self.requests = [*self.requests[-20:], event.request]
         if event.action == "pause":
-            self._enter("paused", self.wait)
+            self._enter("paused", event.wait)
         elif event.action == "resume":
             self._requeue(event.wait)
+        elif event.action == "cancel" and self.ending and self.ending.outcome != "succeeded":
+            # It is the errbacks that keep crashing, and cancelling would only send them again.
+            self._forget(lambda trouble: trouble.fate != "skip")
+            self._enter("finished")
         elif event.action == "cancel":
             why = f"Cancelled by {event.who}" + (f": {event.why}" if event.why else "")
             self._end(Ending(outcome="cancelled", why=why), by_owner=False)
         elif event.place:
-            self._order(self._keep(event.place), event)
+            if event.action == "restart" and event.place.stage:
+                self._restart(event.place.stage)
+            else:
+                self._order(self._keep(event.place), event)
             self.queue = event.queue or self.queue
-            self._requeue(event.wait)
+            if self.phase == "quarantined" and all(each.fate != "park" for each in self.parked):
+                self._requeue(event.wait)
 
     def _order(self, trouble: Trouble, event: ev.Action) -> None:
         trouble.attempts = trouble.put_off = 0
-        trouble.put_off_seconds, trouble.parked_at = 0, None
-        if event.action != "retry":
+        trouble.put_off_seconds, trouble.fate, trouble.parked_at = 0, None, None
+        if event.action == "dismiss" and trouble.before:
+            del self.troubles[trouble.place.id]
+        elif event.action == "accept":
+            stage = self.stages[trouble.place.stage or ""]
+            stage.accepted, stage.misaligned, stage.total = True, True, None
+        elif event.action != "retry":
             trouble.order, trouble.ordered = event, self.seq
         elif trouble.order and trouble.order.action != "patch":
             trouble.order = None
         if event.action == "patch":
             trouble.patched = self.seq
 
+    def _restart(self, name: str) -> None:
+        if stage := self.stages.pop(name, None):
+            self.units_done -= stage.done
+        self.restarts[name], self.stage = self.seq, next(reversed(self.stages), None)
+        self.splits.pop(name, None)
+        self._forget(lambda trouble: trouble.place.stage == name)
+
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
-        self.ending, self.troubles, self.suspect, self.intent = ending, {}, False, None
+        self.ending, self.suspect, self.intent = ending, False, None
+        self._forget(lambda trouble: trouble.fate != "skip" or ending.outcome == "cancelled")
         self.progressed = self.seq
         if not by_owner:
             # Only an owner delivers an ending, so the job goes to a worker once more.

@@ -1,7 +1,7 @@
 """The little that lists and progress bars need to know of a job."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -29,6 +29,8 @@ class Entry(Derived):
     fingerprint: str
     detail: str
     at: datetime
+    # Only a `parked` one holds its job up where it stands.
+    status: Literal["parked", "deferred", "skipped"] = "parked"
 
     @property
     def place(self) -> Place:
@@ -60,16 +62,24 @@ class Summary(Derived):
     entries: list[Entry]
 
 
+_STATUS: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
+
+
 def _entry(state: JobState, trouble: Trouble) -> Entry:
     fields: dict[str, Any] = trouble.model_dump(
         include={"cause", "attempts", "fingerprint", "detail"}
     )
-    fields |= trouble.place.model_dump() | {"at": trouble.parked_at}
+    fields |= trouble.place.model_dump() | {
+        "at": trouble.parked_at,
+        "status": _STATUS[trouble.fate],
+    }
     return Entry(job_id=state.id, task=state.task, **fields)
 
 
 def entries(state: JobState) -> list[Entry]:
-    return [_entry(state, trouble) for trouble in state.parked]
+    """The one that holds the job up comes first."""
+    parked = sorted(state.parked, key=lambda trouble: trouble.fate != "park")
+    return [_entry(state, trouble) for trouble in parked]
 
 
 def progress(state: JobState, name: str | None = None, total: int | None = None) -> Progress:

@@ -1,6 +1,6 @@
 """Which of an operator's actions a job's state allows."""
 
-from lazaretto.model.events import Action
+from lazaretto.model.events import Action, Place
 from lazaretto.model.state import JobState
 
 
@@ -10,21 +10,39 @@ def objection(state: JobState, action: Action) -> str | None:
     if action.request and action.request in state.requests:
         return f"{job} has had this request already."
     if action.place:
-        if not state.trouble(action.place).parked_at:
-            return f"{job} is {state.name}, and released already ({state.last_action})."
-        if not state.task:
-            return f"{job} has lost its first record, and so its arguments. Cancel it."
-        if action.action != "retry" and action.place.part != "unit":
-            return (
-                f"{job} is parked at {action.place}, which is not a unit, so there is nothing to "
-                f"{action.action}. Fix the cause and retry, or cancel the job."
-            )
-        return None
-    if state.ending:
+        return _objection_at(state, action, action.place)
+    if state.ending and (state.phase, action.action) != ("quarantined", "cancel"):
         return f"{job} has already {state.ending.outcome.replace('cancelled', 'been cancelled')}."
     if action.action == "resume" and state.phase != "paused":
         hint = " Use `lazaretto quarantine retry`." if state.phase == "quarantined" else ""
         return f"{job} is {state.name}, not paused.{hint}"
     if action.action == "pause" and state.phase in ("paused", "quarantined"):
         return f"{job} is {state.name} already."
+    return None
+
+
+def _objection_at(state: JobState, action: Action, place: Place) -> str | None:
+    job, trouble, verb = f"Job {state.id}", state.trouble(place), action.action
+    stage = state.stages.get(place.stage or "")
+    if not trouble.parked_at:
+        return f"{job} is {state.name}, and released already ({state.last_action})."
+    if not state.task:
+        return f"{job} has lost its first record, and so its arguments. Cancel it."
+    if verb == "dismiss":
+        skipped = trouble.fate == "skip"
+        return None if skipped else f"{job} waits for {place}. Only a skipped unit is dismissed."
+    if trouble.fate == "skip" and (verb == "skip" or state.ending or (stage and stage.sealed)):
+        return f"{job} has gone on without {place}, so that can only be dismissed."
+    if verb == "accept" and (place.part, trouble.cause) != ("source", "source_changed"):
+        return f"{job} is parked at {place}, and not for a source that changed."
+    if verb == "accept" and not stage:
+        return f"{job} has finished nothing of that source. Use retry."
+    if verb == "restart" and (place.part not in ("unit", "source", "setup")):
+        return f"{job} is parked at {place}, and not in a stage that could be restarted."
+    if verb in ("skip", "patch", "supply") and place.part != "unit":
+        way_out = "accept or restart" if trouble.cause == "source_changed" else "cancel the job"
+        return (
+            f"{job} is parked at {place}, which is not a unit, so there is nothing to {verb}. "
+            f"Fix the cause and retry, or {way_out}."
+        )
     return None

@@ -13,16 +13,24 @@ def pick(entry: Entry, *, several: bool = False) -> str:
     return f"{unit}{'-- ' if entry.job_id.startswith('-') else ''}{shlex.quote(entry.job_id)}"
 
 
+def verbs(entry: Entry) -> list[str]:
+    """The actions that suit `entry` and need nothing more than a click, the likeliest first."""
+    if entry.status == "skipped":
+        return ["dismiss"]
+    if entry.cause == "source_changed" and entry.part == "source":
+        return ["retry", "accept", "restart", "cancel"]
+    return ["retry", "skip", "cancel"] if entry.part == "unit" else ["retry", "cancel"]
+
+
 def next_commands(entry: Entry, command: str = "lazaretto") -> list[str]:
-    verbs = ["retry"] if entry.part == "log" else ["replay", "export", "retry"]
-    if entry.part == "unit":
-        verbs += ["skip", "patch --input JSON", "supply --output JSON"]
-    lines = [f"{command} quarantine {verb} {pick(entry)}" for verb in verbs]
-    return [
-        *lines,
-        f"{command} quarantine retry --fingerprint {entry.fingerprint}",
-        f"{command} cancel {pick(entry)}",
-    ]
+    words = [] if entry.part in ("log", "delivery") else ["replay", "export"]
+    words += [verb for verb in verbs(entry) if verb != "cancel"]
+    if "skip" in words:
+        words += ["patch --input JSON", "supply --output JSON"]
+    chosen = pick(entry, several=entry.status != "parked")
+    lines = [f"{command} quarantine {verb} {chosen}" for verb in words]
+    lines.append(f"{command} quarantine {verbs(entry)[0]} --fingerprint {entry.fingerprint}")
+    return lines + [f"{command} cancel {pick(entry)}"] * ("cancel" in verbs(entry))
 
 
 def circumstances(attempt: Attempt) -> str:
@@ -35,8 +43,3 @@ def circumstances(attempt: Attempt) -> str:
         attempt.version and f"code {attempt.version}",
     ]
     return ", ".join(str(part) for part in parts if part)
-
-
-def group_verbs(entry: Entry) -> list[str]:
-    """The actions that need nothing more than a click."""
-    return ["retry", "skip", "cancel"] if entry.part == "unit" else ["retry", "cancel"]

@@ -51,6 +51,7 @@ class Case(Derived):
     job_id: str
     task: str
     place: Place
+    app: str
     module: str
     import_root: str
     working_folder: str
@@ -61,10 +62,11 @@ class Case(Derived):
 class _Recorded(Source[Any]):
     """The exported input, in place of a source that the test may not be able to reach."""
 
-    keyed = True
-
     def __init__(self, entry: Entry[Any]) -> None:
         self._entry = entry
+
+    def keyed_by(self, key: object) -> "_Recorded":
+        return self
 
     def resumes(self, reference: str) -> bool:
         return True
@@ -79,6 +81,7 @@ def export(
     entry: EntryReport,
     records: Iterable[dict[str, Any]],
     folder: Path,
+    app: str | None,
 ) -> Exported:
     if folder.exists() and any(folder.iterdir()):
         raise Refused(f"{folder} is not empty. Name another folder.")
@@ -90,6 +93,7 @@ def export(
         job_id=entry.job_id,
         task=entry.task,
         place=entry.place,
+        app=app if app and not app.endswith(".py") else module,
         module=module,
         import_root=os.path.relpath(root, folder.resolve()),
         working_folder=os.path.relpath(Path.cwd(), folder.resolve()),

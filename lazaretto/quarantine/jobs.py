@@ -105,11 +105,13 @@ class Jobs:
         """`{unit, key, output}` for each unit done so far, with the output as JSON data."""
         log = self._catalog.view(job_id)
         if stage not in log.state.stages:
+            if any(trouble.place.stage == stage for trouble in log.state.troubles.values()):
+                return iter(())
             known = ", ".join([*log.state.stages][:20]) or "none yet"
             raise Refused(f'Job {log.state.id} has no outputs of "{stage}". Its stages: {known}.')
         return (
             {"unit": unit.unit, "key": unit.key, "output": log.history.value(unit, seq)}
-            for seq, unit in done_units(log.history, log.state, stage)
+            for _, seq, unit in done_units(log.history, log.state, stage)
         )
 
     def pause(
@@ -131,7 +133,7 @@ class Jobs:
 
     def _act(self, job_id: str, verb: ev.Verb, reason: str, dry_run: bool, wait: bool) -> JobRow:
         state = self._catalog.view(job_id).state
-        rest = _rest_of_wait(state) if verb == "resume" else None
+        rest = _rest_of_wait(state) if verb != "cancel" else None
         action = ev.Action(action=verb, who=self._who, why=storable(reason), wait=rest)
         return row(summarize(act(self._services, state, action, dry_run=dry_run, wait=wait)))
 

@@ -43,7 +43,7 @@ def act(
                 why_not = f"Job {state.id} was released by someone else, and is parked again."
         if why_not:
             raise Refused(why_not)
-        return None if state.phase == "running" and not action.place else action
+        return None if state.phase == "running" else action
 
     if decide(seen) is None and not dry_run:
         return _request(services, seen, action, wait)

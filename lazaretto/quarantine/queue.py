@@ -49,6 +49,13 @@ class Quarantine:
         """Oldest first. Filter by `task`, `stage`, `cause` or `fingerprint`."""
         return listing.page(self._services, Filter(**where), offset, limit)
 
+    def select(self, action: ev.Verb, **where: Any) -> builtins.list[Entry]:
+        """The entries of `list` that `action` is meant for: a skipped unit is only dismissed."""
+        found = [e for e in self.list(**where) if (e.status == "skipped") == (action == "dismiss")]
+        if action in ("cancel", "restart"):  # once a job
+            return [*{entry.job_id: entry for entry in found}.values()]
+        return found
+
     def groups(self, **where: str | None) -> builtins.list[Group]:
         """One row for each fingerprint, oldest first. Takes the filters of `list`."""
         return listing.groups(self._services, Filter(**where))
@@ -108,6 +115,22 @@ class Quarantine:
     ) -> Released:
         """Use this output, as JSON data, if it fits the unit's return type and its `verify`."""
         return self._release(*self._find(job_id, unit), "supply", reason, dry_run, value=output)
+
+    def accept(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> Released:
+        """Go on with a source that has changed, after the item that was finished last."""
+        return self._release(*self._find(job_id, None), "accept", reason, dry_run)
+
+    def restart(
+        self, job_id: str, *, unit: int | None = None, reason: str = "", dry_run: bool = False
+    ) -> Released:
+        """Run the parked stage again from its first unit, under new idempotency keys."""
+        return self._release(*self._find(job_id, unit), "restart", reason, dry_run)
+
+    def dismiss(
+        self, job_id: str, *, unit: int | None = None, reason: str = "", dry_run: bool = False
+    ) -> Released:
+        """Take a unit that `on_poison="skip"` left out off the list. It stays skipped."""
+        return self._release(*self._find(job_id, unit), "dismiss", reason, dry_run)
 
     def release(
         self,
@@ -174,12 +197,17 @@ class Quarantine:
         log, entry = self._find(job_id, unit)
         return replay(Rehearsal(self._definition(entry), log, entry.place, pdb=pdb))
 
-    def export(self, job_id: str, folder: str | Path, *, unit: int | None = None) -> Exported:
-        """Write the log, the input, a post-mortem and a failing test into a new folder."""
+    def export(
+        self, job_id: str, folder: str | Path, *, unit: int | None = None, app: str | None = None
+    ) -> Exported:
+        """Write the log, the input, a post-mortem and a failing test into a new folder.
+
+        `app` is as for `celery -A`, if importing the job's own module does not make the app.
+        """
         log, entry = self._find(job_id, unit)
         records = Jobs(self._services).log(log.state.id)
         report = self.show(log.state.id, unit=unit)
-        return export(self._definition(entry), log, report, records, Path(folder))
+        return export(self._definition(entry), log, report, records, Path(folder), app)
 
     def _definition(self, entry: Entry) -> Definition:
         if not (definition := self._services.definition(entry.task)):
@@ -194,6 +222,8 @@ class Quarantine:
         if not parked:
             raise Refused(f"{job} is {log.state.name}, and not in quarantine.{_last_action(log)}")
         chosen = [entry for entry in parked if unit in (None, entry.unit)]
+        if unit is None:  # What holds the job up comes before what was only set aside.
+            chosen = [entry for entry in parked if entry.status == "parked"] or chosen
         if len(chosen) != 1:
             places = "; ".join(str(entry.place) for entry in parked[:10])
             raise Refused(f"{job} is in quarantine for {places}. Pick one with --unit.")
@@ -222,7 +252,7 @@ class Quarantine:
         if verb in ("patch", "supply"):
             act(self._services, log.state, action, dry_run=True)
             action, checked = self._with_value(log, action, value, dry_run)
-        state = act(self._services, log.state, action, dry_run=dry_run)
+        state = act(self._services, log.state, action, dry_run=dry_run, wait=False)
         facts = {"action": verb, "dry_run": dry_run, "delay": delay, "checked": checked}
         return Released.model_validate(dict(entry) | facts | {"state": state.name})
 

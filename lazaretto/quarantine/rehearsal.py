@@ -96,7 +96,8 @@ class Rehearsal(Witness):
 
     def interruption(self, before: ev.Place) -> str | None:
         self._next = before
-        return None if before.id == self._place.id else "not the parked unit"
+        sets_up = (self._place.part, self._place.stage) == ("setup", before.stage)
+        return None if sets_up or before.id == self._place.id else "not the parked unit"
 
     def found(self, args: tuple[Any, ...]) -> None:
         self.args = args
@@ -104,6 +105,8 @@ class Rehearsal(Witness):
             self._run.suspend(None)
 
     def call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self._place.part == "setup":
+            self._run.suspend(None)
         if not self.pdb:
             return fn(*args)
         import pdb
@@ -119,7 +122,7 @@ class Rehearsal(Witness):
             sys.settrace(None)
 
     def progressed(self) -> None:
-        self._passed = True
+        self._passed = self._next is not None and self._next.id == self._place.id
         self._run.suspend(None)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from lazaretto.model.events import Cause, Evidence
 from lazaretto.model.state import State
 from lazaretto.model.summary import Derived, Entry, Progress
+from lazaretto.tasks.masking import Masker
 
 
 class JobRow(Derived):
@@ -87,6 +88,9 @@ class Released(Derived):
 
 
 def diagnosis(entry: Entry) -> str:
-    place, times = str(entry.place), "once" if entry.attempts == 1 else f"{entry.attempts} times"
+    place, times = (
+        Masker().text(str(entry.place)),
+        "once" if entry.attempts == 1 else f"{entry.attempts} times",
+    )
     detail = " ".join(entry.detail.split())
     return f"{place[0].upper()}{place[1:]} failed {times} ({entry.cause}): {detail}"

@@ -8,8 +8,12 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from lazaretto.model.events import Place
+from lazaretto.tasks.masking import Masker
 
 Flat = dict[str, Any]
+
+_MASKER = Masker()
+_FATES = {"park": "parked", "defer": "deferred", "skip": "skipped", "raise": "raised in the job"}
 
 
 class Line(NamedTuple):
@@ -42,12 +46,18 @@ def _folded(stage: str, run: Iterator[Flat]) -> Line:
 
 
 def _plain_stage(record: Flat) -> str | None:
-    units = record.get("units")
+    units = record.get("units", [])
     plain = units and not record.get("sealed") and not any("outcome" in unit for unit in units)
+    plain = plain and units[-1]["unit"] == record["cursor"]["unit"]
     return record["stage"] if plain else None
 
 
 def describe(record: Flat) -> str:
+    """Masked, because a key may be a URL with credentials."""
+    return _MASKER.text(_describe(record), 2000)
+
+
+def _describe(record: Flat) -> str:
     place = Place(**record["place"]) if "place" in record else None
     why = f": {record['why']}" if "why" in record else ""
     match record["kind"]:
@@ -60,7 +70,9 @@ def describe(record: Flat) -> str:
         case "checkpoint":
             return _checkpoint(record)
         case "failure":
-            verdict = _then(record) if record["verdict"] == "retry" else "; parked"
+            verdict = (
+                _then(record) if record["verdict"] == "retry" else f"; {_FATES[record['verdict']]}"
+            )
             return (
                 f"{place}, {record['cause']}: {record['evidence']['detail'].rstrip('.')}{verdict}"
             )
@@ -71,6 +83,8 @@ def describe(record: Flat) -> str:
             return str(record["wait"]["why"]) + (f"; for {seconds:g} s" if seconds else "")
         case "action":
             return f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
+        case "parked":
+            return str(record["why"])
         case "woken":
             return "the wait is over"
         case "delivered":
@@ -90,7 +104,9 @@ def _then(record: Flat) -> str:
 
 def _checkpoint(record: Flat) -> str:
     parts = []
-    for unit in record.get("units", [])[:3]:
+    if len(units := record.get("units", [])) > 1:
+        return f'stage "{record["stage"]}", units {units[0]["unit"]} to {units[-1]["unit"]}'
+    for unit in units:
         place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
         output = "a large value" if "blob" in unit else json.dumps(unit.get("value"))
         parts.append(f"{place}: {unit.get('outcome', output[:60])}")

@@ -95,7 +95,7 @@ class Agenda:
                 client.srem(key, waiter)
 
     def ask(self, job_id: str, action: str) -> None:
-        """Tell the job's owner that the inbox holds a request."""
+        """Tell the job's owner that the inbox holds a request, so it must `yield` or `kill`."""
         with self._cache.redis() as client:
             client.set(self._cache.key("ask", action, job_id), 1, px=int(self._lease * 2000))
 

@@ -77,8 +77,9 @@ class Catalog:
         if state.owner is None:
             self.store.create(f"live/{key}", content)
             self.store.create(f"jobs/{key}", content)
-        if state.parked:
+        if state.phase == "quarantined":  # as a finished job can be, by damage
             self.store.create(f"live/{key}", content)
+        if state.parked:
             self.store.create(f"parked/{key}", content)
         elif state.seq > 1 and state.phase != "running":
             self.store.delete(f"parked/{key}")

@@ -1,6 +1,5 @@
 """Reading one job's records, snapshots and large values, trusting none of them unchecked."""
 
-import functools
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -57,28 +56,17 @@ class History:
             for seq, data in self.fetch_range(*span):
                 yield records.decode(seq, data)
 
-    def skim(self, first: int, last: int) -> Iterator[int]:
+    def skim(self, first: int, last: int) -> list[int]:
         """The numbers from `first` to `last`, less the insides of runs of plain checkpoints."""
-
-        @functools.cache
-        def line(seq: int) -> tuple[str, str, int] | None:
-            """Equal for two checkpoints only if each record between them settled one unit."""
+        found = []
+        while last >= first:
+            found.append(last)
+            step = 1
             with suppress(CorruptLog):
-                event = (record := self.read(seq)).event
-                if isinstance(event, Checkpoint) and len(event.units) == 1 and not event.sealed:
-                    return record.by, event.stage, seq - event.cursor.unit
-            return None
-
-        def split(low: int, high: int) -> Iterator[int]:
-            if high - low < 4:
-                yield from range(low, high)
-            elif line(low) and line(low) == line(high):
-                yield low
-            else:
-                yield from split(low, (low + high) // 2)
-                yield from split((low + high) // 2, high)
-
-        yield from [*split(first, last), last] if first <= last else []
+                if isinstance(event := self.read(last).event, Checkpoint):
+                    step = max(1, min(event.streak, last - first))
+            last -= step
+        return found[::-1]
 
     def told_key(self, news: str) -> str:
         """Where it is noted that people were told of `news`, whatever Redis forgets."""

@@ -66,7 +66,8 @@ class Index:
             return
         batch.zrem(self._live, summary.id).zadd(self._recent, created)
         batch.zremrangebyrank(self._recent, 0, -RECENT_JOBS - 1)
-        batch.expire(self._cache.key("job", summary.id), _RECENT_SECONDS)
+        if not summary.entries:
+            batch.expire(self._cache.key("job", summary.id), _RECENT_SECONDS)
 
     def put_progress(self, job_id: str, progress: Progress) -> None:
         """Fresher than the summary, which is written only when the job changes hands."""

@@ -44,7 +44,9 @@ class Log:
             self.state, self._snapshot = self.history.state_at(last)
         except CorruptLog as damage:
             record = self._damaged(damage, last)
-            self.state.apply(record, "")
+            # Not now, or two looks at the same log would differ.
+            at = self.state.updated_at or datetime.fromtimestamp(0, UTC)
+            self.state.apply(record.model_copy(update={"at": at}), "")
         return self
 
     def catch_up(self, reload: Callable[[], object] | None = None) -> bool:

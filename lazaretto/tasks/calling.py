@@ -1,76 +1,95 @@
-"""How a unit gets its outcome: by calling the function, or as an operator ordered."""
+"""How units get their outcomes: by calling the function, or as an operator or a policy says."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from lazaretto.errors import Poison, Rejected, Unverified
-from lazaretto.model.events import Action, Place, Settled
-from lazaretto.tasks.codec import Codec
-from lazaretto.tasks.feed import Pending
+from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified, UsageError
+from lazaretto.model.events import Place, Settled
+from lazaretto.tasks.batching import place_of
+from lazaretto.tasks.codec import Codec, type_name
+from lazaretto.tasks.feed import GONE, Pending
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.patches import patched
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.setups import setup_value
 from lazaretto.tasks.unit import Unit, running
 
+Args = tuple[Any, ...]
+
 
 class Caller:
-    """Calls `fn(item)`, or for a step, whose item is its arguments, `fn(*item)`."""
+    """Calls `fn(item)`, `fn([items])` or, for a step, whose item is its arguments, `fn(*item)`."""
 
     def __init__(
-        self, run: Run, stage: str, fn: Callable[..., Any], options: StageOptions, *, spread: bool
+        self, run: Run, fn: Callable[..., Any], options: StageOptions, *, is_step: bool
     ) -> None:
-        self._run, self._stage, self._fn, self._options = run, stage, fn, options
-        self._spread = spread
-        given = "returns" in options.model_fields_set
-        self.codec = Codec(options.returns) if given else Codec.for_output(fn)
+        self._run, self._fn, self._options, self.is_step = run, fn, options, is_step
+        self._tools: Args = ()
+        if "returns" in options.model_fields_set:
+            self.codec = Codec(options.returns)
+        else:
+            self.codec = (
+                Codec.for_output(fn).of_each() if options.batch_size else Codec.for_output(fn)
+            )
 
-    def settle(self, pending: Pending) -> Settled:
-        place = pending.place
-        assert place.unit is not None and place.key is not None
+    def settle(self, batch: list[Pending]) -> list[Settled]:
+        units = [self._unit(each.place) for each in batch]
+        trouble = self._run.state.trouble(batch[0].place)
+        order = trouble.order and trouble.order.action
+        if trouble.fate == "defer":
+            return [Settled(unit=units[0].number, key=units[0].key, outcome="deferred")]
+        if trouble.fate == "skip" or order in ("skip", "dismiss"):
+            return [Settled(unit=units[0].number, key=units[0].key, outcome="skipped")]
+        stored = map(self._run.log.history.keep, self._outputs(batch, units))
+        return [
+            Settled(unit=unit.number, key=unit.key, value=each.value, blob=each.blob)
+            for unit, each in zip(units, stored, strict=True)
+        ]
+
+    def _unit(self, place: Place) -> Unit:
+        state, trouble = self._run.state, self._run.state.trouble(place)
+        assert place.stage and place.unit and place.key is not None
+        edition = trouble.patched or state.restarts.get(place.stage, 0)
+        return Unit(state.id, place.stage, place.unit, place.key, trouble.attempts + 1, edition)
+
+    def _outputs(self, batch: list[Pending], units: list[Unit]) -> list[Any]:
+        place, entry = place_of(batch), batch[0].entry
         trouble = self._run.state.trouble(place)
-        if trouble.order and trouble.order.action == "skip":
-            return Settled(unit=place.unit, key=place.key, outcome="skipped")
-        job_id, attempt = self._run.state.id, trouble.attempts + 1
-        unit = Unit(job_id, self._stage, place.unit, place.key, attempt, trouble.patched)
-        stored = self._run.log.history.keep(self._output(pending, unit, trouble.order))
-        return Settled(unit=place.unit, key=place.key, value=stored.value, blob=stored.blob)
-
-    def _output(self, pending: Pending, unit: Unit, order: Action | None) -> Any:
-        place, entry = pending.place, pending.entry
-        args = entry.item if self._spread else (entry.item,)
-        if order or entry.fault:
-            with self._in(place, unit, args):
-                if not (order and order.data):
-                    raise Poison(entry.fault)
-                data = self._run.log.history.value(
-                    order.data, self._run.state.trouble(place).ordered
-                )
-                if order.action == "supply":
-                    return self._supplied(place, data)
-                args = patched(self._fn, args, data)
+        args: Args = entry.item if self.is_step else tuple(each.entry.item for each in batch)
+        if trouble.order or entry.fault:
+            with self._in(place, units, args):
+                if not (trouble.order and trouble.order.data):
+                    raise SourceChanged(GONE) if entry.fault is GONE else Poison(entry.fault)
+                data = self._run.log.history.value(trouble.order.data, trouble.ordered)
+                if trouble.order.action == "supply":
+                    return [self._supplied(place, data)]
+                takes_item = _unannotated if self._options.batch_size else self._fn
+                args = patched(takes_item, args, data, entry.due)
         self._run.witness.found(args)
-        extra = self._setup
-        with self._in(place, unit, args):
-            return self._checked(place, self._run.witness.call(self._fn, (*args, *extra)))
+        extra = self._setup(place)
+        with self._in(place, units, args):
+            if not self._options.batch_size:
+                return [self._checked(place, self._run.witness.call(self._fn, (*args, *extra)))]
+            outputs = _one_each(self._run.witness.call(self._fn, ([*args], *extra)), len(batch))
+            return [self._checked(p.place, out) for p, out in zip(batch, outputs, strict=True)]
 
     @contextmanager
-    def _in(self, place: Place, unit: Unit, args: tuple[Any, ...]) -> Iterator[None]:
+    def _in(self, place: Place, units: list[Unit], args: Args) -> Iterator[None]:
         with self._run.at(place, self._options, args[0] if len(args) == 1 else args):
-            token = running.set(unit)
+            token = running.set(replace(units[0], _batch=(*units,)) if units[1:] else units[0])
             try:
                 yield
             finally:
                 running.reset(token)
 
-    @cached_property
-    def _setup(self) -> tuple[Any, ...]:
-        if not self._options.setup:
-            return ()
-        with self._run.at(Place(part="setup", stage=self._stage), self._options):
-            return (setup_value(self._options.setup),)
+    def _setup(self, place: Place) -> Args:
+        if self._options.setup and not self._tools:
+            with self._run.at(Place(part="setup", stage=place.stage), self._options):
+                self._tools = (setup_value(self._options.setup),)
+        return self._tools
 
     def _checked(self, place: Place, output: Any) -> Any:
         try:
@@ -81,8 +100,7 @@ class Caller:
             try:
                 passed = bool(verify(self.codec.decode(data)))
             except Exception as error:
-                why = f"verify= raised {type(error).__name__}: {error}"
-                raise Unverified(why, data) from error
+                raise Unverified(f"verify= raised {type(error).__name__}: {error}", data) from error
             if not passed:
                 raise Unverified("verify= turned the output down.", data)
         return data
@@ -92,3 +110,21 @@ class Caller:
             return self._checked(place, self.codec.decode(data))
         except (Rejected, Unverified) as error:
             raise Rejected(f"The supplied output is refused: {error}") from None
+
+
+def _unannotated(*items: Any) -> None:
+    """Stands for a batch's function in a patch, whose input is one item and not a list."""
+
+
+def _one_each(outputs: Any, count: int) -> list[Any]:
+    if outputs is None:
+        return [None] * count
+    due = "Under batch_size the function must return a list with one output for each item, or None"
+    if not isinstance(outputs, Iterable) or isinstance(outputs, str | bytes | Mapping | Set):
+        raise UsageError(f"{due}. It returned a {type_name(outputs)}.")
+    found = [*islice(outputs, count + 1)]
+    if len(found) != count:
+        raise UsageError(
+            f"{due}. For {count} it returned {'more' if found[count:] else len(found)}."
+        )
+    return found

@@ -47,9 +47,9 @@ def describe(
     kept["reply_to"] = kept.get("reply_to") or app.thread_oid
     try:
         call = Call(
-            args=_to_data(list(args or ())),
-            kwargs=_to_data(dict(kwargs or {})),
-            options=_to_data({name: value for name, value in kept.items() if value is not None}),
+            args=to_data(list(args or ())),
+            kwargs=to_data(dict(kwargs or {})),
+            options=to_data({name: value for name, value in kept.items() if value is not None}),
         )
         to_json(call)
     except (TypeError, ValueError) as error:
@@ -69,7 +69,7 @@ def describe(
     )
 
 
-def _to_data(value: Any) -> Any:
+def to_data(value: Any) -> Any:
     """Celery's JSON, which keeps dates, decimals, UUIDs and bytes; pydantic's for the rest."""
     celery_default: Callable[[Any], Any] = celery_json.JSONEncoder().default
 

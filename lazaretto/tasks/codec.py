@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 import typing
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,10 @@ from lazaretto.errors import Rejected, UsageError
 _EXACT = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 # With no type to say that text was bytes, base64 would come back as a puzzle.
 _UNTYPED = ConfigDict(ser_json_inf_nan="constants")
-_ROOM_IN_RECORD = 8
+LARGEST_VALUE = 256 * 2**20
+DEEPEST_VALUE = 100
+# The JSON parser stops at 200 levels, so wrapping a value in the rest makes it enforce our limit.
+_ROOM_IN_RECORD = 200 - DEEPEST_VALUE
 _WAY_OUT = "Return JSON data, or annotate the function with a model, a dataclass or bytes."
 
 
@@ -29,6 +33,15 @@ class Codec:
         if inspect.isclass(fn):
             return cls(fn)
         return cls(annotation_of(fn, "return"))
+
+    def of_each(self) -> "Codec":
+        """For the items of the list that this one is for, which may be optional."""
+        kind = self._annotation
+        if typing.get_origin(kind) in (typing.Union, types.UnionType):
+            kinds = [each for each in typing.get_args(kind) if each is not types.NoneType]
+            item = next(iter(typing.get_args(kinds[0])), Any) if len(kinds) == 1 else Any
+            return Codec(item if item is Any else typing.Optional[item])  # noqa: UP045
+        return Codec(next(iter(typing.get_args(kind)), Any))
 
     @property
     def name(self) -> str:
@@ -55,6 +68,8 @@ class Codec:
 
     def encode(self, value: Any) -> Any:
         """The JSON data for `value`. Raises `Rejected` unless that data also decodes."""
+        if isinstance(value, str | bytes):
+            _check_size(value, len(value))
         try:
             checked = (self.convert(value),)
         except PydanticUserError:
@@ -64,11 +79,19 @@ class Codec:
                 checked, mode="json", by_alias=True, round_trip=True, warnings=False
             )
             text = to_json(dumped[0])
+            _check_size(value, len(text))
             data = from_json(b"[" * _ROOM_IN_RECORD + text + b"]" * _ROOM_IN_RECORD)
             for _ in range(_ROOM_IN_RECORD):
                 (data,) = data
             copy = self.decode(data)
+        except _TooLarge:
+            raise
         except (ValueError, TypeError, Rejected) as error:
+            if "recursion limit" in str(error) or "depth exceeded" in str(error):
+                raise Rejected(
+                    f"a {type_name(value)} nested more than {DEEPEST_VALUE} deep, which cannot "
+                    "be stored. Flatten it."
+                ) from None
             raise Rejected(
                 f"a {type_name(value)}, which cannot be stored ({str(error)[:200]}). {_WAY_OUT}"
             ) from None
@@ -87,6 +110,18 @@ class Codec:
     def plain(self, data: Any) -> Any:
         """`data` decoded, but with models and dataclasses as dicts."""
         return self._adapter.dump_python((self.decode(data),), warnings=False)[0]
+
+
+class _TooLarge(Rejected):
+    pass
+
+
+def _check_size(value: object, size: int) -> None:
+    if size > LARGEST_VALUE:
+        raise _TooLarge(
+            f"a {type_name(value)} of {size // 2**20} MiB, past the limit of "
+            f"{LARGEST_VALUE // 2**20} MiB. Save it yourself, and return where it is."
+        )
 
 
 def _adapter(annotation: Any, *, base64: bool) -> TypeAdapter[Any]:

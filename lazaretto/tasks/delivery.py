@@ -3,6 +3,7 @@
 Celery's own tracer would do this, but it turns a broker outage at that moment into a failed task.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,13 +15,15 @@ from celery.exceptions import TaskRevokedError
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
-from lazaretto.errors import Fail
+from lazaretto.errors import Fail, UnitFailed
 from lazaretto.model.events import Call
 from lazaretto.model.state import Ending
 from lazaretto.storage.patient import Patience
 from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.results import outages
+
+logger = logging.getLogger("lazaretto")
 
 
 def result_for_celery(task: Task, codec: Codec, data: Any) -> Any:
@@ -33,6 +36,8 @@ def result_for_celery(task: Task, codec: Codec, data: Any) -> Any:
 
 
 def error_for_celery(ending: Ending) -> Exception:
+    if ending.unit_failed:
+        return UnitFailed(ending.why)
     return Fail(ending.why) if ending.outcome == "failed" else TaskRevokedError(ending.why)
 
 
@@ -57,11 +62,20 @@ def deliver(task: Task, call: Call, ending: Ending, result: Any, patiently: Pati
     lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
     if task.app.conf.task_inherit_parent_priority:
         lineage["priority"] = call.options.get("priority")
+
+    def send(signature: Any, **options: Any) -> Exception | None:
+        """One that cannot be called never will be, and must not hold up the others."""
+        try:
+            do(partial(maybe_signature(signature, app=task.app).apply_async, (result,), **options))
+        except Exception as error:
+            logger.exception("Job %s cannot call %s", request.id, signature.get("task"))
+            return error
+        return None
+
     for link in request.callbacks or ():
-        do(partial(maybe_signature(link, app=task.app).apply_async, (result,), **lineage))
-    if request.chain:
-        following = maybe_signature(request.chain[-1], app=task.app)
-        do(partial(following.apply_async, (result,), chain=request.chain[:-1], **lineage))
+        send(link, **lineage)
+    if request.chain and (broken := send(request.chain[-1], chain=request.chain[:-1], **lineage)):
+        do(partial(task.backend._fail_chain, request.chain, broken))
     do(partial(task.backend.mark_as_done, request.id, result, request, store))
 
 

@@ -1,21 +1,28 @@
 """The units that a stage has still to settle."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.model.events import Cursor, Place
+from lazaretto.model.state import Stage, Trouble
 from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.sources.base import Entry, Source
-from lazaretto.tasks.sources.keys import SeenKeys, key_of
+from lazaretto.tasks.sources.keys import as_repeat, first_key
 from lazaretto.tasks.sources.positional import Positional
 
+GONE = "This unit is no longer in the source. Patch, supply or skip it."
+
 _LONGEST_KEY = 2000
+# How far past its old place a unit that was set aside is looked for.
+_SEARCH = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,58 +34,88 @@ class Pending:
 
 
 class Feed:
-    """Whatever goes wrong in the source is charged to its position, not to a unit."""
+    """First the units that were set aside and have been released, then those after the cursor.
+
+    Whatever goes wrong in the source is charged to its position, not to a unit.
+    """
 
     def __init__(self, run: Run, stage: str, items: Iterable[Any], options: StageOptions) -> None:
         self._run, self._stage, self._items, self._options = run, stage, items, options
-        known = run.state.stages.get(stage)
-        self.cursor = known.cursor if known else Cursor()
-        self.total = known.total if known else None
+        self._known = run.state.stages.get(stage) or Stage(first=0, last=0)
+        self.cursor, self.total = self._known.cursor, self._known.total
+        self._troubles = run.state.troubles_in(stage)
+        self._troubled_keys = {each.place.unit: each.place.key for each in self._troubles}
 
     def __iter__(self) -> Iterator[Pending]:
-        entries = self._entries()
+        released = [each for each in self._troubles if each.before and not each.fate]
+        with self._in_source():
+            source, reference = self._open(again=bool(released))
+            # First, so that a change is noticed before any unit is taken from the source.
+            entries = self._read(source, self.cursor.position, changed=self._known.misaligned)
+        for trouble in released:
+            with self._in_source():
+                found = self._find(source, trouble)
+            yield Pending(trouble.place, found, self.cursor)
         while True:
-            number = self.cursor.unit + 1
-            self._run.show_progress(self._stage, self.total)
-            with self._run.at(Place(part="source", stage=self._stage, unit=number), self._options):
+            with self._in_source():
                 if (entry := next(entries, None)) is None:
                     return
-                key, position = _checked(entry)
-            self.cursor = Cursor(unit=number, source=self.cursor.source, position=position)
-            if self.total is not None:
-                self.total = max(self.total, number)
-            place = Place(part="unit", stage=self._stage, unit=number, key=key)
+                entry, number = _checked(entry), self.cursor.unit + 1
+            # The earlier use of a key may lie before the resume, where the source does not look.
+            if (key := self._troubled_keys.get(number)) and first_key(key) == entry.key != key:
+                entry = as_repeat(entry, key)
+            self.cursor = Cursor(unit=number, source=reference, position=entry.cursor)
+            self.total = self.total and max(self.total, number)
+            place = Place(part="unit", stage=self._stage, unit=number, key=entry.key)
             yield Pending(place, entry, self.cursor)
 
-    def _entries(self) -> Iterator[Entry[Any]]:
-        items, key = self._items, self._options.key
-        source = items if isinstance(items, Source) else Positional(items, key)
+    def _in_source(self) -> AbstractContextManager[None]:
+        self._run.show_progress(self._stage, self.total)
+        place = Place(part="source", stage=self._stage, unit=self.cursor.unit + 1)
+        return self._run.at(place, self._options)
+
+    def _open(self, *, again: bool) -> tuple[Source[Any], str]:
+        items, key, was = self._items, self._options.key, self.cursor.source
+        source = items if isinstance(items, Source) else Positional(items, again=again)
+        source = source.keyed_by(key) if key else source
         reference = Masker().text(source.reference)
-        if self.cursor.source and not source.resumes(self.cursor.source):
-            raise SourceChanged(f"The source was {self.cursor.source}, and is now {reference}.")
-        self.cursor = self.cursor.model_copy(update={"source": reference})
+        if was and not source.resumes(was):
+            same_kind = was.split()[0] == reference.split()[0]
+            if not (self._known.misaligned and same_kind):
+                raise SourceChanged(f"The source was {was}, and is now {reference}.")
+        if not was:
+            self.cursor = Cursor(source=reference)
         if self.total is None:
             self.total = source.total()
-            self._run.show_progress(self._stage, self.total)
-        entries = iter(source.read(self.cursor.position))
-        if key and source is items and not source.keyed:
-            keyed = (e if e.fault else replace(e, key=key_of(key, e.item)) for e in entries)
-            entries = SeenKeys().unique(keyed)
-        yield from entries
+        return source, reference
+
+    def _read(self, source: Source[Any], position: Any, *, changed: bool) -> Iterator[Entry[Any]]:
+        return iter(
+            source.read_changed(position)
+            if changed and position is not None
+            else source.read(position)
+        )
+
+    def _find(self, source: Source[Any], trouble: Trouble) -> Entry[Any]:
+        assert trouble.before and trouble.place.key is not None
+        key = trouble.place.key
+        entries = self._read(source, trouble.before.position, changed=self._known.accepted)
+        for entry in map(_checked, islice(entries, _SEARCH)):
+            if entry.key in (key, first_key(key)):
+                return entry if entry.key == key else as_repeat(entry, key)
+        return Entry(key, None, 0, fault=GONE)
 
 
-def _checked(entry: Entry[Any]) -> tuple[str, Any]:
-    """Its key, and its cursor as a resume would see it."""
+def _checked(entry: Entry[Any]) -> Entry[Any]:
+    """With its key fit to store, and its cursor as a resume would see it."""
     if not isinstance(entry, Entry) or not isinstance(entry.key, str) or entry.cursor is None:
         raise UsageError("A source must yield Entry(key, item, cursor), with a text key.")
     if len(entry.key) > _LONGEST_KEY:
-        raise UsageError(
-            f"A key may have {_LONGEST_KEY} characters, and this has {len(entry.key)}."
-        )
+        raise UsageError(f"A key may have {_LONGEST_KEY} characters; this has {len(entry.key)}.")
     try:
         position = from_json(to_json(entry.cursor))
     except PydanticSerializationError:
         position = None
     if position != entry.cursor:
         raise UsageError("A source's cursor must be JSON data: text, numbers, lists and dicts.")
-    return storable(entry.key), position
+    return replace(entry, key=storable(entry.key), cursor=position)

@@ -1,10 +1,12 @@
 """The object that a job function is handed."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import islice, takewhile
 from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
-from lazaretto.errors import UsageError
+from lazaretto.errors import UnitFailed, UsageError
 from lazaretto.model.events import Place
 from lazaretto.tasks.calling import Caller
 from lazaretto.tasks.feed import Feed
@@ -85,13 +87,27 @@ class Job:
         **options: Unpack[StepOptions],
     ) -> Outputs[Out]: ...
 
+    @overload
+    def map(
+        self,
+        name: str,
+        fn: Callable[[list[Item]], Iterable[Out] | None]
+        | Callable[[list[Item], Tool], Iterable[Out] | None],
+        items: Iterable[Item],
+        *,
+        batch_size: int,
+        setup: Callable[[], Tool] | None = None,
+        key: Callable[[Item], str | int] | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Outputs[Out]: ...
+
     def map(
         self, name: str, fn: Callable[..., Any], items: Iterable[Any], **options: Any
     ) -> Outputs[Any]:
         """Call `fn(item)` for each item, now, and return the stored copies of the outputs.
 
         Each output is in the store before the next unit starts. After SIGKILL, only the unit
-        that was running runs again.
+        or the batch that was running runs again.
         """
         outputs = self._stage(name, fn, self._run.witness.stand_in(name, items), options)
         self._leave(name)
@@ -117,11 +133,11 @@ class Job:
     ) -> Any:
         """Call `fn(*args)` once, and return the stored copy of its output.
 
-        Once this has returned, `fn` is not called again, whatever is killed. A step that an
-        operator skipped returns None.
+        Once this has returned, `fn` is not called again, whatever is killed. A step that was
+        skipped returns None.
         """
-        if "key" in options:
-            raise UsageError(f'Step "{name}" has no key=. To pass one on, use functools.partial.')
+        for option in options.keys() & {"key", "batch_size"}:
+            raise UsageError(f'Step "{name}" has no {option}=. To pass one on, use a partial.')
         outputs = self._stage(name, fn, _Arguments(args), options)
         with self._run.at(Place(part="output", stage=name), self._run.options):
             output = next(iter(outputs), None)
@@ -135,14 +151,21 @@ class Job:
         run.go_on()
         self._check(name, fn, single)
         options = run.options.for_stage(name, given)
-        caller = Caller(run, name, fn, options, spread=single)
+        caller = Caller(run, fn, options, is_step=single)
         self._names.add(name)
+        for trouble in run.state.troubles_in(name):
+            if trouble.fate == "raise":
+                self._leave(name)
+                raise UnitFailed(f"Job {self.id}, {trouble.place}: {trouble.detail}")
         if not (name in run.state.stages and run.state.stages[name].sealed):
             self._inside = name
             try:
-                run_stage(run, name, Feed(run, name, items, options), caller, single=single)
+                run_stage(run, name, Feed(run, name, items, options), caller, options)
             finally:
                 self._inside = None
+        elif isinstance(items, islice | takewhile):
+            # These take the first part of an iterator, whose rest a later stage may be given.
+            deque(items, maxlen=0)
         return Outputs(run, name, caller.codec)
 
     def _leave(self, name: str) -> None:

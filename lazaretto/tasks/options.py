@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
 from lazaretto.errors import UsageError
-from lazaretto.model.events import Policy
+from lazaretto.model.events import OnPoison, Policy
 
 ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
 
 
 class SharedOptions(TypedDict, total=False):
     max_attempts: int
-    on_poison: Literal["park"]
+    on_poison: OnPoison
+    max_poisoned: int | str
     transient: ExceptionTypes
     retry_for: float | timedelta
     unit_timeout: float | timedelta | None
@@ -37,6 +39,7 @@ def _several(value: Any) -> Any:
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Share = Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 
 
 class Shared(BaseModel):
@@ -45,7 +48,8 @@ class Shared(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     max_attempts: int = Field(default=3, ge=1, strict=True)
-    on_poison: Literal["park"] = "park"
+    on_poison: OnPoison = "park"
+    max_poisoned: Annotated[int, Field(ge=0, strict=True)] | Share = 10
     transient: Annotated[tuple[type[BaseException], ...], BeforeValidator(_several)] = ()
     retry_for: Seconds = 3600
     unit_timeout: Seconds | None = None
@@ -67,8 +71,12 @@ class Shared(BaseModel):
                 ) from None
             raise UsageError(f"{subject} has a wrong {name}=: {problem['msg']}.") from None
 
-    def policy(self, backoff_seconds: float) -> Policy:
+    def policy(self, backoff_seconds: float, units: int = 0) -> Policy:
+        """`units` is what a share in `max_poisoned` is a share of."""
+        most = self.max_poisoned
         return Policy(
+            on_poison=self.on_poison,
+            max_poisoned=most if isinstance(most, int) else int(Decimal(most[:-1]) * units / 100),
             max_attempts=self.max_attempts,
             backoff_seconds=backoff_seconds,
             retry_for=self.retry_for,
@@ -89,6 +97,7 @@ class JobOptions(Shared):
 
 class StageOptions(Shared):
     key: Callable[[Any], object] | None = None
+    batch_size: int | None = Field(default=None, ge=1, le=100_000, strict=True)
     returns: Any = None
     verify: Callable[[Any], object] | None = None
     setup: Callable[[], Any] | None = None

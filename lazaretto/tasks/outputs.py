@@ -16,14 +16,26 @@ T = TypeVar("T")
 
 def done_units(
     history: History, state: JobState, name: str, after: tuple[int, int] = (0, 0)
-) -> Iterator[tuple[int, Settled]]:
-    """Each unit with an output, in order, and its record. `after` is such a record and unit."""
+) -> Iterator[tuple[int, int, Settled]]:
+    """Each unit that has an output, in order, after the record and the unit in `after`.
+
+    With it come the record that gives its place in the order, and the one that holds its output.
+    """
     stage = state.stages[name]
     for record in history.scan(state, max(stage.first, after[0]), stage.last):
-        if isinstance(event := record.event, Checkpoint) and event.stage == name:
-            for unit in event.units:
-                if unit.outcome == "done" and unit.unit > after[1]:
-                    yield record.seq, unit
+        if not isinstance(event := record.event, Checkpoint) or event.stage != name:
+            continue
+        for unit in event.units:
+            late = stage.late.get(unit.unit)
+            if unit.unit <= after[1]:
+                continue
+            if late is None and unit.outcome == "done":
+                yield record.seq, record.seq, unit
+            elif late and unit.outcome != "done":
+                filled = history.read(late).event
+                assert isinstance(filled, Checkpoint)
+                yield record.seq, late, filled.units[0]
+            after = record.seq, unit.unit
 
 
 class Outputs(Source[T]):
@@ -58,10 +70,10 @@ class Outputs(Source[T]):
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
         history = self._run.log.history
         try:
-            for seq, unit in done_units(history, self._run.state, self._stage, cursor or (0, 0)):
-                yield Entry(
-                    unit.key, self._decode(history.value(unit, seq), unit), [seq, unit.unit]
-                )
+            for at, seq, unit in done_units(
+                history, self._run.state, self._stage, cursor or (0, 0)
+            ):
+                yield Entry(unit.key, self._decode(history.value(unit, seq), unit), [at, unit.unit])
         except CorruptLog as damage:
             # As an exception, the job's code might catch it and go on with half the outputs.
             self._run.suspend(damage)

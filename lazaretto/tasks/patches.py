@@ -14,8 +14,15 @@ from lazaretto.tasks.sources.base import Source
 _JSON = (str, int, float, bool, list, dict, type(None), Source)
 
 
-def patched(fn: Callable[..., Any], old: tuple[Any, ...], data: Any) -> tuple[Any, ...]:
-    """`data` is the one argument, or a list of them all. Each becomes the type that is due."""
+def patched(
+    fn: Callable[..., Any], old: tuple[Any, ...], data: Any, due: Any = Any
+) -> tuple[Any, ...]:
+    """`data` is the one argument, or a list of them all. Each becomes the type that is due.
+
+    That is `due`, if the source says; else what `fn` is annotated with; else the old one's type.
+    """
+    if due is not Any:
+        return (_converted(due, old[0], data),)
     values = [data] if len(old) == 1 else data
     if not isinstance(values, list) or len(values) != len(old):
         raise Rejected(f"The patch is refused: give a list of this step's {len(old)} arguments.")
@@ -32,6 +39,10 @@ def _argument(fn: Callable[..., Any], name: str, old: Any, value: Any) -> Any:
         kind = annotation_of(unwrap(fn), name)
     if kind is Any and not isinstance(old, _JSON):
         kind = type(old)
+    return _converted(kind, old, value)
+
+
+def _converted(kind: Any, old: Any, value: Any) -> Any:
     try:
         return Codec(kind).convert(value)
     except PydanticUserError:

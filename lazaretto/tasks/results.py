@@ -14,6 +14,7 @@ from kombu.exceptions import OperationalError
 from lazaretto.errors import Unavailable
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Progress, Summary, entries, progress
+from lazaretto.tasks.masking import Masker
 
 PROGRESS, QUARANTINED, PAUSED = "PROGRESS", "QUARANTINED", "PAUSED"
 _CHORD_KEYS = ("", ".j", ".t", ".s", ".d")
@@ -39,6 +40,7 @@ class Results:
             self._set(state, states.REVOKED, TaskRevokedError(state.ending.why))
         elif state.phase == "quarantined":
             parked = entries(state)[0].model_dump(mode="json")
+            parked["key"] = parked["key"] and Masker().text(parked["key"])
             self._set(state, QUARANTINED, meta | parked)
         elif state.phase == "paused":
             self._set(state, PAUSED, meta)

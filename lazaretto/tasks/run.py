@@ -19,6 +19,7 @@ from lazaretto.tasks.options import JobOptions, Shared
 from lazaretto.tasks.witness import Scene, Witness
 
 NO_INPUT = object()
+_ASSUMED_UNITS = 1000
 
 # The first that matches gives the cause, and whether another attempt would be in vain.
 _CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
@@ -46,6 +47,7 @@ class Run:
         self._backoff, self._masker = backoff, masker
         self._claim = log.state.since
         self.show_progress()
+        self._stray = self.state.failed_in is not None
         self.suspended = False
         # Written only once the job function has unwound, so that its `finally` blocks
         # never overlap the next run.
@@ -88,7 +90,10 @@ class Run:
     def move(self, place: ev.Place, options: Shared, item: object = NO_INPUT) -> None:
         """Say where the run is, before it does anything there."""
         self.go_on()
-        policy = options.policy(self._backoff)
+        # Until a source's size is known, its first few rows would make any share look large.
+        units = self._progress.total or max(self._progress.done, _ASSUMED_UNITS)
+        policy = options.policy(self._backoff, units)
+        self._stray = self._stray and place.stage != self.state.failed_in
         in_unit = place.part == "unit"
         shown = None if item is NO_INPUT else self._masker.preview(item)
         if self.state.suspect and place.part in ("unit", "setup", "source"):
@@ -98,6 +103,7 @@ class Run:
             policy=policy,
             seq=self.state.seq,
             input=shown,
+            strayed=bool(place.stage) and self._stray,
             timeout=options.unit_timeout if in_unit else None,
             memory=options.unit_memory if in_unit else None,
             progress=self._progress,
@@ -142,16 +148,30 @@ class Run:
             return error
         if isinstance(error, errors.Fail):
             return ev.Ended(outcome="failed", why=self._masker.text(_message(error), 2000))
-        if self.witness.stopping():
+        if isinstance(error, errors.UnitFailed) and self.scene.place.part == "code":
+            return ev.Ended(
+                outcome="failed", why=self._masker.text(str(error), 2000), unit_failed=True
+            )
+        if self.witness.stopping() and rules.shutdowns_are_free(self.state):
             return ev.Released(why=f"{type(error).__name__} while the worker shut down")
         place, policy, evidence = self.scene.place, self.scene.policy, self._evidence(error)
         if isinstance(error, errors.RetryLater):
             return rules.put_off(self.state, place, evidence, policy, error.after, random.random())
         cause, hopeless = next((c, h) for kind, c, h in _CAUSES if isinstance(error, kind))
-        if isinstance(error, options.transient) and not hopeless:
+        outage = isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError)
+        if outage or (isinstance(error, options.transient) and not hopeless):
             return rules.put_off(self.state, place, evidence, policy, None, random.random())
         luck = random.random()
-        return rules.charge(self.state, place, cause, evidence, policy, luck, hopeless=hopeless)
+        return rules.charge(
+            self.state,
+            place,
+            cause,
+            evidence,
+            policy,
+            luck,
+            hopeless=hopeless,
+            strayed=self.scene.strayed,
+        )
 
     def _evidence(self, error: BaseException) -> ev.Evidence:
         stack, name, message = stacks.of_exception(error), type(error).__name__, _message(error)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from types import CellType
 from typing import Any
 
 # One value for each piece of code, so that a closure made anew for every job cannot fill memory.
@@ -26,10 +27,19 @@ def _parts(fn: Callable[..., Any]) -> tuple[object, object]:
         code, given = _parts(fn.func)
         return code, (given, fn.args, fn.keywords)
     if inspect.isfunction(fn):
-        return (fn.__module__, fn.__code__), (fn.__closure__, fn.__defaults__, fn.__kwdefaults__)
+        # What the cells hold now: a loop goes on to put other things in the same cells.
+        held = [_content(cell) for cell in fn.__closure__ or ()]
+        return (fn.__module__, fn.__code__), (held, fn.__defaults__, fn.__kwdefaults__)
     if inspect.ismethod(fn):
         return fn.__func__, fn.__self__
     return (fn if inspect.isclass(fn) or inspect.isbuiltin(fn) else type(fn)), fn
+
+
+def _content(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that has no value yet
+        return None
 
 
 def _same(old: object, new: object) -> bool:

@@ -19,6 +19,12 @@ class Unit:
     attempt: int
     # The operator's record that made this a different piece of work, if any did.
     _edition: int = field(default=0, repr=False)
+    _batch: tuple["Unit", ...] = field(default=(), repr=False)
+
+    @property
+    def batch(self) -> tuple["Unit", ...]:
+        """Under `batch_size`, a unit for each item of the list. Use their keys, not the first's."""
+        return self._batch or (self,)
 
     @property
     def idempotency_key(self) -> str:

@@ -15,6 +15,7 @@ class Scene(Value):
     # The log's last record when the run came here.
     seq: int = 0
     input: Any = None
+    strayed: bool = False
     timeout: float | None = None
     memory: int | None = None
     progress: Progress = Progress()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lazaretto.model.state import State
 from lazaretto.web.base import FILTERS, Handler, Problem
 
-_RELEASES = ("retry", "skip", "patch", "supply", "cancel")
+_RELEASES = ("retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "cancel")
 _VALUES = {"patch": "input", "supply": "output"}
 
 
@@ -95,7 +95,9 @@ class Selection(Api):
         options, where = change.for_release(verb), change.model_dump(include={*FILTERS})
         if not (change.all or any(where.values())):
             raise Problem(400, f"Choose with {', '.join(FILTERS)} or all.")
-        self.send_json(await self.call(lambda q, _: q.release(verb, q.list(**where), **options)))
+        self.send_json(
+            await self.call(lambda q, _: q.release(verb, q.select(verb, **where), **options))
+        )
 
 
 def chosen_state(handler: Handler) -> Any:

@@ -8,6 +8,7 @@ from urllib.parse import quote, urlencode
 from lazaretto.model.events import Cause
 from lazaretto.model.state import State
 from lazaretto.quarantine import advice, jobs, queue, story, text
+from lazaretto.tasks.masking import Masker
 from lazaretto.web.api import chosen_state
 from lazaretto.web.base import Handler
 from lazaretto.web.timeline import timeline
@@ -29,6 +30,7 @@ class Page(Handler):
         return namespace | {
             "link": self.link,
             "plain": lambda value: text.plain(str(value), lines=True),
+            "masked": Masker().text,
             "as_text": text.as_text,
             "when": text.when,
             "advice": advice,

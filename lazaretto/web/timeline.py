@@ -64,8 +64,7 @@ def timeline(records: list[dict[str, Any]], now: datetime) -> Timeline:
 def _owner_after(owner: str, record: dict[str, Any]) -> str:
     if record["kind"] == "claimed":
         return str(record["owner"]["worker"])
-    goes_on = record.get("verdict") in ("defer", "skip", "raise")
-    return owner if record["kind"] in _OWNERS_OWN or goes_on else ""
+    return owner if record["kind"] in _OWNERS_OWN else ""
 
 
 def _idle_kind(record: dict[str, Any]) -> str:

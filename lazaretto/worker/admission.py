@@ -1,5 +1,6 @@
 """Keeping suspects apart, so that a worker's death points at one job."""
 
+import fcntl
 from typing import IO
 
 from lazaretto.model import rules
@@ -26,7 +27,9 @@ class Admission:
 
     def release(self) -> None:
         while self._locks:
-            self._locks.pop().close()
+            with self._locks.pop() as lock:
+                # Closing is not enough if the job has forked.
+                fcntl.flock(lock, fcntl.LOCK_UN)
 
     def _take(self, name: str, *, shared: bool = False) -> bool:
         if lock := self._desk.lock(name, shared=shared):

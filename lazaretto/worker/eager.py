@@ -28,7 +28,8 @@ def run_eagerly(definition: Definition, created: ev.Created) -> Any:
         run = Run(log, definition.options, 0, Witness(), Masker(definition.options.redact))
         run.attempt(lambda: definition.call(run, created.call))  # noqa: B023
         run.conclude()
-        for trouble in log.state.parked:
+        if log.state.phase == "quarantined":
+            trouble = min(log.state.parked, key=lambda each: each.fate != "park")
             raise UnitFailed(f"Job {created.id}, {trouble.place}: {trouble.detail}") from run.error
         if log.state.wait:
             time.sleep(log.state.wait.seconds or 0)

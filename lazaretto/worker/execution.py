@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Task
 
-from lazaretto.errors import NewerFormat, Unavailable
+from lazaretto.errors import NewerFormat, Unavailable, UsageError
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
@@ -44,12 +44,13 @@ class Execution:
         self._masker = Masker(definition.options.redact)
         self._recorder = Recorder(ticket, definition.version, self._masker, self._lease)
         self._admission = Admission(self._recorder.desk)
-        self._recorder.on_progress = self._admission.release
+        self._recorder.on_progress = self._past_a_unit
         store = PatientStore(services.store, self._recorder.patiently)
         self._catalog, self._inbox = Catalog(store), Inbox(store)
         self._log = Log(store, ticket.job_id, ticket.worker, definition.version)
         self._first_run = False
         self.delivered = False
+        self.refusal: UsageError | None = None
         self.result: Any = None
 
     @property
@@ -66,6 +67,8 @@ class Execution:
                     self._guarded(self._hand_on)
             except NewerFormat as error:
                 logger.warning("Job %s is left for another worker. %s", self.state.id, error)
+            except UsageError as error:  # a message by name whose arguments cannot be stored
+                self.refusal = error
             except Suspended:
                 return  # The ticket stays, so the warden finishes what we could not.
             except Exception as error:
@@ -76,6 +79,10 @@ class Execution:
                 self._recorder.close()
         if not self.state.held_by(self._ticket.token):
             self._recorder.desk.clear(self._ticket.token)
+
+    def _past_a_unit(self) -> None:
+        if not self.state.suspect:
+            self._admission.release()
 
     def _guarded(self, change: Callable[[], bool]) -> bool:
         def once() -> bool:
@@ -100,7 +107,7 @@ class Execution:
                 return False
             if not self._services.leases.alive(ticket.lease):
                 raise Unavailable("This worker has no lease yet.")
-            self._first_run = self.state.owner is None
+            self._first_run = not self.state.started
             log.update(lambda s: self._claimed() if rules.claimable(s, ticket.dispatch) else None)
         self._dispatcher.settle(log)
         return self.state.held_by(ticket.token)
@@ -128,7 +135,10 @@ class Execution:
         run.conclude()
         if isinstance(word := run.last_word, ev.Failure):
             logger.warning(
-                "Job %s failed at %s: %r", self.state.id, word.place, word.evidence.detail
+                "Job %s failed at %s: %r",
+                self.state.id,
+                self._masker.text(str(word.place)),
+                word.evidence.detail,
             )
 
     def _call(self, run: Run) -> ev.Event:

@@ -71,7 +71,12 @@ class Coroner:
             log = services.log(ticket.job_id, ticket.worker)
             if isinstance(event := log.update(decide), ev.Failure):
                 detail = event.evidence.detail
-                logger.warning("Job %s crashed at %s: %s", ticket.job_id, event.place, detail)
+                logger.warning(
+                    "Job %s crashed at %s: %s",
+                    ticket.job_id,
+                    Masker().text(str(event.place)),
+                    detail,
+                )
             if log.state.seq:
                 with services.dispatcher.agenda.guard(ticket.job_id):
                     if rules.claimable(log.state, ticket.dispatch):
@@ -86,10 +91,16 @@ class Coroner:
         stop = watch.stopped if watch else None
         if stop and not stop.cause:
             return ev.Released(why=stop.why)
-        if not stop and self._desk.stopping and code in _ENDED_FROM_OUTSIDE:
-            return ev.Released(why=f"worker {ticket.worker} was ended while it shut down")
         cause, facts = _cause(watch, code)
-        place, policy = rules.outside_units(state), state.policy
+        # A process manager may well stop the whole worker because of a kill for memory.
+        deploy = (
+            self._desk.stopping
+            and code in _ENDED_FROM_OUTSIDE
+            and cause in ("signal", "exit", "exception")
+        )
+        if deploy and rules.shutdowns_are_free(state):
+            return ev.Released(why=f"worker {ticket.worker} was ended while it shut down")
+        place, policy, strayed = rules.outside_units(state), state.policy, False
         if definition := self._services.definition(ticket.task):
             facts["version"] = definition.version
             policy = definition.options.policy(self._services.settings.retry_backoff_seconds)
@@ -99,8 +110,9 @@ class Coroner:
             # It may have died after the unit's checkpoint, before it could say so.
             if scene and scene.seq >= state.progressed:
                 place, policy, facts["input"] = scene.place, scene.policy, scene.input
+                strayed = scene.strayed
         evidence = ev.Evidence(worker=ticket.worker, **facts)
-        return rules.charge(state, place, cause, evidence, policy, random.random())
+        return rules.charge(state, place, cause, evidence, policy, random.random(), strayed=strayed)
 
 
 def _exit_code(watch: Watch | None, over: Ticket | None) -> int | None:

@@ -27,10 +27,12 @@ class Liaison:
     def pass_on_requests(self) -> None:
         agenda = self._services.dispatcher.agenda
         for watch in self._running():
-            if agenda.asked(watch.ticket.job_id, "cancel"):
+            if watch.scene and watch.scene.place.part == "delivery":
+                continue  # of the very cancellation that was asked for, perhaps
+            if agenda.asked(watch.ticket.job_id, "kill"):
                 watch.slot.header.asked = True
                 watch.order = Stop("it is being cancelled")
-            if agenda.asked(watch.ticket.job_id, "pause"):
+            if agenda.asked(watch.ticket.job_id, "yield"):
                 watch.slot.header.asked = True
 
     def report_progress(self) -> None:

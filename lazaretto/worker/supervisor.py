@@ -63,7 +63,7 @@ class Supervisor:
             logger.info("Job %s: %s", job_id, event.kind)
         for note in honour(log, self._services.inbox):
             assert note.request
-            self._agenda.ask(job_id, note.request.action)
+            self._agenda.ask(job_id, "kill" if note.request.action == "cancel" else "yield")
         self._dispatcher.settle(log)
 
     def _decide(self, state: JobState, tag: str) -> ev.Event | None:

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import logging
+import time
 import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
@@ -25,6 +27,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 TICKET = "lazaretto_ticket"
+
+logger = logging.getLogger("lazaretto")
 
 # Each of these is a way for Celery to run or report the task again, which is our part.
 _OURS_TO_DECIDE = {
@@ -110,8 +114,16 @@ def register(
 def _run_in_worker(task: JobTask[..., Any], ticket: Ticket) -> Any:
     # Celery's tracer goes on to fire signals, hooks and events, but has nothing left to send.
     requests = [each for each in task.request_stack.stack if each.id == ticket.job_id]
-    execution = Execution(task, task._definition, task._services(), ticket)
-    execution.perform()
+    try:
+        execution = Execution(task, task._definition, task._services(), ticket)
+        execution.perform()
+    except Exception:
+        # A full disk, say. The job is not at fault, and the warden sends its message again.
+        logger.exception("Job %s cannot be started on this worker", ticket.job_id)
+        time.sleep(1)
+        raise Ignore from None
+    if execution.refusal and not execution.state.seq:
+        raise execution.refusal
     for request in requests:
         request.update(callbacks=None, errbacks=None, chain=None, chord=None, ignore_result=True)
     ending = execution.state.ending

@@ -109,7 +109,8 @@ def nested(depth):
         ),
         ("many", {"returns": int}, "a str, which does not fit its type int"),
         (b"\xff", {}, "bytes, which cannot be stored"),
-        (nested(195), {}, "cannot be stored"),
+        (nested(101), {}, "nested more than 100 deep"),
+        (nested(900), {}, "nested more than 100 deep"),
         (Login(password="x"), {"returns": Login}, "stored as stars"),
     ],
 )

@@ -1,11 +1,15 @@
 """Every source resumes at the item after its cursor."""
 
+import itertools
 import os
 import subprocess
 import sys
+from typing import Annotated
 
+import numpy as np
 import pytest
-from inline import as_job
+from inline import Bench, as_job
+from pydantic import PlainSerializer, PlainValidator
 
 from lazaretto import UnitFailed, sources
 
@@ -72,7 +76,7 @@ def run_with_a_change(lz, before, after, **options):
     ],
 )
 def test_an_iterable_that_changed_behind_the_cursor_is_never_passed_over(lz, before, after):
-    with pytest.raises(UnitFailed, match=r"source of stage.*were finished"):
+    with pytest.raises(UnitFailed, match=r"source of stage.*2 items were finished"):
         run_with_a_change(lz, before, after)
 
 
@@ -98,3 +102,58 @@ def test_an_items_identity_is_the_same_in_every_process():
     )
     seeds = [os.environ | {"PYTHONHASHSEED": seed} for seed in "12"]
     assert len({subprocess.check_output([sys.executable, "-c", code], env=e) for e in seeds}) == 1
+
+
+PAGES = {None: (["a", "b"], 1), 1: ([], "x"), "x": (["c", "d", "e"], 0), 0: ([], None)}
+
+
+def test_pages_resume_in_mid_page_and_go_through_empty_ones(lz):
+    asked = []
+    source = sources.pages(lambda token: asked.append(token) or PAGES[token])
+    bench = Bench(lz, lambda job: dict(job.map("m", str, source).items()), restless=True)
+    assert bench.result() == dict(zip("12345", "abcde", strict=True))
+    assert asked.count(None) == 2, "once for each of its items, and not after that"
+
+
+def test_a_page_that_changed_behind_the_cursor_is_noticed_unless_its_keys_are_the_same():
+    def fetch(token):
+        return [(name, next(fetches)) for name in "abc"], None
+
+    fetches = itertools.count()
+    with pytest.raises(sources.SourceChanged, match="page with the token None"):
+        list(sources.pages(fetch).read(next(sources.pages(fetch).read(None)).cursor))
+    keyed = sources.pages(fetch).keyed_by(lambda item: item[0])
+    assert [entry.key for entry in keyed.read(next(keyed.read(None)).cursor)] == ["b", "c"]
+
+
+def test_pages_that_never_end_are_refused(lz):
+    source = sources.pages(lambda token: ([], "same"))
+    assert "never end" in Bench(lz, lambda job: job.map("m", str, source)).parked().detail
+
+
+class Countdown(sources.Source):
+    def read(self, cursor):
+        for number in range((cursor or 4) - 1, 0, -1):
+            yield sources.Entry(str(number), number, number)
+
+
+def test_a_source_of_ones_own(lz):
+    assert Bench(lz, lambda job: job.map("m", int, Countdown()), restless=True).result() == [
+        3,
+        2,
+        1,
+    ]
+
+
+def test_an_array_can_be_an_output_and_an_item(lz):
+    array = Annotated[
+        np.ndarray,
+        PlainValidator(np.asarray),
+        PlainSerializer(np.ndarray.tolist),
+    ]
+
+    def body(job):
+        doubled = job.map("m", lambda row: row * 2, np.eye(2), returns=array)
+        return float(np.stack(list(doubled)).sum())
+
+    assert Bench(lz, body, restless=True).result() == 4

@@ -125,3 +125,22 @@ def test_rabbitmq_can_be_the_broker_with_redis_for_leases(cluster):
     assert job.get(60) == expected(6, without=[4])
     cluster.drain()
     assert (cluster.units(), cluster.callbacks()) == ([1, 2, 2, 3, 4, 4, 4, 5, 6], ["link"])
+
+
+def test_a_callback_that_cannot_be_called_holds_up_neither_the_result_nor_the_others(cluster):
+    shop = cluster.shop
+    cluster.start_worker()
+    job = shop.squares.s(2).set(link=[shop.crash.s(), shop.callback.s(name="link")])
+    tail = (job | shop.crash.s()).delay()
+    assert isinstance(tail.get(60, propagate=False), TypeError)
+    assert tail.parent.get(60) == expected(2)
+    cluster.drain()
+    assert cluster.callbacks() == ["link"]
+
+
+def test_a_message_by_name_that_cannot_be_stored_fails_once(cluster):
+    worker = cluster.start_worker()
+    sent = cluster.shop.app.send_task("shop.words", ["caf\udce9"])
+    assert "cannot be stored" in str(sent.get(60, propagate=False))
+    cluster.drain()
+    assert worker.output.count(f"[{sent.id}] received") == 1

@@ -244,7 +244,7 @@ def test_hostile_text_stays_text_in_the_terminal_the_webhook_and_the_export(clus
     [test] = (cluster.folder / "case").glob("test_*.py")
     assert "onerror" not in test.read_text()
     assert "````text" in (cluster.folder / "case/postmortem.md").read_text()
-    assert "1 failed" in exported_test(cluster, "case").stdout
+    assert "(exception): ValueError" in exported_test(cluster, "case").stdout
 
 
 def test_ids_complete_in_the_shell_and_a_closed_pipe_is_no_error(cluster):

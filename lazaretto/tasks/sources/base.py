@@ -1,10 +1,11 @@
 """What a source is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from lazaretto.errors import Poison
 from lazaretto.tasks.masking import Masker
 
 T_co = TypeVar("T_co", covariant=True)
@@ -21,17 +22,16 @@ class Entry(Generic[T_co]):
     item: T_co
     cursor: Any
     fault: str | None = None
+    # The type that a patch must become, where `item` is not yet of it.
+    due: Any = Any
 
 
 class Source(ABC, Generic[T_co]):
     """Items that can be read again from a cursor, by another process on another day."""
 
-    # True if its keys are final, so that a stage's `key=` is not applied to them.
-    keyed = False
-
     @property
     def reference(self) -> str:
-        """Names the input. It is kept with the cursor, with credentials masked."""
+        """The kind of source and then the input. It is kept with the cursor, credentials masked."""
         return type(self).__qualname__
 
     def resumes(self, reference: str) -> bool:
@@ -42,12 +42,26 @@ class Source(ABC, Generic[T_co]):
     def read(self, cursor: Any) -> Iterator[Entry[T_co]]:
         """The entries after `cursor`, or all of them for None."""
 
+    def read_changed(self, cursor: Any) -> Iterator[Entry[T_co]]:
+        """As `read`, once an operator has accepted what made that raise `SourceChanged`."""
+        return self.read(cursor)
+
+    def keyed_by(self, key: Callable[[Any], object]) -> "Source[T_co]":
+        """This source with the keys that a stage's `key=` gives."""
+        from lazaretto.tasks.sources.keys import Rekeyed  # which builds on this module
+
+        return Rekeyed(self, key)
+
     def total(self) -> int | None:
         """How many items there are, if that is cheap to find out."""
         return None
 
     def __iter__(self) -> Iterator[T_co]:
-        return (entry.item for entry in self.read(None))
+        """The items, outside a stage. There a malformed one can only be an error."""
+        for entry in self.read(None):
+            if entry.fault:
+                raise Poison(entry.fault)
+            yield entry.item
 
     def __repr__(self) -> str:
         return f"<{self.reference}>"

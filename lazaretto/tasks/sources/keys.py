@@ -1,5 +1,6 @@
 """Keys that a job computes with `key=`, kept unique."""
 
+import re
 import sqlite3
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from uuid import UUID
 from lazaretto.errors import UsageError
 from lazaretto.tasks.codec import type_name
 from lazaretto.tasks.masking import storable
-from lazaretto.tasks.sources.base import Entry
+from lazaretto.tasks.sources.base import Entry, Source
 
 T = TypeVar("T")
 
@@ -39,12 +40,51 @@ class SeenKeys:
         return int(times[0])
 
     def unique(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
-        """A repeat would share the first one's idempotency key, so it is a poison unit."""
         for entry in entries:
-            if (times := self.count(entry.key)) > 1:
-                fault = (
-                    f"An earlier unit has the key {entry.key!r} too. Skip this unit, or make "
-                    "key= unique."
-                )
-                entry = replace(entry, key=f"{entry.key} (use {times})", fault=fault)
-            yield entry
+            times = self.count(entry.key)
+            yield entry if times == 1 else as_repeat(entry, f"{entry.key} (use {times})")
+
+
+def as_repeat(entry: Entry[T], key: str) -> Entry[T]:
+    """A repeat would share the first one's idempotency key, so it is a poison unit."""
+    fault = f"An earlier unit has the key {entry.key!r} too. Skip this unit, or make key= unique."
+    return replace(entry, key=key, fault=fault)
+
+
+def first_key(key: str) -> str:
+    """The key that `key` is a repeat of, or else `key`."""
+    return re.sub(r" \(use \d+\)$", "", key)
+
+
+class Rekeyed(Source[T]):
+    def __init__(self, source: Source[T], key: Callable[[Any], object]) -> None:
+        self._source, self._key = source, key
+
+    @property
+    def reference(self) -> str:
+        return self._source.reference
+
+    def total(self) -> int | None:
+        return self._source.total()
+
+    def read(self, cursor: Any) -> Iterator[Entry[T]]:
+        return self._rekeyed(self._source.read(cursor))
+
+    def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
+        return self._rekeyed(self._source.read_changed(cursor))
+
+    def _rekeyed(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
+        return SeenKeys().unique(with_key(entry, self._key) for entry in entries)
+
+
+def with_key(entry: Entry[T], key: Callable[[Any], object]) -> Entry[T]:
+    """An item that has no key is a poison unit, and not the end of its source."""
+    fault = entry.fault
+    try:
+        if not fault:
+            return replace(entry, key=key_of(key, entry.item))
+    except UsageError as error:
+        fault = str(error)
+    except Exception as error:
+        fault = f"key= raised {type(error).__name__}: {error}"
+    return replace(entry, key=f"#{entry.key}", fault=fault)

@@ -1,0 +1,144 @@
+"""A row's text as a model. A date or a number that could be read two ways is never guessed."""
+
+import re
+import types
+import typing
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, PlainValidator, ValidationError, WrapValidator
+from pydantic.fields import FieldInfo
+
+_GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{3}})+"
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})(?:[ T]+(\d.*))?")
+_YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})(?:[ T]+(\d.*))?")
+_NAMED_MONTHS = [f.replace("%b", m) for f in ("%d %b %Y", "%b %d %Y") for m in ("%b", "%B")]
+
+
+class Unclear(ValueError):
+    """Finishes a sentence that begins with the cell."""
+
+
+def field_key(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def misfit(error: ValidationError) -> str:
+    problem = error.errors(include_input=False)[0]
+    return f"does not fit {error.title}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+
+
+class Typist:
+    def __init__(
+        self, model: type[BaseModel], decimal: Literal[".", ","] | None, date_format: str | None
+    ) -> None:
+        self._model, self._decimal, self._date_format = model, decimal, date_format
+        self._fields: dict[str, tuple[str, FieldInfo]] = {}
+        self.required = []
+        for name, field in model.model_fields.items():
+            alias = field.validation_alias if isinstance(field.validation_alias, str) else name
+            self._fields[field_key(alias)] = name, field
+            if field.is_required():
+                self.required.append(field_key(alias))
+        decorators = model.__pydantic_decorators__
+        validators = [each.info for each in decorators.field_validators.values()]
+        self._own = {name for each in validators if each.mode != "after" for name in each.fields}
+        if any(each.info.mode != "after" for each in decorators.model_validators.values()):
+            self._own.add("*")
+
+    def build(self, row: dict[str, str], delimiter: str) -> tuple[Any, str | None]:
+        """The model, or else the row and what is wrong with it."""
+        values: dict[str, Any] = {}
+        for column, text in row.items():
+            name, field = self._fields.get(field_key(column), (column, None))
+            if name in values:
+                return row, f"has two columns for {name}. Name every column with names=[...]."
+            try:
+                if (value := self._value(name, field, text, delimiter)) is not _DEFAULT:
+                    values[name] = value
+            except Unclear as error:
+                return row, f"has {text.strip()!r} in the column {column}, which {error}."
+        try:
+            return self._model.model_validate(values, by_name=True, by_alias=False), None
+        except ValidationError as error:
+            return row, misfit(error)
+
+    def _value(self, name: str, field: FieldInfo | None, text: str, delimiter: str) -> Any:
+        parsers = BeforeValidator, PlainValidator, WrapValidator
+        if (
+            not field
+            or self._own & {name, "*"}
+            or any(isinstance(m, parsers) for m in field.metadata)
+        ):
+            return text
+        kinds = _kinds(field.annotation)
+        if not text.strip() and (types.NoneType in kinds or str not in kinds):
+            return None if field.is_required() else _DEFAULT
+        if str in kinds:
+            return text
+        if kinds & {int, float, Decimal}:
+            # Where semicolons part the cells, a point is as likely to part thousands.
+            return _number(text.strip(), self._decimal, delimiter == ";" or kinds <= _WHOLE)
+        if kinds & {date, datetime}:
+            return _moment(text.strip(), self._date_format)
+        return text.strip()
+
+
+_DEFAULT = object()
+_WHOLE = {int, types.NoneType}
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _kinds(args[0])
+    if origin in (typing.Union, types.UnionType):
+        return {kind for each in args for kind in _kinds(each)}
+    name = getattr(annotation, "__name__", "")
+    # Pydantic's PastDate, AwareDatetime and so on are no subclasses.
+    return {
+        datetime if name.endswith("Datetime") else date if name.endswith("Date") else annotation
+    }
+
+
+def _number(text: str, decimal: str | None, doubt_point: bool) -> str:
+    text = text.replace("\u2212", "-")
+    sign, digits = (text[0], text[1:]) if text[0] in "+-" else ("", text)
+    readings = set()
+    for point, separators in ((".", ","), (",", r"\.")):
+        whole = _GROUPED.format(rf"(?:{separators}|[ '\u00a0\u202f\u2019])")
+        found = re.fullmatch(rf"({whole}|\d*)(?:{re.escape(point)}(\d+))?", digits)
+        if found and digits and decimal in (None, point):
+            readings.add(re.sub(r"\D", "", found[1]) + (f".{found[2]}" if found[2] else ""))
+    if len(readings) > 1 and (doubt_point or "," in digits):
+        one, other = sorted(readings)
+        raise Unclear(f'could be {one} or {other}. Say which with decimal="." or decimal=","')
+    if not readings and decimal and re.fullmatch(r"[\d.,]+", digits):
+        raise Unclear(f"is not a number with decimal={decimal!r}")
+    return sign + readings.pop() if len(readings) == 1 else text
+
+
+def _moment(text: str, date_format: str | None) -> Any:
+    if date_format:
+        try:
+            return datetime.strptime(text, date_format)
+        except ValueError:
+            if not re.match(r"\d{4}-\d\d-\d\d", text):
+                raise Unclear(f"does not match date_format={date_format!r}") from None
+    advice = 'Say how to read it, as in date_format="%d/%m/%Y"'
+    if found := _YEAR_FIRST.fullmatch(text):
+        year, month, day = int(found[1]), int(found[3]), int(found[4])
+    elif found := _DAY_AND_MONTH.fullmatch(text):
+        year, (month, day) = int(found[4]), sorted([int(found[1]), int(found[3])])
+        if month != day <= 12:
+            raise Unclear(f"could have the day or the month first. {advice}")
+    else:
+        for form in _NAMED_MONTHS:
+            with suppress(ValueError):
+                return datetime.strptime(re.sub(r"[\s,.-]+", " ", text), form)
+        # Pydantic would take digits for seconds since 1970.
+        raise Unclear(f"is not a date that can be read only one way. {advice}")
+    clock = re.sub(r"^(\d):", r"0\1:", found[5]) if found[5] else ""
+    return f"{year:04}-{month:02}-{day:02}" + (clock and f"T{clock}")
