@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chaos
+.PHONY: demo test lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/lazaretto demo
@@ -20,6 +20,10 @@ FAULTS ?= 500
 SEED ?= 1
 chaos: .venv/ready
 	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)
+
+bench: .venv/ready
+	PYTHONPATH=tests $(BIN)/python benchmarks/quarantine.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/csv_resume.py
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -58,7 +58,8 @@ class Handler(BaseHTTPRequestHandler):
             for name, value in headers:
                 if name.lower() not in ("content-length", "transfer-encoding", "connection"):
                     self.send_header(name, value)
-            self.send_header("Content-Length", str(len(content)))
+            stated = dict(headers).get("Content-Length", 0)
+            self.send_header("Content-Length", stated if self.command == "HEAD" else len(content))
             self.end_headers()
             self.wfile.write(content)
 

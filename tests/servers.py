@@ -139,16 +139,13 @@ class RabbitMq(Server):
 
 class Postgres(Server):
     def __init__(self):
-        programs_in = Path(programs.from_conda_forge("postgresql", "postgres", print)).parent
         self.folder, port = Path(tempfile.mkdtemp(prefix="lazaretto-postgres-")), free_port()
-        as_other_user = []
-        if os.geteuid() == 0:
-            # PostgreSQL refuses to run as root, and no other user may look into root's cache.
-            programs_in = (
-                shutil.copytree(programs_in.parent, self.folder / "pg", symlinks=True) / "bin"
-            )
+        # PostgreSQL refuses to run as root, and no other user may look into root's cache.
+        cache = self.folder if os.geteuid() == 0 else None
+        programs_in = Path(programs.from_conda_forge("postgresql", "postgres", print, cache)).parent
+        as_other_user = ["setpriv", "--reuid=nobody", "--clear-groups"] if cache else []
+        if cache:
             shutil.chown(self.folder, "nobody")
-            as_other_user = ["setpriv", "--reuid=nobody", "--clear-groups"]
         data = self.folder / "data"
         initdb = [programs_in / "initdb", "-D", data, "-U", "test", "-A", "trust", "--no-sync"]
         subprocess.run([*as_other_user, *initdb], check=True, capture_output=True, cwd=self.folder)

@@ -1,5 +1,7 @@
 """`lazaretto`, which is also `celery lazaretto`."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -34,6 +36,8 @@ def lazaretto(ctx: click.Context, app: str | None) -> None:
 
     For completion in bash: eval "$(_LAZARETTO_COMPLETE=bash_source lazaretto)"
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     ctx.obj = Context(app or (ctx.parent.params.get("app") if ctx.parent else None))
 
 

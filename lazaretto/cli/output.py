@@ -1,6 +1,7 @@
 """Writing to a terminal or a pipe. Whatever came from a job stays text."""
 
 import csv
+import io
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -42,6 +43,8 @@ def print_json(value: Any) -> None:
 
 
 def print_csv(headings: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout)
     writer.writerow(headings)
     writer.writerows(map(_cell, row) for row in rows)

@@ -18,8 +18,10 @@ def redis_server(say: Callable[[str], object]) -> str:
     return found or from_conda_forge("valkey-server", "valkey-server", say)
 
 
-def from_conda_forge(package: str, program: str, say: Callable[[str], object]) -> str:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lazaretto")
+def from_conda_forge(
+    package: str, program: str, say: Callable[[str], object], cache: Path | None = None
+) -> str:
+    cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lazaretto")
     prefix = cache / package
     path, complete = prefix / "bin" / program, prefix / "complete"
     if complete.exists() and path.exists():

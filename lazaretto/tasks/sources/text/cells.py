@@ -75,6 +75,8 @@ class Typist:
             return text
         kinds = _kinds(field.annotation)
         if not text.strip() and (types.NoneType in kinds or str not in kinds):
+            if field.is_required() and types.NoneType not in kinds:
+                raise Unclear("is empty")
             return None if field.is_required() else _DEFAULT
         if str in kinds:
             return text

@@ -59,7 +59,7 @@ class TextSource(Source[T]):
 
     def total(self) -> int | None:
         with RawFile(self._path) as file:
-            if file.size * (20 if file.packed else 1) > _CHEAP_TO_COUNT:
+            if file.size * (20 if isinstance(file.bytes, gzip.GzipFile) else 1) > _CHEAP_TO_COUNT:
                 return None
         return sum(1 for _ in self.read(None))
 

@@ -1,0 +1,53 @@
+"""Listing and grouping 10,000 parked jobs against 1,000, on real Redis and a directory store."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from celery import Celery
+from measuring import compare, milliseconds
+from servers import Redis
+
+from lazaretto import Lazaretto
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.tasks.dispatch import create
+
+BUGS = 20
+
+
+def parked(folder, redis, count):
+    app = Celery(broker=redis.url, set_as_current=False)
+    lz = Lazaretto(app, store=(folder / str(count)).as_uri())
+    services, place = lz._services, ev.Place(part="unit", stage="s", unit=1, key="1")
+    services.dispatcher.agenda.rebuild([])
+    for number in range(count):
+        log = create(services.catalog, ev.Created(id=f"job-{number}", task="bench"), "bench")
+        evidence = ev.Evidence(detail=f"row {number}", error=f"Bug{number % BUGS}")
+        log.append(
+            rules.charge(log.state, place, "exception", evidence, ev.Policy(), 0, hopeless=True)
+        )
+        services.dispatcher.settle(log)
+    assert [group.count for group in lz.quarantine.groups()] == [count // BUGS] * BUGS
+    return lz.quarantine
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        redis = Redis(Path(scratch))
+        try:
+            queues = [parked(Path(scratch), redis, count) for count in (1000, 10_000)]
+            print("| parked jobs | 1,000 | 10,000 | ratio |")
+            for title, work in {
+                "the first page of 50": lambda queue: queue.list(limit=50),
+                "the tenth page": lambda queue: queue.list(offset=450, limit=50),
+                "grouping": lambda queue: queue.groups(),
+            }.items():
+                timers = (partial(milliseconds, partial(work, queue)) for queue in queues)
+                compare(title, "ms", *timers, rounds=101)
+        finally:
+            redis.kill()
+
+
+if __name__ == "__main__":
+    main()
