@@ -41,6 +41,9 @@ def main():
             for title, work in {
                 "the first page of 50": lambda queue: queue.list(limit=50),
                 "the tenth page": lambda queue: queue.list(offset=450, limit=50),
+                "a page of one group": lambda queue: queue.list(
+                    limit=50, fingerprint=queue.list(limit=1)[0].fingerprint
+                ),
                 "grouping": lambda queue: queue.groups(),
             }.items():
                 timers = (partial(milliseconds, partial(work, queue)) for queue in queues)

@@ -1,9 +1,9 @@
 """Celery jobs that resume at the next unit after any crash, and a quarantine for poison inputs."""
 
+from lazaretto import sources
 from lazaretto.app import Lazaretto
 from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
 from lazaretto.quarantine.alerts import job_quarantined
-from lazaretto.tasks import sources
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.unit import current_unit

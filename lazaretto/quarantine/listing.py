@@ -30,6 +30,8 @@ class Filter:
 
 def page(services: Services, where: Filter, offset: int, limit: int | None) -> list[Entry]:
     if index := whole_index(services):
+        if where == Filter():
+            return index.entries(None, offset, limit)
         marks = [entry.fingerprint for entry, _ in index.groups() if where.matches(entry)]
         return index.entries(marks, offset, limit)
     return _from_store(services, where)[offset:][:limit]

@@ -18,6 +18,7 @@ class Index:
         self._cache = cache
         self._live, self._recent = cache.key("live"), cache.key("recent")
         self._owners, self._news = cache.key("owners"), cache.key("news")
+        self._queue = cache.key("queue")
         self._entries, self._fingerprints = cache.key("entries"), cache.key("fingerprints")
 
     def put(self, summary: Summary) -> Summary | None:
@@ -33,10 +34,12 @@ class Index:
             self._file(batch, summary)
             for entry in old.entries if old else []:
                 batch.hdel(self._entries, _name(entry))
-                batch.zrem(self._group(entry.fingerprint), _name(entry))
+                for line in (self._queue, self._group(entry.fingerprint)):
+                    batch.zrem(line, _name(entry))
             for entry in summary.entries:
                 batch.hset(self._entries, _name(entry), entry.model_dump_json())
-                batch.zadd(self._group(entry.fingerprint), {_name(entry): entry.at.timestamp()})
+                for line in (self._queue, self._group(entry.fingerprint)):
+                    batch.zadd(line, {_name(entry): entry.at.timestamp()})
                 batch.sadd(self._fingerprints, entry.fingerprint)
                 if not old or entry not in old.entries:
                     batch.sadd(self._news, entry.model_dump_json())
@@ -118,14 +121,18 @@ class Index:
         counts = {old[0]: n for old, n in zip(replies[::2], replies[1::2], strict=True) if n}
         return [(entry, counts[_name(entry)]) for entry in self._read(list(counts))]
 
-    def entries(self, fingerprints: list[str], offset: int, limit: int | None) -> list[Entry]:
-        """A page of the entries with these fingerprints, oldest first."""
-        stop = None if limit is None else offset + limit
+    def entries(
+        self, fingerprints: list[str] | None, offset: int, limit: int | None
+    ) -> list[Entry]:
+        """A page of the entries with these fingerprints, or of all, oldest first."""
+        keys = [self._queue] if fingerprints is None else [*map(self._group, fingerprints)]
+        # In one list we can go straight to the page. Several have to be merged up to it.
+        first, last = offset if len(keys) == 1 else 0, -1 if limit is None else offset + limit
         with self._cache.redis() as client, client.pipeline() as batch:
-            for mark in fingerprints:
-                batch.zrange(self._group(mark), 0, -1 if stop is None else stop, withscores=True)
+            for key in keys:
+                batch.zrange(key, first, last, withscores=True)
             merged = heapq.merge(*batch.execute(), key=lambda pair: (pair[1], pair[0]))
-        return self._read([name for name, _ in islice(merged, offset, stop)])
+        return self._read([name for name, _ in islice(merged, offset - first, None)][:limit])
 
     def _read(self, names: list[str]) -> list[Entry]:
         with self._cache.redis() as client:

@@ -1,5 +1,6 @@
 """The options of jobs and stages: their types for editors, and their checks."""
 
+import difflib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from decimal import Decimal
@@ -116,6 +117,7 @@ _NO_EQUIVALENT = {
     "retry_backoff_max": "waits double up to 5 minutes; raise RetryLater(after=) for longer ones",
     "retry_jitter": "waits always have jitter",
 }
+_NOT_OFFERED = {"concurrency", "cost", "governance", "idempotent", "max_cost_usd", "shards"}
 
 
 def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, dict[str, Any]]:
@@ -126,6 +128,12 @@ def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, 
             raise UsageError(f"{subject} cannot take {option}=: {_NO_EQUIVALENT[option]}.")
         if option in StageOptions.model_fields.keys() - Shared.model_fields.keys():
             raise UsageError(f"{subject} cannot take {option}=: give it to a stage.")
+        # Celery takes any keyword as an attribute, so these would be ignored in silence.
+        if option in _NOT_OFFERED:
+            raise UsageError(f"{subject} cannot take {option}=: this release does not have it.")
+        for meant in difflib.get_close_matches(option, JobOptions.model_fields, 1, 0.85):
+            if meant != option:
+                raise UsageError(f"{subject} has no option {option}=. Is it {meant}=?")
     ours = {option: given[option] for option in given.keys() & JobOptions.model_fields.keys()}
     rest = {option: value for option, value in given.items() if option not in ours}
     return JobOptions.checked(subject, ours), rest

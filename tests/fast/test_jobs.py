@@ -240,6 +240,8 @@ def test_fail_is_not_for_the_job_to_catch(lz):
     [
         ({"autoretry_for": (OSError,)}, "max_attempts=.*transient="),
         ({"retry_backoff": True}, "retry_backoff_seconds"),
+        ({"max_atempts": 5}, "Is it max_attempts="),
+        ({"idempotent": False}, "does not have it"),
         ({"bind": True}, "job.id"),
         ({"key": str}, "give it to a stage"),
         ({"on_conflict": "never"}, "wrong on_conflict="),

@@ -14,6 +14,7 @@ from servers import BUCKET, wait_for
 from shop import expected
 
 from lazaretto import LazarettoError, sources
+from lazaretto.tasks.sources.objects import open_bucket
 
 SPECTRUM = Path(__file__).parents[3] / "shared/csv-spectrum"
 
@@ -32,7 +33,7 @@ def test_csv_spectrum_with_a_crash_at_every_row(cluster):
 @pytest.fixture
 def put(cluster, minio):
     cluster.shop  # noqa: B018  (points this process at the server)
-    sources.objects.open_bucket.cache_clear()
+    open_bucket.cache_clear()
 
     def put(name, data=b""):
         minio.client.put_object(Bucket=BUCKET, Key=f"in-{cluster.prefix}/{name}", Body=data)
