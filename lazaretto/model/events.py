@@ -43,6 +43,8 @@ class Place(Value):
     key: str | None = None
     # Set for a batch, which runs from `unit` to this one.
     last: int | None = None
+    # Tells the item that failed from another that has since come to have its key.
+    mark: str | None = None
 
     @property
     def id(self) -> str:
@@ -117,6 +119,8 @@ class Settled(Stored):
     unit: int
     key: str
     outcome: Literal["done", "skipped", "deferred"] = "done"
+    # Only for the first unit after any that were set aside, as a landmark to find them by.
+    mark: str | None = None
 
 
 class Cursor(Value):

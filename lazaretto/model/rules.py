@@ -45,6 +45,8 @@ def charge(
         hint = "Each run has failed in another stage: do stage names change from run to run?"
         evidence = evidence.model_copy(update={"detail": f"{evidence.detail} {hint}"})
         hopeless, policy = True, policy.model_copy(update={"on_poison": "park"})
+    if cause == "source_changed":  # no policy may drop an item that has never been tried
+        policy = policy.model_copy(update={"on_poison": "park"})
     poisoned = hopeless or earlier + 1 >= policy.max_attempts
     seconds = 0 if poisoned else backoff(policy.backoff_seconds, earlier, luck)
     return ev.Failure(

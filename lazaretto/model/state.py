@@ -52,6 +52,9 @@ class Trouble(Folded):
     parked_at: datetime | None = None
     # For a unit that its stage has gone on without: the cursor from which to find it again.
     before: ev.Cursor | None = None
+    # The mark of the item that failed; and how far off the next one that was done is, and its mark.
+    mark: str | None = None
+    landmark: tuple[int, str] | None = None
     # What an operator said to do in place of running the unit on its own input.
     order: ev.Action | None = None
     ordered: int = 0
@@ -220,6 +223,9 @@ class JobState(Folded):
                 stage.skipped.pop(unit.key, None)
         elif unit.outcome == "skipped":
             stage.skipped[unit.key] = unit.unit
+        for hole in self.troubles_in(name) if unit.mark else ():
+            if hole.before and hole.place.unit and unit.mark and not hole.landmark:
+                hole.landmark = unit.unit - hole.place.unit, unit.mark
         place = ev.Place(part="unit", stage=name, key=unit.key)
         if trouble := self.troubles and self.troubles.get(place.id):
             if trouble.fate:
@@ -239,6 +245,9 @@ class JobState(Folded):
 
     def _failure(self, event: ev.Failure) -> None:
         trouble = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
+        trouble.mark = event.place.mark or trouble.mark
+        if event.cause == "source_changed":
+            trouble.order = None
         self.queue = event.queue or self.queue
         self.failed_in, self.strays = event.place.stage, self.strays + 1 if event.strayed else 0
         if event.verdict != "retry":

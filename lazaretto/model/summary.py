@@ -69,7 +69,7 @@ def _entry(state: JobState, trouble: Trouble) -> Entry:
     fields: dict[str, Any] = trouble.model_dump(
         include={"cause", "attempts", "fingerprint", "detail"}
     )
-    fields |= trouble.place.model_dump() | {
+    fields |= trouble.place.model_dump(exclude={"last", "mark"}) | {
         "at": trouble.parked_at,
         "status": _STATUS[trouble.fate],
     }

@@ -19,6 +19,11 @@ from lazaretto.tasks.unit import Unit, running
 
 Args = tuple[Any, ...]
 
+_REPLACED = (
+    "The item at this place is not the one that failed here, so what was decided for that one was "
+    "not done. Retry runs it as it is now."
+)
+
 
 class Caller:
     """Calls `fn(item)`, `fn([items])` or, for a step, whose item is its arguments, `fn(*item)`."""
@@ -39,14 +44,17 @@ class Caller:
         units = [self._unit(each.place) for each in batch]
         trouble = self._run.state.trouble(batch[0].place)
         order = trouble.order and trouble.order.action
+        if (order or trouble.fate) and batch[0].place.mark not in (None, trouble.mark):
+            with self._in(batch[0].place, units, (batch[0].entry.item,)):
+                raise SourceChanged(_REPLACED)
         if trouble.fate == "defer":
             return [Settled(unit=units[0].number, key=units[0].key, outcome="deferred")]
         if trouble.fate == "skip" or order in ("skip", "dismiss"):
             return [Settled(unit=units[0].number, key=units[0].key, outcome="skipped")]
         stored = map(self._run.log.history.keep, self._outputs(batch, units))
         return [
-            Settled(unit=unit.number, key=unit.key, value=each.value, blob=each.blob)
-            for unit, each in zip(units, stored, strict=True)
+            Settled(unit=unit.number, key=unit.key, **dict(each), mark=pending.landmark)
+            for unit, each, pending in zip(units, stored, batch, strict=True)
         ]
 
     def _unit(self, place: Place) -> Unit:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
@@ -13,12 +13,13 @@ from lazaretto.model.events import Cursor, Place
 from lazaretto.model.state import Stage, Trouble
 from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.repeats import Repeats
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.sources.base import Entry, Source
 from lazaretto.tasks.sources.keys import as_repeat, first_key
 from lazaretto.tasks.sources.positional import Positional
 
-GONE = "This unit is no longer in the source. Patch, supply or skip it."
+GONE = "This unit cannot be found where it was in the source. Patch, supply or skip it."
 
 _LONGEST_KEY = 2000
 # How far past its old place a unit that was set aside is looked for.
@@ -31,6 +32,7 @@ class Pending:
     entry: Entry[Any]
     # The stage's cursor once this unit is settled.
     cursor: Cursor
+    landmark: str | None = None
 
 
 class Feed:
@@ -44,7 +46,6 @@ class Feed:
         self._known = run.state.stages.get(stage) or Stage(first=0, last=0)
         self.cursor, self.total = self._known.cursor, self._known.total
         self._troubles = run.state.troubles_in(stage)
-        self._troubled_keys = {each.place.unit: each.place.key for each in self._troubles}
 
     def __iter__(self) -> Iterator[Pending]:
         released = [each for each in self._troubles if each.before and not each.fate]
@@ -52,22 +53,28 @@ class Feed:
             source, reference = self._open(again=bool(released))
             # First, so that a change is noticed before any unit is taken from the source.
             entries = self._read(source, self.cursor.position, changed=self._known.misaligned)
+            repeats = Repeats(self._run, self._stage, counting=self._counts_keys(source))
         for trouble in released:
             with self._in_source():
                 found = self._find(source, trouble)
-            yield Pending(trouble.place, found, self.cursor)
+            yield Pending(trouble.place.model_copy(update={"mark": None}), found, self.cursor)
+        holes = {each.place.unit for each in self._troubles}
         while True:
             with self._in_source():
                 if (entry := next(entries, None)) is None:
                     return
-                entry, number = _checked(entry), self.cursor.unit + 1
-            # The earlier use of a key may lie before the resume, where the source does not look.
-            if (key := self._troubled_keys.get(number)) and first_key(key) == entry.key != key:
-                entry = as_repeat(entry, key)
+                number = self.cursor.unit + 1
+                entry = repeats.checked(_checked(entry), number)
             self.cursor = Cursor(unit=number, source=reference, position=entry.cursor)
             self.total = self.total and max(self.total, number)
-            place = Place(part="unit", stage=self._stage, unit=number, key=entry.key)
-            yield Pending(place, entry, self.cursor)
+            place = Place(
+                part="unit", stage=self._stage, unit=number, key=entry.key, mark=entry.mark
+            )
+            yield Pending(place, entry, self.cursor, entry.mark if number - 1 in holes else None)
+
+    def _counts_keys(self, source: Source[Any]) -> bool:
+        """An iterable is read from its start each time, and so counts its own."""
+        return bool(self._options.key) and not isinstance(source, Positional)
 
     def _in_source(self) -> AbstractContextManager[None]:
         self._run.show_progress(self._stage, self.total)
@@ -100,10 +107,24 @@ class Feed:
         assert trouble.before and trouble.place.key is not None
         key = trouble.place.key
         entries = self._read(source, trouble.before.position, changed=self._known.accepted)
-        for entry in map(_checked, islice(entries, _SEARCH)):
-            if entry.key in (key, first_key(key)):
-                return entry if entry.key == key else as_repeat(entry, key)
-        return Entry(key, None, 0, fault=GONE)
+        nearby, gone = map(_checked, islice(entries, _SEARCH)), Entry(key, None, 0, fault=GONE)
+        first = next(nearby, gone)
+        if first.mark is None:
+            found = next(
+                (e for e in chain([first], nearby) if e.key in (key, first_key(key))), gone
+            )
+        else:
+            found = first if first.mark == trouble.mark or self._mended(trouble, nearby) else gone
+        return (
+            as_repeat(found, key) if key != found.key == first_key(key) else replace(found, key=key)
+        )
+
+    def _mended(self, trouble: Trouble, following: Iterator[Entry[Any]]) -> bool:
+        """Whether an item that differs stands between the neighbours of the old one."""
+        if trouble.landmark:
+            distance, mark = trouble.landmark
+            return [entry.mark for entry in islice(following, distance - 1, distance)] == [mark]
+        return sum(1 for _ in following) == self.cursor.unit - (trouble.place.unit or 0)
 
 
 def _checked(entry: Entry[Any]) -> Entry[Any]:

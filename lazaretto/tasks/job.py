@@ -39,7 +39,8 @@ class _Arguments(Source[tuple[Any, ...]]):
         return 1
 
     def read(self, cursor: Any) -> Iterator[Entry[tuple[Any, ...]]]:
-        yield Entry("1", self._args, 1)
+        if cursor is None:
+            yield Entry("1", self._args, 1)
 
 
 class Job:

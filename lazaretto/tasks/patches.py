@@ -21,6 +21,8 @@ def patched(
 
     That is `due`, if the source says; else what `fn` is annotated with; else the old one's type.
     """
+    if isinstance(due, type) and issubclass(due, dict):
+        return (due(_converted(dict[str, Any], old[0], data)),)
     if due is not Any:
         return (_converted(due, old[0], data),)
     values = [data] if len(old) == 1 else data

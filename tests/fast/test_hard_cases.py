@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 from inline import Bench, as_job
 
 from lazaretto import Poison, sources
@@ -120,3 +121,81 @@ def test_a_job_that_keeps_shutting_its_worker_down_is_parked_in_the_end(lz):
 def test_an_output_past_the_limit_is_refused_at_once(lz):
     entry = Bench(lz, lambda job: job.step("s", lambda: "x" * (257 * 2**20))).parked()
     assert (entry.attempts, "past the limit of 256 MiB" in entry.detail) == (1, True)
+
+
+def on_lines(lz, path, text, **options):
+    """A line in capitals is poison."""
+    path.write_text("\n".join(text) + "\n")
+
+    def unit(line):
+        return poisoned() if line.isupper() else line
+
+    return Bench(lz, lambda job: "".join(job.map("m", unit, sources.lines(path), **options)))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "result"),
+    [
+        ("aBcd", "abcd", "abcd"),
+        ("aBCd", "abcd", "abcd"),
+        ("abC", "abc", "abc"),
+        ("aBcd", "zabcd", "abcd"),
+        ("aBcd", "acd", "acd"),
+        ("Abc", "zabc", "bc"),
+        ("aBcDEf", "acdef", "acdf"),
+    ],
+)
+@pytest.mark.parametrize("key", [None, str])
+def test_a_deferred_row_is_never_mistaken_for_another(lz, tmp_path, before, after, result, key):
+    bench = on_lines(lz, tmp_path / "in", before, on_poison="defer", key=key)
+    bench.run()
+    (tmp_path / "in").write_text("\n".join(after) + "\n")
+    bench.queue.release("retry", bench.queue.list())
+    assert bench.parked().part == "source"
+    bench.queue.accept("job")
+    while bench.run().state == "quarantined":
+        assert "cannot be found where it was" in bench.parked().detail
+        bench.queue.skip("job")
+    assert (bench.result(), bench.run().skipped) == (result, len(before) - len(result))
+
+
+@pytest.mark.parametrize("verb", ["skip", "patch", "supply"])
+def test_an_order_is_not_carried_out_on_the_row_that_took_the_bad_ones_place(lz, tmp_path, verb):
+    bench = on_lines(lz, tmp_path / "in", "aBcd")
+    bench.parked()
+    (tmp_path / "in").write_text("a\nc\nd\n")
+    bench.services.code = None
+    bench.queue.release(verb, bench.queue.list(), value="b")
+    assert (bench.parked().cause, bench.parked().input) == ("source_changed", "c")
+    bench.queue.retry("job")
+    assert bench.result() == "acd"
+
+
+def test_a_repeated_key_is_noticed_across_resumes(lz, tmp_path):
+    bench = on_lines(lz, tmp_path / "in", "AbXab", on_poison="defer", key=str.lower)
+    assert [entry.key for entry in bench.run().quarantine] == [
+        "a",
+        "x",
+        "a (again 4)",
+        "b (again 5)",
+    ]
+
+
+def test_a_deferred_step_can_be_skipped(lz):
+    bench = Bench(lz, lambda job: job.step("s", poisoned), on_poison="defer")
+    bench.parked()
+    bench.queue.skip("job")
+    assert bench.result() is None
+
+
+def test_sqlite_dates_are_paged_as_they_were_stored(lz, tmp_path):
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/db")
+    table = sa.Table("t", sa.MetaData(), sa.Column("id", sa.Integer), sa.Column("at", sa.DateTime))
+    table.create(engine)
+    with engine.begin() as connection:
+        for number, at in enumerate(["2024-01-01 10:00:00"] * 2 + ["2024-01-01T10:00:00"] * 2):
+            connection.execute(sa.text("INSERT INTO t VALUES (:n, :at)"), {"n": number, "at": at})
+    rows = sources.sql(engine, sa.select(table), order_by=("at", "id"), page_size=1)
+    assert [(*row, row["id"]) for row in itertools.islice(rows, 9)] == [
+        ("id", "at", n) for n in range(4)
+    ]

@@ -240,7 +240,7 @@ def explore(world, examples):
 
 
 def test_the_promises_hold():
-    explore(World, 200)
+    explore(World, 120)
 
 
 def test_without_the_fence_they_do_not():

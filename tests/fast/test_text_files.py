@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 from inline import Bench
-from pydantic import BaseModel, field_validator
+from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from lazaretto import LazarettoError, Poison, current_unit, sources
 from lazaretto.tasks.sources.text import rows, scanner
@@ -96,6 +96,16 @@ def test_a_header_is_found_in_any_spelling(write):
         ("a,A\n1,2\n", "'a' 2 times.*names=", {"names": ["x", "y"]}, {"x": "1", "y": "2"}),
         (",b,c\n1,2,3\n", "empty header over column 1.*names=", {"names": [*"abc"]}, {"a": "1"}),
         ("a,\n1,2\n", "could be line 1 or line 2", {"header": 1, "names": [*"ab"]}, {"b": "2"}),
+        (",land\nAT,Austria\n", "empty header", {"names": [*"ab"]}, {"a": "AT"}),
+        (
+            "name\nDoe, J\nRoe, R\nCher\n",
+            "header=",
+            {"header": 1, "delimiter": ";"},
+            {"name": "Doe, J"},
+        ),
+        ("Made by,Ann\n\nid,name\n1,a\n", "line 1 or line 3", {"header": 3}, {"id": "1"}),
+        ("Report\n\nemail\na@b.c\n", "line 1 or line 3", {"header": 3}, {"email": "a@b.c"}),
+        ("S, J\nR, N\na;b\nx;1,5\ny;2,5\n", "delimiter=", {"delimiter": ";"}, {"b": "1,5"}),
         ("a;b,c\n1;2,3\n", "delimiter=", {"delimiter": ";"}, {"a": "1"}),
         ("x,y\na,b,c\nd,e,f\n", "header=", {"header": 2}, {"a": "d"}),
     ],
@@ -111,6 +121,7 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(write, text, message
     [
         ("", []),
         ("a,b\n", []),
+        ("a,b\nx,y,\nz,5,\n", [{"a": "x", "b": "y"}, {"a": "z", "b": "5"}]),
         ("a\nx\ny;z\nw\n", [{"a": "x"}, {"a": "y;z"}, {"a": "w"}]),
         ("a;b\nx;1,5\ny;2,5\n", [{"a": "x", "b": "1,5"}, {"a": "y", "b": "2,5"}]),
         ("a,b\n 007 ,1e3\n", [{"a": " 007 ", "b": "1e3"}]),
@@ -306,11 +317,11 @@ def test_what_is_added_to_a_last_line_without_an_ending_is_noticed(write, added,
 
 
 def test_a_file_that_is_rewritten_while_it_is_read_is_noticed(write):
-    lines = iter(sources.lines(write("old\n" * 10**6)))
-    assert next(lines) == "old"
-    write("new\n" * 10**6)
+    lines = iter(sources.lines(write(("old" * 1000 + "\n") * 1000)))
+    assert next(lines).startswith("old")
+    write(("new" * 1000 + "\n") * 1000)
     with pytest.raises(sources.SourceChanged):
-        assert all(line == "old" for line in lines)
+        assert all(line.startswith("old") for line in lines)
 
 
 def test_a_file_that_grows_while_it_is_read_is_followed(write):
@@ -319,3 +330,29 @@ def test_a_file_that_grows_while_it_is_read_is_followed(write):
     with path.open("a") as file:
         file.write("c\n")
     assert list(lines) == ["b", "c"]
+
+
+def test_the_encoding_that_a_poison_line_asks_for_takes_effect_at_the_retry(lz, write):
+    path, options = write(b"a\n" + "Привет".encode("cp1251")), {}
+    bench = Bench(lz, lambda job: job.map("m", str, sources.lines(path, **options)))
+    bench.parked()
+    options["encoding"] = "cp1251"
+    bench.queue.retry("job")
+    assert bench.result() == ["a", "Привет"]
+
+
+def test_a_patched_row_finds_its_headers_in_any_spelling_too(lz, write):
+    source = sources.csv(write("Name,Age\nAnn\n"))
+    bench = Bench(lz, lambda job: job.map("m", lambda row: row["Age"], source))
+    bench.parked()
+    bench.queue.patch("job", {"name": "Ann", "age": "3"})
+    assert bench.result() == ["3"]
+
+
+def test_a_model_takes_any_of_its_aliases_and_leaves_similar_columns_alone(write):
+    class Line(BaseModel):
+        count: int = Field(validation_alias=AliasChoices("Qty", "Quantity"))
+        discount: int
+
+    source = sources.csv(write("Quantity,Discount,Discount %\n1,2,3\n"), model=Line)
+    assert [dict(each) for each in source] == [{"count": 1, "discount": 2}]

@@ -24,6 +24,8 @@ class Entry(Generic[T_co]):
     fault: str | None = None
     # The type that a patch must become, where `item` is not yet of it.
     due: Any = Any
+    # A digest of the item, from a source in which another item can come to have this place.
+    mark: str | None = None
 
 
 class Source(ABC, Generic[T_co]):

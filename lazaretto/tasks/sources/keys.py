@@ -42,7 +42,7 @@ class SeenKeys:
     def unique(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
         for entry in entries:
             times = self.count(entry.key)
-            yield entry if times == 1 else as_repeat(entry, f"{entry.key} (use {times})")
+            yield entry if times == 1 else as_repeat(entry, f"{entry.key} (again {times})")
 
 
 def as_repeat(entry: Entry[T], key: str) -> Entry[T]:
@@ -53,7 +53,7 @@ def as_repeat(entry: Entry[T], key: str) -> Entry[T]:
 
 def first_key(key: str) -> str:
     """The key that `key` is a repeat of, or else `key`."""
-    return re.sub(r" \(use \d+\)$", "", key)
+    return re.sub(r" \(again \d+\)$", "", key)
 
 
 class Rekeyed(Source[T]):
@@ -74,7 +74,7 @@ class Rekeyed(Source[T]):
         return self._rekeyed(self._source.read_changed(cursor))
 
     def _rekeyed(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
-        return SeenKeys().unique(with_key(entry, self._key) for entry in entries)
+        return (with_key(entry, self._key) for entry in entries)
 
 
 def with_key(entry: Entry[T], key: Callable[[Any], object]) -> Entry[T]:

@@ -36,13 +36,10 @@ class Pages(Source[T]):
         return Pages(self._fetch, key)
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._unique(self._read(cursor or {}, changed=False))
+        return self._read(cursor or {}, changed=False)
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._unique(self._read(cursor, changed=True))
-
-    def _unique(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
-        return SeenKeys().unique(entries) if self._key else entries
+        return self._read(cursor, changed=True)
 
     def _read(self, cursor: dict[str, Any], *, changed: bool) -> Iterator[Entry[T]]:
         token, within, number = cursor.get("token"), cursor.get("within"), cursor.get("number", 0)

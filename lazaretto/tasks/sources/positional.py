@@ -84,4 +84,4 @@ class Positional(Source[T]):
             entry = with_key(entry, self._key) if self._key else entry
             mark = identity((entry.fault or entry.key) if self._key else item)
             digest = identity(mark, salt=digest)
-            yield replace(entry, cursor=[count, digest, mark, count + shift])
+            yield replace(entry, cursor=[count, digest, mark, count + shift], mark=mark)

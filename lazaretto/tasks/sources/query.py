@@ -63,7 +63,14 @@ class Query(Source[Row]):
             self._fixed = short_hash(repr(query.compile().params))[:8]
         if missing := [name for name in columns if name not in self._rows.c]:
             raise UsageError(f"The query has no column {missing[0]} to order by.")
-        self._keys = [self._rows.c[name] for name in columns]
+        self._keys: list[Any] = [self._rows.c[name] for name in columns]
+        self._cursor_columns = columns
+        if engine.dialect.name == "sqlite":
+            # It compares dates as text, and SQLAlchemy would not write one back as it was stored.
+            self._keys = [sa.type_coerce(key, sa.types.NullType()) for key in self._keys]
+            self._cursor_columns = [f"lazaretto_key_{at}" for at in range(len(columns))]
+            labelled = map(sa.label, self._cursor_columns, self._keys)
+            self._select = self._select.add_columns(*labelled)
 
     @property
     def reference(self) -> str:
@@ -102,9 +109,11 @@ class Query(Source[Row]):
                 values = (sa.literal(v, _type_of(k)) for k, v in zip(self._keys, last, strict=True))
                 page = page.where(sa.tuple_(*self._keys) > sa.tuple_(*values))
             rows = self._run(page, params)
-            keys = [[row[name] for name in self._columns] for row in rows]
+            keys = [[row[name] for name in self._cursor_columns] for row in rows]
             for index, row in enumerate(rows[: self._size]):
                 last = keys[index]
+                for name in {*self._cursor_columns} - {*self._columns}:
+                    del row[name]
                 key = str(last[0]) if len(last) == 1 else json.dumps([*map(str, last)])
                 if last in keys[index + 1 : index + 2]:
                     raise UsageError(

@@ -22,7 +22,7 @@ class Unclear(ValueError):
 
 
 def field_key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
+    return re.sub(r"[\s_.\u200b-]+", "", name.lower())
 
 
 def misfit(error: ValidationError) -> str:
@@ -36,12 +36,14 @@ class Typist:
     ) -> None:
         self._model, self._decimal, self._date_format = model, decimal, date_format
         self._fields: dict[str, tuple[str, FieldInfo]] = {}
-        self.required = []
+        # For each field that must have a column, the headers that would do.
+        self.required: list[set[str]] = []
         for name, field in model.model_fields.items():
-            alias = field.validation_alias if isinstance(field.validation_alias, str) else name
-            self._fields[field_key(alias)] = name, field
+            choices = getattr(field.validation_alias, "choices", [field.validation_alias])
+            spellings = [each for each in choices if isinstance(each, str)] or [name]
+            self._fields |= {field_key(each): (name, field) for each in spellings}
             if field.is_required():
-                self.required.append(field_key(alias))
+                self.required.append({*map(field_key, spellings)})
         decorators = model.__pydantic_decorators__
         validators = [each.info for each in decorators.field_validators.values()]
         self._own = {name for each in validators if each.mode != "after" for name in each.fields}

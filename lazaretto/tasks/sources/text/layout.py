@@ -30,7 +30,7 @@ class Wishes(NamedTuple):
     delimiter: str | None
     header: int | None
     names: Sequence[str] | None
-    required: Collection[str]
+    required: Collection[set[str]]
 
 
 def header_key(name: str) -> str:
@@ -93,6 +93,12 @@ def _delimiter(sample: list[Line], file: str) -> str:
 
     scores = {delimiter: score(delimiter) for delimiter in _DELIMITERS}
     best = [each for each in _DELIMITERS if scores[each] == max(scores.values()) > (0, 0)]
+    for other in _DELIMITERS if len(best) == 1 else ():
+        # Titles and decimal commas can outnumber the true delimiter, but its header has no comma.
+        split = [row for row in _table(sample, other) if len(row.cells) > 1]
+        alike = len(split) > 2 and len({len(row.cells) for row in split}) == 1
+        if alike and best[0] not in split[0].lines[0].text and other != best[0]:
+            best.append(other)
     if len(best) > 1:
         raise UsageError(
             f"The columns of {file} could be parted by {best[0]!r} or by {best[1]!r}. Say which "
@@ -103,7 +109,8 @@ def _delimiter(sample: list[Line], file: str) -> str:
 
 def _header_row(table: list[Cells], wishes: Wishes, file: str) -> int:
     if wishes.required and not wishes.names:
-        missing = [{*wishes.required} - {*map(field_key, row.cells)} for row in table]
+        headers = ({*map(field_key, row.cells)} for row in table)
+        missing = [{min(any_of) for any_of in wishes.required if not any_of & h} for h in headers]
         if fewest := min(missing, key=len):
             raise UsageError(
                 f"{file} has no column {', '.join(sorted(fewest))}, which its model needs. Name "
@@ -111,20 +118,32 @@ def _header_row(table: list[Cells], wishes: Wishes, file: str) -> int:
             )
         return missing.index(set())
     width, agreeing = _usual_width(table)
-    first = next((at for at, row in enumerate(table) if len(row.filled) > 1), 0)
+    # A title has one cell, the first. In a file of one column so has every row.
+    first = next((at for at, row in enumerate(table) if "".join(row.cells[1:]).strip()), 0)
     if first and 2 * agreeing < len(table) - first:
-        return 0  # one column, with a delimiter in some cell
+        first, width = 0, 1
     wide = next((at for at, row in enumerate(table) if len(row.cells) >= width), first)
-    if wide > first and _looks_like_names(table[wide]):
-        # A title with a delimiter in it, or else a header that lacks a name.
-        gap = table[wide].lines[0].end.line > table[wide - 1].lines[-1].end.line + 1
-        contrast = not all(map(_looks_like_names, table[wide + 1 :]))
-        if not (gap or contrast):
-            raise _unclear(table[first], table[wide], file)
-        return wide
-    if first and not _looks_like_names(table[first]):
-        raise _unclear(table[first - 1], table[first], file)
-    return first
+    spills = any("".join(row.cells[len(table[first].cells) :]).strip() for row in table[wide:])
+    # After a title with a delimiter in it, or else after a header that lacks a name.
+    at = wide if wide > first and spills and _looks_like_names(table[wide]) else first
+    if at:
+        plain_title = at == first and width > 2 and all(len(r.cells) == width for r in table[at:])
+        clear = plain_title or _after_gap(table, at) or _heads_data(table, at)
+        if not (clear and _looks_like_names(table[at])):
+            raise _unclear(table[at - 1], table[at], file)
+    if _after_gap(table, at + 1) and not _after_gap(table, at + 2) and _heads_data(table, at + 1):
+        raise _unclear(table[at], table[at + 1], file)
+    return at
+
+
+def _after_gap(table: list[Cells], at: int) -> bool:
+    return at < len(table) and table[at].lines[0].end.line > table[at - 1].lines[-1].end.line + 1
+
+
+def _heads_data(table: list[Cells], at: int) -> bool:
+    """Whether this row has words where rows below it have numbers, dates or addresses."""
+    below = table[at + 1 :]
+    return _looks_like_names(table[at]) and 2 * sum(map(_looks_like_names, below)) < len(below)
 
 
 def _looks_like_names(row: Cells) -> bool:

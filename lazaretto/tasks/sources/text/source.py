@@ -108,6 +108,9 @@ class TextSource(Source[T]):
         from_top = "spot" not in cursor
         if from_top:
             cursor = cursor | self._survey(file)
+        elif self._encoding and encodings.transport(cursor["encoding"]) == "latin-1":
+            # It may have been given only now, as a poison line asked.
+            cursor = cursor | {"encoding": encodings.detect(b"", self._encoding, self.name)[0]}
         spot = Spot(*cursor["spot"])
         file.bytes.seek(spot.offset)
         lines = Lines(file.bytes, cursor["encoding"], spot)
@@ -123,7 +126,7 @@ class TextSource(Source[T]):
             where = f"Line {first}" if first == end.line else f"The row on lines {first}-{end.line}"
             fault = next(filter(None, [*(line.fault for line in found.lines), found.fault]), None)
             fault = fault and f"{where} of {self.name} {fault}"
-            yield Entry(str(number), found.item, cursor, fault, self.due)
+            yield Entry(str(number), found.item, cursor, fault, self.due, cursor["last"])
 
     def _survey(self, file: RawFile) -> dict[str, Any]:
         sample = file.bytes.read(_SAMPLE)

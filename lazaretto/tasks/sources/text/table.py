@@ -1,5 +1,6 @@
 """CSV files."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
@@ -42,14 +43,17 @@ def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any)
 class Row(dict[str, str]):
     """Headers are kept in lower case without stray spaces, and are found in any spelling."""
 
+    def _spelling(self, name: object) -> str | None:
+        wanted = header_key(name) if isinstance(name, str) else None
+        return next((each for each in self if header_key(each) == wanted), None)
+
     def __missing__(self, name: str) -> str:
-        if not isinstance(name, str) or not super().__contains__(header_key(name)):
+        if (spelling := self._spelling(name)) is None:
             raise KeyError(name)
-        return self[header_key(name)]
+        return self[spelling]
 
     def __contains__(self, name: object) -> bool:
-        has = super().__contains__
-        return has(name) or (isinstance(name, str) and has(header_key(name)))
+        return super().__contains__(name) or self._spelling(name) is not None
 
     def get(self, name: str, default: Any = None, /) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -83,7 +87,13 @@ class Table(TextSource[Any]):
         self._wishes = Wishes(
             delimiter, header, names, self._typist.required if self._typist else ()
         )
-        self.due = model or Any
+        self.due = model or Row
+
+    @property
+    def reference(self) -> str:
+        """With the options that would have made the finished rows other rows."""
+        given = self._wishes[:3]
+        return super().reference + ("" if given == (None,) * 3 else f" {json.dumps(given)}")
 
     def layout(self, sample: Lines) -> Any:
         return [*find_layout(sample, self._wishes, self.name)]
