@@ -61,6 +61,9 @@ class Bench:
             if log.state.ending:
                 log.append(ev.Delivered())
             self.services.catalog.mark(log.state)
+            # A snapshot that does not load is passed over in silence, so it is checked here.
+            log.history.save_snapshot(log.state)
+            assert log.history._snapshot(log.state.seq) == log.state
         return self.jobs.show("job")
 
     def parked(self):

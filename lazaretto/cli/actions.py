@@ -68,12 +68,19 @@ def _release(
     results = queue.release(verb, selection, **options)
     if job_id and results[0].refused:
         raise Refused(results[0].refused)
+    _report(results, as_json, single=bool(job_id))
+
+
+def _report(results: list[Released], as_json: bool, *, single: bool) -> None:
     if as_json:
-        print_json(results[0] if job_id else results)
+        print_json(results[0] if single else results)
     else:
         for released in results:
             say(_sentence(released))
-    _conclude([each.refused for each in results])
+    if not results:
+        note("Nothing matches.")
+    if any(each.refused for each in results):
+        sys.exit(1)
 
 
 def _sentence(released: Released) -> str:
@@ -83,25 +90,11 @@ def _sentence(released: Released) -> str:
     if released.dry_run:
         return f"Would {released.action} {job}."
     if released.state == "running":
-        return f"Requested: {released.action} {job}. Its worker does that after the current unit."
+        return f"Requested: {released.action} {job}. Its worker will see to it."
     later = f" It goes on in {released.delay:.1f} s." if released.delay else ""
     unchecked = released.action in ("patch", "supply") and not released.checked
     caveat = " It could not be checked from here; its worker will." if unchecked else ""
     return f"Recorded: {released.action} {job}.{later}{caveat}"
-
-
-def _conclude(refusals: list[str | None]) -> None:
-    if not refusals:
-        note("Nothing matches.")
-    if any(refusals):
-        sys.exit(1)
-
-
-_STEERABLE = {
-    "pause": ("queued", "running", "waiting"),
-    "resume": ("paused",),
-    "cancel": ("queued", "running", "waiting", "paused", "quarantined"),
-}
 
 
 def _steer(
@@ -114,33 +107,24 @@ def _steer(
     as_json: bool,
     **options: Any,
 ) -> None:
-    act = getattr(context.jobs, verb)
-    ids = [act(job_id, dry_run=True).id] if job_id else _select(context, verb, where)
-    if ids and not options["dry_run"] and (verb == "cancel" or not job_id):
-        what = f"job {ids[0]}" if job_id else f"{len(ids)} jobs"
-        confirm(f"This will {verb} {what}.", yes=yes, needed=not job_id)
-    rows: list[JobRow] = []
-    refusals: list[str | None] = []
-    for each in ids:
-        try:
-            rows.append(job := act(each, **options, wait=bool(job_id)))
-        except Refused as error:
-            refusals.append(str(error))
-            note(f"Refused: {error}")
-            continue
-        refusals.append(None)
-        if not as_json:
+    if job_id:
+        act = getattr(context.jobs, verb)
+        job = act(job_id, dry_run=True)
+        if not options["dry_run"]:
+            confirm(f"This will cancel job {job.id}.", yes=yes or verb != "cancel")
+            job = act(job.id, **options)
+        if as_json:
+            print_json(job)
+        else:
             say(_steered(verb, job, options["dry_run"]))
-    if as_json:
-        print_json(rows[0] if job_id and rows else rows)
-    _conclude(refusals)
-
-
-def _select(context: Context, verb: Verb, where: dict[str, Any]) -> list[str]:
+        return
     if where["fingerprint"]:
-        return [*dict.fromkeys(entry.job_id for entry in context.quarantine.list(**where))]
-    jobs = reversed(context.jobs.recent())
-    return [j.id for j in jobs if j.state in _STEERABLE[verb] and where["task"] in (None, j.task)]
+        ids = [*dict.fromkeys(entry.job_id for entry in context.quarantine.list(**where))]
+    else:
+        ids = context.jobs.select(verb, task=where["task"])
+    if ids and not options["dry_run"]:
+        confirm(f"This will {verb} {len(ids)} jobs.", yes=yes, needed=True)
+    _report(context.jobs.steer(verb, ids, **options), as_json, single=False)
 
 
 def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:

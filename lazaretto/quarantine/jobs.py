@@ -1,7 +1,7 @@
 """Looking at any job, and pausing, resuming or cancelling it."""
 
 import builtins
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
@@ -10,11 +10,11 @@ from typing import Any
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
 from lazaretto.model import records
-from lazaretto.model.state import JobState, State
+from lazaretto.model.state import State
 from lazaretto.model.summary import Summary, summarize
 from lazaretto.quarantine.listing import whole_index
-from lazaretto.quarantine.operator import act, whoever_runs_this
-from lazaretto.quarantine.reports import JobReport, JobRow, StageReport
+from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
+from lazaretto.quarantine.reports import JobReport, JobRow, Released, StageReport
 from lazaretto.storage.log import Log
 from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.dispatch import remaining
@@ -22,7 +22,11 @@ from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.outputs import done_units
 from lazaretto.tasks.services import Services
 
-_UNFINISHED = ("queued", "running", "waiting", "paused")
+_STEERABLE = {
+    "pause": ("queued", "running", "waiting"),
+    "resume": ("paused",),
+    "cancel": ("queued", "running", "waiting", "paused", "quarantined"),
+}
 _NO_DATE = datetime.min.replace(tzinfo=UTC)
 
 
@@ -42,7 +46,7 @@ class Jobs:
 
     def list(self, state: State | None = None) -> list[JobRow]:
         """Oldest first. Reads the log of every job that may be in `state`."""
-        ids = self._catalog.ids("live" if state in (*_UNFINISHED, "quarantined") else "jobs")
+        ids = self._catalog.ids("live" if state in _STEERABLE["cancel"] else "jobs")
         logs = (log for log in self._catalog.views(ids) if state in (None, log.state.name))
         rows = (row(summarize(log.state), _result(log)) for log in logs)
         return sorted(rows, key=lambda each: each.created_at or _NO_DATE)
@@ -114,34 +118,60 @@ class Jobs:
             for _, seq, unit in done_units(log.history, log.state, stage)
         )
 
-    def pause(
-        self, job_id: str, *, reason: str = "", dry_run: bool = False, wait: bool = True
-    ) -> JobRow:
+    def pause(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
         """A running job first finishes its unit, so it may still be running when this returns."""
-        return self._act(job_id, "pause", reason, dry_run, wait)
+        return self._act(job_id, "pause", reason, dry_run)
 
-    def resume(
-        self, job_id: str, *, reason: str = "", dry_run: bool = False, wait: bool = True
-    ) -> JobRow:
-        return self._act(job_id, "resume", reason, dry_run, wait)
+    def resume(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
+        return self._act(job_id, "resume", reason, dry_run)
 
-    def cancel(
-        self, job_id: str, *, reason: str = "", dry_run: bool = False, wait: bool = True
-    ) -> JobRow:
+    def cancel(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
         """A running unit is killed within seconds. Errbacks fire once; outputs stay readable."""
-        return self._act(job_id, "cancel", reason, dry_run, wait)
+        return self._act(job_id, "cancel", reason, dry_run)
 
-    def _act(self, job_id: str, verb: ev.Verb, reason: str, dry_run: bool, wait: bool) -> JobRow:
+    def select(self, action: ev.Verb, *, task: str | None = None) -> builtins.list[str]:
+        """The ids of the jobs that `pause`, `resume` or `cancel` is meant for, oldest first."""
+        found = (job for job in reversed(self.recent()) if job.state in _STEERABLE[action])
+        return [job.id for job in found if task in (None, job.task)]
+
+    def steer(
+        self,
+        action: ev.Verb,
+        job_ids: Sequence[str],
+        *,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> builtins.list[Released]:
+        """`pause`, `resume` or `cancel` several. Resumed ones go back to work in turn."""
+
+        def one(job_id: str, delay: float) -> Released:
+            delay = delay if action == "resume" else 0
+            state = self._act(job_id, action, reason, dry_run, delay, wait=False).state
+            return Released(job_id=job_id, action=action, dry_run=dry_run, state=state, delay=delay)
+
+        def refused(job_id: str, why: str) -> Released:
+            return Released(job_id=job_id, action=action, dry_run=dry_run, refused=why)
+
+        return in_turn(job_ids, one, refused)
+
+    def _act(
+        self,
+        job_id: str,
+        verb: ev.Verb,
+        reason: str,
+        dry_run: bool,
+        delay: float = 0,
+        *,
+        wait: bool = True,
+    ) -> JobRow:
         state = self._catalog.view(job_id).state
-        rest = _rest_of_wait(state) if verb != "cancel" else None
-        action = ev.Action(action=verb, who=self._who, why=storable(reason), wait=rest)
+        # A pause must not start a job before its time.
+        seconds = 0 if verb == "cancel" else max(delay, remaining(state))
+        rest = ev.Wait(why=state.wait.why if state.wait else IN_TURN, seconds=seconds)
+        action = ev.Action(
+            action=verb, who=self._who, why=storable(reason), wait=rest if seconds else None
+        )
         return row(summarize(act(self._services, state, action, dry_run=dry_run, wait=wait)))
-
-
-def _rest_of_wait(state: JobState) -> ev.Wait | None:
-    """A pause must not start a job before its time."""
-    seconds = remaining(state)
-    return ev.Wait(why=state.wait.why, seconds=seconds) if state.wait and seconds else None
 
 
 def _result(log: Log) -> Any:

@@ -4,9 +4,11 @@ import getpass
 import logging
 import socket
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
-from lazaretto.errors import Refused, Unavailable
+from lazaretto.errors import NewerFormat, Refused, Unavailable, UnknownJob
 from lazaretto.model.events import Action
 from lazaretto.model.state import JobState
 from lazaretto.model.triage import objection
@@ -14,6 +16,11 @@ from lazaretto.storage.agenda import Due
 from lazaretto.storage.log import Log
 from lazaretto.tasks.services import Services
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+IN_TURN = "released in turn"
+_GAP = 0.2
 _WAIT_FOR_OWNER = 3.0
 
 logger = logging.getLogger("lazaretto")
@@ -56,6 +63,23 @@ def act(
     if _settle(services, log):
         services.inbox.remove(note)
     return log.state
+
+
+def in_turn(
+    selection: Sequence[T],
+    one: Callable[[T, float], R],
+    refused: Callable[[T, str], R],
+    spread: float | None = None,
+) -> list[R]:
+    """Act on each, with a delay that spreads them evenly. A refusal does not stop the rest."""
+    gap = _GAP if spread is None else spread / max(1, len(selection) - 1)
+    began, results = time.monotonic(), []
+    for number, each in enumerate(selection):
+        try:
+            results.append(one(each, max(0, round(number * gap - (time.monotonic() - began), 2))))
+        except (Refused, UnknownJob, NewerFormat) as error:
+            results.append(refused(each, str(error)))
+    return results
 
 
 def _settle(services: Services, log: Log) -> bool:

@@ -1,7 +1,6 @@
 """The quarantine queue. The CLI and Flower are faces of this class."""
 
 import builtins
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,14 +8,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lazaretto.errors import CorruptLog, NewerFormat, Refused, Rejected, UnknownJob
+from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.model import events as ev
 from lazaretto.model.summary import Entry, entries
 from lazaretto.quarantine import listing
 from lazaretto.quarantine.export import Exported, export
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.listing import Filter
-from lazaretto.quarantine.operator import act, whoever_runs_this
+from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
 from lazaretto.quarantine.rehearsal import Rehearsal, Replayed, check
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
@@ -29,7 +28,6 @@ from lazaretto.tasks.masking import storable
 from lazaretto.tasks.services import Services
 
 _ATTEMPTS_SHOWN = 50
-_GAP = 0.2
 
 
 class Quarantine:
@@ -148,21 +146,17 @@ class Quarantine:
         The jobs go back to work evenly over `spread` seconds, by default five a second, so that
         they do not all hit whatever has just been mended.
         """
-        gap = _GAP if spread is None else spread / max(1, len(selection) - 1)
-        began, results = time.monotonic(), []
-        for number, entry in enumerate(selection):
-            delay = max(0, round(number * gap - (time.monotonic() - began), 2))
-            try:
-                log = self._services.catalog.view(entry.job_id)
-                if entry not in entries(log.state):
-                    raise Refused(f"Job {entry.job_id} was released by someone else meanwhile.")
-                results.append(
-                    self._release(log, entry, action, reason, dry_run, value, queue, delay)
-                )
-            except (Refused, UnknownJob, NewerFormat) as error:
-                facts = dict(entry) | {"action": action, "dry_run": dry_run}
-                results.append(Released.model_validate(facts | {"refused": str(error)}))
-        return results
+
+        def one(entry: Entry, delay: float) -> Released:
+            log = self._services.catalog.view(entry.job_id)
+            if entry not in entries(log.state):
+                raise Refused(f"Job {entry.job_id} was released meanwhile.{_last_action(log)}")
+            return self._release(log, entry, action, reason, dry_run, value, queue, delay)
+
+        def refused(entry: Entry, why: str) -> Released:
+            return Released(**dict(entry), action=action, dry_run=dry_run, refused=why)
+
+        return in_turn(selection, one, refused, spread)
 
     def note(
         self, job_id: str, text: str, *, unit: int | None = None, dry_run: bool = False
@@ -246,7 +240,7 @@ class Quarantine:
             why=storable(reason),
             place=None if verb == "cancel" else entry.place,
             queue=queue,
-            wait=ev.Wait(why="released in turn", seconds=delay) if delay else None,
+            wait=ev.Wait(why=IN_TURN, seconds=delay) if delay else None,
         )
         checked = False
         if verb in ("patch", "supply"):

@@ -71,12 +71,12 @@ class Group(Entry):
 
 
 class Released(Derived):
-    """What became of one entry that an action was meant for."""
+    """What became of one entry or job that an action was meant for."""
 
     job_id: str
-    stage: str | None
-    unit: int | None
-    key: str | None
+    stage: str | None = None
+    unit: int | None = None
+    key: str | None = None
     action: str
     dry_run: bool
     state: State | None = None

@@ -100,6 +100,17 @@ class Selection(Api):
         )
 
 
+class SteerAll(Api):
+    async def post(self, verb: Any) -> None:
+        change = self.change()
+        given = change.model_dump(include={"reason", "dry_run"})
+        if not (change.all or change.task):
+            raise Problem(400, "Choose with task or all.")
+        self.send_json(
+            await self.call(lambda _, j: j.steer(verb, j.select(verb, task=change.task), **given))
+        )
+
+
 def chosen_state(handler: Handler) -> Any:
     if (state := handler.text("state")) not in (None, *get_args(State)):
         raise Problem(400, f"state must be one of {', '.join(get_args(State))}.")

@@ -23,6 +23,7 @@ _ROUTES = {
     "api-entry": (f"/api/lazaretto/quarantine/{_ID}", api.Entry),
     "api-release": (f"/api/lazaretto/quarantine/{_ID}/([a-z]+)", api.Release),
     "api-selection": ("/api/lazaretto/selection/([a-z]+)", api.Selection),
+    "api-steer-all": ("/api/lazaretto/selection/jobs/(pause|resume|cancel)", api.SteerAll),
     "api-jobs": ("/api/lazaretto/jobs", api.Jobs),
     "api-job": (f"/api/lazaretto/jobs/{_ID}", api.Job),
     "api-log": (f"/api/lazaretto/jobs/{_ID}/log", api.Log),

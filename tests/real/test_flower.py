@@ -27,7 +27,10 @@ def routes(job):
     changes = [f"quarantine/{job.id}/skip", f"quarantine/{job.id}/note", f"jobs/{job.id}/cancel"]
     return (
         [*pages, *(f"api/lazaretto/{path}" for path in api)],
-        [f"api/lazaretto/{path}" for path in (*changes, "selection/retry")],
+        [
+            f"api/lazaretto/{path}"
+            for path in (*changes, "selection/retry", "selection/jobs/cancel")
+        ],
     )
 
 
@@ -183,3 +186,10 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
     expect(page.locator("#jobs tbody tr")).to_have_count(5)
     assert page.locator("main img").count() == 0
     assert hostile.get(60) is None
+
+    waiting = [cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(2)]
+    for button, state in {"Pause all": "paused", "Resume all": "waiting"}.items():
+        page.get_by_text("Pause, resume or cancel several").click()
+        page.get_by_role("button", name=button).click()
+        expect(page.locator("#jobs .badge", has_text=state)).to_have_count(2)
+    assert 500 < cluster.records(waiting[0], "action")[-1]["wait"]["seconds"] < 600
