@@ -20,9 +20,12 @@ class RetryLater(Exception):
     `retry_for` is parked.
     """
 
-    def __init__(self, why: str = "", *, after: float | timedelta | None = None) -> None:
-        if not isinstance(why, str):
-            raise TypeError("Give the wait by name: RetryLater(after=60).")
+    def __init__(
+        self, why: str | float | timedelta = "", *, after: float | timedelta | None = None
+    ) -> None:
+        if isinstance(why, int | float | timedelta):  # RetryLater(60) can only mean one thing
+            after = why
+            why = ""
         super().__init__(why)
         self.after = after.total_seconds() if isinstance(after, timedelta) else after
 

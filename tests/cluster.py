@@ -64,7 +64,7 @@ class Cluster:
         for each in (*self.workers, *self.others):
             each.signal(signal.SIGKILL)
             each.process.wait()
-        if "shop" in vars(self):
+        if "shop" in vars(self) and self.given["redis_url"]:
             self.shop.app.backend.result_consumer.stop()
             self.shop.app.backend.remove_pending_result = lambda result: result
         self.redis.kill()

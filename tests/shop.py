@@ -81,7 +81,7 @@ BEHAVIOURS = {
     "poison": lambda: throw(Poison("hopeless")),
     "fail": lambda: throw(Fail("give up")),
     "later": lambda: throw(RetryLater(after=0.2)),
-    "much-later": lambda: throw(RetryLater(after=600)),
+    "much-later": lambda: throw(RetryLater(600)),
     "offline": lambda: throw(ConnectionError("provider is down")),
     "memory-error": lambda: throw(MemoryError()),
     "exit": partial(sys.exit, 7),

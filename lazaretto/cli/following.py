@@ -43,9 +43,8 @@ def follow(
     with display:
         while True:
             state, now = log.state, progress(log.state)
-            if (
-                now.stage or ""
-            ) != stage:  # or work done before we came would count towards the rate
+            # A new row, or work done before we came would count towards the rate.
+            if (now.stage or "") != stage:
                 display.remove_task(row)
                 row = display.add_task("", total=now.total, completed=now.done, rate="")
                 stage = now.stage or ""

@@ -60,9 +60,10 @@ def act(
     log = services.log(seen.id, action.who)
     if not log.update(decide):
         return _request(services, log.state, action, wait)
+    recorded = log.state.model_copy()  # settling reads on, and a worker may be quick
     if _settle(services, log):
         services.inbox.remove(note)
-    return log.state
+    return recorded
 
 
 def in_turn(

@@ -144,3 +144,13 @@ def test_a_message_by_name_that_cannot_be_stored_fails_once(cluster):
     assert "cannot be stored" in str(sent.get(60, propagate=False))
     cluster.drain()
     assert worker.output.count(f"[{sent.id}] received") == 1
+
+
+def test_an_app_with_no_result_backend(cluster):
+    cluster.given["redis_url"] = None
+    cluster.start_worker()
+    link = cluster.shop.callback.s(name="link")
+    cluster.parked(job := cluster.shop.squares.apply_async((3, {"2": "segfault"}), link=link))
+    cluster.lz.quarantine.skip(job.id)
+    assert cluster.json("watch", job.id)["result"] == expected(3, without=[2])
+    assert wait_for(cluster.callbacks) == ["link"]
