@@ -22,6 +22,8 @@ from shop import expected
 from lazaretto import LazarettoError
 
 WORKERS, JOBS_AT_ONCE, UNITS = 3, 8, 25
+# Any Celery worker gives up if one of its pool processes is killed while it starts.
+KILLED_AT_BOOT = "Could not start worker processes"
 
 
 class Chaos:
@@ -118,7 +120,7 @@ class Chaos:
             wait_for(lambda: not self.unfinished(), 180)
 
     def violations(self):
-        found = [f"{worker.name} fell over" for worker in self.fell_over]
+        found = [f"{w.name} fell over" for w in self.fell_over if KILLED_AT_BOOT not in w.output]
         for job in self.jobs:
             report = self.cluster.lz.jobs.show(job.id)
             if (report.state, report.result) != ("succeeded", expected(UNITS)):
@@ -156,7 +158,8 @@ class Chaos:
         return (
             f"{self.faults.total()} faults: {dict(self.faults)}\n"
             f"{len(self.jobs)} jobs of {UNITS} units, {len(self.cluster.units())} unit starts; "
-            f"charged: {dict(charged)}; highest attempt: {most}"
+            f"charged: {dict(charged)}; highest attempt: {most}; "
+            f"workers that exited unasked: {len(self.fell_over)}"
         )
 
 
