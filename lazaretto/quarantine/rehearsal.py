@@ -60,6 +60,9 @@ class Rehearsal(Witness):
 
     def perform(self, action: ev.Action | None = None) -> Replayed:
         log, options = self._log, self._definition.options
+        if self._place.part == "unit" and (stage := log.state.stages.get(self._place.stage or "")):
+            # A skipped unit stays listed after its stage, and even its job, has finished.
+            stage.sealed, log.state.ending = False, None
         log.append(action or ev.Action(action="retry", who="rehearsal", place=self._place))
         log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="", pid=0)))
         self._run = run = Run(log, options, 0, self, Masker(options.redact))

@@ -49,8 +49,10 @@ def test_deferred_units_take_their_own_places_however_they_are_released(lz, rest
 
 
 def test_skipped_units_stay_listed_until_dismissed(lz):
+    bad = {2, 4}
+
     def body(job):
-        outputs = job.map("m", picky({2, 4}, []), range(1, 6), on_poison="skip")
+        outputs = job.map("m", picky(bad, []), range(1, 6), on_poison="skip")
         return [len(outputs), list(outputs), outputs.skipped]
 
     bench = Bench(lz, body)
@@ -58,7 +60,10 @@ def test_skipped_units_stay_listed_until_dismissed(lz):
     assert [(e.unit, e.status) for e in bench.queue.list()] == [(2, "skipped"), (4, "skipped")]
     with pytest.raises(Refused, match="can only be dismissed"):
         bench.queue.retry("job", unit=2)
-    assert not bench.queue.replay("job", unit=2).passed
+    replayed = bench.queue.replay("job", unit=2)
+    assert (replayed.passed, "ValueError: bad row" in replayed.detail) == (False, True)
+    bad.remove(4)
+    assert bench.queue.replay("job", unit=4).output == 40
     for unit in (2, 4):
         bench.queue.dismiss("job", unit=unit)
     report = bench.jobs.show("job")
