@@ -21,7 +21,9 @@ SEED ?= 1
 chaos: .venv/ready
 	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)
 
-bench: .venv/ready
+bench: .venv/ready .venv/peers/ready
+	PYTHONPATH=tests $(BIN)/python benchmarks/units.py .venv/peers/bin/python
+	PYTHONPATH=tests $(BIN)/python benchmarks/scale.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/quarantine.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/csv_resume.py
 
@@ -29,4 +31,9 @@ bench: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+.venv/peers/ready: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/python -m pip install --quiet -r benchmarks/peers.txt
 	touch $@

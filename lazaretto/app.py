@@ -14,7 +14,7 @@ from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.job import Job
-from lazaretto.tasks.options import ExceptionTypes, split_job_options
+from lazaretto.tasks.options import Cost, ExceptionTypes, split_job_options
 from lazaretto.tasks.services import Services
 from lazaretto.worker.boot import install
 from lazaretto.worker.task import JobTask, register
@@ -88,6 +88,10 @@ class Lazaretto:
         unit_timeout: float | timedelta | None = None,
         unit_memory: int | str | None = None,
         escalate_to: str | None = None,
+        checkpoint: Literal["each", "auto"] = "each",
+        checkpoint_after: Cost = ...,
+        cost: Cost = ...,
+        idempotent: bool = True,
         exclusive: bool | Callable[..., object] = False,
         on_conflict: Literal["wait", "skip"] = "wait",
         version: str | None = None,

@@ -3,13 +3,11 @@
 from lazaretto.model import events as ev
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.settings import Settings
-from lazaretto.storage.memory import MemoryStore
+from lazaretto.storage.history import snapshot_of
 from lazaretto.tasks.dispatch import create
-from lazaretto.tasks.masking import Masker
-from lazaretto.tasks.run import Run
 from lazaretto.tasks.services import Services
 from lazaretto.tasks.witness import Witness
+from lazaretto.worker.eager import Runner
 
 
 def as_job(lz, body, **options):
@@ -42,28 +40,19 @@ class Bench:
             as_job(lz, body, **options),
             Interrupting if restless else Witness,
         )
-        self.services = Services(Settings(), None, MemoryStore())
-        self.services.code = lz.app
+        self.services = Services.in_memory(lz.app)
         self.queue, self.jobs = Quarantine(self.services), Jobs(self.services)
         create(self.services.catalog, ev.Created(id="job", task=self.task.name), "test")
 
     def run(self):
         """Until it ends or is parked. Returns its report."""
-        definition = self.task._definition
-        while (log := self.services.log("job", "test")).state.phase not in (
-            "finished",
-            "quarantined",
-        ):
-            log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="test", pid=0)))
-            run = Run(log, definition.options, 0, self._witness(), Masker())
-            run.attempt(lambda run=run: definition.call(run, ev.Call()))
-            run.conclude()
-            if log.state.ending:
-                log.append(ev.Delivered())
-            self.services.catalog.mark(log.state)
-            # A snapshot that does not load is passed over in silence, so it is checked here.
-            log.history.save_snapshot(log.state)
-            assert log.history._snapshot(log.state.seq) == log.state
+        self.services.code = self.task.app
+        runner = Runner(self.services, self._witness)
+        runner.sleep = lambda seconds: None
+        log = runner.drive("job")
+        # A snapshot that does not load is passed over in silence, so it is checked here.
+        log.history.put_snapshot(log.state.seq, snapshot_of(log.state))
+        assert log.history._snapshot(log.state.seq) == log.state
         return self.jobs.show("job")
 
     def parked(self):

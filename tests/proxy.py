@@ -2,6 +2,7 @@
 
 import http.client
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,7 +16,7 @@ class Proxy(ThreadingHTTPServer):
 
     def __init__(self, upstream_port):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.upstream_port, self.requests = upstream_port, []
+        self.upstream_port, self.requests, self.times = upstream_port, [], []
         self.fault = lambda method, path: None
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -34,6 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.times.append(time.time())
         self.server.requests.append((self.command, self.path))
         fault = self.server.fault(self.command, self.path)
         if fault in CODES:
@@ -63,4 +65,4 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(content)
 
-    do_GET = do_PUT = do_DELETE = do_HEAD = relay
+    do_GET = do_POST = do_PUT = do_DELETE = do_HEAD = relay

@@ -1,5 +1,6 @@
 """The app that test workers run. Units note each start in a file, and misbehave as told."""
 
+import asyncio
 import ctypes
 import json
 import logging
@@ -20,7 +21,16 @@ from types import SimpleNamespace
 from celery import Celery
 from pydantic import BaseModel
 
-from lazaretto import Fail, Lazaretto, Poison, RetryLater, current_unit, job_quarantined, sources
+from lazaretto import (
+    Cost,
+    Fail,
+    Lazaretto,
+    Poison,
+    RetryLater,
+    current_unit,
+    job_quarantined,
+    sources,
+)
 
 
 def folder():
@@ -120,6 +130,21 @@ def square(plans, pace, number: int) -> int:
     return number * number
 
 
+async def square_later(plans, pace, number: int) -> int:
+    await asyncio.sleep(pace)
+    return square(plans, 0, number)
+
+
+def steps(job, count, plans):
+    def step(number):
+        trace("unit", job=job.id, n=number)
+        misbehave(plans.get(str(number)))
+        return number
+
+    auto = {"checkpoint": "auto", "checkpoint_after": Cost(ms=60_000)}
+    return sum(job.step(f"step:{n}", step, n, **auto) for n in range(1, count + 1))
+
+
 def add_up(outputs) -> int:
     # Weighted, so that a wrong order gives a wrong result.
     return sum(place * value for place, value in enumerate(outputs, 1))
@@ -134,7 +159,10 @@ def squares(job, units, plans=None, pace=0, **options):
         options["verify"] = lambda output: output >= 0
     if options.pop("transient", None):
         options["transient"] = ConnectionError
-    outputs = job.map("square", partial(square, plans or {}, pace), range(1, units + 1), **options)
+    if "checkpoint_after" in options:
+        options["checkpoint_after"] = Cost(ms=options["checkpoint_after"])
+    fn = square_later if options.pop("awaited", None) else square
+    outputs = job.map("square", partial(fn, plans or {}, pace), range(1, units + 1), **options)
     return job.step("add", add_up, outputs)
 
 
@@ -284,6 +312,7 @@ def build(broker, redis_url, conf=(), **settings):
     shop = SimpleNamespace(app=app, lz=lz)
     for fn in (
         squares,
+        steps,
         values,
         unstorable,
         with_setup,

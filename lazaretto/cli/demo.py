@@ -21,7 +21,7 @@ from lazaretto.cli.output import block, note, print_json, say
 from lazaretto.errors import LazarettoError
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
-from lazaretto.model.state import JobState
+from lazaretto.model.summary import Summary, summarize
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.quarantine.text import as_text
@@ -91,7 +91,7 @@ class _Demo:
         with Stack(self._home, f"{demo_job.__name__}:app", note) as self._stack:
             self._heading(f"1. A job compresses {len(self._names)} files in {self._root}")
             self._stack.start_worker()
-            self._until(lambda state: state.owner is not None and state.units_done >= kill_at - 1)
+            self._until(lambda state: state.claimed and state.progress.units_done >= kill_at - 1)
             pid = self._stack.kill_worker()
             killed.touch()
             saved = self._log.view().state.units_done
@@ -131,13 +131,13 @@ class _Demo:
             "expected": expected,
         }
 
-    def _until(self, reached: Callable[[JobState], bool]) -> None:
+    def _until(self, reached: Callable[[Summary], bool]) -> None:
         follow(self._log, lambda state: reached(state) or at_rest(state), self._stack.tend)
         records = list(self._jobs.log(self._log.state.id, after=self._told))
         self._told += len(records)
         if self._loud:
             views.show_log(records, fold=True)
-        if not reached(self._log.state):
+        if not reached(summarize(self._log.state)):
             raise LazarettoError(f"The demo's job is {self._log.state.name} too early.")
 
     def _heading(self, text: str) -> None:

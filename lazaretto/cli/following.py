@@ -10,21 +10,21 @@ from rich.console import Console
 from lazaretto.cli import views
 from lazaretto.cli.context import QUARANTINED_EXIT
 from lazaretto.cli.output import note, print_json
-from lazaretto.model.state import JobState
-from lazaretto.model.summary import progress
+from lazaretto.model.summary import Summary
 from lazaretto.quarantine.reports import JobReport
 from lazaretto.quarantine.text import plain
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log import Log
 
 _LINE_EVERY = 5.0
 
 
-def at_rest(state: JobState) -> bool:
-    return state.phase in ("finished", "quarantined") or state.name == "cancelled"
+def at_rest(job: Summary) -> bool:
+    return job.phase == "finished" or job.stuck or job.state == "cancelled"
 
 
 def follow(
-    log: Log, until: Callable[[JobState], bool] = at_rest, tend: Callable[[], object] = lambda: None
+    log: Log, until: Callable[[Summary], bool] = at_rest, tend: Callable[[], object] = lambda: None
 ) -> None:
     """Progress goes to standard error: a bar at a terminal, and else a line now and then."""
     display = bar.Progress(
@@ -42,7 +42,8 @@ def follow(
     said, said_at = "", 0.0
     with display:
         while True:
-            state, now = log.state, progress(log.state)
+            state, job = log.state, Catalog(log.history.store).summary(log.state)
+            now = job.progress
             # A new row, or work done before we came would count towards the rate.
             if (now.stage or "") != stage:
                 display.remove_task(row)
@@ -51,13 +52,13 @@ def follow(
             task = display.tasks[0]
             rate = f"{task.speed:.3g} units/s" if task.speed else ""
             why = f" ({state.wait.why[:60]})" if state.wait else ""
-            label = plain(f"{state.name}{why} {stage}".strip())
+            label = plain(f"{job.state}{why} {stage}".strip())
             display.update(row, description=label, completed=now.done, total=now.total, rate=rate)
             if display.disable and (label != said or time.monotonic() - said_at > _LINE_EVERY):
                 left = f"{task.time_remaining} s left" if task.time_remaining else ""
-                note(", ".join(filter(None, [state.name + why, views.counts(now), rate, left])))
+                note(", ".join(filter(None, [job.state + why, views.counts(now), rate, left])))
                 said, said_at = label, time.monotonic()
-            if until(state):
+            if until(job):
                 return
             tend()
             time.sleep(0.1 if log.history.store.overlap == 1 else 0.5)
@@ -70,4 +71,4 @@ def finish(job: JobReport, command: str, as_json: bool) -> None:
         print_json(job)
     else:
         views.show_job(job, command)
-    sys.exit({"succeeded": 0, "quarantined": QUARANTINED_EXIT}.get(job.state, 1))
+    sys.exit(QUARANTINED_EXIT if job.stuck else int(job.state != "succeeded"))

@@ -8,6 +8,7 @@ import click
 
 from lazaretto.cli import actions, jobs, stack
 from lazaretto.cli.context import Context
+from lazaretto.cli.costs import costs
 from lazaretto.cli.demo import demo
 from lazaretto.cli.flower import flower
 from lazaretto.cli.quarantine import quarantine
@@ -41,5 +42,14 @@ def lazaretto(ctx: click.Context, app: str | None) -> None:
     ctx.obj = Context(app or (ctx.parent.params.get("app") if ctx.parent else None))
 
 
-for command in (*jobs.COMMANDS, *actions.STEERING, quarantine, flower, stack.dev, stack.run, demo):
+for command in (
+    *jobs.COMMANDS,
+    *actions.STEERING,
+    quarantine,
+    flower,
+    stack.dev,
+    stack.run,
+    demo,
+    costs,
+):
     lazaretto.add_command(command)

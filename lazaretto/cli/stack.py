@@ -98,7 +98,7 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
         submit(services, created)
         log = services.catalog.view(created.id)
     try:
-        if not following.at_rest(log.state):
+        if not following.at_rest(services.catalog.summary(log.state)):
             with Stack(home, target, note, only=log.state.id) as stack:
                 stack.start_worker()
                 flower = stack.start_flower(port)

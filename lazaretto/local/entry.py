@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from celery import Celery
@@ -10,6 +11,7 @@ from lazaretto.app import Lazaretto
 from lazaretto.local import targets
 from lazaretto.local.home import LEASE_SECONDS
 from lazaretto.local.stack import VARIABLE
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.naming import job_key
 from lazaretto.storage.opening import open_store
 from lazaretto.storage.store import PAGE, Store
@@ -20,7 +22,7 @@ class _OneJob:
     """Hides other jobs from the supervisor, or `run` would resume all that was ever stopped."""
 
     def __init__(self, store: Store, job_id: str) -> None:
-        self._store, self._key = store, job_key(job_id)
+        self._store, self._job_id = store, job_id
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
@@ -28,8 +30,16 @@ class _OneJob:
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         if folder not in ("live", "parked", "inbox"):
             return self._store.names(folder, after=after, limit=limit)
-        found = self._store.names(folder, after=max(after, self._key[:-1]), limit=10**6)
-        return [name for name in found if name.partition(".")[0] == self._key][:limit]
+        found, family = (
+            self._store.names(folder, after=after, limit=10**6),
+            {*self._family([self._job_id])},
+        )
+        return [name for name in found if name.partition(".")[0] in family][:limit]
+
+    def _family(self, job_ids: list[str]) -> Iterator[str]:
+        yield from map(job_key, job_ids)
+        for log in Catalog(self._store).views(job_ids):
+            yield from self._family(log.state.open_children)
 
 
 def _local_app(given: dict[str, Any]) -> Celery:

@@ -41,7 +41,7 @@ class Place(Value):
     stage: str | None = None
     unit: int | None = None
     key: str | None = None
-    # Set for a batch, which runs from `unit` to this one.
+    # Set where any unit from `unit` to this one may be meant, as in a batch.
     last: int | None = None
     # Tells the item that failed from another that has since come to have its key.
     mark: str | None = None
@@ -54,9 +54,9 @@ class Place(Value):
     def __str__(self) -> str:
         stage = f'stage "{self.stage}"'
         match self.part:
-            case "unit" if self.last:
+            case "unit" if self.last and self.last != self.unit:
                 return f"{stage}, units {self.unit} to {self.last}"
-            case "unit" if self.key in (str(self.unit), self.stage):
+            case "unit" if self.key in (None, str(self.unit), self.stage):
                 return f"{stage}, unit {self.unit}"
             case "unit":
                 return f"{stage}, unit {self.unit} ({self.key})"
@@ -101,11 +101,23 @@ class Owner(Value):
 
 
 class Wait(Value):
-    """Ends after `seconds`, or when the job named by `job` has ended."""
+    """Ends after `seconds`, or when the job named by `job` has ended.
+
+    One for the `children` of a stage ends when they all have, or when one shard has gone wrong.
+    """
 
     why: str
     seconds: float | None = None
     job: str | None = None
+    children: str | None = None
+
+
+class Parent(Value):
+    """The job and the stage that a child works for. `shard` counts from 0."""
+
+    id: str
+    stage: str
+    shard: int | None = None
 
 
 class Stored(Value):
@@ -113,14 +125,27 @@ class Stored(Value):
 
     value: Any = None
     blob: str | None = None
+    # Of the object's JSON, in bytes.
+    size: int = 0
 
 
 class Settled(Stored):
     unit: int
     key: str
     outcome: Literal["done", "skipped", "deferred"] = "done"
-    # Only for the first unit after any that were set aside, as a landmark to find them by.
+    # For an early unit, and as a landmark for the first one after any that were set aside.
     mark: str | None = None
+
+
+class Span(Stored):
+    """Many units, all done. The value has the columns `outputs`, `units` and `keys`.
+
+    `units` is left out if they follow one another, and `keys` if each is its unit's number.
+    """
+
+    first: int
+    last: int
+    count: int
 
 
 class Cursor(Value):
@@ -158,6 +183,7 @@ class Created(Value):
     expires: datetime | None = None
     why: str = ""
     wait: Wait | None = None
+    parent: Parent | None = None
 
 
 class Claimed(Value):
@@ -173,17 +199,51 @@ class Intent(Value):
     place: Place
     policy: Policy = Policy()
     input: Any = None
+    # The unit is not idempotent: from here on, only a person may have it run again.
+    once: bool = False
 
 
 class Checkpoint(Value):
     kind: Literal["checkpoint"] = "checkpoint"
     stage: str
+    # The units that the cursor has now passed, in one form or the other.
     units: list[Settled] = []
+    span: Span | None = None
+    # Units that are done before their turn. They are listed again when the cursor passes them.
+    early: list[Settled] = []
     cursor: Cursor
     total: int | None = None
     sealed: bool = False
     # How many records straight before this one are plain checkpoints of the same stage.
     streak: int = 0
+    # What these units cost, and how long the write before this one took.
+    ms: float = 0
+    usd: float = 0
+    write_ms: float = 0
+    # Steps that were finished before this stage, and share its record.
+    steps: list["Checkpoint"] = []
+    # Units that failed beside the one that is about to be charged, and are to run alone.
+    split: Place | None = None
+    # A suspect is not yet past all the units that may have been running when its worker was lost.
+    wary: bool = False
+
+    @property
+    def parts(self) -> list["Checkpoint"]:
+        return [*self.steps, self]
+
+
+class Spawned(Value):
+    """A stage is handed to child jobs. Their logs are created after this record."""
+
+    kind: Literal["spawned"] = "spawned"
+    stage: str
+    children: list[str]
+    total: int | None = None
+    sharded: bool = False
+    # The checksums of the first keys, which are dealt to the shards in turn.
+    dealt: list[int] = []
+    # An item's place is all that tells it from another, so every shard must see the same source.
+    positional: bool = False
 
 
 class Failure(Value):
@@ -199,18 +259,20 @@ class Failure(Value):
     strayed: bool = False
     wait: Wait | None = None
     queue: str | None = None
+    usd: float = 0
 
 
 class Released(Value):
     """The job left its owner and nothing was charged. A `suspect` goes on carefully.
 
-    The units of `split`, a batch, are to run one at a time.
+    One of the units of `split` may be why. They are to run one at a time, with nothing unsaved.
     """
 
     kind: Literal["released"] = "released"
     why: str
     suspect: bool = False
     split: Place | None = None
+    usd: float = 0
 
 
 class Parked(Value):
@@ -227,10 +289,13 @@ class Waiting(Value):
     wait: Wait
     place: Place | None = None
     lost: float = 0
+    usd: float = 0
 
 
 class Woken(Value):
     kind: Literal["woken"] = "woken"
+    # How many units its shards have done, for the progress shown until their outputs are merged.
+    done: int = 0
 
 
 class Action(Value):
@@ -275,6 +340,7 @@ Event = Annotated[
     | Claimed
     | Intent
     | Checkpoint
+    | Spawned
     | Failure
     | Released
     | Parked

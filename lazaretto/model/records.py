@@ -1,6 +1,7 @@
 """A record is an event with its place in the log. This is how it looks as bytes."""
 
 import hashlib
+import re
 from datetime import datetime
 from typing import Any
 
@@ -15,6 +16,8 @@ FORMAT = 1
 # The envelope is the same in every format, so that damage is never taken for a newer format.
 _OPEN, _MIDDLE, _CLOSE = b'{"sha256":"', b'","body":', b"}\n"
 _DIGEST = slice(len(_OPEN), len(_OPEN) + 64)
+_BODY = _DIGEST.stop + len(_MIDDLE)
+_MID_RUN = re.compile(rb'\{"format":\d+,"seq":\d+,"kind":"(?:checkpoint|intent)"')
 
 
 class Record(Value):
@@ -43,8 +46,20 @@ _HEADER = Record.model_fields.keys() - {"event"}
 
 
 def seal(fields: dict[str, Any]) -> bytes:
-    body = to_json({"format": FORMAT, **fields})
+    return wrap(to_json({"format": FORMAT, **fields}))
+
+
+def wrap(body: bytes) -> bytes:
     return b"".join((_OPEN, hashlib.sha256(body).hexdigest().encode(), _MIDDLE, body, _CLOSE))
+
+
+def body_of(sealed: bytes) -> bytes:
+    return sealed[_BODY : -len(_CLOSE)]
+
+
+def is_mid_run(sealed: bytes) -> bool:
+    """Whether it is a record that only an owner writes, and that leaves the job with that owner."""
+    return _MID_RUN.match(sealed, _BODY) is not None
 
 
 def digest(sealed: bytes) -> str:
@@ -53,8 +68,7 @@ def digest(sealed: bytes) -> str:
 
 def unseal(data: bytes) -> dict[str, Any] | None:
     """The fields inside, or None if the bytes are not what was written."""
-    body = data[_DIGEST.stop + len(_MIDDLE) : -len(_CLOSE)]
-    if data != b"".join((_OPEN, hashlib.sha256(body).hexdigest().encode(), _MIDDLE, body, _CLOSE)):
+    if data != wrap(body := body_of(data)):
         return None
     fields: dict[str, Any] = from_json(body)
     if (found := fields.pop("format")) > FORMAT:

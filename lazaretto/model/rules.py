@@ -11,6 +11,10 @@ LONGEST_BACKOFF = 300.0
 # Time put off is what ends a run of RetryLater, so each one has to take some.
 SHORTEST_PUT_OFF = 0.1
 FREE_SHUTDOWNS = 25
+_UNKNOWN = (
+    "The unit is not idempotent, and may or may not have had its effect. Find out, then supply "
+    "its output or retry it."
+)
 
 
 def backoff(first: float, earlier: int, luck: float) -> float:
@@ -38,6 +42,13 @@ def charge(
     if place.last:
         why = f"the batch of {place} failed ({evidence.detail}), so its units run one at a time"
         return ev.Released(why=why, split=place)
+    if mid_effect(state):
+        hopeless = True
+        if cause not in ("exception", "rejected"):
+            detail = f"{evidence.detail} {_UNKNOWN}"
+            cause, evidence = "outcome_unknown", evidence.model_copy(update={"detail": detail})
+            if policy.on_poison != "defer":  # the other policies would close the question
+                policy = policy.model_copy(update={"on_poison": "park"})
     earlier = state.trouble(place).attempts
     bigger = policy.escalate_to if cause == "out_of_memory" else None
     if strayed and state.strays + 2 >= max(3, policy.max_attempts):
@@ -59,6 +70,29 @@ def charge(
         queue=bigger,
         strayed=strayed,
     )
+
+
+def mid_effect(state: JobState) -> bool:
+    """Whether a unit that must not run twice has been started, and has no outcome."""
+    return state.intent is not None and state.intent.once
+
+
+def release(state: JobState, why: str, *, suspect: bool = False) -> ev.Released | ev.Failure:
+    """Take the job from an owner that was stopped through no fault of the job's."""
+    if not (state.intent and state.intent.once):
+        return ev.Released(why=why, suspect=suspect)
+    worker = state.owner.worker if state.owner else None
+    evidence = ev.Evidence(
+        detail=f"It was cut short: {why}.", worker=worker, input=state.intent.input
+    )
+    return charge(state, state.intent.place, "outcome_unknown", evidence, state.intent.policy, 0)
+
+
+def unclear(state: JobState, place: ev.Place, detail: str) -> ev.Released:
+    """The process died at `place` with other work unsaved or under way. Once is free."""
+    why = f"it died at {place}, beside unsaved work ({detail}), so that is run alone"
+    # If the last such death led nowhere, care must begin with the very next unit.
+    return ev.Released(why=why, split=place, suspect=bool(state.split and state.releases))
 
 
 def _fate(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
@@ -106,7 +140,7 @@ def put_off(
 
 def shutdowns_are_free(state: JobState) -> bool:
     """So many, with no unit finished between them, are no deploys: the job is their cause."""
-    return state.releases < FREE_SHUTDOWNS
+    return state.releases < FREE_SHUTDOWNS and not mid_effect(state)
 
 
 def outside_units(state: JobState) -> ev.Place:
@@ -120,8 +154,8 @@ def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Relea
     worker = state.owner.worker
     if was_stopping and shutdowns_are_free(state):
         return ev.Released(why=f"worker {worker} was ended while it shut down")
-    if not state.suspect:
-        return ev.Released(why=f"worker {worker} was lost", suspect=True)
+    if not state.suspect or mid_effect(state):
+        return release(state, f"worker {worker} was lost", suspect=True)
     intent = state.intent or ev.Intent(place=outside_units(state), policy=state.policy)
     evidence = ev.Evidence(
         detail=f"The whole worker {worker} was lost, again with the job at this place.",

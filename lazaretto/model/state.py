@@ -29,6 +29,13 @@ class Stage(Folded):
     skipped: dict[str, int] = {}
     # Units that were set aside and done after all, each with the record that has its output.
     late: dict[int, int] = {}
+    # The keys of units past the cursor that are done, each with the record that has its output.
+    early: dict[str, int] = {}
+    # The record that handed it to child jobs, and their ids. Only shards' stay once it is sealed.
+    spawned: int = 0
+    children: list[str] = []
+    sharded: bool = False
+    done_by_shards: int = 0
     total: int | None = None
     sealed: bool = False
     # Whether an operator has accepted a change of the source, and the cursor is from before it.
@@ -78,6 +85,7 @@ class JobState(Folded):
     updated_at: datetime | None = None
     expires: datetime | None = None
     groups: list[str] = []
+    parent: ev.Parent | None = None
 
     phase: Phase = "queued"
     # The record that began this phase. In `queued` it is the dispatch number, which a message
@@ -100,16 +108,19 @@ class JobState(Folded):
     intent: ev.Intent | None = None
 
     stages: dict[str, Stage] = {}
-    # For a stage: the record that restarted it, and the last unit that must run alone.
+    # For a stage, the record that restarted it.
     restarts: dict[str, int] = {}
-    splits: dict[str, int] = {}
+    # Units that must run alone.
+    split: ev.Place | None = None
     stage: str | None = None
     units_done: int = 0
+    usd: float = 0
     progressed: int = 0
     troubles: dict[str, Trouble] = {}
     ending: Ending | None = None
     requests: list[str] = []
     last_action: str = ""
+    last_failure: int = 0
     last_fingerprint: str = ""
     # Ranges of records, both ends excluded, that damage has made void.
     voids: list[tuple[int, int]] = []
@@ -121,6 +132,20 @@ class JobState(Folded):
             assert self.ending
             return self.ending.outcome
         return self.phase
+
+    @property
+    def is_shard(self) -> bool:
+        return self.parent is not None and self.parent.shard is not None
+
+    @property
+    def public_id(self) -> str:
+        """To its code and to operators, a shard is the job that it works for."""
+        return self.parent.id if self.parent and self.is_shard else self.id
+
+    @property
+    def open_children(self) -> list[str]:
+        """Those whose results it has not taken in."""
+        return [i for stage in self.stages.values() if not stage.sealed for i in stage.children]
 
     @property
     def parked(self) -> list[Trouble]:
@@ -145,7 +170,7 @@ class JobState(Folded):
         match event := record.event:
             case ev.Created():
                 self.task, self.created_at, self.queue = event.task, record.at, event.queue
-                self.expires, self.groups = event.expires, event.groups
+                self.expires, self.groups, self.parent = event.expires, event.groups, event.parent
                 self._requeue(event.wait)
             case ev.Claimed():
                 self.owner, self.policy, self.started = event.owner, event.policy, True
@@ -153,24 +178,34 @@ class JobState(Folded):
             case ev.Intent():
                 self.intent = event
             case ev.Checkpoint():
-                self._checkpoint(event)
+                for part in event.parts:
+                    self._checkpoint(part)
+                self.suspect = self.suspect and (event.wary or self.split is not None)
+                self.split = event.split or self.split
+            case ev.Spawned():
+                stage = self._stage(event.stage)
+                stage.spawned, stage.children, stage.total = self.seq, event.children, event.total
+                stage.sharded, self.stage, self.suspect = event.sharded, event.stage, False
             case ev.Failure():
+                self.usd += event.usd
                 self._failure(event)
             case ev.Released():
                 self.suspect, self.releases = self.suspect or event.suspect, self.releases + 1
-                if event.split and event.split.stage and event.split.last:
-                    self.splits[event.split.stage] = event.split.last
+                self.split, self.usd = event.split or self.split, self.usd + event.usd
                 self._requeue()
             case ev.Parked():
                 self._enter("quarantined")
             case ev.Waiting():
                 self.started = bool(self.stages or not event.wait.job)
+                self.usd += event.usd
                 if event.place:
                     trouble = self._keep(event.place)
                     trouble.put_off += 1
                     trouble.put_off_seconds += event.lost
                 self._requeue(event.wait)
             case ev.Woken():
+                if event.done and self.wait and self.wait.children:
+                    self.stages[self.wait.children].done_by_shards = event.done
                 self._requeue()
             case ev.Action():
                 self._action(event)
@@ -194,19 +229,29 @@ class JobState(Folded):
         trouble.place = place
         return trouble
 
+    def _stage(self, name: str) -> Stage:
+        if name not in self.stages:
+            self.stages[name] = Stage(first=self.seq, last=self.seq)
+        return self.stages[name]
+
     def _checkpoint(self, event: ev.Checkpoint) -> None:
-        stage = self.stages.get(event.stage)
-        if stage is None:
-            stage = self.stages[event.stage] = Stage(first=self.seq, last=self.seq)
+        stage = self._stage(event.stage)
+        before = stage.done + len(stage.early)
         for unit in event.units:
             self._settle(event.stage, stage, unit)
+        stage.done += event.span.count if event.span else 0
+        stage.early.update((unit.key, self.seq) for unit in event.early)
+        if event.sealed:
+            stage.early, stage.children = {}, stage.children if stage.sharded else []
+        self.units_done += stage.done + len(stage.early) - before
+        self.usd += event.usd
         stage.misaligned = stage.misaligned and event.cursor == stage.cursor
         stage.last, stage.cursor = self.seq, event.cursor
         stage.total, stage.sealed = event.total, event.sealed
         self.stage, self.progressed, self.intent, self.releases = event.stage, self.seq, None, 0
-        if self.splits.get(event.stage, 0) <= event.cursor.unit:
-            self.splits.pop(event.stage, None)
-            self.suspect = False
+        split = self.split
+        if split and split.stage == event.stage:
+            self.split = None if event.sealed or event.cursor.unit >= (split.last or 0) else split
         # Places that are not units are passed again on every resume. If merely passing one
         # cleared its count, two of them could take turns at failing for ever.
         if self.troubles:
@@ -215,9 +260,9 @@ class JobState(Folded):
             self._forget(lambda each: each.place.stage == event.stage and each.fate != "skip")
 
     def _settle(self, name: str, stage: Stage, unit: ev.Settled) -> None:
+        stage.early.pop(unit.key, None)
         if unit.outcome == "done":
             stage.done += 1
-            self.units_done += 1
             if unit.unit <= stage.cursor.unit:
                 stage.late[unit.unit] = self.seq
                 stage.skipped.pop(unit.key, None)
@@ -226,8 +271,10 @@ class JobState(Folded):
         for hole in self.troubles_in(name) if unit.mark else ():
             if hole.before and hole.place.unit and unit.mark and not hole.landmark:
                 hole.landmark = unit.unit - hole.place.unit, unit.mark
+        if not self.troubles:
+            return
         place = ev.Place(part="unit", stage=name, key=unit.key)
-        if trouble := self.troubles and self.troubles.get(place.id):
+        if trouble := self.troubles.get(place.id):
             if trouble.fate:
                 trouble.before = trouble.before or stage.cursor
             else:
@@ -245,9 +292,15 @@ class JobState(Folded):
 
     def _failure(self, event: ev.Failure) -> None:
         trouble = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
-        trouble.mark = event.place.mark or trouble.mark
+        trouble.mark, self.last_failure = event.place.mark or trouble.mark, self.seq
         if event.cause == "source_changed":
             trouble.order = None
+            if (
+                stage := self.stages.get(event.place.stage or "")
+            ) and trouble.place.key in stage.early:
+                # Whatever was done ahead was done for items that are no longer at those places.
+                self.units_done -= len(stage.early)
+                stage.early = {}
         self.queue = event.queue or self.queue
         self.failed_in, self.strays = event.place.stage, self.strays + 1 if event.strayed else 0
         if event.verdict != "retry":
@@ -312,9 +365,9 @@ class JobState(Folded):
 
     def _restart(self, name: str) -> None:
         if stage := self.stages.pop(name, None):
-            self.units_done -= stage.done
+            self.units_done -= stage.done + len(stage.early)
         self.restarts[name], self.stage = self.seq, next(reversed(self.stages), None)
-        self.splits.pop(name, None)
+        self.split = None
         self._forget(lambda trouble: trouble.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:

@@ -1,11 +1,12 @@
 """The little that lists and progress bars need to know of a job."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from lazaretto.model.events import Cause, Part, Place
+from lazaretto.model.events import Cause, Parent, Part, Place
 from lazaretto.model.state import JobState, Phase, State, Trouble
 
 
@@ -31,6 +32,12 @@ class Entry(Derived):
     at: datetime
     # Only a `parked` one holds its job up where it stands.
     status: Literal["parked", "deferred", "skipped"] = "parked"
+    # The id of the log that holds it, if that is not the job's own.
+    shard: str | None = None
+
+    @property
+    def log_id(self) -> str:
+        return self.shard or self.job_id
 
     @property
     def place(self) -> Place:
@@ -60,8 +67,19 @@ class Summary(Derived):
     progress: Progress
     skipped: int
     entries: list[Entry]
+    claimed: bool = False
+    parent: Parent | None = None
+    # The jobs that have a say in this summary, which `with_children` gives them.
+    children: list[str] = []
+    # Whether it will stay as it is until a person sees to the quarantine.
+    stuck: bool = False
+
+    @property
+    def is_shard(self) -> bool:
+        return self.parent is not None and self.parent.shard is not None
 
 
+ENDINGS = ("succeeded", "failed", "cancelled")
 _STATUS: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
 
 
@@ -73,7 +91,8 @@ def _entry(state: JobState, trouble: Trouble) -> Entry:
         "at": trouble.parked_at,
         "status": _STATUS[trouble.fate],
     }
-    return Entry(job_id=state.id, task=state.task, **fields)
+    shard = state.id if state.is_shard else None
+    return Entry(job_id=state.public_id, shard=shard, task=state.task, **fields)
 
 
 def entries(state: JobState) -> list[Entry]:
@@ -87,8 +106,13 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
     stage = state.stages.get(name or "")
     if total is None and stage:
         total = stage.total
-    done = stage.cursor.unit if stage else 0
-    return Progress(units_done=state.units_done, stage=name, done=done, total=total)
+    done = unmerged = 0
+    if stage and state.is_shard:  # its cursor passes the other shards' units too
+        done = stage.done + len(stage.skipped) + len(stage.early)
+    elif stage:
+        unmerged = 0 if stage.sealed else max(0, stage.done_by_shards - stage.cursor.unit)
+        done = stage.cursor.unit + len(stage.early) + unmerged
+    return Progress(units_done=state.units_done + unmerged, stage=name, done=done, total=total)
 
 
 def summarize(state: JobState) -> Summary:
@@ -106,4 +130,34 @@ def summarize(state: JobState) -> Summary:
         progress=progress(state),
         skipped=sum(len(stage.skipped) for stage in state.stages.values()),
         entries=entries(state),
+        claimed=state.owner is not None,
+        parent=state.parent,
+        children=[
+            child
+            for stage in state.stages.values()
+            if stage.children and (stage.skipped or not stage.sealed)
+            for child in stage.children
+        ],
+        stuck=state.phase == "quarantined",
     )
+
+
+def with_children(job: Summary, children: Sequence[Summary]) -> Summary:
+    """A job as operators see it: its shards are part of it, and what any child parks shows."""
+    found = job.entries + [entry for child in children for entry in child.entries]
+    changes: dict[str, Any] = {"entries": sorted(found, key=lambda e: e.status != "parked")}
+    now = [c for c in children if c.parent and c.parent.stage == job.progress.stage]
+    if job.phase != "finished" and job.state != "waiting":
+        return job.model_copy(update=changes)
+    done = sum(c.progress.done if c.is_shard else c.state == "succeeded" for c in now)
+    if (more := done - job.progress.done) > 0:
+        counts = {"done": done, "units_done": job.progress.units_done + more}
+        changes["progress"] = job.progress.model_copy(update=counts)
+    if job.state == "waiting":
+        unfinished = [child for child in now if child.state not in ENDINGS]
+        changes["stuck"] = bool(unfinished) and all(child.stuck for child in unfinished)
+        changes["skipped"] = job.skipped + sum(child.skipped for child in now if child.is_shard)
+        held = {child.state if child.is_shard else None for child in unfinished}
+        if held and held <= {"quarantined", "paused"}:
+            changes["state"] = "paused" if "paused" in held else "quarantined"
+    return job.model_copy(update=changes)

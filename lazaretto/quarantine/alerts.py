@@ -30,7 +30,7 @@ class Alerts:
         store, index = self._services.store, self._services.dispatcher.index
         for entry in index.news(100):
             # A rebuilt index takes every parked job for news, so the store has the last word.
-            told = History(store, entry.job_id).told_key(f"{entry.place.id} {entry.at}")
+            told = History(store, entry.log_id).told_key(f"{entry.place.id} {entry.at}")
             if not self._services.cache.turn(told, 60):
                 continue
             if store.get(told) is None:

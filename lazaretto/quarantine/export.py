@@ -19,6 +19,7 @@ from lazaretto.quarantine.rehearsal import Rehearsal
 from lazaretto.quarantine.reports import EntryReport
 from lazaretto.quarantine.text import as_json, as_text, plain, when
 from lazaretto.storage.directory import DirectoryStore
+from lazaretto.storage.history import History
 from lazaretto.storage.log import Log
 from lazaretto.storage.naming import short_hash
 from lazaretto.tasks.codec import Codec, type_name
@@ -90,7 +91,7 @@ def export(
     file = Path(sys.modules[module].__file__ or "").resolve()
     root = file.parents[module.count(".") + (file.stem == "__init__")]
     case = Case(
-        job_id=entry.job_id,
+        job_id=entry.log_id,
         task=entry.task,
         place=entry.place,
         app=app if app and not app.endswith(".py") else module,
@@ -101,7 +102,8 @@ def export(
     )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        log.history.copy_to(DirectoryStore(folder / "store"))
+        for job_id in {entry.job_id, entry.log_id}:
+            History(log.history.store, job_id).copy_to(DirectoryStore(folder / "store"))
         with (folder / "log.jsonl").open("w") as lines:
             told = [*story.lines(_written(records, lines), fold=True)]
         (folder / "case.json").write_text(case.model_dump_json(indent=2), "utf-8")

@@ -11,15 +11,16 @@ from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.state import State
-from lazaretto.model.summary import Summary, summarize
+from lazaretto.model.summary import Summary
+from lazaretto.model.triage import objection
 from lazaretto.quarantine.listing import whole_index
 from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
 from lazaretto.quarantine.reports import JobReport, JobRow, Released, StageReport
 from lazaretto.storage.log import Log
+from lazaretto.storage.readback import merged, rows
 from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.dispatch import remaining
 from lazaretto.tasks.masking import Masker, storable
-from lazaretto.tasks.outputs import done_units
 from lazaretto.tasks.services import Services
 
 _STEERABLE = {
@@ -47,25 +48,26 @@ class Jobs:
     def list(self, state: State | None = None) -> list[JobRow]:
         """Oldest first. Reads the log of every job that may be in `state`."""
         ids = self._catalog.ids("live" if state in _STEERABLE["cancel"] else "jobs")
-        logs = (log for log in self._catalog.views(ids) if state in (None, log.state.name))
-        rows = (row(summarize(log.state), _result(log)) for log in logs)
-        return sorted(rows, key=lambda each: each.created_at or _NO_DATE)
+        logs = (log for log in self._catalog.views(ids) if not log.state.is_shard)
+        seen = ((self._catalog.summary(log.state), log) for log in logs)
+        found = (row(job, _result(log)) for job, log in seen if state in (None, job.state))
+        return sorted(found, key=lambda each: each.created_at or _NO_DATE)
 
     def recent(self, state: State | None = None) -> builtins.list[JobRow]:
         """Newest first: every unfinished job and the last that ended, without their results."""
         if index := whole_index(self._services):
-            rows = [row(each) for each in chain(index.live(), index.recent())]
-            rows.sort(key=lambda each: each.created_at or _NO_DATE)
+            found = [row(job) for job in chain(index.live(), index.recent()) if not job.is_shard]
+            found.sort(key=lambda each: each.created_at or _NO_DATE)
         else:
-            rows = self.list(state)
-        return [each for each in reversed(rows) if state in (None, each.state)]
+            found = self.list(state)
+        return [each for each in reversed(found) if state in (None, each.state)]
 
     def show(self, job_id: str) -> JobReport:
         return self.report(self._catalog.view(job_id))
 
     def report(self, log: Log) -> JobReport:
         state, call = log.state, ev.Call()
-        summary = summarize(state)
+        summary = self._catalog.summary(state)
         with suppress(CorruptLog):
             call = log.created().call
         definition = self._services.definition(state.task)
@@ -73,10 +75,13 @@ class Jobs:
         stages = [
             StageReport(
                 name=name,
-                done=stage.done,
+                done=summary.progress.done
+                if stage.children and not stage.sealed
+                else stage.done + len(stage.early),
                 total=stage.total,
                 finished=stage.sealed,
                 skipped=[*stage.skipped],
+                children=stage.children,
             )
             for name, stage in state.stages.items()
         ]
@@ -89,6 +94,9 @@ class Jobs:
             queue=state.queue,
             stages=stages,
             quarantine=summary.entries,
+            usd=state.usd,
+            parent=state.parent.id if state.parent else None,
+            stuck=summary.stuck,
         )
 
     def log(self, job_id: str, *, after: int = 0, skim: bool = False) -> Iterator[dict[str, Any]]:
@@ -97,9 +105,10 @@ class Jobs:
         With `skim`, most of each run of plain checkpoints is neither read nor returned.
         """
         history = self._catalog.view(job_id).history
-        span = after + 1, history.last_seq()
-        skimmed = ((seq, history.fetch(seq)) for seq in history.skim(*span))
-        for seq, data in skimmed if skim else history.fetch_range(*span):
+        first, last = after + 1, history.last_seq()
+        seqs = history.skim(first, last) if skim else []
+        skimmed = ((seq, history.fetch(seq)) for seq in seqs)
+        for seq, data in skimmed if skim else history.fetch_range(first, last):
             try:
                 yield records.decode(seq, data).flat()
             except CorruptLog as damage:
@@ -113,9 +122,14 @@ class Jobs:
                 return iter(())
             known = ", ".join([*log.state.stages][:20]) or "none yet"
             raise Refused(f'Job {log.state.id} has no outputs of "{stage}". Its stages: {known}.')
+        found = rows(log, stage)
+        if (handed := log.state.stages[stage]).sharded and not handed.sealed:
+            shards = [*self._catalog.views(handed.children)]
+            found = (each for _, each in merged(shards, stage, [(0, 0)] * len(shards)))
         return (
-            {"unit": unit.unit, "key": unit.key, "output": log.history.value(unit, seq)}
-            for _, seq, unit in done_units(log.history, log.state, stage)
+            {"unit": each.unit, "key": each.key, "output": each.output}
+            for each in found
+            if each.outcome == "done"
         )
 
     def pause(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
@@ -171,13 +185,22 @@ class Jobs:
         action = ev.Action(
             action=verb, who=self._who, why=storable(reason), wait=rest if seconds else None
         )
-        return row(summarize(act(self._services, state, action, dry_run=dry_run, wait=wait)))
+        shards = [
+            log.state for log in self._catalog.views(state.open_children) if log.state.is_shard
+        ]
+        held = [shard for shard in shards if verb != "cancel" and not objection(shard, action)]
+        for shard in held:
+            with suppress(Refused):
+                act(self._services, shard, action, dry_run=dry_run, wait=False)
+        if not (held and objection(state, action)):
+            state = act(self._services, state, action, dry_run=dry_run, wait=wait)
+        return row(self._catalog.summary(state))
 
 
 def _result(log: Log) -> Any:
     if not log.state.ending:
         return None
     try:
-        return log.history.value(log.state.ending.result, log.state.progressed)
+        return log.history.values.read(log.state.ending.result, log.state.progressed)
     except CorruptLog as damage:
         return f"({damage})"

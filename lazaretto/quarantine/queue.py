@@ -51,7 +51,7 @@ class Quarantine:
         """The entries of `list` that `action` is meant for: a skipped unit is only dismissed."""
         found = [e for e in self.list(**where) if (e.status == "skipped") == (action == "dismiss")]
         if action in ("cancel", "restart"):  # once a job
-            return [*{entry.job_id: entry for entry in found}.values()]
+            return [*{entry.log_id: entry for entry in found}.values()]
         return found
 
     def groups(self, **where: str | None) -> builtins.list[Group]:
@@ -82,7 +82,13 @@ class Quarantine:
         dry_run: bool = False,
     ) -> Released:
         """Give the parked place fresh attempts, on `queue` from now on if that is given."""
-        return self._release(*self._find(job_id, unit), "retry", reason, dry_run, queue=queue)
+        log, entry = self._find(job_id, unit)
+        if entry.shard and entry.part != "unit":  # what stopped one shard may have stopped them all
+            parent = self._services.catalog.view(entry.job_id).state
+            found = self._services.catalog.summary(parent).entries
+            same = [each for each in found if each != entry and each.place.id == entry.place.id]
+            self.release("retry", same, queue=queue, spread=0, reason=reason, dry_run=dry_run)
+        return self._release(log, entry, "retry", reason, dry_run, queue=queue)
 
     def skip(
         self, job_id: str, *, unit: int | None = None, reason: str = "", dry_run: bool = False
@@ -148,7 +154,7 @@ class Quarantine:
         """
 
         def one(entry: Entry, delay: float) -> Released:
-            log = self._services.catalog.view(entry.job_id)
+            log = self._services.catalog.view(entry.log_id)
             if entry not in entries(log.state):
                 raise Refused(f"Job {entry.job_id} was released meanwhile.{_last_action(log)}")
             return self._release(log, entry, action, reason, dry_run, value, queue, delay)
@@ -166,7 +172,7 @@ class Quarantine:
         The job may have been released since: then it is its last parking that is meant.
         """
         log = self._services.catalog.view(job_id)
-        if log.state.parked:
+        if self._services.catalog.summary(log.state).entries:
             mark = self._find(job_id, unit)[1].fingerprint
         elif not (mark := log.state.last_fingerprint):
             raise Refused(f"Job {log.state.id} has never been in quarantine.")
@@ -200,7 +206,7 @@ class Quarantine:
         """
         log, entry = self._find(job_id, unit)
         records = Jobs(self._services).log(log.state.id)
-        report = self.show(log.state.id, unit=unit)
+        report = self.show(job_id, unit=unit)
         return export(self._definition(entry), log, report, records, Path(folder), app)
 
     def _definition(self, entry: Entry) -> Definition:
@@ -212,16 +218,19 @@ class Quarantine:
 
     def _find(self, job_id: str, unit: int | None) -> tuple[Log, Entry]:
         log = self._services.catalog.view(job_id)
-        job, parked = f"Job {log.state.id}", entries(log.state)
+        job, parked = f"Job {log.state.id}", self._services.catalog.summary(log.state).entries
         if not parked:
             raise Refused(f"{job} is {log.state.name}, and not in quarantine.{_last_action(log)}")
         chosen = [entry for entry in parked if unit in (None, entry.unit)]
         if unit is None:  # What holds the job up comes before what was only set aside.
             chosen = [entry for entry in parked if entry.status == "parked"] or chosen
+        if len({(entry.job_id, entry.place.id) for entry in chosen}) == 1:
+            chosen = chosen[:1]  # shards that are parked at one place, such as a set-up, in turn
         if len(chosen) != 1:
             places = "; ".join(str(entry.place) for entry in parked[:10])
             raise Refused(f"{job} is in quarantine for {places}. Pick one with --unit.")
-        return log, chosen[0]
+        holder = chosen[0].log_id
+        return log if holder == log.state.id else self._services.catalog.view(holder), chosen[0]
 
     def _release(
         self,
@@ -260,7 +269,7 @@ class Quarantine:
         checked = False
         if definition := self._services.definition(log.state.task):
             checked = check(definition, log, action.model_copy(update={"data": stored}))
-        stored = stored if dry_run else log.history.keep(stored.value)
+        stored = stored if dry_run else log.history.values.keep(stored.value)
         return action.model_copy(update={"data": stored}), checked
 
 

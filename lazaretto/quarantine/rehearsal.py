@@ -44,11 +44,14 @@ class _Scratch(MemoryStore):
 class Rehearsal(Witness):
     """Stops before any unit but the one at `place`, and straight after that one."""
 
+    exacting = True
+
     def __init__(
         self, definition: Definition, log: Log, place: ev.Place, *, pdb: bool = False
     ) -> None:
         if place.part in ("log", "delivery"):
             raise Refused(f"Job {log.state.id} is parked at {place}, which cannot be run here.")
+        super().__init__()
         self._definition, self._place, self.pdb = definition, place, pdb
         self._log = Log(_Scratch(log.history.store), log.state.id, "rehearsal").view()
         self.on_scene: Callable[[Scene], object] = lambda scene: None
@@ -78,7 +81,7 @@ class Rehearsal(Witness):
         if self._passed and self._place.part == "unit":
             saved = self._log.history.read(self._log.state.seq).event
             assert isinstance(saved, ev.Checkpoint)
-            output = self._log.history.value(saved.units[0], 0)
+            output = self._log.history.values.read(saved.units[0], 0)
             detail = f"It passes now. The output: {as_text(output)[:500]}"
             return Replayed(passed=True, detail=detail, output=output)
         if isinstance(word, ev.Waiting):

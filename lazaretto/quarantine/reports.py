@@ -27,6 +27,8 @@ class StageReport(Derived):
     total: int | None
     finished: bool
     skipped: list[str]
+    # Its shards, or the jobs that it waits for.
+    children: list[str]
 
 
 class JobReport(JobRow):
@@ -39,6 +41,10 @@ class JobReport(JobRow):
     queue: str | None
     stages: list[StageReport]
     quarantine: list[Entry]
+    usd: float
+    parent: str | None
+    # Whether it or the jobs that it waits for can go no further without triage.
+    stuck: bool
 
 
 class Attempt(Evidence):

@@ -39,16 +39,24 @@ def _line(record: Flat) -> Line:
 def _folded(stage: str, run: Iterator[Flat]) -> Line:
     first = next(run)
     for last in deque(run, maxlen=1):
-        span = f"units {first['units'][0]['unit']} to {last['units'][-1]['unit']}"
+        span = f"units {_numbers(first)[0]} to {_numbers(last)[-1]}"
         seqs = f"{first['seq']}-{last['seq']}"
         return Line(seqs, last["at"], "checkpoint", f'stage "{stage}", {span}')
     return _line(first)
 
 
+def _numbers(checkpoint: Flat) -> list[int]:
+    if span := checkpoint.get("span"):
+        return [span["first"], span["last"]]
+    units = [*checkpoint.get("units", []), *checkpoint.get("early", [])]
+    return sorted(unit["unit"] for unit in units)
+
+
 def _plain_stage(record: Flat) -> str | None:
-    units = record.get("units", [])
-    plain = units and not record.get("sealed") and not any("outcome" in unit for unit in units)
-    plain = plain and units[-1]["unit"] == record["cursor"]["unit"]
+    if record["kind"] != "checkpoint" or record.get("sealed") or record.get("steps"):
+        return None
+    numbers, odd = _numbers(record), any("outcome" in unit for unit in record.get("units", []))
+    plain = numbers and not odd and numbers[-1] >= record["cursor"].get("unit", 0)
     return record["stage"] if plain else None
 
 
@@ -69,6 +77,9 @@ def _describe(record: Flat) -> str:
             return f"about to start {place}"
         case "checkpoint":
             return _checkpoint(record)
+        case "spawned":
+            kind = "shards" if record.get("sharded") else "child jobs"
+            return f'stage "{record["stage"]}" goes to {kind}: {", ".join(record["children"][:20])}'
         case "failure":
             verdict = (
                 _then(record) if record["verdict"] == "retry" else f"; {_FATES[record['verdict']]}"
@@ -103,13 +114,17 @@ def _then(record: Flat) -> str:
 
 
 def _checkpoint(record: Flat) -> str:
-    parts = []
-    if len(units := record.get("units", [])) > 1:
-        return f'stage "{record["stage"]}", units {units[0]["unit"]} to {units[-1]["unit"]}'
-    for unit in units:
+    parts = (
+        [f"steps {', '.join(step['stage'] for step in steps)}"]
+        if (steps := record.get("steps"))
+        else []
+    )
+    if len(numbers := _numbers(record)) > 1 or "early" in record:
+        parts.append(f'stage "{record["stage"]}", units {numbers[0]} to {numbers[-1]}')
+    for unit in record.get("units", []) if len(numbers) == 1 else ():
         place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
         output = "a large value" if "blob" in unit else json.dumps(unit.get("value"))
         parts.append(f"{place}: {unit.get('outcome', output[:60])}")
     if record.get("sealed"):
-        parts.append("stage finished" if parts else f'stage "{record["stage"]}" finished')
-    return "; ".join(parts)
+        parts.append("stage finished" if numbers else f'stage "{record["stage"]}" finished')
+    return "; ".join(parts) or f'stage "{record["stage"]}"'

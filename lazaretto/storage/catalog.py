@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from lazaretto.errors import NewerFormat, UnknownJob
+from lazaretto.model.events import Woken
 from lazaretto.model.state import JobState
+from lazaretto.model.summary import Summary, progress, summarize, with_children
 from lazaretto.storage.history import History
 from lazaretto.storage.log import Log
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
@@ -38,6 +40,12 @@ class Catalog:
                 return None
 
         return (log for log in overlapped(self.store, view, job_ids) if log and log.state.seq)
+
+    def summary(self, state: JobState) -> Summary:
+        """With what its children add."""
+        own = summarize(state)
+        children = [self.summary(child.state) for child in self.views(own.children)]
+        return with_children(own, children) if children else own
 
     def exists(self, job_id: str) -> bool:
         return History(self.store, job_id).last_seq() > 0
@@ -102,6 +110,20 @@ class Catalog:
                 if not self.has_ended(holder):
                     return holder
             self.store.create(f"{folder}/{newest_first(number + 1)}", job_id.encode())
+
+    def end_of_wait(self, state: JobState) -> Woken | None:
+        """What wakes a job that waits for other jobs, if that wait is over."""
+        wait = state.wait
+        if not (wait and wait.children):
+            return Woken() if wait and wait.job and self.has_ended(wait.job) else None
+        stage = state.stages[wait.children]
+        if not stage.sharded:  # from the last, which is the likeliest to be still at work
+            return Woken() if all(map(self.has_ended, reversed(stage.children))) else None
+        shards = [log.state for log in self.views(stage.children)]
+        outcomes = {shard.ending and shard.ending.outcome for shard in shards}
+        if None in outcomes and outcomes <= {None, "succeeded"}:
+            return None
+        return Woken(done=sum(progress(shard).done for shard in shards))
 
     def has_ended(self, job_id: str) -> bool:
         state = Log(self.store, job_id, by="").view().state

@@ -2,7 +2,6 @@
 
 import heapq
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,32 +18,28 @@ class DirectoryStore:
         self.url = self._root.as_uri()
 
     def create(self, key: str, data: bytes) -> bool:
-        path = self._root / key
-        # A link appears whole or not at all, and unlike a rename it never replaces.
-        draft = path.with_name(f".{uuid.uuid4().hex}")
+        folder, _, name = f"{self._root}/{key}".rpartition("/")
         with self._errors():
-            _make_folder(path.parent)
             try:
-                with open(draft, "xb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.link(draft, path)
-            except FileExistsError:
-                return False
+                home = os.open(folder, os.O_RDONLY)
+            except FileNotFoundError:
+                _make_folder(Path(folder))
+                home = os.open(folder, os.O_RDONLY)
+            try:
+                return _link_into(home, name, data)
             finally:
-                draft.unlink(missing_ok=True)
-                _sync(path.parent)
-        return True
+                os.close(home)
 
     def get(self, key: str) -> bytes | None:
         with self._errors(), suppress(FileNotFoundError):
             return (self._root / key).read_bytes()
         return None
 
-    def delete(self, key: str) -> None:
+    def delete(self, *keys: str) -> None:
         with self._errors():
-            (self._root / key).unlink(missing_ok=True)
+            for key in keys:
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{self._root}/{key}")
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         with self._errors(), suppress(FileNotFoundError), os.scandir(self._root / folder) as found:
@@ -58,6 +53,25 @@ class DirectoryStore:
             yield
         except OSError as error:
             raise Unavailable(f"The store {self.url} cannot be used: {error.strerror}.") from error
+
+
+def _link_into(folder: int, name: str, data: bytes) -> bool:
+    # A link appears whole or not at all, and unlike a rename it never replaces.
+    draft = f".{os.urandom(16).hex()}"
+    file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+    try:
+        left = memoryview(data)
+        while left:
+            left = left[os.write(file, left) :]
+        os.fsync(file)
+        os.link(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except FileExistsError:
+        return False
+    finally:
+        os.close(file)
+        os.unlink(draft, dir_fd=folder)
+        os.fsync(folder)
+    return True
 
 
 def _make_folder(folder: Path) -> None:

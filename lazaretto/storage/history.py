@@ -1,50 +1,108 @@
-"""Reading one job's records, snapshots and large values, trusting none of them unchecked."""
+"""Reading one job's records and snapshots, trusting none of them unchecked."""
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model import records
-from lazaretto.model.events import Checkpoint, Stored
+from lazaretto.model.events import Checkpoint
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
+from lazaretto.storage import segments
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
 from lazaretto.storage.store import Store, all_names, overlapped
+from lazaretto.storage.values import Values
 
-INLINE_BYTES = 32 * 1024
 _FETCH_BACK = 64
+Block = Sequence[bytes | None]
 
 
 class History:
+    """A record is loose, in a slot of its own, or packed in a segment, or for a while both.
+
+    Packing frees slots, into which a writer that is behind the times may then stray. So a segment
+    outranks a slot, and since it was written before the slot was freed, it is looked for last.
+    """
+
     def __init__(self, store: Store, job_id: str) -> None:
         self.store, self.job_id = store, job_id
         self._home = f"logs/{job_key(job_id)}"
+        self.values = Values(store, f"{self._home}/values")
+        self._unpacked: tuple[int, Block] = 0, ()
 
     def slot(self, seq: int) -> str:
         return f"{self._home}/records/{newest_first(seq)}"
 
     def last_seq(self) -> int:
         """The last record's number, or 0 if there is no such job."""
+        return self._highest("records")
+
+    def last_block(self) -> int:
+        return self._highest("segments")
+
+    def _highest(self, folder: str) -> int:
         after = ""
-        while names := self.store.names(f"{self._home}/records", after=after, limit=1):
-            if seq := number_of(after := names[0]):
-                return seq
+        while names := self.store.names(f"{self._home}/{folder}", after=after, limit=1):
+            if number := number_of(after := names[0]):
+                return number
         return 0
 
-    def fetch(self, seq: int) -> bytes | None:
+    def loose(self, seq: int) -> bytes | None:
         return self.store.get(self.slot(seq))
+
+    def packed(self, seq: int) -> bytes | None:
+        number = segments.block_of(seq)
+        block = self._in_hand(number) or self._unpack(number, self._segment(number))
+        return block[(seq - 1) % segments.RECORDS] if block else None
+
+    def fetch(self, seq: int) -> bytes | None:
+        if self._in_hand(segments.block_of(seq)):
+            return self.packed(seq)
+        data = self.loose(seq)
+        # Nobody strays with a checkpoint, and the first slot is never freed.
+        return data if data and (seq == 1 or records.is_mid_run(data)) else self.packed(seq) or data
 
     def read(self, seq: int) -> Record:
         return records.decode(seq, self.fetch(seq))
 
     def fetch_range(self, first: int, last: int) -> Iterator[tuple[int, bytes | None]]:
-        span = range(first, last + 1)
-        return zip(span, overlapped(self.store, self.fetch, span), strict=True)
+        if first >= last:
+            yield from [(first, self.fetch(first))] if first == last else ()
+            return
+        numbers = range(segments.block_of(first), segments.block_of(last) + 1)
+        # A short stretch is most often the end of the log, which no segment holds.
+        wanted = self._segment if last - first > _FETCH_BACK else lambda _: None
+        for number, segment in zip(numbers, overlapped(self.store, wanted, numbers), strict=True):
+            whole = segments.seqs_of(number)
+            seqs = range(max(first, whole[0]), min(last, whole[-1]) + 1)
+            if not (block := self._in_hand(number) or self._unpack(number, segment)):
+                found = [*overlapped(self.store, self.loose, seqs)]
+                if not all(data and records.is_mid_run(data) for data in found):
+                    block = self._unpack(number, self._segment(number))
+            yield from zip(seqs, block[seqs[0] - whole[0] :] if block else found, strict=False)
+
+    def _segment_key(self, number: int) -> str:
+        return f"{self._home}/segments/{newest_first(number)}"
+
+    def _segment(self, number: int) -> bytes | None:
+        return self.store.get(self._segment_key(number))
+
+    def _in_hand(self, number: int) -> Block:
+        held, block = self._unpacked
+        return block if held == number else ()
+
+    def _unpack(self, number: int, segment: bytes | None) -> Block:
+        if block := segment and segments.unpack(segment):
+            self._unpacked = number, block
+        return block or ()
+
+    def put_segment(self, number: int, block: Block) -> bool:
+        """Whether the store now has a sound segment with just these records."""
+        if self.store.create(self._segment_key(number), segments.pack(block)):
+            return True
+        return self._unpack(number, self._segment(number)) == block
 
     def scan(self, state: JobState, first: int, last: int) -> Iterator[Record]:
         """The records from `first` to `last` that count in `state`."""
@@ -73,10 +131,12 @@ class History:
         return f"{self._home}/told/{short_hash(news)}"
 
     def copy_to(self, other: Store) -> None:
-        for folder in (f"{self._home}/{name}" for name in ("records", "snapshots", "values")):
+        for name in ("records", "segments", "snapshots", "values"):
+            folder = f"{self._home}/{name}"
             keys = [f"{folder}/{name}" for name in all_names(self.store, folder)]
             for key, data in zip(keys, overlapped(self.store, self.store.get, keys), strict=True):
-                other.create(key, data or b"")
+                if data is not None:
+                    other.create(key, data)
 
     def state_at(self, seq: int) -> tuple[JobState, int]:
         """The state after record `seq`, and the snapshot that the next record may point to."""
@@ -114,28 +174,9 @@ class History:
             return None
         return state if (state.id, state.seq) == (self.job_id, seq) else None
 
-    def save_snapshot(self, state: JobState) -> None:
-        data = records.seal(state.model_dump(exclude_defaults=True))
-        self.store.create(f"{self._home}/snapshots/{state.seq}", data)
+    def put_snapshot(self, seq: int, data: bytes) -> None:
+        self.store.create(f"{self._home}/snapshots/{seq}", data)
 
-    def keep(self, value: Any) -> Stored:
-        """Make a JSON value fit for a record. A large one is durable when this returns."""
-        data = to_json(value)
-        if len(data) <= INLINE_BYTES:
-            return Stored(value=value)
-        name = hashlib.sha256(data).hexdigest()
-        key = f"{self._home}/values/{name}"
-        if not self.store.create(key, data) and self.store.get(key) != data:
-            # The unit is being run again because this very object was damaged.
-            self.store.delete(key)
-            self.store.create(key, data)
-        return Stored(blob=name)
 
-    def value(self, stored: Stored, seq: int) -> Any:
-        """The inverse of `keep`, for a value that record `seq` holds."""
-        if stored.blob is None:
-            return stored.value
-        data = self.store.get(f"{self._home}/values/{stored.blob}")
-        if data is None or hashlib.sha256(data).hexdigest() != stored.blob:
-            raise CorruptLog(seq, "points to a value that is missing or damaged")
-        return from_json(data)
+def snapshot_of(state: JobState) -> bytes:
+    return records.seal(state.model_dump(exclude_defaults=True))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from lazaretto.model.summary import Entry, Progress, Summary
+from lazaretto.model.summary import Entry, Progress, Summary, with_children
 from lazaretto.storage.cache import Cache
 
 RECENT_JOBS = 1000
@@ -78,7 +78,7 @@ class Index:
             client.set(self._cache.key("progress", job_id), progress.model_dump_json(), ex=86400)
 
     def get(self, job_id: str) -> Summary | None:
-        return next(self._summaries([job_id]), None)
+        return next(self.summaries([job_id]), None)
 
     def owners(self) -> dict[str, str]:
         """The lease that each running job runs under."""
@@ -99,9 +99,10 @@ class Index:
         with self._cache.redis() as client:
             ids = iter(client.zrange(key, 0, -1))
         while batch := list(islice(ids, 500)):
-            yield from self._summaries(batch)
+            yield from self.summaries(batch)
 
-    def _summaries(self, ids: list[str]) -> Iterator[Summary]:
+    def summaries(self, ids: list[str]) -> Iterator[Summary]:
+        """Of those of these jobs that the index knows."""
         with self._cache.redis() as client:
             found = client.mget([self._cache.key(k, i) for i in ids for k in ("job", "progress")])
         for stored, fresher in zip(found[::2], found[1::2], strict=True):
@@ -110,7 +111,8 @@ class Index:
                 if fresher and summary.phase == "running":
                     progress = Progress.model_validate_json(fresher)
                     summary = summary.model_copy(update={"progress": progress})
-                yield summary
+                children = [*self.summaries(summary.children)] if summary.children else []
+                yield with_children(summary, children) if children else summary
 
     def groups(self) -> list[tuple[Entry, int]]:
         """For each fingerprint in quarantine, its oldest entry and how many it has."""
@@ -144,4 +146,4 @@ class Index:
 
 
 def _name(entry: Entry) -> str:
-    return json.dumps([entry.job_id, entry.part, entry.stage, entry.key])
+    return json.dumps([entry.log_id, entry.part, entry.stage, entry.key])

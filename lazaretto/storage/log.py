@@ -1,6 +1,7 @@
 """A job's log. Creating the next record is the checkpoint, the lock and the fence."""
 
-import uuid
+import os
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Self
@@ -10,7 +11,8 @@ from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.storage.history import History
+from lazaretto.storage.history import History, snapshot_of
+from lazaretto.storage.packing import Packer
 from lazaretto.storage.store import Store
 
 SNAPSHOT_EVERY = 64
@@ -23,8 +25,10 @@ class Log:
     def __init__(self, store: Store, job_id: str, by: str, version: str | None = None) -> None:
         self.history = History(store, job_id)
         self.state = JobState(id=job_id)
-        self._by, self._version = by, version
-        self._snapshot = 0
+        self.by, self._version = by, version
+        self._snapshot = self._claimed = 0
+        self.packer = Packer(self.history, in_background=False)
+        self.write_seconds = 0.0
 
     def load(self) -> Self:
         """Read the log in order to write to it. If it is damaged, this parks the job."""
@@ -53,7 +57,9 @@ class Log:
         """Read what others have added since. True if there was anything."""
         start = self.state.seq
         for _ in range(_CATCH_UP):
-            data = self.history.fetch(self.state.seq + 1)
+            # Only a record that follows one of a run can have lost its slot to packing.
+            fetch = self.history.fetch if self.state.phase == "running" else self.history.loose
+            data = fetch(self.state.seq + 1)
             if data is None:
                 return self.state.seq != start
             try:
@@ -72,9 +78,11 @@ class Log:
         Once this returns True, the event survives any crash.
         """
         # Spaced by the state's size, or a job of n stages would store n squared of them.
+        stage = self.state.stages.get(self.state.stage or "")
         size = len(self.state.stages) + len(self.state.troubles)
+        size += (len(stage.early) + len(stage.children)) // 8 if stage else 0
         if self.state.seq - self._snapshot >= max(SNAPSHOT_EVERY, size // 4):
-            self.history.save_snapshot(self.state)
+            self.packer.snapshot(self.state.seq, snapshot_of(self.state))
             self._snapshot = self.state.seq
         return self._write(self._record(self.state.seq + 1, event))
 
@@ -108,9 +116,9 @@ class Log:
         return Record(
             seq=seq,
             at=datetime.now(UTC),
-            by=self._by,
+            by=self.by,
             version=self._version,
-            writer=uuid.uuid4().hex[:12],
+            writer=os.urandom(6).hex(),
             prev=self.state.hash,
             snapshot=self._snapshot,
             event=event,
@@ -119,10 +127,23 @@ class Log:
     def _write(self, record: Record) -> bool:
         data = records.encode(record)
         store, slot = self.history.store, self.history.slot(record.seq)
+        began = time.monotonic()
         # The client may have retried a write whose reply was lost, so the occupant can be ours.
-        if not store.create(slot, data) and store.get(slot) != data:
+        if not store.create(slot, data) and self.history.fetch(record.seq) != data:
+            return False
+        self.write_seconds = time.monotonic() - began
+        running = self.state.phase == "running"
+        owner = running and self.state.since == self._claimed
+        # The slot may have been free only because the owner's checkpoint in it has been packed.
+        exposed = isinstance(record.event, ev.Damaged) or (running and not owner)
+        if exposed and (packed := self.history.packed(record.seq)) and packed != data:
+            store.delete(slot)
             return False
         self._accept(record, data)
+        if isinstance(record.event, ev.Claimed):
+            self._claimed = record.seq
+        if self._claimed and not exposed:
+            self.packer.note(record.seq, data)
         return True
 
     def _accept(self, record: Record, data: bytes) -> None:

@@ -17,8 +17,9 @@ class MemoryStore:
     def get(self, key: str) -> bytes | None:
         return self._objects.get(key, (None,))[0]
 
-    def delete(self, key: str) -> None:
-        self._objects.pop(key, None)
+    def delete(self, *keys: str) -> None:
+        for key in keys:
+            self._objects.pop(key, None)
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         split = (key.rpartition("/") for key in list(self._objects))

@@ -24,8 +24,8 @@ class PatientStore:
     def get(self, key: str) -> bytes | None:
         return self._patiently(lambda: self._store.get(key))
 
-    def delete(self, key: str) -> None:
-        self._patiently(lambda: self._store.delete(key))
+    def delete(self, *keys: str) -> None:
+        self._patiently(lambda: self._store.delete(*keys))
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         return self._patiently(lambda: self._store.names(folder, after=after, limit=limit))

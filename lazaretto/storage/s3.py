@@ -47,9 +47,23 @@ class S3Store:
                 return None
             return found["Body"].read()
 
-    def delete(self, key: str) -> None:
-        with self._bucket.errors():
-            self._bucket.client.delete_object(Bucket=self._bucket.name, Key=self._prefix + key)
+    def delete(self, *keys: str) -> None:
+        for start in range(0, len(keys), PAGE):
+            page = [self._prefix + key for key in keys[start : start + PAGE]]
+            with self._bucket.errors():
+                for key in self._delete_together(page) if len(page) > 1 else page:
+                    self._bucket.client.delete_object(Bucket=self._bucket.name, Key=key)
+
+    def _delete_together(self, keys: list[str]) -> list[str]:
+        """Returns those that are left: not every server takes the checksum that boto3 sends."""
+        try:
+            reply = self._bucket.client.delete_objects(
+                Bucket=self._bucket.name,
+                Delete={"Objects": [{"Key": key} for key in keys], "Quiet": True},
+            )
+        except exceptions.ClientError:
+            return keys
+        return [failed["Key"] for failed in reply.get("Errors", [])]
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         prefix = f"{self._prefix}{folder}/"

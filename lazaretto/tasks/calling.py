@@ -1,15 +1,18 @@
 """How units get their outcomes: by calling the function, or as an operator or a policy says."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import islice
-from typing import Any
+from time import monotonic
+from types import CoroutineType
+from typing import Any, NoReturn
 
 from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified, UsageError
 from lazaretto.model.events import Place, Settled
+from lazaretto.tasks import awaiting
 from lazaretto.tasks.batching import place_of
-from lazaretto.tasks.codec import Codec, type_name
+from lazaretto.tasks.codec import Codec, type_name, unwrap
 from lazaretto.tasks.feed import GONE, Pending
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.patches import patched
@@ -18,6 +21,8 @@ from lazaretto.tasks.setups import setup_value
 from lazaretto.tasks.unit import Unit, running
 
 Args = tuple[Any, ...]
+# An output as JSON data, and its size.
+Encoded = tuple[Any, int]
 
 _REPLACED = (
     "The item at this place is not the one that failed here, so what was decided for that one was "
@@ -29,93 +34,144 @@ class Caller:
     """Calls `fn(item)`, `fn([items])` or, for a step, whose item is its arguments, `fn(*item)`."""
 
     def __init__(
-        self, run: Run, fn: Callable[..., Any], options: StageOptions, *, is_step: bool
+        self, run: Run, stage: str, fn: Callable[..., Any], options: StageOptions, *, is_step: bool
     ) -> None:
-        self._run, self._fn, self._options, self.is_step = run, fn, options, is_step
+        self._run, self.stage, self._fn, self._options = run, stage, fn, options
+        self.is_step, self.is_async = is_step, inspect.iscoroutinefunction(unwrap(fn))
+        self._batched, self._verify = bool(options.batch_size), options.verify
         self._tools: Args = ()
+        self._job_id = run.state.public_id
+        self._edition = run.state.restarts.get(stage) or run.origin.state.restarts.get(stage, 0)
+        # How long the call in `settle` took, if there was one.
+        self.seconds = 0.0
         if "returns" in options.model_fields_set:
             self.codec = Codec(options.returns)
         else:
-            self.codec = (
-                Codec.for_output(fn).of_each() if options.batch_size else Codec.for_output(fn)
-            )
+            self.codec = Codec.for_output(fn).of_each() if self._batched else Codec.for_output(fn)
 
-    def settle(self, batch: list[Pending]) -> list[Settled]:
-        units = [self._unit(each.place) for each in batch]
-        trouble = self._run.state.trouble(batch[0].place)
+    def unit(self, batch: list[Pending]) -> Unit:
+        """What `current_unit()` is to give."""
+        first = batch[0]
+        unit = Unit(self._job_id, self.stage, first.number, first.entry.key, 1, self._edition)
+        if first.alone:
+            trouble = self._run.state.trouble(first.place)
+            unit.attempt, unit._edition = trouble.attempts + 1, trouble.patched or self._edition
+        elif len(batch) > 1:
+            unit._batch = tuple(self.unit([each]) for each in batch)
+            for each in unit._batch:
+                each._notes = unit._notes
+        return unit
+
+    def set_up(self) -> None:
+        if self._options.setup and not self._tools:
+            with self._run.at(Place(part="setup", stage=self.stage), self._options):
+                self._tools = (setup_value(self._options.setup),)
+
+    def invoke(self, batch: list[Pending]) -> Any:
+        if self._batched:
+            return self._fn([each.entry.item for each in batch], *self._tools)
+        return self._fn(batch[0].entry.item, *self._tools)
+
+    def outputs(
+        self, batch: list[Pending], wait: Callable[[Awaitable[Any]], Any] = awaiting.wait
+    ) -> list[Encoded]:
+        """Make the call of a map, with no scene of its own. What it raises is for `blame`."""
+        returned = self.invoke(batch)
+        return self.encoded(batch, wait(returned) if type(returned) is CoroutineType else returned)
+
+    def encoded(self, batch: list[Pending], returned: Any) -> list[Encoded]:
+        if not self._batched:
+            return [self._checked(batch[0], returned)]
+        return [*map(self._checked, batch, _one_each(returned, len(batch)))]
+
+    def blame(
+        self, batch: list[Pending], unit: Unit, error: BaseException, seconds: float
+    ) -> NoReturn:
+        self._run.wind_up()
+        self._run.seconds = seconds
+        with self._in(batch, unit, self._args(batch)):
+            raise error
+
+    def settle(self, batch: list[Pending], unit: Unit) -> list[Encoded]:
+        """The outcomes of a call that has a scene of its own. Each may be a whole `Settled`."""
+        first, self.seconds = batch[0], 0
+        trouble = self._run.state.trouble(first.place)
         order = trouble.order and trouble.order.action
-        if (order or trouble.fate) and batch[0].place.mark not in (None, trouble.mark):
-            with self._in(batch[0].place, units, (batch[0].entry.item,)):
+        if (order or trouble.fate) and first.place.mark not in (None, trouble.mark):
+            with self._in(batch, unit, (first.entry.item,)):
                 raise SourceChanged(_REPLACED)
         if trouble.fate == "defer":
-            return [Settled(unit=units[0].number, key=units[0].key, outcome="deferred")]
+            return [(Settled(unit=unit.number, key=unit.key, outcome="deferred"), 0)]
         if trouble.fate == "skip" or order in ("skip", "dismiss"):
-            return [Settled(unit=units[0].number, key=units[0].key, outcome="skipped")]
-        stored = map(self._run.log.history.keep, self._outputs(batch, units))
-        return [
-            Settled(unit=unit.number, key=unit.key, **dict(each), mark=pending.landmark)
-            for unit, each, pending in zip(units, stored, batch, strict=True)
-        ]
+            return [(Settled(unit=unit.number, key=unit.key, outcome="skipped"), 0)]
+        outputs = self._call(batch, unit)
+        if first.landmark:
+            stored = vars(self._run.log.history.values.keep(outputs[0][0]))
+            return [(Settled(unit=unit.number, key=unit.key, **stored, mark=first.landmark), 0)]
+        return outputs
 
-    def _unit(self, place: Place) -> Unit:
-        state, trouble = self._run.state, self._run.state.trouble(place)
-        assert place.stage and place.unit and place.key is not None
-        edition = trouble.patched or state.restarts.get(place.stage, 0)
-        return Unit(state.id, place.stage, place.unit, place.key, trouble.attempts + 1, edition)
+    def _args(self, batch: list[Pending]) -> Args:
+        items = tuple(each.entry.item for each in batch)
+        return items[0] if self.is_step else items
 
-    def _outputs(self, batch: list[Pending], units: list[Unit]) -> list[Any]:
-        place, entry = place_of(batch), batch[0].entry
-        trouble = self._run.state.trouble(place)
-        args: Args = entry.item if self.is_step else tuple(each.entry.item for each in batch)
+    def _call(self, batch: list[Pending], unit: Unit) -> list[Encoded]:
+        run, entry, args = self._run, batch[0].entry, self._args(batch)
+        trouble = run.state.trouble(batch[0].place)
         if trouble.order or entry.fault:
-            with self._in(place, units, args):
+            with self._in(batch, unit, args):
                 if not (trouble.order and trouble.order.data):
                     raise SourceChanged(GONE) if entry.fault is GONE else Poison(entry.fault)
-                data = self._run.log.history.value(trouble.order.data, trouble.ordered)
+                data = run.log.history.values.read(trouble.order.data, trouble.ordered)
                 if trouble.order.action == "supply":
-                    return [self._supplied(place, data)]
-                takes_item = _unannotated if self._options.batch_size else self._fn
-                args = patched(takes_item, args, data, entry.due)
-        self._run.witness.found(args)
-        extra = self._setup(place)
-        with self._in(place, units, args):
-            if not self._options.batch_size:
-                return [self._checked(place, self._run.witness.call(self._fn, (*args, *extra)))]
-            outputs = _one_each(self._run.witness.call(self._fn, ([*args], *extra)), len(batch))
-            return [self._checked(p.place, out) for p, out in zip(batch, outputs, strict=True)]
+                    return [self._supplied(batch[0], data)]
+                args = patched(_unannotated if self._batched else self._fn, args, data, entry.due)
+        run.witness.found(args)
+        self.set_up()
+        with self._in(batch, unit, args, once=not self._options.idempotent):
+            given, began = ([*args],) if self._batched else args, monotonic()
+            returned = run.witness.call(self._fn, (*given, *self._tools))
+            if type(returned) is CoroutineType:
+                returned = awaiting.wait(returned)
+            self.seconds = monotonic() - began or 1e-9
+            return self.encoded(batch, returned)
 
     @contextmanager
-    def _in(self, place: Place, units: list[Unit], args: Args) -> Iterator[None]:
-        with self._run.at(place, self._options, args[0] if len(args) == 1 else args):
-            token = running.set(replace(units[0], _batch=(*units,)) if units[1:] else units[0])
+    def _in(
+        self, batch: list[Pending], unit: Unit, args: Args, once: bool = False
+    ) -> Iterator[None]:
+        shown = args[0] if len(args) == 1 else args
+        with self._run.at(place_of(batch), self._options, shown, once=once):
+            token = running.set(unit)
             try:
                 yield
+            except BaseException:
+                self._run.waste(unit)
+                raise
             finally:
                 running.reset(token)
 
-    def _setup(self, place: Place) -> Args:
-        if self._options.setup and not self._tools:
-            with self._run.at(Place(part="setup", stage=place.stage), self._options):
-                self._tools = (setup_value(self._options.setup),)
-        return self._tools
-
-    def _checked(self, place: Place, output: Any) -> Any:
+    def _checked(self, pending: Pending, output: Any) -> Encoded:
         try:
-            data = self.codec.encode(output)
+            encoded = self.codec.encode_sized(output)
         except Rejected as error:
-            raise Rejected(f"Job {self._run.state.id}, {place} returned {error}") from None
-        if verify := self._options.verify:
+            raise Rejected(f"Job {self._job_id}, {pending.place} returned {error}") from None
+        if self._verify:
+            data = encoded[0]
             try:
-                passed = bool(verify(self.codec.decode(data)))
+                verdict = self._verify(self.codec.decode(data))
+                if type(verdict) is CoroutineType:
+                    verdict.close()
+                    raise TypeError("verify= must be a plain function, not async")
+                passed = bool(verdict)
             except Exception as error:
                 raise Unverified(f"verify= raised {type(error).__name__}: {error}", data) from error
             if not passed:
                 raise Unverified("verify= turned the output down.", data)
-        return data
+        return encoded
 
-    def _supplied(self, place: Place, data: Any) -> Any:
+    def _supplied(self, pending: Pending, data: Any) -> Encoded:
         try:
-            return self._checked(place, self.codec.decode(data))
+            return self._checked(pending, self.codec.decode(data))
         except (Rejected, Unverified) as error:
             raise Rejected(f"The supplied output is refused: {error}") from None
 

@@ -20,12 +20,15 @@ LARGEST_VALUE = 256 * 2**20
 DEEPEST_VALUE = 100
 # The JSON parser stops at 200 levels, so wrapping a value in the rest makes it enforce our limit.
 _ROOM_IN_RECORD = 200 - DEEPEST_VALUE
+_PLAIN = (int, bool, str, types.NoneType)
 _WAY_OUT = "Return JSON data, or annotate the function with a model, a dataclass or bytes."
 
 
 class Codec:
     def __init__(self, annotation: Any = Any) -> None:
         self._annotation = annotation
+        # Values of these types are their own JSON data, which spares pydantic's round trip.
+        self._plain = frozenset(t for t in _PLAIN if annotation is t or annotation is Any)
 
     @classmethod
     def for_output(cls, fn: Callable[..., Any]) -> "Codec":
@@ -68,6 +71,16 @@ class Codec:
 
     def encode(self, value: Any) -> Any:
         """The JSON data for `value`. Raises `Rejected` unless that data also decodes."""
+        return self.encode_sized(value)[0]
+
+    def encode_sized(self, value: Any) -> tuple[Any, int]:
+        """As `encode`, with about how many bytes the JSON has."""
+        if (kind := type(value)) in self._plain:
+            if kind is not str:
+                if value is None or -(2**63) <= value < 2**63:
+                    return value, 8
+            elif len(value) < 2**20 and value.isascii():
+                return value, len(value)
         if isinstance(value, str | bytes):
             _check_size(value, len(value))
         try:
@@ -80,8 +93,9 @@ class Codec:
             )
             text = to_json(dumped[0])
             _check_size(value, len(text))
-            data = from_json(b"[" * _ROOM_IN_RECORD + text + b"]" * _ROOM_IN_RECORD)
-            for _ in range(_ROOM_IN_RECORD):
+            room = _ROOM_IN_RECORD if len(text) > 2 * DEEPEST_VALUE else 0
+            data = from_json(b"[" * room + text + b"]" * room)
+            for _ in range(room):
                 (data,) = data
             copy = self.decode(data)
         except _TooLarge:
@@ -97,9 +111,11 @@ class Codec:
             ) from None
         if b'"**********"' in text and copy != checked[0] and "Secret" in repr(checked):
             raise Rejected(f"a {type_name(value)} with a secret, which would be stored as stars.")
-        return data
+        return data, len(text)
 
     def decode(self, data: Any) -> Any:
+        if type(data) in self._plain:
+            return data
         try:
             return self._adapter.validate_json(to_json([data]), by_name=True)[0]
         except ValidationError as error:

@@ -48,11 +48,15 @@ class Definition:
         bound = arguments(self.fn, call)
         result = self.fn(Job(run), *bound.args, **bound.kwargs)
         run.go_on()
+        if run.state.parent and run.state.is_shard:
+            raise UsageError(
+                f'The job no longer comes to its sharded stage "{run.state.parent.stage}".'
+            )
         try:
             data = self.codec.encode(list(result) if isinstance(result, Outputs) else result)
         except Rejected as error:
             raise Rejected(f"Job {run.state.id} returned {error}") from None
-        return Ended(outcome="succeeded", result=run.log.history.keep(data))
+        return Ended(outcome="succeeded", result=run.log.history.values.keep(data))
 
     def turn(self, task: str, call: Call) -> str | None:
         """The name under which only one job may be unfinished, for an exclusive job."""

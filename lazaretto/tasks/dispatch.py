@@ -8,12 +8,14 @@ from celery import Celery
 from lazaretto.errors import CorruptLog, Refused, Unavailable
 from lazaretto.model import events as ev
 from lazaretto.model.state import JobState, Phase
-from lazaretto.model.summary import summarize
+from lazaretto.model.summary import Summary, summarize
 from lazaretto.storage.agenda import Agenda, Due, Sent
 from lazaretto.storage.cache import Cache
 from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.index import Index
 from lazaretto.storage.log import Log
+from lazaretto.storage.naming import short_hash
 from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.results import Results, outages
 
@@ -37,6 +39,17 @@ def create(catalog: Catalog, created: ev.Created, by: str) -> Log:
             )
     catalog.mark(log.state)
     return log
+
+
+def cancel_children(catalog: Catalog, parent: str, children: list[str]) -> list[str]:
+    """Leave a request for each that has not ended, and return their ids."""
+    request = ev.Action(
+        action="cancel", who=f"job {parent}", why="its parent has no more use for it"
+    )
+    unended = [log.state.id for log in catalog.views(children) if not log.state.ending]
+    for child in unended:
+        Inbox(catalog.store).leave(child, request)
+    return unended
 
 
 class Dispatcher:
@@ -70,8 +83,12 @@ class Dispatcher:
 
     def announce(self, log: Log, created: ev.Created | None = None) -> None:
         state = log.state
-        was = self.index.put(summarize(state))
-        self.results.show(state)
+        was = self.index.put(summary := summarize(state))
+        if summary.children:
+            summary = self.index.get(state.id) or summary
+        self.results.show(summary, state.ending)
+        if state.is_shard:
+            self.show_shards(state.public_id)
         if not was or (was.seq < state.seq and was.since != state.since):
             self._tell_monitors(state, was.phase if was else None)
         if state.phase == "queued":
@@ -82,6 +99,16 @@ class Dispatcher:
             self._schedule(state, state.wait)
         if state.ending:
             self.agenda.wake_waiters(state.id)
+            if state.parent:
+                # A tag of its own, or it could be taken for a sibling's that is being seen to.
+                self.agenda.add(Due(f"child-{short_hash(state.id)}", state.parent.id), 0)
+            for child in cancel_children(self._catalog, state.id, state.open_children):
+                self.agenda.add(Due("request", child), 0)
+
+    def show_shards(self, job_id: str) -> None:
+        """Bring the one state that Celery has for a sharded job up to date."""
+        if (summary := self.index.get(job_id)) and summary.phase == "waiting":
+            self.results.show(summary)
 
     def _tell_monitors(self, state: JobState, was: Phase | None) -> None:
         if state.phase in _HELD:
@@ -101,9 +128,17 @@ class Dispatcher:
             self.agenda.add(Due(str(state.since), state.id), remaining(state))
         if wait.job is not None:
             self.agenda.wait_for(wait.job, state.id)
-            # It may have ended before it knew of us.
-            if self._catalog.has_ended(wait.job):
-                self.agenda.add(Due("awaited", state.id), 0)
+        if wait.children is not None:
+            children = state.stages[wait.children].children
+            known = {child.id for child in self.index.summaries(children) if self._is_sent(child)}
+            for log in self._catalog.views(child for child in children if child not in known):
+                self.announce(log)
+        # What it waits for may have ended before it knew of us.
+        if self._catalog.end_of_wait(state):
+            self.agenda.add(Due(f"awaited-{state.since}", state.id), 0)
+
+    def _is_sent(self, job: Summary) -> bool:
+        return job.seq > 1 or self.agenda.sent(job.id) is not None
 
     def send(self, log: Log, *, created: ev.Created | None = None, resends: int = 0) -> None:
         """Publish the message of a queued job. Extra copies start nothing."""

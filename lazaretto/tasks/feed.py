@@ -1,16 +1,20 @@
 """The units that a stage has still to settle."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.model.events import Cursor, Place
+from lazaretto.model.events import Place, Settled
 from lazaretto.model.state import Stage, Trouble
+from lazaretto.storage.history import History
+from lazaretto.storage.readback import part_of
+from lazaretto.tasks.ledger import Origin
 from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.repeats import Repeats
@@ -18,71 +22,152 @@ from lazaretto.tasks.run import Run
 from lazaretto.tasks.sources.base import Entry, Source
 from lazaretto.tasks.sources.keys import as_repeat, first_key
 from lazaretto.tasks.sources.positional import Positional
+from lazaretto.tasks.witness import REACHED
 
 GONE = "This unit cannot be found where it was in the source. Patch, supply or skip it."
+_MOVED = (
+    "A unit at this place was done ahead of its turn, and the item here is now another. Retry runs "
+    "this one and all after it as they are now, those that were done ahead too."
+)
 
 _LONGEST_KEY = 2000
 # How far past its old place a unit that was set aside is looked for.
 _SEARCH = 10_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Pending:
-    place: Place
+    stage: str
+    number: int
     entry: Entry[Any]
-    # The stage's cursor once this unit is settled.
-    cursor: Cursor
+    # It has failed, or may be why something did: nothing else is to be under way or unsaved.
+    alone: bool = False
+    # It was set aside, and the cursor is past it.
+    late: bool = False
     landmark: str | None = None
+    # It was done ahead of its turn, by an earlier run.
+    saved: Settled | None = None
+
+    @property
+    def place(self) -> Place:
+        key, mark = self.entry.key, None if self.late else self.entry.mark
+        return Place(part="unit", stage=self.stage, unit=self.number, key=key, mark=mark)
 
 
-class Feed:
+class Feed(Origin):
     """First the units that were set aside and have been released, then those after the cursor.
 
-    Whatever goes wrong in the source is charged to its position, not to a unit.
+    Whatever goes wrong in the source is charged to its position, not to a unit. A shard passes
+    over the keys that are not `mine`.
     """
 
-    def __init__(self, run: Run, stage: str, items: Iterable[Any], options: StageOptions) -> None:
-        self._run, self._stage, self._items, self._options = run, stage, items, options
-        self._known = run.state.stages.get(stage) or Stage(first=0, last=0)
-        self.cursor, self.total = self._known.cursor, self._known.total
-        self._troubles = run.state.troubles_in(stage)
+    def __init__(
+        self,
+        run: Run,
+        stage: str,
+        items: Iterable[Any],
+        options: StageOptions,
+        mine: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._run, self.stage, self._items, self._options = run, stage, items, options
+        self._known = known = run.state.stages.get(stage) or Stage(first=0, last=0)
+        super().__init__(known.cursor.source, known.total)
+        self.reached, self.position = known.cursor.unit, known.cursor.position
+        self._troubles, self._mine = run.state.troubles_in(stage), mine
+        self._early_in = lru_cache(32)(partial(_early_units, run.log.history, stage))
+        split = run.state.split
+        ours = split and split.stage == stage
+        self._split = (
+            range(split.unit or 0, (split.last or split.unit or 0) + 1)
+            if split and ours
+            else range(0)
+        )
 
     def __iter__(self) -> Iterator[Pending]:
         released = [each for each in self._troubles if each.before and not each.fate]
         with self._in_source():
-            source, reference = self._open(again=bool(released))
+            source = self._open(again=bool(released))
             # First, so that a change is noticed before any unit is taken from the source.
-            entries = self._read(source, self.cursor.position, changed=self._known.misaligned)
-            repeats = Repeats(self._run, self._stage, counting=self._counts_keys(source))
+            entries = self._read(source, self.position, changed=self._known.misaligned)
+            repeats = Repeats(self._run, self.stage, counting=self._counts_keys(source))
         for trouble in released:
             with self._in_source():
                 found = self._find(source, trouble)
-            yield Pending(trouble.place.model_copy(update={"mark": None}), found, self.cursor)
+            yield Pending(self.stage, trouble.place.unit or 0, found, alone=True, late=True)
+        if self._options.key or not isinstance(source, Positional):
+            entries = map(_checked, entries)
+        if repeats.possible:
+            entries = (repeats.checked(entry, self.reached + 1) for entry in entries)
+        yield from self._after_cursor(entries)
+
+    def _after_cursor(self, entries: Iterator[Entry[Any]]) -> Iterator[Pending]:
+        run, options, mine, counters = (
+            self._run,
+            self._options,
+            self._mine,
+            self._run.witness.counters,
+        )
         holes = {each.place.unit for each in self._troubles}
+        troubled, early = {each.place.key for each in self._troubles}, dict(self._known.early)
+        in_bulk = options.shares_checkpoints or options.at_once > 1 or mine is not None
+        in_bulk, after_hole = in_bulk and self.reference != "step", self.reached in holes
         while True:
-            with self._in_source():
-                if (entry := next(entries, None)) is None:
-                    return
-                number = self.cursor.unit + 1
-                entry = repeats.checked(_checked(entry), number)
-            self.cursor = Cursor(unit=number, source=reference, position=entry.cursor)
-            self.total = self.total and max(self.total, number)
-            place = Place(
-                part="unit", stage=self._stage, unit=number, key=entry.key, mark=entry.mark
-            )
-            yield Pending(place, entry, self.cursor, entry.mark if number - 1 in holes else None)
+            number = self.reached + 1
+            alone = number in self._split or (run.careful and run.must_announce(options))
+            if alone or not in_bulk:
+                with self._in_source(alone):
+                    entry = next(entries, None)
+            else:
+                counters[REACHED] = number
+                if not run.counting:
+                    run.count_from(self.stage, number, self.total, options)
+                try:
+                    entry = next(entries, None)
+                except BaseException:
+                    with self._in_source(alone=True):
+                        raise
+            if entry is None:
+                return
+            self.reached, self.position = number, entry.cursor
+            if self.total and number > self.total:
+                self.total = number
+            if mine and not mine(entry.key):
+                continue
+            pending = Pending(self.stage, number, entry, alone)
+            if after_hole or entry.fault or entry.key in troubled:
+                pending.alone, pending.landmark = True, entry.mark if after_hole else None
+                after_hole = entry.key in troubled
+            if early and entry.key in early:
+                pending.saved = self._done_ahead(pending, early.pop(entry.key))
+            yield pending
+
+    def _done_ahead(self, pending: Pending, seq: int) -> Settled:
+        unit = self._early_in(seq)[pending.entry.key]
+        if unit.mark != pending.entry.mark:
+            self._run.wind_up()
+            with self._run.at(pending.place, self._options, pending.entry.item):
+                raise SourceChanged(_MOVED)
+        return unit.model_copy(update={"unit": pending.number, "mark": pending.landmark})
+
+    def first_entries(self, count: int) -> list[Entry[Any]]:
+        """Only a look: none of them is settled."""
+        with self._in_source():
+            entries = map(_checked, self._open(again=False).read(None))
+            return [replace(entry, item=None) for entry in islice(entries, count)]
 
     def _counts_keys(self, source: Source[Any]) -> bool:
         """An iterable is read from its start each time, and so counts its own."""
         return bool(self._options.key) and not isinstance(source, Positional)
 
-    def _in_source(self) -> AbstractContextManager[None]:
-        self._run.show_progress(self._stage, self.total)
-        place = Place(part="source", stage=self._stage, unit=self.cursor.unit + 1)
+    def _in_source(self, alone: bool = False) -> AbstractContextManager[None]:
+        if alone:
+            self._run.wind_up()
+        self._run.show_progress(self.stage, self.total)
+        place = Place(part="source", stage=self.stage, unit=self.reached + 1)
         return self._run.at(place, self._options)
 
-    def _open(self, *, again: bool) -> tuple[Source[Any], str]:
-        items, key, was = self._items, self._options.key, self.cursor.source
+    def _open(self, *, again: bool) -> Source[Any]:
+        items, key, was = self._items, self._options.key, self.reference
         source = items if isinstance(items, Source) else Positional(items, again=again)
         source = source.keyed_by(key) if key else source
         reference = Masker().text(source.reference)
@@ -90,11 +175,10 @@ class Feed:
             same_kind = was.split()[0] == reference.split()[0]
             if not (self._known.misaligned and same_kind):
                 raise SourceChanged(f"The source was {was}, and is now {reference}.")
-        if not was:
-            self.cursor = Cursor(source=reference)
+        self.reference = reference
         if self.total is None:
             self.total = source.total()
-        return source, reference
+        return source
 
     def _read(self, source: Source[Any], position: Any, *, changed: bool) -> Iterator[Entry[Any]]:
         return iter(
@@ -108,7 +192,9 @@ class Feed:
         key = trouble.place.key
         entries = self._read(source, trouble.before.position, changed=self._known.accepted)
         nearby, gone = map(_checked, islice(entries, _SEARCH)), Entry(key, None, 0, fault=GONE)
-        first = next(nearby, gone)
+        # A shard's cursor may have stopped short of other shards' units.
+        between = max(0, (trouble.place.unit or 0) - trouble.before.unit - 1) if trouble.mark else 0
+        first = next(islice(nearby, between, None), gone)
         if first.mark is None:
             found = next(
                 (e for e in chain([first], nearby) if e.key in (key, first_key(key))), gone
@@ -124,7 +210,12 @@ class Feed:
         if trouble.landmark:
             distance, mark = trouble.landmark
             return [entry.mark for entry in islice(following, distance - 1, distance)] == [mark]
-        return sum(1 for _ in following) == self.cursor.unit - (trouble.place.unit or 0)
+        return sum(1 for _ in following) == self.reached - (trouble.place.unit or 0)
+
+
+def _early_units(history: History, stage: str, seq: int) -> dict[str, Settled]:
+    part = part_of(history.read(seq), stage)
+    return {unit.key: unit for unit in part.early} if part else {}
 
 
 def _checked(entry: Entry[Any]) -> Entry[Any]:
@@ -139,4 +230,4 @@ def _checked(entry: Entry[Any]) -> Entry[Any]:
         position = None
     if position != entry.cursor:
         raise UsageError("A source's cursor must be JSON data: text, numbers, lists and dicts.")
-    return replace(entry, key=storable(entry.key), cursor=position)
+    return Entry(storable(entry.key), entry.item, position, entry.fault, entry.due, entry.mark)

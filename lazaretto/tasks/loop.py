@@ -1,40 +1,60 @@
 """The unit loop."""
 
+from contextlib import closing
+
 from lazaretto.model import rules
-from lazaretto.model.events import Checkpoint
 from lazaretto.tasks.batching import batches
 from lazaretto.tasks.calling import Caller
+from lazaretto.tasks.crew import Crew
 from lazaretto.tasks.feed import Feed
+from lazaretto.tasks.lanes import Brisk, Exact, Lane
+from lazaretto.tasks.ledger import Ledger
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run import Run
 
 
-def run_stage(run: Run, stage: str, feed: Feed, caller: Caller, options: StageOptions) -> None:
+def run_stage(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
     """Settle every unit that the feed has, then seal the stage."""
-    streak = after_plain = 0
-    for batch in batches(run, feed, options.batch_size or 1):
-        run.before_unit(batch[0].place)
-        units, cursor = caller.settle(batch), batch[-1].cursor
-        plain = units[-1].outcome == "done" and units[-1].unit == cursor.unit
-        streak = streak + 1 if plain and run.state.seq == after_plain else 0
-        # A step is sealed with its one unit, which saves it a second write.
-        sealed = caller.is_step and plain
-        run.append(
-            Checkpoint(
-                stage=stage,
-                units=units,
-                cursor=cursor,
-                total=feed.total,
-                sealed=sealed,
-                streak=streak,
-            )
-        )
-        after_plain = run.state.seq if plain else 0
-        run.witness.progressed()
-        if sealed:
-            return
-    total = feed.cursor.unit
-    if parked := rules.unsealable(run.state, stage, options.policy(0, total)):
+    ledger = Ledger(run, feed.stage, options, feed)
+    exact = Exact(run, caller, ledger, options)
+    usual = _lane_for(options)(run, caller, ledger, options)
+    with closing(usual), run.winding_up_by(usual.wind_up):
+        for batch in batches(feed, options.batch_size or 1):
+            if batch[0].alone and not batch[0].saved:
+                usual.finish()
+                ledger.save()
+                exact.take(batch)
+            else:
+                usual.take(batch)
+        usual.finish()
+    _seal(run, feed, ledger, options)
+
+
+def _seal(run: Run, feed: Feed, ledger: Ledger, options: StageOptions) -> None:
+    ledger.passed, ledger.position = feed.reached, feed.position
+    if parked := rules.unsealable(run.state, feed.stage, options.policy(0, feed.reached)):
+        ledger.save()
         run.suspend(parked)
-    run.append(Checkpoint(stage=stage, cursor=feed.cursor, total=total, sealed=True))
-    run.witness.progressed()
+    feed.total = feed.reached
+    run.save(ledger.close(sealed=True))
+
+
+def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
+    """A step is sealed with its one unit, and if it is cheap, saved with whatever comes next."""
+    ledger = Ledger(run, feed.stage, options, feed)
+    for pending in feed:
+        if pending.alone:
+            run.save()
+        Exact(run, caller, ledger, options).settle([pending])
+        if pending.late or run.state.trouble(pending.place).fate:
+            ledger.save()
+        else:
+            checkpoint = ledger.close(sealed=True)
+            return run.save(checkpoint) if pending.alone else run.save_in_time(checkpoint, options)
+    return _seal(run, feed, ledger, options)
+
+
+def _lane_for(options: StageOptions) -> type[Lane]:
+    if options.concurrency > 1:
+        return Crew
+    return Brisk if options.shares_checkpoints else Exact

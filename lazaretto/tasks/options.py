@@ -1,17 +1,47 @@
 """The options of jobs and stages: their types for editors, and their checks."""
 
 import difflib
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self, TypedDict
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    ValidationError,
+)
 
 from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison, Policy
 
 ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """What redoing work costs. With `human`, it takes a person's time, and is always saved."""
+
+    ms: float | None = None
+    usd: float | None = None
+    human: bool = False
+
+    def __post_init__(self) -> None:
+        for name, amount in {"ms": self.ms, "usd": self.usd}.items():
+            if amount is not None:
+                object.__setattr__(self, name, checked_amount(f"Cost({name}=)", amount))
+
+
+def checked_amount(subject: str, amount: object) -> float:
+    if isinstance(amount, int | float | Decimal) and math.isfinite(amount) and amount >= 0:
+        return float(amount)
+    raise UsageError(f"{subject} must be a number that is not negative, not {amount!r}.")
 
 
 class SharedOptions(TypedDict, total=False):
@@ -23,12 +53,20 @@ class SharedOptions(TypedDict, total=False):
     unit_timeout: float | timedelta | None
     unit_memory: int | str | None
     escalate_to: str | None
-    checkpoint: Literal["each"]
+    checkpoint: Literal["each", "auto"]
+    checkpoint_after: Cost
+    cost: Cost
+    idempotent: bool
 
 
 class StepOptions(SharedOptions, total=False):
     returns: Any
     verify: Callable[[Any], object]
+
+
+class MapOptions(StepOptions, total=False):
+    concurrency: int
+    shards: int
 
 
 def _seconds(value: Any) -> Any:
@@ -56,7 +94,14 @@ class Shared(BaseModel):
     unit_timeout: Seconds | None = None
     unit_memory: Annotated[ByteSize, Field(gt=0)] | None = None
     escalate_to: str | None = Field(default=None, min_length=1)
-    checkpoint: Literal["each"] = "each"
+    checkpoint: Literal["each", "auto"] = "each"
+    checkpoint_after: InstanceOf[Cost] = Cost()
+    cost: InstanceOf[Cost] = Cost()
+    idempotent: bool = Field(default=True, strict=True)
+
+    @property
+    def shares_checkpoints(self) -> bool:
+        return self.checkpoint == "auto" and self.idempotent and not self.cost.human
 
     @classmethod
     def checked(cls, subject: str, given: Mapping[str, Any]) -> Self:
@@ -93,7 +138,15 @@ class JobOptions(Shared):
 
     def for_stage(self, name: str, given: Mapping[str, Any]) -> "StageOptions":
         inherited = {field: getattr(self, field) for field in Shared.model_fields}
-        return StageOptions.checked(f'Stage "{name}"', inherited | dict(given))
+        if not given.get("idempotent", True):  # leave to run again has to be given to this stage
+            inherited["transient"] = ()
+        options = StageOptions.checked(f'Stage "{name}"', inherited | dict(given))
+        if not options.idempotent and options.at_once > 1:
+            raise UsageError(
+                f'Stage "{name}" is not idempotent, so it cannot have batch_size= or concurrency=: '
+                "after a crash its units would have to run again. Use shards= to go faster."
+            )
+        return options
 
 
 class StageOptions(Shared):
@@ -102,6 +155,13 @@ class StageOptions(Shared):
     returns: Any = None
     verify: Callable[[Any], object] | None = None
     setup: Callable[[], Any] | None = None
+    concurrency: int = Field(default=1, ge=1, le=1000, strict=True)
+    shards: int = Field(default=1, ge=1, le=256, strict=True)
+
+    @property
+    def at_once(self) -> int:
+        """How many units may be under way in one process."""
+        return self.concurrency * (self.batch_size or 1)
 
 
 _NO_EQUIVALENT = {
@@ -117,7 +177,7 @@ _NO_EQUIVALENT = {
     "retry_backoff_max": "waits double up to 5 minutes; raise RetryLater(after=) for longer ones",
     "retry_jitter": "waits always have jitter",
 }
-_NOT_OFFERED = {"concurrency", "cost", "governance", "idempotent", "max_cost_usd", "shards"}
+_NOT_OFFERED = {"governance", "max_cost_usd"}
 
 
 def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, dict[str, Any]]:

@@ -4,38 +4,14 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from lazaretto.errors import CorruptLog, Rejected
-from lazaretto.model.events import Checkpoint, Settled
-from lazaretto.model.state import JobState
-from lazaretto.storage.history import History
+from lazaretto.model.events import Place
+from lazaretto.storage.log import Log
+from lazaretto.storage.readback import rows
 from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.sources.base import Entry, Source
 
 T = TypeVar("T")
-
-
-def done_units(
-    history: History, state: JobState, name: str, after: tuple[int, int] = (0, 0)
-) -> Iterator[tuple[int, int, Settled]]:
-    """Each unit that has an output, in order, after the record and the unit in `after`.
-
-    With it come the record that gives its place in the order, and the one that holds its output.
-    """
-    stage = state.stages[name]
-    for record in history.scan(state, max(stage.first, after[0]), stage.last):
-        if not isinstance(event := record.event, Checkpoint) or event.stage != name:
-            continue
-        for unit in event.units:
-            late = stage.late.get(unit.unit)
-            if unit.unit <= after[1]:
-                continue
-            if late is None and unit.outcome == "done":
-                yield record.seq, record.seq, unit
-            elif late and unit.outcome != "done":
-                filled = history.read(late).event
-                assert isinstance(filled, Checkpoint)
-                yield record.seq, late, filled.units[0]
-            after = record.seq, unit.unit
 
 
 class Outputs(Source[T]):
@@ -44,11 +20,11 @@ class Outputs(Source[T]):
     Skipped units are left out, so pair outputs with inputs by `items()`, not by `zip`.
     """
 
-    def __init__(self, run: Run, stage: str, codec: Codec) -> None:
-        self._run, self._stage, self._codec = run, stage, codec
+    def __init__(self, run: Run, log: Log, stage: str, codec: Codec) -> None:
+        self._run, self._log, self._stage, self._codec = run, log, stage, codec
 
     def __len__(self) -> int:
-        return self._run.state.stages[self._stage].done
+        return self._log.state.stages[self._stage].done
 
     def items(self) -> Iterator[tuple[str, T]]:
         """Each unit's key with its output."""
@@ -57,7 +33,7 @@ class Outputs(Source[T]):
     @property
     def skipped(self) -> list[str]:
         """The keys of the units that have no output."""
-        skipped = self._run.state.stages[self._stage].skipped
+        skipped = self._log.state.stages[self._stage].skipped
         return sorted(skipped, key=skipped.__getitem__)
 
     @property
@@ -68,22 +44,27 @@ class Outputs(Source[T]):
         return len(self)
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
-        history = self._run.log.history
         try:
-            for at, seq, unit in done_units(
-                history, self._run.state, self._stage, cursor or (0, 0)
-            ):
-                yield Entry(unit.key, self._decode(history.value(unit, seq), unit), [at, unit.unit])
+            for unit, key, data, outcome, at in rows(self._log, self._stage, cursor or (0, 0)):
+                if outcome == "done":
+                    yield Entry(key, self._decode(data, unit), [at, unit])
         except CorruptLog as damage:
             # As an exception, the job's code might catch it and go on with half the outputs.
-            self._run.suspend(damage)
+            self._run.found_damage(self._log, damage)
 
-    def _decode(self, data: Any, unit: Settled) -> Any:
+    def _only(self) -> T | None:
+        """A step's output. One that has only just run need not be read back, and may be unsaved."""
+        fresh = self._run.unsaved[-1] if self._run.unsaved else self._run.last_saved
+        if not (fresh and fresh.stage == self._stage and fresh.units and not fresh.units[0].blob):
+            return next(iter(self), None)
+        unit = fresh.units[0]
+        return self._decode(unit.value, 1) if unit.outcome == "done" else None
+
+    def _decode(self, data: Any, unit: int) -> Any:
         try:
             return self._codec.decode(data)
         except Rejected as error:
-            with self._run.charging(self._run.options):
-                raise Rejected(
-                    f'The stored output of stage "{self._stage}", unit {unit.unit} is of another '
-                    f"type: {error}."
-                ) from None
+            message = f'The stored output of stage "{self._stage}", unit {unit} is of another type'
+            self._run.give_up(
+                Place(part="output", stage=self._stage), Rejected(f"{message}: {error}.")
+            )

@@ -12,8 +12,8 @@ from celery.exceptions import BackendError, TaskRevokedError
 from kombu.exceptions import OperationalError
 
 from lazaretto.errors import Unavailable
-from lazaretto.model.state import JobState
-from lazaretto.model.summary import Progress, Summary, entries, progress
+from lazaretto.model.state import Ending
+from lazaretto.model.summary import Progress, Summary
 from lazaretto.tasks.masking import Masker
 
 PROGRESS, QUARANTINED, PAUSED = "PROGRESS", "QUARANTINED", "PAUSED"
@@ -33,37 +33,41 @@ class Results:
     def __init__(self, app: Celery) -> None:
         self._app = app
 
-    def show(self, state: JobState) -> None:
+    def show(self, job: Summary, ending: Ending | None = None) -> None:
         """Make `AsyncResult.state` agree with the log."""
-        meta = progress(state).model_dump() | {"state": state.name}
-        if state.name == "cancelled" and state.ending:
-            self._set(state, states.REVOKED, TaskRevokedError(state.ending.why))
-        elif state.phase == "quarantined":
-            parked = entries(state)[0].model_dump(mode="json")
+        meta = job.progress.model_dump() | {"state": job.state}
+        if job.is_shard:
+            return
+        if job.state == "cancelled" and ending:
+            self._set(job.id, job.task, states.REVOKED, TaskRevokedError(ending.why))
+        elif job.state == "quarantined":
+            parked = job.entries[0].model_dump(mode="json")
             parked["key"] = parked["key"] and Masker().text(parked["key"])
-            self._set(state, QUARANTINED, meta | parked)
-        elif state.phase == "paused":
-            self._set(state, PAUSED, meta)
-        elif not state.ending and state.seq > 1:
-            self._set(state, PROGRESS if state.owner else states.PENDING, meta)
+            self._set(job.id, job.task, QUARANTINED, meta | parked)
+        elif job.state == "paused":
+            self._set(job.id, job.task, PAUSED, meta)
+        elif not ending and job.seq > 1:
+            self._set(job.id, job.task, PROGRESS if job.claimed else states.PENDING, meta)
 
     def show_progress(self, job_id: str, task: str, now: Progress) -> None:
         """For a watcher, whose news may be stale: it replaces nothing but earlier progress."""
         meta = now.model_dump() | {"state": "running"}
-        self._set(JobState(id=job_id, task=task), PROGRESS, meta, keep={QUARANTINED, PAUSED})
+        self._set(job_id, task, PROGRESS, meta, keep={QUARANTINED, PAUSED})
 
-    def _set(self, job: JobState, status: str, result: Any, keep: Iterable[str] = ()) -> None:
-        task = self._app.tasks.get(job.task)
+    def _set(
+        self, job_id: str, name: str, status: str, result: Any, keep: Iterable[str] = ()
+    ) -> None:
+        task = self._app.tasks.get(name)
         backend = (task or self._app).backend
         if isinstance(backend, DisabledBackend) or (task or self._app.Task).ignore_result:
             return
         kept = {*states.READY_STATES, *keep}
         with outages("result backend"):
             if isinstance(backend, RedisBackend):
-                _set_in_redis(backend, job.id, status, result, kept)
+                _set_in_redis(backend, job_id, status, result, kept)
             # The rpc backend can only be read by the process that sent the task.
-            elif backend.as_uri() != "rpc://" and backend.get_state(job.id) not in kept:
-                backend.store_result(job.id, result, status)
+            elif backend.as_uri() != "rpc://" and backend.get_state(job_id) not in kept:
+                backend.store_result(job_id, result, status)
 
     def lifetime(self) -> float | None:
         """How long the backend keeps a result or a chord's count, if we can extend that."""

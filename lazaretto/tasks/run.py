@@ -1,8 +1,10 @@
 """One run of a job function, from a claim to the moment that it gives the job up."""
 
 import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import NoReturn
 
 from celery.exceptions import WorkerShutdown, WorkerTerminate
@@ -14,12 +16,16 @@ from lazaretto.model.state import JobState
 from lazaretto.model.summary import progress
 from lazaretto.storage.log import Log
 from lazaretto.tasks import stacks
+from lazaretto.tasks.cadence import CAREFUL_UNITS, Cadence
 from lazaretto.tasks.masking import Masker
-from lazaretto.tasks.options import JobOptions, Shared
+from lazaretto.tasks.options import JobOptions, Shared, StageOptions
+from lazaretto.tasks.unit import Unit
 from lazaretto.tasks.witness import Scene, Witness
 
 NO_INPUT = object()
 _ASSUMED_UNITS = 1000
+# These keep a record that steps share small.
+_MOST_STEPS, _LARGE_STEP = 250, 4096
 
 # The first that matches gives the cause, and whether another attempt would be in vain.
 _CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
@@ -45,7 +51,7 @@ class Run:
     ) -> None:
         self.log, self.options, self.witness = log, options, witness
         self._backoff, self._masker = backoff, masker
-        self._claim = log.state.since
+        self._claim, self._thread = log.state.since, threading.get_ident()
         self.show_progress()
         self._stray = self.state.failed_in is not None
         self.suspended = False
@@ -54,10 +60,28 @@ class Run:
         self.last_word: ev.Event | errors.CorruptLog | None = None
         self.error: BaseException | None = None
         self.scene = Scene(place=ev.Place(part="code"), policy=options.policy(backoff))
+        self.cadence = Cadence(log.write_seconds)
+        # Cheap steps that wait for a checkpoint to share.
+        self.unsaved: list[ev.Checkpoint] = []
+        self.last_saved: ev.Checkpoint | None = None
+        self._wind_up: Callable[[], object] = self.save
+        # Whether the scene is one that counts units, and is up to date.
+        self.counting = False
+        self.careful = log.state.suspect or witness.exacting
+        # Of the attempt that has failed: its time, where no scene has measured that, and its cost.
+        self.seconds: float | None = None
+        self._wasted_usd = 0.0
 
     @property
     def state(self) -> JobState:
         return self.log.state
+
+    @cached_property
+    def origin(self) -> Log:
+        """The log that answers for the stages before a shard's own. Any other job's is its own."""
+        if not self.state.is_shard:
+            return self.log
+        return Log(self.log.history.store, self.state.public_id, self.log.by).view()
 
     @property
     def owns(self) -> bool:
@@ -69,7 +93,46 @@ class Run:
         if not self.log.update(lambda _: event if self.owns else None):
             self.suspend(None)
 
+    def save(self, checkpoint: ev.Checkpoint | None = None) -> None:
+        """Write the steps that are unsaved, and `checkpoint`, as one record."""
+        if not (parts := [*self.unsaved, checkpoint] if checkpoint else self.unsaved):
+            return
+        took = float(f"{self.log.write_seconds * 1000:.2g}")
+        self.append(parts[-1].model_copy(update={"steps": parts[:-1], "write_ms": took}))
+        self.unsaved, self.last_saved, self.counting = [], parts[-1], False
+        self.careful = self.state.suspect or self.witness.exacting
+        self.cadence.saved(self.log.write_seconds)
+        self.show_progress()
+        self.witness.progressed()
+
+    def save_in_time(self, step: ev.Checkpoint, options: Shared) -> None:
+        self.unsaved.append(step)
+        large = len(self.unsaved) >= _MOST_STEPS or any(
+            unit.blob or len(unit.model_dump_json()) > _LARGE_STEP for unit in step.units
+        )
+        if large or self.careful or self.cadence.due(options):
+            self.save()
+
+    @contextmanager
+    def winding_up_by(self, wind_up: Callable[[], object]) -> Iterator[None]:
+        self._wind_up = wind_up
+        try:
+            yield
+        finally:
+            self._wind_up = self.save
+
+    def wind_up(self) -> None:
+        """Let all work that is under way end, and save it."""
+        if not self.suspended and self._thread == threading.get_ident():
+            wind_up, self._wind_up = self._wind_up, lambda: None
+            try:
+                wind_up()
+            finally:
+                self._wind_up = wind_up
+
     def suspend(self, last_word: ev.Event | errors.CorruptLog | None) -> NoReturn:
+        if last_word is not None and not isinstance(last_word, errors.CorruptLog):
+            self.wind_up()
         if not self.suspended:
             self.suspended, self.last_word = True, last_word
         raise Suspended
@@ -84,36 +147,68 @@ class Run:
         self._progress = progress(self.state, stage, total)
 
     def before_unit(self, place: ev.Place) -> None:
+        self.go_on()
         if why := self.witness.interruption(place):
             self.suspend(ev.Released(why=why))
 
-    def move(self, place: ev.Place, options: Shared, item: object = NO_INPUT) -> None:
+    def must_announce(self, options: StageOptions) -> bool:
+        """For a run that is `careful`: whether the next unit needs a scene and an intent."""
+        return self.witness.exacting or not self.cadence.announced_enough(options)
+
+    def waste(self, unit: Unit) -> None:
+        self._wasted_usd += sum(unit._notes)
+
+    def count_from(self, stage: str, number: int, total: int | None, options: Shared) -> None:
+        """Enter a scene that stands for the units from `number` on."""
+        self.show_progress(
+            stage, total or self._progress.total if self._progress.stage == stage else total
+        )
+        place = ev.Place(part="unit", stage=stage, unit=number, last=number + CAREFUL_UNITS - 1)
+        self.move(place, options, counting=True)
+
+    def move(
+        self,
+        place: ev.Place,
+        options: Shared,
+        item: object = NO_INPUT,
+        *,
+        once: bool = False,
+        counting: bool = False,
+    ) -> None:
         """Say where the run is, before it does anything there."""
         self.go_on()
         # Until a source's size is known, its first few rows would make any share look large.
         units = self._progress.total or max(self._progress.done, _ASSUMED_UNITS)
         policy = options.policy(self._backoff, units)
         self._stray = self._stray and place.stage != self.state.failed_in
-        in_unit = place.part == "unit"
+        in_unit, state = place.part == "unit", self.state
         shown = None if item is NO_INPUT else self._masker.preview(item)
-        if self.state.suspect and place.part in ("unit", "setup", "source"):
-            self.append(ev.Intent(place=place, policy=policy, input=shown))
+        # A source is announced only until the first checkpoint: after that, one more death is free.
+        fresh = place.part == "source" and state.progressed < self._claim
+        if once or (state.suspect and (fresh or place.part in ("unit", "setup"))):
+            self.append(ev.Intent(place=place, policy=policy, input=shown, once=once))
         self.scene = Scene(
             place=place,
             policy=policy,
-            seq=self.state.seq,
+            seq=state.seq,
             input=shown,
             strayed=bool(place.stage) and self._stray,
             timeout=options.unit_timeout if in_unit else None,
             memory=options.unit_memory if in_unit else None,
             progress=self._progress,
+            shard_of=state.public_id if state.is_shard else None,
+            shared=counting or bool(self.unsaved),
+            counting=counting,
         )
+        self.counting = counting
         self.witness.enter(self.scene)
 
     @contextmanager
-    def at(self, place: ev.Place, options: Shared, item: object = NO_INPUT) -> Iterator[None]:
+    def at(
+        self, place: ev.Place, options: Shared, item: object = NO_INPUT, *, once: bool = False
+    ) -> Iterator[None]:
         """Charge whatever goes wrong in the block to `place`."""
-        self.move(place, options, item)
+        self.move(place, options, item, once=once)
         with self.charging(options):
             yield
 
@@ -126,8 +221,37 @@ class Run:
             raise
         except BaseException as error:
             self.go_on()
-            self.error = error
-            self.suspend(self._verdict(error, options))
+            self.error, scene = error, self.scene
+            if not isinstance(error, errors.CorruptLog):
+                self.wind_up()  # first, since a verdict rests on what the log holds
+            self.scene = scene
+            verdict = self._verdict(error, options)
+            if self._wasted_usd and isinstance(verdict, ev.Failure | ev.Waiting | ev.Released):
+                verdict = verdict.model_copy(update={"usd": self._wasted_usd})
+            self.suspend(verdict)
+
+    def give_up(self, place: ev.Place, error: Exception) -> NoReturn:
+        """Charge `error` to `place`, past any `except` in the job's code or in a unit."""
+        self.wind_up()
+        with self.at(place, self.options):
+            raise error
+
+    def found_damage(self, log: Log, damage: errors.CorruptLog) -> NoReturn:
+        if log is self.log:
+            self.suspend(damage)
+        problem = f"The log of job {log.state.id}, which this one reads, is damaged. {damage}"
+        self.give_up(
+            ev.Place(part="output", stage=self.scene.place.stage), errors.Rejected(problem)
+        )
+
+    def is_put_off(self, error: BaseException | None, options: Shared) -> bool:
+        """Whether `error` is an outage or the like, which uses no attempt."""
+        if isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError):
+            return not rules.mid_effect(self.state)
+        hopeless = next((h for kind, _, h in _CAUSES if isinstance(error, kind)), False)
+        return isinstance(error, errors.RetryLater) or (
+            isinstance(error, options.transient) and not hopeless
+        )
 
     def attempt(self, work: Callable[[], ev.Event]) -> None:
         """Do `work` as the job's own code. Afterwards `last_word` says how the run ended."""
@@ -155,12 +279,10 @@ class Run:
         if self.witness.stopping() and rules.shutdowns_are_free(self.state):
             return ev.Released(why=f"{type(error).__name__} while the worker shut down")
         place, policy, evidence = self.scene.place, self.scene.policy, self._evidence(error)
-        if isinstance(error, errors.RetryLater):
-            return rules.put_off(self.state, place, evidence, policy, error.after, random.random())
+        if self.is_put_off(error, options):
+            after = error.after if isinstance(error, errors.RetryLater) else None
+            return rules.put_off(self.state, place, evidence, policy, after, random.random())
         cause, hopeless = next((c, h) for kind, c, h in _CAUSES if isinstance(error, kind))
-        outage = isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError)
-        if outage or (isinstance(error, options.transient) and not hopeless):
-            return rules.put_off(self.state, place, evidence, policy, None, random.random())
         luck = random.random()
         return rules.charge(
             self.state,
@@ -188,7 +310,10 @@ class Run:
         )
         if isinstance(error, errors.Unverified):
             evidence = evidence.model_copy(update={"output": self._masker.preview(error.output)})
-        return self.witness.complete(evidence)
+        evidence = self.witness.complete(evidence)
+        if self.seconds is None:
+            return evidence
+        return evidence.model_copy(update={"seconds": round(self.seconds, 3)})
 
 
 def _message(error: BaseException) -> str:

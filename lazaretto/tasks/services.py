@@ -13,6 +13,7 @@ from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.leases import Leases
 from lazaretto.storage.log import Log
+from lazaretto.storage.memory import MemoryStore
 from lazaretto.storage.opening import open_store
 from lazaretto.storage.store import Store
 from lazaretto.tasks.definition import Definition
@@ -28,6 +29,12 @@ class Services:
         self.code = app
         self.store = store or open_store(settings.store_url())
         self.catalog, self.inbox = Catalog(self.store), Inbox(self.store)
+
+    @classmethod
+    def in_memory(cls, code: Celery) -> "Services":
+        services = cls(Settings.model_construct(), None, MemoryStore())
+        services.code = code
+        return services
 
     def log(self, job_id: str, by: str) -> Log:
         return Log(self.store, job_id, by).load()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import CellType
 from typing import Any
 
+from lazaretto.tasks import awaiting
+
 # One value for each piece of code, so that a closure made anew for every job cannot fill memory.
 _made: dict[object, tuple[object, Any]] = {}
 _lock = threading.RLock()
@@ -17,7 +19,8 @@ def setup_value(setup: Callable[[], Any]) -> Any:
     with _lock:
         if code not in _made or not _same(_made[code][0], given):
             _made.pop(code, None)
-            _made[code] = given, setup()
+            value = setup()
+            _made[code] = given, awaiting.wait(value) if inspect.iscoroutine(value) else value
         return _made[code][1]
 
 

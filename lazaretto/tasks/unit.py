@@ -6,11 +6,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from lazaretto.errors import UsageError
+from lazaretto.tasks.options import checked_amount
 
 _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Unit:
     job_id: str
     stage: str
@@ -20,6 +21,15 @@ class Unit:
     # The operator's record that made this a different piece of work, if any did.
     _edition: int = field(default=0, repr=False)
     _batch: tuple["Unit", ...] = field(default=(), repr=False)
+    # What it has said of itself. The units of a batch have one list between them.
+    _notes: list[float] = field(default_factory=list, repr=False)
+
+    def spent(self, *, usd: float) -> None:
+        """Add to what this attempt has cost. It counts in place of the stage's `Cost(usd=)`.
+
+        It is stored with the unit's checkpoint or failure, so SIGKILL in mid-unit loses it.
+        """
+        self._notes.append(checked_amount("spent(usd=)", usd))
 
     @property
     def batch(self) -> tuple["Unit", ...]:

@@ -19,10 +19,27 @@ class Scene(Value):
     timeout: float | None = None
     memory: int | None = None
     progress: Progress = Progress()
+    shard_of: str | None = None
+    # Other work is unsaved or under way, so a death here is charged to nobody yet.
+    shared: bool = False
+    # It stands for many units. Which of them the run is at is in the witness's counters.
+    counting: bool = False
+
+
+# What each counter holds, written at far less cost than a scene: the first unit that is running
+# or else 0, the last that the source was asked for, and when that first one began, in
+# milliseconds of the monotonic clock, or 0 if it has only just.
+RUNNING, REACHED, BEGAN = range(3)
 
 
 class Witness:
     """Sees nothing and never interrupts. A worker has a flight recorder in its place."""
+
+    # Whether it must see every unit, alone and with all before it saved.
+    exacting = False
+
+    def __init__(self) -> None:
+        self.counters = memoryview(bytearray(24)).cast("q")
 
     def enter(self, scene: Scene) -> None:
         """The run is now at `scene`."""

@@ -5,34 +5,81 @@ There is no worker and no quarantine, and the log lives in memory.
 
 import os
 import time
+from collections.abc import Callable
 from typing import Any
+
+from celery import Celery
 
 from lazaretto.errors import UnitFailed
 from lazaretto.model import events as ev
+from lazaretto.quarantine.requests import honour
 from lazaretto.storage.log import Log
-from lazaretto.storage.memory import MemoryStore
-from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.delivery import error_for_celery
+from lazaretto.tasks.dispatch import create
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Run
+from lazaretto.tasks.services import Services
 from lazaretto.tasks.witness import Witness
 
 
-def run_eagerly(definition: Definition, created: ev.Created) -> Any:
-    """The job's result, as JSON data."""
-    log = Log(MemoryStore(), created.id, by="eager")
-    log.append(created)
-    owner = ev.Owner(lease="", run="", worker="eager", pid=os.getpid())
-    while not log.state.ending:
+class Runner:
+    """Stands in for worker and supervisor, with only a store. Children run one after another."""
+
+    def __init__(self, services: Services, witness: Callable[[], Witness] = Witness) -> None:
+        self._services, self._witness = services, witness
+        self.sleep: Callable[[float], object] = time.sleep
+        self.error: BaseException | None = None
+
+    def drive(self, job_id: str) -> Log:
+        """Run a job until it ends, or until only a person could move it."""
+        while True:
+            log = self._services.log(job_id, "in-process")
+            honour(log, self._services.inbox)
+            self._services.catalog.mark(log.state)
+            if log.state.phase == "queued":
+                self._run(log)
+            elif log.state.phase != "waiting" or not self._outwait(log):
+                return log
+
+    def _outwait(self, log: Log) -> bool:
+        state, catalog = log.state, self._services.catalog
+        assert state.wait
+        if not state.wait.children:
+            if state.is_shard and catalog.view(state.public_id).state.phase == "queued":
+                return False
+            self.sleep(state.wait.seconds or 0)
+            return state.wait.seconds is not None and log.append(ev.Woken())
+        for child in state.stages[state.wait.children].children:
+            self.drive(child)
+            if log.catch_up():  # a shard has woken it
+                return True
+        return log.update(catalog.end_of_wait) is not None
+
+    def _run(self, log: Log) -> None:
+        definition = self._services.definition(log.state.task)
+        assert definition
+        owner = ev.Owner(lease="", run="", worker="in-process", pid=os.getpid())
         log.append(ev.Claimed(owner=owner))
-        run = Run(log, definition.options, 0, Witness(), Masker(definition.options.redact))
-        run.attempt(lambda: definition.call(run, created.call))  # noqa: B023
-        run.conclude()
-        if log.state.phase == "quarantined":
-            trouble = min(log.state.parked, key=lambda each: each.fate != "park")
-            raise UnitFailed(f"Job {created.id}, {trouble.place}: {trouble.detail}") from run.error
-        if log.state.wait:
-            time.sleep(log.state.wait.seconds or 0)
-    if log.state.ending.outcome != "succeeded":
-        raise error_for_celery(log.state.ending)
-    return log.history.value(log.state.ending.result, log.state.seq)
+        if not log.state.ending:
+            masker = Masker(definition.options.redact)
+            run = Run(log, definition.options, 0, self._witness(), masker)
+            run.attempt(lambda: definition.call(run, log.created().call))
+            run.conclude()
+            self.error = run.error or self.error
+        if log.state.ending:
+            log.append(ev.Delivered())
+
+
+def run_eagerly(app: Celery, created: ev.Created) -> Any:
+    """The job's result, as JSON data."""
+    services = Services.in_memory(app)
+    create(services.catalog, created, "in-process")
+    log = (runner := Runner(services)).drive(created.id)
+    if not (ending := log.state.ending):
+        for entry in services.catalog.summary(log.state).entries:
+            raise UnitFailed(f"Job {entry.job_id}, {entry.place}: {entry.detail}") from runner.error
+        why = log.state.wait.why if log.state.wait else log.state.last_action
+        raise UnitFailed(f"Job {created.id} is {log.state.name} ({why}), which needs a worker.")
+    if ending.outcome != "succeeded":
+        raise error_for_celery(ending)
+    return log.history.values.read(ending.result, log.state.seq)

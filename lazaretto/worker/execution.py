@@ -15,8 +15,10 @@ from lazaretto.model.state import JobState
 from lazaretto.quarantine.requests import honour, take_action
 from lazaretto.storage.agenda import Due
 from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.history import History
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log import Log
+from lazaretto.storage.packing import Packer
 from lazaretto.storage.patient import PatientStore
 from lazaretto.tasks.calls import describe_request
 from lazaretto.tasks.definition import Definition
@@ -48,6 +50,8 @@ class Execution:
         store = PatientStore(services.store, self._recorder.patiently)
         self._catalog, self._inbox = Catalog(store), Inbox(store)
         self._log = Log(store, ticket.job_id, ticket.worker, definition.version)
+        # On the plain store: a wait for an outage there must not stop a unit's clock.
+        self._log.packer = Packer(History(services.store, ticket.job_id), in_background=True)
         self._first_run = False
         self.delivered = False
         self.refusal: UsageError | None = None
@@ -145,7 +149,11 @@ class Execution:
         call, state = self._log.created().call, self.state
         if self._first_run and state.expires and datetime.now(UTC) > state.expires:
             return ev.Ended(outcome="cancelled", why="It expired before it could start.")
-        turn = self._definition.turn(state.task, call)
+        if state.parent and self._catalog.has_ended(state.parent.id):
+            return ev.Ended(
+                outcome="cancelled", why=f"Its parent, job {state.parent.id}, has ended."
+            )
+        turn = None if state.is_shard else self._definition.turn(state.task, call)
         if turn and (holder := self._catalog.take_turn(turn, state.id)):
             why = f"it is exclusive, and job {holder} has not ended"
             if self._definition.options.on_conflict == "skip":
@@ -156,8 +164,10 @@ class Execution:
     def _deliver(self, run: Run) -> ev.Event:
         ending = self.state.ending
         assert ending
+        if self.state.is_shard:  # Celery knows only of the parent
+            return ev.Delivered()
         if ending.outcome == "succeeded":
-            data = self._log.history.value(ending.result, self.state.progressed)
+            data = self._log.history.values.read(ending.result, self.state.progressed)
             self.result = result_for_celery(self._task, self._definition.codec, data)
         deliver(self._task, self._log.created().call, ending, self.result, self._recorder.patiently)
         return ev.Delivered()

@@ -15,6 +15,7 @@ from lazaretto.quarantine.requests import honour
 from lazaretto.tasks import stacks
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.services import Services
+from lazaretto.tasks.witness import REACHED, RUNNING, Scene
 from lazaretto.worker.desk import Desk, Ticket
 from lazaretto.worker.watchdog import Watch, Watchdog
 
@@ -90,7 +91,7 @@ class Coroner:
     ) -> ev.Event:
         stop = watch.stopped if watch else None
         if stop and not stop.cause:
-            return ev.Released(why=stop.why)
+            return rules.release(state, stop.why)
         cause, facts = _cause(watch, code)
         # A process manager may well stop the whole worker because of a kill for memory.
         deploy = (
@@ -107,12 +108,21 @@ class Coroner:
         if watch:
             facts |= _measurements(watch)
             scene = watch.slot.scene()[1]
+            if scene and scene.shared:
+                return rules.unclear(state, _suspects(watch, scene), facts["detail"].rstrip("."))
             # It may have died after the unit's checkpoint, before it could say so.
             if scene and scene.seq >= state.progressed:
                 place, policy, facts["input"] = scene.place, scene.policy, scene.input
                 strayed = scene.strayed
         evidence = ev.Evidence(worker=ticket.worker, **facts)
         return rules.charge(state, place, cause, evidence, policy, random.random(), strayed=strayed)
+
+
+def _suspects(watch: Watch, scene: Scene) -> ev.Place:
+    if not scene.counting:
+        return scene.place
+    first, last = watch.slot.counters[RUNNING], watch.slot.counters[REACHED]
+    return scene.place.model_copy(update={"unit": first or last, "last": max(first, last)})
 
 
 def _exit_code(watch: Watch | None, over: Ticket | None) -> int | None:

@@ -43,8 +43,13 @@ class Liaison:
                 dispatcher = self._services.dispatcher
                 with watch.slot.locked():
                     if not watch.slot.header.closed:
-                        dispatcher.results.show_progress(ticket.job_id, ticket.task, scene.progress)
                         dispatcher.index.put_progress(ticket.job_id, scene.progress)
+                        if scene.shard_of:
+                            dispatcher.show_shards(scene.shard_of)
+                        else:
+                            dispatcher.results.show_progress(
+                                ticket.job_id, ticket.task, scene.progress
+                            )
                 watch.shown = scene.progress
 
     def stop_the_fenced(self) -> None:

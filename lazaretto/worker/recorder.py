@@ -50,6 +50,7 @@ class Recorder(Witness):
         self._ticket, self._version, self._masker, self._grace = ticket, version, masker, grace
         self.desk = Desk(ticket.desk)
         self._slot = Slot(self.desk, ticket.token, create=True)
+        self.counters = self._slot.counters
         self._slot.header.peak = psutil.Process().memory_info().rss
         self._began, self._progressed = time.monotonic(), False
         self._lock, self._gave_up = threading.Lock(), False

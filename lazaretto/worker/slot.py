@@ -26,6 +26,7 @@ class _Header(ctypes.Structure):
         ("lines", ctypes.c_uint64),
         ("aside", ctypes.c_int64),  # waiting for the store, which is not the unit's time
         ("closed", ctypes.c_bool),  # out of the job's code for good
+        ("counters", ctypes.c_int64 * 3),
         # Written by the warden.
         ("asked", ctypes.c_bool),
         ("peak", ctypes.c_uint64),
@@ -50,6 +51,7 @@ class Slot:
             self._file.flush()
         self._map = mmap.mmap(self._file.fileno(), _SIZE)
         self.header = _Header.from_buffer(self._map)
+        self.counters = memoryview(self._map)[_Header.counters.offset :][:24].cast("q")
         if create:
             self.header.pid, self.header.since = os.getpid(), time.monotonic()
             draft.rename(path)

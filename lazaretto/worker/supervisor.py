@@ -76,9 +76,8 @@ class Supervisor:
                 state, random.random(), was_stopping=bool(last and last.stopping)
             )
         if state.phase == "waiting" and state.wait:
-            awaited = state.wait.job and self._services.catalog.has_ended(state.wait.job)
-            if awaited or tag == str(state.since):
-                return ev.Woken()
+            timed_out = tag == str(state.since)
+            return ev.Woken() if timed_out else self._services.catalog.end_of_wait(state)
         return None
 
     def _may_judge(self) -> bool:

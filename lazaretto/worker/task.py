@@ -94,7 +94,7 @@ def register(
         if ticket := task.request.__dict__.pop(TICKET, None):
             return _run_in_worker(task, Ticket.model_validate(ticket))
         job_id = task.request.id if task.request.is_eager else str(uuid.uuid4())
-        data = run_eagerly(definition, describe(app, task.name, job_id, args, kwargs, {}))
+        data = run_eagerly(app, describe(app, task.name, job_id, args, kwargs, {}))
         if task.request.is_eager:
             return result_for_celery(task, definition.codec, data)
         return definition.codec.decode(data)
@@ -127,7 +127,7 @@ def _run_in_worker(task: JobTask[..., Any], ticket: Ticket) -> Any:
     for request in requests:
         request.update(callbacks=None, errbacks=None, chain=None, chord=None, ignore_result=True)
     ending = execution.state.ending
-    if not (execution.delivered and ending):
+    if not (execution.delivered and ending) or execution.state.is_shard:
         raise Ignore
     if ending.outcome == "cancelled":
         task.send_event("task-revoked", retry=False, terminated=False, signum=None, expired=False)

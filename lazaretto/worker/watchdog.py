@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lazaretto.model.events import Cause
 from lazaretto.model.summary import Progress
-from lazaretto.tasks.witness import Scene
+from lazaretto.tasks.witness import BEGAN, REACHED, RUNNING, Scene
 from lazaretto.worker.desk import Desk, Ticket
 from lazaretto.worker.processes import DUMP_SIGNAL, Family, oom_kills
 from lazaretto.worker.slot import Slot
@@ -35,7 +35,7 @@ class Watch:
         self._oom_kills = deque([oom_kills()], maxlen=8)
         self.shown: Progress | None = None
         self.log_checked = 0
-        self._number, self._spent = 0, 0.0
+        self._number, self._unit, self._spent = 0, 0, 0.0
         self._ticked, self._searched, self._stopped_at = time.monotonic(), 0.0, 0.0
 
     def tick(self) -> None:
@@ -43,9 +43,11 @@ class Watch:
         # A long gap means that the whole worker was frozen, which is not the unit's time.
         passed, self._ticked = min(now - self._ticked, 0.5), now
         header = self.slot.header
-        if header.scenes != self._number or not self.scene:
+        if self._has_moved() or not self.scene:
             self._number, self.scene = self.slot.scene()
-            self._spent = 0
+            self._unit, began = self._counted_unit(), self.slot.counters[BEGAN]
+            # Beside others, a unit may have run for a while before it came to be the oldest.
+            self._spent = now - began / 1000 if began and self._unit > 0 else 0
         elif not header.aside:
             self._spent += passed
         if not self.family.alive():
@@ -62,6 +64,14 @@ class Watch:
             if stop := self.order or self._limit_passed():
                 self._kill(stop)
 
+    def _counted_unit(self) -> int:
+        """In a scene that counts, the unit that is running. Negative in the source before one."""
+        counters = self.slot.counters
+        return counters[RUNNING] or -counters[REACHED] if self.scene and self.scene.counting else 0
+
+    def _has_moved(self) -> bool:
+        return (self.slot.header.scenes, self._counted_unit()) != (self._number, self._unit)
+
     @property
     def killed_for_memory(self) -> bool:
         """Whether the kernel's count of such kills went up as this process died."""
@@ -76,7 +86,8 @@ class Watch:
         if scene.memory and memory > scene.memory:
             sizes = f"{memory / 2**20:.0f} MiB, past its unit_memory of {scene.memory / 2**20:.0f}"
             return Stop(f"It was stopped at {sizes} MiB.", "out_of_memory")
-        limits = {"its unit_timeout": scene.timeout, "Celery's time limit": self.ticket.time_limit}
+        timeout = scene.timeout if self._unit >= 0 else None
+        limits = {"its unit_timeout": timeout, "Celery's time limit": self.ticket.time_limit}
         for name, limit in limits.items():
             if limit and self._spent > limit:
                 return Stop(f"It was stopped after {name} of {limit:g} s.", "timeout")
@@ -86,7 +97,11 @@ class Watch:
         # Held still while we look: by now the process may be on another unit, or another task.
         self.family.freeze()
         header = self.slot.header
-        if header.closed or (stop.cause and header.scenes != self._number):
+        if (
+            header.closed
+            or (stop.cause == "timeout" and self._has_moved())
+            or (stop.cause and header.scenes != self._number)
+        ):
             self.family.signal(signal.SIGCONT)
             return
         self.stopped, self._stopped_at = stop, time.monotonic()

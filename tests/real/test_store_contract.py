@@ -46,6 +46,14 @@ def test_deleting_is_idempotent_and_frees_the_key(store):
     assert store.get("a/b") == b""
 
 
+def test_many_are_deleted_at_once(store):
+    for name in "abc":
+        store.create(f"f/{name}", b"")
+    store.delete()
+    store.delete("f/a", "f/c", "f/never")
+    assert store.names("f") == ["b"]
+
+
 def test_names_are_sorted_and_of_one_folder(store):
     for key in ("f/b", "f/a", "f/~c", "f/a-1", "f/sub/d", "fx/e"):
         store.create(key, b"")

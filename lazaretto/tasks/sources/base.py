@@ -11,7 +11,7 @@ from lazaretto.tasks.masking import Masker
 T_co = TypeVar("T_co", covariant=True)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry(Generic[T_co]):
     """An item, its unique `key`, and the JSON `cursor` from which the items after it are read.
 

@@ -18,9 +18,18 @@ _SCALARS = (int, float, complex, Decimal, UUID, PurePath, date, time, timedelta,
 _PIECES, _DEPTH = 2000, 8
 
 
-def identity(item: object, salt: str = "") -> str:
+def essence(item: object) -> bytes:
+    """A few bytes that stand for `item`, and show where they end. Quick for the commonest."""
+    if type(item) is int and -(2**128) < item < 2**128:
+        return b"i%x;" % item
+    if type(item) is str and len(item) < 200 and item.isascii():
+        return b"s%d:%s" % (len(item), item.encode())
+    return b"d%s" % identity(item).encode()
+
+
+def identity(item: object) -> str:
     """Objects count by their type and public attributes: a `repr` may hold an address."""
-    digest = hashlib.blake2b(salt.encode(), digest_size=8)
+    digest = hashlib.blake2b(digest_size=8)
     for piece in islice(_pieces(item, _DEPTH), _PIECES):
         data = piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece
         digest.update(b"%d:" % len(data))

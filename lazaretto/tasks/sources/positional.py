@@ -1,8 +1,8 @@
 """Any iterable as a source. A resume reads it again up to the cursor, and checks it on the way."""
 
+import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.tasks.codec import type_name
 from lazaretto.tasks.sources.alignment import realign
 from lazaretto.tasks.sources.base import Entry, Source
-from lazaretto.tasks.sources.identity import identity
+from lazaretto.tasks.sources.identity import essence
 from lazaretto.tasks.sources.keys import SeenKeys, with_key
 
 T = TypeVar("T")
@@ -56,32 +56,58 @@ class Positional(Source[T]):
         return len(self._items) if isinstance(self._items, Sized) else None
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
-        was = Position(*cursor or ())
-        entries = self._entries(was.number - was.passed)
-        cursors = (each.cursor for each in entries)
-        passed = deque(islice(cursors, was.passed), maxlen=_NEARBY)
-        now = Position(*passed[-1]) if passed else Position()
-        if now[:2] != was[:2]:
-            nearby = chain(passed, islice(cursors, _NEARBY))
-            marks = chain([""] * (now.passed - len(passed)), (each[2] for each in nearby))
-            raise SourceChanged(realign(marks, was.passed, was.last)[1])
+        was, digest = Position(*cursor or ()), _digest()
+        shift, recent = was.number - was.passed, deque[bytes](maxlen=_NEARBY)
+        if self._key:
+            entries = self._entries(iter(self._items), digest, shift)
+            last = deque(islice(entries, was.passed), maxlen=_NEARBY)
+            count, marks = last[-1].cursor[0] if last else 0, [each.mark or "" for each in last]
+        else:
+            # In bulk, and with no entries made: a resume may have a million to pass.
+            items, count = iter(self._items), 0
+            while some := [*map(essence, islice(items, min(_NEARBY, was.passed - count)))]:
+                digest.update(b"".join(some))
+                recent.extend(some)
+                count += len(some)
+            entries = self._entries(items, digest, shift, count)
+            marks = [_digest(each).hexdigest() for each in recent]
+        if was.passed and (count, digest.hexdigest()) != was[:2]:
+            following = (each.mark or "" for each in islice(entries, _NEARBY))
+            nearby = chain([""] * (count - len(marks)), marks, following)
+            raise SourceChanged(realign(nearby, was.passed, was.last)[1])
         return entries
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
         if isinstance(self._items, Iterator):
             self._items = list(self._items)
         was = Position(*cursor)
-        passed = realign((each.cursor[2] for each in self._entries(0)), was.passed, was.last)[0]
-        return islice(self._entries(was.number - passed), passed, None)
+        marks = (each.mark or "" for each in self._entries(iter(self._items), _digest(), 0))
+        passed = realign(marks, was.passed, was.last)[0]
+        return islice(
+            self._entries(iter(self._items), _digest(), was.number - passed), passed, None
+        )
 
-    def _entries(self, shift: int) -> Iterator[Entry[T]]:
-        return SeenKeys().unique(self._marked(shift)) if self._key else self._marked(shift)
+    def _entries(
+        self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int = 0
+    ) -> Iterator[Entry[T]]:
+        entries = self._marked(items, digest, shift, passed)
+        return SeenKeys().unique(entries) if self._key else entries
 
-    def _marked(self, shift: int) -> Iterator[Entry[T]]:
-        digest = ""
-        for count, item in enumerate(self._items, 1):
+    def _marked(
+        self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int
+    ) -> Iterator[Entry[T]]:
+        key, blank = self._key, _digest()
+        for count, item in enumerate(items, passed + 1):
             entry = Entry(str(count + shift), item, None)
-            entry = with_key(entry, self._key) if self._key else entry
-            mark = identity((entry.fault or entry.key) if self._key else item)
-            digest = identity(mark, salt=digest)
-            yield replace(entry, cursor=[count, digest, mark, count + shift], mark=mark)
+            if key:
+                entry = with_key(entry, key)
+            data = essence((entry.fault or entry.key) if key else item)
+            digest.update(data)
+            (alone := blank.copy()).update(data)
+            entry.mark = mark = alone.hexdigest()
+            entry.cursor = [count, digest.hexdigest(), mark, count + shift]
+            yield entry
+
+
+def _digest(data: bytes = b"") -> hashlib.blake2b:
+    return hashlib.blake2b(data, digest_size=8)

@@ -1,0 +1,62 @@
+"""A no-op step in DBOS or LangGraph, on SQLite with their defaults. Prints milliseconds a step.
+
+Run by `units.py`, in the environment that has the peers.
+"""
+
+import sqlite3
+import sys
+import time
+from typing import TypedDict
+
+STEPS = 500
+
+
+def dbos(path):
+    from dbos import DBOS
+
+    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "ERROR"})
+
+    @DBOS.step()
+    def nothing(number):
+        return number
+
+    @DBOS.workflow()
+    def work(steps):
+        for number in range(steps):
+            nothing(number)
+
+    DBOS.launch()
+    return work
+
+
+class State(TypedDict):
+    left: int
+
+
+def langgraph(path):
+    from langgraph.checkpoint.sqlite import SqliteSaver
+    from langgraph.graph import END, START, StateGraph
+
+    builder = StateGraph(State)
+    builder.add_node("nothing", lambda state: {"left": state["left"] - 1})
+    builder.add_edge(START, "nothing")
+    builder.add_conditional_edges("nothing", lambda state: "nothing" if state["left"] else END)
+    graph = builder.compile(SqliteSaver(sqlite3.connect(path, check_same_thread=False)))
+
+    def work(steps):
+        config = {"configurable": {"thread_id": str(steps)}, "recursion_limit": steps + 10}
+        graph.invoke({"left": steps}, config, durability="sync")
+
+    return work
+
+
+if __name__ == "__main__":
+    work = {"dbos": dbos, "langgraph": langgraph}[sys.argv[1]](sys.argv[2])
+    work(20)
+    began = time.perf_counter()
+    work(STEPS)
+    print((time.perf_counter() - began) * 1000 / STEPS, flush=True)
+    if sys.argv[1] == "dbos":
+        from dbos import DBOS
+
+        DBOS.destroy()

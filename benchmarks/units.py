@@ -1,0 +1,91 @@
+"""What a unit costs, beside a bare PUT and the peers. The argument is the peers' Python."""
+
+import subprocess
+import sys
+import time
+import uuid
+from functools import partial
+from pathlib import Path
+
+from botocore import handlers
+from measuring import milliseconds
+from rig import interleaved, report, rigs, spread
+from servers import BUCKET
+
+
+def peer(name, folder):
+    command = [sys.argv[1], Path(__file__).with_name("peers.py"), name, folder / uuid.uuid4().hex]
+    return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
+
+
+def bare_put(client, count=1000):
+    home = uuid.uuid4().hex
+
+    def put():
+        for n in range(count):
+            client.put_object(Bucket=BUCKET, Key=f"{home}/{n}", Body=b"x" * 500, IfNoneMatch="*")
+
+    return milliseconds(put) / count
+
+
+def plain_tasks(rig, count=1000):
+    return milliseconds(lambda: [rig.send("one_unit", n) for n in range(count)][-1].get(60)) / count
+
+
+def per_unit(rig, units, unit="nothing", **options):
+    return rig.timed(unit, units, **options)["seconds"] * 1000 / units
+
+
+def no_op_units(make):
+    local, s3 = make("directory").with_workers(), make("minio").with_workers()
+    # As our own client does: without this the bare PUT would be an easier one to beat.
+    s3.minio.client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
+    ms = interleaved(
+        7,
+        put=partial(bare_put, s3.minio.client),
+        each_minio=partial(per_unit, s3, 1000),
+        dbos=partial(peer, "dbos", local.folder),
+        each_directory=partial(per_unit, local, 2000),
+        auto_directory=partial(per_unit, local, 300_000, checkpoint="auto"),
+        auto_minio=partial(per_unit, s3, 300_000, checkpoint="auto"),
+        auto_with_dicts=partial(per_unit, s3, 100_000, "row", checkpoint="auto"),
+        langgraph=partial(peer, "langgraph", local.folder),
+        celery=partial(plain_tasks, local),
+    )
+    for name, samples in ms.items():
+        print(f"| {name}, ms a unit | {spread(samples)} |")
+    report("each on MinIO / bare PUT", ms["each_minio"], ms["put"], "at most 1.15")
+    report("DBOS / each on a directory", ms["dbos"], ms["each_directory"], "at least 4")
+    report("DBOS / auto on MinIO", ms["dbos"], ms["auto_minio"], "at least 300")
+
+
+def requests_a_unit(make):
+    rig = make("proxy").with_workers()
+    job = rig.send("timed", "nothing", 2000)
+    job.get(600)
+    ours = [(method, path) for method, path in rig.proxy.requests if job.id in path]
+    records = sum(method == "PUT" and "/records/" in path for method, path in ours)
+    upkeep = sum("/snapshots/" in path or "segments" in path for _, path in ours)
+    upkeep += sum(method == "POST" for method, _ in rig.proxy.requests)
+    print(
+        f"| 2,000 units | {records} record PUTs | {upkeep} for upkeep | {len(ours)} with its id |"
+    )
+
+
+def slow_store(make):
+    rig = make("proxy", delay=0.03).with_workers()
+    ms = interleaved(
+        3,
+        plain=lambda: milliseconds(lambda: [time.sleep(0.05) for _ in range(400)]) / 400,
+        auto=partial(per_unit, rig, 400, "wait", seconds=0.05, checkpoint="auto"),
+        one=partial(per_unit, rig, 30, "wait", seconds=0.2),
+        many=partial(per_unit, rig, 960, "wait", seconds=0.2, concurrency=32),
+    )
+    report("50 ms units, auto / plain loop", ms["auto"], ms["plain"], "at most 1.02")
+    report("200 ms waits, one / 32 at once", ms["one"], ms["many"], "at least 24")
+
+
+if __name__ == "__main__":
+    for part in (no_op_units, requests_a_unit, slow_store):
+        with rigs() as make:
+            part(make)

@@ -1,0 +1,57 @@
+"""`lazaretto costs`."""
+
+import click
+
+from lazaretto.cli.context import Context, json_option, with_context
+from lazaretto.cli.output import note, print_json, table
+from lazaretto.quarantine import costs as pricing
+from lazaretto.quarantine.text import size
+
+
+@click.command()
+@click.argument("task")
+@click.option("--last", type=click.IntRange(1), default=50, show_default=True, help="Jobs to read.")
+@click.option(
+    "--worker-price",
+    type=click.FloatRange(0, 10**6, min_open=True),
+    default=pricing.WORKER_USD_PER_HOUR,
+    show_default=True,
+    help="Dollars an hour for one worker slot.",
+)
+@json_option
+@with_context
+def costs(context: Context, task: str, last: int, worker_price: float, as_json: bool) -> None:
+    """Show what each stage of a task has cost, and the cheapest way to checkpoint it."""
+    report = pricing.costs(context.services.catalog, task, last, worker_price)
+    if as_json:
+        print_json(report)
+        return
+    headings = (
+        "STAGE",
+        "UNITS",
+        "TIME",
+        "SPENT",
+        "CHECKPOINTS",
+        "WRITTEN",
+        "FAILED",
+        "CRASHES",
+        "BEST",
+    )
+    table(headings, map(_row, report.stages))
+    note(f"From {report.jobs} jobs of {report.task}. BEST assumes one more crash than was seen.")
+    if any(stage.best_interval_ms for stage in report.stages):
+        note('For "auto, N ms", set checkpoint="auto", checkpoint_after=Cost(ms=N).')
+
+
+def _row(stage: pricing.StageCost) -> tuple[object, ...]:
+    return (
+        stage.stage,
+        stage.units,
+        f"{stage.seconds:.3g} s" if stage.seconds < 1000 else f"{stage.seconds:.0f} s",
+        f"${stage.usd:.4f}" if stage.usd else "",
+        f"{stage.checkpoints} of {stage.checkpoint_ms:.2g} ms, {stage.checkpoint_share:.0%}",
+        size(stage.bytes),
+        f"{stage.failure_rate:.2%}",
+        stage.crashes,
+        f"auto, {stage.best_interval_ms:g} ms" if stage.best_interval_ms else "each",
+    )

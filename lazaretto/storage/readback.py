@@ -1,0 +1,108 @@
+"""A stage's units, read back from its checkpoints in order."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lazaretto.model.events import Checkpoint, Settled, Span
+from lazaretto.model.records import Record
+from lazaretto.model.state import JobState
+from lazaretto.storage.history import History
+from lazaretto.storage.log import Log
+from lazaretto.storage.store import overlapped
+
+# Large values are fetched side by side, until those in hand come to this many bytes.
+_AHEAD = 32 * 2**20
+
+After = Sequence[int]
+
+
+class Row(NamedTuple):
+    unit: int
+    key: str
+    output: Any
+    outcome: str
+    # The record that gives its place in the order. With `unit`, a cursor to read on from.
+    at: int
+
+
+class _Piece(NamedTuple):
+    at: int
+    holder: int
+    stored: Settled | Span
+
+
+def rows(log: Log, name: str, after: After = (0, 0), *, outputs: bool = True) -> Iterator[Row]:
+    """Every unit that the cursor has passed, after the record and the unit in `after`."""
+
+    def read(piece: _Piece) -> Any:
+        wanted = outputs or isinstance(piece.stored, Span)
+        return log.history.values.read(piece.stored, piece.holder) if wanted else None
+
+    for group in _groups(_pieces(log.history, log.state, name, after)):
+        large = sum(piece.stored.size > 0 for piece in group)
+        values = overlapped(log.history.store, read, group) if large > 1 else map(read, group)
+        for (at, _, stored), value in zip(group, values, strict=True):
+            if isinstance(stored, Settled):
+                yield Row(stored.unit, stored.key, value, stored.outcome, at)
+                continue
+            numbers = value.get("units") or range(stored.first, stored.last + 1)
+            keys = value.get("keys") or map(str, numbers)
+            for number, key, output in zip(numbers, keys, value["outputs"], strict=True):
+                if number > after[1]:
+                    yield Row(number, key, output, "done", at)
+
+
+def merged(shards: Sequence[Log], name: str, after: Sequence[After]) -> Iterator[tuple[int, Row]]:
+    """The rows of a sharded stage in order, each with the number of its shard."""
+
+    def of(number: int) -> Iterator[tuple[int, Row]]:
+        if name in shards[number].state.stages:
+            yield from ((number, row) for row in rows(shards[number], name, after[number]))
+
+    return heapq.merge(*map(of, range(len(shards))), key=lambda pair: pair[1].unit)
+
+
+def part_of(record: Record, name: str) -> Checkpoint | None:
+    parts = record.event.parts if isinstance(record.event, Checkpoint) else []
+    return next((part for part in parts if part.stage == name), None)
+
+
+def _pieces(history: History, state: JobState, name: str, after: After) -> Iterator[_Piece]:
+    stage, passed = state.stages[name], after[1]
+    if stage.first == stage.last:
+        found: Iterable[Record] = [_shared_record(history, stage.last)]
+    else:
+        found = history.scan(state, max(stage.first, after[0]), stage.last)
+    for record in found:
+        if not (part := part_of(record, name)):
+            continue
+        for unit in (unit for unit in part.units if unit.unit > passed):
+            late, passed = stage.late.get(unit.unit), unit.unit
+            if late and (filled := part_of(history.read(late), name)):
+                yield _Piece(record.seq, late, filled.units[0])
+            else:
+                yield _Piece(record.seq, record.seq, unit)
+        if part.span and part.span.last > passed:
+            passed = part.span.last
+            yield _Piece(record.seq, record.seq, part.span)
+
+
+@lru_cache(maxsize=1)
+def _shared_record(history: History, seq: int) -> Record:
+    """A thousand steps may be in one record, and a resume asks for each in turn."""
+    return history.read(seq)
+
+
+def _groups(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
+    group: list[_Piece] = []
+    size = 0
+    for piece in pieces:
+        group.append(piece)
+        # Parsed, a span of small outputs takes many times the room of its JSON.
+        size += piece.stored.size * (32 if isinstance(piece.stored, Span) else 1)
+        if not size or size >= _AHEAD or len(group) == 32:
+            yield group
+            group, size = [], 0
+    yield group

@@ -1,0 +1,129 @@
+"""The outcomes that a stage has not saved yet, and the checkpoint that they become."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from lazaretto.model.events import Checkpoint, Cursor, Place, Settled, Span
+from lazaretto.tasks.cadence import CAREFUL_UNITS
+from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.run import Run
+from lazaretto.tasks.unit import Unit
+
+# Up to this many units are listed one by one, and more go into a span.
+_LISTED = 8
+# When a checkpoint is written whatever the work has cost. A list stays in its record.
+MOST_BYTES, _MOST_UNITS = 8 * 2**20, 100_000
+_MOST_LISTED_BYTES = 256 * 2**10
+
+
+@dataclass
+class Origin:
+    """Where a stage's units come from, as far as its checkpoints tell."""
+
+    reference: str = ""
+    total: int | None = None
+
+
+class Ledger:
+    def __init__(self, run: Run, stage: str, options: StageOptions, origin: Origin) -> None:
+        self._run, self._stage, self._options, self._origin = run, stage, options, origin
+        known = run.state.stages.get(stage)
+        # The cursor as it will be once all this is saved.
+        self.passed = known.cursor.unit if known else 0
+        self.position = known.cursor.position if known else None
+        self._streak = self._after_plain = 0
+        self._clear()
+
+    def _clear(self) -> None:
+        self.numbers: list[int] = []
+        self.keys: list[str] = []
+        # JSON data, or the whole of what is to be stored where there is more to it than that.
+        self.outputs: list[Any] = []
+        self.early: list[Settled] = []
+        self.size = self.worked = 0
+        self.seconds = self._usd = 0.0
+        self._listed = self._options.concurrency > 1
+
+    def add(self, number: int, key: str, output: Any, size: int) -> None:
+        self.numbers.append(number)
+        self.keys.append(key)
+        self.outputs.append(output)
+        self.size += size
+
+    def add_settled(self, unit: Settled, size: int = 0) -> None:
+        self.add(unit.unit, unit.key, unit, size)
+        self._listed = True
+
+    def charge(self, unit: Unit, seconds: float) -> None:
+        """Count what a call that went well has cost."""
+        cost, cadence, count = self._options.cost, self._run.cadence, len(unit.batch)
+        usd = sum(unit._notes) if unit._notes else (cost.usd or 0) * count
+        self.worked, self.seconds, self._usd = (
+            self.worked + count,
+            self.seconds + seconds,
+            self._usd + usd,
+        )
+        cadence.declared_ms += (cost.ms or 0) * count
+        cadence.usd += usd
+
+    @property
+    def full(self) -> bool:
+        few = self._listed or self._run.state.suspect
+        if len(self.numbers) + len(self.early) >= (CAREFUL_UNITS if few else _MOST_UNITS):
+            return True
+        return self.size >= (_MOST_LISTED_BYTES if self._listed else MOST_BYTES)
+
+    def save(self, split: Place | None = None) -> None:
+        """Once this returns, all that was added survives any crash, and so do earlier steps."""
+        self._run.save(self.close(split=split) if self.numbers or self.early or split else None)
+
+    def close(self, *, sealed: bool = False, split: Place | None = None) -> Checkpoint:
+        """The checkpoint for all that was added, which the caller has to save."""
+        run, options = self._run, self._options
+        units, span = self._rows()
+        run.cadence.worked(self.worked, self.seconds)
+        settled = all(unit.outcome == "done" for unit in units) and not (sealed or run.unsaved)
+        plain = settled and self.numbers[-1:] == [self.passed]
+        self._streak = self._streak + 1 if plain and run.state.seq == self._after_plain else 0
+        self._after_plain = run.state.seq + 1 if plain else 0
+        # A map is saved whole when it ends, so no run can have got past that with work unsaved.
+        goes_on = self._origin.reference == "step" or not sealed
+        checkpoint = Checkpoint(
+            stage=self._stage,
+            units=units,
+            span=span,
+            early=[unit for unit in self.early if unit.unit > self.passed],
+            cursor=Cursor(
+                unit=self.passed,
+                source=self._origin.reference,
+                position=from_json(to_json(self.position)),
+            ),
+            total=self._origin.total,
+            sealed=sealed,
+            streak=self._streak,
+            ms=float(f"{self.seconds * 1000:.3g}"),
+            usd=self._usd,
+            split=split,
+            wary=run.state.suspect and goes_on and run.cadence.within_reach(options),
+        )
+        self._clear()
+        return checkpoint
+
+    def _rows(self) -> tuple[list[Settled], Span | None]:
+        numbers, keys, keep = self.numbers, self.keys, self._run.log.history.values.keep
+        known = self._run.state.stages.get(self._stage)
+        if self._listed or len(numbers) <= _LISTED or (known and known.early):
+            rows = zip(numbers, keys, self.outputs, strict=True)
+            return [
+                out if isinstance(out, Settled) else Settled(unit=n, key=key, **vars(keep(out)))
+                for n, key, out in rows
+            ], None
+        columns: dict[str, Any] = {"outputs": self.outputs}
+        if numbers[-1] - numbers[0] >= len(numbers):
+            columns["units"] = numbers
+        if keys != [*map(str, numbers)]:
+            columns["keys"] = keys
+        span = Span(first=numbers[0], last=numbers[-1], count=len(numbers), **vars(keep(columns)))
+        return [], span
