@@ -7,7 +7,9 @@ import time
 from functools import partial
 
 from shop import folder, trace
-from shop_app import app, lz
+from shop_app import app
+
+lz = app.lazaretto
 
 
 def nothing(number: int) -> int:

@@ -108,9 +108,8 @@ def idle(make):
     before = {count: len(rig.proxy.requests) for count, rig in rates.items()}
     time.sleep(120)
     for count, rig in rates.items():
-        print(
-            f"| {count} idle jobs | {(len(rig.proxy.requests) - before[count]) / 2} requests a minute |"
-        )
+        rate = (len(rig.proxy.requests) - before[count]) / 2
+        print(f"| {count} idle jobs | {rate} requests a minute |")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ State = Literal[
 
 class Folded(BaseModel):
     model_config = ConfigDict(extra="forbid")
+    # Pydantic's checks nothing here, and would be a tenth of what a checkpoint costs.
+    __setattr__ = object.__setattr__
 
 
 class Stage(Folded):

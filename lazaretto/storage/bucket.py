@@ -43,6 +43,9 @@ class Bucket:
             read_timeout=10,
             retries={"mode": "standard", "total_max_attempts": 3},
             max_pool_connections=32,
+            # Each takes a share of every checkpoint's time, and our objects have checksums inside.
+            parameter_validation=False,
+            request_checksum_calculation="when_required",
         )
         # Kept across forks, since loading S3's model again would slow down every resume.
         self._session = self._session or boto3.Session()

@@ -8,9 +8,13 @@ from lazaretto.tasks.feed import Pending
 
 def batches(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
     """Lists of up to `size`. A unit that needs care, or is done already, has one to itself."""
+    return ([pending] for pending in feed) if size == 1 else _several(feed, size)
+
+
+def _several(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
     batch: list[Pending] = []
     for pending in feed:
-        if size == 1 or pending.alone or pending.saved:
+        if pending.alone or pending.saved:
             yield from [batch, [pending]] if batch else [[pending]]
             batch = []
         else:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified, UsageError
 from lazaretto.model.events import Place, Settled
+from lazaretto.model.state import Trouble
 from lazaretto.tasks import awaiting
 from lazaretto.tasks.batching import place_of
 from lazaretto.tasks.codec import Codec, type_name, unwrap
@@ -79,6 +80,13 @@ class Caller:
         returned = self.invoke(batch)
         return self.encoded(batch, wait(returned) if type(returned) is CoroutineType else returned)
 
+    def output(self, pending: Pending) -> Encoded:
+        """As `outputs`, for one unit without `batch_size`, in as few calls as can be."""
+        returned = self._fn(pending.entry.item, *self._tools)
+        if type(returned) is CoroutineType:
+            returned = awaiting.wait(returned)
+        return self._checked(pending, returned)
+
     def encoded(self, batch: list[Pending], returned: Any) -> list[Encoded]:
         if not self._batched:
             return [self._checked(batch[0], returned)]
@@ -95,6 +103,8 @@ class Caller:
     def settle(self, batch: list[Pending], unit: Unit) -> list[Encoded]:
         """The outcomes of a call that has a scene of its own. Each may be a whole `Settled`."""
         first, self.seconds = batch[0], 0
+        if not first.alone:
+            return self._call(batch, unit, self._args(batch))
         trouble = self._run.state.trouble(first.place)
         order = trouble.order and trouble.order.action
         if (order or trouble.fate) and first.place.mark not in (None, trouble.mark):
@@ -104,7 +114,7 @@ class Caller:
             return [(Settled(unit=unit.number, key=unit.key, outcome="deferred"), 0)]
         if trouble.fate == "skip" or order in ("skip", "dismiss"):
             return [(Settled(unit=unit.number, key=unit.key, outcome="skipped"), 0)]
-        outputs = self._call(batch, unit)
+        outputs = self._as_ordered(batch, unit, trouble)
         if first.landmark:
             stored = vars(self._run.log.history.values.keep(outputs[0][0]))
             return [(Settled(unit=unit.number, key=unit.key, **stored, mark=first.landmark), 0)]
@@ -114,9 +124,8 @@ class Caller:
         items = tuple(each.entry.item for each in batch)
         return items[0] if self.is_step else items
 
-    def _call(self, batch: list[Pending], unit: Unit) -> list[Encoded]:
+    def _as_ordered(self, batch: list[Pending], unit: Unit, trouble: Trouble) -> list[Encoded]:
         run, entry, args = self._run, batch[0].entry, self._args(batch)
-        trouble = run.state.trouble(batch[0].place)
         if trouble.order or entry.fault:
             with self._in(batch, unit, args):
                 if not (trouble.order and trouble.order.data):
@@ -125,6 +134,10 @@ class Caller:
                 if trouble.order.action == "supply":
                     return [self._supplied(batch[0], data)]
                 args = patched(_unannotated if self._batched else self._fn, args, data, entry.due)
+        return self._call(batch, unit, args)
+
+    def _call(self, batch: list[Pending], unit: Unit, args: Args) -> list[Encoded]:
+        run = self._run
         run.witness.found(args)
         self.set_up()
         with self._in(batch, unit, args, once=not self._options.idempotent):

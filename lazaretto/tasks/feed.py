@@ -47,11 +47,14 @@ class Pending:
     landmark: str | None = None
     # It was done ahead of its turn, by an earlier run.
     saved: Settled | None = None
+    _place: Place | None = None
 
     @property
     def place(self) -> Place:
-        key, mark = self.entry.key, None if self.late else self.entry.mark
-        return Place(part="unit", stage=self.stage, unit=self.number, key=key, mark=mark)
+        if self._place is None:
+            key, mark = self.entry.key, None if self.late else self.entry.mark
+            self._place = Place(part="unit", stage=self.stage, unit=self.number, key=key, mark=mark)
+        return self._place
 
 
 class Feed(Origin):
@@ -84,6 +87,9 @@ class Feed(Origin):
         )
 
     def __iter__(self) -> Iterator[Pending]:
+        return chain.from_iterable(self._stretches())
+
+    def _stretches(self) -> Iterator[Iterable[Pending]]:
         released = [each for each in self._troubles if each.before and not each.fate]
         with self._in_source():
             source = self._open(again=bool(released))
@@ -93,12 +99,12 @@ class Feed(Origin):
         for trouble in released:
             with self._in_source():
                 found = self._find(source, trouble)
-            yield Pending(self.stage, trouble.place.unit or 0, found, alone=True, late=True)
+            yield [Pending(self.stage, trouble.place.unit or 0, found, alone=True, late=True)]
         if self._options.key or not isinstance(source, Positional):
             entries = map(_checked, entries)
         if repeats.possible:
             entries = (repeats.checked(entry, self.reached + 1) for entry in entries)
-        yield from self._after_cursor(entries)
+        yield self._after_cursor(entries)
 
     def _after_cursor(self, entries: Iterator[Entry[Any]]) -> Iterator[Pending]:
         run, options, mine, counters = (
@@ -111,9 +117,12 @@ class Feed(Origin):
         troubled, early = {each.place.key for each in self._troubles}, dict(self._known.early)
         in_bulk = options.shares_checkpoints or options.at_once > 1 or mine is not None
         in_bulk, after_hole = in_bulk and self.reference != "step", self.reached in holes
+        split, stage = self._split or None, self.stage
         while True:
             number = self.reached + 1
-            alone = number in self._split or (run.careful and run.must_announce(options))
+            alone = (split is not None and number in split) or (
+                run.careful and run.must_announce(options)
+            )
             if alone or not in_bulk:
                 with self._in_source(alone):
                     entry = next(entries, None)
@@ -133,7 +142,7 @@ class Feed(Origin):
                 self.total = number
             if mine and not mine(entry.key):
                 continue
-            pending = Pending(self.stage, number, entry, alone)
+            pending = Pending(stage, number, entry, alone)
             if after_hole or entry.fault or entry.key in troubled:
                 pending.alone, pending.landmark = True, entry.mark if after_hole else None
                 after_hole = entry.key in troubled

@@ -79,7 +79,7 @@ class Brisk(Lane):
 
     def __init__(self, run: Run, caller: Caller, ledger: Ledger, options: StageOptions) -> None:
         super().__init__(run, caller, ledger, options)
-        self._counters = run.witness.counters
+        self._counters, self._batched = run.witness.counters, bool(options.batch_size)
         self._priced = bool(options.cost.ms or options.cost.usd or options.batch_size)
         self._glance_at, self._last = 0.0, 0
 
@@ -89,20 +89,29 @@ class Brisk(Lane):
             return self._pass(first)
         if not self._glance_at:
             self._prepare(first)
-        unit = caller.unit(batch)
-        self._counters[RUNNING] = first.number
+        unit, counters = caller.unit(batch), self._counters
+        counters[RUNNING] = first.number
         token, began = running.set(unit), monotonic()
         try:
-            outputs = caller.outputs(batch)
+            if self._batched:
+                outputs = caller.outputs(batch)
+            else:
+                output, size = caller.output(first)
         except BaseException as error:
             caller.blame(batch, unit, error, monotonic() - began)
         finally:
             running.reset(token)
-            self._counters[RUNNING] = 0
+            counters[RUNNING] = 0
         now = monotonic()
-        for pending, (output, size) in zip(batch, outputs):  # noqa: B905
-            ledger.add(pending.number, pending.entry.key, output, size)
-        ledger.passed, ledger.position = pending.number, pending.entry.cursor
+        if self._batched:
+            for pending, outcome in zip(batch, outputs, strict=True):
+                self._enter(pending, *outcome)
+        else:
+            ledger.numbers.append(first.number)
+            ledger.keys.append(unit.key)
+            ledger.outputs.append(output)
+            ledger.size += size
+            ledger.passed, ledger.position = first.number, first.entry.cursor
         if self._priced or unit._notes:
             ledger.charge(unit, now - began)
         else:

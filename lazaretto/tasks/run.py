@@ -60,6 +60,7 @@ class Run:
         self.last_word: ev.Event | errors.CorruptLog | None = None
         self.error: BaseException | None = None
         self.scene = Scene(place=ev.Place(part="code"), policy=options.policy(backoff))
+        self._policy, self._policy_for = self.scene.policy, tuple[Shared, int]((options, 0))
         self.cadence = Cadence(log.write_seconds)
         # Cheap steps that wait for a checkpoint to share.
         self.unsaved: list[ev.Checkpoint] = []
@@ -102,7 +103,6 @@ class Run:
         self.unsaved, self.last_saved, self.counting = [], parts[-1], False
         self.careful = self.state.suspect or self.witness.exacting
         self.cadence.saved(self.log.write_seconds)
-        self.show_progress()
         self.witness.progressed()
 
     def save_in_time(self, step: ev.Checkpoint, options: Shared) -> None:
@@ -179,7 +179,9 @@ class Run:
         self.go_on()
         # Until a source's size is known, its first few rows would make any share look large.
         units = self._progress.total or max(self._progress.done, _ASSUMED_UNITS)
-        policy = options.policy(self._backoff, units)
+        if self._policy_for[0] is not options or self._policy_for[1] != units:
+            self._policy_for, self._policy = (options, units), options.policy(self._backoff, units)
+        policy = self._policy
         self._stray = self._stray and place.stage != self.state.failed_in
         in_unit, state = place.part == "unit", self.state
         shown = None if item is NO_INPUT else self._masker.preview(item)

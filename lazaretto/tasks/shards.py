@@ -135,6 +135,7 @@ def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> Non
             if ledger.full or (row.outcome != "done" and ledger.size):
                 ledger.save()
                 run.before_unit(run.scene.place)
+                run.show_progress()
                 run.move(run.scene.place, options)
             # Two shards can have given one number out, if rows came or went between their readings.
             ledger.passed, places[shard] = max(row.unit, ledger.passed + 1), [row.at, row.unit]

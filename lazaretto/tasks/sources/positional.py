@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.tasks.codec import type_name
@@ -70,7 +71,7 @@ class Positional(Source[T]):
                 recent.extend(some)
                 count += len(some)
             entries = self._entries(items, digest, shift, count)
-            marks = [_digest(each).hexdigest() for each in recent]
+            marks = [hex(crc32(each)) for each in recent]
         if was.passed and (count, digest.hexdigest()) != was[:2]:
             following = (each.mark or "" for each in islice(entries, _NEARBY))
             nearby = chain([""] * (count - len(marks)), marks, following)
@@ -96,18 +97,17 @@ class Positional(Source[T]):
     def _marked(
         self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int
     ) -> Iterator[Entry[T]]:
-        key, blank = self._key, _digest()
+        key = self._key
         for count, item in enumerate(items, passed + 1):
             entry = Entry(str(count + shift), item, None)
             if key:
                 entry = with_key(entry, key)
             data = essence((entry.fault or entry.key) if key else item)
             digest.update(data)
-            (alone := blank.copy()).update(data)
-            entry.mark = mark = alone.hexdigest()
+            entry.mark = mark = hex(crc32(data))
             entry.cursor = [count, digest.hexdigest(), mark, count + shift]
             yield entry
 
 
-def _digest(data: bytes = b"") -> hashlib.blake2b:
-    return hashlib.blake2b(data, digest_size=8)
+def _digest() -> hashlib.blake2b:
+    return hashlib.blake2b(digest_size=8)
