@@ -5,13 +5,14 @@ from lazaretto.app import Lazaretto
 from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
 from lazaretto.quarantine.alerts import job_quarantined
 from lazaretto.tasks.job import Job
-from lazaretto.tasks.options import Cost
+from lazaretto.tasks.options import Cost, Governance
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.unit import current_unit
 
 __all__ = [
     "Cost",
     "Fail",
+    "Governance",
     "Job",
     "Lazaretto",
     "LazarettoError",

@@ -12,9 +12,10 @@ from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
+from lazaretto.quarantine.reviews import Reviews
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.job import Job
-from lazaretto.tasks.options import Cost, ExceptionTypes, split_job_options
+from lazaretto.tasks.options import Cost, ExceptionTypes, Governance, split_job_options
 from lazaretto.tasks.services import Services
 from lazaretto.worker.boot import install
 from lazaretto.worker.task import JobTask, register
@@ -65,13 +66,18 @@ class Lazaretto:
 
     @property
     def jobs(self) -> Jobs:
-        """Every job in the store: list, show, pause, resume and cancel."""
+        """Every job in the store: list, show, pause, resume, cancel, fork and audit."""
         return Jobs(self._services)
 
     @property
     def quarantine(self) -> Quarantine:
         """The parked jobs: list, show and release."""
         return Quarantine(self._services)
+
+    @property
+    def reviews(self) -> Reviews:
+        """What jobs are waiting to hear from a person: list and answer."""
+        return Reviews(self._services)
 
     @overload
     def job(self, fn: JobFunction[P, R], /) -> JobTask[P, R]: ...
@@ -95,6 +101,8 @@ class Lazaretto:
         exclusive: bool | Callable[..., object] = False,
         on_conflict: Literal["wait", "skip"] = "wait",
         version: str | None = None,
+        governance: Governance | None = None,
+        max_cost_usd: float | None = None,
         redact: Sequence[str] | Callable[[str], str] = (),
         **task_options: Any,
     ) -> Callable[[JobFunction[P, R]], JobTask[P, R]]: ...

@@ -62,7 +62,11 @@ class Refused(LazarettoError):
 
 
 class UnitFailed(LazarettoError):
-    """A unit was poisoned under `on_poison="raise"`, or in a job that runs eagerly."""
+    """A unit was poisoned under `on_poison="raise"` or in a job run eagerly, or a child failed."""
+
+
+class ChildFailed(LazarettoError):
+    """A delegated job failed or was cancelled. Its parent's code meets this as `UnitFailed`."""
 
 
 class Rejected(LazarettoError):

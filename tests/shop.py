@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from celery import Celery
+from celery import Celery, current_app
 from pydantic import BaseModel
 
 from lazaretto import (
@@ -296,6 +296,19 @@ def large(job, megabytes):
     return len(data)
 
 
+def delegating(job, child, sizes, plans=None):
+    def pay():
+        trace("pay", job=job.id)
+        misbehave((plans or {}).get("pay"))
+        return "paid"
+
+    task = current_app.tasks[child]
+    results = [*job.delegate_map("many", task, sizes), job.delegate("one", task, 3, plans)]
+    answer = job.review("sign", {"results": results}, returns=bool)
+    late = job.review("late", None, timeout=0.2, default="nobody")
+    return [results, answer, late, job.step("pay", pay, idempotent=False)]
+
+
 def callback(*args, name):
     trace("callback", name=name, args=args)
     return args[0] if args else None
@@ -313,6 +326,7 @@ def build(broker, redis_url, conf=(), **settings):
     for fn in (
         squares,
         steps,
+        delegating,
         values,
         unstorable,
         with_setup,

@@ -11,6 +11,7 @@ from lazaretto.cli.context import Context, changing, confirm, id_argument, with_
 from lazaretto.cli.output import note, print_json, say
 from lazaretto.errors import Refused
 from lazaretto.model.events import Verb
+from lazaretto.quarantine.forks import UNCHANGED
 from lazaretto.quarantine.reports import JobRow, Released
 
 Decorator = Callable[[Any], Any]
@@ -37,14 +38,18 @@ def _command(name: str, about: str, run: Callable[..., None], *more: Decorator) 
     return click.command(name, help=about)(made)
 
 
-def _json_option(name: str, about: str) -> Decorator:
-    def parse(context: click.Context, option: click.Parameter, text: str) -> Any:
+def value_option(name: str, about: str, *, required: bool = True) -> Decorator:
+    """Gives the command `value`, which is `UNCHANGED` if the option was left out."""
+
+    def parse(context: click.Context, option: click.Parameter, text: str | None) -> Any:
         try:
-            return json.loads(text)
+            return UNCHANGED if text is None else json.loads(text)
         except ValueError as error:
             raise click.BadParameter(f"not JSON ({error}). Text needs quotes: '\"so\"'.") from None
 
-    return click.option(name, "value", required=True, metavar="JSON", callback=parse, help=about)
+    return click.option(
+        name, "value", required=required, metavar="JSON", callback=parse, help=about
+    )
 
 
 def _release(
@@ -58,7 +63,7 @@ def _release(
     as_json: bool,
     **options: Any,
 ) -> None:
-    queue = context.quarantine_with_code() if "value" in options else context.quarantine
+    queue = context.with_code().quarantine if "value" in options else context.quarantine
     if job_id:
         selection = [queue.entry(job_id, unit=unit)]
     else:
@@ -68,10 +73,10 @@ def _release(
     results = queue.release(verb, selection, **options)
     if job_id and results[0].refused:
         raise Refused(results[0].refused)
-    _report(results, as_json, single=bool(job_id))
+    report(results, as_json, single=bool(job_id))
 
 
-def _report(results: list[Released], as_json: bool, *, single: bool) -> None:
+def report(results: list[Released], as_json: bool, *, single: bool) -> None:
     if as_json:
         print_json(results[0] if single else results)
     else:
@@ -92,7 +97,7 @@ def _sentence(released: Released) -> str:
     if released.state == "running":
         return f"Requested: {released.action} {job}. Its worker will see to it."
     later = f" It goes on in {released.delay:.1f} s." if released.delay else ""
-    unchecked = released.action in ("patch", "supply") and not released.checked
+    unchecked = released.action in ("patch", "supply", "answer") and not released.checked
     caveat = " It could not be checked from here; its worker will." if unchecked else ""
     return f"Recorded: {released.action} {job}.{later}{caveat}"
 
@@ -124,7 +129,7 @@ def _steer(
         ids = context.jobs.select(verb, task=where["task"])
     if ids and not options["dry_run"]:
         confirm(f"This will {verb} {len(ids)} jobs.", yes=yes, needed=True)
-    _report(context.jobs.steer(verb, ids, **options), as_json, single=False)
+    report(context.jobs.steer(verb, ids, **options), as_json, single=False)
 
 
 def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
@@ -152,14 +157,14 @@ RELEASES = (
         "patch",
         "Run the parked unit on a corrected input.",
         _release,
-        _json_option("--input", "The input; for a step with several arguments, a list."),
+        value_option("--input", "The input; for a step with several arguments, a list."),
         *_RELEASING,
     ),
     _command(
         "supply",
         "Give the parked unit's output by hand.",
         _release,
-        _json_option("--output", "The output. It must fit the return type and verify=."),
+        value_option("--output", "The output. It must fit the return type and verify=."),
         *_RELEASING,
     ),
     _command("accept", "Go on with a source that has changed.", _release, *_RELEASING),

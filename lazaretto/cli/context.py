@@ -59,11 +59,11 @@ class Context:
             raise ConfigError("This command needs your app. Name it first: lazaretto -A tasks ...")
         return self._given or targets.load(self.code_target)
 
-    def quarantine_with_code(self) -> Quarantine:
+    def with_code(self) -> "Context":
         """For actions that run some of the job, if its app is known."""
         if self.code_target:
             self.services.code = self.code().app
-        return self.quarantine
+        return self
 
     @property
     def jobs(self) -> Jobs:

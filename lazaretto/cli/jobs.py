@@ -39,10 +39,11 @@ def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Creat
 
 
 def submit(services: Services, created: Created) -> None:
+    who, version = whoever_runs_this(), services.version_of(created.task)
     if services.app:
-        services.dispatcher.enqueue(created, whoever_runs_this())
+        services.dispatcher.enqueue(created, who, version)
     else:
-        create(services.catalog, created, whoever_runs_this())
+        create(services.catalog, created, who, version)
         services.inbox.leave(created.id)
 
 
@@ -114,11 +115,12 @@ def jobs(context: Context, state: State | None, as_json: bool) -> None:
 
 @click.command()
 @id_argument()
+@click.option("--at", type=int, metavar="SEQ", help="As it was after this record of its log.")
 @json_option
 @with_context
-def show(context: Context, job_id: str, as_json: bool) -> None:
-    """Show one job: its state, stages and result."""
-    job = context.jobs.show(job_id)
+def show(context: Context, job_id: str, at: int | None, as_json: bool) -> None:
+    """Show one job: its goal, state, stages and result."""
+    job = context.jobs.show(job_id, at=at)
     if as_json:
         print_json(job)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from lazaretto.cli import actions, jobs, stack
+from lazaretto.cli import actions, agents, jobs, stack
 from lazaretto.cli.context import Context
 from lazaretto.cli.costs import costs
 from lazaretto.cli.demo import demo
@@ -45,6 +45,7 @@ def lazaretto(ctx: click.Context, app: str | None) -> None:
 for command in (
     *jobs.COMMANDS,
     *actions.STEERING,
+    *agents.COMMANDS,
     quarantine,
     flower,
     stack.dev,

@@ -100,7 +100,7 @@ def show(context: Context, /, job_id: str, unit: int | None, as_json: bool) -> N
 def replay(context: Context, /, job_id: str, unit: int | None, pdb: bool, as_json: bool) -> None:
     """Run just the parked unit here, and exit with 1 if it still fails. Writes nothing."""
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        outcome = context.quarantine_with_code().replay(job_id, unit=unit, pdb=pdb)
+        outcome = context.with_code().quarantine.replay(job_id, unit=unit, pdb=pdb)
     if as_json:
         print_json(outcome)
     else:
@@ -119,7 +119,7 @@ def export(
     context: Context, /, job_id: str, folder: str | None, unit: int | None, as_json: bool
 ) -> None:
     """Write the log, the input, a post-mortem and a failing test into FOLDER."""
-    queue = context.quarantine_with_code()
+    queue = context.with_code().quarantine
     folder = folder or f"poison-{job_key(queue.show(job_id, unit=unit).job_id).lstrip('~')[:8]}"
     exported = queue.export(job_id, folder, unit=unit, app=context.code_target)
     if as_json:

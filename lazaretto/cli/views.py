@@ -22,12 +22,19 @@ def show_job(job: JobReport, command: str) -> None:
         {
             "Job": job.id,
             "Task": job.task,
-            "Arguments": as_text(job.args) + (f" {as_text(job.kwargs)}" if job.kwargs else ""),
+            "Goal": as_text(job.args) + (f" {as_text(job.kwargs)}" if job.kwargs else ""),
             "State": job.state,
             "Why": job.why,
+            "Stage": job.current_stage,
+            "Parent": job.parent,
+            "Fork of": job.forked_from,
             "Created": when(job.created_at),
             "Worker": job.worker,
             "Units": f"{job.units_done} done" + (f", {job.skipped} skipped" if job.skipped else ""),
+            "Spent": f"${job.usd:.4f}" if job.usd else None,
+            "Last output": None
+            if job.state == "succeeded" or job.last_output is None
+            else as_text(job.last_output)[:2000],
             "Result": as_text(job.result)[:2000] if job.state == "succeeded" else None,
         }
     )
@@ -38,6 +45,8 @@ def show_job(job: JobReport, command: str) -> None:
             for s in job.stages[-30:]
         )
         table(("STAGE", "DONE", "OF", "FINISHED", "SKIPPED"), rows)
+    for stage in (stage for stage in job.stages if stage.children and not stage.finished):
+        say(f'Stage "{stage.name}" waits for: {", ".join(stage.children[:10])}')
     for entry in job.quarantine[:10]:
         say()
         say(diagnosis(entry), fg="yellow")

@@ -4,6 +4,7 @@ A field that holds its default is left out when stored, so defaults are part of 
 """
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -24,7 +25,17 @@ Cause = Literal[
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Part = Literal["unit", "source", "setup", "output", "code", "delivery", "log"]
 Verb = Literal[
-    "retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "pause", "resume", "cancel"
+    "retry",
+    "skip",
+    "patch",
+    "supply",
+    "accept",
+    "restart",
+    "dismiss",
+    "pause",
+    "resume",
+    "cancel",
+    "answer",
 ]
 OnPoison = Literal["park", "defer", "skip", "raise"]
 
@@ -110,6 +121,8 @@ class Wait(Value):
     seconds: float | None = None
     job: str | None = None
     children: str | None = None
+    # The stage whose answer ends it sooner.
+    review: str | None = None
 
 
 class Parent(Value):
@@ -118,6 +131,18 @@ class Parent(Value):
     id: str
     stage: str
     shard: int | None = None
+    # A short delegation: its cheap steps share checkpoints.
+    short: bool = False
+
+
+class Fork(Value):
+    """Where a job was forked from: that job as it was at record `seq`, whose hash is `hash`."""
+
+    id: str
+    seq: int
+    hash: str
+    stage: str
+    unit: int
 
 
 class Stored(Value):
@@ -127,6 +152,8 @@ class Stored(Value):
     blob: str | None = None
     # Of the object's JSON, in bytes.
     size: int = 0
+    # The object is a list that many units share, and this one's value has this index.
+    item: int | None = None
 
 
 class Settled(Stored):
@@ -154,6 +181,48 @@ class Cursor(Value):
     unit: int = 0
     source: str = ""
     position: Any = None
+    # In a fork: so many entries after `position` are settled too, and the last has this key.
+    skip: int = 0
+    key: str | None = None
+
+
+class Decision(Value):
+    unit: int
+    step: str
+    decision: str
+    inputs_sha256: str
+    at: datetime
+
+
+class Access(Value):
+    unit: int
+    source: str
+    mode: Literal["read", "write"]
+    ids: list[str]
+    at: datetime
+
+
+class Audit(Value):
+    """What units have said of themselves, and under a governed job, on whose authority."""
+
+    governance: dict[str, str] = {}
+    decisions: list[Decision] = []
+    accesses: list[Access] = []
+
+
+class Question(Value):
+    payload: Stored
+    # The JSON Schema of the answer, if it has a type.
+    shape: Any = None
+    # Why the last answer was not taken.
+    refused: str = ""
+
+
+class Spending(Value):
+    """An event that accounts for calls of the job's functions, whether or not they went well."""
+
+    usd: float = 0
+    audit: Audit | None = None
 
 
 class Evidence(Value):
@@ -184,6 +253,7 @@ class Created(Value):
     why: str = ""
     wait: Wait | None = None
     parent: Parent | None = None
+    fork: Fork | None = None
 
 
 class Claimed(Value):
@@ -203,7 +273,7 @@ class Intent(Value):
     once: bool = False
 
 
-class Checkpoint(Value):
+class Checkpoint(Spending):
     kind: Literal["checkpoint"] = "checkpoint"
     stage: str
     # The units that the cursor has now passed, in one form or the other.
@@ -216,16 +286,17 @@ class Checkpoint(Value):
     sealed: bool = False
     # How many records straight before this one are plain checkpoints of the same stage.
     streak: int = 0
-    # What these units cost, and how long the write before this one took.
+    # How long these units took, and how long the write before this one took.
     ms: float = 0
-    usd: float = 0
     write_ms: float = 0
-    # Steps that were finished before this stage, and share its record.
+    # Steps and turns that were finished before these units, and share their record.
     steps: list["Checkpoint"] = []
     # Units that failed beside the one that is about to be charged, and are to run alone.
     split: Place | None = None
     # A suspect is not yet past all the units that may have been running when its worker was lost.
     wary: bool = False
+    # The work was done by another job, a shard or the one that this is a fork of.
+    copied: bool = False
 
     @property
     def parts(self) -> list["Checkpoint"]:
@@ -244,9 +315,11 @@ class Spawned(Value):
     dealt: list[int] = []
     # An item's place is all that tells it from another, so every shard must see the same source.
     positional: bool = False
+    # For a delegation: the first record of each child.
+    calls: Stored | None = None
 
 
-class Failure(Value):
+class Failure(Spending):
     """One charged attempt together with its verdict, so that no crash can part the two."""
 
     kind: Literal["failure"] = "failure"
@@ -259,10 +332,9 @@ class Failure(Value):
     strayed: bool = False
     wait: Wait | None = None
     queue: str | None = None
-    usd: float = 0
 
 
-class Released(Value):
+class Released(Spending):
     """The job left its owner and nothing was charged. A `suspect` goes on carefully.
 
     One of the units of `split` may be why. They are to run one at a time, with nothing unsaved.
@@ -271,8 +343,9 @@ class Released(Value):
     kind: Literal["released"] = "released"
     why: str
     suspect: bool = False
+    # Its process or its worker died, and what was unsaved is lost.
+    died: bool = False
     split: Place | None = None
-    usd: float = 0
 
 
 class Parked(Value):
@@ -282,14 +355,14 @@ class Parked(Value):
     why: str
 
 
-class Waiting(Value):
+class Waiting(Spending):
     """The job frees its worker. `lost` seconds count against the `retry_for` of `place`."""
 
     kind: Literal["waiting"] = "waiting"
     wait: Wait
     place: Place | None = None
     lost: float = 0
-    usd: float = 0
+    question: Question | None = None
 
 
 class Woken(Value):
@@ -311,6 +384,8 @@ class Action(Value):
     request: str | None = None
     queue: str | None = None
     wait: Wait | None = None
+    # A pause for `max_cost_usd`. Resuming allows as much again.
+    over_budget: bool = False
 
 
 class Ended(Value):
@@ -352,3 +427,9 @@ Event = Annotated[
     | Damaged,
     Field(discriminator="kind"),
 ]
+
+
+def spendings(event: Event) -> Sequence[Spending]:
+    if isinstance(event, Checkpoint):
+        return event.parts
+    return [event] if isinstance(event, Spending) else []

@@ -11,6 +11,7 @@ LONGEST_BACKOFF = 300.0
 # Time put off is what ends a run of RetryLater, so each one has to take some.
 SHORTEST_PUT_OFF = 0.1
 FREE_SHUTDOWNS = 25
+_IN_GOOD_ORDER = ("exception", "rejected")
 _UNKNOWN = (
     "The unit is not idempotent, and may or may not have had its effect. Find out, then supply "
     "its output or retry it."
@@ -41,10 +42,10 @@ def charge(
     """Charge one attempt to `place`. `hopeless` means that another one would not help."""
     if place.last:
         why = f"the batch of {place} failed ({evidence.detail}), so its units run one at a time"
-        return ev.Released(why=why, split=place)
+        return ev.Released(why=why, split=place, died=cause not in _IN_GOOD_ORDER)
     if mid_effect(state):
         hopeless = True
-        if cause not in ("exception", "rejected"):
+        if cause not in _IN_GOOD_ORDER:
             detail = f"{evidence.detail} {_UNKNOWN}"
             cause, evidence = "outcome_unknown", evidence.model_copy(update={"detail": detail})
             if policy.on_poison != "defer":  # the other policies would close the question
@@ -80,7 +81,7 @@ def mid_effect(state: JobState) -> bool:
 def release(state: JobState, why: str, *, suspect: bool = False) -> ev.Released | ev.Failure:
     """Take the job from an owner that was stopped through no fault of the job's."""
     if not (state.intent and state.intent.once):
-        return ev.Released(why=why, suspect=suspect)
+        return ev.Released(why=why, suspect=suspect, died=suspect)
     worker = state.owner.worker if state.owner else None
     evidence = ev.Evidence(
         detail=f"It was cut short: {why}.", worker=worker, input=state.intent.input
@@ -92,7 +93,9 @@ def unclear(state: JobState, place: ev.Place, detail: str) -> ev.Released:
     """The process died at `place` with other work unsaved or under way. Once is free."""
     why = f"it died at {place}, beside unsaved work ({detail}), so that is run alone"
     # If the last such death led nowhere, care must begin with the very next unit.
-    return ev.Released(why=why, split=place, suspect=bool(state.split and state.releases))
+    return ev.Released(
+        why=why, split=place, died=True, suspect=bool(state.split and state.releases)
+    )
 
 
 def _fate(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:

@@ -38,11 +38,30 @@ class Stage(Folded):
     children: list[str] = []
     sharded: bool = False
     done_by_shards: int = 0
+    # The record with the output that was saved last.
+    latest: int = 0
     total: int | None = None
     sealed: bool = False
     # Whether an operator has accepted a change of the source, and the cursor is from before it.
     accepted: bool = False
     misaligned: bool = False
+
+    @property
+    def kind(self) -> str:
+        """A review and a single delegation are steps too."""
+        if self.cursor.source in ("step", "loop"):
+            return self.cursor.source
+        return "map"
+
+
+class Review(Folded):
+    """One that has been asked for, and whose answer is in no checkpoint yet."""
+
+    stage: str
+    asked: int
+    # The record that has answered it, or that says that its time is up.
+    answered: int = 0
+    timed_out: bool = False
 
 
 class Trouble(Folded):
@@ -88,6 +107,7 @@ class JobState(Folded):
     expires: datetime | None = None
     groups: list[str] = []
     parent: ev.Parent | None = None
+    fork: ev.Fork | None = None
 
     phase: Phase = "queued"
     # The record that began this phase. In `queued` it is the dispatch number, which a message
@@ -102,6 +122,8 @@ class JobState(Folded):
     # False while it has done nothing but wait for its turn.
     started: bool = False
     suspect: bool = False
+    # How many units it has got past since it came to be one.
+    cleared: int = 0
     # Since the last checkpoint: how often it was given up without charge.
     releases: int = 0
     # The stage of the last failure, and how many in a row came before reaching the one before.
@@ -117,12 +139,18 @@ class JobState(Folded):
     stage: str | None = None
     units_done: int = 0
     usd: float = 0
+    # What had been spent when an operator last let it go on past its `max_cost_usd`.
+    usd_allowed_from: float = 0
+    pause: ev.Action | None = None
+    review: Review | None = None
+    governed: bool = False
     progressed: int = 0
     troubles: dict[str, Trouble] = {}
     ending: Ending | None = None
     requests: list[str] = []
     last_action: str = ""
-    last_failure: int = 0
+    # The last failure that the job's code is to meet as `UnitFailed`.
+    last_raised: int = 0
     last_fingerprint: str = ""
     # Ranges of records, both ends excluded, that damage has made void.
     voids: list[tuple[int, int]] = []
@@ -143,6 +171,29 @@ class JobState(Folded):
     def public_id(self) -> str:
         """To its code and to operators, a shard is the job that it works for."""
         return self.parent.id if self.parent and self.is_shard else self.id
+
+    @property
+    def current_stage(self) -> str | None:
+        """As far as the log tells: a first unit that is under way leaves no trace there."""
+        if self.ending:
+            return None
+        open_troubles = (
+            t.place.stage
+            for t in self.troubles.values()
+            if t.fate in (None, "park") and t.place.part != "code"
+        )
+        stages = (
+            self.review and self.review.stage,
+            self.intent and self.intent.place.stage,
+            *open_troubles,
+            self.stage,
+        )
+        named = (name for name in stages if isinstance(name, str))
+        return next((n for n in named if n not in self.stages or not self.stages[n].sealed), None)
+
+    @property
+    def open_review(self) -> Review | None:
+        return self.review if self.review and not self.review.answered else None
 
     @property
     def open_children(self) -> list[str]:
@@ -169,10 +220,15 @@ class JobState(Folded):
     def apply(self, record: Record, digest: str) -> None:
         """Fold one more record in."""
         self.seq, self.hash, self.updated_at = record.seq, digest, record.at
-        match event := record.event:
+        event = record.event
+        for part in ev.spendings(event):
+            self.usd += part.usd
+            self.governed = self.governed or bool(part.audit and part.audit.governance)
+        match event:
             case ev.Created():
                 self.task, self.created_at, self.queue = event.task, record.at, event.queue
                 self.expires, self.groups, self.parent = event.expires, event.groups, event.parent
+                self.fork = event.fork
                 self._requeue(event.wait)
             case ev.Claimed():
                 self.owner, self.policy, self.started = event.owner, event.policy, True
@@ -189,23 +245,26 @@ class JobState(Folded):
                 stage.spawned, stage.children, stage.total = self.seq, event.children, event.total
                 stage.sharded, self.stage, self.suspect = event.sharded, event.stage, False
             case ev.Failure():
-                self.usd += event.usd
                 self._failure(event)
             case ev.Released():
                 self.suspect, self.releases = self.suspect or event.suspect, self.releases + 1
-                self.split, self.usd = event.split or self.split, self.usd + event.usd
+                self.split = event.split or self.split
+                self.cleared = 0 if event.suspect else self.cleared
                 self._requeue()
             case ev.Parked():
                 self._enter("quarantined")
             case ev.Waiting():
                 self.started = bool(self.stages or not event.wait.job)
-                self.usd += event.usd
+                if event.question and event.wait.review:
+                    self.review = Review(stage=event.wait.review, asked=self.seq)
                 if event.place:
                     trouble = self._keep(event.place)
                     trouble.put_off += 1
                     trouble.put_off_seconds += event.lost
                 self._requeue(event.wait)
             case ev.Woken():
+                if self.review and self.wait and self.wait.review:
+                    self.review.answered, self.review.timed_out = self.seq, True
                 if event.done and self.wait and self.wait.children:
                     self.stages[self.wait.children].done_by_shards = event.done
                 self._requeue()
@@ -241,12 +300,16 @@ class JobState(Folded):
         before = stage.done + len(stage.early)
         for unit in event.units:
             self._settle(event.stage, stage, unit)
-        stage.done += event.span.count if event.span else 0
+        if event.span:
+            stage.done, stage.latest = stage.done + event.span.count, self.seq
         stage.early.update((unit.key, self.seq) for unit in event.early)
         if event.sealed:
             stage.early, stage.children = {}, stage.children if stage.sharded else []
-        self.units_done += stage.done + len(stage.early) - before
-        self.usd += event.usd
+        self.units_done += (fresh := stage.done + len(stage.early) - before)
+        if self.suspect:
+            self.cleared += fresh + sum(unit.outcome != "done" for unit in event.units)
+        if self.review and self.review.stage == event.stage:
+            self.review = None
         stage.misaligned = stage.misaligned and event.cursor == stage.cursor
         stage.last, stage.cursor = self.seq, event.cursor
         stage.total, stage.sealed = event.total, event.sealed
@@ -264,7 +327,7 @@ class JobState(Folded):
     def _settle(self, name: str, stage: Stage, unit: ev.Settled) -> None:
         stage.early.pop(unit.key, None)
         if unit.outcome == "done":
-            stage.done += 1
+            stage.done, stage.latest = stage.done + 1, self.seq
             if unit.unit <= stage.cursor.unit:
                 stage.late[unit.unit] = self.seq
                 stage.skipped.pop(unit.key, None)
@@ -294,7 +357,9 @@ class JobState(Folded):
 
     def _failure(self, event: ev.Failure) -> None:
         trouble = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
-        trouble.mark, self.last_failure = event.place.mark or trouble.mark, self.seq
+        trouble.mark = event.place.mark or trouble.mark
+        if event.verdict == "raise":  # its stage will never get past the units of a split
+            self.last_raised, self.split = self.seq, None
         if event.cause == "source_changed":
             trouble.order = None
             if (
@@ -331,9 +396,19 @@ class JobState(Folded):
         if event.request:
             self.requests = [*self.requests[-20:], event.request]
         if event.action == "pause":
+            self.pause = event
             self._enter("paused", event.wait)
         elif event.action == "resume":
+            if self.pause and self.pause.over_budget:
+                self.usd_allowed_from = self.usd
+            self.pause = None
             self._requeue(event.wait)
+        elif event.action == "answer" and self.review:
+            self.review.answered = self.seq
+            if self.phase == "waiting":
+                self._requeue()
+            elif self.phase == "paused":
+                self.wait = None
         elif event.action == "cancel" and self.ending and self.ending.outcome != "succeeded":
             # It is the errbacks that keep crashing, and cancelling would only send them again.
             self._forget(lambda trouble: trouble.fate != "skip")
@@ -347,7 +422,8 @@ class JobState(Folded):
             else:
                 self._order(self._keep(event.place), event)
             self.queue = event.queue or self.queue
-            if self.phase == "quarantined" and all(each.fate != "park" for each in self.parked):
+            free = self.phase == "quarantined" and all(each.fate != "park" for each in self.parked)
+            if free or (self.wait and self.wait.children and self.wait.children not in self.stages):
                 self._requeue(event.wait)
 
     def _order(self, trouble: Trouble, event: ev.Action) -> None:
@@ -373,7 +449,7 @@ class JobState(Folded):
         self._forget(lambda trouble: trouble.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
-        self.ending, self.suspect, self.intent = ending, False, None
+        self.ending, self.suspect, self.intent, self.review = ending, False, None, None
         self._forget(lambda trouble: trouble.fate != "skip" or ending.outcome == "cancelled")
         self.progressed = self.seq
         if not by_owner:

@@ -68,6 +68,7 @@ class Summary(Derived):
     skipped: int
     entries: list[Entry]
     claimed: bool = False
+    in_review: bool = False
     parent: Parent | None = None
     # The jobs that have a say in this summary, which `with_children` gives them.
     children: list[str] = []
@@ -130,6 +131,7 @@ def summarize(state: JobState) -> Summary:
         progress=progress(state),
         skipped=sum(len(stage.skipped) for stage in state.stages.values()),
         entries=entries(state),
+        in_review=state.open_review is not None,
         claimed=state.owner is not None,
         parent=state.parent,
         children=[

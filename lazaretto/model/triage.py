@@ -9,6 +9,14 @@ def objection(state: JobState, action: Action) -> str | None:
     job = f"Job {state.id}"
     if action.request and action.request in state.requests:
         return f"{job} has had this request already."
+    if action.action == "answer":
+        review, stage = state.open_review, action.place and action.place.stage
+        if review and review.stage == stage:
+            return None
+        if state.review and state.review.timed_out:
+            return f"{job} has stopped waiting: the time for its review is up."
+        last = f" The last action on it: {state.last_action}." if state.last_action else ""
+        return f"{job} is {state.name}, and waits for no such review.{last}"
     if action.place:
         return _objection_at(state, action, action.place)
     if state.ending and (state.phase, action.action) != ("quarantined", "cancel"):
@@ -24,6 +32,8 @@ def objection(state: JobState, action: Action) -> str | None:
 def _objection_at(state: JobState, action: Action, place: Place) -> str | None:
     job, trouble, verb = f"Job {state.id}", state.trouble(place), action.action
     stage = state.stages.get(place.stage or "")
+    if verb == "restart" and stage and stage.sharded and not (stage.sealed or state.ending):
+        return None  # for what one of its shards has parked
     if not trouble.parked_at:
         return f"{job} is {state.name}, and released already ({state.last_action})."
     if not state.task:

@@ -12,7 +12,6 @@ from lazaretto.model import records
 from lazaretto.model.summary import Derived
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log import Log
-from lazaretto.tasks.shards import MERGED
 
 WORKER_USD_PER_HOUR = 0.05
 _S3_PUT_USD = 0.005 / 1000
@@ -90,7 +89,7 @@ def _family(stage: str | None) -> str:
 
 
 def _count(log: Log, tallies: dict[str, _Tally]) -> None:
-    unplaced = 0
+    unplaced, sharded = 0, {name for name, stage in log.state.stages.items() if stage.sharded}
     for record in log.history.scan(log.state, 1, log.state.seq):
         match event := record.event:
             case ev.Checkpoint():
@@ -105,10 +104,12 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
                     )
                     tally.writes.append(event.write_ms)
                     unplaced = 0
-                    if part.cursor.source != MERGED:  # which the shards' own logs have counted
+                    if not part.copied:
                         tally.units += sum(unit.outcome == "done" for unit in part.units)
                         tally.units += part.span.count if part.span else 0
                         tally.ms, tally.usd = tally.ms + part.ms, tally.usd + part.usd
+            case ev.Failure() if event.verdict == "raise" and event.place.stage in sharded:
+                continue  # a copy of a shard's
             case ev.Failure():
                 tally = tallies[_family(event.place.stage)]
                 tally.failures, tally.usd = tally.failures + 1, tally.usd + event.usd
@@ -116,7 +117,9 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
             case ev.Waiting(place=ev.Place(stage=stage)):
                 tallies[_family(stage)].usd += event.usd
             case ev.Released():
-                unplaced += bool(event.suspect or event.split)
+                unplaced += event.died
+                if event.split:
+                    tallies[_family(event.split.stage)].usd += event.usd
             case ev.Intent(once=True):
                 tallies[_family(event.place.stage)].once = True
 

@@ -7,17 +7,19 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from lazaretto.errors import CorruptLog, Refused
+from lazaretto.errors import CorruptLog, Refused, Unavailable
 from lazaretto.model import events as ev
 from lazaretto.model import records
-from lazaretto.model.state import State
-from lazaretto.model.summary import Summary
+from lazaretto.model.state import JobState, State
+from lazaretto.model.summary import Summary, summarize
 from lazaretto.model.triage import objection
+from lazaretto.quarantine import forks
+from lazaretto.quarantine.audit import AuditReport, audit
 from lazaretto.quarantine.listing import whole_index
 from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
 from lazaretto.quarantine.reports import JobReport, JobRow, Released, StageReport
 from lazaretto.storage.log import Log
-from lazaretto.storage.readback import merged, rows
+from lazaretto.storage.readback import latest, merged, rows
 from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.dispatch import remaining
 from lazaretto.tasks.masking import Masker, storable
@@ -62,12 +64,21 @@ class Jobs:
             found = self.list(state)
         return [each for each in reversed(found) if state in (None, each.state)]
 
-    def show(self, job_id: str) -> JobReport:
-        return self.report(self._catalog.view(job_id))
+    def show(self, job_id: str, *, at: int | None = None) -> JobReport:
+        """With `at`, the job as it was after that record of its log."""
+        log = self._catalog.view(job_id)
+        if at is None:
+            return self.report(log)
+        if not 1 <= at <= log.state.seq:
+            raise Refused(f"Job {log.state.id} has records 1 to {log.state.seq}, and no {at}.")
+        log.state = log.history.state_at(at)[0]
+        return self.report(log, summarize(log.state))
 
-    def report(self, log: Log) -> JobReport:
-        state, call = log.state, ev.Call()
-        summary = self._catalog.summary(state)
+    def report(self, log: Log, summary: Summary | None = None) -> JobReport:
+        state, call, current = log.state, ev.Call(), log.state.current_stage
+        if not summary and state.phase == "running":
+            current = current or self._stage_under_way(state)
+        summary = summary or self._catalog.summary(state)
         with suppress(CorruptLog):
             call = log.created().call
         definition = self._services.definition(state.task)
@@ -89,7 +100,12 @@ class Jobs:
             **dict(row(summary, _result(log))),
             args=masker.preview(from_data(call.args)),
             kwargs=masker.preview(from_data(call.kwargs)),
-            why=state.ending.why if state.ending else state.wait.why if state.wait else "",
+            why=_why(state),
+            seq=state.seq,
+            current_stage=current,
+            finished_stages=[stage.name for stage in stages if stage.finished],
+            last_output=masker.preview(_last_output(log)),
+            forked_from=state.fork.id if state.fork else None,
             worker=state.owner.worker if state.owner else None,
             queue=state.queue,
             stages=stages,
@@ -98,6 +114,35 @@ class Jobs:
             parent=state.parent.id if state.parent else None,
             stuck=summary.stuck,
         )
+
+    def _stage_under_way(self, state: JobState) -> str | None:
+        with suppress(Unavailable):
+            if self._services.app and (job := self._services.dispatcher.index.get(state.id)):
+                known = state.stages.get(job.progress.stage or "")
+                return None if known and known.sealed else job.progress.stage
+        return None
+
+    def fork(
+        self,
+        job_id: str,
+        stage: str,
+        *,
+        unit: int = 1,
+        output: Any = forks.UNCHANGED,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> str:
+        """Start a new job that has all outputs before `unit` of `stage`, and return its id.
+
+        That unit runs again, unless `output` takes the place of its own. The fork is durable once
+        this returns, and the original is not changed.
+        """
+        log, why = self._catalog.view(job_id), storable(reason)
+        return forks.fork(self._services, log, stage, unit, output, self._who, why, dry_run)
+
+    def audit(self, job_id: str) -> AuditReport:
+        """What the job, its children and its forks decided, and whether their logs are intact."""
+        return audit(self._catalog, job_id)
 
     def log(self, job_id: str, *, after: int = 0, skim: bool = False) -> Iterator[dict[str, Any]]:
         """Every record as it is stored. One that cannot be read has the kind `unreadable`.
@@ -180,11 +225,11 @@ class Jobs:
     ) -> JobRow:
         state = self._catalog.view(job_id).state
         # A pause must not start a job before its time.
-        seconds = 0 if verb == "cancel" else max(delay, remaining(state))
-        rest = ev.Wait(why=state.wait.why if state.wait else IN_TURN, seconds=seconds)
-        action = ev.Action(
-            action=verb, who=self._who, why=storable(reason), wait=rest if seconds else None
-        )
+        rest = ev.Wait(why=IN_TURN, seconds=delay) if delay else None
+        if state.wait and state.wait.seconds and verb != "cancel":
+            rest = state.wait.model_copy(update={"seconds": max(delay, remaining(state), 0.001)})
+            rest = rest if rest.review or remaining(state) or delay else None
+        action = ev.Action(action=verb, who=self._who, why=storable(reason), wait=rest)
         shards = [
             log.state for log in self._catalog.views(state.open_children) if log.state.is_shard
         ]
@@ -195,6 +240,22 @@ class Jobs:
         if not (held and objection(state, action)):
             state = act(self._services, state, action, dry_run=dry_run, wait=wait)
         return row(self._catalog.summary(state))
+
+
+def _why(state: JobState) -> str:
+    if state.ending:
+        return state.ending.why
+    if state.pause:
+        return state.pause.why or f"paused by {state.pause.who}"
+    return state.wait.why if state.wait else ""
+
+
+def _last_output(log: Log) -> Any:
+    with suppress(CorruptLog):
+        if (stored := latest(log, log.state.stage or "")) and stored.size < 2**20:
+            value = log.history.values.read(stored, 0)
+            return value["outputs"][-1] if isinstance(stored, ev.Span) else value
+    return None
 
 
 def _result(log: Log) -> Any:

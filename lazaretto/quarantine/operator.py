@@ -66,6 +66,14 @@ def act(
     return recorded
 
 
+def set_going(services: Services, log: Log, unstarted: JobState) -> None:
+    """Make a job known whose log was written here. `unstarted` is its state at the first record."""
+    note = services.inbox.leave(log.state.id)
+    services.catalog.mark(unstarted)
+    if _settle(services, log):
+        services.inbox.remove(note)
+
+
 def in_turn(
     selection: Sequence[T],
     one: Callable[[T, float], R],

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lazaretto.errors import CorruptLog, Refused, Rejected
+from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
 from lazaretto.model.summary import Entry, entries
 from lazaretto.quarantine import listing
@@ -16,14 +16,14 @@ from lazaretto.quarantine.export import Exported, export
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.listing import Filter
 from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
-from lazaretto.quarantine.rehearsal import Rehearsal, Replayed, check
+from lazaretto.quarantine.rehearsal import Rehearsal, Replayed, with_value
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
 from lazaretto.storage.log import Log
 from lazaretto.storage.naming import job_key
 from lazaretto.storage.store import all_names
-from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.dispatch import cancel_children
 from lazaretto.tasks.masking import storable
 from lazaretto.tasks.services import Services
 
@@ -251,26 +251,25 @@ class Quarantine:
             queue=queue,
             wait=ev.Wait(why=IN_TURN, seconds=delay) if delay else None,
         )
-        checked = False
+        checked, shards = False, []
+        if verb == "restart" and entry.shard:  # the whole stage, on new shards
+            log = self._services.catalog.view(entry.job_id)
+            if entry.shard not in (shards := log.state.open_children):
+                raise Refused(
+                    f"Job {entry.job_id} has gone on without that shard.{_last_action(log)}"
+                )
         if verb in ("patch", "supply"):
             act(self._services, log.state, action, dry_run=True)
-            action, checked = self._with_value(log, action, value, dry_run)
+            action, checked = with_value(self._services, log, action, value, dry_run)
         state = act(self._services, log.state, action, dry_run=dry_run, wait=False)
+        if shards and not dry_run and state.phase != "running":
+            cancel_children(self._services.catalog, state.id, shards)
+            ended = (old.state for old in self._services.catalog.views(shards) if old.state.ending)
+            self.release(
+                "dismiss", [e for old in ended for e in entries(old)], spread=0, reason=reason
+            )
         facts = {"action": verb, "dry_run": dry_run, "delay": delay, "checked": checked}
         return Released.model_validate(dict(entry) | facts | {"state": state.name})
-
-    def _with_value(
-        self, log: Log, action: ev.Action, value: Any, dry_run: bool
-    ) -> tuple[ev.Action, bool]:
-        try:
-            stored = ev.Stored(value=Codec().encode(value))
-        except Rejected as error:
-            raise Refused(f"The value is {error}") from None
-        checked = False
-        if definition := self._services.definition(log.state.task):
-            checked = check(definition, log, action.model_copy(update={"data": stored}))
-        stored = stored if dry_run else log.history.values.keep(stored.value)
-        return action.model_copy(update={"data": stored}), checked
 
 
 def _last_action(log: Log) -> str:

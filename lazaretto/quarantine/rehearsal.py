@@ -5,16 +5,18 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lazaretto.errors import Refused
+from lazaretto.errors import Refused, Rejected
 from lazaretto.model import events as ev
 from lazaretto.model.summary import Derived
 from lazaretto.quarantine.text import as_text
 from lazaretto.storage.log import Log
 from lazaretto.storage.memory import MemoryStore
 from lazaretto.storage.store import PAGE, Store
+from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Run
+from lazaretto.tasks.services import Services
 from lazaretto.tasks.witness import Scene, Witness
 
 
@@ -26,7 +28,7 @@ class Replayed(Derived):
     output: Any = None
 
 
-class _Scratch(MemoryStore):
+class Scratch(MemoryStore):
     """Reads through to a real store, and keeps every write to itself."""
 
     def __init__(self, real: Store) -> None:
@@ -53,7 +55,7 @@ class Rehearsal(Witness):
             raise Refused(f"Job {log.state.id} is parked at {place}, which cannot be run here.")
         super().__init__()
         self._definition, self._place, self.pdb = definition, place, pdb
-        self._log = Log(_Scratch(log.history.store), log.state.id, "rehearsal").view()
+        self._log = Log(Scratch(log.history.store), log.state.id, "rehearsal").view()
         self.on_scene: Callable[[Scene], object] = lambda scene: None
         self.items: Iterable[Any] | None = None
         self.only_find, self.in_step = False, True
@@ -81,7 +83,7 @@ class Rehearsal(Witness):
         if self._passed and self._place.part == "unit":
             saved = self._log.history.read(self._log.state.seq).event
             assert isinstance(saved, ev.Checkpoint)
-            output = self._log.history.values.read(saved.units[0], 0)
+            output = self._log.history.values.read(saved.units[0], 0) if saved.units else None
             detail = f"It passes now. The output: {as_text(output)[:500]}"
             return Replayed(passed=True, detail=detail, output=output)
         if isinstance(word, ev.Waiting):
@@ -132,7 +134,22 @@ class Rehearsal(Witness):
         self._run.suspend(None)
 
 
-def check(definition: Definition, log: Log, action: ev.Action) -> bool:
+def with_value(
+    services: Services, log: Log, action: ev.Action, value: Any, dry_run: bool
+) -> tuple[ev.Action, bool]:
+    """`action` with `value` as its data, and whether the job's own code has checked that."""
+    try:
+        stored = ev.Stored(value=Codec().encode(value))
+    except Rejected as error:
+        raise Refused(f"The value is {error}") from None
+    checked = False
+    if definition := services.definition(log.state.task):
+        checked = _check(definition, log, action.model_copy(update={"data": stored}))
+    stored = stored if dry_run else log.history.values.keep(stored.value)
+    return action.model_copy(update={"data": stored}), checked
+
+
+def _check(definition: Definition, log: Log, action: ev.Action) -> bool:
     """Refuse a patch or an output that a worker would. False if that cannot be told from here."""
     assert action.place
     rehearsal = Rehearsal(definition, log, action.place)
@@ -141,4 +158,6 @@ def check(definition: Definition, log: Log, action: ev.Action) -> bool:
     word = rehearsal._run.last_word
     if isinstance(word, ev.Failure) and word.place.id == action.place.id:
         raise Refused(word.evidence.detail)
+    if isinstance(word, ev.Waiting) and word.question and word.question.refused:
+        raise Refused(word.question.refused)
     return outcome.passed or rehearsal.args is not None

@@ -39,7 +39,13 @@ class JobReport(JobRow):
     why: str
     worker: str | None
     queue: str | None
+    # The last record that this takes in.
+    seq: int
     stages: list[StageReport]
+    finished_stages: list[str]
+    current_stage: str | None
+    last_output: Any
+    forked_from: str | None
     quarantine: list[Entry]
     usd: float
     parent: str | None

@@ -70,7 +70,7 @@ def _describe(record: Flat) -> str:
     why = f": {record['why']}" if "why" in record else ""
     match record["kind"]:
         case "created":
-            return f"{record['task']}, by {record['by']}{why}{_then(record)}"
+            return f"{record['task']}{_descent(record)}, by {record['by']}{why}{_then(record)}"
         case "claimed":
             return f"by {record['owner']['worker']}, process {record['owner']['pid']}"
         case "intent":
@@ -92,6 +92,10 @@ def _describe(record: Flat) -> str:
         case "waiting":
             seconds = record["wait"].get("seconds")
             return str(record["wait"]["why"]) + (f"; for {seconds:g} s" if seconds else "")
+        case "action" if record["action"] == "answer" and place:
+            data = record["data"]
+            answer = "a large value" if "blob" in data else json.dumps(data.get("value"))[:200]
+            return f'answer to "{place.stage}": {answer}, by {record["who"]}{why}'
         case "action":
             return f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
         case "parked":
@@ -106,6 +110,16 @@ def _describe(record: Flat) -> str:
             return f"{record['detail']} The job is back at record {record['sound']}."
         case _:
             return str(record.get("detail", ""))
+
+
+def _descent(record: Flat) -> str:
+    if fork := record.get("fork"):
+        return f', forked from job {fork["id"]} at stage "{fork["stage"]}", unit {fork["unit"]}'
+    return (
+        f', for stage "{parent["stage"]}" of job {parent["id"]}'
+        if (parent := record.get("parent"))
+        else ""
+    )
 
 
 def _then(record: Flat) -> str:

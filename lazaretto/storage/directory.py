@@ -11,7 +11,7 @@ from lazaretto.storage.store import PAGE
 
 
 class DirectoryStore:
-    overlap = 1
+    overlap, packs = 1, True
 
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()

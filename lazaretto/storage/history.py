@@ -1,6 +1,6 @@
 """Reading one job's records and snapshots, trusting none of them unchecked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -129,6 +129,19 @@ class History:
     def told_key(self, news: str) -> str:
         """Where it is noted that people were told of `news`, whatever Redis forgets."""
         return f"{self._home}/told/{short_hash(news)}"
+
+    def note_fork(self, fork_id: str) -> None:
+        self.store.create(f"{self._home}/forks/{fork_id}", b"")
+
+    def forks(self) -> list[str]:
+        return [*all_names(self.store, f"{self._home}/forks")]
+
+    def erase(self, keep: Container[str] = ()) -> None:
+        """Delete every object of the job but for the keys in `keep`."""
+        for name in ("values", "snapshots", "told", "forks", "segments", "records"):
+            folder = f"{self._home}/{name}"
+            keys = (f"{folder}/{each}" for each in all_names(self.store, folder))
+            self.store.delete(*(key for key in keys if key not in keep))
 
     def copy_to(self, other: Store) -> None:
         for name in ("records", "segments", "snapshots", "values"):

@@ -25,7 +25,7 @@ class Log:
     def __init__(self, store: Store, job_id: str, by: str, version: str | None = None) -> None:
         self.history = History(store, job_id)
         self.state = JobState(id=job_id)
-        self.by, self._version = by, version
+        self.by, self.version = by, version
         self._snapshot = self._claimed = 0
         self.packer = Packer(self.history, in_background=False)
         self.write_seconds = 0.0
@@ -117,7 +117,7 @@ class Log:
             seq=seq,
             at=datetime.now(UTC),
             by=self.by,
-            version=self._version,
+            version=self.version,
             writer=os.urandom(6).hex(),
             prev=self.state.hash,
             snapshot=self._snapshot,

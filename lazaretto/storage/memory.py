@@ -5,7 +5,7 @@ from lazaretto.storage.store import PAGE
 
 class MemoryStore:
     url = "memory:"
-    overlap = 1
+    overlap, packs = 1, True
 
     def __init__(self) -> None:
         self._objects: dict[str, tuple[bytes]] = {}
@@ -20,6 +20,9 @@ class MemoryStore:
     def delete(self, *keys: str) -> None:
         for key in keys:
             self._objects.pop(key, None)
+
+    def objects(self) -> list[tuple[str, bytes]]:
+        return [(key, data) for key, (data,) in self._objects.items()]
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         split = (key.rpartition("/") for key in list(self._objects))

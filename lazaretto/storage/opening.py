@@ -19,9 +19,14 @@ def open_store(url: str) -> Store:
         return S3Store(host, path.strip("/"))
     if scheme == "file" and not host and path:
         return DirectoryStore(Path("/", unquote(path)))
+    if scheme.partition("+")[0] in ("postgresql", "postgres"):
+        from lazaretto.storage.postgres import PostgresStore  # which is an extra
+
+        return PostgresStore(url)
     shown = f"{scheme}://...@{rest.rpartition('@')[2]}" if "@" in rest else url
     raise ConfigError(
-        f"The store {shown} is not understood. Use s3://bucket/prefix or file:///absolute/folder."
+        f"The store {shown} is not understood. Use s3://bucket/prefix, file:///absolute/folder "
+        "or postgresql://host/database."
     )
 
 

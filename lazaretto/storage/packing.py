@@ -37,7 +37,7 @@ class Packer:
         below = segments.block_of(seq) - 1
         if below > self._seen and (self._seen >= 0 or seq % segments.RECORDS < _FRESH):
             written, self._written = self._written, {seq: data}
-            if below:
+            if below and self._history.store.packs:
                 self._start("packing", partial(self._pack, below, written))
         self._seen = below
 

@@ -16,7 +16,7 @@ class Patience(Protocol):
 class PatientStore:
     def __init__(self, store: Store, patiently: Patience) -> None:
         self._store, self._patiently = store, patiently
-        self.url, self.overlap = store.url, store.overlap
+        self.url, self.overlap, self.packs = store.url, store.overlap, store.packs
 
     def create(self, key: str, data: bytes) -> bool:
         return self._patiently(lambda: self._store.create(key, data))

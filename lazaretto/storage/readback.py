@@ -64,9 +64,19 @@ def merged(shards: Sequence[Log], name: str, after: Sequence[After]) -> Iterator
     return heapq.merge(*map(of, range(len(shards))), key=lambda pair: pair[1].unit)
 
 
-def part_of(record: Record, name: str) -> Checkpoint | None:
+def parts_of(record: Record, name: str) -> list[Checkpoint]:
     parts = record.event.parts if isinstance(record.event, Checkpoint) else []
-    return next((part for part in parts if part.stage == name), None)
+    return [part for part in parts if part.stage == name]
+
+
+def latest(log: Log, name: str) -> Settled | Span | None:
+    """What holds the output that the stage saved last."""
+    stage = log.state.stages.get(name)
+    if not (stage and stage.latest):
+        return None
+    parts = parts_of(_shared_record(log.history, stage.latest), name)
+    done = [unit for part in parts for unit in part.units if unit.outcome == "done"]
+    return parts[-1].span or done[-1]
 
 
 def _pieces(history: History, state: JobState, name: str, after: After) -> Iterator[_Piece]:
@@ -75,18 +85,15 @@ def _pieces(history: History, state: JobState, name: str, after: After) -> Itera
         found: Iterable[Record] = [_shared_record(history, stage.last)]
     else:
         found = history.scan(state, max(stage.first, after[0]), stage.last)
-    for record in found:
-        if not (part := part_of(record, name)):
-            continue
+    for seq, part in ((record.seq, part) for record in found for part in parts_of(record, name)):
         for unit in (unit for unit in part.units if unit.unit > passed):
             late, passed = stage.late.get(unit.unit), unit.unit
-            if late and (filled := part_of(history.read(late), name)):
-                yield _Piece(record.seq, late, filled.units[0])
-            else:
-                yield _Piece(record.seq, record.seq, unit)
+            yield _Piece(
+                seq, late or seq, parts_of(history.read(late), name)[0].units[0] if late else unit
+            )
         if part.span and part.span.last > passed:
             passed = part.span.last
-            yield _Piece(record.seq, record.seq, part.span)
+            yield _Piece(seq, seq, part.span)
 
 
 @lru_cache(maxsize=1)

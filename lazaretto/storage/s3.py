@@ -11,7 +11,7 @@ from lazaretto.storage.store import PAGE
 
 
 class S3Store:
-    overlap = 8
+    overlap, packs = 8, True
 
     def __init__(self, bucket: str, prefix: str) -> None:
         self._prefix = f"{prefix}/" if prefix else ""

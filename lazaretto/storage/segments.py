@@ -52,7 +52,7 @@ def unpack(segment: bytes) -> list[bytes | None] | None:
 
 def decompress(frame: bytes, like: zstandard.ZstdCompressionDict | None = None) -> bytes:
     # As a stream: damage to the size in a frame's header must not be taken at its word.
-    return zstandard.ZstdDecompressor(like).decompressobj().decompress(frame)
+    return zstandard.ZstdDecompressor(like, 2**30).decompressobj().decompress(frame)
 
 
 def _link(before: bytes | None) -> bytes:

@@ -22,6 +22,10 @@ class Store(Protocol):
     def overlap(self) -> int:
         """How many reads are worth making at once."""
 
+    @property
+    def packs(self) -> bool:
+        """Whether old records are packed into segments."""
+
     def create(self, key: str, data: bytes) -> bool:
         """Write unless the key exists, atomically and durably. False if it existed.
 

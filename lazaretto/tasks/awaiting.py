@@ -39,7 +39,7 @@ class Background:
     """This thread's loop, run by another thread from its first use until `close`."""
 
     def __init__(self) -> None:
-        self._loop, self._lock = _loop(), threading.Lock()
+        self._loop, self._lock, self._closed = _loop(), threading.Lock(), False
         self._thread: threading.Thread | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._outer = getattr(_own, "background", None)
@@ -49,20 +49,31 @@ class Background:
         if self._outer:
             return self._outer.start(work)  # type: ignore[no-any-return]
         with self._lock:
+            if self._closed:
+                work.close()
+                raise asyncio.CancelledError
             if not self._thread:
-                self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+                self._thread = threading.Thread(target=self._run, daemon=True)
                 self._thread.start()
-        return asyncio.run_coroutine_threadsafe(self._tracked(work), self._loop)
+            return asyncio.run_coroutine_threadsafe(self._tracked(work), self._loop)
 
     def wait(self, awaitable: Awaitable[T]) -> T:
         return _unwrapped(self.start(_caught(awaitable)).result())
 
     def close(self) -> None:
         _own.background = self._outer
+        with self._lock:
+            self._closed = True
         if self._thread:
             asyncio.run_coroutine_threadsafe(self._cancel(), self._loop).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
+
+    def _run(self) -> None:
+        # Raised in a task that a unit has made, these stop the loop. The unit gets them as well.
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):
+                return self._loop.run_forever()
 
     async def _tracked(self, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.current_task()

@@ -17,11 +17,11 @@ CAREFUL_UNITS = 1000
 class Cadence:
     """Keeps count of one run's unsaved work, across its stages."""
 
-    def __init__(self, write_seconds: float) -> None:
+    def __init__(self, write_seconds: float, cleared: int = 0) -> None:
         self._writes = deque([write_seconds], maxlen=5)
         self._since, self._usual_write = time.monotonic(), write_seconds
         self.declared_ms = self.usd = 0.0
-        self._units, self._seconds = 0, 0.0
+        self._units, self._seconds = cleared, 0.0
 
     def window(self, options: Shared) -> float:
         """The seconds of work that may go unsaved."""

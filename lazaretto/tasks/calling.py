@@ -13,7 +13,7 @@ from lazaretto.model.events import Place, Settled
 from lazaretto.model.state import Trouble
 from lazaretto.tasks import awaiting
 from lazaretto.tasks.batching import place_of
-from lazaretto.tasks.codec import Codec, type_name, unwrap
+from lazaretto.tasks.codec import Codec, type_name
 from lazaretto.tasks.feed import GONE, Pending
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.patches import patched
@@ -38,7 +38,10 @@ class Caller:
         self, run: Run, stage: str, fn: Callable[..., Any], options: StageOptions, *, is_step: bool
     ) -> None:
         self._run, self.stage, self._fn, self._options = run, stage, fn, options
-        self.is_step, self.is_async = is_step, inspect.iscoroutinefunction(unwrap(fn))
+        self.is_step, self.is_async = (
+            is_step,
+            any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__))),
+        )
         self._batched, self._verify = bool(options.batch_size), options.verify
         self._tools: Args = ()
         self._job_id = run.state.public_id
@@ -107,7 +110,11 @@ class Caller:
             return self._call(batch, unit, self._args(batch))
         trouble = self._run.state.trouble(first.place)
         order = trouble.order and trouble.order.action
-        if (order or trouble.fate) and first.place.mark not in (None, trouble.mark):
+        if (
+            (order or trouble.fate)
+            and first.place.mark not in (None, trouble.mark)
+            and trouble.failures
+        ):
             with self._in(batch, unit, (first.entry.item,)):
                 raise SourceChanged(_REPLACED)
         if trouble.fate == "defer":
@@ -182,9 +189,13 @@ class Caller:
                 raise Unverified("verify= turned the output down.", data)
         return encoded
 
+    def given(self, pending: Pending, data: Any) -> Encoded:
+        """An output that comes from a person, as JSON data, held to the type and to `verify`."""
+        return self._checked(pending, self.codec.decode(data))
+
     def _supplied(self, pending: Pending, data: Any) -> Encoded:
         try:
-            return self._checked(pending, self.codec.decode(data))
+            return self.given(pending, data)
         except (Rejected, Unverified) as error:
             raise Rejected(f"The supplied output is refused: {error}") from None
 

@@ -69,6 +69,13 @@ def describe(
     )
 
 
+def routing_of(created: Created, queue: str | None) -> dict[str, Any]:
+    """The options that send another job the way of this one, which is now on `queue`."""
+    kept = {"priority", "headers", "root_id", "time_limit", "soft_time_limit"}
+    kept |= {"exchange", "routing_key"} if queue == created.queue else set()
+    return {option: value for option, value in created.call.options.items() if option in kept}
+
+
 def to_data(value: Any) -> Any:
     """Celery's JSON, which keeps dates, decimals, UUIDs and bytes; pydantic's for the rest."""
     celery_default: Callable[[Any], Any] = celery_json.JSONEncoder().default

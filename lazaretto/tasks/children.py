@@ -32,7 +32,7 @@ def await_children(
     def start(number: int) -> Log:
         log = Log(catalog.store, ids[number], run.log.by).view()
         if not log.state.seq:
-            return create(catalog, describe(number, ids[number]), run.log.by)
+            return create(catalog, describe(number, ids[number]), run.log.by, run.log.version)
         if log.state.seq == 1:  # we may have died before its markers were written
             catalog.mark(log.state)
         return log

@@ -26,7 +26,7 @@ _WAY_OUT = "Return JSON data, or annotate the function with a model, a dataclass
 
 class Codec:
     def __init__(self, annotation: Any = Any) -> None:
-        self._annotation = annotation
+        self.annotation = annotation
         # Values of these types are their own JSON data, which spares pydantic's round trip.
         self._plain = frozenset(t for t in _PLAIN if annotation is t or annotation is Any)
 
@@ -39,7 +39,7 @@ class Codec:
 
     def of_each(self) -> "Codec":
         """For the items of the list that this one is for, which may be optional."""
-        kind = self._annotation
+        kind = self.annotation
         if typing.get_origin(kind) in (typing.Union, types.UnionType):
             kinds = [each for each in typing.get_args(kind) if each is not types.NoneType]
             item = next(iter(typing.get_args(kinds[0])), Any) if len(kinds) == 1 else Any
@@ -47,17 +47,32 @@ class Codec:
         return Codec(next(iter(typing.get_args(kind)), Any))
 
     @property
+    def shape(self) -> str:
+        """The type's name, and the fields of the model or dataclass that it is or holds."""
+        for kind in (self.annotation, *typing.get_args(self.annotation)):
+            if fields := getattr(kind, "model_fields", None):
+                kinds = {name: field.annotation for name, field in fields.items()}
+            elif not (kinds := getattr(kind, "__annotations__", {})):
+                continue
+            shown = (
+                f"{name}: {each if isinstance(each, str) else inspect.formatannotation(each)}"
+                for name, each in kinds.items()
+            )
+            return f"{self.name} {{{', '.join(shown)}}}"[:400]
+        return self.name
+
+    @property
     def name(self) -> str:
-        return inspect.formatannotation(self._annotation)
+        return inspect.formatannotation(self.annotation)
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
-        return _adapter(self._annotation, base64=self._annotation is not Any)
+        return _adapter(self.annotation, base64=self.annotation is not Any)
 
     @functools.cached_property
     def _checker(self) -> TypeAdapter[Any]:
         # Text that a function returns where bytes are due is not base64.
-        return _adapter(self._annotation, base64=False)
+        return _adapter(self.annotation, base64=False)
 
     def convert(self, value: Any) -> Any:
         """`value` as the type, converted where pydantic can."""
@@ -123,6 +138,12 @@ class Codec:
                 f"a {type_name(data)} does not fit {self.name} ({_first_problem(error)})"
             ) from None
 
+    def schema(self) -> Any:
+        """The type as JSON Schema, where it has one."""
+        with suppress(PydanticUserError):
+            return TypeAdapter(self.annotation).json_schema() or None
+        return None
+
     def plain(self, data: Any) -> Any:
         """`data` decoded, but with models and dataclasses as dicts."""
         return self._adapter.dump_python((self.decode(data),), warnings=False)[0]
@@ -183,6 +204,18 @@ def annotation_of(fn: Callable[..., Any], name: str) -> Any:
             "Define the type at module level, or pass it to the stage as returns=."
         ) from None
     return hints[name]
+
+
+def shape_of(data: Any, depth: int = 2) -> str:
+    """Of JSON data, without its content."""
+    if isinstance(data, dict) and depth:
+        fields = (
+            f"{name[:40]}: {shape_of(each, depth - 1)}" for name, each in [*data.items()][:20]
+        )
+        return f"{{{', '.join(fields)}}}"[:300]
+    if isinstance(data, list) and data and depth:
+        return f"list[{shape_of(data[0], depth - 1)}]"
+    return "None" if data is None else type(data).__name__
 
 
 def type_name(value: object) -> str:

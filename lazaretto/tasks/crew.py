@@ -151,7 +151,7 @@ class Crew(Lane):
 
     def _gather(self) -> None:
         """Wait for a call to end, and save it together with all others that have."""
-        ledger, keep = self._ledger, self._run.log.history.values.keep
+        ledger, keep = self._ledger, self._run.log.history.values.keep_all
         calls = [self._next_to_end()]
         calls += [self._ended.get() for _ in range(self._ended.qsize())]
         self._busy -= len(calls)
@@ -161,8 +161,9 @@ class Crew(Lane):
         for call in done:
             ledger.charge(call.unit, call.seconds)
             call.settled = []
-            for pending, (output, size) in zip(call.batch, call.outputs, strict=True):
-                unit = Settled(unit=pending.number, key=pending.entry.key, **vars(keep(output)))
+            kept = keep([output for output, _ in call.outputs])
+            for pending, (_, size), stored in zip(call.batch, call.outputs, kept, strict=True):
+                unit = Settled(unit=pending.number, key=pending.entry.key, **vars(stored))
                 call.settled.append((unit, 0 if unit.blob else size))
                 self._bytes += call.settled[-1][1]
             call.outputs = []

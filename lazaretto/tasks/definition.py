@@ -45,6 +45,9 @@ class Definition:
 
     def call(self, run: Run, call: Call) -> Ended:
         """Run the function from the top."""
+        stages = run.origin.state.stages.values()
+        if run.state.is_shard and not any(run.state.id in stage.children for stage in stages):
+            return Ended(outcome="cancelled", why="Its stage has been restarted without it.")
         bound = arguments(self.fn, call)
         result = self.fn(Job(run), *bound.args, **bound.kwargs)
         run.go_on()

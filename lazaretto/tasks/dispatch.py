@@ -25,9 +25,9 @@ _HELD = ("quarantined", "paused")
 logger = logging.getLogger("lazaretto")
 
 
-def create(catalog: Catalog, created: ev.Created, by: str) -> Log:
+def create(catalog: Catalog, created: ev.Created, by: str, version: str | None = None) -> Log:
     """Accept a job: once this returns, the store alone is enough to find and run it."""
-    log = Log(catalog.store, created.id, by)
+    log = Log(catalog.store, created.id, by, version)
     if not log.append(created):
         first = log.load().created()
         ours, theirs = ((e.task, e.call.args, e.call.kwargs) for e in (created, first))
@@ -59,11 +59,11 @@ class Dispatcher:
         self.agenda, self.index = Agenda(cache, lease_seconds), Index(cache)
         self.results = Results(app)
 
-    def enqueue(self, created: ev.Created, by: str) -> None:
+    def enqueue(self, created: ev.Created, by: str, version: str | None = None) -> None:
         accepted = False
         try:
             with self.agenda.guard(created.id):
-                log = create(self._catalog, created, by)
+                log = create(self._catalog, created, by, version)
                 accepted = True
                 self.announce(log, created)
         except Unavailable as error:

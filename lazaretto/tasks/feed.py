@@ -13,7 +13,7 @@ from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.model.events import Place, Settled
 from lazaretto.model.state import Stage, Trouble
 from lazaretto.storage.history import History
-from lazaretto.storage.readback import part_of
+from lazaretto.storage.readback import parts_of
 from lazaretto.tasks.ledger import Origin
 from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.options import StageOptions
@@ -95,6 +95,7 @@ class Feed(Origin):
             source = self._open(again=bool(released))
             # First, so that a change is noticed before any unit is taken from the source.
             entries = self._read(source, self.position, changed=self._known.misaligned)
+            self._pass_inherited(entries)
             repeats = Repeats(self._run, self.stage, counting=self._counts_keys(source))
         for trouble in released:
             with self._in_source():
@@ -116,7 +117,10 @@ class Feed(Origin):
         holes = {each.place.unit for each in self._troubles}
         troubled, early = {each.place.key for each in self._troubles}, dict(self._known.early)
         in_bulk = options.shares_checkpoints or options.at_once > 1 or mine is not None
-        in_bulk, after_hole = in_bulk and self.reference != "step", self.reached in holes
+        in_bulk, after_hole = (
+            in_bulk and self.reference not in ("step", "loop"),
+            self.reached in holes,
+        )
         split, stage = self._split or None, self.stage
         while True:
             number = self.reached + 1
@@ -149,6 +153,16 @@ class Feed(Origin):
             if early and entry.key in early:
                 pending.saved = self._done_ahead(pending, early.pop(entry.key))
             yield pending
+
+    def _pass_inherited(self, entries: Iterator[Entry[Any]]) -> None:
+        """A fork may begin between two of the cursors that its original had saved."""
+        cursor, key = self._known.cursor, None
+        for entry in map(_checked, islice(entries, cursor.skip)):
+            self.position, key = entry.cursor, entry.key
+        if cursor.skip and key != cursor.key and not self._known.misaligned:
+            raise SourceChanged(
+                f"Unit {cursor.unit} had the key {cursor.key!r}, and now has {key!r}."
+            )
 
     def _done_ahead(self, pending: Pending, seq: int) -> Settled:
         unit = self._early_in(seq)[pending.entry.key]
@@ -223,8 +237,7 @@ class Feed(Origin):
 
 
 def _early_units(history: History, stage: str, seq: int) -> dict[str, Settled]:
-    part = part_of(history.read(seq), stage)
-    return {unit.key: unit for unit in part.early} if part else {}
+    return {unit.key: unit for part in parts_of(history.read(seq), stage) for unit in part.early}
 
 
 def _checked(entry: Entry[Any]) -> Entry[Any]:

@@ -65,6 +65,8 @@ class Exact(Lane):
             self._ledger.save()
 
     def settle(self, batch: list[Pending]) -> None:
+        if batch[0].alone:
+            self._run.save()
         self._run.before_unit(batch[0].place)
         unit = self._caller.unit(batch)
         outcomes = self._caller.settle(batch, unit)

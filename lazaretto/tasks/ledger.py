@@ -9,7 +9,7 @@ from lazaretto.model.events import Checkpoint, Cursor, Place, Settled, Span
 from lazaretto.tasks.cadence import CAREFUL_UNITS
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run import Run
-from lazaretto.tasks.unit import Unit
+from lazaretto.tasks.unit import Note, Unit, audit_of, usd_in
 
 # Up to this many units are listed one by one, and more go into a span.
 _LISTED = 8
@@ -24,6 +24,7 @@ class Origin:
 
     reference: str = ""
     total: int | None = None
+    copied: bool = False
 
 
 class Ledger:
@@ -31,8 +32,8 @@ class Ledger:
         self._run, self._stage, self._options, self._origin = run, stage, options, origin
         known = run.state.stages.get(stage)
         # The cursor as it will be once all this is saved.
-        self.passed = known.cursor.unit if known else 0
-        self.position = known.cursor.position if known else None
+        self._began = known.cursor if known else Cursor()
+        self.passed, self.position = self._began.unit, self._began.position
         self._streak = self._after_plain = 0
         self._clear()
 
@@ -42,6 +43,7 @@ class Ledger:
         # JSON data, or the whole of what is to be stored where there is more to it than that.
         self.outputs: list[Any] = []
         self.early: list[Settled] = []
+        self._notes: list[Note] = []
         self.size = self.worked = 0
         self.seconds = self._usd = 0.0
         self._listed = self._options.concurrency > 1
@@ -56,10 +58,20 @@ class Ledger:
         self.add(unit.unit, unit.key, unit, size)
         self._listed = True
 
+    def copy(self, number: int, key: str, output: Any, *, skipped: bool = False) -> None:
+        """Add the next of many outcomes that another job has come to."""
+        self.passed = number
+        if skipped:
+            self.add_settled(Settled(unit=number, key=key, outcome="skipped"))
+        else:
+            self.add(number, key, output, len(to_json(output)))
+
     def charge(self, unit: Unit, seconds: float) -> None:
         """Count what a call that went well has cost."""
         cost, cadence, count = self._options.cost, self._run.cadence, len(unit.batch)
-        usd = sum(unit._notes) if unit._notes else (cost.usd or 0) * count
+        if (usd := usd_in(unit._notes)) is None:
+            usd = (cost.usd or 0) * count
+        self._notes += (note for note in unit._notes if not isinstance(note, float))
         self.worked, self.seconds, self._usd = (
             self.worked + count,
             self.seconds + seconds,
@@ -70,6 +82,8 @@ class Ledger:
 
     @property
     def full(self) -> bool:
+        if len(self._notes) >= CAREFUL_UNITS:
+            return True
         few = self._listed or self._run.state.suspect
         if len(self.numbers) + len(self.early) >= (CAREFUL_UNITS if few else _MOST_UNITS):
             return True
@@ -83,28 +97,32 @@ class Ledger:
         """The checkpoint for all that was added, which the caller has to save."""
         run, options = self._run, self._options
         units, span = self._rows()
-        run.cadence.worked(self.worked, self.seconds)
-        settled = all(unit.outcome == "done" for unit in units) and not (sealed or run.unsaved)
+        set_aside = sum(unit.outcome != "done" for unit in units)
+        run.cadence.worked(self.worked + set_aside, self.seconds)
+        settled = not (set_aside or sealed or run.unsaved)
         plain = settled and self.numbers[-1:] == [self.passed]
         self._streak = self._streak + 1 if plain and run.state.seq == self._after_plain else 0
         self._after_plain = run.state.seq + 1 if plain else 0
         # A map is saved whole when it ends, so no run can have got past that with work unsaved.
-        goes_on = self._origin.reference == "step" or not sealed
+        goes_on = self._origin.reference in ("step", "loop") or not sealed
+        cursor = Cursor(
+            unit=self.passed,
+            source=self._origin.reference,
+            position=from_json(to_json(self.position)),
+        )
         checkpoint = Checkpoint(
             stage=self._stage,
             units=units,
             span=span,
             early=[unit for unit in self.early if unit.unit > self.passed],
-            cursor=Cursor(
-                unit=self.passed,
-                source=self._origin.reference,
-                position=from_json(to_json(self.position)),
-            ),
+            cursor=self._began if self._began.skip and self._began.unit == self.passed else cursor,
             total=self._origin.total,
             sealed=sealed,
             streak=self._streak,
             ms=float(f"{self.seconds * 1000:.3g}"),
             usd=self._usd,
+            audit=audit_of(self._notes, run.options.governance),
+            copied=self._origin.copied,
             split=split,
             wary=run.state.suspect and goes_on and run.cadence.within_reach(options),
         )

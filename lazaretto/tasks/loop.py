@@ -32,7 +32,9 @@ def run_stage(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> No
 
 def _seal(run: Run, feed: Feed, ledger: Ledger, options: StageOptions) -> None:
     ledger.passed, ledger.position = feed.reached, feed.position
-    if parked := rules.unsealable(run.state, feed.stage, options.policy(0, feed.reached)):
+    if parked := rules.unsealable(
+        run.state, feed.stage, options.policy(0, feed.reached, run.poisoned_elsewhere)
+    ):
         ledger.save()
         run.suspend(parked)
     feed.total = feed.reached
@@ -43,14 +45,11 @@ def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> Non
     """A step is sealed with its one unit, and if it is cheap, saved with whatever comes next."""
     ledger = Ledger(run, feed.stage, options, feed)
     for pending in feed:
-        if pending.alone:
-            run.save()
         Exact(run, caller, ledger, options).settle([pending])
         if pending.late or run.state.trouble(pending.place).fate:
             ledger.save()
         else:
-            checkpoint = ledger.close(sealed=True)
-            return run.save(checkpoint) if pending.alone else run.save_in_time(checkpoint, options)
+            return run.save_in_time(ledger.close(sealed=True), options, now=pending.alone)
     return _seal(run, feed, ledger, options)
 
 

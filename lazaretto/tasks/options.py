@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -38,6 +38,21 @@ class Cost:
                 object.__setattr__(self, name, checked_amount(f"Cost({name}=)", amount))
 
 
+@dataclass(frozen=True)
+class Governance:
+    """On whose authority a job acts. Every checkpoint of the job carries it."""
+
+    agent_id: str
+    agent_version: str
+    policy_version: str
+    rule_set_version: str
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str) or not value.strip() or not value.isprintable():
+                raise UsageError(f"Governance is incomplete: {name} must be text, not {value!r}.")
+
+
 def checked_amount(subject: str, amount: object) -> float:
     if isinstance(amount, int | float | Decimal) and math.isfinite(amount) and amount >= 0:
         return float(amount)
@@ -62,6 +77,7 @@ class SharedOptions(TypedDict, total=False):
 class StepOptions(SharedOptions, total=False):
     returns: Any
     verify: Callable[[Any], object]
+    migrate: Callable[[Any], object]
 
 
 class MapOptions(StepOptions, total=False):
@@ -117,12 +133,13 @@ class Shared(BaseModel):
                 ) from None
             raise UsageError(f"{subject} has a wrong {name}=: {problem['msg']}.") from None
 
-    def policy(self, backoff_seconds: float, units: int = 0) -> Policy:
-        """`units` is what a share in `max_poisoned` is a share of."""
-        most = self.max_poisoned
+    def policy(self, backoff_seconds: float, units: int = 0, used: int = 0) -> Policy:
+        """A share in `max_poisoned` is one of `units`. Other shards have `used` some of it."""
+        given = self.max_poisoned
+        most = given if isinstance(given, int) else int(Decimal(given[:-1]) * units / 100)
         return Policy(
             on_poison=self.on_poison,
-            max_poisoned=most if isinstance(most, int) else int(Decimal(most[:-1]) * units / 100),
+            max_poisoned=max(0, most - used),
             max_attempts=self.max_attempts,
             backoff_seconds=backoff_seconds,
             retry_for=self.retry_for,
@@ -135,12 +152,14 @@ class JobOptions(Shared):
     on_conflict: Literal["wait", "skip"] = "wait"
     version: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     redact: Callable[[str], str] | Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
+    governance: InstanceOf[Governance] | None = None
+    max_cost_usd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
-    def for_stage(self, name: str, given: Mapping[str, Any]) -> "StageOptions":
+    def for_stage(self, name: str, given: Mapping[str, Any], kind: type["S"]) -> "S":
         inherited = {field: getattr(self, field) for field in Shared.model_fields}
         if not given.get("idempotent", True):  # leave to run again has to be given to this stage
             inherited["transient"] = ()
-        options = StageOptions.checked(f'Stage "{name}"', inherited | dict(given))
+        options = kind.checked(f'Stage "{name}"', inherited | dict(given))
         if not options.idempotent and options.at_once > 1:
             raise UsageError(
                 f'Stage "{name}" is not idempotent, so it cannot have batch_size= or concurrency=: '
@@ -154,6 +173,7 @@ class StageOptions(Shared):
     batch_size: int | None = Field(default=None, ge=1, le=100_000, strict=True)
     returns: Any = None
     verify: Callable[[Any], object] | None = None
+    migrate: Callable[[Any], object] | None = None
     setup: Callable[[], Any] | None = None
     concurrency: int = Field(default=1, ge=1, le=1000, strict=True)
     shards: int = Field(default=1, ge=1, le=256, strict=True)
@@ -163,6 +183,29 @@ class StageOptions(Shared):
         """How many units may be under way in one process."""
         return self.concurrency * (self.batch_size or 1)
 
+
+class LoopOptions(StageOptions):
+    max_turns: int = Field(default=100, ge=1, strict=True)
+    label: Callable[[Any], object] | None = None
+
+
+class ReviewOptions(StageOptions):
+    timeout: Seconds | None = None
+    default: Any = None
+
+
+class DelegateOptions(StageOptions):
+    steps: int | None = Field(default=None, ge=1, strict=True)
+    uses_tools: bool = Field(default=False, strict=True)
+
+    @property
+    def route(self) -> Literal["inline", "short", "long"]:
+        if self.steps is not None and self.steps <= (5 if self.uses_tools else 2):
+            return "short" if self.uses_tools else "inline"
+        return "long"
+
+
+S = TypeVar("S", bound=StageOptions)
 
 _NO_EQUIVALENT = {
     "bind": "the function gets the Job, and job.id is the task id",
@@ -177,7 +220,6 @@ _NO_EQUIVALENT = {
     "retry_backoff_max": "waits double up to 5 minutes; raise RetryLater(after=) for longer ones",
     "retry_jitter": "waits always have jitter",
 }
-_NOT_OFFERED = {"governance", "max_cost_usd"}
 
 
 def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, dict[str, Any]]:
@@ -188,9 +230,7 @@ def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, 
             raise UsageError(f"{subject} cannot take {option}=: {_NO_EQUIVALENT[option]}.")
         if option in StageOptions.model_fields.keys() - Shared.model_fields.keys():
             raise UsageError(f"{subject} cannot take {option}=: give it to a stage.")
-        # Celery takes any keyword as an attribute, so these would be ignored in silence.
-        if option in _NOT_OFFERED:
-            raise UsageError(f"{subject} cannot take {option}=: this release does not have it.")
+        # Celery takes any keyword as an attribute, so a slip would be ignored in silence.
         for meant in difflib.get_close_matches(option, JobOptions.model_fields, 1, 0.85):
             if meant != option:
                 raise UsageError(f"{subject} has no option {option}=. Is it {meant}=?")

@@ -1,13 +1,14 @@
 """A stage's outputs, streamed from its checkpoints."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any, TypeVar
 
 from lazaretto.errors import CorruptLog, Rejected
 from lazaretto.model.events import Place
 from lazaretto.storage.log import Log
 from lazaretto.storage.readback import rows
-from lazaretto.tasks.codec import Codec
+from lazaretto.tasks.codec import Codec, shape_of
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.sources.base import Entry, Source
 
@@ -20,8 +21,11 @@ class Outputs(Source[T]):
     Skipped units are left out, so pair outputs with inputs by `items()`, not by `zip`.
     """
 
-    def __init__(self, run: Run, log: Log, stage: str, codec: Codec) -> None:
+    def __init__(
+        self, run: Run, log: Log, stage: str, codec: Codec, migrate: Callable[[Any], object] | None
+    ) -> None:
         self._run, self._log, self._stage, self._codec = run, log, stage, codec
+        self._migrate = migrate
 
     def __len__(self) -> int:
         return self._log.state.stages[self._stage].done
@@ -64,7 +68,19 @@ class Outputs(Source[T]):
         try:
             return self._codec.decode(data)
         except Rejected as error:
-            message = f'The stored output of stage "{self._stage}", unit {unit} is of another type'
-            self._run.give_up(
-                Place(part="output", stage=self._stage), Rejected(f"{message}: {error}.")
+            misfit = (
+                f'The stored output of stage "{self._stage}", unit {unit} is of another type. '
+                f"It has the shape {shape_of(data)}, and the code now asks for "
+                f"{self._codec.shape}: {error}."
             )
+        try:
+            if not self._migrate:
+                raise Rejected(
+                    f"{misfit} Give the stage migrate=, or put the type back, and retry."
+                )
+            try:
+                return self._codec.decode(self._codec.encode(self._migrate(deepcopy(data))))
+            except Rejected as error:
+                raise Rejected(f"migrate= returned {error} {misfit}") from None
+        except Exception as error:
+            self._run.give_up(Place(part="output", stage=self._stage), error)

@@ -19,7 +19,7 @@ from lazaretto.tasks import stacks
 from lazaretto.tasks.cadence import CAREFUL_UNITS, Cadence
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.options import JobOptions, Shared, StageOptions
-from lazaretto.tasks.unit import Unit
+from lazaretto.tasks.unit import Note, Unit, audit_of, usd_in
 from lazaretto.tasks.witness import Scene, Witness
 
 NO_INPUT = object()
@@ -31,6 +31,7 @@ _MOST_STEPS, _LARGE_STEP = 250, 4096
 _CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
     (errors.Poison, "exception", True),
     (errors.UsageError, "exception", True),
+    (errors.ChildFailed, "exception", True),
     (errors.Rejected, "rejected", True),
     (errors.Unverified, "rejected", False),
     (errors.SourceChanged, "source_changed", True),
@@ -49,6 +50,8 @@ class Run:
     def __init__(
         self, log: Log, options: JobOptions, backoff: float, witness: Witness, masker: Masker
     ) -> None:
+        if log.state.parent and log.state.parent.short:
+            options = options.model_copy(update={"checkpoint": "auto"})
         self.log, self.options, self.witness = log, options, witness
         self._backoff, self._masker = backoff, masker
         self._claim, self._thread = log.state.since, threading.get_ident()
@@ -61,7 +64,8 @@ class Run:
         self.error: BaseException | None = None
         self.scene = Scene(place=ev.Place(part="code"), policy=options.policy(backoff))
         self._policy, self._policy_for = self.scene.policy, tuple[Shared, int]((options, 0))
-        self.cadence = Cadence(log.write_seconds)
+        self.poisoned_elsewhere = 0
+        self.cadence = Cadence(log.write_seconds, log.state.cleared)
         # Cheap steps that wait for a checkpoint to share.
         self.unsaved: list[ev.Checkpoint] = []
         self.last_saved: ev.Checkpoint | None = None
@@ -71,7 +75,7 @@ class Run:
         self.careful = log.state.suspect or witness.exacting
         # Of the attempt that has failed: its time, where no scene has measured that, and its cost.
         self.seconds: float | None = None
-        self._wasted_usd = 0.0
+        self._wasted: list[Note] = []
 
     @property
     def state(self) -> JobState:
@@ -105,12 +109,15 @@ class Run:
         self.cadence.saved(self.log.write_seconds)
         self.witness.progressed()
 
-    def save_in_time(self, step: ev.Checkpoint, options: Shared) -> None:
+    def save_in_time(self, step: ev.Checkpoint, options: Shared, *, now: bool = False) -> None:
         self.unsaved.append(step)
-        large = len(self.unsaved) >= _MOST_STEPS or any(
-            unit.blob or len(unit.model_dump_json()) > _LARGE_STEP for unit in step.units
+        large = (
+            len(self.unsaved) >= _MOST_STEPS
+            or any(unit.blob for unit in step.units)
+            or len(step.model_dump_json()) > _LARGE_STEP
         )
-        if large or self.careful or self.cadence.due(options):
+        now = now or (self.state.split is not None and self.state.split.stage == step.stage)
+        if now or large or self.careful or self.cadence.due(options):
             self.save()
 
     @contextmanager
@@ -150,13 +157,26 @@ class Run:
         self.go_on()
         if why := self.witness.interruption(place):
             self.suspend(ev.Released(why=why))
+        if (cap := self.options.max_cost_usd) and not self.witness.exacting:
+            self._keep_within(cap)
+
+    def _keep_within(self, cap: float) -> None:
+        state = self.state
+        spent = state.usd + self.cadence.usd - state.usd_allowed_from
+        if state.parent and state.is_shard:  # each has an equal share of what was left
+            job = self.origin.state
+            spent *= len(job.stages[state.parent.stage].children)
+            spent += 0 if state.usd_allowed_from else job.usd - job.usd_allowed_from
+        if spent + 1e-9 >= cap:
+            why = f"it has spent its max_cost_usd of ${cap:g}; `resume` allows as much again"
+            self.suspend(ev.Action(action="pause", who=self.log.by, why=why, over_budget=True))
 
     def must_announce(self, options: StageOptions) -> bool:
         """For a run that is `careful`: whether the next unit needs a scene and an intent."""
         return self.witness.exacting or not self.cadence.announced_enough(options)
 
     def waste(self, unit: Unit) -> None:
-        self._wasted_usd += sum(unit._notes)
+        self._wasted += unit._notes
 
     def count_from(self, stage: str, number: int, total: int | None, options: Shared) -> None:
         """Enter a scene that stands for the units from `number` on."""
@@ -180,7 +200,10 @@ class Run:
         # Until a source's size is known, its first few rows would make any share look large.
         units = self._progress.total or max(self._progress.done, _ASSUMED_UNITS)
         if self._policy_for[0] is not options or self._policy_for[1] != units:
-            self._policy_for, self._policy = (options, units), options.policy(self._backoff, units)
+            self._policy_for, self._policy = (
+                (options, units),
+                options.policy(self._backoff, units, self.poisoned_elsewhere),
+            )
         policy = self._policy
         self._stray = self._stray and place.stage != self.state.failed_in
         in_unit, state = place.part == "unit", self.state
@@ -228,8 +251,11 @@ class Run:
                 self.wind_up()  # first, since a verdict rests on what the log holds
             self.scene = scene
             verdict = self._verdict(error, options)
-            if self._wasted_usd and isinstance(verdict, ev.Failure | ev.Waiting | ev.Released):
-                verdict = verdict.model_copy(update={"usd": self._wasted_usd})
+            if self._wasted and isinstance(verdict, ev.Spending):
+                audit = audit_of(self._wasted, self.options.governance)
+                verdict = verdict.model_copy(
+                    update={"usd": usd_in(self._wasted) or 0, "audit": audit}
+                )
             self.suspend(verdict)
 
     def give_up(self, place: ev.Place, error: Exception) -> NoReturn:
@@ -285,6 +311,8 @@ class Run:
             after = error.after if isinstance(error, errors.RetryLater) else None
             return rules.put_off(self.state, place, evidence, policy, after, random.random())
         cause, hopeless = next((c, h) for kind, c, h in _CAUSES if isinstance(error, kind))
+        if isinstance(error, errors.ChildFailed):
+            policy = policy.model_copy(update={"on_poison": "raise"})
         luck = random.random()
         return rules.charge(
             self.state,

@@ -37,7 +37,12 @@ class Services:
         return services
 
     def log(self, job_id: str, by: str) -> Log:
-        return Log(self.store, job_id, by).load()
+        log = Log(self.store, job_id, by).load()
+        log.version = self.version_of(log.state.task)
+        return log
+
+    def version_of(self, task: str) -> str | None:
+        return definition.version if (definition := self.definition(task)) else None
 
     def definition(self, task: str) -> Definition | None:
         return getattr(self.code.tasks.get(task), "_definition", None) if self.code else None

@@ -8,27 +8,25 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from pydantic_core import to_json
-
 from lazaretto.errors import CorruptLog, RetryLater, SourceChanged
 from lazaretto.model import events as ev
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log import Log
 from lazaretto.storage.readback import merged
+from lazaretto.tasks.calls import routing_of
 from lazaretto.tasks.children import await_children, child_ids
 from lazaretto.tasks.dispatch import cancel_children
 from lazaretto.tasks.feed import Feed
 from lazaretto.tasks.ledger import Ledger, Origin
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run import Run
+from lazaretto.tasks.sources.keys import first_key
 
 MERGED = "shards"
 # Keys go to shards by their checksums, so that none is lost or doubled if the source changes
 # between two shards' readings. That is even only for many, so the first are dealt out in turn.
 _DEALT = 1000
-_INHERITED = ("priority", "headers", "root_id", "time_limit", "soft_time_limit")
-_ROUTING = ("exchange", "routing_key")
 
 
 def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions) -> None:
@@ -36,9 +34,10 @@ def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions
         _deal(run, Feed(run, name, items, options), options.shards)
     run.move(ev.Place(part="source", stage=name, unit=1), options)
     count, created = len(run.state.stages[name].children), run.log.created()
-    kept = _INHERITED + _ROUTING * (run.state.queue == created.queue)
-    sending = {option: value for option, value in created.call.options.items() if option in kept}
-    sending |= {"ignore_result": True, "parent_id": run.state.id}
+    sending = routing_of(created, run.state.queue) | {
+        "ignore_result": True,
+        "parent_id": run.state.id,
+    }
 
     def describe(number: int, job_id: str) -> ev.Created:
         return ev.Created(
@@ -64,10 +63,18 @@ def keys_of_shard(run: Run) -> Callable[[str], bool]:
     dealt = {checksum: turn for turn, checksum in enumerate(plan.dealt)}
 
     def mine(key: str) -> bool:
-        checksum = zlib.crc32(key.encode())
+        # A repeat goes where its original went: only that shard can know it for one.
+        checksum = zlib.crc32((first_key(key) if key.endswith(")") else key).encode())
         return dealt.get(checksum, checksum * 2654435761 >> 24) % count == parent.shard
 
     return mine
+
+
+def poisoned_elsewhere(run: Run, stage: str) -> int:
+    """How much of the stage's `max_poisoned` the other shards have used by now."""
+    others = {*run.origin.state.stages[stage].children} - {run.state.id}
+    logs = Catalog(run.log.history.store).views(others)
+    return sum(each.fate != "park" for log in logs for each in log.state.parked)
 
 
 def wait_for_parent(run: Run, name: str) -> NoReturn:
@@ -108,10 +115,10 @@ def _share_their_fate(run: Run, shards: list[Log]) -> None:
     ending = log.state.ending
     assert ending
     # In our own log, so that every resume raises it, and later shards do too.
-    if ending.unit_failed and log.state.last_failure:
-        failure = log.history.read(log.state.last_failure).event
+    if ending.unit_failed and log.state.last_raised:
+        failure = log.history.read(log.state.last_raised).event
         run.suspend(failure.model_copy(update={"usd": sum(each.state.usd for each in shards)}))
-    run.suspend(ev.Ended(outcome=ending.outcome, why=ending.why))
+    run.suspend(ev.Ended(outcome=ending.outcome, why=ending.why, unit_failed=ending.unit_failed))
 
 
 def _check_agreement(run: Run, name: str, shards: list[Log]) -> None:
@@ -127,7 +134,7 @@ def _check_agreement(run: Run, name: str, shards: list[Log]) -> None:
 
 
 def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> None:
-    origin = Origin(MERGED, run.state.stages[name].total)
+    origin = Origin(MERGED, run.state.stages[name].total, copied=True)
     ledger = Ledger(run, name, options.model_copy(update={"concurrency": 1}), origin)
     ledger.position = places = [*(ledger.position or [[0, 0]] * len(shards))]
     try:
@@ -138,11 +145,8 @@ def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> Non
                 run.show_progress()
                 run.move(run.scene.place, options)
             # Two shards can have given one number out, if rows came or went between their readings.
-            ledger.passed, places[shard] = max(row.unit, ledger.passed + 1), [row.at, row.unit]
-            if row.outcome == "done":
-                ledger.add(ledger.passed, row.key, row.output, len(to_json(row.output)))
-            else:
-                ledger.add_settled(ev.Settled(unit=ledger.passed, key=row.key, outcome="skipped"))
+            number, places[shard] = max(row.unit, ledger.passed + 1), [row.at, row.unit]
+            ledger.copy(number, row.key, row.output, skipped=row.outcome != "done")
     except CorruptLog as damage:
         raise SourceChanged(f"A shard's log is damaged. {damage} Restart the stage.") from None
     origin.total = ledger.passed

@@ -1,12 +1,21 @@
 """What a unit can know about itself."""
 
+import hashlib
 import json
 import uuid
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
 
-from lazaretto.errors import UsageError
-from lazaretto.tasks.options import checked_amount
+from lazaretto.errors import Rejected, UsageError
+from lazaretto.model.events import Access, Audit, Decision
+from lazaretto.tasks.codec import Codec
+from lazaretto.tasks.masking import Masker, storable
+from lazaretto.tasks.options import Governance, checked_amount
+
+Note = float | Decision | Access
 
 _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
 
@@ -22,14 +31,7 @@ class Unit:
     _edition: int = field(default=0, repr=False)
     _batch: tuple["Unit", ...] = field(default=(), repr=False)
     # What it has said of itself. The units of a batch have one list between them.
-    _notes: list[float] = field(default_factory=list, repr=False)
-
-    def spent(self, *, usd: float) -> None:
-        """Add to what this attempt has cost. It counts in place of the stage's `Cost(usd=)`.
-
-        It is stored with the unit's checkpoint or failure, so SIGKILL in mid-unit loses it.
-        """
-        self._notes.append(checked_amount("spent(usd=)", usd))
+    _notes: list[Note] = field(default_factory=list, repr=False)
 
     @property
     def batch(self) -> tuple["Unit", ...]:
@@ -41,6 +43,74 @@ class Unit:
         """A UUID that is the same on every attempt of this unit, on any worker."""
         name = json.dumps([self.job_id, self.stage, self.key, self._edition])
         return str(uuid.uuid5(_NAMESPACE, name))
+
+    def spent(self, *, usd: float) -> None:
+        """Add to what this attempt has cost. It counts in place of the stage's `Cost(usd=)`.
+
+        It is stored with the unit's checkpoint or failure, so SIGKILL in mid-unit loses it.
+        """
+        self._notes.append(checked_amount("spent(usd=)", usd))
+
+    def decided(self, decision: str, *, inputs: Any, step: str | None = None) -> None:
+        """Put a decision into the audit trail. Of its `inputs`, only a hash is kept.
+
+        That is the SHA-256 of their JSON, with keys sorted and no spaces. Stored as `spent` is.
+        """
+        step = self.stage if step is None else step
+        _require_text("A decision", decision=decision, step=step)
+        try:
+            data = Codec().encode(inputs)
+        except Rejected as error:
+            raise Rejected(f"The inputs of the decision {decision!r} are {error}") from None
+        text = json.dumps(data, sort_keys=True, separators=(",", ":"))
+        self._notes.append(
+            Decision(
+                unit=self.number,
+                step=storable(step),
+                decision=storable(decision),
+                inputs_sha256=hashlib.sha256(text.encode()).hexdigest(),
+                at=datetime.now(UTC),
+            )
+        )
+
+    def accessed(self, source: str, mode: Literal["read", "write"], ids: Iterable[object]) -> None:
+        """Put the use of a data source's records into the audit trail. Stored as `spent` is."""
+        _require_text("An access", source=source)
+        if mode not in ("read", "write"):
+            raise Rejected(f'An access is incomplete: its mode is "read" or "write", not {mode!r}.')
+        if ids is None:
+            raise Rejected("An access is incomplete: it needs the records' ids, or [] for none.")
+        several = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+        self._notes.append(
+            Access(
+                unit=self.number,
+                source=Masker().text(source),
+                mode=mode,
+                ids=[storable(str(each)) for each in several],
+                at=datetime.now(UTC),
+            )
+        )
+
+
+def _require_text(subject: str, **fields: object) -> None:
+    for name, value in fields.items():
+        if not isinstance(value, str) or not value.strip():
+            raise Rejected(f"{subject} is incomplete: its {name} must be text, not {value!r}.")
+
+
+def usd_in(notes: Iterable[Note]) -> float | None:
+    amounts = [note for note in notes if isinstance(note, float)]
+    return sum(amounts) if amounts else None
+
+
+def audit_of(notes: list[Note], governance: Governance | None) -> Audit | None:
+    decisions = [note for note in notes if isinstance(note, Decision)]
+    accesses = [note for note in notes if isinstance(note, Access)]
+    if not (governance or decisions or accesses):
+        return None
+    return Audit(
+        governance=vars(governance) if governance else {}, decisions=decisions, accesses=accesses
+    )
 
 
 running: ContextVar[Unit] = ContextVar("lazaretto_unit")

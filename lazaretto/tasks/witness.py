@@ -37,6 +37,8 @@ class Witness:
 
     # Whether it must see every unit, alone and with all before it saved.
     exacting = False
+    # Whether the run is that of a child inside a step of its parent.
+    inline = False
 
     def __init__(self) -> None:
         self.counters = memoryview(bytearray(24)).cast("q")

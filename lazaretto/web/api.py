@@ -24,6 +24,7 @@ class Change(BaseModel):
     spread: float | None = Field(default=None, ge=0, le=7 * 86400)
     input: Any = None
     output: Any = None
+    value: Any = None
     text: str = ""
     all: Literal[True] | None = None
     task: str | None = Field(default=None, min_length=1)
@@ -138,3 +139,17 @@ class Steer(Api):
     async def post(self, job_id: str, verb: str) -> None:
         given = self.change().model_dump(include={"reason", "dry_run"})
         self.send_json(await self.call(lambda _, jobs: getattr(jobs, verb)(job_id, **given)))
+
+
+class Reviews(Api):
+    async def get(self) -> None:
+        self.send_json(await self.call_reviews(lambda reviews: reviews.list()))
+
+
+class Answer(Api):
+    async def post(self, job_id: str) -> None:
+        change = self.change()
+        if "value" not in change.model_fields_set:
+            raise Problem(400, "answer needs value.")
+        given = change.model_dump(include={"reason", "dry_run", "stage"})
+        self.send_json(await self.call_reviews(lambda r: r.answer(job_id, change.value, **given)))

@@ -14,6 +14,7 @@ from tornado import ioloop, web
 from lazaretto import errors
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
+from lazaretto.quarantine.reviews import Reviews
 from lazaretto.quarantine.text import as_json
 from lazaretto.tasks.services import Services
 
@@ -96,12 +97,17 @@ class Handler(BaseHandler):  # type: ignore[misc]
         return f"{self.request.remote_ip} (Flower, no login)"
 
     async def call(self, work: Callable[[Quarantine, Jobs], T]) -> T:
-        """All that touches the store or Redis goes through here, off the event loop."""
+        return await self._off_the_loop(lambda *given: work(Quarantine(*given), Jobs(*given)))
+
+    async def call_reviews(self, work: Callable[[Reviews], T]) -> T:
+        return await self._off_the_loop(lambda *given: work(Reviews(*given)))
+
+    async def _off_the_loop(self, work: Callable[[Services, str], T]) -> T:
+        """All that touches the store or Redis goes through here."""
         who = self._who()
 
         def blocking() -> T:
-            services = self._services(self.capp)
-            return work(Quarantine(services, who), Jobs(services, who))
+            return work(self._services(self.capp), who)
 
         try:
             return await ioloop.IOLoop.current().run_in_executor(_THREADS, blocking)

@@ -109,6 +109,15 @@ class Job(Page):
         self.render(name, **await self.call(read))
 
 
+class Reviews(Page):
+    async def get(self) -> None:
+        offset, found = self.number("offset") or 0, await self.call_reviews(lambda r: r.list())
+        shown = found[offset:][:PAGE]
+        self.render(
+            "lazaretto_reviews.html", reviews=shown, total=len(found), offset=offset, where={}
+        )
+
+
 class Asset(Handler):
     def get(self, name: str) -> None:
         self.set_header("Content-Type", "text/css" if name.endswith("css") else "text/javascript")

@@ -1,4 +1,4 @@
-"""For `flowerconfig.py`: `import lazaretto.web.plugin` adds Quarantine and Jobs to Flower."""
+"""For `flowerconfig.py`: `import lazaretto.web.plugin` adds our pages to Flower."""
 
 import functools
 

@@ -18,12 +18,15 @@ _ROUTES = {
     "entry": (f"/quarantine/{_ID}", pages.Entry),
     "jobs": ("/jobs/?", pages.Jobs),
     "job": (f"/jobs/{_ID}", pages.Job),
+    "reviews": ("/reviews/?", pages.Reviews),
     "asset": (r"/lazaretto/(lazaretto\.(?:css|js))", pages.Asset),
     "api-quarantine": ("/api/lazaretto/quarantine", api.Queue),
     "api-entry": (f"/api/lazaretto/quarantine/{_ID}", api.Entry),
     "api-release": (f"/api/lazaretto/quarantine/{_ID}/([a-z]+)", api.Release),
     "api-selection": ("/api/lazaretto/selection/([a-z]+)", api.Selection),
     "api-steer-all": ("/api/lazaretto/selection/jobs/(pause|resume|cancel)", api.SteerAll),
+    "api-reviews": ("/api/lazaretto/reviews", api.Reviews),
+    "api-answer": (f"/api/lazaretto/reviews/{_ID}/answer", api.Answer),
     "api-jobs": ("/api/lazaretto/jobs", api.Jobs),
     "api-job": (f"/api/lazaretto/jobs/{_ID}", api.Job),
     "api-log": (f"/api/lazaretto/jobs/{_ID}/log", api.Log),
@@ -32,7 +35,7 @@ _ROUTES = {
 
 
 class _Templates(template.Loader):
-    """Flower's own, with two more links in its navbar, and ours as `lazaretto_*`."""
+    """Flower's own, with more links in its navbar, and ours as `lazaretto_*`."""
 
     def _create_template(self, name: str) -> template.Template:
         folder = _TEMPLATES if name.startswith("lazaretto_") else Path(self.root)

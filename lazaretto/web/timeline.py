@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lazaretto.quarantine.story import describe
 from lazaretto.quarantine.text import when
 
-_OWNERS_OWN = ("intent", "checkpoint", "ended")
+_OWNERS_OWN = ("intent", "checkpoint", "spawned", "ended")
 _MARKED = ("failure", "released", "action", "damaged")
 # The share of the working time that one idle stretch may take up. A weekend in quarantine would
 # otherwise leave no room for the work.

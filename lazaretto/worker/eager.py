@@ -15,7 +15,7 @@ from lazaretto.model import events as ev
 from lazaretto.quarantine.requests import honour
 from lazaretto.storage.log import Log
 from lazaretto.tasks.delivery import error_for_celery
-from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.dispatch import cancel_children, create
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.services import Services
@@ -38,8 +38,15 @@ class Runner:
             self._services.catalog.mark(log.state)
             if log.state.phase == "queued":
                 self._run(log)
+                self._see_to_requests()
             elif log.state.phase != "waiting" or not self._outwait(log):
                 return log
+
+    def _see_to_requests(self) -> None:
+        for note in [*self._services.inbox.all()]:
+            if note.request:
+                self.drive(note.job_id)
+            self._services.inbox.remove(note)
 
     def _outwait(self, log: Log) -> bool:
         state, catalog = log.state, self._services.catalog
@@ -47,7 +54,7 @@ class Runner:
         if not state.wait.children:
             if state.is_shard and catalog.view(state.public_id).state.phase == "queued":
                 return False
-            self.sleep(state.wait.seconds or 0)
+            self.sleep(0 if state.wait.review else state.wait.seconds or 0)
             return state.wait.seconds is not None and log.append(ev.Woken())
         for child in state.stages[state.wait.children].children:
             self.drive(child)
@@ -68,6 +75,7 @@ class Runner:
             self.error = run.error or self.error
         if log.state.ending:
             log.append(ev.Delivered())
+            cancel_children(self._services.catalog, log.state.id, log.state.open_children)
 
 
 def run_eagerly(app: Celery, created: ev.Created) -> Any:

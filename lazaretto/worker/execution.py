@@ -98,7 +98,12 @@ class Execution:
     def _claim(self) -> bool:
         log, ticket = self._log, self._ticket
         if not log.load().state.seq:
-            create(self._catalog, describe_request(self._task, self._task.request), ticket.worker)
+            create(
+                self._catalog,
+                describe_request(self._task, self._task.request),
+                ticket.worker,
+                log.version,
+            )
             log.load()
         if ticket.revoked:
             take_action(log, REVOKE)

@@ -79,7 +79,8 @@ class Station:
         if time.monotonic() < self._store_down_until:
             return False
         try:
-            log = create(self._services.catalog, describe_request(task, request), self.lease.worker)
+            created, version = describe_request(task, request), self._services.version_of(task.name)
+            log = create(self._services.catalog, created, self.lease.worker, version)
         except Unavailable:
             self._store_down_until = time.monotonic() + 3 * self._services.settings.lease_seconds
             return False

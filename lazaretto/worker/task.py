@@ -63,7 +63,7 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
         created = self._describe(args, kwargs, task_id, options)
         parent = self.app.current_worker_task
         try:
-            self._services().dispatcher.enqueue(created, by=anon_nodename())
+            self._services().dispatcher.enqueue(created, anon_nodename(), self._definition.version)
         except Unavailable:
             if not parent:
                 raise

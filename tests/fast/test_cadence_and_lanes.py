@@ -1,8 +1,11 @@
 """Shared checkpoints, calls at once and shards give what a plain loop gives."""
 
 import asyncio
+import sys
 import threading
 from collections import Counter
+from functools import wraps
+from itertools import islice
 
 import pytest
 from inline import Bench, as_job
@@ -299,3 +302,57 @@ def test_costs_are_read_from_the_logs(lz):
     assert (cheap.units, cheap.checkpoints, cheap.best_checkpoint) == (5000, 1, "auto")
     with pytest.raises(LazarettoError, match="There are: inline"):
         costs(bench.services.catalog, "nothing", 10, 0.05)
+
+
+def test_the_rest_of_an_iterator_follows_a_sharded_part_of_it(lz):
+    def body(job):
+        items = iter(range(8))
+        return [*job.map("a", int, islice(items, 4), shards=2), *job.map("b", int, items)]
+
+    assert Bench(lz, body).result() == [*range(8)]
+
+
+def test_an_exit_in_a_units_own_task_is_charged_to_that_unit(lz):
+    async def leave(n):
+        sys.exit(3) if n == 2 else None
+
+    async def unit(n):
+        await asyncio.gather(leave(n))
+
+    entry = mapping(lz, unit, [1, 2, 3], concurrency=3).parked()
+    assert (entry.unit, entry.cause) == (2, "exit")
+
+
+def test_a_plain_wrapper_of_an_async_function_runs_on_a_thread(lz):
+    unit = wraps(asyncio.sleep)(lambda n: asyncio.run(asyncio.sleep(0, n)))
+    assert mapping(lz, unit, [5], concurrency=2, max_attempts=1).result() == [["1", 5]]
+
+
+@pytest.mark.parametrize("repeated", "abcdef")
+def test_a_repeated_key_is_noticed_whichever_shards_resume(lz, tmp_path, repeated):
+    (tmp_path / "in").write_text("\n".join("abcdef" + repeated))
+    bench = mapping(lz, str, sources.lines(tmp_path / "in"), restless=True, key=str, shards=2)
+    assert bench.parked().unit == 7
+
+
+def test_large_batches_at_once_keep_records_small(lz):
+    bench = mapping(lz, lambda n: f"{n}" * 2000, range(120), batch_size=40, concurrency=2)
+    assert bench.result() == [[str(n + 1), f"{n}" * 2000] for n in range(120)]
+    assert max(len(str(record)) for record in checkpoints(bench)) < 40_000
+
+
+def test_shards_have_one_max_poisoned_between_them_and_restart_together(lz):
+    mended = []
+    bench = mapping(
+        lz,
+        lambda n: "new" if mended else 1 // (n > 3),
+        range(12),
+        shards=4,
+        on_poison="skip",
+        max_poisoned=2,
+    )
+    assert (bench.run().state, bench.run().skipped) == ("quarantined", 2)
+    mended.append(True)
+    bench.queue.restart("job", unit=4)
+    assert [output for _, output in bench.result()] == ["new"] * 12
+    assert bench.queue.list() == []

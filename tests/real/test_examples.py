@@ -9,6 +9,11 @@ import sqlalchemy as sa
 from PIL import Image
 from servers import wait_for
 
+from lazaretto.quarantine.jobs import Jobs
+from lazaretto.quarantine.reviews import Reviews
+from lazaretto.settings import Settings
+from lazaretto.tasks.services import Services
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
@@ -70,3 +75,58 @@ def test_backfill_writes_once_though_a_committed_unit_runs_again(here, postgres)
         assert here.json("jobs")[0]["units_done"] == 11
         assert here.json(*command, DATABASE_URL=postgres.url)["result"] == 20
         assert db.scalars(sa.text("SELECT DISTINCT balance FROM accounts")).all() == [10]
+
+
+def killed_midway(here, trace, *command):
+    """Runs an example, kills its whole worker at its third paid call, and starts it again."""
+
+    def calls():
+        return (here.path / trace).read_text().splitlines() if (here.path / trace).exists() else []
+
+    process = here.start("run", *command)
+    wait_for(lambda: len(calls()) >= 3, 120)
+    here.kill_all(process)
+    jobs = Jobs(services := Services(Settings(store=here.store), None))
+    [job] = jobs.list()
+    assert job.state == "running"
+    return here.start("run", *command), job.id, calls, jobs, Reviews(services)
+
+
+def test_title_search_pays_for_nothing_twice(here):
+    command = f"{EXAMPLES}/title_search.py:title_report", " 12 elm st, austin, tx"
+    process, job_id, calls, jobs, reviews = killed_midway(here, "recorder-bill.txt", *command)
+    assert wait_for(reviews.list)[0].payload["to_clear"] == ["mortgage", "lien"]
+    refused = here.cli("review", "answer", job_id, "--value", '"yes"', expect=1)
+    assert "does not fit" in refused.stderr
+    here.cli("review", "answer", job_id, "--value", '{"insurable": true}')
+    assert process.wait(60) == 0
+    job = jobs.show(job_id)
+    assert job.result == "12 Elm St, Austin: insurable. To clear: mortgage, lien."
+    assert (len(calls()), job.usd) == (5, 7.5)
+    audit = here.json("audit", job_id)
+    told = [
+        each["kind"] for each in audit["trace"] if each["kind"] in ("access", "decision", "action")
+    ]
+    assert (audit["intact"], told) == (True, [*["access"] * 5, "decision", "action", "decision"])
+
+
+def test_the_langgraph_graph_goes_on_at_its_next_node(here):
+    command = f"{EXAMPLES}/langgraph_report.py:report", "tides"
+    process, job_id, calls, jobs, reviews = killed_midway(here, "model-calls.txt", *command)
+    wait_for(reviews.list)
+    reviews.answer(job_id, True)
+    assert process.wait(60) == 0
+    assert jobs.show(job_id).result.startswith("Tides follow the moon.")
+    assert (calls()[:3], calls()[-1], len(calls()) <= 5) == (
+        ["plan", "research", "draft"],
+        "edit",
+        True,
+    )
+
+
+def test_the_autogen_team_goes_on_with_its_next_speaker(here):
+    command = f"{EXAMPLES}/autogen_team.py:slogan", "a bakery"
+    process, job_id, calls, jobs, _ = killed_midway(here, "model-calls.txt", *command)
+    assert (process.wait(90), jobs.show(job_id).result) == (0, "Still warm.")
+    turns = [f"{'writer' if n % 2 else 'critic'}-{n}" for n in range(1, 7)]
+    assert ([*dict.fromkeys(calls())], len(calls()) <= 7) == (turns, True)

@@ -14,15 +14,19 @@ from lazaretto.storage.memory import MemoryStore
 from lazaretto.storage.opening import open_store, probe
 from lazaretto.storage.store import all_names
 
+REAL = ["memory", "directory", "minio", "seaweedfs", "postgres"]
 
-@pytest.fixture(params=["memory", "directory", "moto", "minio"])
+
+@pytest.fixture(params=[*REAL, "moto"])
 def store(request, tmp_path, monkeypatch):
     if request.param == "memory":
         yield MemoryStore()
     elif request.param == "directory":
         yield open_store((tmp_path / "a b").as_uri())
-    elif request.param == "minio":
-        monkeypatch.setenv("AWS_ENDPOINT_URL", request.getfixturevalue("minio").url)
+    elif request.param == "postgres":
+        yield open_store(f"{request.getfixturevalue('postgres').url}?table=t{uuid.uuid4().hex}")
+    elif request.param in ("minio", "seaweedfs"):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", request.getfixturevalue(request.param).url)
         yield open_store(f"s3://{BUCKET}/{uuid.uuid4().hex}/")
     else:
         monkeypatch.setenv("MOTO_S3_CUSTOM_ENDPOINTS", "http://127.0.0.1:1")
@@ -62,7 +66,7 @@ def test_names_are_sorted_and_of_one_folder(store):
     assert store.names("none") == []
 
 
-@pytest.mark.parametrize("store", ["memory", "directory", "minio"], indirect=True)
+@pytest.mark.parametrize("store", REAL, indirect=True)
 def test_a_listing_goes_past_a_thousand(store):
     names = [f"{n:04}" for n in range(1005)]
     with ThreadPoolExecutor(4) as threads:
@@ -71,7 +75,7 @@ def test_a_listing_goes_past_a_thousand(store):
 
 
 # moto's conditional write is not atomic.
-@pytest.mark.parametrize("store", ["memory", "directory", "minio"], indirect=True)
+@pytest.mark.parametrize("store", REAL, indirect=True)
 def test_of_racing_writers_exactly_one_wins(store):
     with ThreadPoolExecutor(6) as threads:
         for key in map("race/{}".format, range(30)):

@@ -1,0 +1,129 @@
+"""`review`, `fork` and `audit`."""
+
+import sys
+from typing import Any
+
+import click
+
+from lazaretto.cli.actions import report, value_option
+from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
+from lazaretto.cli.output import note, print_json, say, short_ids, table
+from lazaretto.quarantine.audit import AuditReport, Happening
+from lazaretto.quarantine.reviews import Reviews
+from lazaretto.quarantine.text import as_text, when
+
+
+@click.group()
+def review() -> None:
+    """What jobs are waiting to hear from a person."""
+
+
+@review.command("list")
+@json_option
+@with_context
+def list_reviews(context: Context, as_json: bool) -> None:
+    """List the open reviews, oldest first."""
+    found = Reviews(context.services).list()
+    if as_json:
+        print_json(found)
+    elif not found:
+        note("No job waits for a review.")
+    else:
+        ids = short_ids(each.job_id for each in found)
+        rows = (
+            (
+                ids[r.job_id],
+                r.task,
+                r.stage,
+                when(r.asked_at),
+                r.due_at and when(r.due_at),
+                as_text(r.payload)[:2000],
+            )
+            for r in found
+        )
+        table(("ID", "TASK", "REVIEW", "ASKED", "DEFAULT AT", "PAYLOAD"), rows)
+        for each in (each for each in found if each.refused):
+            note(f"{ids[each.job_id]}: {each.refused}")
+
+
+@review.command()
+@id_argument()
+@value_option("--value", "The answer.")
+@click.option("--stage", help="Refuse the answer if the job is at another review by now.")
+@changing
+@with_context
+def answer(
+    context: Context, /, job_id: str, value: Any, yes: bool, as_json: bool, **options: Any
+) -> None:
+    """Answer the review that a job waits for."""
+    report(
+        [Reviews(context.with_code().services).answer(job_id, value, **options)],
+        as_json,
+        single=True,
+    )
+
+
+@click.command()
+@id_argument()
+@click.option("--stage", required=True, help="The stage to begin at.")
+@click.option("--unit", type=int, default=1, help="The unit to begin at. By default the first.")
+@value_option("--output", "Use this for that unit, and do not run it.", required=False)
+@changing
+@with_context
+def fork(
+    context: Context, /, job_id: str, value: Any, yes: bool, as_json: bool, **options: Any
+) -> None:
+    """Start a new job from a stage or unit of another, and print its id."""
+    new = context.with_code().jobs.fork(job_id, output=value, **options)
+    if options["dry_run"]:
+        print_json({"id": None, "dry_run": True}) if as_json else say(f"Would fork job {job_id}.")
+    elif as_json:
+        print_json({"id": new})
+    else:
+        say(new)
+        if context.home:
+            note("It is in the local store, and runs when `lazaretto dev` does.")
+
+
+@click.command()
+@id_argument()
+@json_option
+@with_context
+def audit(context: Context, job_id: str, as_json: bool) -> None:
+    """Print a job's decision trace and check its hash chain. Exits with 1 if that is broken."""
+    found = context.jobs.audit(job_id)
+    if as_json:
+        print_json(found)
+    else:
+        _show_audit(found)
+    sys.exit(not found.intact)
+
+
+def _show_audit(found: AuditReport) -> None:
+    ids = short_ids(chain.job_id for chain in found.chains)
+    rows = ((when(e.at), ids[e.job_id], e.seq, e.kind, _told(e)) for e in found.trace)
+    table(("AT", "JOB", "SEQ", "KIND", "WHAT"), rows)
+    say()
+    for line in dict.fromkeys(_authority(each) for each in found.trace if each.governance):
+        say(line)
+    for chain in found.chains:
+        verdict = "BROKEN" if chain.problems else f"intact, head {chain.head}"
+        role = {"self": "Job", "child": "Child", "fork": "Fork"}[chain.relation]
+        say(f"{role} {ids[chain.job_id]}: {chain.records} records, {verdict}")
+        for problem in chain.problems[:20]:
+            say(f"  {problem}", fg="red")
+
+
+def _told(happening: Happening) -> str:
+    return happening.text + {
+        "failed": " [in an attempt that failed]",
+        "inherited": " [inherited]",
+    }.get(happening.standing or "", "")
+
+
+def _authority(happening: Happening) -> str:
+    fields = ", ".join(f"{name} {value}" for name, value in happening.governance.items())
+    return f"Under {fields}; code {happening.version}"
+
+
+COMMANDS = (review, fork, audit)

@@ -1,0 +1,1 @@
+"""Lazaretto for other libraries. Each module needs the extra of its name."""

@@ -1,0 +1,13 @@
+"""LangGraph on Lazaretto: a checkpointer for any graph, and a graph run as a job."""
+
+from importlib.util import find_spec
+
+from lazaretto.errors import ConfigError
+
+if not find_spec("langgraph"):
+    raise ConfigError("This needs LangGraph: pip install 'lazaretto[langgraph]'")
+
+from lazaretto.contrib.langgraph.running import run_graph
+from lazaretto.contrib.langgraph.saver import LazarettoSaver
+
+__all__ = ["LazarettoSaver", "run_graph"]

@@ -1,0 +1,193 @@
+"""A graph as a `job.loop` with one turn for each node.
+
+The loop's state is all that LangGraph has saved. So that is in the job's own log, behind its fence,
+and is forked, replayed and deleted with the job.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, TypedDict, Unpack
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint import base
+from langgraph.pregel import Pregel
+from langgraph.types import Command, PregelTask
+
+from lazaretto.contrib.langgraph.saver import LazarettoSaver
+from lazaretto.errors import UsageError
+from lazaretto.storage.memory import MemoryStore
+from lazaretto.tasks import awaiting
+from lazaretto.tasks.job import Job
+from lazaretto.tasks.options import SharedOptions
+
+Graph = Pregel[Any, Any, Any, Any]
+
+_START = "__start__"
+_NOT_A_RESULT = ("__interrupt__", "__resume__", "__error__")
+
+
+class _Turn(TypedDict):
+    # The node that is next and its task, and what a person has to see before it runs.
+    node: str | None
+    task: str
+    ask: list[Any]
+    interrupt: str | None
+    objects: dict[str, str]
+
+
+def run_graph(
+    job: Job,
+    name: str,
+    graph: Graph,
+    input: Any,
+    *,
+    config: RunnableConfig | None = None,
+    context: Any = None,
+    max_turns: int = 1000,
+    **options: Unpack[SharedOptions],
+) -> Any:
+    """Run a compiled graph to its end, and return what `graph.invoke(input)` would.
+
+    Each node is a unit, with its name in its key. After SIGKILL only the node that was running
+    runs again. An interrupt is a review, whose answer `interrupt()` returns.
+    """
+    if not isinstance(graph, Pregel):
+        raise UsageError(f'Stage "{name}" needs a compiled graph: call .compile() on the builder.')
+    driver = _Driver(graph, config or {}, context, input)
+    state = _Turn(node=_START, task="", ask=[], interrupt=None, objects={})
+    for part in count(1):
+        state = job.loop(
+            name if part == 1 else f"{name}:{part}",
+            driver.turn,
+            state,
+            lambda turn: turn["node"] is None or bool(turn["ask"]),
+            label=lambda turn: turn["node"],
+            max_turns=max_turns,
+            returns=dict[str, Any],
+            **options,
+        )
+        if state["node"] is None and not state["ask"]:
+            break
+        driver.answer = job.review(f"{name}:review:{part}", state["ask"][0])
+        state = state | {"ask": []}
+    return driver.result(state)
+
+
+class _OneNode(LazarettoSaver):
+    """Tells LangGraph that the `held` tasks of a step are done, so that it runs only the other.
+
+    The checkpoint that it then makes would be a false one, and is dropped.
+    """
+
+    def __init__(self, objects: dict[str, str], serde: Any = None) -> None:
+        self.memory, self.held = MemoryStore(), set[str]()
+        for key, text in objects.items():
+            self.memory.create(key, text.encode())
+        super().__init__(self.memory, serde=serde)
+
+    def get_tuple(self, config: RunnableConfig) -> base.CheckpointTuple | None:
+        found = super().get_tuple(config)
+        if not (found and self.held and _is_top(config)):
+            return found
+        real = [write for write in found.pending_writes or () if write[0] not in self.held]
+        return found._replace(pending_writes=real + [(t, "__no_writes__", None) for t in self.held])
+
+    def put(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> RunnableConfig:
+        return config if self.held and _is_top(config) else super().put(config, *args, **kwargs)
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        if task_id not in self.held:
+            super().put_writes(config, writes, task_id, task_path)
+
+
+class _Driver:
+    def __init__(self, graph: Graph, config: RunnableConfig, context: Any, input: Any) -> None:
+        self._graph, self._context, self._input = graph, context, input
+        # The same thread in a fork, which inherits the objects under that name.
+        self._config: RunnableConfig = {
+            **config,
+            "configurable": {**config.get("configurable", {}), "thread_id": "job"},
+        }
+        graphs = [graph, *(each for _, each in graph.get_subgraphs(recurse=True))]
+        bound = (node.bound for each in graphs for node in getattr(each, "nodes", {}).values())
+        self._is_async = any(getattr(each, "func", True) is None for each in bound)
+        self.answer: Any = None
+
+    def turn(self, state: _Turn) -> _Turn:
+        saver = self._saver(state["objects"])
+        before = saver.get_tuple(self._config)
+        if not before:
+            self.invoke(saver, self._input, interrupt_before="*")
+            return self._next(saver, None, [])
+        tasks, left = self._tasks(saver)
+        saver.held = {task.id for task in left} - {state["task"]}
+        resume: Any = (
+            Command(resume={state["interrupt"]: self.answer}) if state["interrupt"] else None
+        )
+        self.invoke(saver, resume, interrupt_after="*")
+        saver.held = set()
+        return self._next(saver, before.checkpoint["id"], [task.name for task in tasks])
+
+    def result(self, state: _Turn) -> Any:
+        return self.invoke(self._saver(state["objects"]), None)
+
+    def invoke(self, saver: _OneNode, input: Any, **stops: Any) -> Any:
+        graph = self._graph.copy({"checkpointer": saver})
+        given: dict[str, Any] = stops | {"context": self._context, "durability": "sync"}
+        if self._is_async:
+            return awaiting.wait(graph.ainvoke(input, self._config, **given))
+        return graph.invoke(input, self._config, **given)
+
+    def _saver(self, objects: dict[str, str]) -> _OneNode:
+        return _OneNode(objects, getattr(self._graph.checkpointer, "serde", None))
+
+    def _tasks(self, saver: _OneNode) -> tuple[Sequence[PregelTask], list[PregelTask]]:
+        """Those of the step that the graph is at, and those of them that have no result."""
+        found = saver.get_tuple(self._config)
+        writes = (found.pending_writes or []) if found else []
+        done = {task for task, channel, _ in writes if channel not in _NOT_A_RESULT}
+        tasks = self._graph.copy({"checkpointer": saver}).get_state(self._config).tasks
+        return tasks, [task for task in tasks if task.id not in done]
+
+    def _next(self, saver: _OneNode, was: str | None, ran: list[str]) -> _Turn:
+        now, left = saver.get_tuple(self._config), self._tasks(saver)[1]
+        assert now
+        task = min(left, key=lambda each: bool(each.interrupts), default=None)
+        ask: list[Any] = [task.interrupts[0].value] if task and task.interrupts else []
+        if now.checkpoint["id"] != was:
+            ask = ask or self._static_stop(ran, [each.name for each in left])
+            saver = self._only(now) or saver
+        return _Turn(
+            node=task.name if task else None,
+            task=task.id if task else "",
+            ask=ask,
+            interrupt=task.interrupts[0].id if task and task.interrupts else None,
+            objects={key: data.decode() for key, data in saver.memory.objects()},
+        )
+
+    def _static_stop(self, ran: list[str], coming: list[str]) -> list[Any]:
+        """For a graph that was compiled with `interrupt_before` or `interrupt_after`."""
+        after, before = self._graph.interrupt_after_nodes, self._graph.interrupt_before_nodes
+        stop = {
+            "after": [node for node in ran if after == "*" or node in after],
+            "before": [node for node in coming if before == "*" or node in before],
+        }
+        return [stop] if any(stop.values()) else []
+
+    def _only(self, latest: base.CheckpointTuple) -> _OneNode | None:
+        """A saver with no history, unless a channel is kept as changes that need it."""
+        if latest.metadata.get("counters_since_delta_snapshot") or latest.pending_writes:
+            return None
+        saver = self._saver({})
+        saver.put(self._config, latest.checkpoint, latest.metadata, {})
+        return saver
+
+
+def _is_top(config: RunnableConfig) -> bool:
+    return not config["configurable"].get("checkpoint_ns")

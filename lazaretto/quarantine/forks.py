@@ -1,0 +1,181 @@
+"""A new job that begins where another once stood.
+
+What it inherits is copied into its own log, so the original may be deleted. It has no markers until
+the copy is whole, so nothing ever runs half of one.
+"""
+
+import uuid
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from lazaretto.errors import Refused
+from lazaretto.model import events as ev
+from lazaretto.quarantine.operator import set_going
+from lazaretto.quarantine.rehearsal import Scratch, with_value
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log import Log
+from lazaretto.storage.readback import Row, parts_of, rows
+from lazaretto.storage.values import Chain
+from lazaretto.tasks.calls import routing_of
+from lazaretto.tasks.ledger import Ledger, Origin
+from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.options import JobOptions, StageOptions
+from lazaretto.tasks.run import Run
+from lazaretto.tasks.services import Services
+from lazaretto.tasks.shards import MERGED
+from lazaretto.tasks.witness import Witness
+
+UNCHANGED: Any = object()
+_NOTES_A_RECORD = 1000
+_SHARING = StageOptions(checkpoint="auto")
+
+
+def fork(
+    services: Services,
+    old: Log,
+    stage: str,
+    unit: int,
+    output: Any,
+    who: str,
+    why: str,
+    dry_run: bool,
+) -> str:
+    """Returns the new job's id."""
+    key = _key_at(old, stage, unit, replacing=output is not UNCHANGED)
+    state, first = old.state, old.created()
+    origin = ev.Fork(id=state.id, seq=state.seq, hash=state.hash, stage=stage, unit=unit)
+    call = first.call.model_copy(update={"options": routing_of(first, state.queue)})
+    created = ev.Created(
+        id=str(uuid.uuid4()), task=first.task, call=call, queue=state.queue, why=why, fork=origin
+    )
+    new = Log(
+        Scratch(services.store) if dry_run else services.store,
+        created.id,
+        who,
+        services.version_of(first.task),
+    )
+    new.append(created)
+    unstarted = new.state.model_copy()
+    try:
+        _inherit(old, new, stage, unit)
+        if output is not UNCHANGED:
+            place = ev.Place(part="unit", stage=stage, unit=unit, key=key)
+            action = ev.Action(action="supply", who=who, why=why, place=place)
+            new.append(with_value(services, new, action, output, dry_run=False)[0])
+    except Refused:
+        new.history.erase()
+        raise
+    if not dry_run:
+        old.history.note_fork(created.id)
+        set_going(services, new, unstarted)
+    return created.id
+
+
+def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
+    """The key of the unit that the fork begins at. Refuses a place that the job has not reached."""
+    state, troubles = old.state, old.state.troubles_in(name)
+    if state.is_shard:
+        raise Refused(f"Job {state.id} is a shard. Fork job {state.public_id}.")
+    reached = [*dict.fromkeys([*state.stages, *filter(None, [state.current_stage])])]
+    if name not in reached:
+        known = ", ".join(reached[:20]) or "none yet"
+        raise Refused(f'Job {state.id} has not reached a stage "{name}". Its stages: {known}.')
+    stage = state.stages.get(name)
+    last = max(1, stage.cursor.unit + (not stage.sealed)) if stage else 1
+    if not 1 <= unit <= last:
+        raise Refused(f'Stage "{name}" can be forked from unit 1 to {last}, not from {unit}.')
+    keys = {each.place.unit: each.place.key for each in troubles}
+    for row in takewhile(
+        lambda row: row.unit <= unit, rows(old, name, outputs=False) if stage else ()
+    ):
+        if row.outcome == "deferred" and row.unit < unit:
+            raise Refused(
+                f"Unit {row.unit} is deferred, and has no output. Fork from it or before."
+            )
+        keys[row.unit] = row.key if row.unit == unit else None
+    if replacing and not keys.get(unit) and not (unit == 1 and state.review):
+        raise Refused(f'Unit {unit} of stage "{name}" has not run, so it has no output to replace.')
+    return keys.get(unit) or "1"
+
+
+def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
+    new.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker=new.by, pid=0)))
+    run, state = Run(new, JobOptions(), 0, Witness(), Masker()), old.state
+    earlier = [*takewhile(lambda name: name != stage, state.stages)]
+    for name in (name for name in earlier if state.stages[name].sealed):
+        _copy(old, run, name, None)
+    if unit > 1:
+        _copy(old, run, stage, unit)
+    run.save()
+    new.append(ev.Released(why=f"it has all that job {state.id} did before this point"))
+    # What the job's code has met as `UnitFailed` on its way here, it must meet again.
+    here = state.stages[stage].first if stage in state.stages else state.seq + 1
+    for trouble in state.troubles.values():
+        if trouble.fate == "raise" and trouble.place.stage != stage and trouble.failures[-1] < here:
+            new.append(old.history.read(trouble.failures[-1]).event.model_copy(update={"usd": 0}))
+
+
+def _copy(old: Log, run: Run, name: str, before: int | None) -> None:
+    """The stage's units, or those `before` one."""
+    stage, chain = old.state.stages[name], Chain()
+    ledger = Ledger(
+        run, name, StageOptions(), Origin(stage.cursor.source, stage.total, copied=True)
+    )
+    last: Row | None = None
+    for last in takewhile(lambda row: not before or row.unit < before, rows(old, name)):
+        if ledger.full or (ledger.numbers and (stage.kind == "loop" or last.outcome != "done")):
+            run.save_in_time(ledger.close(), _SHARING)
+        ledger.copy(last.unit, last.key, last.output, skipped=last.outcome != "done")
+        if stage.kind == "loop" and last.outcome == "done":
+            stored = run.log.history.values.keep_state(last.output, last.unit, chain)
+            ledger.outputs[-1] = ev.Settled(unit=last.unit, key=last.key, **vars(stored))
+    final = ledger.close(sealed=not before)
+    for audit in _audits(old, name, before):
+        run.save_in_time(final.model_copy(update={"audit": audit, "sealed": False}), _SHARING)
+        final = final.model_copy(update={"units": [], "span": None})
+    cursor = _cursor_before(old, name, last) if before and last else final.cursor
+    run.save_in_time(final.model_copy(update={"cursor": cursor}), _SHARING)
+
+
+def _cursor_before(old: Log, name: str, last: Row) -> ev.Cursor:
+    """The nearest that the original saved, and how far to go on from it to be past `last`."""
+    source = old.state.stages[name].cursor.source
+    if source == "loop":
+        return ev.Cursor(unit=last.unit, source=source, position=last.unit)
+    found = ev.Cursor(source="" if source == MERGED else source)
+    for part in _parts(old, name, last.at) if source != MERGED else ():
+        if found.unit < part.cursor.unit <= last.unit and part.cursor.position is not None:
+            found = part.cursor
+    # That of an earlier stage's outputs begins with a record's number, which only saves reads.
+    position = (
+        [0, found.position[1]]
+        if found.position and source.startswith("outputs of ")
+        else found.position
+    )
+    skip = found.skip + last.unit - found.unit
+    return ev.Cursor(
+        unit=last.unit, source=found.source, position=position, skip=skip, key=last.key
+    )
+
+
+def _parts(log: Log, name: str, last: int) -> Iterator[ev.Checkpoint]:
+    for record in log.history.scan(log.state, log.state.stages[name].first, last):
+        yield from parts_of(record, name)
+
+
+def _audits(old: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
+    """The decisions and accesses behind the outputs that are copied, gathered into few records."""
+    stage, gathered = old.state.stages[name], ev.Audit()
+    shards = Catalog(old.history.store).views(stage.children if stage.sharded else [])
+    for log in (log for log in (old, *shards) if name in log.state.stages):
+        for audit in filter(
+            None, (part.audit for part in _parts(log, name, log.state.stages[name].last))
+        ):
+            size = len(gathered.decisions) + len(gathered.accesses)
+            if audit.governance != gathered.governance or size >= _NOTES_A_RECORD:
+                yield from [gathered] if size else []
+                gathered = ev.Audit(governance=audit.governance)
+            gathered.decisions.extend(d for d in audit.decisions if not before or d.unit < before)
+            gathered.accesses.extend(a for a in audit.accesses if not before or a.unit < before)
+    yield from [gathered] if gathered != ev.Audit() else []

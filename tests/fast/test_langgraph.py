@@ -1,0 +1,128 @@
+"""The saver against LangGraph's own suite, and real graphs as jobs."""
+
+import asyncio
+import operator
+import uuid
+from typing import Annotated, TypedDict
+
+from inline import Bench
+from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.types import Command, Send, interrupt
+
+from lazaretto.contrib.langgraph import LazarettoSaver, run_graph
+from lazaretto.quarantine.reviews import Reviews
+
+
+def test_the_saver_conforms(tmp_path):
+    @checkpointer_test(name="LazarettoSaver")
+    async def saver():
+        yield LazarettoSaver((tmp_path / uuid.uuid4().hex).as_uri())
+
+    report = asyncio.run(validate(saver))
+    ran = [result for result in report.results.values() if result.detected]
+    assert [failure for result in ran for failure in result.failures] == []
+    assert report.passed_all_base() and len(ran) == 5
+
+
+class State(TypedDict):
+    seen: Annotated[list, operator.add]
+
+
+def graph_of(ran, edges, special=(), **options):
+    builder, special = StateGraph(State), dict(special)
+
+    def node(name):
+        def run(state):
+            ran.append(name)
+            return {"seen": [special[name](state) if name in special else name]}
+
+        return run
+
+    for name in dict.fromkeys("".join(edges.split())):
+        builder.add_node(name, node(name))
+    builder.add_edge(START, edges[0])
+    for source, target in edges.split():
+        builder.add_edge(source, target)
+    return builder.compile(**options)
+
+
+def as_bench(lz, graph, **options):
+    return Bench(lz, lambda job: run_graph(job, "g", graph, {"seen": []}), restless=True, **options)
+
+
+def test_a_graph_goes_on_from_another_process_with_the_saver(tmp_path):
+    def graph():
+        return graph_of(
+            [],
+            "ab",
+            {"b": lambda _: interrupt("?")},
+            checkpointer=LazarettoSaver(tmp_path.as_uri()),
+        )
+
+    config = {"configurable": {"thread_id": "A/../thread"}}
+    graph().invoke({"seen": []}, config)
+    assert graph().invoke(Command(resume="!"), config) == {"seen": ["a", "!"]}
+
+
+def test_each_node_runs_once_and_sees_what_it_would_without_us(lz):
+    special = {
+        name: lambda state, name=name: f"{name} after {len(state['seen'])}" for name in "bcd"
+    }
+    graph = graph_of(ran := [], "ab ac ad be ce de", special)
+    result = as_bench(lz, graph).result()
+    assert sorted(ran) == [*"abcde"]
+    assert result == graph.invoke({"seen": []})
+
+
+def test_a_node_that_keeps_failing_is_parked_by_name_and_its_neighbours_are_not_rerun(lz):
+    divisor = [0]
+    bench = as_bench(lz, graph_of(ran := [], "ab ac ad", {"c": lambda _: 1 // divisor[0]}))
+    assert bench.parked().key == "c#4"
+    divisor[0] = 1
+    bench.queue.retry("job")
+    assert (bench.result(), ran) == ({"seen": ["a", "b", 1, "d"]}, [*"abccccd"])
+
+
+def test_interrupts_become_reviews(lz):
+    special = {"b": lambda _: interrupt("b1") + interrupt("b2"), "c": lambda _: interrupt("c1")}
+    graph = graph_of(ran := [], "ab ac ad de", special, interrupt_before=["e"])
+    bench, asked = as_bench(lz, graph), []
+    while bench.run().state == "waiting":
+        [review] = Reviews(bench.services).list()
+        asked.append(review.payload)
+        Reviews(bench.services).answer("job", str(review.payload).upper())
+    assert asked == ["b1", "b2", "c1", {"after": [], "before": ["e"]}]
+    assert bench.result() == {"seen": ["a", "B1B2", "C1", "d", "e"]}
+    assert (ran.count("d"), ran.count("b"), ran.count("c")) == (1, 3, 2)
+
+
+def test_sends_subgraphs_and_async_nodes(lz):
+    ran = []
+
+    async def square(n):
+        ran.append(n)
+        return {"seen": [n * n]}
+
+    builder = StateGraph(State).add_node(square)
+    builder.add_node("inner", graph_of(ran, "xy", {"y": lambda _: interrupt("?")}))
+    builder.add_conditional_edges(START, lambda _: [Send("square", n) for n in (1, 2, 3)])
+    bench = as_bench(lz, builder.add_edge("square", "inner").compile())
+    assert bench.run().state == "waiting"
+    Reviews(bench.services).answer("job", "!")
+    assert (bench.result()["seen"], ran) == ([1, 4, 9, 1, 4, 9, "x", "!"], [1, 2, 3, *"xyy"])
+
+
+def test_a_cycle_over_messages(lz):
+    builder = StateGraph(MessagesState).add_node(
+        "say", lambda s: {"messages": [("ai", str(len(s["messages"])))]}
+    )
+    builder.add_edge(START, "say")
+    graph = builder.add_conditional_edges(
+        "say", lambda s: END if len(s["messages"]) > 3 else "say"
+    ).compile()
+
+    def body(job):
+        return [m.content for m in run_graph(job, "g", graph, {"messages": ["hi"]})["messages"]]
+
+    assert Bench(lz, body, restless=True).result() == ["hi", "1", "2", "3"]
