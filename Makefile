@@ -7,7 +7,9 @@ demo: .venv/ready
 	$(BIN)/lazaretto demo
 
 # Most tests wait on processes, so more of them run at once than there are cores.
+# Each of those starts sooner if its bytecode is there.
 test: .venv/ready
+	$(BIN)/python -m compileall -q lazaretto tests
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 lint: .venv/ready

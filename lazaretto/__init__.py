@@ -1,7 +1,7 @@
 """Celery jobs that resume at the next unit after any crash, and a quarantine for poison inputs."""
 
 from lazaretto import sources
-from lazaretto.app import Lazaretto
+from lazaretto.app import Lazaretto, shared_job
 from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
 from lazaretto.quarantine.alerts import job_quarantined
 from lazaretto.tasks.job import Job
@@ -22,5 +22,6 @@ __all__ = [
     "UnitFailed",
     "current_unit",
     "job_quarantined",
+    "shared_job",
     "sources",
 ]

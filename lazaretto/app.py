@@ -1,11 +1,13 @@
 """`Lazaretto`: settings in, and all the parts wired to one Celery app."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
-from celery import Celery
+from celery import Celery, current_app
+from celery.local import Proxy
 
 from lazaretto import settings
 from lazaretto.errors import UsageError
@@ -26,6 +28,10 @@ R = TypeVar("R")
 JobFunction = Callable[Concatenate[Job, P], R]
 
 
+_instances: "weakref.WeakSet[Lazaretto]" = weakref.WeakSet()
+_shared: list[tuple[Callable[..., Any], dict[str, Any]]] = []
+
+
 class Lazaretto:
     """Gives a Celery app jobs, and every worker of that app a supervisor.
 
@@ -41,6 +47,7 @@ class Lazaretto:
         redis_url: str | None = None,
         lease_seconds: float | None = None,
         retry_backoff_seconds: float | None = None,
+        retention: str | float | timedelta | None = None,
         webhook_url: str | None = None,
     ) -> None:
         if hasattr(app, "lazaretto"):
@@ -51,10 +58,14 @@ class Lazaretto:
             "redis_url": redis_url,
             "lease_seconds": lease_seconds,
             "retry_backoff_seconds": retry_backoff_seconds,
+            "retention": retention,
             "webhook_url": webhook_url,
         }
         app.lazaretto = self
         install(app, lambda: self._services)
+        _instances.add(self)
+        for fn, options in _shared:
+            self.job(**options)(fn)
 
     @property
     def _settings(self) -> settings.Settings:
@@ -118,3 +129,34 @@ class Lazaretto:
             return register(self.app, Definition(fn, ours), lambda: self._services, celerys)
 
         return decorate(fn) if fn else decorate
+
+
+@overload
+def shared_job(fn: JobFunction[P, R], /) -> JobTask[P, R]: ...
+
+
+@overload
+def shared_job(**options: Any) -> Callable[[JobFunction[P, R]], JobTask[P, R]]: ...
+
+
+def shared_job(fn: Any = None, /, **options: Any) -> Any:
+    """`@lz.job` for a module that cannot import the app: every app with a Lazaretto gets it."""
+
+    def decorate(fn: Callable[..., Any]) -> Any:
+        Definition(fn, split_job_options(fn.__name__, options)[0])  # to refuse a mistake at import
+        _shared.append((fn, options))
+        for lz in [*_instances]:
+            lz.job(**options)(fn)
+
+        def of_current_app() -> Any:
+            if not hasattr(current_app, "lazaretto"):
+                raise UsageError(
+                    f"{fn.__name__} is a shared job, and the current Celery app has no Lazaretto. "
+                    "Add lz = Lazaretto(app) beside your app, and import that module first."
+                )
+            name = options.get("name") or current_app.gen_task_name(fn.__name__, fn.__module__)
+            return current_app.tasks[name]
+
+        return Proxy(of_current_app)
+
+    return decorate(fn) if fn else decorate

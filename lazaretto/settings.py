@@ -1,12 +1,24 @@
 """The settings, and where they come from."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from datetime import timedelta
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from lazaretto.errors import ConfigError
+
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def seconds_in(duration: Any) -> Any:
+    if isinstance(duration, str):
+        if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw]?)", duration.strip())):
+            raise ValueError("a duration is a number with s, m, h, d or w, such as 30d")
+        return float(found[1]) * _SECONDS_IN[found[2]]
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 
 class Settings(BaseSettings):
@@ -18,6 +30,7 @@ class Settings(BaseSettings):
     redis_url: str | None = None
     lease_seconds: float = Field(default=10, ge=2)
     retry_backoff_seconds: float = Field(default=1, ge=0)
+    retention: Annotated[float | None, BeforeValidator(seconds_in)] = Field(default=None, gt=0)
     webhook_url: str | None = Field(default=None, pattern="^https?://")
 
     def store_url(self) -> str:

@@ -4,6 +4,7 @@ from lazaretto.errors import SourceChanged
 from lazaretto.tasks.sources.base import Entry, Source
 from lazaretto.tasks.sources.folder import files
 from lazaretto.tasks.sources.objects import S3Object, s3
+from lazaretto.tasks.sources.orm import queryset
 from lazaretto.tasks.sources.paged import pages
 from lazaretto.tasks.sources.query import sql
 from lazaretto.tasks.sources.text.simple import jsonl, lines
@@ -19,6 +20,7 @@ __all__ = [
     "jsonl",
     "lines",
     "pages",
+    "queryset",
     "s3",
     "sql",
 ]

@@ -1,16 +1,143 @@
-"""Help for users' own test suites."""
+"""Help for users' own test suites. Nothing here needs Redis, S3 or a worker."""
 
 import contextlib
 import importlib
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from lazaretto.errors import UsageError
 from lazaretto.local import targets
+from lazaretto.model.summary import Entry
 from lazaretto.quarantine.export import Case, rehearsal_of
+from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.rehearsal import Replayed
 from lazaretto.quarantine.replay import replay
+from lazaretto.quarantine.reports import diagnosis
+from lazaretto.quarantine.reviews import Reviews
+from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.run import Run
+from lazaretto.tasks.services import Services
+from lazaretto.tasks.unit import current_unit
+from lazaretto.tasks.witness import Witness, between
+from lazaretto.worker.eager import Runner
+from lazaretto.worker.task import JobTask
 
-__all__ = ["replay_export"]
+__all__ = ["Trial", "check_resumes", "replay_export", "run_job"]
+
+_JOB_ID = "00000000-0000-4000-8000-000000000000"
+
+
+@dataclass(frozen=True)
+class Trial:
+    state: str
+    # As the job's return annotation has it. None unless it has succeeded.
+    result: Any
+    # Why it failed, waits or is parked.
+    why: str
+    # The stage and number of every unit that was started, in order.
+    units: list[tuple[str, int]]
+    quarantine: list[Entry]
+
+
+class _Crasher(Witness):
+    """Drops the run just after a unit's function has returned: its effects stay, unsaved."""
+
+    def __init__(self, crash_at: int | tuple[str, int] | None) -> None:
+        super().__init__()
+        self.crash_at, self.units = crash_at, list[tuple[str, int]]()
+
+    def watched(self, run: Run, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def after() -> None:
+            if any(self.crash_at in (u.number, (u.stage, u.number)) for u in current_unit().batch):
+                self.crash_at = None
+                run.suspend(None)
+
+        return between(
+            lambda: self.units.extend((u.stage, u.number) for u in current_unit().batch), fn, after
+        )
+
+
+def run_job(
+    job: JobTask[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    crash_at: int | tuple[str, int] | None = None,
+    answers: Mapping[str, Any] | None = None,
+) -> Trial:
+    """Run a job in this process, with no waits, until it ends or needs a person.
+
+    `crash_at` is `(stage, unit)`, or a number for the first unit that has it. `answers` are for its
+    reviews, by name. A crash here unwinds the job, and leaves the process's memory as it is.
+    """
+    services, witness = Services.in_memory(job.app), _Crasher(crash_at)
+    create(services.catalog, job._describe(args, kwargs, _JOB_ID, {}), "test")
+    runner, reviews, answers = Runner(services, lambda: witness), Reviews(services), answers or {}
+    runner.sleep, runner.answers = lambda seconds: None, {*answers}
+    runner.drive(_JOB_ID)
+    while due := [each for each in reviews.list() if each.stage in answers and not each.refused]:
+        services.code = None  # or checking the answer would run the job's code once more
+        reviews.answer(due[0].job_id, answers[due[0].stage])
+        services.code = job.app
+        runner.drive(_JOB_ID)
+    report = Jobs(services).show(_JOB_ID)
+    if witness.crash_at is not None and report.state == "succeeded":
+        raise UsageError(
+            f"crash_at={crash_at!r} is no unit of this job. It has {witness.units[:20]}."
+        )
+    result = job._definition.codec.decode(report.result) if report.state == "succeeded" else None
+    refusals = [each.refused for each in reviews.list() if each.refused]
+    why = diagnosis(report.quarantine[0]) if report.stuck else " ".join(refusals) or report.why
+    return Trial(report.state, result, why, witness.units, report.quarantine)
+
+
+def check_resumes(
+    job: JobTask[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    answers: Mapping[str, Any] | None = None,
+    reset: Callable[[], object] = lambda: None,
+    effects: Callable[[], object] = lambda: None,
+) -> Trial:
+    """Crash the job at every unit in turn, and raise `AssertionError` if one resume goes wrong.
+
+    Each must give the result of a clean run, which is returned, with the same units, and the same
+    value of `effects()` afterwards. `reset()` is called before each run.
+    """
+    __tracebackhide__ = True
+    reset()
+    clean, expected = run_job(job, args, kwargs, answers=answers), deepcopy(effects())
+    if clean.state != "succeeded":
+        raise AssertionError(f"Even without a crash, {job.name} is {clean.state}: {clean.why}")
+    if not clean.units:
+        raise AssertionError(f"{job.name} has no units, so a crash would lose all its work.")
+    for place in dict.fromkeys(clean.units):
+        reset()
+        after = f'After a crash in stage "{place[0]}", unit {place[1]}'
+        try:
+            trial = run_job(job, args, kwargs, crash_at=place, answers=answers)
+        except UsageError:
+            raise AssertionError(
+                f"{job.name} does not have the same stages on every run."
+            ) from None
+        if any(entry.cause == "outcome_unknown" for entry in trial.quarantine):
+            continue  # as a unit that is not idempotent must be
+        if trial.state != "succeeded":
+            raise AssertionError(f"{after}, the job is {trial.state}: {trial.why}")
+        compared = {
+            "result is": (trial.result, clean.result),
+            "units are": (sorted({*trial.units}), sorted({*clean.units})),
+            "effects are": (effects(), expected),
+        }
+        for what, (found, wanted) in compared.items():
+            if found != wanted:
+                raise AssertionError(f"{after}, the {what} {found!r:.500}, not {wanted!r:.500}.")
+    return clean
 
 
 def replay_export(folder: str | Path) -> Replayed:

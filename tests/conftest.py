@@ -5,7 +5,7 @@ from celery import Celery
 from cluster import Cluster
 from local_stack import Folder
 from proxy import Proxy
-from servers import SAFE_ENVIRONMENT, Minio, Postgres, isolate_environment
+from servers import SAFE_ENVIRONMENT, Minio, Postgres, SeaweedFs, isolate_environment
 
 from lazaretto import Lazaretto
 
@@ -21,6 +21,13 @@ def safe_environment():
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     server = Minio(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def seaweedfs(tmp_path_factory):
+    server = SeaweedFs(tmp_path_factory.mktemp("seaweedfs"))
     yield server
     server.kill()
 

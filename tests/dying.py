@@ -43,6 +43,6 @@ def commands(*each):
 
 FIRST = os.getpid()
 counted(S3Store, "create", lambda store, key, data: key)
-counted(S3Store, "delete", lambda store, key: key)
+counted(S3Store, "delete", lambda store, *keys: " ".join(keys))
 counted(redis.Redis, "execute_command", lambda client, *args: commands(args))
 counted(redis.client.Pipeline, "execute", lambda p, *_: commands(*(c[0] for c in p.command_stack)))

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 from cluster import LAZARETTO
-from servers import is_gone
+from servers import is_gone, wait_for
 
 
 class Folder:
@@ -50,6 +50,16 @@ class Folder:
                 if (marked or logs_here) and not is_gone(process.pid):
                     found.append(process)
         return found
+
+    @property
+    def store(self):
+        return (self.path / ".lazaretto/store").as_uri()
+
+    def kill_all(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        wait_for(lambda: not self.processes())
 
     def close(self):
         for process in self._started:

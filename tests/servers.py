@@ -160,6 +160,22 @@ class Postgres(Server):
         shutil.rmtree(self.folder)
 
 
+class SeaweedFs(Server):
+    def __init__(self, folder):
+        program = shutil.which("weed") or programs.from_conda_forge("seaweedfs", "weed", print)
+        parts = ("master", "volume", "filer", "s3")
+        ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+        options = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.port.iceberg": 0}
+        options |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 64, "volume.max": 0}
+        flags = (f"-{name}={value}" for name, value in (ports | options).items())
+        self.launch([program, "server", "-s3", *flags], folder / "weed.log")
+        self.url = f"http://127.0.0.1:{ports['s3.port']}"
+        wait_for(lambda: listens(ports["s3.port"]), 120)
+        client = boto3.Session().client("s3", endpoint_url=self.url)
+        client.create_bucket(Bucket=BUCKET)
+        client.put_object(Bucket=BUCKET, Key="ready", Body=b"1")
+
+
 class Minio(Server):
     def __init__(self, folder):
         program = shutil.which("minio") or programs.from_conda_forge("minio-server", "minio", print)

@@ -309,6 +309,11 @@ def delegating(job, child, sizes, plans=None):
     return [results, answer, late, job.step("pay", pay, idempotent=False)]
 
 
+def unprotected(job, seconds):
+    time.sleep(seconds)
+    return len(job.map("square", partial(square, {}, 0), range(1, 6)))
+
+
 def callback(*args, name):
     trace("callback", name=name, args=args)
     return args[0] if args else None
@@ -327,6 +332,7 @@ def build(broker, redis_url, conf=(), **settings):
         squares,
         steps,
         delegating,
+        unprotected,
         values,
         unstorable,
         with_setup,

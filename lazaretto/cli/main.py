@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from lazaretto.cli import actions, agents, jobs, stack
+from lazaretto.cli import actions, agents, jobs, operations, stack
 from lazaretto.cli.context import Context
 from lazaretto.cli.costs import costs
 from lazaretto.cli.demo import demo
+from lazaretto.cli.drill import drill
 from lazaretto.cli.flower import flower
 from lazaretto.cli.quarantine import quarantine
 from lazaretto.errors import LazarettoError, UsageError
@@ -46,6 +47,8 @@ for command in (
     *jobs.COMMANDS,
     *actions.STEERING,
     *agents.COMMANDS,
+    *operations.COMMANDS,
+    drill,
     quarantine,
     flower,
     stack.dev,

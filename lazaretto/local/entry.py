@@ -3,19 +3,24 @@
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from celery import Celery
 
 from lazaretto.app import Lazaretto
 from lazaretto.local import targets
+from lazaretto.local.drill_worker import Trace, observer
 from lazaretto.local.home import LEASE_SECONDS
 from lazaretto.local.stack import VARIABLE
+from lazaretto.quarantine.alerts import job_quarantined
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.naming import job_key
 from lazaretto.storage.opening import open_store
+from lazaretto.storage.prefixed import PrefixedStore
 from lazaretto.storage.store import PAGE, Store
 from lazaretto.tasks.services import Services
+from lazaretto.worker.execution import Execution
 
 
 class _OneJob:
@@ -45,15 +50,23 @@ class _OneJob:
 def _local_app(given: dict[str, Any]) -> Celery:
     lz = targets.load(given["target"]) if given["target"] else Lazaretto(Celery("local"))
     app, redis = lz.app, given["redis"]
-    # Whatever the app itself says: with its real store and our Redis, this worker would take
-    # every real worker for dead.
-    for name in ("broker_url", "broker_read_url", "broker_write_url", "result_backend"):
-        app.conf[name] = redis
-    app.conf.update(broker_use_ssl=None, redis_backend_use_ssl=None, task_always_eager=False)
-    ours = {"store": given["store"], "redis_url": redis, "lease_seconds": LEASE_SECONDS}
-    ours["webhook_url"] = None
-    store: Any = open_store(given["store"])
+    app.conf.task_always_eager = False
+    ours = {"lease_seconds": LEASE_SECONDS, "webhook_url": None, "retention": None}
+    if redis:
+        # Whatever the app itself says: with its real store and our Redis, this worker would take
+        # every real worker for dead.
+        for name in ("broker_url", "broker_read_url", "broker_write_url", "result_backend"):
+            app.conf[name] = redis
+        app.conf.update(broker_use_ssl=None, redis_backend_use_ssl=None)
+        ours |= {"store": given["store"], "redis_url": redis}
     settings = lz._settings.model_copy(update=ours)
+    store: Any = open_store(settings.store_url())
+    if drill := given["drill"]:
+        lz._services = Services(settings, app, PrefixedStore(store, f"drills/{drill}"))
+        lz._services.dispatcher.only_queue = app.amqp.queues.add(drill).name
+        Execution.recorder_class = observer(Trace(Path(given["home"])))
+        job_quarantined.receivers.clear()  # nobody is to be paged for a drill
+        return app
     lz._services = Services(
         settings, app, _OneJob(store, given["only"]) if given["only"] else store
     )

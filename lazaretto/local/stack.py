@@ -40,10 +40,20 @@ class Stack:
     """Use it in a `with` block. Nothing that it starts outlives this process, even by SIGKILL."""
 
     def __init__(
-        self, home: Home, target: str | None, say: Callable[[str], object], only: str | None = None
+        self,
+        home: Home,
+        target: str | None,
+        say: Callable[[str], object],
+        only: str | None = None,
+        *,
+        drill: str | None = None,
+        borrows: bool = False,
     ) -> None:
-        self._home, self._say = home, say
+        """It runs `only` one job, or a `drill`, which `borrows` the app's own store and broker."""
+        self._home, self._say, self._borrows = home, say, borrows
+        self._redis: subprocess.Popen[bytes] | None = None
         self._given: dict[str, object] = {"target": target, "store": home.store_url, "only": only}
+        self._given |= {"drill": drill, "home": str(home.path)}
         self._environment = dict(os.environ)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._worker: subprocess.Popen[bytes] | None = None
@@ -51,7 +61,7 @@ class Stack:
         self.redis_url = ""
 
     def __enter__(self) -> Self:
-        server = programs.redis_server(self._say)
+        server = None if self._borrows else programs.redis_server(self._say)
         self._scratch = Path(tempfile.mkdtemp(prefix="lazaretto-stack-"))
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", reaper.__file__, self._scratch],
@@ -63,7 +73,8 @@ class Stack:
             pass_fds=[lock.fileno() for lock in self._home.locks],
         )
         try:
-            self._start_redis(server)
+            if server:
+                self._start_redis(server)
         except BaseException:
             self.__exit__()
             raise
@@ -123,7 +134,9 @@ class Stack:
         self._describe()
         options = ["--concurrency=2", "--pool=prefork", "--loglevel=INFO", "--task-events"]
         options += ["--without-mingle", "--without-gossip"]
-        name = f"--hostname=local-{self._workers_started}@%h"
+        if drill := self._given["drill"]:  # one slot, so that the kill hits one run
+            options[0:1] = ["--concurrency=1", f"--queues={drill}"]
+        name = f"--hostname={drill or 'local'}-{self._workers_started}@%h"
         self._worker = self._start("worker", [*_CELERY, "worker", name, *options], quiet=quiet)
 
     def start_flower(self, port: int) -> str:
@@ -152,13 +165,18 @@ class Stack:
         self._reaper.stdin.write(b"-%d\n" % worker.pid)
         return worker.pid
 
+    def worker_has_exited(self) -> bool:
+        return self._worker is not None and self._worker.poll() is not None
+
     def tend(self) -> None:
         """Replace a worker that was killed, as a process manager would."""
-        if self._redis.poll() is not None:
+        if self._redis and self._redis.poll() is not None:
             raise Unavailable(f"The local Redis has stopped. See {self._home.path / 'redis.log'}.")
         if self._worker and (code := self._worker.poll()) is not None:
             if code > 0:
-                raise Unavailable(f"The worker has stopped. See {self._home.path / 'worker.log'}.")
+                log = self._home.path / "worker.log"
+                last = " ".join(log.read_text(errors="replace").splitlines()[-1:])
+                raise Unavailable(f"The worker has stopped ({last[:300]}). See {log}.")
             time.sleep(0.5)  # for its warden to end the subprocesses of its units
             self.kill_worker()
             self.start_worker(quiet=self._quiet)

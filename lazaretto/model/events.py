@@ -133,6 +133,9 @@ class Parent(Value):
     shard: int | None = None
     # A short delegation: its cheap steps share checkpoints.
     short: bool = False
+    # What the parent's options ask of a delegation: no unit twice, and its share of a budget.
+    once: bool = False
+    max_cost_usd: float | None = None
 
 
 class Fork(Value):
@@ -276,6 +279,8 @@ class Intent(Value):
 class Checkpoint(Spending):
     kind: Literal["checkpoint"] = "checkpoint"
     stage: str
+    # In a stage's first record: the stage before it in the job's code, or "" for none.
+    after: str | None = None
     # The units that the cursor has now passed, in one form or the other.
     units: list[Settled] = []
     span: Span | None = None
@@ -308,6 +313,7 @@ class Spawned(Value):
 
     kind: Literal["spawned"] = "spawned"
     stage: str
+    after: str | None = None
     children: list[str]
     total: int | None = None
     sharded: bool = False
@@ -345,6 +351,8 @@ class Released(Spending):
     suspect: bool = False
     # Its process or its worker died, and what was unsaved is lost.
     died: bool = False
+    # Its worker fell silent, and may yet be running.
+    lost: bool = False
     split: Place | None = None
 
 
@@ -369,6 +377,8 @@ class Woken(Value):
     kind: Literal["woken"] = "woken"
     # How many units its shards have done, for the progress shown until their outputs are merged.
     done: int = 0
+    # The review whose time is up.
+    review: str | None = None
 
 
 class Action(Value):
@@ -394,6 +404,8 @@ class Ended(Value):
     result: Stored = Stored()
     why: str = ""
     unit_failed: bool = False
+    # The one in which `Fail` was raised.
+    stage: str | None = None
 
 
 class Delivered(Value):

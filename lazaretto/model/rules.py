@@ -153,6 +153,13 @@ def outside_units(state: JobState) -> ev.Place:
 
 def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Released | ev.Failure:
     """The owner's lease ran out. Any job on that worker may be why, or none: once is free."""
+    verdict = _verdict_on_loss(state, luck, was_stopping)
+    return (
+        verdict.model_copy(update={"lost": True}) if isinstance(verdict, ev.Released) else verdict
+    )
+
+
+def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Released | ev.Failure:
     assert state.owner
     worker = state.owner.worker
     if was_stopping and shutdowns_are_free(state):

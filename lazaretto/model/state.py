@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -14,6 +14,10 @@ Phase = Literal["queued", "running", "waiting", "paused", "quarantined", "finish
 State = Literal[
     "queued", "running", "waiting", "paused", "quarantined", "succeeded", "failed", "cancelled"
 ]
+
+
+# A skipped unit stays listed, and what was raised in a job is raised in its forks too.
+_OUTLIVE_THE_JOB = ("skip", "raise")
 
 
 class Folded(BaseModel):
@@ -95,6 +99,7 @@ class Ending(Folded):
     result: ev.Stored = ev.Stored()
     why: str = ""
     unit_failed: bool = False
+    stage: str | None = None
 
 
 class JobState(Folded):
@@ -143,7 +148,13 @@ class JobState(Folded):
     usd_allowed_from: float = 0
     pause: ev.Action | None = None
     review: Review | None = None
+    # Those that were answered, when a deploy put another review before them.
+    reviews_passed: dict[str, Review] = {}
     governed: bool = False
+    deleted: bool = False
+    # Charged attempts, by cause; and when it last lost its owner, until it has another.
+    failures: dict[str, int] = {}
+    interrupted_at: datetime | None = None
     progressed: int = 0
     troubles: dict[str, Trouble] = {}
     ending: Ending | None = None
@@ -154,6 +165,11 @@ class JobState(Folded):
     last_fingerprint: str = ""
     # Ranges of records, both ends excluded, that damage has made void.
     voids: list[tuple[int, int]] = []
+
+    @classmethod
+    def tombstone(cls, job_id: str, seq: int) -> Self:
+        ending = Ending(outcome="cancelled", why="It has been deleted.")
+        return cls(id=job_id, seq=seq, since=seq, phase="finished", ending=ending, deleted=True)
 
     @property
     def name(self) -> State:
@@ -191,6 +207,13 @@ class JobState(Folded):
         named = (name for name in stages if isinstance(name, str))
         return next((n for n in named if n not in self.stages or not self.stages[n].sealed), None)
 
+    def review_of(self, stage: str) -> Review | None:
+        return (
+            self.review
+            if self.review and self.review.stage == stage
+            else self.reviews_passed.get(stage)
+        )
+
     @property
     def open_review(self) -> Review | None:
         return self.review if self.review and not self.review.answered else None
@@ -224,6 +247,9 @@ class JobState(Folded):
         for part in ev.spendings(event):
             self.usd += part.usd
             self.governed = self.governed or bool(part.audit and part.audit.governance)
+        if isinstance(event, ev.Failure | ev.Released | ev.Action | ev.Claimed):
+            lost = isinstance(event, ev.Failure | ev.Released)
+            self.interrupted_at = record.at if lost else None
         match event:
             case ev.Created():
                 self.task, self.created_at, self.queue = event.task, record.at, event.queue
@@ -241,7 +267,7 @@ class JobState(Folded):
                 self.suspect = self.suspect and (event.wary or self.split is not None)
                 self.split = event.split or self.split
             case ev.Spawned():
-                stage = self._stage(event.stage)
+                stage = self._stage(event.stage, event.after)
                 stage.spawned, stage.children, stage.total = self.seq, event.children, event.total
                 stage.sharded, self.stage, self.suspect = event.sharded, event.stage, False
             case ev.Failure():
@@ -256,6 +282,9 @@ class JobState(Folded):
             case ev.Waiting():
                 self.started = bool(self.stages or not event.wait.job)
                 if event.question and event.wait.review:
+                    if self.review and self.review.answered:
+                        self.reviews_passed[self.review.stage] = self.review
+                    self.reviews_passed.pop(event.wait.review, None)
                     self.review = Review(stage=event.wait.review, asked=self.seq)
                 if event.place:
                     trouble = self._keep(event.place)
@@ -263,7 +292,7 @@ class JobState(Folded):
                     trouble.put_off_seconds += event.lost
                 self._requeue(event.wait)
             case ev.Woken():
-                if self.review and self.wait and self.wait.review:
+                if self.review and not self.review.answered and event.review:
                     self.review.answered, self.review.timed_out = self.seq, True
                 if event.done and self.wait and self.wait.children:
                     self.stages[self.wait.children].done_by_shards = event.done
@@ -273,7 +302,7 @@ class JobState(Folded):
             case ev.Ended():
                 self._end(Ending(**{name: getattr(event, name) for name in Ending.model_fields}))
             case ev.Delivered():
-                self._forget(lambda trouble: trouble.fate != "skip")
+                self._forget(lambda trouble: trouble.fate not in _OUTLIVE_THE_JOB)
                 self._enter("finished")
             case ev.Damaged():
                 self._damaged(event)
@@ -290,13 +319,19 @@ class JobState(Folded):
         trouble.place = place
         return trouble
 
-    def _stage(self, name: str) -> Stage:
+    def _stage(self, name: str, after: str | None) -> Stage:
+        """Stages are kept in the order of the job's code, to which a deploy may add anywhere."""
         if name not in self.stages:
+            last = next(reversed(self.stages), "")
             self.stages[name] = Stage(first=self.seq, last=self.seq)
+            if after != last and (after == "" or after in self.stages):
+                names = [*self.stages][:-1]
+                names.insert(names.index(after) + 1 if after else 0, name)
+                self.stages = {each: self.stages[each] for each in names}
         return self.stages[name]
 
     def _checkpoint(self, event: ev.Checkpoint) -> None:
-        stage = self._stage(event.stage)
+        stage = self._stage(event.stage, event.after)
         before = stage.done + len(stage.early)
         for unit in event.units:
             self._settle(event.stage, stage, unit)
@@ -308,6 +343,7 @@ class JobState(Folded):
         self.units_done += (fresh := stage.done + len(stage.early) - before)
         if self.suspect:
             self.cleared += fresh + sum(unit.outcome != "done" for unit in event.units)
+        self.reviews_passed.pop(event.stage, None)
         if self.review and self.review.stage == event.stage:
             self.review = None
         stage.misaligned = stage.misaligned and event.cursor == stage.cursor
@@ -351,6 +387,7 @@ class JobState(Folded):
     def _charge(self, place: ev.Place, cause: ev.Cause, detail: str, mark: str) -> Trouble:
         trouble = self._keep(place)
         trouble.attempts += 1
+        self.failures[cause] = self.failures.get(cause, 0) + 1
         trouble.failures.append(self.seq)
         trouble.cause, trouble.detail, trouble.fingerprint = cause, detail, mark
         return trouble
@@ -395,6 +432,8 @@ class JobState(Folded):
         self.last_action = f"{event.action}, by {event.who}"
         if event.request:
             self.requests = [*self.requests[-20:], event.request]
+        if event.wait and event.wait.review and not self.open_review:  # answered just before
+            event = event.model_copy(update={"wait": None})
         if event.action == "pause":
             self.pause = event
             self._enter("paused", event.wait)
@@ -411,7 +450,7 @@ class JobState(Folded):
                 self.wait = None
         elif event.action == "cancel" and self.ending and self.ending.outcome != "succeeded":
             # It is the errbacks that keep crashing, and cancelling would only send them again.
-            self._forget(lambda trouble: trouble.fate != "skip")
+            self._forget(lambda trouble: trouble.fate not in _OUTLIVE_THE_JOB)
             self._enter("finished")
         elif event.action == "cancel":
             why = f"Cancelled by {event.who}" + (f": {event.why}" if event.why else "")
@@ -449,8 +488,10 @@ class JobState(Folded):
         self._forget(lambda trouble: trouble.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
+        ending.stage = ending.stage or self.current_stage
         self.ending, self.suspect, self.intent, self.review = ending, False, None, None
-        self._forget(lambda trouble: trouble.fate != "skip" or ending.outcome == "cancelled")
+        kept = ("raise",) if ending.outcome == "cancelled" else _OUTLIVE_THE_JOB
+        self._forget(lambda trouble: trouble.fate not in kept)
         self.progressed = self.seq
         if not by_owner:
             # Only an owner delivers an ending, so the job goes to a worker once more.

@@ -69,6 +69,8 @@ class Summary(Derived):
     entries: list[Entry]
     claimed: bool = False
     in_review: bool = False
+    failures: dict[str, int] = {}
+    queue: str | None = None
     parent: Parent | None = None
     # The jobs that have a say in this summary, which `with_children` gives them.
     children: list[str] = []
@@ -131,6 +133,8 @@ def summarize(state: JobState) -> Summary:
         progress=progress(state),
         skipped=sum(len(stage.skipped) for stage in state.stages.values()),
         entries=entries(state),
+        failures=state.failures,
+        queue=state.queue,
         in_review=state.open_review is not None,
         claimed=state.owner is not None,
         parent=state.parent,
@@ -159,7 +163,10 @@ def with_children(job: Summary, children: Sequence[Summary]) -> Summary:
         unfinished = [child for child in now if child.state not in ENDINGS]
         changes["stuck"] = bool(unfinished) and all(child.stuck for child in unfinished)
         changes["skipped"] = job.skipped + sum(child.skipped for child in now if child.is_shard)
-        held = {child.state if child.is_shard else None for child in unfinished}
+        held = {
+            child.state if child.is_shard or child.state == "paused" else None
+            for child in unfinished
+        }
         if held and held <= {"quarantined", "paused"}:
             changes["state"] = "paused" if "paused" in held else "quarantined"
     return job.model_copy(update=changes)

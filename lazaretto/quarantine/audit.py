@@ -150,7 +150,7 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
         for made in part.audit.decisions:
             text = f"{made.step}: {made.decision} (inputs {made.inputs_sha256[:12]})"
             yield Happening(**facts, at=made.at, kind="decision", text=text, detail=dict(made))
-    if isinstance(event, _TOLD) or (isinstance(event, ev.Waiting) and event.question):
+    if isinstance(event, _TOLD) or flat.keys() & {"question", "review"}:
         detail = flat if isinstance(event, ev.Action) else {}
         yield Happening(**common, at=record.at, kind=event.kind, text=describe(flat), detail=detail)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from lazaretto.errors import Refused
+from lazaretto.errors import LazarettoError, Refused
 from lazaretto.model import events as ev
 from lazaretto.quarantine.operator import set_going
 from lazaretto.quarantine.rehearsal import Scratch, with_value
@@ -63,7 +63,7 @@ def fork(
             place = ev.Place(part="unit", stage=stage, unit=unit, key=key)
             action = ev.Action(action="supply", who=who, why=why, place=place)
             new.append(with_value(services, new, action, output, dry_run=False)[0])
-    except Refused:
+    except LazarettoError:
         new.history.erase()
         raise
     if not dry_run:
@@ -77,7 +77,9 @@ def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
     state, troubles = old.state, old.state.troubles_in(name)
     if state.is_shard:
         raise Refused(f"Job {state.id} is a shard. Fork job {state.public_id}.")
-    reached = [*dict.fromkeys([*state.stages, *filter(None, [state.current_stage])])]
+    raised = (each.place.stage for each in state.troubles.values() if each.fate == "raise")
+    stopped_in = state.ending.stage if state.ending else state.current_stage
+    reached = [*dict.fromkeys(filter(None, [*state.stages, *raised, stopped_in]))]
     if name not in reached:
         known = ", ".join(reached[:20]) or "none yet"
         raise Refused(f'Job {state.id} has not reached a stage "{name}". Its stages: {known}.')
@@ -102,7 +104,20 @@ def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
 def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
     new.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker=new.by, pid=0)))
     run, state = Run(new, JobOptions(), 0, Witness(), Masker()), old.state
+    firsts = [each.failures[0] for each in state.troubles_in(stage) if each.failures]
+    raised = state.troubles_in(stage) and all(
+        each.fate == "raise" for each in state.troubles_in(stage)
+    )
+    here = (
+        state.stages[stage].first
+        if stage in state.stages
+        else min(firsts)
+        if raised
+        else state.seq + 1
+    )
     earlier = [*takewhile(lambda name: name != stage, state.stages)]
+    if stage not in state.stages:  # it has saved nothing, though later stages may have
+        earlier = [name for name in earlier if state.stages[name].first < here]
     for name in (name for name in earlier if state.stages[name].sealed):
         _copy(old, run, name, None)
     if unit > 1:
@@ -110,7 +125,6 @@ def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
     run.save()
     new.append(ev.Released(why=f"it has all that job {state.id} did before this point"))
     # What the job's code has met as `UnitFailed` on its way here, it must meet again.
-    here = state.stages[stage].first if stage in state.stages else state.seq + 1
     for trouble in state.troubles.values():
         if trouble.fate == "raise" and trouble.place.stage != stage and trouble.failures[-1] < here:
             new.append(old.history.read(trouble.failures[-1]).event.model_copy(update={"usd": 0}))
@@ -166,16 +180,30 @@ def _parts(log: Log, name: str, last: int) -> Iterator[ev.Checkpoint]:
 
 def _audits(old: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
     """The decisions and accesses behind the outputs that are copied, gathered into few records."""
-    stage, gathered = old.state.stages[name], ev.Audit()
-    shards = Catalog(old.history.store).views(stage.children if stage.sharded else [])
-    for log in (log for log in (old, *shards) if name in log.state.stages):
-        for audit in filter(
-            None, (part.audit for part in _parts(log, name, log.state.stages[name].last))
-        ):
-            size = len(gathered.decisions) + len(gathered.accesses)
-            if audit.governance != gathered.governance or size >= _NOTES_A_RECORD:
-                yield from [gathered] if size else []
-                gathered = ev.Audit(governance=audit.governance)
-            gathered.decisions.extend(d for d in audit.decisions if not before or d.unit < before)
-            gathered.accesses.extend(a for a in audit.accesses if not before or a.unit < before)
+    gathered = ev.Audit()
+    for audit in _noted(old, name, before):
+        size = len(gathered.decisions) + len(gathered.accesses)
+        if audit.governance != gathered.governance or size >= _NOTES_A_RECORD:
+            yield from [gathered] if size else []
+            gathered = ev.Audit(governance=audit.governance)
+        gathered.decisions.extend(audit.decisions)
+        gathered.accesses.extend(audit.accesses)
     yield from [gathered] if gathered != ev.Audit() else []
+
+
+def _noted(log: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
+    stage = log.state.stages[name]
+    for audit in filter(None, (part.audit for part in _parts(log, name, stage.last))):
+        decisions = [each for each in audit.decisions if not before or each.unit < before]
+        accesses = [each for each in audit.accesses if not before or each.unit < before]
+        yield ev.Audit(governance=audit.governance, decisions=decisions, accesses=accesses)
+    if not (
+        stage.spawned and isinstance(plan := log.history.read(stage.spawned).event, ev.Spawned)
+    ):
+        return
+    ids = plan.children
+    if before and not stage.sharded:
+        ids = ids[: max(0, before - 1 - ((plan.total or 0) - len(ids)))]
+    for child in Catalog(log.history.store).views(ids):
+        for each in child.state.stages:
+            yield from _noted(child, each, before if stage.sharded else None)

@@ -230,13 +230,15 @@ class Jobs:
             rest = state.wait.model_copy(update={"seconds": max(delay, remaining(state), 0.001)})
             rest = rest if rest.review or remaining(state) or delay else None
         action = ev.Action(action=verb, who=self._who, why=storable(reason), wait=rest)
-        shards = [
-            log.state for log in self._catalog.views(state.open_children) if log.state.is_shard
+        children = [log.state for log in self._catalog.views(state.open_children)]
+        # Shards are part of the job, and so is a child's pause for its share of the job's budget.
+        ours = [
+            each for each in children if each.is_shard or (each.pause and each.pause.over_budget)
         ]
-        held = [shard for shard in shards if verb != "cancel" and not objection(shard, action)]
-        for shard in held:
+        held = [each for each in ours if verb != "cancel" and not objection(each, action)]
+        for child in held:
             with suppress(Refused):
-                act(self._services, shard, action, dry_run=dry_run, wait=False)
+                act(self._services, child, action, dry_run=dry_run, wait=False)
         if not (held and objection(state, action)):
             state = act(self._services, state, action, dry_run=dry_run, wait=wait)
         return row(self._catalog.summary(state))

@@ -100,6 +100,8 @@ def _describe(record: Flat) -> str:
             return f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
         case "parked":
             return str(record["why"])
+        case "woken" if "review" in record:
+            return f'nobody has answered "{record["review"]}" in time, so its default is taken'
         case "woken":
             return "the wait is over"
         case "delivered":

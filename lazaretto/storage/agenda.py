@@ -140,14 +140,14 @@ class Agenda:
         with self._cache.redis() as client:
             client.srem(self._unread, job_id)
 
-    def bookmark(self) -> str:
-        """Where the slow sweep over all live jobs has got to."""
+    def bookmark(self, shelf: str) -> str:
+        """Where a slow sweep over these markers has got to."""
         with self._cache.redis() as client:
-            return str(client.get(self._cache.key("bookmark")) or "")
+            return str(client.get(self._cache.key("bookmark", shelf)) or "")
 
-    def set_bookmark(self, job_id: str) -> None:
+    def set_bookmark(self, shelf: str, job_id: str) -> None:
         with self._cache.redis() as client:
-            client.set(self._cache.key("bookmark"), job_id)
+            client.set(self._cache.key("bookmark", shelf), job_id)
 
     def _server(self) -> str:
         # Changes at a restart or failover, after which our keys may be there but out of date.

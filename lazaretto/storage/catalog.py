@@ -12,7 +12,7 @@ from lazaretto.errors import NewerFormat, UnknownJob
 from lazaretto.model.events import Woken
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary, progress, summarize, with_children
-from lazaretto.storage.history import History
+from lazaretto.storage.history import GONE, History
 from lazaretto.storage.log import Log
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
 from lazaretto.storage.store import Store, all_names, overlapped
@@ -27,7 +27,10 @@ class Catalog:
     def view(self, job_id: str) -> Log:
         """The log for reading, by the job's id or by a prefix that only it has."""
         log = Log(self.store, job_id, by="").view()
-        return log if log.state.seq else Log(self.store, self._expand(job_id), by="").view()
+        log = log if log.state.seq else Log(self.store, self._expand(job_id), by="").view()
+        if log.state.deleted:
+            raise UnknownJob(f"Job {log.state.id} has been deleted, by `gc` or by retention.")
+        return log
 
     def views(self, job_ids: Iterable[str]) -> Iterator[Log]:
         """A log that we cannot read is left out, with a warning, so that the others still show."""
@@ -39,7 +42,8 @@ class Catalog:
                 logging.getLogger("lazaretto").warning("Job %r is left out. %s", job_id, error)
                 return None
 
-        return (log for log in overlapped(self.store, view, job_ids) if log and log.state.seq)
+        found = overlapped(self.store, view, job_ids)
+        return (log for log in found if log and log.state.seq and not log.state.deleted)
 
     def summary(self, state: JobState) -> Summary:
         """With what its children add."""
@@ -48,7 +52,7 @@ class Catalog:
         return with_children(own, children) if children else own
 
     def exists(self, job_id: str) -> bool:
-        return History(self.store, job_id).last_seq() > 0
+        return History(self.store, job_id).last_seq() not in (0, GONE)
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         names = self.store.names("jobs", after=prefix, limit=limit)
@@ -82,7 +86,7 @@ class Catalog:
     def mark(self, state: JobState) -> None:
         """Bring the markers in line with the log. An unfinished job always keeps `live`."""
         key, content = job_key(state.id), state.id.encode()
-        if state.owner is None:
+        if state.owner is None and not state.deleted:
             self.store.create(f"live/{key}", content)
             self.store.create(f"jobs/{key}", content)
         if state.phase == "quarantined":  # as a finished job can be, by damage

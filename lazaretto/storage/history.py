@@ -16,6 +16,8 @@ from lazaretto.storage.store import Store, all_names, overlapped
 from lazaretto.storage.values import Values
 
 _FETCH_BACK = 64
+# The slot of a deleted job's tombstone. It is the highest, so the listing for the last finds it.
+GONE = 10**12 - 1
 Block = Sequence[bytes | None]
 
 
@@ -39,6 +41,9 @@ class History:
         """The last record's number, or 0 if there is no such job."""
         return self._highest("records")
 
+    def is_deleted(self) -> bool:
+        return self.loose(GONE) is not None
+
     def last_block(self) -> int:
         return self._highest("segments")
 
@@ -51,6 +56,11 @@ class History:
 
     def loose(self, seq: int) -> bytes | None:
         return self.store.get(self.slot(seq))
+
+    def loose_records(self) -> Iterator[tuple[int, bytes | None]]:
+        """These include every one that changed the job's owner."""
+        seqs = [*filter(None, map(number_of, all_names(self.store, f"{self._home}/records")))]
+        return zip(seqs, overlapped(self.store, self.loose, seqs), strict=True)
 
     def packed(self, seq: int) -> bytes | None:
         number = segments.block_of(seq)
@@ -153,6 +163,8 @@ class History:
 
     def state_at(self, seq: int) -> tuple[JobState, int]:
         """The state after record `seq`, and the snapshot that the next record may point to."""
+        if seq == GONE:
+            return JobState.tombstone(self.job_id, GONE), 0
         ends: list[int] = []
         start, state = seq, None
         # A snapshot only saves reads. If one is lost, the one before it serves.

@@ -8,6 +8,7 @@ from typing import Any
 
 from lazaretto.model.summary import Entry, Progress, Summary, with_children
 from lazaretto.storage.cache import Cache
+from lazaretto.storage.counters import COUNTERS, series
 
 RECENT_JOBS = 1000
 _RECENT_SECONDS = 7 * 86400
@@ -32,6 +33,8 @@ class Index:
             batch.multi()
             batch.set(key, summary.model_dump_json())
             self._file(batch, summary)
+            for name, amount in _increases(old, summary) if old else ():
+                batch.hincrbyfloat(self._cache.key(COUNTERS), name, amount)
             for entry in old.entries if old else []:
                 batch.hdel(self._entries, _name(entry))
                 for line in (self._queue, self._group(entry.fingerprint)):
@@ -48,6 +51,11 @@ class Index:
         with self._cache.redis() as client:
             was: Summary | None = client.transaction(change, key, value_from_callable=True)
         return was
+
+    def forget(self, job_id: str) -> None:
+        with self._cache.redis() as client, client.pipeline() as batch:
+            batch.zrem(self._live, job_id).zrem(self._recent, job_id).hdel(self._owners, job_id)
+            batch.delete(self._cache.key("job", job_id)).execute()
 
     def news(self, limit: int) -> list[Entry]:
         """Entries that were new to this index, and that nobody has been told of."""
@@ -143,6 +151,14 @@ class Index:
 
     def _group(self, fingerprint: str) -> str:
         return self._cache.key("group", fingerprint)
+
+
+def _increases(old: Summary, new: Summary) -> Iterator[tuple[str, int]]:
+    for cause, count in new.failures.items():
+        if (more := count - old.failures.get(cause, 0)) > 0:
+            yield series("failures", new.task, cause), more
+    if new.phase == "finished" != old.phase and not new.is_shard:
+        yield series("ended", new.task, new.state), 1
 
 
 def _name(entry: Entry) -> str:

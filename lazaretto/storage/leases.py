@@ -11,6 +11,8 @@ class Lease(Derived):
     worker: str
     held: list[str] = []
     stopping: bool = False
+    # None for a supervisor that runs alone.
+    pool: str | None = None
 
 
 class Leases:

@@ -11,7 +11,7 @@ from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.storage.history import History, snapshot_of
+from lazaretto.storage.history import GONE, History, snapshot_of
 from lazaretto.storage.packing import Packer
 from lazaretto.storage.store import Store
 
@@ -55,7 +55,8 @@ class Log:
 
     def catch_up(self, reload: Callable[[], object] | None = None) -> bool:
         """Read what others have added since. True if there was anything."""
-        start = self.state.seq
+        if (start := self.state.seq) == GONE:
+            return False
         for _ in range(_CATCH_UP):
             # Only a record that follows one of a run can have lost its slot to packing.
             fetch = self.history.fetch if self.state.phase == "running" else self.history.loose
@@ -77,6 +78,8 @@ class Log:
 
         Once this returns True, the event survives any crash.
         """
+        if self.state.deleted:
+            return False
         # Spaced by the state's size, or a job of n stages would store n squared of them.
         stage = self.state.stages.get(self.state.stage or "")
         size = len(self.state.stages) + len(self.state.troubles)
@@ -88,14 +91,18 @@ class Log:
 
     def update(self, decide: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
         """Append what `decide` returns, asking it again whenever another writer was first."""
-        while (event := decide(self.state)) and not self.append(event):
+        while not self.state.deleted:
+            if not (event := decide(self.state)) or self.append(event):
+                return event
             self.catch_up()
-        return event
+        return None
 
     def park_damaged(self, damage: CorruptLog) -> None:
         """Park the job for damage that lies behind its snapshot, where `load` does not look."""
-        while not self._write(self._damaged(damage, self.history.last_seq())):
-            pass
+        while (last := self.history.last_seq()) != GONE:
+            if self._write(self._damaged(damage, last)):
+                return
+        self.load()
 
     def created(self) -> ev.Created:
         event = self.history.read(1).event
@@ -129,11 +136,17 @@ class Log:
         store, slot = self.history.store, self.history.slot(record.seq)
         began = time.monotonic()
         # The client may have retried a write whose reply was lost, so the occupant can be ours.
-        if not store.create(slot, data) and self.history.fetch(record.seq) != data:
-            return False
+        ours = store.create(slot, data) or self.history.fetch(record.seq) == data
         self.write_seconds = time.monotonic() - began
         running = self.state.phase == "running"
         owner = running and self.state.since == self._claimed
+        # Deleting a job frees all its slots but those that fence an owner.
+        if not (ours and owner) and self.history.is_deleted():
+            store.delete(*[slot] * ours)
+            self.state = JobState.tombstone(self.state.id, GONE)
+            return False
+        if not ours:
+            return False
         # The slot may have been free only because the owner's checkpoint in it has been packed.
         exposed = isinstance(record.event, ev.Damaged) or (running and not owner)
         if exposed and (packed := self.history.packed(record.seq)) and packed != data:

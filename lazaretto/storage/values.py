@@ -60,7 +60,10 @@ class Values:
             del chain[known.index(name) + 1 :]
             return Stored(blob=name, size=len(data))
         key, frame = f"{self._folder}/{name}", _compressed(data, chain)
-        if not self._store.create(key, frame) and not self.chain(name):
+        if not self._store.create(key, frame):
+            if stored := self.chain(name):  # which may rest on other states than ours would
+                chain[:] = stored
+                return Stored(blob=name, size=len(data))
             # The unit is being run again because this very object was damaged.
             self._store.delete(key)
             self._store.create(key, frame)

@@ -37,7 +37,8 @@ class Caller:
     def __init__(
         self, run: Run, stage: str, fn: Callable[..., Any], options: StageOptions, *, is_step: bool
     ) -> None:
-        self._run, self.stage, self._fn, self._options = run, stage, fn, options
+        self._run, self.stage, self._options = run, stage, options
+        self._given, self._fn = fn, run.witness.watched(run, fn)
         self.is_step, self.is_async = (
             is_step,
             any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__))),
@@ -100,7 +101,7 @@ class Caller:
     ) -> NoReturn:
         self._run.wind_up()
         self._run.seconds = seconds
-        with self._in(batch, unit, self._args(batch)):
+        with self._in(batch, unit, self._args(batch), called=seconds > 0):
             raise error
 
     def settle(self, batch: list[Pending], unit: Unit) -> list[Encoded]:
@@ -140,14 +141,16 @@ class Caller:
                 data = run.log.history.values.read(trouble.order.data, trouble.ordered)
                 if trouble.order.action == "supply":
                     return [self._supplied(batch[0], data)]
-                args = patched(_unannotated if self._batched else self._fn, args, data, entry.due)
+                args = patched(
+                    _unannotated if self._batched else self._given, args, data, entry.due
+                )
         return self._call(batch, unit, args)
 
     def _call(self, batch: list[Pending], unit: Unit, args: Args) -> list[Encoded]:
         run = self._run
         run.witness.found(args)
         self.set_up()
-        with self._in(batch, unit, args, once=not self._options.idempotent):
+        with self._in(batch, unit, args, called=True, once=not self._options.idempotent):
             given, began = ([*args],) if self._batched else args, monotonic()
             returned = run.witness.call(self._fn, (*given, *self._tools))
             if type(returned) is CoroutineType:
@@ -157,15 +160,21 @@ class Caller:
 
     @contextmanager
     def _in(
-        self, batch: list[Pending], unit: Unit, args: Args, once: bool = False
+        self,
+        batch: list[Pending],
+        unit: Unit,
+        args: Args,
+        *,
+        called: bool = False,
+        once: bool = False,
     ) -> Iterator[None]:
         shown = args[0] if len(args) == 1 else args
         with self._run.at(place_of(batch), self._options, shown, once=once):
             token = running.set(unit)
             try:
                 yield
-            except BaseException:
-                self._run.waste(unit)
+            except BaseException as error:
+                self._run.waste(unit, error, self._options if called else None)
                 raise
             finally:
                 running.reset(token)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from lazaretto.model.events import Place, Settled
+from lazaretto.tasks import django_db
 from lazaretto.tasks.awaiting import Background
 from lazaretto.tasks.calling import Caller, Encoded
 from lazaretto.tasks.feed import Pending
@@ -90,7 +91,7 @@ class Crew(Lane):
             split = Place.model_validate({"part": "unit", "stage": first.unit.stage, **span})
         self._ledger.save(split)
         for call in others:
-            self._run.waste(call.unit)
+            self._run.waste(call.unit, call.error, self._options)
         assert first.error
         self._caller.blame(first.batch, first.unit, first.error, first.seconds)
 
@@ -121,6 +122,7 @@ class Crew(Lane):
     def _call(self, call: _Call) -> None:
         running.set(call.unit)
         try:
+            django_db.drop_dead_connections()
             call.outputs = self._caller.outputs(call.batch, self._background.wait)
         except BaseException as error:
             call.error = error

@@ -105,7 +105,14 @@ def _hand_over(
     place = ev.Place(part="source", stage=name, unit=done + 1)
     run.before_unit(place)
     ids = child_ids(run, name, len(calls))[done:]
-    parent = ev.Parent(id=run.state.id, stage=name, short=options.route == "short")
+    cap, state = run.options.max_cost_usd, run.state
+    parent = ev.Parent(
+        id=state.id,
+        stage=name,
+        short=options.route != "long",
+        once=options.once,
+        max_cost_usd=cap and (cap - state.usd + state.usd_allowed_from) / len(ids),
+    )
     with run.at(place, options):
         firsts = [
             _first_record(child, args, job_id)
@@ -117,7 +124,11 @@ def _hand_over(
     ]
     run.append(
         ev.Spawned(
-            stage=name, children=ids, total=len(calls), calls=run.log.history.values.keep(data)
+            stage=name,
+            after=run.previous,
+            children=ids,
+            total=len(calls),
+            calls=run.log.history.values.keep(data),
         )
     )
 
@@ -183,10 +194,7 @@ def inline(child: Child) -> Callable[..., Any]:
                 run = Run(log, definition.options, 0, _Inline(), Masker(definition.options.redact))
                 run.attempt(partial(definition.call, run, created.call))
                 run.conclude()
-                word = run.last_word
-                if not (
-                    log.state.ending or (isinstance(word, ev.Failure) and word.verdict == "raise")
-                ):
+                if not (log.state.ending or _copes(run)):
                     raise run.error or UsageError(NOT_INLINE)
         finally:
             _pass_on_notes(log, unit)
@@ -195,6 +203,17 @@ def inline(child: Child) -> Callable[..., Any]:
         return definition.codec.decode(log.history.values.read(log.state.ending.result, 0))
 
     return call
+
+
+def _copes(run: Run) -> bool:
+    """Whether the child's own options deal with its failure. Any other is the parent's step's."""
+    word, scene = run.last_word, run.scene
+    if isinstance(word, ev.Released):
+        return word.split is not None
+    by_policy = scene.place.part == "unit" and scene.policy.on_poison in ("skip", "raise")
+    return isinstance(word, ev.Failure) and (
+        word.verdict == "raise" or (by_policy and word.verdict != "park")
+    )
 
 
 def _pass_on_notes(log: Log, unit: Unit) -> None:

@@ -29,7 +29,9 @@ def create(catalog: Catalog, created: ev.Created, by: str, version: str | None =
     """Accept a job: once this returns, the store alone is enough to find and run it."""
     log = Log(catalog.store, created.id, by, version)
     if not log.append(created):
-        first = log.load().created()
+        if log.load().state.deleted:
+            raise Refused(f"The id {created.id!r} is that of a deleted job. Use a new task id.")
+        first = log.created()
         ours, theirs = ((e.task, e.call.args, e.call.kwargs) for e in (created, first))
         # An equal call is a duplicate, such as a chain's link that was sent twice.
         if repr(ours) != repr(theirs):
@@ -58,6 +60,8 @@ class Dispatcher:
         self._lease = lease_seconds
         self.agenda, self.index = Agenda(cache, lease_seconds), Index(cache)
         self.results = Results(app)
+        # For a drill, none of whose jobs may reach another worker.
+        self.only_queue: str | None = None
 
     def enqueue(self, created: ev.Created, by: str, version: str | None = None) -> None:
         accepted = False
@@ -83,6 +87,10 @@ class Dispatcher:
 
     def announce(self, log: Log, created: ev.Created | None = None) -> None:
         state = log.state
+        if state.deleted:
+            self.index.forget(state.id)
+            self.agenda.forget_sent(state.id)
+            return
         was = self.index.put(summary := summarize(state))
         if summary.children:
             summary = self.index.get(state.id) or summary
@@ -154,11 +162,11 @@ class Dispatcher:
             return
         options = from_data(created.call.options)
         options["headers"] = {**options.get("headers", {}), DISPATCH_HEADER: state.since}
-        if state.queue != created.queue:
+        if (queue := self.only_queue or state.queue) != created.queue:
             options.pop("exchange", None)
             options.pop("routing_key", None)
-        if state.queue:
-            options["queue"] = state.queue
+        if queue:
+            options["queue"] = queue
         args, kwargs = from_data([created.call.args, created.call.kwargs])
         # We decide expiry: Celery would drop the message of a job that has long since started.
         options |= {"task_id": state.id, "expires": None, "add_to_parent": False}
@@ -170,7 +178,11 @@ class Dispatcher:
         """Note that the job's message is on its way, for supervisors to notice if it is lost."""
         now = self._cache.now()
         sent = Sent(
-            job_id=state.id, dispatch=state.since, queue=state.queue, at=now, resends=resends
+            job_id=state.id,
+            dispatch=state.since,
+            queue=self.only_queue or state.queue,
+            at=now,
+            resends=resends,
         )
         self.agenda.watch_sent(sent, now + self._lease * 2 ** min(resends, 10))
 

@@ -214,6 +214,7 @@ class Feed(Origin):
         assert trouble.before and trouble.place.key is not None
         key = trouble.place.key
         entries = self._read(source, trouble.before.position, changed=self._known.accepted)
+        entries = islice(entries, trouble.before.skip, None)
         nearby, gone = map(_checked, islice(entries, _SEARCH)), Entry(key, None, 0, fault=GONE)
         # A shard's cursor may have stopped short of other shards' units.
         between = max(0, (trouble.place.unit or 0) - trouble.before.unit - 1) if trouble.mark else 0

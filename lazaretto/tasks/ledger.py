@@ -112,6 +112,7 @@ class Ledger:
         )
         checkpoint = Checkpoint(
             stage=self._stage,
+            after=None if self._stage in run.state.stages else run.previous,
             units=units,
             span=span,
             early=[unit for unit in self.early if unit.unit > self.passed],

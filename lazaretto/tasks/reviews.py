@@ -18,8 +18,8 @@ def run_review(run: Run, name: str, payload: Any, caller: Caller, options: Revie
     run.before_unit(pending.place)
     with run.at(pending.place, options, payload):
         default = _default(name, caller.codec, options)
-        review = run.state.review
-        if not (review and review.stage == name and review.answered):
+        review = run.state.review_of(name)
+        if not (review and review.answered):
             _ask(run, name, payload, caller.codec, options)
         data = default
         if not review.timed_out:
@@ -48,8 +48,8 @@ def _default(name: str, codec: Codec, options: ReviewOptions) -> Any:
 def _ask(
     run: Run, name: str, payload: Any, codec: Codec, options: ReviewOptions, refused: str = ""
 ) -> NoReturn:
-    history, review = run.log.history, run.state.review
-    asked = history.read(review.asked).event if review and review.stage == name else None
+    history, review = run.log.history, run.state.review_of(name)
+    asked = history.read(review.asked).event if review else None
     if isinstance(asked, ev.Waiting) and asked.question:  # somebody may be looking at that one
         stored = asked.question.payload
     else:

@@ -15,7 +15,7 @@ from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import progress
 from lazaretto.storage.log import Log
-from lazaretto.tasks import stacks
+from lazaretto.tasks import django_db, stacks
 from lazaretto.tasks.cadence import CAREFUL_UNITS, Cadence
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.options import JobOptions, Shared, StageOptions
@@ -50,8 +50,7 @@ class Run:
     def __init__(
         self, log: Log, options: JobOptions, backoff: float, witness: Witness, masker: Masker
     ) -> None:
-        if log.state.parent and log.state.parent.short:
-            options = options.model_copy(update={"checkpoint": "auto"})
+        options = _as_child(options, log.state.parent) if log.state.parent else options
         self.log, self.options, self.witness = log, options, witness
         self._backoff, self._masker = backoff, masker
         self._claim, self._thread = log.state.since, threading.get_ident()
@@ -65,6 +64,8 @@ class Run:
         self.scene = Scene(place=ev.Place(part="code"), policy=options.policy(backoff))
         self._policy, self._policy_for = self.scene.policy, tuple[Shared, int]((options, 0))
         self.poisoned_elsewhere = 0
+        # The last stage that the job's code has come through.
+        self.previous: str | None = None
         self.cadence = Cadence(log.write_seconds, log.state.cleared)
         # Cheap steps that wait for a checkpoint to share.
         self.unsaved: list[ev.Checkpoint] = []
@@ -157,6 +158,7 @@ class Run:
         self.go_on()
         if why := self.witness.interruption(place):
             self.suspend(ev.Released(why=why))
+        django_db.drop_dead_connections()
         if (cap := self.options.max_cost_usd) and not self.witness.exacting:
             self._keep_within(cap)
 
@@ -175,8 +177,16 @@ class Run:
         """For a run that is `careful`: whether the next unit needs a scene and an intent."""
         return self.witness.exacting or not self.cadence.announced_enough(options)
 
-    def waste(self, unit: Unit) -> None:
+    def waste(self, unit: Unit, error: BaseException | None, options: Shared | None) -> None:
+        """Account for a call that failed. With `options` it was really made, at their cost."""
         self._wasted += unit._notes
+        if (
+            options
+            and options.cost.usd
+            and usd_in(unit._notes) is None
+            and not self.is_put_off(error, options)
+        ):
+            self._wasted.append(options.cost.usd * len(unit.batch))
 
     def count_from(self, stage: str, number: int, total: int | None, options: Shared) -> None:
         """Enter a scene that stands for the units from `number` on."""
@@ -299,7 +309,11 @@ class Run:
         if isinstance(error, errors.CorruptLog):
             return error
         if isinstance(error, errors.Fail):
-            return ev.Ended(outcome="failed", why=self._masker.text(_message(error), 2000))
+            return ev.Ended(
+                outcome="failed",
+                why=self._masker.text(_message(error), 2000),
+                stage=self.scene.place.stage,
+            )
         if isinstance(error, errors.UnitFailed) and self.scene.place.part == "code":
             return ev.Ended(
                 outcome="failed", why=self._masker.text(str(error), 2000), unit_failed=True
@@ -344,6 +358,16 @@ class Run:
         if self.seconds is None:
             return evidence
         return evidence.model_copy(update={"seconds": round(self.seconds, 3)})
+
+
+def _as_child(options: JobOptions, parent: ev.Parent) -> JobOptions:
+    caps = filter(None, (options.max_cost_usd, parent.max_cost_usd))
+    changes = {
+        "checkpoint": "auto" if parent.short else options.checkpoint,
+        "idempotent": options.idempotent and not parent.once,
+        "max_cost_usd": min(caps, default=None),
+    }
+    return options.model_copy(update=changes)
 
 
 def _message(error: BaseException) -> str:

@@ -91,6 +91,7 @@ def _deal(run: Run, feed: Feed, shards: int) -> None:
     run.append(
         ev.Spawned(
             stage=feed.stage,
+            after=run.previous,
             children=child_ids(run, feed.stage, max(1, min(shards, len(entries)))),
             total=len(entries) if len(entries) < _DEALT else feed.total,
             sharded=True,

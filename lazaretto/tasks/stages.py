@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from lazaretto.errors import UnitFailed, UsageError
 from lazaretto.model.events import Ended, Place
 from lazaretto.model.state import JobState
-from lazaretto.tasks import delegation, shards
+from lazaretto.tasks import delegation, django_db, shards
 from lazaretto.tasks.calling import Caller
 from lazaretto.tasks.feed import Feed
 from lazaretto.tasks.loop import run_stage, run_step
@@ -46,7 +46,7 @@ class _Arguments(Source[tuple[Any, ...]]):
 
 class Stages:
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, run.previous = run, ""
         self._names: set[str] = set()
         self._inside: str | None = None
 
@@ -126,17 +126,17 @@ class Stages:
             )
         fn, definition = delegation.inline(child), child._definition
         given = {"returns": definition.codec.annotation, **given}
-        if not definition.options.idempotent:
-            given["idempotent"] = False
         options = self._begin(
             name, fn, "step" if single else "map", given, DelegateOptions, (*_OF_A_MAP, "setup")
         )
         known = run.origin.state.stages.get(name)
-        here = options.route == "inline" and not (known and known.spawned)
+        # Inline, a child has no log to keep its units from running twice or to name its authority.
+        plain = definition.options.idempotent and options.idempotent
+        plain = plain and definition.options.governance in (None, run.options.governance)
+        here = options.route == "inline" and plain and not (known and known.spawned)
         if not here:
-            options = options.model_copy(
-                update={"checkpoint": "each", "on_poison": "park", "idempotent": True}
-            )
+            fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
+            options = options.model_copy(update=fixed | {"once": not options.idempotent})
         caller = Caller(run, name, fn, options, is_step=single)
 
         def work() -> None:
@@ -185,8 +185,10 @@ class Stages:
         for option in given.keys() & refused:
             raise UsageError(f'Stage "{name}" has no {option}=. To pass one on, use a partial.')
         checked = run.options.for_stage(name, given, options)
-        if run.witness.inline and not checked.idempotent and run.options.idempotent:
+        if run.witness.inline and not checked.idempotent:
             raise UsageError(delegation.NOT_INLINE)
+        if not run.witness.inline:
+            django_db.refuse_transaction(name)
         self._names.add(name)
         return checked
 
@@ -241,6 +243,10 @@ class Stages:
         return output
 
     def _leave(self, name: str) -> None:
+        if name in self._run.state.stages or any(
+            each.stage == name for each in self._run.unsaved[-1:]
+        ):
+            self._run.previous = name
         self._run.show_progress()
         self._run.move(Place(part="code", stage=name), self._run.options)
 

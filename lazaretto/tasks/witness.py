@@ -1,10 +1,14 @@
 """What a run tells the process around it, and asks of it."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
 
 from lazaretto.model.events import Evidence, Place, Policy, Value
 from lazaretto.model.summary import Progress
+
+if TYPE_CHECKING:
+    from lazaretto.tasks.run import Run
 
 
 class Scene(Value):
@@ -50,6 +54,10 @@ class Witness:
         """The items that a map is really to run on."""
         return items
 
+    def watched(self, run: "Run", fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The function that a stage is really to call."""
+        return fn
+
     def found(self, args: tuple[Any, ...]) -> None:
         """The next unit has these arguments. Its set-up has not run yet."""
 
@@ -70,3 +78,23 @@ class Witness:
     def complete(self, evidence: Evidence) -> Evidence:
         """Add what was measured at the current scene."""
         return evidence
+
+
+def between(
+    before: Callable[[], object], fn: Callable[..., Any], after: Callable[[], object]
+) -> Callable[..., Any]:
+    """`fn`, with `before` each of its calls and `after` each that returns, awaited or not."""
+
+    async def awaited(returned: Awaitable[Any]) -> Any:
+        output = await returned
+        after()
+        return output
+
+    def call(*args: Any) -> Any:
+        before()
+        if isinstance(returned := fn(*args), CoroutineType):
+            return awaited(returned)
+        after()
+        return returned
+
+    return call

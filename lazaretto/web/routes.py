@@ -9,7 +9,7 @@ from tornado import template
 from tornado.web import url
 
 from lazaretto.tasks.services import Services
-from lazaretto.web import api, pages
+from lazaretto.web import api, metrics, pages
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _ID = "([^/]+)"
@@ -19,6 +19,7 @@ _ROUTES = {
     "jobs": ("/jobs/?", pages.Jobs),
     "job": (f"/jobs/{_ID}", pages.Job),
     "reviews": ("/reviews/?", pages.Reviews),
+    "metrics": ("/metrics", metrics.Scrape),
     "asset": (r"/lazaretto/(lazaretto\.(?:css|js))", pages.Asset),
     "api-quarantine": ("/api/lazaretto/quarantine", api.Queue),
     "api-entry": (f"/api/lazaretto/quarantine/{_ID}", api.Entry),

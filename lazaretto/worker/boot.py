@@ -14,6 +14,7 @@ from celery.worker.control import Panel
 from lazaretto.errors import ConfigError, LazarettoError, Unavailable
 from lazaretto.storage.opening import probe
 from lazaretto.tasks.services import Services
+from lazaretto.worker.log_lines import label_lines
 from lazaretto.worker.station import Station, station_of
 
 _START_UP_PATIENCE = 3
@@ -64,7 +65,8 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 "worker_lost, without a stack. The prefork pool lacks none of this.",
                 pool,
             )
-        self._station = worker.app.lazaretto_station = Station(worker, self.services())
+        self._station = worker.app.lazaretto_station = Station(worker, self.services(), pool)
+        label_lines()
         # Now, while this process has no connections or pool for the warden to inherit.
         self._station.start_warden()
         signals.worker_shutting_down.connect(self.close, weak=False)

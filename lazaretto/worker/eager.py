@@ -12,6 +12,7 @@ from celery import Celery
 
 from lazaretto.errors import UnitFailed
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.quarantine.requests import honour
 from lazaretto.storage.log import Log
 from lazaretto.tasks.delivery import error_for_celery
@@ -29,6 +30,8 @@ class Runner:
         self._services, self._witness = services, witness
         self.sleep: Callable[[float], object] = time.sleep
         self.error: BaseException | None = None
+        # The reviews that somebody is about to answer, and that are not to time out.
+        self.answers: set[str] = set()
 
     def drive(self, job_id: str) -> Log:
         """Run a job until it ends, or until only a person could move it."""
@@ -54,8 +57,10 @@ class Runner:
         if not state.wait.children:
             if state.is_shard and catalog.view(state.public_id).state.phase == "queued":
                 return False
+            if state.wait.review in self.answers:
+                return False
             self.sleep(0 if state.wait.review else state.wait.seconds or 0)
-            return state.wait.seconds is not None and log.append(ev.Woken())
+            return state.wait.seconds is not None and log.append(ev.Woken(review=state.wait.review))
         for child in state.stages[state.wait.children].children:
             self.drive(child)
             if log.catch_up():  # a shard has woken it
@@ -73,6 +78,8 @@ class Runner:
             run.attempt(lambda: definition.call(run, log.created().call))
             run.conclude()
             self.error = run.error or self.error
+            if run.owns and not log.state.ending:  # it had no last word, as after a death
+                log.append(rules.release(log.state, "it crashed"))
         if log.state.ending:
             log.append(ev.Delivered())
             cancel_children(self._services.catalog, log.state.id, log.state.open_children)

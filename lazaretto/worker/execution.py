@@ -29,6 +29,8 @@ from lazaretto.tasks.run import Run, Suspended
 from lazaretto.tasks.services import Services
 from lazaretto.worker.admission import Admission
 from lazaretto.worker.desk import Ticket
+from lazaretto.worker.log_lines import about
+from lazaretto.worker.meter import Meter
 from lazaretto.worker.recorder import Recorder
 
 REVOKE = ev.Action(action="cancel", who="Celery", why="the task was revoked")
@@ -37,6 +39,8 @@ logger = logging.getLogger("lazaretto")
 
 
 class Execution:
+    recorder_class = Recorder
+
     def __init__(
         self, task: Task, definition: Definition, services: Services, ticket: Ticket
     ) -> None:
@@ -44,7 +48,7 @@ class Execution:
         self._services, self._dispatcher = services, services.dispatcher
         self._lease = services.settings.lease_seconds
         self._masker = Masker(definition.options.redact)
-        self._recorder = Recorder(ticket, definition.version, self._masker, self._lease)
+        self._recorder = self.recorder_class(ticket, definition.version, self._masker, self._lease)
         self._admission = Admission(self._recorder.desk)
         self._recorder.on_progress = self._past_a_unit
         store = PatientStore(services.store, self._recorder.patiently)
@@ -52,6 +56,7 @@ class Execution:
         self._log = Log(store, ticket.job_id, ticket.worker, definition.version)
         # On the plain store: a wait for an outage there must not stop a unit's clock.
         self._log.packer = Packer(History(services.store, ticket.job_id), in_background=True)
+        self._meter = Meter(services.cache, ticket.task)
         self._first_run = False
         self.delivered = False
         self.refusal: UsageError | None = None
@@ -69,6 +74,7 @@ class Execution:
                     self._work()
                     self._admission.release()
                     self._guarded(self._hand_on)
+                    self._meter.close()
             except NewerFormat as error:
                 logger.warning("Job %s is left for another worker. %s", self.state.id, error)
             except UsageError as error:  # a message by name whose arguments cannot be stored
@@ -85,6 +91,7 @@ class Execution:
             self._recorder.desk.clear(self._ticket.token)
 
     def _past_a_unit(self) -> None:
+        self._meter.saved(self.state, self._log.write_seconds)
         if not self.state.suspect:
             self._admission.release()
 
@@ -116,8 +123,12 @@ class Execution:
                 return False
             if not self._services.leases.alive(ticket.lease):
                 raise Unavailable("This worker has no lease yet.")
-            self._first_run = not self.state.started
-            log.update(lambda s: self._claimed() if rules.claimable(s, ticket.dispatch) else None)
+            self._first_run, interrupted_at = not self.state.started, self.state.interrupted_at
+            if log.update(
+                lambda s: self._claimed() if rules.claimable(s, ticket.dispatch) else None
+            ):
+                self._meter.claimed(self.state, interrupted_at)
+                logger.info("Claimed, with %d units done", self.state.units_done)
         self._dispatcher.settle(log)
         return self.state.held_by(ticket.token)
 
@@ -148,6 +159,7 @@ class Execution:
                 self.state.id,
                 self._masker.text(str(word.place)),
                 word.evidence.detail,
+                extra=about(self.state.id, word.place),
             )
 
     def _call(self, run: Run) -> ev.Event:

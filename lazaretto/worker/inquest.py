@@ -17,6 +17,7 @@ from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.services import Services
 from lazaretto.tasks.witness import REACHED, RUNNING, Scene
 from lazaretto.worker.desk import Desk, Ticket
+from lazaretto.worker.log_lines import about
 from lazaretto.worker.watchdog import Watch, Watchdog
 
 # How a deploy, or a grace period that ran out, ends a process.
@@ -77,7 +78,11 @@ class Coroner:
                     ticket.job_id,
                     Masker().text(str(event.place)),
                     detail,
+                    extra=about(ticket.job_id, event.place),
                 )
+            elif isinstance(event, ev.Released):
+                why, fields = Masker().text(event.why), about(ticket.job_id, event.split)
+                logger.info("Job %s goes on uncharged: %r", ticket.job_id, why, extra=fields)
             if log.state.seq:
                 with services.dispatcher.agenda.guard(ticket.job_id):
                     if rules.claimable(log.state, ticket.dispatch):

@@ -19,6 +19,7 @@ from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Suspended
 from lazaretto.tasks.witness import Scene, Witness
 from lazaretto.worker.desk import Desk, Ticket
+from lazaretto.worker.log_lines import LOGGERS, bare_message, lines_of
 from lazaretto.worker.processes import DUMP_SIGNAL, RUN_VARIABLE
 from lazaretto.worker.slot import LINE_LENGTH, Slot
 
@@ -38,7 +39,7 @@ class _LastLines(logging.Handler):
             return
         self._last = record
         try:
-            line = f"{record.levelname} {record.getMessage()}"
+            line = f"{record.levelname} {bare_message(record)}"
         except Exception:
             self.handleError(record)
         else:
@@ -54,11 +55,13 @@ class Recorder(Witness):
         self._slot.header.peak = psutil.Process().memory_info().rss
         self._began, self._progressed = time.monotonic(), False
         self._lock, self._gave_up = threading.Lock(), False
+        self._place: Place | None = None
         self.on_progress: Callable[[], object] = lambda: None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as undo:
+            undo.enter_context(lines_of(self._ticket.job_id, lambda: self._place))
             # Only in a process that runs nothing else: all of this is process-wide.
             if os.getpid() != self._ticket.main_pid:
                 self._record_lines(undo)
@@ -67,7 +70,7 @@ class Recorder(Witness):
 
     def _record_lines(self, undo: ExitStack) -> None:
         handler = _LastLines(self._slot, self._masker)
-        for name in (None, "celery.task", "celery.redirected"):
+        for name in LOGGERS:
             logging.getLogger(name).addHandler(handler)
             undo.callback(logging.getLogger(name).removeHandler, handler)
 
@@ -87,6 +90,7 @@ class Recorder(Witness):
         undo.callback(faulthandler.unregister, DUMP_SIGNAL)
 
     def enter(self, scene: Scene) -> None:
+        self._place = scene.place
         self._slot.write_scene(scene)
 
     def close(self) -> None:

@@ -28,12 +28,12 @@ def station_of(app: Celery) -> "Station":
 
 
 class Station:
-    def __init__(self, worker: Any, services: Services) -> None:
+    def __init__(self, worker: Any, services: Services, pool: str) -> None:
         self._worker, self._services = worker, services
         self._pid, self._warden = os.getpid(), 0
         self._requests: dict[str, Any] = {}
         self._store_down_until = 0.0
-        self.lease = Lease(id=uuid.uuid4().hex, worker=worker.hostname)
+        self.lease = Lease(id=uuid.uuid4().hex, worker=worker.hostname, pool=pool)
         self.time_limits = worker.time_limit, worker.soft_time_limit
         self.desk = Desk.create()
 

@@ -12,15 +12,20 @@ from lazaretto.errors import NewerFormat, Unavailable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
+from lazaretto.quarantine.alerts import Alerts
 from lazaretto.quarantine.requests import honour
+from lazaretto.quarantine.retention import Collector
+from lazaretto.quarantine.story import describe
+from lazaretto.quarantine.text import plain
 from lazaretto.storage.agenda import Due
 from lazaretto.tasks.services import Services
 from lazaretto.worker.chores import repeat
 from lazaretto.worker.heartbeat import Heartbeat
+from lazaretto.worker.log_lines import about
 from lazaretto.worker.resends import Resends
 
 _BATCH = 10
-_SWEPT_AT_ONCE = 3
+_SWEPT_AT_ONCE, _COLLECTED_AT_ONCE = 3, 100
 
 logger = logging.getLogger("lazaretto")
 
@@ -40,6 +45,11 @@ class Supervisor:
         repeat(Resends(self._services, self._name).check, 0.5)
         repeat(self.keep_results, 0.25)
         repeat(self.sweep, self._lease)
+        repeat(self.collect_old_jobs, 1)
+        alerts = Alerts(self._services)
+        repeat(alerts.spread_news, 0.5)
+        if self._services.settings.webhook_url:
+            repeat(alerts.call_webhook, 0.5)
 
     def examine(self, job_id: str, tag: str = "") -> bool:
         """Read one job's log and do all that it calls for. False if we cannot."""
@@ -60,7 +70,10 @@ class Supervisor:
             self._dispatcher.index.disown(job_id)
             return
         if event := log.update(lambda state: self._decide(state, tag)):
-            logger.info("Job %s: %s", job_id, event.kind)
+            told = plain(describe(log.history.read(log.state.seq).flat()))
+            logger.info(
+                "Job %s: %s", job_id, told, extra=about(job_id, getattr(event, "place", None))
+            )
         for note in honour(log, self._services.inbox):
             assert note.request
             self._agenda.ask(job_id, "kill" if note.request.action == "cancel" else "yield")
@@ -77,7 +90,11 @@ class Supervisor:
             )
         if state.phase == "waiting" and state.wait:
             timed_out = tag == str(state.since)
-            return ev.Woken() if timed_out else self._services.catalog.end_of_wait(state)
+            return (
+                ev.Woken(review=state.wait.review)
+                if timed_out
+                else self._services.catalog.end_of_wait(state)
+            )
         return None
 
     def _may_judge(self) -> bool:
@@ -138,10 +155,23 @@ class Supervisor:
     def sweep(self) -> None:
         """A last net, under all the others. It costs the same however many jobs there are."""
         if self._turn("sweep", 3 * self._lease):
-            ids = self._services.catalog.page("live", self._agenda.bookmark(), _SWEPT_AT_ONCE)
+            ids = self._services.catalog.page("live", self._agenda.bookmark("live"), _SWEPT_AT_ONCE)
             for job_id in ids:
                 self.examine(job_id)
-            self._agenda.set_bookmark(ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
+            self._agenda.set_bookmark("live", ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
+
+    def collect_old_jobs(self) -> None:
+        """A page of jobs at a time, and on at once only for as long as pages are worth it."""
+        retention = self._services.settings.retention
+        if not (retention and self._turn("retention", min(60, max(1, retention / 10)))):
+            return
+        collector, worthwhile = Collector(self._services, retention, self._name), True
+        while worthwhile:
+            ids = self._services.catalog.page(
+                "jobs", self._agenda.bookmark("jobs"), _COLLECTED_AT_ONCE
+            )
+            self._agenda.set_bookmark("jobs", ids[-1] if len(ids) == _COLLECTED_AT_ONCE else "")
+            worthwhile = len(collector.collect(ids).deleted) >= _COLLECTED_AT_ONCE / 10
 
     def keep_results(self) -> None:
         results = self._dispatcher.results

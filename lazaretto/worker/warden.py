@@ -18,7 +18,6 @@ import psutil
 from celery import _state, platforms
 
 from lazaretto.errors import Unavailable
-from lazaretto.quarantine.alerts import Alerts
 from lazaretto.storage.leases import Lease
 from lazaretto.tasks.services import Services
 from lazaretto.worker.chores import repeat
@@ -61,10 +60,6 @@ def run_warden(services: Services, desk: Desk, lease: Lease, main_pid: int) -> N
     repeat(liaison.pass_on_requests, 0.25)
     repeat(liaison.cancel_the_revoked, 0.25)
     repeat(liaison.stop_the_fenced, 2)
-    alerts = Alerts(services)
-    repeat(alerts.spread_news, 0.5)
-    if services.settings.webhook_url:
-        repeat(alerts.call_webhook, 0.5)
     repeat(desk.keep_fresh, 3600)
     Supervisor(services, heartbeat, lease.worker).start()
 
@@ -113,7 +108,11 @@ def _leave_parent_behind(services: Services) -> None:
     kombu.pools.connections.clear()
     kombu.pools.producers.clear()
     services.app._after_fork()
-    # Or every message that we send would subscribe us to its result.
+    never_await_results()
+
+
+def never_await_results() -> None:
+    """Or every message that we send would subscribe us to its result."""
     _state._set_task_join_will_block(True)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from contextlib import suppress
 
 import pytest
 from inline import Bench
@@ -414,3 +415,105 @@ def test_an_incomplete_audit_record_is_refused_before_it_is_written(lz, say):
     assert ("is incomplete" in bench.parked().detail, "checkpoint" in kinds(bench)) == (True, False)
     with pytest.raises(LazarettoError, match="policy_version"):
         Governance("agent", "1", "", "rules")
+
+
+def test_a_fork_meets_what_its_original_had_caught_and_can_begin_where_that_failed(lz):
+    ran = []
+
+    def stop():
+        raise Fail("no")
+
+    def body(job):
+        with suppress(UnitFailed):
+            job.step(
+                "pay", lambda: ran.append("pay") or 1 // 0, idempotent=False, on_poison="raise"
+            )
+        job.step("mail", ran.append, "mail")
+        job.step("end", stop)
+
+    bench = Bench(lz, body)
+    assert bench.run().state == "failed"
+    for stage, redone in {"end": [], "mail": ["mail"], "pay": ["pay", "mail"]}.items():
+        ran.clear()
+        assert (finished(bench, bench.jobs.fork("job", stage)).why, ran) == ("no", redone)
+
+
+def test_a_fork_goes_by_the_order_of_the_code_after_a_deploy(lz):
+    ran, names = [], ["a", "c"]
+
+    def body(job):
+        for name in names:
+            job.step(name, ran.append, name)
+        job.review("r", None)
+
+    bench = Bench(lz, body)
+    bench.run()
+    names.insert(1, "b")
+    Reviews(bench.services).answer("job", True)
+    bench.result()
+    for stage, redone in {"c": ["c"], "b": ["b", "c"]}.items():
+        ran.clear()
+        finished(bench, bench.jobs.fork("job", stage))
+        assert ran == redone
+
+
+def test_an_answer_is_kept_when_a_deploy_puts_another_review_first(lz):
+    names = ["boss"]
+    bench = Bench(lz, lambda job: [job.review(name, None) for name in names])
+    for answer in ("by boss", "by legal"):
+        bench.run()
+        names[:] = ["legal", "boss"] if answer == "by boss" else names
+        bench.services.code = None
+        Reviews(bench.services).answer("job", answer)
+    assert bench.result() == ["by legal", "by boss"]
+
+
+def test_a_state_that_repeats_is_still_quick_to_read(lz):
+    turns = []
+
+    def poll(state):
+        turns.append(1)
+        return state if len(turns) % 2 else talk(state)
+
+    bench = Bench(
+        lz, lambda job: len(job.loop("t", poll, [], lambda _: len(turns) > 420, max_turns=500))
+    )
+    assert (bench.result(), bench.jobs.audit("job").intact) == (210, True)
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": 1}])
+def test_a_delegation_that_is_not_idempotent_has_its_child_keep_to_that(lz, options):
+    child = family(lz, ran := [])
+    report = Bench(lz, lambda job: job.delegate("d", child, 0, idempotent=False, **options)).run()
+    assert (report.stuck, ran) == (True, [0])
+
+
+def test_a_budget_counts_failed_calls_and_is_shared_out_to_children(lz):
+    options = {"cost": Cost(usd=1), "verify": bool, "max_attempts": 9}
+    report = Bench(lz, lambda job: job.step("s", int, **options), max_cost_usd=2).run()
+    assert (report.state, report.usd) == ("paused", 2)
+
+    child = family(lz, [])
+    bench = Bench(
+        lz, lambda job: len(job.delegate_map("d", child, [1, 1])), name="p", max_cost_usd=1.5
+    )
+    assert bench.run().state == "paused"
+    bench.jobs.resume("job")
+    assert (bench.result(), bench.run().usd) == (2, 2)
+
+
+def test_a_unit_that_a_fork_defers_is_found_again(lz):
+    bad = []
+    bench = Bench(
+        lz,
+        lambda job: [*job.map("m", lambda n: n // (n not in bad), [*range(1, 13)])],
+        on_poison="defer",
+        **AUTO,
+    )
+    bench.result()
+    bad.append(5)
+    fork = bench.jobs.fork("job", "m", unit=5)
+    assert finished(bench, fork).state == "quarantined"
+    bad.clear()
+    bench.queue.retry(fork)
+    assert finished(bench, fork).result == [*range(1, 13)]

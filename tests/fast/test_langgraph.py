@@ -8,6 +8,7 @@ from typing import Annotated, TypedDict
 from inline import Bench
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.managed import RemainingSteps
 from langgraph.types import Command, Send, interrupt
 
 from lazaretto.contrib.langgraph import LazarettoSaver, run_graph
@@ -126,3 +127,38 @@ def test_a_cycle_over_messages(lz):
         return [m.content for m in run_graph(job, "g", graph, {"messages": ["hi"]})["messages"]]
 
     assert Bench(lz, body, restless=True).result() == ["hi", "1", "2", "3"]
+
+
+def test_a_subgraph_that_is_compiled_to_stop_asks_first(lz):
+    inner = graph_of(ran := [], "xy", interrupt_before=["y"])
+    bench = as_bench(lz, StateGraph(State).add_node("in", inner).add_edge(START, "in").compile())
+    assert (bench.run().state, ran) == ("waiting", ["x"])
+    Reviews(bench.services).answer("job", None)
+    assert (bench.result(), ran) == ({"seen": ["x", "y"]}, ["x", "y"])
+
+
+def test_an_error_handler_runs_once(lz):
+    ran, builder = [], StateGraph(State)
+    builder.add_node(
+        "a", lambda _: 1 // 0, error_handler=lambda _: ran.append("h") or {"seen": ["h"]}
+    )
+    for name in "bc":
+        builder.add_node(name, lambda _, name=name: {"seen": [name]})
+    for name in "abc":
+        builder.add_edge(START, name)
+    assert (sorted(as_bench(lz, builder.compile()).result()["seen"]), ran) == (
+        ["b", "c", "h"],
+        ["h"],
+    )
+
+
+def test_remaining_steps_count_down(lz):
+    class Counted(State):
+        left: RemainingSteps
+
+    builder = (
+        StateGraph(Counted).add_node("a", lambda s: {"seen": [s["left"]]}).add_edge(START, "a")
+    )
+    builder.add_conditional_edges("a", lambda s: END if s["left"] <= 3 else "a")
+    graph = builder.compile().with_config(recursion_limit=8)
+    assert as_bench(lz, graph).result() == graph.invoke({"seen": []})

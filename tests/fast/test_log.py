@@ -38,6 +38,7 @@ def overwrite(log, seq, data):
 @pytest.mark.parametrize("units", [0, 63, 64, 200, 3000])
 def test_opening_a_log_takes_a_bounded_number_of_reads(units):
     log = log_with(units)
+    log.history.store.reads = 0
     assert reopened(log).load().state == log.state
     assert log.history.store.reads < 70
 

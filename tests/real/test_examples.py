@@ -83,9 +83,9 @@ def killed_midway(here, trace, *command):
     def calls():
         return (here.path / trace).read_text().splitlines() if (here.path / trace).exists() else []
 
-    process = here.start("run", *command)
+    here.start("run", *command)
     wait_for(lambda: len(calls()) >= 3, 120)
-    here.kill_all(process)
+    here.kill_all()
     jobs = Jobs(services := Services(Settings(store=here.store), None))
     [job] = jobs.list()
     assert job.state == "running"

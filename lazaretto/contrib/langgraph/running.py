@@ -9,12 +9,14 @@ from itertools import count
 from typing import Any, TypedDict, Unpack
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._config import ensure_config
+from langgraph.channels import UntrackedValue
 from langgraph.checkpoint import base
 from langgraph.pregel import Pregel
 from langgraph.types import Command, PregelTask
 
 from lazaretto.contrib.langgraph.saver import LazarettoSaver
-from lazaretto.errors import UsageError
+from lazaretto.errors import Poison, UsageError
 from lazaretto.storage.memory import MemoryStore
 from lazaretto.tasks import awaiting
 from lazaretto.tasks.job import Job
@@ -22,7 +24,7 @@ from lazaretto.tasks.options import SharedOptions
 
 Graph = Pregel[Any, Any, Any, Any]
 
-_START = "__start__"
+_START, _HANDLED = "__start__", "__error_source_node__"
 _NOT_A_RESULT = ("__interrupt__", "__resume__", "__error__")
 
 
@@ -49,10 +51,14 @@ def run_graph(
     """Run a compiled graph to its end, and return what `graph.invoke(input)` would.
 
     Each node is a unit, with its name in its key. After SIGKILL only the node that was running
-    runs again. An interrupt is a review, whose answer `interrupt()` returns.
+    runs again; a subgraph is one node. An interrupt is a review, whose answer `interrupt()` returns.
     """
     if not isinstance(graph, Pregel):
         raise UsageError(f'Stage "{name}" needs a compiled graph: call .compile() on the builder.')
+    for channel in (
+        key for key, kind in graph.channels.items() if isinstance(kind, UntrackedValue)
+    ):
+        raise UsageError(f'Channel "{channel}" is untracked, and would be lost. Use context=.')
     driver = _Driver(graph, config or {}, context, input)
     state = _Turn(node=_START, task="", ask=[], interrupt=None, objects={})
     for part in count(1):
@@ -81,6 +87,7 @@ class _OneNode(LazarettoSaver):
 
     def __init__(self, objects: dict[str, str], serde: Any = None) -> None:
         self.memory, self.held = MemoryStore(), set[str]()
+        self._failed: str | None = None
         for key, text in objects.items():
             self.memory.create(key, text.encode())
         super().__init__(self.memory, serde=serde)
@@ -102,8 +109,15 @@ class _OneNode(LazarettoSaver):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        if task_id not in self.held:
-            super().put_writes(config, writes, task_id, task_path)
+        if task_id in self.held:
+            return
+        # A failed node's handler would run again on every turn that found the failure. So what the
+        # handler writes is saved as the node's own.
+        if self.held and _is_top(config) and any(name == _HANDLED for name, _ in writes):
+            self._failed = task_id
+        else:
+            writer = self._failed if self._failed and _is_top(config) else task_id
+            super().put_writes(config, writes, writer, task_path)
 
 
 class _Driver:
@@ -112,11 +126,12 @@ class _Driver:
         # The same thread in a fork, which inherits the objects under that name.
         self._config: RunnableConfig = {
             **config,
-            "configurable": {**config.get("configurable", {}), "thread_id": "job"},
+            "configurable": {"thread_id": "job", **config.get("configurable", {})},
         }
         graphs = [graph, *(each for _, each in graph.get_subgraphs(recurse=True))]
         bound = (node.bound for each in graphs for node in getattr(each, "nodes", {}).values())
         self._is_async = any(getattr(each, "func", True) is None for each in bound)
+        self._limit = ensure_config(graph.config, self._config)["recursion_limit"]
         self.answer: Any = None
 
     def turn(self, state: _Turn) -> _Turn:
@@ -126,13 +141,22 @@ class _Driver:
             self.invoke(saver, self._input, interrupt_before="*")
             return self._next(saver, None, [])
         tasks, left = self._tasks(saver)
+        # Each call counts its steps anew, so it is given only those that are left.
+        if (steps := self._limit - before.metadata["step"]) <= 0:
+            raise Poison(f"The graph has reached its recursion_limit of {self._limit}.")
+        self._config["recursion_limit"] = max(1, steps - 2)
         saver.held = {task.id for task in left} - {state["task"]}
         resume: Any = (
             Command(resume={state["interrupt"]: self.answer}) if state["interrupt"] else None
         )
         self.invoke(saver, resume, interrupt_after="*")
         saver.held = set()
-        return self._next(saver, before.checkpoint["id"], [task.name for task in tasks])
+        turn = self._next(saver, before.checkpoint["id"], [task.name for task in tasks])
+        if (
+            turn["task"] == state["task"] and not turn["ask"]
+        ):  # a subgraph was compiled to stop here
+            turn["ask"] = [{"inside": state["node"]}]
+        return turn
 
     def result(self, state: _Turn) -> Any:
         return self.invoke(self._saver(state["objects"]), None)

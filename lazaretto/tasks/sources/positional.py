@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from zlib import crc32
 
 from lazaretto.errors import SourceChanged, UsageError
@@ -53,6 +53,14 @@ class Positional(Source[T]):
         self._key = key
         return self
 
+    @property
+    def _formula(self) -> str:
+        """A range needs no digest, and so no reading up to the cursor."""
+        items = self._items
+        return (
+            f"{items.start:x}+{items.step:x}" if isinstance(items, range) and not self._key else ""
+        )
+
     def total(self) -> int | None:
         return len(self._items) if isinstance(self._items, Sized) else None
 
@@ -63,6 +71,12 @@ class Positional(Source[T]):
             entries = self._entries(iter(self._items), digest, shift)
             last = deque(islice(entries, was.passed), maxlen=_NEARBY)
             count, marks = last[-1].cursor[0] if last else 0, [each.mark or "" for each in last]
+        elif isinstance(self._items, range):
+            passed = self._items[: was.passed]
+            count, marks = len(passed), [hex(crc32(essence(n))) for n in passed[-_NEARBY:]]
+            entries = self._entries(
+                iter(cast(Iterable[T], self._items[count:])), digest, shift, count
+            )
         else:
             # In bulk, and with no entries made: a resume may have a million to pass.
             items, count = iter(self._items), 0
@@ -72,7 +86,7 @@ class Positional(Source[T]):
                 count += len(some)
             entries = self._entries(items, digest, shift, count)
             marks = [hex(crc32(each)) for each in recent]
-        if was.passed and (count, digest.hexdigest()) != was[:2]:
+        if was.passed and (count, self._formula or digest.hexdigest()) != was[:2]:
             following = (each.mark or "" for each in islice(entries, _NEARBY))
             nearby = chain([""] * (count - len(marks)), marks, following)
             raise SourceChanged(realign(nearby, was.passed, was.last)[1])
@@ -97,15 +111,16 @@ class Positional(Source[T]):
     def _marked(
         self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int
     ) -> Iterator[Entry[T]]:
-        key = self._key
+        key, formula = self._key, self._formula
         for count, item in enumerate(items, passed + 1):
             entry = Entry(str(count + shift), item, None)
             if key:
                 entry = with_key(entry, key)
             data = essence((entry.fault or entry.key) if key else item)
-            digest.update(data)
+            if not formula:
+                digest.update(data)
             entry.mark = mark = hex(crc32(data))
-            entry.cursor = [count, digest.hexdigest(), mark, count + shift]
+            entry.cursor = [count, formula or digest.hexdigest(), mark, count + shift]
             yield entry
 
 

@@ -1,0 +1,150 @@
+"""`doctor`, `gc` and `supervise`."""
+
+import logging
+import signal
+import sys
+import threading
+import uuid
+from contextlib import suppress
+
+import click
+
+from lazaretto.cli.context import Context, changing, confirm, json_option, with_context
+from lazaretto.cli.output import note, print_json, say
+from lazaretto.errors import ConfigError, Unavailable
+from lazaretto.local.stack import LOOPBACK
+from lazaretto.quarantine.doctor import check_store, check_workers
+from lazaretto.quarantine.operator import whoever_runs_this
+from lazaretto.quarantine.retention import Collector
+from lazaretto.quarantine.symptoms import check_logs
+from lazaretto.settings import seconds_in
+from lazaretto.storage.leases import Lease
+from lazaretto.tasks.masking import storable
+from lazaretto.worker.boot import check_set_up
+from lazaretto.worker.chores import repeat
+from lazaretto.worker.heartbeat import Heartbeat
+from lazaretto.worker.supervisor import Supervisor
+from lazaretto.worker.warden import never_await_results
+
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+
+@click.command()
+@click.option(
+    "--last", type=click.IntRange(1), default=200, show_default=True, help="Jobs to read."
+)
+@json_option
+@with_context
+def doctor(context: Context, last: int, as_json: bool) -> None:
+    """Check the set-up, and logs for signs of failing checkpoints. Exits with 1 on a problem."""
+    services = context.services
+    findings = [*check_store(services)]
+    if findings[0].level == "ok":
+        findings += [*check_workers(services), *check_logs(services.catalog, last)]
+    if as_json:
+        print_json(findings)
+    for finding in () if as_json else findings:
+        click.secho(f"{finding.level:8}", fg=_COLOURS[finding.level], nl=False)
+        say(f" {finding.check}: {finding.detail}")
+        if finding.advice:
+            say(f"{'':8} {finding.advice}", bold=True)
+    sys.exit(any(finding.level == "problem" for finding in findings))
+
+
+def _duration(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    # A bare 30 is likelier to mean days than seconds, and this deletes.
+    if text and text.strip("0.") and text[-1].isdigit():
+        raise click.BadParameter(f"say of what, as in {text}d or {text}h.")
+    try:
+        seconds: float | None = seconds_in(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+    return seconds
+
+
+@click.command()
+@click.option(
+    "--older-than",
+    metavar="AGE",
+    callback=_duration,
+    help="Such as 30d. By default the retention setting.",
+)
+@click.option("--governed", is_flag=True, help="Delete governed jobs too.")
+@changing
+@with_context
+def gc(
+    context: Context,
+    older_than: float | None,
+    governed: bool,
+    reason: str,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Delete finished jobs that are older than AGE, with their outputs. It may be interrupted."""
+    services = context.services
+    if (seconds := services.settings.retention if older_than is None else older_than) is None:
+        raise click.UsageError("Say how old a job must be, as in --older-than 30d.")
+    if not dry_run:
+        confirm(f"This will delete old jobs from {services.store.url} for good.", yes=yes)
+    collector = Collector(
+        services, seconds, whoever_runs_this(), why=storable(reason), governed=governed
+    )
+    done = collector.collect(services.catalog.ids("jobs"), dry_run=dry_run)
+    if as_json:
+        print_json(done)
+        return
+    for job_id in done.deleted if dry_run else ():
+        say(job_id)
+    say(f"{'Would delete' if dry_run else 'Deleted'}: {len(done.deleted)}")
+    for why, count in done.kept.items():
+        say(f"Kept, as {why}: {count}")
+
+
+@click.command()
+@click.option(
+    "--metrics-port",
+    type=click.IntRange(0, 65535),
+    default=9464,
+    show_default=True,
+    help="0 picks a free one.",
+)
+@click.option("--address", default=LOOPBACK, show_default=True, help="Where to serve the metrics.")
+@json_option
+@with_context
+def supervise(context: Context, metrics_port: int, address: str, as_json: bool) -> None:
+    """Run a supervisor with no worker, and serve Prometheus metrics. Every worker has one too."""
+    import prometheus_client
+
+    from lazaretto.quarantine.metrics import Metrics
+
+    services, name = context.code()._services, f"supervisor/{whoever_runs_this()}"
+    logging.basicConfig(level=logging.WARNING, format="[%(asctime)s: %(levelname)s] %(message)s")
+    logging.getLogger("lazaretto").setLevel(logging.INFO)
+    check_set_up(services)
+    stop, metrics, registry = threading.Event(), Metrics(), prometheus_client.CollectorRegistry()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    registry.register(metrics)
+    try:
+        server, _ = prometheus_client.start_http_server(metrics_port, address, registry)
+    except OSError as error:
+        raise ConfigError(
+            f"{address}:{metrics_port} cannot be served ({error.strerror}). Use --metrics-port."
+        ) from None
+    lease = Lease(id=uuid.uuid4().hex, worker=name)
+    heartbeat = Heartbeat(services.leases, services.settings.lease_seconds, lambda: lease)
+    never_await_results()
+    repeat(heartbeat.beat, 0.1)
+    repeat(lambda: metrics.refresh(services), 1)
+    Supervisor(services, heartbeat, name).start()
+    url = f"http://{address}:{server.server_port}/metrics"
+    if as_json:
+        print_json({"metrics": url})
+    note(f"Supervising {services.store.url}. Metrics: {url}")
+    stop.wait()
+    with suppress(Unavailable):
+        heartbeat.end()
+
+
+COMMANDS = (doctor, gc, supervise)

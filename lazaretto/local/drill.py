@@ -1,0 +1,177 @@
+"""Running a user's job with a real kill in it, apart from all other jobs.
+
+It has its own worker, its own queue and its own corner of the store, and so its own keys in Redis.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from lazaretto.app import Lazaretto
+from lazaretto.errors import LazarettoError
+from lazaretto.local.drill_report import DrillReport, observe
+from lazaretto.local.drill_worker import Plan, Trace, first_after
+from lazaretto.local.home import Home
+from lazaretto.local.stack import Stack
+from lazaretto.model import events as ev
+from lazaretto.quarantine.forks import UNCHANGED
+from lazaretto.quarantine.jobs import Jobs
+from lazaretto.quarantine.queue import Quarantine
+from lazaretto.quarantine.reports import JobReport, diagnosis
+from lazaretto.quarantine.reviews import Reviews
+from lazaretto.settings import Settings
+from lazaretto.storage.history import History
+from lazaretto.storage.opening import open_store
+from lazaretto.storage.prefixed import PrefixedStore
+from lazaretto.storage.readback import rows
+from lazaretto.storage.store import all_names
+from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.results import outages
+from lazaretto.tasks.services import Services
+from lazaretto.worker.boot import check_set_up
+
+
+class Drill:
+    """With no store set, it uses one in `home`, and a Redis of its own."""
+
+    def __init__(
+        self, lz: Lazaretto, target: str, home: Home, say: Callable[[str], object], answer: Any
+    ) -> None:
+        self._lz, self._target, self._home, self._say, self._answer = lz, target, home, say, answer
+        self._name, self._borrows = (
+            f"lazaretto-drill-{uuid.uuid4().hex[:12]}",
+            bool(lz._settings.store),
+        )
+        real = lz._services.store if self._borrows else open_store(home.store_url)
+        self._services = Services(Settings(), None, PrefixedStore(real, f"drills/{self._name}"))
+        self._trace, self._saved, self._remarks = Trace(home.path), set[str](), list[str]()
+
+    def run(self, created: ev.Created, plan: Plan, *, compare: bool) -> DrillReport:
+        if self._borrows:
+            check_set_up(self._lz._services)
+        try:
+            with Stack(
+                self._home, self._target, self._say, drill=self._name, borrows=self._borrows
+            ) as self._stack:
+                return self._drill(created, plan, compare)
+        finally:
+            self._clear_up()
+
+    def _drill(self, created: ev.Created, plan: Plan, compare: bool) -> DrillReport:
+        self._stack.start_worker()
+        job, clean = self._once(created, plan), None
+        trace = self._trace.read()
+        units = len({unit for each in trace for unit in each.units})
+        if (
+            units
+            and plan.share is not None
+            and not plan.stage
+            and all(each.what != "kill" for each in trace)
+        ):
+            self._say(f"No stage tells its size, so that run has counted the {units} units. Again:")
+            clean, job = job, self._once(created, Plan(call=first_after(plan.share, units)))
+            trace = self._trace.read()
+        facts = observe(trace, self._saved)
+        if job.state in ("failed", "cancelled") or job.stuck:
+            why = diagnosis(job.quarantine[0]) if job.stuck else job.why
+            facts["problems"].insert(0, f"The job did not succeed. It is {job.state}: {why}")
+        elif job.state != "succeeded":
+            self._remarks.append(f"It was followed only until it was {job.state}: {job.why}.")
+        if compare and not facts["problems"]:
+            self._say("A clean run, to compare with:")
+            clean = clean or self._once(created, Plan())
+            facts["equals_clean_run"] = (clean.state, clean.result) == (job.state, job.result)
+            if not facts["equals_clean_run"]:
+                facts["problems"].append(
+                    f"A clean run is {clean.state}, with another result: {clean.result!r:.200}"
+                )
+        facts["remarks"] = [*facts.get("remarks", []), *self._remarks]
+        return DrillReport(
+            passed=not facts["problems"],
+            task=created.task,
+            state=job.state,
+            result=job.result,
+            **facts,
+        )
+
+    def _once(self, created: ev.Created, plan: Plan) -> JobReport:
+        services, job_id = self._services, str(uuid.uuid4())
+        self._trace.begin(plan)
+        create(services.catalog, created.model_copy(update={"id": job_id}), "drill")
+        services.inbox.leave(job_id)
+        armed = plan != Plan()
+        while True:
+            if armed and not self._trace.plan.exists() and self._stack.worker_has_exited():
+                self._say("The worker has been killed with SIGKILL, and another one starts.")
+                armed, self._saved = False, {*self._checkpointed()}
+            if not armed or self._trace.plan.exists():
+                self._stack.tend()
+            job = Jobs(services).show(job_id)
+            at_rest = (
+                job.state not in ("queued", "running", "waiting")
+                or job.stuck
+                or Reviews(services).list()
+            )
+            if at_rest and not self._help_on(job):
+                return job
+            time.sleep(0.1)
+
+    def _help_on(self, job: JobReport) -> bool:
+        """Do what a person would have to, if the drill can."""
+        kill = next((each for each in self._trace.read() if each.what == "kill"), None)
+        for entry in job.quarantine:
+            if kill and (entry.cause, entry.stage, entry.unit) == (
+                "outcome_unknown",
+                kill.stage,
+                kill.numbers[0],
+            ):
+                if self._remarks:
+                    return False
+                self._remarks.append(
+                    "The unit is not idempotent, and was parked as it should be. "
+                    "It had not begun, so it was retried."
+                )
+                Quarantine(self._services, "drill").release("retry", [entry])
+                return True
+        reviews = Reviews(self._services, "drill")
+        waiting = [
+            each for each in reviews.list() if not each.refused and self._answer is not UNCHANGED
+        ]
+        for review in waiting:
+            reviews.answer(review.job_id, self._answer)
+        return bool(waiting)
+
+    def _checkpointed(self) -> Iterator[str]:
+        catalog = self._services.catalog
+        for log in catalog.views(catalog.ids("jobs")):
+            for name, stage in log.state.stages.items():
+                keys = [*stage.early, *(row.key for row in rows(log, name, outputs=False))]
+                yield from (f"{log.state.public_id}/{name}/{key}" for key in keys)
+
+    def _clear_up(self) -> None:
+        store, ids = self._services.store, []
+        try:
+            for job_id in (ids := [*self._services.catalog.ids("jobs")]):
+                History(store, job_id).erase()
+            for folder in ("jobs", "live", "parked", "inbox"):
+                store.delete(*(f"{folder}/{name}" for name in all_names(store, folder)))
+            if self._borrows:
+                self._clear_servers(ids)
+        except LazarettoError as error:
+            self._say(f"Some of the drill is left under {store.url}. {error}")
+
+    def _clear_servers(self, job_ids: list[str]) -> None:
+        app = self._lz.app
+        cache = Services(self._lz._settings, app, self._services.store).cache
+        with cache.redis() as client:
+            for key in client.scan_iter(f"{cache.key()}*", 1000):
+                client.delete(key)
+        with outages("broker"), app.connection_for_write() as connection:
+            queue = app.amqp.queues.add(self._name)(connection.default_channel)
+            queue.declare()
+            queue.delete()
+            with suppress(NotImplementedError):
+                for job_id in job_ids:
+                    app.backend.forget(job_id)

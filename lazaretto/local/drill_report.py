@@ -1,0 +1,106 @@
+"""What a drill's trace shows."""
+
+from itertools import pairwise
+from typing import Any
+
+from lazaretto.local.drill_worker import Seen
+from lazaretto.model.summary import Derived
+
+# Work outside any stage counts against a job from this many seconds, and this share of its units'.
+_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 0.5, 0.25
+
+
+class DrillReport(Derived):
+    passed: bool
+    task: str
+    state: str
+    result: Any = None
+    # The unit that the worker was killed in, and the first that ran afterwards.
+    stage: str | None = None
+    killed_at: int | None = None
+    resumed_stage: str | None = None
+    resumed_at: int | None = None
+    # Units that had finished before the kill and ran again.
+    redone: int = 0
+    # All the job's time after the kill, and the part of it in units that were still to do.
+    resume_seconds: float | None = None
+    remaining_seconds: float | None = None
+    equals_clean_run: bool | None = None
+    problems: list[str]
+    remarks: list[str] = []
+
+
+def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
+    """`saved` are the units that the log held when the worker was killed."""
+    at = next((number for number, each in enumerate(trace) if each.what == "kill"), None)
+    if at is None:
+        if any(each.what == "start" for each in trace):
+            return {
+                "problems": ["The job never came to the unit that the worker was to be killed in."]
+            }
+        return {
+            "problems": [
+                "No unit ran, so nothing is checkpointed: a crash would lose all the work."
+            ]
+        }
+    before, kill, after = trace[:at], trace[at], trace[at + 1 :]
+    finished = {unit for each in before if each.what == "end" for unit in each.units}
+    begun = {unit for each in (*before, kill) for unit in each.units}
+    first = next((each for each in after if each.what == "start"), None)
+    redone = finished & {unit for each in after if each.what == "start" for unit in each.units}
+    problems, remarks = [], []
+    if not first:
+        problems.append("No unit ran after the kill.")
+    elif first.units[0] not in begun:
+        problems.append(
+            f'The resume began at stage "{first.stage}", unit {first.numbers[0]}, which is not '
+            "where the job was. Stage names and keys must be the same on every run."
+        )
+    if redone & saved or (redone and not kill.shares_checkpoints):
+        problems.append(f"{len(redone & saved or redone)} units ran again after their checkpoints.")
+    elif redone:
+        remarks.append(f"{len(redone)} units ran again, since they were to share a checkpoint.")
+    if not saved and not kill.shares_checkpoints:
+        problems.append("Nothing was checkpointed before the kill. Split the work into more units.")
+    elif not saved:
+        remarks.append("No checkpoint was due before the kill. A larger input would show more.")
+    spent, remaining = _time_by_part(after), _time_in_units(after, finished)
+    outside, work = spent.get("code", 0), _time_in_units(before, set()) + remaining
+    if outside > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * work):
+        problems.append(
+            f"The resume spent {outside:.1f} s outside any stage, against {work:.1f} s in all the "
+            "job's units. A crash loses that work: move it into job.step or job.map."
+        )
+    return {
+        "stage": kill.stage,
+        "killed_at": kill.numbers[0],
+        "resumed_stage": first and first.stage,
+        "resumed_at": first and first.numbers[0],
+        "redone": len(redone),
+        "resume_seconds": round(sum(spent.values()), 3),
+        "remaining_seconds": round(remaining, 3),
+        "problems": problems,
+        "remarks": remarks,
+    }
+
+
+def _time_by_part(trace: list[Seen]) -> dict[str, float]:
+    spent: dict[str, float] = {}
+    for scene, following in pairwise(each for each in trace if each.what == "scene"):
+        if scene.part not in ("idle", "delivery"):
+            spent[scene.part] = spent.get(scene.part, 0) + following.at - scene.at
+    return spent
+
+
+def _time_in_units(trace: list[Seen], but_for: set[str]) -> float:
+    """The time during which any such unit was running."""
+    seconds, running = 0.0, set[str]()
+    for each, following in pairwise(trace):
+        if each.what == "start" and each.units[0] not in but_for:
+            running.add(each.units[0])
+        elif each.what == "end":
+            running.discard(each.units[0])
+        elif each.part == "idle":
+            running.clear()
+        seconds += following.at - each.at if running else 0
+    return seconds

@@ -1,0 +1,117 @@
+"""Inside a drill's worker: writing down every call as it happens, and dying at the chosen one."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from lazaretto.model.summary import Derived
+from lazaretto.tasks.run import Run
+from lazaretto.tasks.unit import current_unit
+from lazaretto.tasks.witness import Scene, between
+from lazaretto.worker.recorder import Recorder
+
+
+class Plan(Derived):
+    """When to die: at a share of the first stage of known size, or else at the `call`th unit."""
+
+    share: float | None = None
+    stage: str | None = None
+    call: int | None = None
+
+
+class Seen(Derived):
+    """One line of the trace. A `scene` is a move to a `part` of the job."""
+
+    what: Literal["start", "end", "scene", "kill"]
+    at: float
+    part: str = ""
+    stage: str = ""
+    # The numbers of a call's units, and what tells each from all others in the drill.
+    numbers: list[int] = []
+    units: list[str] = []
+    shares_checkpoints: bool = False
+
+
+class Trace:
+    def __init__(self, folder: Path) -> None:
+        self._lines, self.plan = folder / "trace", folder / "plan"
+
+    def add(self, **facts: Any) -> None:
+        with self._lines.open("ab", buffering=0) as file:
+            file.write(
+                Seen(at=time.monotonic(), **facts).model_dump_json(exclude_defaults=True).encode()
+                + b"\n"
+            )
+
+    def begin(self, plan: Plan) -> None:
+        self._lines.write_bytes(b"")
+        self.plan.write_text(plan.model_dump_json())
+
+    def read(self) -> list[Seen]:
+        return [
+            Seen.model_validate_json(line) for line in self._lines.read_bytes().split(b"\n")[:-1]
+        ]
+
+
+def observer(trace: Trace) -> type[Recorder]:
+    class Observer(Recorder):
+        _total: int | None = None
+        _started: set[str] | None = None
+
+        def enter(self, scene: Scene) -> None:
+            super().enter(scene)
+            self._total = (
+                scene.progress.total if scene.progress.stage == scene.place.stage else None
+            )
+            trace.add(what="scene", part=scene.place.part)
+
+        def close(self) -> None:
+            super().close()
+            trace.add(what="scene", part="idle")
+
+        def watched(self, run: Run, fn: Callable[..., Any]) -> Callable[..., Any]:
+            def facts() -> dict[str, Any]:
+                batch = current_unit().batch
+                names = [f"{unit.job_id}/{unit.stage}/{unit.key}" for unit in batch]
+                return {
+                    "stage": batch[0].stage,
+                    "numbers": [u.number for u in batch],
+                    "units": names,
+                }
+
+            def before() -> None:
+                now = facts()
+                if self._is_the_one(now):
+                    trace.plan.unlink(missing_ok=True)
+                    trace.add(what="kill", shares_checkpoints=run.scene.shared, **now)
+                    os.killpg(0, signal.SIGKILL)
+                trace.add(what="start", **now)
+
+            return between(before, fn, lambda: trace.add(what="end", **facts()))
+
+        def _is_the_one(self, now: dict[str, Any]) -> bool:
+            try:
+                plan = Plan.model_validate_json(trace.plan.read_bytes())
+            except FileNotFoundError:
+                return False
+            if plan.call:
+                if self._started is None:
+                    self._started = {unit for each in trace.read() for unit in each.units}
+                self._started.update(now["units"])
+                return len(self._started) >= plan.call
+            if plan.share is None or plan.stage not in (None, now["stage"]):
+                return False
+            total = self._total or 0
+            return (total > 1 or bool(plan.stage and total)) and now["numbers"][-1] >= first_after(
+                plan.share, total
+            )
+
+    return Observer
+
+
+def first_after(share: float, total: int) -> int:
+    return min(total, math.floor(total * share + 1e-9) + 1)

@@ -1,0 +1,31 @@
+"""Care of Django's database connections, in a process that has any. Django is never imported."""
+
+import sys
+from typing import Any
+
+from lazaretto.errors import UsageError
+
+
+def _connections() -> list[Any]:
+    """This thread's."""
+    handler = getattr(sys.modules.get("django.db"), "connections", None)
+    if handler is None or not sys.modules["django.conf"].settings.configured:
+        return []
+    return [each for each in handler.all(initialized_only=True) if each.connection is not None]
+
+
+def refuse_transaction(stage: str) -> None:
+    for connection in _connections():
+        # Django's own TestCase wraps each test in one.
+        if any(not block._from_testcase for block in connection.atomic_blocks):
+            raise UsageError(
+                f'Stage "{stage}" was started inside transaction.atomic(). A rollback would undo '
+                "work that is checkpointed as done. Open the transaction inside the unit instead."
+            )
+
+
+def drop_dead_connections() -> None:
+    """So that one which the server has closed is opened again, and costs no unit an attempt."""
+    for connection in _connections():
+        if not connection.in_atomic_block and not connection.is_usable():
+            connection.close()

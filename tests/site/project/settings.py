@@ -1,0 +1,22 @@
+import json
+import os
+
+given = json.loads(os.environ["SHOP"])
+
+SECRET_KEY = "test"
+USE_TZ = True
+INSTALLED_APPS = ["orders"]
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.postgresql",
+        "HOST": "127.0.0.1",
+        "PORT": os.environ["DATABASE_PORT"],
+        "USER": "test",
+        "NAME": "postgres",
+        "OPTIONS": {"application_name": "orders"},
+    }
+}
+CELERY_BROKER_URL = CELERY_RESULT_BACKEND = given["broker"]
+CELERY_LAZARETTO_STORE = given["store"]
+CELERY_LAZARETTO_RETRY_BACKOFF_SECONDS = 0
