@@ -1,9 +1,10 @@
 """What stays the same as jobs grow, and what shards gain."""
 
 import json
+import logging
+import multiprocessing
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from measuring import milliseconds
@@ -11,7 +12,14 @@ from rig import interleaved, report, rigs, spread
 from servers import BUCKET, wait_for
 
 from lazaretto.model import events as ev
+from lazaretto.storage.directory import DirectoryStore
+from lazaretto.storage.leases import Lease
 from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.services import Services
+from lazaretto.worker.chores import repeat
+from lazaretto.worker.heartbeat import Heartbeat
+from lazaretto.worker.supervisor import Supervisor
+from lazaretto.worker.warden import never_await_results
 
 
 def one_death(rig, done, **options):
@@ -69,47 +77,70 @@ def growth(make):
         print(f"| {unit}, each, 20,000: stored / JSON | {stored(rig, unit, 20_000)[2]:.2f} |")
 
 
+def spin(_=None):
+    return sum(n * n % 7 for n in range(40_000_000))
+
+
 def shards(make):
     rig = make("minio").with_workers(2)
 
     def seconds(count):
-        return milliseconds(lambda: rig.timed("compute", 200, shards=count)) / 1000
+        return milliseconds(lambda: rig.timed("compute", 100, shards=count)) / 1000
 
-    found = interleaved(3, one=partial(seconds, 1), two=partial(seconds, 2))
+    def plain(count):
+        with multiprocessing.get_context("spawn").Pool(count) as pool:
+            pool.map(abs, range(count))
+            return milliseconds(lambda: pool.map(spin, range(2))) / 1000
+
+    found = interleaved(
+        5,
+        one=partial(seconds, 1),
+        two=partial(seconds, 2),
+        a=partial(plain, 1),
+        b=partial(plain, 2),
+    )
     report("CPU-bound seconds, one worker / two shards", found["one"], found["two"], "at least 1.8")
+    report("the machine itself, one process / two", found["a"], found["b"], "")
 
 
-def idle(make):
-    """Half are parked, and half queued for a queue that no worker takes from."""
+class Counting(DirectoryStore):
+    requests = 0
+
+    def __getattribute__(self, name):
+        if name in ("create", "get", "delete", "names"):
+            self.requests += 1
+        return super().__getattribute__(name)
+
+
+def supervised(rig, count):
+    """Half the jobs are parked, and half queued for a queue that no worker takes from."""
     place, evidence = ev.Place(part="code"), ev.Evidence(detail="")
     failure = ev.Failure(
         place=place, cause="exit", evidence=evidence, fingerprint="f", verdict="park"
     )
-    rates = {}
-    for count in (100, 10_000):
-        rig = make("proxy")
-        services = rig.lz._services
+    services = Services(rig.lz._settings, rig.shop.app, Counting(rig.folder / "store"))
+    services.dispatcher.agenda.rebuild([])
+    for number in range(count):
+        log = create(services.catalog, ev.Created(id=f"j{number}", task="timed", queue="q"), "b")
+        if number % 2:
+            log.append(failure)
+        services.dispatcher.settle(log)
+    lease = Lease(id="bench", worker="bench")
+    heartbeat = Heartbeat(services.leases, services.settings.lease_seconds, lambda: lease)
+    repeat(heartbeat.beat, 0.1)
+    Supervisor(services, heartbeat, "bench").start()
+    wait_for(lambda: not services.dispatcher.index.news(1), 600)
+    return services.store
 
-        def add(number, services=services):
-            log = create(
-                services.catalog, ev.Created(id=f"j{number}", task="timed", queue="q"), "b"
-            )
-            if number % 2:
-                log.append(failure)
-            services.dispatcher.settle(log)
 
-        with ThreadPoolExecutor(4) as threads:
-            [*threads.map(add, range(count))]
-        rig.with_workers()
-        index, agenda = services.dispatcher.index, services.dispatcher.agenda
-        wait_for(lambda: agenda.complete() and not index.news(1), 3600)  # noqa: B023
-        rates[count] = rig
-    time.sleep(30)
-    before = {count: len(rig.proxy.requests) for count, rig in rates.items()}
+def idle(make):
+    never_await_results()
+    stores = {count: supervised(make("directory"), count) for count in (100, 10_000)}
+    before = {count: store.requests for count, store in stores.items()}
     time.sleep(120)
-    for count, rig in rates.items():
-        rate = (len(rig.proxy.requests) - before[count]) / 2
-        print(f"| {count} idle jobs | {rate} requests a minute |")
+    for count, store in stores.items():
+        print(f"| {count} idle jobs | {(store.requests - before[count]) / 2} requests a minute |")
+    logging.disable()  # The supervisors' threads outlast their Redis.
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
     """Show a job's progress until it ends or is parked."""
     log = context.services.catalog.view(job_id)
     following.follow(log)
-    following.finish(context.jobs.report(log), context.command, as_json)
+    following.finish(context.jobs.show(log.state.id), context.command, as_json)
 
 
 @click.command()

@@ -107,4 +107,4 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
     except KeyboardInterrupt:
         note("Stopped. The same command goes on from the last checkpoint.")
         sys.exit(130)
-    following.finish(Jobs(services).report(log), "lazaretto", as_json)
+    following.finish(Jobs(services).show(log.state.id), "lazaretto", as_json)

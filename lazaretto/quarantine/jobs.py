@@ -68,13 +68,13 @@ class Jobs:
         """With `at`, the job as it was after that record of its log."""
         log = self._catalog.view(job_id)
         if at is None:
-            return self.report(log)
+            return self._report(log)
         if not 1 <= at <= log.state.seq:
             raise Refused(f"Job {log.state.id} has records 1 to {log.state.seq}, and no {at}.")
         log.state = log.history.state_at(at)[0]
-        return self.report(log, summarize(log.state))
+        return self._report(log, summarize(log.state))
 
-    def report(self, log: Log, summary: Summary | None = None) -> JobReport:
+    def _report(self, log: Log, summary: Summary | None = None) -> JobReport:
         state, call, current = log.state, ev.Call(), log.state.current_stage
         if not summary and state.phase == "running":
             current = current or self._stage_under_way(state)

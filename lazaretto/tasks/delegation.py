@@ -110,7 +110,7 @@ def _hand_over(
         id=state.id,
         stage=name,
         short=options.route != "long",
-        once=options.once,
+        once=options._once,
         max_cost_usd=cap and (cap - state.usd + state.usd_allowed_from) / len(ids),
     )
     with run.at(place, options):

@@ -198,7 +198,7 @@ class DelegateOptions(StageOptions):
     steps: int | None = Field(default=None, ge=1, strict=True)
     uses_tools: bool = Field(default=False, strict=True)
     # `idempotent=False` is for the child's units to keep to. The hand-off itself is safe to repeat.
-    once: bool = False
+    _once: bool = False
 
     @property
     def route(self) -> Literal["inline", "short", "long"]:

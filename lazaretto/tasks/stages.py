@@ -135,8 +135,9 @@ class Stages:
         plain = plain and definition.options.governance in (None, run.options.governance)
         here = options.route == "inline" and plain and not (known and known.spawned)
         if not here:
+            options._once = not options.idempotent
             fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
-            options = options.model_copy(update=fixed | {"once": not options.idempotent})
+            options = options.model_copy(update=fixed)
         caller = Caller(run, name, fn, options, is_step=single)
 
         def work() -> None:

@@ -50,8 +50,8 @@ def run_graph(
 ) -> Any:
     """Run a compiled graph to its end, and return what `graph.invoke(input)` would.
 
-    Each node is a unit, with its name in its key. After SIGKILL only the node that was running
-    runs again; a subgraph is one node. An interrupt is a review, whose answer `interrupt()` returns.
+    Each node is a unit, with its name in its key; a subgraph is one node. After SIGKILL only the
+    node that was running runs again. An interrupt is a review, whose answer `interrupt()` returns.
     """
     if not isinstance(graph, Pregel):
         raise UsageError(f'Stage "{name}" needs a compiled graph: call .compile() on the builder.')
