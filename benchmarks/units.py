@@ -12,6 +12,8 @@ from measuring import milliseconds
 from rig import interleaved, report, rigs, spread
 from servers import BUCKET
 
+from lazaretto.storage.directory import DirectoryStore
+
 
 def peer(name, folder):
     command = [sys.argv[1], Path(__file__).with_name("peers.py"), name, folder / uuid.uuid4().hex]
@@ -26,6 +28,12 @@ def bare_put(client, count=1000):
             client.put_object(Bucket=BUCKET, Key=f"{home}/{n}", Body=b"x" * 500, IfNoneMatch="*")
 
     return milliseconds(put) / count
+
+
+def bare_file(folder, count=1000):
+    """The least that a durable record in a file of its own can cost."""
+    store = DirectoryStore(folder / uuid.uuid4().hex)
+    return milliseconds(lambda: [store.create(f"f/{n}", b"x" * 500) for n in range(count)]) / count
 
 
 def plain_tasks(rig, count=1000):
@@ -45,6 +53,7 @@ def no_op_units(make):
         put=partial(bare_put, s3.minio.client),
         each_minio=partial(per_unit, s3, 1000),
         dbos=partial(peer, "dbos", local.folder),
+        file=partial(bare_file, local.folder),
         each_directory=partial(per_unit, local, 2000),
         auto_directory=partial(per_unit, local, 300_000, checkpoint="auto"),
         auto_minio=partial(per_unit, s3, 300_000, checkpoint="auto"),
@@ -56,6 +65,7 @@ def no_op_units(make):
         print(f"| {name}, ms a unit | {spread(samples)} |")
     report("each on MinIO / bare PUT", ms["each_minio"], ms["put"], "at most 1.15")
     report("DBOS / each on a directory", ms["dbos"], ms["each_directory"], "at least 4")
+    report("DBOS / a bare file", ms["dbos"], ms["file"], "")
     report("DBOS / auto on MinIO", ms["dbos"], ms["auto_minio"], "at least 300")
 
 

@@ -15,8 +15,10 @@ _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 def seconds_in(duration: Any) -> Any:
     if isinstance(duration, str):
-        if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw]?)", duration.strip())):
-            raise ValueError("a duration is a number with s, m, h, d or w, such as 30d")
+        found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw]?)", duration.strip())
+        # A bare 30 is likelier to mean days than seconds, and what is that old gets deleted.
+        if not found or (float(found[1]) and not found[2]):
+            raise ValueError("give a number with s, m (minutes), h, d or w, such as 30d")
         return float(found[1]) * _SECONDS_IN[found[2]]
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
 

@@ -5,7 +5,8 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from lazaretto.quarantine.rehearsal import Replayed
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.quarantine.reviews import Reviews
-from lazaretto.tasks.dispatch import create
+from lazaretto.storage.log import Log
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.services import Services
 from lazaretto.tasks.unit import current_unit
@@ -28,7 +29,8 @@ from lazaretto.worker.task import JobTask
 
 __all__ = ["Trial", "check_resumes", "replay_export", "run_job"]
 
-_JOB_ID = "00000000-0000-4000-8000-000000000000"
+# The same in every run, so that runs can be compared.
+_JOB_ID, _CREATED_AT = "00000000-0000-4000-8000-000000000000", datetime.now(UTC)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Trial:
     # The stage and number of every unit that was started, in order.
     units: list[tuple[str, int]]
     quarantine: list[Entry]
+    # Those whose function returned, which are the ones that can be crashed at.
+    _returned: list[tuple[str, int]] = field(default_factory=list, repr=False)
 
 
 class _Crasher(Witness):
@@ -49,16 +53,19 @@ class _Crasher(Witness):
     def __init__(self, crash_at: int | tuple[str, int] | None) -> None:
         super().__init__()
         self.crash_at, self.units = crash_at, list[tuple[str, int]]()
+        self.returned: list[tuple[str, int]] = []
 
     def watched(self, run: Run, fn: Callable[..., Any]) -> Callable[..., Any]:
         def after() -> None:
+            self.returned += ((unit.stage, unit.number) for unit in current_unit().batch)
             if any(self.crash_at in (u.number, (u.stage, u.number)) for u in current_unit().batch):
                 self.crash_at = None
                 run.suspend(None)
 
-        return between(
-            lambda: self.units.extend((u.stage, u.number) for u in current_unit().batch), fn, after
-        )
+        def before() -> None:
+            self.units += ((unit.stage, unit.number) for unit in current_unit().batch)
+
+        return between(before, fn, after)
 
 
 def run_job(
@@ -75,7 +82,8 @@ def run_job(
     reviews, by name. A crash here unwinds the job, and leaves the process's memory as it is.
     """
     services, witness = Services.in_memory(job.app), _Crasher(crash_at)
-    create(services.catalog, job._describe(args, kwargs, _JOB_ID, {}), "test")
+    log = Log(services.store, _JOB_ID, "test")
+    log.append(job._describe(args, kwargs, _JOB_ID, {}), at=_CREATED_AT)
     runner, reviews, answers = Runner(services, lambda: witness), Reviews(services), answers or {}
     runner.sleep, runner.answers = lambda seconds: None, {*answers}
     runner.drive(_JOB_ID)
@@ -87,12 +95,12 @@ def run_job(
     report = Jobs(services).show(_JOB_ID)
     if witness.crash_at is not None and report.state == "succeeded":
         raise UsageError(
-            f"crash_at={crash_at!r} is no unit of this job. It has {witness.units[:20]}."
+            f"crash_at={crash_at!r} is no unit that returns. Those are {witness.returned[:9]}."
         )
     result = job._definition.codec.decode(report.result) if report.state == "succeeded" else None
     refusals = [each.refused for each in reviews.list() if each.refused]
     why = diagnosis(report.quarantine[0]) if report.stuck else " ".join(refusals) or report.why
-    return Trial(report.state, result, why, witness.units, report.quarantine)
+    return Trial(report.state, result, why, witness.units, report.quarantine, witness.returned)
 
 
 def check_resumes(
@@ -116,7 +124,7 @@ def check_resumes(
         raise AssertionError(f"Even without a crash, {job.name} is {clean.state}: {clean.why}")
     if not clean.units:
         raise AssertionError(f"{job.name} has no units, so a crash would lose all its work.")
-    for place in dict.fromkeys(clean.units):
+    for place in dict.fromkeys(clean._returned):
         reset()
         after = f'After a crash in stage "{place[0]}", unit {place[1]}'
         try:

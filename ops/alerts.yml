@@ -12,12 +12,12 @@ groups:
         labels: {severity: critical}
         annotations:
           description: Over 20 entries came to quarantine in 15 minutes. Suspect the last deploy.
-      - alert: LazarettoNoSupervisor
-        expr: max(lazaretto_supervisors) == 0
+      - alert: LazarettoNoWorker
+        expr: max(lazaretto_workers) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          description: No worker or supervisor is alive, so nothing is run or resumed.
+          description: No worker is alive, so nothing is run or resumed.
       - alert: LazarettoBlind
         expr: >
           absent(lazaretto_metrics_read_timestamp_seconds)

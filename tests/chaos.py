@@ -24,6 +24,7 @@ from lazaretto import LazarettoError
 WORKERS, JOBS_AT_ONCE, UNITS = 3, 8, 25
 # Any Celery worker gives up if one of its pool processes is killed while it starts.
 KILLED_AT_BOOT = "Could not start worker processes"
+WAYS = ({}, {"checkpoint": "auto"}, {}, {"concurrency": 4}, {}, {"shards": 2})
 
 
 class Chaos:
@@ -110,7 +111,8 @@ class Chaos:
         for _ in range(count):
             with suppress(LazarettoError):
                 for _ in range(JOBS_AT_ONCE - len(self.unfinished())):
-                    job = self.cluster.start(UNITS, pace=0.05)
+                    way = WAYS[len(self.jobs) % len(WAYS)]
+                    job = self.cluster.start(UNITS, pace=0.05 * way.get("concurrency", 1), **way)
                     self.jobs.append(job)
             time.sleep(self.random.uniform(0.2, 1))
             fault = self.random.choice(kinds)
@@ -132,27 +134,39 @@ class Chaos:
             found += self.repeats(job)
         return found
 
+    def logs(self, job):
+        shards = [i for stage in self.cluster.lz.jobs.show(job.id).stages for i in stage.children]
+        return [[*self.cluster.lz.jobs.log(each)] for each in (job.id, *shards)]
+
     def repeats(self, job):
-        """Each start of a unit must be by a process that had claimed the job before that unit."""
-        allowed, owner, saved = Counter(), None, 0
-        for record in self.cluster.records(job):
-            if record["kind"] == "claimed":
-                owner = record["owner"]["pid"]
-            elif record["kind"] == "checkpoint" and record["stage"] == "square":
-                if not record.get("units"):
-                    continue
-                saved = record["cursor"]["unit"]
+        """A run may start a unit once, and only if the log did not hold it when the run claimed."""
+        claims = []
+        for log in self.logs(job):
+            saved = set()
+            for record in log:
+                if record["kind"] == "claimed":
+                    claims.append((record["at"].timestamp(), record["owner"]["pid"], {*saved}))
+                elif record["kind"] == "checkpoint" and record["stage"] == "square":
+                    span = record.get("span", {"first": 1, "last": 0})
+                    saved |= {u["unit"] for u in record.get("units", []) + record.get("early", [])}
+                    saved |= {*range(span["first"], span["last"] + 1)}
+        found = []
+        for start in self.cluster.traced("unit", job):
+            own = (c for c in claims if c[1] == start["pid"] and c[0] <= start["at"])
+            claim = max(own, key=lambda each: each[0], default=None)
+            if not claim or start["n"] in claim[2]:
+                found.append(f"{job.id} ran unit {start['n']} after its checkpoint")
             else:
-                continue
-            allowed[owner, saved + 1] += 1
-        started = Counter((each["pid"], each["n"]) for each in self.cluster.traced("unit", job))
-        return [f"{job.id} ran unit {n} after its checkpoint" for _, n in started - allowed]
+                claim[2].add(start["n"])
+        return found
 
     def summary(self):
         charged = Counter(
             failure["cause"]
             for job in self.jobs
-            for failure in self.cluster.records(job, "failure")
+            for log in self.logs(job)
+            for failure in log
+            if failure["kind"] == "failure"
         )
         most = max(each["attempt"] for each in self.cluster.traced("unit"))
         return (

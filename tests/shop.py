@@ -309,6 +309,10 @@ def delegating(job, child, sizes, plans=None):
     return [results, answer, late, job.step("pay", pay, idempotent=False)]
 
 
+def asking(job, text):
+    return [job.review("words", text), job.review("sign", {text: text}, returns=bool)]
+
+
 def unprotected(job, seconds):
     time.sleep(seconds)
     return len(job.map("square", partial(square, {}, 0), range(1, 6)))
@@ -333,6 +337,7 @@ def build(broker, redis_url, conf=(), **settings):
         steps,
         delegating,
         unprotected,
+        asking,
         values,
         unstorable,
         with_setup,

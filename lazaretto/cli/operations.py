@@ -40,7 +40,7 @@ def doctor(context: Context, last: int, as_json: bool) -> None:
     services = context.services
     findings = [*check_store(services)]
     if findings[0].level == "ok":
-        findings += [*check_workers(services), *check_logs(services.catalog, last)]
+        findings += [*check_workers(services), *check_logs(services, last)]
     if as_json:
         print_json(findings)
     for finding in () if as_json else findings:
@@ -52,9 +52,6 @@ def doctor(context: Context, last: int, as_json: bool) -> None:
 
 
 def _duration(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    # A bare 30 is likelier to mean days than seconds, and this deletes.
-    if text and text.strip("0.") and text[-1].isdigit():
-        raise click.BadParameter(f"say of what, as in {text}d or {text}h.")
     try:
         seconds: float | None = seconds_in(text)
     except ValueError as error:

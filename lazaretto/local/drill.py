@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from lazaretto.app import Lazaretto
-from lazaretto.errors import LazarettoError
+from lazaretto.errors import LazarettoError, Refused
 from lazaretto.local.drill_report import DrillReport, observe
 from lazaretto.local.drill_worker import Plan, Trace, first_after
 from lazaretto.local.home import Home
@@ -20,7 +20,7 @@ from lazaretto.quarantine.forks import UNCHANGED
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.quarantine.reports import JobReport, diagnosis
-from lazaretto.quarantine.reviews import Reviews
+from lazaretto.quarantine.reviews import Review, Reviews
 from lazaretto.settings import Settings
 from lazaretto.storage.history import History
 from lazaretto.storage.opening import open_store
@@ -50,7 +50,11 @@ class Drill:
 
     def run(self, created: ev.Created, plan: Plan, *, compare: bool) -> DrillReport:
         if self._borrows:
-            check_set_up(self._lz._services)
+            check_set_up(real := self._lz._services)
+            definition = real.definition(created.task)
+            turn = definition.turn(created.task, created.call) if definition else None
+            if turn and (holder := real.catalog.turn_holder(turn)):
+                raise Refused(f"{created.task} is exclusive, and job {holder} has not ended.")
         try:
             with Stack(
                 self._home, self._target, self._say, drill=self._name, borrows=self._borrows
@@ -85,7 +89,8 @@ class Drill:
             facts["equals_clean_run"] = (clean.state, clean.result) == (job.state, job.result)
             if not facts["equals_clean_run"]:
                 facts["problems"].append(
-                    f"A clean run is {clean.state}, with another result: {clean.result!r:.200}"
+                    f"A clean run is {clean.state}, with another result: {clean.result!r:.200}. "
+                    "Its job.id, job.created_at and idempotency keys differ too."
                 )
         facts["remarks"] = [*facts.get("remarks", []), *self._remarks]
         return DrillReport(
@@ -112,7 +117,7 @@ class Drill:
             at_rest = (
                 job.state not in ("queued", "running", "waiting")
                 or job.stuck
-                or Reviews(services).list()
+                or self._reviews_of(job_id)
             )
             if at_rest and not self._help_on(job):
                 return job
@@ -137,11 +142,22 @@ class Drill:
                 return True
         reviews = Reviews(self._services, "drill")
         waiting = [
-            each for each in reviews.list() if not each.refused and self._answer is not UNCHANGED
+            each
+            for each in self._reviews_of(job.id)
+            if not each.refused and self._answer is not UNCHANGED
         ]
         for review in waiting:
             reviews.answer(review.job_id, self._answer)
         return bool(waiting)
+
+    def _reviews_of(self, job_id: str) -> list[Review]:
+        """Its own and its descendants', and not those that an earlier run has left open."""
+        family = [job_id]
+        for each in family:
+            family += (
+                i for log in self._services.catalog.views([each]) for i in log.state.open_children
+            )
+        return [each for each in Reviews(self._services).list() if each.job_id in family]
 
     def _checkpointed(self) -> Iterator[str]:
         catalog = self._services.catalog

@@ -46,7 +46,7 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
     before, kill, after = trace[:at], trace[at], trace[at + 1 :]
     finished = {unit for each in before if each.what == "end" for unit in each.units}
     begun = {unit for each in (*before, kill) for unit in each.units}
-    first = next((each for each in after if each.what == "start"), None)
+    first = next((each for each in after if (each.what, each.log) == ("start", kill.log)), None)
     redone = finished & {unit for each in after if each.what == "start" for unit in each.units}
     problems, remarks = [], []
     if not first:
@@ -65,7 +65,15 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
     elif not saved:
         remarks.append("No checkpoint was due before the kill. A larger input would show more.")
     spent, remaining = _time_by_part(after), _time_in_units(after, finished)
-    outside, work = spent.get("code", 0), _time_in_units(before, set()) + remaining
+    work = _time_in_units(before, set()) + remaining
+    outside = spent.get("code", 0)
+    skipping = _time_by_part(after[: after.index(first)] if first else []).get("source", 0)
+    if skipping > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * work):
+        problems.append(
+            f"The resume spent {skipping:.1f} s in the source before its first unit, against "
+            f"{work:.1f} s in all the job's units. Move work out of a generator and into the unit, "
+            "or use a source that can seek."
+        )
     if outside > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * work):
         problems.append(
             f"The resume spent {outside:.1f} s outside any stage, against {work:.1f} s in all the "

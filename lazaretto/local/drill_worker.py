@@ -29,6 +29,8 @@ class Seen(Derived):
     what: Literal["start", "end", "scene", "kill"]
     at: float
     part: str = ""
+    # The id of the log, which for a shard or a child is its own.
+    log: str = ""
     stage: str = ""
     # The numbers of a call's units, and what tells each from all others in the drill.
     numbers: list[int] = []
@@ -78,6 +80,7 @@ def observer(trace: Trace) -> type[Recorder]:
                 batch = current_unit().batch
                 names = [f"{unit.job_id}/{unit.stage}/{unit.key}" for unit in batch]
                 return {
+                    "log": run.state.id,
                     "stage": batch[0].stage,
                     "numbers": [u.number for u in batch],
                     "units": names,

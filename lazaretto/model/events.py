@@ -263,6 +263,7 @@ class Claimed(Value):
     kind: Literal["claimed"] = "claimed"
     owner: Owner
     policy: Policy = Policy()
+    governed: bool = False
 
 
 class Intent(Value):
@@ -291,9 +292,10 @@ class Checkpoint(Spending):
     sealed: bool = False
     # How many records straight before this one are plain checkpoints of the same stage.
     streak: int = 0
-    # How long these units took, and how long the write before this one took.
+    # How long these units took, the write before this one, and a set-up that ran before them.
     ms: float = 0
     write_ms: float = 0
+    setup_ms: float = 0
     # Steps and turns that were finished before these units, and share their record.
     steps: list["Checkpoint"] = []
     # Units that failed beside the one that is about to be charged, and are to run alone.
@@ -398,7 +400,7 @@ class Action(Value):
     over_budget: bool = False
 
 
-class Ended(Value):
+class Ended(Spending):
     kind: Literal["ended"] = "ended"
     outcome: Outcome
     result: Stored = Stored()

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from lazaretto.model.events import Cause, Parent, Part, Place
-from lazaretto.model.state import JobState, Phase, State, Trouble
+from lazaretto.model.parts import Trouble
+from lazaretto.model.state import JobState, Phase, State
 
 
 class Derived(BaseModel):

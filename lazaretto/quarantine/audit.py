@@ -134,7 +134,13 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
     }
     for part in ev.spendings(event):
         standing, place = "failed", getattr(part, "place", None)
-        stage = part.stage if isinstance(part, ev.Checkpoint) else place and place.stage
+        stage = (
+            part.stage
+            if isinstance(part, ev.Checkpoint)
+            else place.stage
+            if place
+            else getattr(part, "stage", None)
+        )
         if isinstance(part, ev.Checkpoint):
             standing = "inherited" if part.copied else "saved"
         if not part.audit or (standing == "inherited" and not inherited):

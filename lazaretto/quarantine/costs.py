@@ -116,6 +116,8 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
                 tally.crashes += event.cause not in ("exception", "rejected", "source_changed")
             case ev.Waiting(place=ev.Place(stage=stage)):
                 tallies[_family(stage)].usd += event.usd
+            case ev.Ended() if event.usd:
+                tallies[_family(event.stage)].usd += event.usd
             case ev.Released():
                 unplaced += event.died
                 if event.split:

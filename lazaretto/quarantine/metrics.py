@@ -73,8 +73,11 @@ def _read(services: Services) -> Iterator[Metric]:
     yield from _of_jobs([*live])
     yield from _of_quarantine(listing.page(services, listing.Filter(), 0, None))
     if services.app:
+        living = services.leases.census()[0]
         about = "Supervisors with a live lease. Every worker has one."
-        yield GaugeMetricFamily("lazaretto_supervisors", about, len(services.leases.census()[0]))
+        yield GaugeMetricFamily("lazaretto_supervisors", about, len(living))
+        workers = sum(lease.pool is not None for lease in living)
+        yield GaugeMetricFamily("lazaretto_workers", "Workers with a live lease.", workers)
         yield from _of_counts(read_counts(services.cache))
 
 

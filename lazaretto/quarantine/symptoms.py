@@ -5,15 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model import events as ev
 from lazaretto.model.records import Record
 from lazaretto.quarantine.doctor import Finding, fine
-from lazaretto.storage.catalog import Catalog
+from lazaretto.quarantine.listing import whole_index
 from lazaretto.storage.log import Log
 from lazaretto.storage.naming import short_hash
 from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.services import Services
 
 # Less than this, before a resume's first unit, is start-up and not the job's work.
 _NOTICEABLE_SECONDS = 1.0
@@ -51,14 +53,33 @@ class _Run:
     saved: list[Record] = field(default_factory=list)
     end: Record | None = None
 
+    @property
+    def parts(self) -> list[ev.Checkpoint]:
+        return [part for record in self.saved for part in _parts_in(record)]
+
+    def seconds_of_catching_up(self) -> float | None:
+        """The time before its first unit, or before its end if it had none."""
+        ended = self.end if self.end and isinstance(self.end.event, ev.Ended) else None
+        if not (first := self.saved[0] if self.saved else ended):
+            return None
+        if any(part.copied for part in _parts_in(first)):
+            return 0
+        return self.seconds_until(first) - sum(p.ms + p.setup_ms for p in _parts_in(first)) / 1000
+
     def seconds_until(self, record: Record) -> float:
         return (record.at - self.claim.at).total_seconds()
 
 
-def check_logs(catalog: Catalog, last: int) -> Iterator[Finding]:
-    logs = heapq.nlargest(
-        last, catalog.views(catalog.ids("jobs")), lambda log: str(log.state.created_at)
-    )
+def _parts_in(record: Record) -> list[ev.Checkpoint]:
+    return record.event.parts if isinstance(record.event, ev.Checkpoint) else []
+
+
+def check_logs(services: Services, last: int) -> Iterator[Finding]:
+    catalog, ids = services.catalog, services.catalog.ids("jobs")
+    # The index knows the newest, unless Redis has lately been emptied.
+    if (index := whole_index(services)) and len(known := [*index.live(), *index.recent()]) >= last:
+        ids = (job.id for job in heapq.nlargest(last, known, lambda job: str(job.created_at)))
+    logs = heapq.nlargest(last, catalog.views(ids), lambda log: str(log.state.created_at))
     found: dict[str, dict[str, str]] = defaultdict(dict)
     saving, resumed = dict[str, str](), set()
     for log in logs:
@@ -104,50 +125,33 @@ def _runs(log: Log) -> list[_Run]:
 
 
 def _signs(log: Log, runs: list[_Run]) -> Iterator[tuple[str, str]]:
-    task, worked, unfinished = log.state.task, 0.0, dict[str, bool]()
-    crashes = Counter[str]()
-    for number, run in enumerate(runs):
-        ended = run.end.event if run.end else None
-        parts = [
-            part
-            for record in run.saved
-            if isinstance(record.event, ev.Checkpoint)
-            for part in record.event.parts
-        ]
-        if number and (
-            first := run.saved[0] if run.saved else run.end if isinstance(ended, ev.Ended) else None
+    task, worked, sealed = log.state.task, 0.0, dict[str, bool]()
+    for before, run in pairwise(runs):
+        sealed |= {part.stage: part.sealed for part in before.parts}
+        worked += before.seconds_until(before.saved[-1]) if before.saved else 0
+        if (idle := run.seconds_of_catching_up()) is None:
+            continue
+        slow = idle > _NOTICEABLE_SECONDS
+        left = {name for name in sealed if not sealed[name]} - {part.stage for part in run.parts}
+        if not sealed and (slow or not run.saved) and _was_cut_short(before):
+            yield "resumes_from_zero", f"{task} had saved nothing, and did it all again"
+        elif (
+            left and run is runs[-1] and log.state.name == "succeeded" and not log.state.last_raised
         ):
-            own = first.event.parts if isinstance(first.event, ev.Checkpoint) else []
-            idle = run.seconds_until(first) - sum(part.ms for part in own) / 1000
-            slow = idle > _NOTICEABLE_SECONDS and not any(part.copied for part in own)
-            left = {name for name, open_ in unfinished.items() if open_} - {
-                part.stage for part in parts
-            }
-            raised = log.state.last_raised
-            if not unfinished and (slow or not own) and _was_cut_short(runs[number - 1]):
-                yield "resumes_from_zero", f"{task} had saved nothing, and did it all again"
-            elif (
-                left and isinstance(ended, ev.Ended) and ended.outcome == "succeeded" and not raised
-            ):
-                yield "resumes_from_zero", f'{task} never came back to its stage "{min(left)}"'
-            if slow and idle > worked / 2:
-                yield (
-                    "costly_resumes",
-                    f"{task} took {idle:.1f} s to get back to work after {worked:.1f} s of it",
-                )
-        unfinished |= {part.stage: not part.sealed for part in parts}
-        worked += run.seconds_until(run.saved[-1]) if run.saved else 0
-        if isinstance(ended, ev.Failure) and ended.cause in _CRASHES:
-            crashes[ended.place.id] += 1
-            if crashes[ended.place.id] == 2:
-                yield (
-                    "repeated_crashes",
-                    f"{task} crashed more than once at {Masker().text(str(ended.place))}",
-                )
+            yield "resumes_from_zero", f'{task} never came back to its stage "{min(left)}"'
+        if slow and idle > worked / 2:
+            yield "costly_resumes", f"{task} took {idle:.1f} s to go on from {worked:.1f} s of work"
+    endings = (run.end.event for run in runs if run.end)
+    crashes = [
+        each.place for each in endings if isinstance(each, ev.Failure) and each.cause in _CRASHES
+    ]
+    times = Counter(place.id for place in crashes)
+    for place in (Masker().text(str(place)) for place in crashes if times[place.id] > 1):
+        yield "repeated_crashes", f"{task} crashed more than once at {place}"
 
 
 def _was_cut_short(run: _Run) -> bool:
     event = run.end.event if run.end else None
-    return isinstance(event, ev.Failure) or (
-        isinstance(event, ev.Released) and (event.died or event.lost)
-    )
+    if isinstance(event, ev.Failure):
+        return event.verdict != "raise"
+    return isinstance(event, ev.Released) and (event.died or event.lost)

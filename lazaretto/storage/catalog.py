@@ -105,15 +105,20 @@ class Catalog:
         """
         folder = f"turns/{short_hash(name)}"
         while True:
-            number = 0
-            for last in self.store.names(folder, limit=1):
-                number = number_of(last) or 0
-                holder = (self.store.get(f"{folder}/{last}") or b"").decode()
-                if holder == job_id:
-                    return None
-                if not self.has_ended(holder):
-                    return holder
+            number, holder = self._last_turn(folder)
+            if holder:
+                return None if holder == job_id else holder
             self.store.create(f"{folder}/{newest_first(number + 1)}", job_id.encode())
+
+    def turn_holder(self, name: str) -> str | None:
+        """The unended job under `name`, if there is one."""
+        return self._last_turn(f"turns/{short_hash(name)}")[1]
+
+    def _last_turn(self, folder: str) -> tuple[int, str | None]:
+        for last in self.store.names(folder, limit=1):
+            holder = (self.store.get(f"{folder}/{last}") or b"").decode()
+            return number_of(last) or 0, None if self.has_ended(holder) else holder
+        return 0, None
 
     def end_of_wait(self, state: JobState) -> Woken | None:
         """What wakes a job that waits for other jobs, if that wait is over."""

@@ -73,7 +73,7 @@ class Log:
         (reload or self.load)()
         return True
 
-    def append(self, event: ev.Event) -> bool:
+    def append(self, event: ev.Event, *, at: datetime | None = None) -> bool:
         """Add `event` straight after the state that we know. False if another was first.
 
         Once this returns True, the event survives any crash.
@@ -87,7 +87,7 @@ class Log:
         if self.state.seq - self._snapshot >= max(SNAPSHOT_EVERY, size // 4):
             self.packer.snapshot(self.state.seq, snapshot_of(self.state))
             self._snapshot = self.state.seq
-        return self._write(self._record(self.state.seq + 1, event))
+        return self._write(self._record(self.state.seq + 1, event, at))
 
     def update(self, decide: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
         """Append what `decide` returns, asking it again whenever another writer was first."""
@@ -119,10 +119,10 @@ class Log:
             else:
                 return self._record(last + 1, ev.Damaged(sound=self.state.seq, detail=str(damage)))
 
-    def _record(self, seq: int, event: ev.Event) -> Record:
+    def _record(self, seq: int, event: ev.Event, at: datetime | None = None) -> Record:
         return Record(
             seq=seq,
-            at=datetime.now(UTC),
+            at=at or datetime.now(UTC),
             by=self.by,
             version=self.version,
             writer=os.urandom(6).hex(),

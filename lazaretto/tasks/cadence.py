@@ -7,8 +7,8 @@ from collections import deque
 from lazaretto.tasks.options import Shared, StageOptions
 
 AFTER_MS, AFTER_USD = 500.0, 0.01
-# The promise is 2%. The rest is for the writes that begin and end a run.
-SHARE_FOR_SAVING = 0.015
+# The promise is 2%. The rest is for the unit loop, and for the write that ends a stage.
+SHARE_FOR_SAVING = 0.012
 _LONGEST_STRETCH = 60.0
 # After a worker's loss: how many cheap units are announced singly, and then how many at a time.
 CAREFUL_UNITS = 1000

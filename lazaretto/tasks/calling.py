@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified, UsageError
 from lazaretto.model.events import Place, Settled
-from lazaretto.model.state import Trouble
+from lazaretto.model.parts import Trouble
 from lazaretto.tasks import awaiting
 from lazaretto.tasks.batching import place_of
 from lazaretto.tasks.codec import Codec, type_name
@@ -70,7 +70,9 @@ class Caller:
     def set_up(self) -> None:
         if self._options.setup and not self._tools:
             with self._run.at(Place(part="setup", stage=self.stage), self._options):
+                began = monotonic()
                 self._tools = (setup_value(self._options.setup),)
+                self._run.setup_seconds += monotonic() - began
 
     def invoke(self, batch: list[Pending]) -> Any:
         if self._batched:
@@ -100,7 +102,7 @@ class Caller:
         self, batch: list[Pending], unit: Unit, error: BaseException, seconds: float
     ) -> NoReturn:
         self._run.wind_up()
-        self._run.seconds = seconds
+        self._run.judge.seconds = seconds
         with self._in(batch, unit, self._args(batch), called=seconds > 0):
             raise error
 
@@ -174,7 +176,7 @@ class Caller:
             try:
                 yield
             except BaseException as error:
-                self._run.waste(unit, error, self._options if called else None)
+                self._run.judge.waste(unit, error, self._options if called else None)
                 raise
             finally:
                 running.reset(token)

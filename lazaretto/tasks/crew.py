@@ -84,14 +84,16 @@ class Crew(Lane):
         first, *others = sorted(self._failed, key=lambda call: call.unit.number)
         self._failed = []
         # Only one failure is charged at a time. For each of the others, this one was free.
-        hard = [call for call in others if not self._run.is_put_off(call.error, self._options)]
+        hard = [
+            call for call in others if not self._run.judge.is_put_off(call.error, self._options)
+        ]
         split = None
         if hard:
             span = {"unit": hard[0].unit.number, "last": hard[-1].batch[-1].number}
             split = Place.model_validate({"part": "unit", "stage": first.unit.stage, **span})
         self._ledger.save(split)
         for call in others:
-            self._run.waste(call.unit, call.error, self._options)
+            self._run.judge.waste(call.unit, call.error, self._options)
         assert first.error
         self._caller.blame(first.batch, first.unit, first.error, first.seconds)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lazaretto.errors import Rejected, UsageError
-from lazaretto.model.events import Call, Ended
+from lazaretto.model.events import Call, Claimed, Ended, Owner
 from lazaretto.tasks.calls import arguments
 from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.job import Job
@@ -42,6 +42,10 @@ class Definition:
     def codec(self) -> Codec:
         codec = Codec.for_output(self.fn)
         return Codec() if "Outputs" in codec.name else codec
+
+    def claim(self, owner: Owner, backoff_seconds: float) -> Claimed:
+        policy, governed = self.options.policy(backoff_seconds), bool(self.options.governance)
+        return Claimed(owner=owner, policy=policy, governed=governed)
 
     def call(self, run: Run, call: Call) -> Ended:
         """Run the function from the top."""

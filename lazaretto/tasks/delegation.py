@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from lazaretto.errors import ChildFailed, CorruptLog, UsageError
 from lazaretto.model import events as ev
-from lazaretto.model.state import Ending
+from lazaretto.model.parts import Ending
 from lazaretto.storage.log import Log
 from lazaretto.storage.memory import MemoryStore
 from lazaretto.tasks.calling import Caller

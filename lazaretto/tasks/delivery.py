@@ -17,7 +17,7 @@ from kombu.exceptions import EncodeError
 
 from lazaretto.errors import Fail, UnitFailed
 from lazaretto.model.events import Call
-from lazaretto.model.state import Ending
+from lazaretto.model.parts import Ending
 from lazaretto.storage.patient import Patience
 from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.codec import Codec

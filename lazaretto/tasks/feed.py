@@ -11,7 +11,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.model.events import Place, Settled
-from lazaretto.model.state import Stage, Trouble
+from lazaretto.model.parts import Stage, Trouble
 from lazaretto.storage.history import History
 from lazaretto.storage.readback import parts_of
 from lazaretto.tasks.ledger import Origin

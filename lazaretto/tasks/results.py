@@ -12,7 +12,7 @@ from celery.exceptions import BackendError, TaskRevokedError
 from kombu.exceptions import OperationalError
 
 from lazaretto.errors import Unavailable
-from lazaretto.model.state import Ending
+from lazaretto.model.parts import Ending
 from lazaretto.model.summary import Progress, Summary
 from lazaretto.tasks.masking import Masker
 

@@ -1,6 +1,5 @@
 """One run of a job function, from a claim to the moment that it gives the job up."""
 
-import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,15 +10,14 @@ from celery.exceptions import WorkerShutdown, WorkerTerminate
 
 from lazaretto import errors
 from lazaretto.model import events as ev
-from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import progress
 from lazaretto.storage.log import Log
-from lazaretto.tasks import django_db, stacks
+from lazaretto.tasks import django_db
 from lazaretto.tasks.cadence import CAREFUL_UNITS, Cadence
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.options import JobOptions, Shared, StageOptions
-from lazaretto.tasks.unit import Note, Unit, audit_of, usd_in
+from lazaretto.tasks.verdicts import Judge
 from lazaretto.tasks.witness import Scene, Witness
 
 NO_INPUT = object()
@@ -27,18 +25,6 @@ _ASSUMED_UNITS = 1000
 # These keep a record that steps share small.
 _MOST_STEPS, _LARGE_STEP = 250, 4096
 
-# The first that matches gives the cause, and whether another attempt would be in vain.
-_CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
-    (errors.Poison, "exception", True),
-    (errors.UsageError, "exception", True),
-    (errors.ChildFailed, "exception", True),
-    (errors.Rejected, "rejected", True),
-    (errors.Unverified, "rejected", False),
-    (errors.SourceChanged, "source_changed", True),
-    (MemoryError, "out_of_memory", False),
-    (SystemExit, "exit", False),
-    (BaseException, "exception", False),
-]
 _NOT_OURS_TO_CATCH = (KeyboardInterrupt, WorkerShutdown, WorkerTerminate)
 
 
@@ -63,7 +49,7 @@ class Run:
         self.error: BaseException | None = None
         self.scene = Scene(place=ev.Place(part="code"), policy=options.policy(backoff))
         self._policy, self._policy_for = self.scene.policy, tuple[Shared, int]((options, 0))
-        self.poisoned_elsewhere = 0
+        self.poisoned_elsewhere, self.setup_seconds = 0, 0.0
         # The last stage that the job's code has come through.
         self.previous: str | None = None
         self.cadence = Cadence(log.write_seconds, log.state.cleared)
@@ -74,9 +60,7 @@ class Run:
         # Whether the scene is one that counts units, and is up to date.
         self.counting = False
         self.careful = log.state.suspect or witness.exacting
-        # Of the attempt that has failed: its time, where no scene has measured that, and its cost.
-        self.seconds: float | None = None
-        self._wasted: list[Note] = []
+        self.judge = Judge(log, options, witness, masker)
 
     @property
     def state(self) -> JobState:
@@ -104,7 +88,13 @@ class Run:
         if not (parts := [*self.unsaved, checkpoint] if checkpoint else self.unsaved):
             return
         took = float(f"{self.log.write_seconds * 1000:.2g}")
-        self.append(parts[-1].model_copy(update={"steps": parts[:-1], "write_ms": took}))
+        shared = {
+            "steps": parts[:-1],
+            "write_ms": took,
+            "setup_ms": round(self.setup_seconds * 1000),
+        }
+        self.append(parts[-1].model_copy(update=shared))
+        self.setup_seconds = 0
         self.unsaved, self.last_saved, self.counting = [], parts[-1], False
         self.careful = self.state.suspect or self.witness.exacting
         self.cadence.saved(self.log.write_seconds)
@@ -177,22 +167,10 @@ class Run:
         """For a run that is `careful`: whether the next unit needs a scene and an intent."""
         return self.witness.exacting or not self.cadence.announced_enough(options)
 
-    def waste(self, unit: Unit, error: BaseException | None, options: Shared | None) -> None:
-        """Account for a call that failed. With `options` it was really made, at their cost."""
-        self._wasted += unit._notes
-        if (
-            options
-            and options.cost.usd
-            and usd_in(unit._notes) is None
-            and not self.is_put_off(error, options)
-        ):
-            self._wasted.append(options.cost.usd * len(unit.batch))
-
     def count_from(self, stage: str, number: int, total: int | None, options: Shared) -> None:
         """Enter a scene that stands for the units from `number` on."""
-        self.show_progress(
-            stage, total or self._progress.total if self._progress.stage == stage else total
-        )
+        known = self._progress.total if self._progress.stage == stage else None
+        self.show_progress(stage, total or known)
         place = ev.Place(part="unit", stage=stage, unit=number, last=number + CAREFUL_UNITS - 1)
         self.move(place, options, counting=True)
 
@@ -259,14 +237,7 @@ class Run:
             self.error, scene = error, self.scene
             if not isinstance(error, errors.CorruptLog):
                 self.wind_up()  # first, since a verdict rests on what the log holds
-            self.scene = scene
-            verdict = self._verdict(error, options)
-            if self._wasted and isinstance(verdict, ev.Spending):
-                audit = audit_of(self._wasted, self.options.governance)
-                verdict = verdict.model_copy(
-                    update={"usd": usd_in(self._wasted) or 0, "audit": audit}
-                )
-            self.suspend(verdict)
+            self.suspend(self.judge.verdict(error, scene, options))
 
     def give_up(self, place: ev.Place, error: Exception) -> NoReturn:
         """Charge `error` to `place`, past any `except` in the job's code or in a unit."""
@@ -280,15 +251,6 @@ class Run:
         problem = f"The log of job {log.state.id}, which this one reads, is damaged. {damage}"
         self.give_up(
             ev.Place(part="output", stage=self.scene.place.stage), errors.Rejected(problem)
-        )
-
-    def is_put_off(self, error: BaseException | None, options: Shared) -> bool:
-        """Whether `error` is an outage or the like, which uses no attempt."""
-        if isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError):
-            return not rules.mid_effect(self.state)
-        hopeless = next((h for kind, _, h in _CAUSES if isinstance(error, kind)), False)
-        return isinstance(error, errors.RetryLater) or (
-            isinstance(error, options.transient) and not hopeless
         )
 
     def attempt(self, work: Callable[[], ev.Event]) -> None:
@@ -305,60 +267,6 @@ class Run:
         else:
             self.log.update(lambda _: word if self.owns else None)
 
-    def _verdict(self, error: BaseException, options: Shared) -> ev.Event | errors.CorruptLog:
-        if isinstance(error, errors.CorruptLog):
-            return error
-        if isinstance(error, errors.Fail):
-            return ev.Ended(
-                outcome="failed",
-                why=self._masker.text(_message(error), 2000),
-                stage=self.scene.place.stage,
-            )
-        if isinstance(error, errors.UnitFailed) and self.scene.place.part == "code":
-            return ev.Ended(
-                outcome="failed", why=self._masker.text(str(error), 2000), unit_failed=True
-            )
-        if self.witness.stopping() and rules.shutdowns_are_free(self.state):
-            return ev.Released(why=f"{type(error).__name__} while the worker shut down")
-        place, policy, evidence = self.scene.place, self.scene.policy, self._evidence(error)
-        if self.is_put_off(error, options):
-            after = error.after if isinstance(error, errors.RetryLater) else None
-            return rules.put_off(self.state, place, evidence, policy, after, random.random())
-        cause, hopeless = next((c, h) for kind, c, h in _CAUSES if isinstance(error, kind))
-        if isinstance(error, errors.ChildFailed):
-            policy = policy.model_copy(update={"on_poison": "raise"})
-        luck = random.random()
-        return rules.charge(
-            self.state,
-            place,
-            cause,
-            evidence,
-            policy,
-            luck,
-            hopeless=hopeless,
-            strayed=self.scene.strayed,
-        )
-
-    def _evidence(self, error: BaseException) -> ev.Evidence:
-        stack, name, message = stacks.of_exception(error), type(error).__name__, _message(error)
-        if not isinstance(error, errors.LazarettoError):
-            message = f"{name}: {message}" if message else name
-        code = error.code if isinstance(error, SystemExit) else None
-        evidence = ev.Evidence(
-            detail=self._masker.text(message, 1000),
-            error=name,
-            exit_code=code if isinstance(code, int) else None,
-            stack=self._masker.text(stack.text, 10_000) if stack.frames else "",
-            frames=[self._masker.text(frame) for frame in stack.frames],
-            input=self.scene.input,
-        )
-        if isinstance(error, errors.Unverified):
-            evidence = evidence.model_copy(update={"output": self._masker.preview(error.output)})
-        evidence = self.witness.complete(evidence)
-        if self.seconds is None:
-            return evidence
-        return evidence.model_copy(update={"seconds": round(self.seconds, 3)})
-
 
 def _as_child(options: JobOptions, parent: ev.Parent) -> JobOptions:
     caps = filter(None, (options.max_cost_usd, parent.max_cost_usd))
@@ -368,10 +276,3 @@ def _as_child(options: JobOptions, parent: ev.Parent) -> JobOptions:
         "max_cost_usd": min(caps, default=None),
     }
     return options.model_copy(update=changes)
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "(its message cannot be shown)"

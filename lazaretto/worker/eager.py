@@ -71,7 +71,7 @@ class Runner:
         definition = self._services.definition(log.state.task)
         assert definition
         owner = ev.Owner(lease="", run="", worker="in-process", pid=os.getpid())
-        log.append(ev.Claimed(owner=owner))
+        log.append(definition.claim(owner, 0))
         if not log.state.ending:
             masker = Masker(definition.options.redact)
             run = Run(log, definition.options, 0, self._witness(), masker)

@@ -137,7 +137,7 @@ class Execution:
         owner = ev.Owner(
             lease=ticket.lease, run=ticket.token, worker=ticket.worker, pid=os.getpid()
         )
-        return ev.Claimed(owner=owner, policy=self._definition.options.policy(backoff))
+        return self._definition.claim(owner, backoff)
 
     def _work(self) -> None:
         if not self.state.ending:

@@ -517,3 +517,14 @@ def test_a_unit_that_a_fork_defers_is_found_again(lz):
     bad.clear()
     bench.queue.retry(fork)
     assert finished(bench, fork).result == [*range(1, 13)]
+
+
+def test_the_decision_that_ends_a_job_is_in_its_audit(lz):
+    def deny():
+        current_unit().decided("denied", inputs=None)
+        raise Fail("denied")
+
+    bench = Bench(lz, lambda job: job.step("check", deny), governance=GOVERNED)
+    bench.run()
+    [made] = [each for each in bench.jobs.audit("job").trace if each.kind == "decision"]
+    assert (made.stage, made.governance) == ("check", vars(GOVERNED))

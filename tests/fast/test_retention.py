@@ -3,7 +3,7 @@
 import pytest
 from inline import Bench
 
-from lazaretto import Governance, LazarettoError
+from lazaretto import Governance, LazarettoError, settings
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.quarantine.retention import Collector
@@ -110,3 +110,15 @@ def test_neither_a_late_message_nor_a_stale_worker_brings_a_deleted_job_back(lz,
         create(bench.services.catalog, ev.Created(id="job", task=bench.task.name), "late")
     assert not rules.claimable(bench.services.log("job", "w").state, 1)
     assert keys(bench) == before
+
+
+def test_a_governed_job_stays_though_it_never_saved_anything(lz):
+    bench = Bench(lz, lambda job: None, governance=Governance("a", "1", "p", "r"))
+    bench.result()
+    assert collect(bench).kept == {"governed": 1}
+
+
+def test_a_retention_must_say_of_what():
+    assert settings.resolve({"retention": "30d"}, {}).retention == 30 * 86400
+    with pytest.raises(LazarettoError, match="such as 30d"):
+        settings.resolve({"retention": "30"}, {})

@@ -1,11 +1,14 @@
 """The doctor's reading of logs."""
 
 import time
+from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import pytest
 from inline import Bench
 
+from lazaretto import UnitFailed
 from lazaretto.quarantine import symptoms
 
 
@@ -14,9 +17,13 @@ def once(error, tries):
         raise error
 
 
+def load(_):
+    time.sleep(1.1)
+
+
 def signs(bench):
     bench.run()
-    found = symptoms.check_logs(bench.services.catalog, 10)
+    found = symptoms.check_logs(bench.services, 10)
     return {
         each.check for each in found if each.level != "ok" and each.advice and each.jobs == ["job"]
     }
@@ -64,3 +71,12 @@ def test_slow_code_before_the_stages(lz, tries):
 
 def test_repeated_crashes(lz):
     assert signs(Bench(lz, lambda job: job.step("a", exit))) == {"repeated_crashes"}
+
+
+def test_a_slow_set_up_and_a_raised_first_step_are_no_signs(lz, tries):
+    def body(job):
+        with suppress(UnitFailed):
+            job.step("a", lambda: 1 // 0, on_poison="raise", max_attempts=1)
+        job.map("m", lambda n, _: n and once(OSError, tries), [0, 1], setup=partial(load, object()))
+
+    assert signs(Bench(lz, body)) == set()

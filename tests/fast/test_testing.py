@@ -62,3 +62,10 @@ def test_effects_that_go_by_the_idempotency_key_pass(lz, lazaretto):
         ),
     )
     assert lazaretto.check_resumes(job, reset=paid.clear, effects=lambda: paid).result == 2
+
+
+def test_a_skipped_unit_and_the_time_of_creation_do_not_fail_the_check(lz, lazaretto):
+    job = as_job(
+        lz, lambda job: [job.created_at, *job.map("m", lambda n: 1 // n, [0, 1], on_poison="skip")]
+    )
+    assert lazaretto.check_resumes(job).result[1:] == [1]

@@ -25,6 +25,17 @@ def index(job: Job, folder: str) -> int:
     job.step("e", size, Path(), max_atempts=1)  # wrong
     return assert_type(job.step("f", size, Path(), unit_timeout=3), int)
 
+async def fetch(url: str) -> bytes: return b""
+def turn(notes: list[str]) -> list[str]: return notes
+
+@lz.job
+def agent(job: Job) -> None:
+    assert_type(job.map("a", fetch, ["url"], concurrency=4), Outputs[bytes])
+    assert_type(job.step("b", fetch, "url"), bytes)
+    assert_type(job.loop("c", turn, ["x"], until=lambda notes: len(notes) > 2), list[str])
+    assert_type(job.delegate("d", index, "docs", steps=2), int)
+    assert_type(job.delegate_map("e", index, ["docs"]), list[int])
+
 index.delay("docs")
 index.delay(3)  # wrong
 index.delay(foldr="docs")  # wrong

@@ -13,6 +13,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from django.core.management import call_command
 from django.db import transaction
+import pytest
+from lazaretto import LazarettoError, sources
 from orders.models import Order
 from orders.tasks import bill_all, careless
 
@@ -25,6 +27,9 @@ with transaction.atomic():
         Order.objects.create(placed=datetime(2024, 1, 1, 0, 0, 0, n // 3, UTC))
     bill_all.delay_on_commit({"5": "sigkill*1"})
 careless.delay()
+for odd in (Order.objects.distinct("placed"), Order.objects.all()[:3], Order.objects.order_by("?")):
+    with pytest.raises(LazarettoError):
+        sources.queryset(odd)
 """
 
 

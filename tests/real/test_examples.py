@@ -22,8 +22,10 @@ def test_the_readmes_job(here):
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     (here.path / "tasks.py").write_text(code)
     (here.path / "docs").mkdir()
-    (here.path / "docs/a.md").write_text("one two three")
-    assert here.json("run", "tasks.py:index", "docs")["result"] == 3
+    for name in "abc":
+        (here.path / f"docs/{name}.md").write_text("one two three")
+    assert here.json("run", "tasks.py:index", "docs")["result"] == 9
+    assert here.json("drill", "tasks.py:index", "docs")["resumed_at"] == 2
 
 
 def test_thumbnails(here):

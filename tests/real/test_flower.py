@@ -23,13 +23,20 @@ def routes(job):
         "jobs",
         f"jobs/{job.id}",
         "lazaretto/lazaretto.js",
+        "reviews",
     ]
+    api.append("reviews")
     changes = [f"quarantine/{job.id}/skip", f"quarantine/{job.id}/note", f"jobs/{job.id}/cancel"]
     return (
         [*pages, *(f"api/lazaretto/{path}" for path in api)],
         [
             f"api/lazaretto/{path}"
-            for path in (*changes, "selection/retry", "selection/jobs/cancel")
+            for path in (
+                *changes,
+                "selection/retry",
+                "selection/jobs/cancel",
+                f"reviews/{job.id}/answer",
+            )
         ],
     )
 
@@ -193,3 +200,13 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
         page.get_by_role("button", name=button).click()
         expect(page.locator("#jobs .badge", has_text=state)).to_have_count(2)
     assert 500 < cluster.records(waiting[0], "action")[-1]["wait"]["seconds"] < 600
+
+    asking = cluster.shop.asking.delay(HOSTILE)
+    for name, press in {"words": "Answer", "sign": "Yes"}.items():
+        wait_for(lambda name=name: [each.stage for each in cluster.lz.reviews.list()] == [name])
+        page.get_by_role("link", name="Reviews").click()
+        expect(page.locator("[data-review] pre").first).to_contain_text("<img src=x")
+        page.get_by_label("The answer, as JSON").fill('"fine"')
+        with page.expect_navigation():
+            page.get_by_role("button", name=press).click()
+    assert asking.get(60) == ["fine", True]

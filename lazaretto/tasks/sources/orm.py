@@ -43,13 +43,30 @@ class Rows(Source[Any]):
         ordered = forwards.order_by(*self._names)
         while True:
             drop_dead_connections()
-            page = (ordered.filter(self._after(cursor)) if cursor else ordered)[: self._page_size]
-            # All keys first: a unit may change its row, and a join may give a row twice.
-            found = {repr(keys := self._keys(row)): (keys, row) for row in page}
-            for cursor, row in found.values():
-                yield Entry(cursor[-1], row, cursor)
-            if len(page) < self._page_size:
+            page = (ordered.filter(self._after(cursor)) if cursor else ordered)[
+                : self._page_size + 1
+            ]
+            found = self._by_keys(page)
+            if cursor and tuple(cursor) in found:
+                raise UsageError(f"The order by {','.join(self._names)} is not exact. {_ORDERS}")
+            for keys, row in found.items():
+                yield Entry(keys[-1], row, cursor := [*keys])
+            if len(page) <= self._page_size:
                 return
+
+    def _by_keys(self, page: Any) -> dict[tuple[str, ...], Any]:
+        """All keys first: a unit may change its row, and a join may give a row twice.
+
+        The page has one row more than is used, so that such twins are seen together.
+        """
+        found: dict[tuple[str, ...], Any] = {}
+        for row in page:
+            if found.setdefault(tuple(self._keys(row)), row) != row:
+                raise UsageError(
+                    "A join gives several rows for one primary key. Map over its model."
+                )
+        more = len(page) > self._page_size and len(found) > 1
+        return dict([*found.items()][:-1]) if more else found
 
     def _keys(self, row: Any) -> list[str]:
         try:
@@ -84,6 +101,17 @@ def queryset(rows: Any, *, page_size: int = 1000) -> Source[Any]:
         raise UsageError("sources.queryset needs a queryset, such as Order.objects.all().")
     if rows.query.is_sliced or rows.query.combinator:
         raise UsageError("A queryset that is sliced or combined cannot be resumed. Use filter().")
+    if (
+        rows.query.distinct_fields
+        or rows.query.where.contains_over_clause
+        or any(
+            getattr(each, "contains_over_clause", False) for each in rows.query.annotations.values()
+        )
+    ):
+        raise UsageError(
+            "A queryset with a window or distinct(field) gives other rows when read in pages. "
+            "Put it in a subquery: Model.objects.filter(pk__in=it.values('pk'))."
+        )
     if not isinstance(page_size, int) or page_size < 1:
         raise UsageError("page_size= must be a whole number above 0.")
     return Rows(rows, page_size)

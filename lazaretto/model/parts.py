@@ -1,0 +1,89 @@
+"""The parts of a job's state."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, ConfigDict
+
+from lazaretto.model import events as ev
+
+
+class Folded(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    # Pydantic's checks nothing here, and would be a tenth of what a checkpoint costs.
+    __setattr__ = object.__setattr__
+
+
+class Stage(Folded):
+    # Its checkpoints lie between these two records.
+    first: int
+    last: int
+    cursor: ev.Cursor = ev.Cursor()
+    done: int = 0
+    skipped: dict[str, int] = {}
+    # Units that were set aside and done after all, each with the record that has its output.
+    late: dict[int, int] = {}
+    # The keys of units past the cursor that are done, each with the record that has its output.
+    early: dict[str, int] = {}
+    # The record that handed it to child jobs, and their ids. Only shards' stay once it is sealed.
+    spawned: int = 0
+    children: list[str] = []
+    sharded: bool = False
+    done_by_shards: int = 0
+    # The record with the output that was saved last.
+    latest: int = 0
+    total: int | None = None
+    sealed: bool = False
+    # Whether an operator has accepted a change of the source, and the cursor is from before it.
+    accepted: bool = False
+    misaligned: bool = False
+
+    @property
+    def kind(self) -> str:
+        """A review and a single delegation are steps too."""
+        if self.cursor.source in ("step", "loop"):
+            return self.cursor.source
+        return "map"
+
+
+class Review(Folded):
+    """One that has been asked for, and whose answer is in no checkpoint yet."""
+
+    stage: str
+    asked: int
+    # The record that has answered it, or that says that its time is up.
+    answered: int = 0
+    timed_out: bool = False
+
+
+class Trouble(Folded):
+    """A place that the job has not got past."""
+
+    place: ev.Place
+    attempts: int = 0
+    put_off: int = 0
+    put_off_seconds: float = 0
+    failures: list[int] = []
+    cause: ev.Cause = "exception"
+    detail: str = ""
+    fingerprint: str = ""
+    # What became of it once it was poisoned, until an operator releases it.
+    fate: ev.OnPoison | None = None
+    parked_at: datetime | None = None
+    # For a unit that its stage has gone on without: the cursor from which to find it again.
+    before: ev.Cursor | None = None
+    # The mark of the item that failed; and how far off the next one that was done is, and its mark.
+    mark: str | None = None
+    landmark: tuple[int, str] | None = None
+    # What an operator said to do in place of running the unit on its own input.
+    order: ev.Action | None = None
+    ordered: int = 0
+    # The record that patched its input, which gives it a new idempotency key.
+    patched: int = 0
+
+
+class Ending(Folded):
+    outcome: ev.Outcome
+    result: ev.Stored = ev.Stored()
+    why: str = ""
+    unit_failed: bool = False
+    stage: str | None = None

@@ -1,0 +1,109 @@
+"""From an exception in a run to the record that says what it means."""
+
+import random
+
+from lazaretto import errors
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.storage.log import Log
+from lazaretto.tasks import stacks
+from lazaretto.tasks.masking import Masker
+from lazaretto.tasks.options import JobOptions, Shared
+from lazaretto.tasks.unit import Note, Unit, audit_of, usd_in
+from lazaretto.tasks.witness import Scene, Witness
+
+# The first that matches gives the cause, and whether another attempt would be in vain.
+_CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
+    (errors.Poison, "exception", True),
+    (errors.UsageError, "exception", True),
+    (errors.ChildFailed, "exception", True),
+    (errors.Rejected, "rejected", True),
+    (errors.Unverified, "rejected", False),
+    (errors.SourceChanged, "source_changed", True),
+    (MemoryError, "out_of_memory", False),
+    (SystemExit, "exit", False),
+    (BaseException, "exception", False),
+]
+
+
+class Judge:
+    def __init__(self, log: Log, options: JobOptions, witness: Witness, masker: Masker) -> None:
+        self._log, self._governance = log, options.governance
+        self._witness, self._masker = witness, masker
+        # How long the call that has failed took, where no scene has measured that.
+        self.seconds: float | None = None
+        self._wasted: list[Note] = []
+
+    def is_put_off(self, error: BaseException | None, options: Shared) -> bool:
+        """Whether `error` is an outage or the like, which uses no attempt."""
+        if isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError):
+            return not rules.mid_effect(self._log.state)
+        hopeless = next((h for kind, _, h in _CAUSES if isinstance(error, kind)), False)
+        transient = isinstance(error, options.transient) and not hopeless
+        return transient or isinstance(error, errors.RetryLater)
+
+    def waste(self, unit: Unit, error: BaseException | None, options: Shared | None) -> None:
+        """Account for a call that failed. With `options` it was really made, at their cost."""
+        self._wasted += unit._notes
+        declared = options.cost.usd if options and not self.is_put_off(error, options) else None
+        if declared and usd_in(unit._notes) is None:
+            self._wasted.append(declared * len(unit.batch))
+
+    def verdict(
+        self, error: BaseException, scene: Scene, options: Shared
+    ) -> ev.Event | errors.CorruptLog:
+        if isinstance(error, errors.CorruptLog):
+            return error
+        event = self._event(error, scene, options)
+        if not self._wasted:
+            return event
+        audit = audit_of(self._wasted, self._governance)
+        return event.model_copy(update={"usd": usd_in(self._wasted) or 0, "audit": audit})
+
+    def _event(
+        self, error: BaseException, scene: Scene, options: Shared
+    ) -> ev.Ended | ev.Released | ev.Waiting | ev.Failure:
+        state, place, policy = self._log.state, scene.place, scene.policy
+        uncaught = isinstance(error, errors.UnitFailed) and place.part == "code"
+        if uncaught or isinstance(error, errors.Fail):
+            why = self._masker.text(_message(error), 2000)
+            return ev.Ended(outcome="failed", why=why, unit_failed=uncaught, stage=place.stage)
+        if self._witness.stopping() and rules.shutdowns_are_free(state):
+            return ev.Released(why=f"{type(error).__name__} while the worker shut down")
+        evidence, luck = self._evidence(error, scene), random.random()
+        if self.is_put_off(error, options):
+            after = error.after if isinstance(error, errors.RetryLater) else None
+            return rules.put_off(state, place, evidence, policy, after, luck)
+        cause, hopeless = next((c, h) for kind, c, h in _CAUSES if isinstance(error, kind))
+        if isinstance(error, errors.ChildFailed):
+            policy = policy.model_copy(update={"on_poison": "raise"})
+        return rules.charge(
+            state, place, cause, evidence, policy, luck, hopeless=hopeless, strayed=scene.strayed
+        )
+
+    def _evidence(self, error: BaseException, scene: Scene) -> ev.Evidence:
+        stack, name, message = stacks.of_exception(error), type(error).__name__, _message(error)
+        if not isinstance(error, errors.LazarettoError):
+            message = f"{name}: {message}" if message else name
+        code = error.code if isinstance(error, SystemExit) else None
+        evidence = ev.Evidence(
+            detail=self._masker.text(message, 1000),
+            error=name,
+            exit_code=code if isinstance(code, int) else None,
+            stack=self._masker.text(stack.text, 10_000) if stack.frames else "",
+            frames=[self._masker.text(frame) for frame in stack.frames],
+            input=scene.input,
+        )
+        if isinstance(error, errors.Unverified):
+            evidence = evidence.model_copy(update={"output": self._masker.preview(error.output)})
+        evidence = self._witness.complete(evidence)
+        if self.seconds is None:
+            return evidence
+        return evidence.model_copy(update={"seconds": round(self.seconds, 3)})
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be shown)"
