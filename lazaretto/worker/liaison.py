@@ -4,7 +4,7 @@ import json
 import time
 from contextlib import suppress
 
-from lazaretto.errors import NewerFormat
+from lazaretto.errors import NewerFormat, UnknownJob
 from lazaretto.storage.agenda import Due
 from lazaretto.storage.history import History
 from lazaretto.tasks.services import Services
@@ -59,7 +59,7 @@ class Liaison:
                 continue
             job_id, known = watch.ticket.job_id, max(watch.scene.seq, watch.log_checked)
             if History(self._services.store, job_id).fetch(known + 1):
-                with suppress(NewerFormat):
+                with suppress(NewerFormat, UnknownJob):
                     state = self._services.catalog.view(job_id).state
                     if state.held_by(watch.ticket.token):
                         watch.log_checked = state.seq

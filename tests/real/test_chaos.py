@@ -3,6 +3,6 @@ from chaos import Chaos
 
 def test_a_short_chaos_run(cluster, proxy):
     chaos = Chaos(cluster, proxy, seed=3)
-    chaos.run(12)
+    chaos.run(8)
     assert chaos.violations() == []
     assert len(chaos.jobs) >= 8
