@@ -38,7 +38,7 @@ def costs(context: Context, task: str, last: int, worker_price: float, as_json: 
         "BEST",
     )
     table(headings, map(_row, report.stages))
-    note(f"From {report.jobs} jobs of {report.task}. BEST assumes one more crash than was seen.")
+    note(f"Jobs of {report.task} read: {report.jobs}. BEST assumes one more crash than was seen.")
     if any(stage.best_interval_ms for stage in report.stages):
         note('For "auto, N ms", set checkpoint="auto", checkpoint_after=Cost(ms=N).')
 

@@ -176,7 +176,8 @@ class Stack:
             if code > 0:
                 log = self._home.path / "worker.log"
                 last = " ".join(log.read_text(errors="replace").splitlines()[-1:])
-                raise Unavailable(f"The worker has stopped ({last[:300]}). See {log}.")
+                more = "" if self._given["drill"] else f" See {log}."  # A drill's is removed.
+                raise Unavailable(f"The worker has stopped ({last[:300]}).{more}")
             time.sleep(0.5)  # for its warden to end the subprocesses of its units
             self.kill_worker()
             self.start_worker(quiet=self._quiet)
