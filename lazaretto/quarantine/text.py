@@ -40,4 +40,6 @@ def when(moment: datetime | None) -> str:
 
 
 def size(count: int) -> str:
+    if count < 2**20:
+        return f"{count / 2**10:.0f} KiB" if count >= 2**10 else f"{count} bytes"
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
