@@ -1,16 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test test-long lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/lazaretto demo
 
 # Most tests wait on processes, so more of them run at once than there are cores.
 # Each of those starts sooner if its bytecode is there.
-test: .venv/ready
+test: MARKS = not long
+test-long: MARKS = long
+test test-long: .venv/ready
 	$(BIN)/python -m compileall -q lazaretto tests
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "$(MARKS)"
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -103,6 +103,7 @@ def test_an_id_is_one_call_for_life(cluster):
     assert cluster.redis.client.llen("celery") == 1
 
 
+@pytest.mark.long
 def test_rabbitmq_can_be_the_broker_with_redis_for_leases(cluster):
     rabbit = RabbitMq(cluster.folder)
     cluster.others += [rabbit, rabbit.names]

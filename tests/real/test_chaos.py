@@ -1,6 +1,8 @@
+import pytest
 from chaos import Chaos
 
 
+@pytest.mark.long
 def test_a_short_chaos_run(cluster, proxy):
     chaos = Chaos(cluster, proxy, seed=3)
     chaos.run(8)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from urllib.parse import urlsplit
 
+import pytest
 from cluster import HERE
 from servers import Server, wait_for
 
@@ -33,6 +34,7 @@ for odd in (Order.objects.distinct("placed"), Order.objects.all()[:3], Order.obj
 """
 
 
+@pytest.mark.long
 def test_shared_jobs_over_a_queryset_whose_connection_keeps_dropping(cluster, postgres):
     environment = cluster.environment | {
         "PYTHONPATH": f"{HERE / 'site'}{os.pathsep}{HERE}",

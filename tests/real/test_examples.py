@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from pathlib import Path
 
+import pytest
 import sqlalchemy as sa
 from PIL import Image
 from servers import wait_for
@@ -28,6 +29,7 @@ def test_the_readmes_job(here):
     assert here.json("drill", "tasks.py:index", "docs")["resumed_at"] == 2
 
 
+@pytest.mark.long
 def test_thumbnails(here):
     photos = here.path / "photos"
     photos.mkdir()
@@ -43,6 +45,7 @@ def test_thumbnails(here):
     assert ("decompression bomb" in bomb["detail"], "truncated" in cut["detail"]) == (True, True)
 
 
+@pytest.mark.long
 def test_csv_import(here):
     shutil.copy(EXAMPLES / "orders.csv", here.path)
     command = ("run", f"{EXAMPLES}/csv_import.py:import_orders", "orders.csv", "orders.db")
@@ -55,6 +58,7 @@ def test_csv_import(here):
     assert [day for (day,) in days] == ["2024-03-01", "2024-03-14", "2024-04-03", "2024-04-20"]
 
 
+@pytest.mark.long
 def test_backfill_writes_once_though_a_committed_unit_runs_again(here, postgres):
     engine = sa.create_engine(postgres.url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
     command = ("run", f"{EXAMPLES}/backfill.py:add_bonus", 10)
@@ -94,6 +98,7 @@ def killed_midway(here, trace, *command):
     return here.start("run", *command), job.id, calls, jobs, Reviews(services)
 
 
+@pytest.mark.long
 def test_title_search_pays_for_nothing_twice(here):
     command = f"{EXAMPLES}/title_search.py:title_report", " 12 elm st, austin, tx"
     process, job_id, calls, jobs, reviews = killed_midway(here, "recorder-bill.txt", *command)
@@ -112,6 +117,7 @@ def test_title_search_pays_for_nothing_twice(here):
     assert (audit["intact"], told) == (True, [*["access"] * 5, "decision", "action", "decision"])
 
 
+@pytest.mark.long
 def test_the_langgraph_graph_goes_on_at_its_next_node(here):
     command = f"{EXAMPLES}/langgraph_report.py:report", "tides"
     process, job_id, calls, jobs, reviews = killed_midway(here, "model-calls.txt", *command)
@@ -126,6 +132,7 @@ def test_the_langgraph_graph_goes_on_at_its_next_node(here):
     )
 
 
+@pytest.mark.long
 def test_the_autogen_team_goes_on_with_its_next_speaker(here):
     command = f"{EXAMPLES}/autogen_team.py:slogan", "a bakery"
     process, job_id, calls, jobs, _ = killed_midway(here, "model-calls.txt", *command)

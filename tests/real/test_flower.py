@@ -153,6 +153,7 @@ def page():
     assert page.problems == []
 
 
+@pytest.mark.long
 def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page):
     cluster.start_worker(slots=2)
     crashed = cluster.start(6, {"4": "segfault", "6": "hold"})

@@ -46,6 +46,7 @@ def mine(here):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.long
 def test_the_same_run_command_goes_on_where_it_stopped(mine, stop):
     (mine.path / "hold-4").touch()
     process = mine.start("run", "mine.py:count", 1, 6)
@@ -64,6 +65,7 @@ def test_the_same_run_command_goes_on_where_it_stopped(mine, stop):
     assert not mine.processes()
 
 
+@pytest.mark.long
 def test_triage_needs_no_settings_and_no_stack(mine):
     (mine.path / "poison-2").touch()
     job = mine.json("run", "mine.py:count", 1, 3, expect=3)
@@ -75,6 +77,7 @@ def test_triage_needs_no_settings_and_no_stack(mine):
     assert (again["id"], again["result"], mine.units()) == (job["id"], 4, [1, 2, 3])
 
 
+@pytest.mark.long
 def test_dev_serves_jobs_and_flower_on_loopback_only(mine):
     dev = mine.start("-A", "mine", "dev", "--port", 0, "--json")
     flower = json.loads(dev.stdout.readline())["flower"]
@@ -113,6 +116,7 @@ def copy_of_the_project(folder):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.long
 def test_the_demo_runs_when_installed_outside_the_checkout(here, origin):
     def run(*command, **options):
         subprocess.run([str(part) for part in command], check=True, **options)

@@ -93,6 +93,7 @@ def writes(cluster, job):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
     cluster.given["retry_backoff_seconds"] = 0.05
     cluster.start_worker(slots=2, SHOP_DYING="worker")
@@ -117,6 +118,7 @@ def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
     wait_for(lambda: not list(cluster.lz._services.catalog.ids("live")))
 
 
+@pytest.mark.long
 def test_the_command_line_may_die_after_any_write(cluster):
     cluster.start_worker(slots=2)
 

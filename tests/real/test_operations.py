@@ -5,6 +5,7 @@ import re
 import urllib.request
 from pathlib import Path
 
+import pytest
 from cluster import LAZARETTO
 from prometheus_client.parser import text_string_to_metric_families
 from servers import BUCKET, Server, wait_for
@@ -15,6 +16,7 @@ from lazaretto.local.stack import free_port
 OPS = Path(__file__).parents[2] / "ops"
 
 
+@pytest.mark.long
 def test_a_drill_passes_a_sound_job_and_leaves_other_workers_and_the_store_alone(cluster, minio):
     bystander = cluster.start_worker().ready()
     report = cluster.json("drill", "squares", 20, "--compare")
@@ -27,6 +29,7 @@ def test_a_drill_passes_a_sound_job_and_leaves_other_workers_and_the_store_alone
     assert cluster.redis.client.keys("*drill*") == []
 
 
+@pytest.mark.long
 def test_a_drill_fails_a_job_that_works_outside_its_stages(cluster):
     report = cluster.json("drill", "unprotected", 1, expect=1)
     assert (report["passed"], report["killed_at"]) == (False, 4)
@@ -42,6 +45,7 @@ def scrape(url):
     return {(s.name, *sorted(s.labels.values())): s.value for s in samples}
 
 
+@pytest.mark.long
 def test_a_deployment_is_watched_checked_and_cleaned_up(cluster, proxy):
     def doctor():
         found = cluster.json("doctor", expect=1)
