@@ -173,7 +173,10 @@ class SeaweedFs(Server):
         wait_for(lambda: listens(ports["s3.port"]), 120)
         client = boto3.Session().client("s3", endpoint_url=self.url)
         client.create_bucket(Bucket=BUCKET)
-        client.put_object(Bucket=BUCKET, Key="ready", Body=b"1")
+        # A new server takes one write, and holds the next for 15 seconds while it makes volumes.
+        # A store would time out and send that one twice.
+        for number in range(5):
+            client.put_object(Bucket=BUCKET, Key=f"ready/{number}", Body=b"1")
 
 
 class Minio(Server):
