@@ -97,7 +97,9 @@ def run_job(
         raise UsageError(
             f"crash_at={crash_at!r} is no unit that returns. Those are {witness.returned[:9]}."
         )
-    result = job._definition.codec.decode(report.result) if report.state == "succeeded" else None
+    result, log = None, log.view()
+    if log.state.ending and report.state == "succeeded":
+        result = job._definition.codec.decode(log.history.values.read(log.state.ending.result, 0))
     refusals = [each.refused for each in reviews.list() if each.refused]
     why = diagnosis(report.quarantine[0]) if report.stuck else " ".join(refusals) or report.why
     return Trial(report.state, result, why, witness.units, report.quarantine, witness.returned)

@@ -102,6 +102,8 @@ class Call(Value):
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     options: dict[str, Any] = {}
+    # The arguments that this JSON would change, stored as outputs are, by position or keyword.
+    exact: dict[str, Any] = {}
 
 
 class Owner(Value):
@@ -157,6 +159,8 @@ class Stored(Value):
     size: int = 0
     # The object is a list that many units share, and this one's value has this index.
     item: int | None = None
+    # It is or holds a marked object: see marked.py.
+    marked: bool = False
 
 
 class Settled(Stored):
@@ -187,6 +191,8 @@ class Cursor(Value):
     # In a fork: so many entries after `position` are settled too, and the last has this key.
     skip: int = 0
     key: str | None = None
+    # The position is a marked object: see marked.py.
+    marked: bool = False
 
 
 class Decision(Value):

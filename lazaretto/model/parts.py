@@ -36,6 +36,8 @@ class Stage(Folded):
     # Whether an operator has accepted a change of the source, and the cursor is from before it.
     accepted: bool = False
     misaligned: bool = False
+    # Some output is marked. It is kept here for snapshots to say so too: see marked.py.
+    marked: bool = False
 
     @property
     def kind(self) -> str:

@@ -3,6 +3,8 @@
 `luck` is a random number from 0 to 1, passed in so that the rules stay pure.
 """
 
+import re
+
 from lazaretto.model import events as ev
 from lazaretto.model.fingerprint import fingerprint
 from lazaretto.model.state import JobState
@@ -11,6 +13,8 @@ LONGEST_BACKOFF = 300.0
 # Time put off is what ends a run of RetryLater, so each one has to take some.
 SHORTEST_PUT_OFF = 0.1
 FREE_SHUTDOWNS = 25
+MOST_DETOURS = 5
+_CHANGING_NAMES = "do stage names change from run to run?"
 _IN_GOOD_ORDER = ("exception", "rejected")
 _UNKNOWN = (
     "The unit is not idempotent, and may or may not have had its effect. Find out, then supply "
@@ -54,7 +58,7 @@ def charge(
     bigger = policy.escalate_to if cause == "out_of_memory" else None
     if strayed and state.strays + 2 >= max(3, policy.max_attempts):
         # Each run fails at a place of its own, so no count would ever reach the cap.
-        hint = "Each run has failed in another stage: do stage names change from run to run?"
+        hint = f"Each run has failed in another stage: {_CHANGING_NAMES}"
         evidence = evidence.model_copy(update={"detail": f"{evidence.detail} {hint}"})
         hopeless, policy = True, policy.model_copy(update={"on_poison": "park"})
     if cause == "source_changed":  # no policy may drop an item that has never been tried
@@ -127,7 +131,10 @@ def put_off(
 ) -> ev.Waiting | ev.Failure | ev.Released:
     """Wait without charge, until the place has been put off for `retry_for` in all."""
     trouble = state.trouble(place)
-    if trouble.put_off_seconds >= policy.retry_for:
+    elsewhere = state.detour_seconds if state.is_detour(place.stage) else 0
+    if trouble.put_off_seconds + elsewhere >= policy.retry_for:
+        if elsewhere:  # a policy that went on would only meet the next name
+            policy = policy.model_copy(update={"on_poison": "park"})
         detail = f"Put off for longer than retry_for ({policy.retry_for:g} s): {evidence.detail}"
         evidence = evidence.model_copy(update={"detail": detail})
         return charge(state, place, "exception", evidence, policy, luck, hopeless=True)
@@ -139,6 +146,43 @@ def put_off(
         place=place,
         lost=seconds + (evidence.seconds or 0),
     )
+
+
+def goes_nowhere(state: JobState) -> str | None:
+    """Why the job must not be run again, if its runs keep leaving their work behind."""
+    if state.detours < MOST_DETOURS:
+        return None
+    return (
+        f"{state.detours} runs in a row have each begun a new stage, and none came back to the "
+        f"stage of the run before: {_CHANGING_NAMES} Give them names that stay the same, and retry."
+    )
+
+
+def is_last_attempt(state: JobState, place: ev.Place, policy: ev.Policy) -> bool:
+    trouble = state.trouble(place)
+    return trouble.attempts + 1 >= policy.max_attempts or (
+        trouble.put_off_seconds >= policy.retry_for
+    )
+
+
+def may_blame_setup(state: JobState, place: ev.Place, policy: ev.Policy, failure: str) -> bool:
+    """Whether a dead `setup=` value may be why a unit has failed with the detail `failure`.
+
+    Not if an earlier unit of the stage was set aside for the same error, which was on a new value.
+    That spares a reload for each bad row. A row straight after another, or one that would park the
+    job, always has the benefit of the doubt.
+    """
+    if _fate(state, place, policy) not in ("defer", "skip"):
+        return True
+    poisoned = [each for each in state.troubles_in(place.stage or "") if each.parked_at]
+    if any(each.place.unit == (place.unit or 0) - 1 for each in poisoned):
+        return True
+    return all(_wording(each.detail) != _wording(failure) for each in poisoned)
+
+
+def _wording(detail: str) -> str:
+    """Without the numbers and quoted values in which two bad rows would differ."""
+    return re.sub(r"\d+|'[^']*'|\"[^\"]*\"", "", detail)
 
 
 def shutdowns_are_free(state: JobState) -> bool:

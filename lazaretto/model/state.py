@@ -51,6 +51,11 @@ class JobState(Folded):
     # The stage of the last failure, and how many in a row came before reaching the one before.
     failed_in: str | None = None
     strays: int = 0
+    # The stage at which the last run waited or was cut short. Runs that stop at a new stage without
+    # getting past that one go nowhere: how many there were in a row, and how long they waited.
+    stopped_in: str | None = None
+    detours: int = 0
+    detour_seconds: float = 0
     intent: ev.Intent | None = None
 
     stages: dict[str, Stage] = {}
@@ -181,7 +186,8 @@ class JobState(Folded):
             case ev.Checkpoint():
                 for part in event.parts:
                     self._checkpoint(part)
-                self.suspect = self.suspect and (event.wary or self.split is not None)
+                wary = event.wary or self._is_inserted_step(event.stage)
+                self.suspect = self.suspect and (wary or self.split is not None)
                 self.split = event.split or self.split
             case ev.Spawned():
                 stage = self._stage(event.stage, event.after)
@@ -193,11 +199,17 @@ class JobState(Folded):
                 self.suspect, self.releases = self.suspect or event.suspect, self.releases + 1
                 self.split = event.split or self.split
                 self.cleared = 0 if event.suspect else self.cleared
+                if event.split:
+                    self._stop_in(event.split.stage)
+                elif self.stage and not self.stages[self.stage].sealed:
+                    self._stop_in(self.stage)
                 self._requeue()
             case ev.Parked():
                 self._enter("quarantined")
             case ev.Waiting():
                 self.started = bool(self.stages or not event.wait.job)
+                stopped_in = event.place.stage if event.place else event.wait.children
+                self._stop_in(stopped_in or event.wait.review, event.lost)
                 if event.question and event.wait.review:
                     if self.review and self.review.answered:
                         self.reviews_passed[self.review.stage] = self.review
@@ -231,6 +243,37 @@ class JobState(Folded):
     def _requeue(self, wait: ev.Wait | None = None) -> None:
         self._enter("waiting" if wait else "queued", wait)
 
+    def is_detour(self, name: str | None) -> bool:
+        """Whether a run that stops at this stage has failed to get past where the last one did."""
+        before, stage = self.stopped_in, self.stages.get(name or "")
+        if not (name and before) or name == before or (stage and stage.first < self.since):
+            return False
+        if any(each.fate == "raise" for each in self.troubles_in(before)):
+            return False
+        if before not in self.stages or not self.stages[before].sealed:
+            return True
+        return stage is not None and before not in self._stages_up_to(name)
+
+    def _stop_in(self, name: str | None, put_off_seconds: float = 0) -> None:
+        if not self.is_detour(name):
+            self.detours, self.detour_seconds = 0, 0
+        elif put_off_seconds:
+            self.detour_seconds += put_off_seconds
+        else:
+            self.detours += 1
+        self.stopped_in = name
+
+    def _stages_up_to(self, name: str) -> list[str]:
+        names = [*self.stages]
+        return names[: names.index(name) + 1]
+
+    def _is_inserted(self, name: str) -> bool:
+        """Whether later stages have run before it: a deploy has added it, or its name changes."""
+        return name != next(reversed(self.stages))
+
+    def _is_inserted_step(self, name: str) -> bool:
+        return self._is_inserted(name) and self.stages[name].kind == "step"
+
     def _keep(self, place: ev.Place) -> Trouble:
         trouble = self.troubles.setdefault(place.id, Trouble(place=place))
         trouble.place = place
@@ -255,6 +298,8 @@ class JobState(Folded):
         if event.span:
             stage.done, stage.latest = stage.done + event.span.count, self.seq
         stage.early.update((unit.key, self.seq) for unit in event.early)
+        if any(each and each.marked for each in (*event.units, *event.early, event.span)):
+            stage.marked = True
         if event.sealed:
             stage.early, stage.children = {}, stage.children if stage.sharded else []
         self.units_done += (fresh := stage.done + len(stage.early) - before)
@@ -266,13 +311,20 @@ class JobState(Folded):
         stage.misaligned = stage.misaligned and event.cursor == stage.cursor
         stage.last, stage.cursor = self.seq, event.cursor
         stage.total, stage.sealed = event.total, event.sealed
-        self.stage, self.progressed, self.intent, self.releases = event.stage, self.seq, None, 0
+        self.stage, self.progressed, self.intent = event.stage, self.seq, None
+        if not self._is_inserted_step(event.stage):
+            self.releases = 0
         split = self.split
         if split and split.stage == event.stage:
             self.split = None if event.sealed or event.cursor.unit >= (split.last or 0) else split
         # Places that are not units are passed again on every resume. If merely passing one
         # cleared its count, two of them could take turns at failing for ever.
-        if self.troubles:
+        if self.troubles and self._is_inserted(event.stage):
+            # Nor does a checkpoint clear a place that lies after it. A stage whose name is new on
+            # every run would do that for ever.
+            passed = {None, *self._stages_up_to(event.stage)}
+            self._forget(lambda each: each.place.part != "unit" and each.place.stage in passed)
+        elif self.troubles:
             self._forget(lambda trouble: trouble.place.part != "unit")
         if event.sealed:  # what is left but a skipped unit has gone from the source
             self._forget(lambda each: each.place.stage == event.stage and each.fate != "skip")
@@ -384,6 +436,7 @@ class JobState(Folded):
 
     def _order(self, trouble: Trouble, event: ev.Action) -> None:
         trouble.attempts = trouble.put_off = 0
+        self.detours, self.detour_seconds = 0, 0
         trouble.put_off_seconds, trouble.fate, trouble.parked_at = 0, None, None
         if event.action == "dismiss" and trouble.before:
             del self.troubles[trouble.place.id]

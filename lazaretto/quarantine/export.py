@@ -22,9 +22,10 @@ from lazaretto.storage.directory import DirectoryStore
 from lazaretto.storage.history import History
 from lazaretto.storage.log import Log
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.codec import Codec, type_name
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.sources.base import Entry, Source
+from lazaretto.tasks.values.annotations import type_name
+from lazaretto.tasks.values.codec import Codec
 
 # Nothing of the job goes into this text: all of that is data, in case.json.
 _TEST = '''\

@@ -10,6 +10,7 @@ from typing import Any
 from lazaretto.errors import CorruptLog, Refused, Unavailable
 from lazaretto.model import events as ev
 from lazaretto.model import records
+from lazaretto.model.marked import unmarked
 from lazaretto.model.state import JobState, State
 from lazaretto.model.summary import Summary, summarize
 from lazaretto.model.triage import objection
@@ -20,10 +21,10 @@ from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_th
 from lazaretto.quarantine.reports import JobReport, JobRow, Released, StageReport
 from lazaretto.storage.log import Log
 from lazaretto.storage.readback import latest, merged, rows
-from lazaretto.tasks.calls import from_data
 from lazaretto.tasks.dispatch import remaining
 from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.services import Services
+from lazaretto.tasks.values.arguments import from_data
 
 _STEERABLE = {
     "pause": ("queued", "running", "waiting"),
@@ -172,7 +173,7 @@ class Jobs:
             shards = [*self._catalog.views(handed.children)]
             found = (each for _, each in merged(shards, stage, [(0, 0)] * len(shards)))
         return (
-            {"unit": each.unit, "key": each.key, "output": each.output}
+            {"unit": each.unit, "key": each.key, "output": unmarked(each.output)}
             for each in found
             if each.outcome == "done"
         )
@@ -256,7 +257,7 @@ def _last_output(log: Log) -> Any:
     with suppress(CorruptLog):
         if (stored := latest(log, log.state.stage or "")) and stored.size < 2**20:
             value = log.history.values.read(stored, 0)
-            return value["outputs"][-1] if isinstance(stored, ev.Span) else value
+            return unmarked(value["outputs"][-1] if isinstance(stored, ev.Span) else value)
     return None
 
 
@@ -264,6 +265,6 @@ def _result(log: Log) -> Any:
     if not log.state.ending:
         return None
     try:
-        return log.history.values.read(log.state.ending.result, log.state.progressed)
+        return unmarked(log.history.values.read(log.state.ending.result, log.state.progressed))
     except CorruptLog as damage:
         return f"({damage})"

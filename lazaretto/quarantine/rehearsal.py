@@ -7,16 +7,17 @@ from typing import Any
 
 from lazaretto.errors import Refused, Rejected
 from lazaretto.model import events as ev
+from lazaretto.model.marked import unmarked
 from lazaretto.model.summary import Derived
 from lazaretto.quarantine.text import as_text
 from lazaretto.storage.log import Log
 from lazaretto.storage.memory import MemoryStore
 from lazaretto.storage.store import PAGE, Store
-from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.services import Services
+from lazaretto.tasks.values.codec import Codec
 from lazaretto.tasks.witness import Scene, Witness
 
 
@@ -84,6 +85,7 @@ class Rehearsal(Witness):
             saved = self._log.history.read(self._log.state.seq).event
             assert isinstance(saved, ev.Checkpoint)
             output = self._log.history.values.read(saved.units[0], 0) if saved.units else None
+            output = unmarked(output)
             detail = f"It passes now. The output: {as_text(output)[:500]}"
             return Replayed(passed=True, detail=detail, output=output)
         if isinstance(word, ev.Waiting):
@@ -139,7 +141,7 @@ def with_value(
 ) -> tuple[ev.Action, bool]:
     """`action` with `value` as its data, and whether the job's own code has checked that."""
     try:
-        stored = ev.Stored(value=Codec().encode(value))
+        stored = ev.Stored(value=Codec.encode_given(value))
     except Rejected as error:
         raise Refused(f"The value is {error}") from None
     checked = False

@@ -6,6 +6,7 @@ from typing import Any
 
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
+from lazaretto.model.marked import unmarked
 from lazaretto.model.summary import Derived
 from lazaretto.model.triage import objection
 from lazaretto.quarantine.listing import whole_index
@@ -79,7 +80,7 @@ def _open_review(log: Log) -> Review | None:
     waiting = record.event
     assert isinstance(waiting, ev.Waiting) and waiting.question
     try:
-        payload = log.history.values.read(waiting.question.payload, record.seq)
+        payload = unmarked(log.history.values.read(waiting.question.payload, record.seq))
     except CorruptLog as damage:
         payload = f"({damage})"
     seconds = waiting.wait.seconds

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from lazaretto.model.events import Place
+from lazaretto.model.marked import unmarked
 from lazaretto.tasks.masking import Masker
 
 Flat = dict[str, Any]
@@ -94,7 +95,7 @@ def _describe(record: Flat) -> str:
             return str(record["wait"]["why"]) + (f"; for {seconds:g} s" if seconds else "")
         case "action" if record["action"] == "answer" and place:
             data = record["data"]
-            answer = "a large value" if "blob" in data else json.dumps(data.get("value"))[:200]
+            answer = "a large value" if "blob" in data else _shown(data)[:200]
             return f'answer to "{place.stage}": {answer}, by {record["who"]}{why}'
         case "action":
             return f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
@@ -112,6 +113,10 @@ def _describe(record: Flat) -> str:
             return f"{record['detail']} The job is back at record {record['sound']}."
         case _:
             return str(record.get("detail", ""))
+
+
+def _shown(stored: Flat) -> str:
+    return json.dumps(unmarked(stored.get("value")))
 
 
 def _descent(record: Flat) -> str:
@@ -139,7 +144,7 @@ def _checkpoint(record: Flat) -> str:
         parts.append(f'stage "{record["stage"]}", units {numbers[0]} to {numbers[-1]}')
     for unit in record.get("units", []) if len(numbers) == 1 else ():
         place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
-        output = "a large value" if "blob" in unit else json.dumps(unit.get("value"))
+        output = "a large value" if "blob" in unit else _shown(unit)
         parts.append(f"{place}: {unit.get('outcome', output[:60])}")
     if record.get("sealed"):
         parts.append("stage finished" if numbers else f'stage "{record["stage"]}" finished')

@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model.events import Stored
+from lazaretto.model.marked import holds_mark, is_marked
 from lazaretto.storage.segments import decompress
 from lazaretto.storage.store import Store
 
@@ -31,7 +32,9 @@ class Values:
     def keep(self, value: Any) -> Stored:
         """Make a JSON value fit for a record. A large one is durable when this returns."""
         data = to_json(value)
-        return Stored(value=value) if len(data) <= INLINE_BYTES else self._put(data, [])
+        if len(data) > INLINE_BYTES:
+            return self._put(data, [])
+        return Stored(value=value, marked=holds_mark(data))
 
     def keep_all(self, values: list[Any]) -> list[Stored]:
         """As `keep` for each, but with at most one object between them."""
@@ -39,7 +42,10 @@ class Values:
             return [self.keep(values[0])]
         blob = self.keep(values).blob
         return [
-            Stored(blob=blob, item=n) if blob else Stored(value=v) for n, v in enumerate(values)
+            Stored(blob=blob, item=n, marked=is_marked(v))
+            if blob
+            else Stored(value=v, marked=is_marked(v))
+            for n, v in enumerate(values)
         ]
 
     def keep_state(self, value: Any, turn: int, chain: Chain) -> Stored:
@@ -49,26 +55,27 @@ class Values:
         any state takes log n objects, and n states that each add a little take n log n of room.
         """
         if len(data := to_json(value)) <= _INLINE_STATE_BYTES:
-            return Stored(value=value)
+            return Stored(value=value, marked=holds_mark(data))
         del chain[turn.bit_count() - 1 :]
         return self._put(data, chain)
 
     def _put(self, data: bytes, chain: Chain) -> Stored:
         name = hashlib.sha256(data).hexdigest()
+        kept = Stored(blob=name, size=len(data), marked=holds_mark(data))
         known = [each for each, _ in chain]
         if name in known:
             del chain[known.index(name) + 1 :]
-            return Stored(blob=name, size=len(data))
+            return kept
         key, frame = f"{self._folder}/{name}", _compressed(data, chain)
         if not self._store.create(key, frame):
             if stored := self.chain(name):  # which may rest on other states than ours would
                 chain[:] = stored
-                return Stored(blob=name, size=len(data))
+                return kept
             # The unit is being run again because this very object was damaged.
             self._store.delete(key)
             self._store.create(key, frame)
         chain.append((name, data))
-        return Stored(blob=name, size=len(data))
+        return kept
 
     def read(self, stored: Stored, seq: int) -> Any:
         """The inverse of `keep`, for a value that record `seq` holds."""

@@ -12,6 +12,8 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
+from lazaretto.tasks.task_context import current_task_elsewhere
+
 T = TypeVar("T")
 
 _own = threading.local()
@@ -42,6 +44,7 @@ class Background:
         self._loop, self._lock, self._closed = _loop(), threading.Lock(), False
         self._thread: threading.Thread | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._in_task = current_task_elsewhere()
         self._outer = getattr(_own, "background", None)
         _own.background = self._outer or self
 
@@ -72,7 +75,7 @@ class Background:
     def _run(self) -> None:
         # Raised in a task that a unit has made, these stop the loop. The unit gets them as well.
         while True:
-            with suppress(SystemExit, KeyboardInterrupt):
+            with suppress(SystemExit, KeyboardInterrupt), self._in_task():
                 return self._loop.run_forever()
 
     async def _tracked(self, work: Coroutine[Any, Any, T]) -> T:

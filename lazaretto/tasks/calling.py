@@ -9,22 +9,27 @@ from types import CoroutineType
 from typing import Any, NoReturn
 
 from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified, UsageError
+from lazaretto.model import rules
 from lazaretto.model.events import Place, Settled
+from lazaretto.model.marked import unmarked
 from lazaretto.model.parts import Trouble
 from lazaretto.tasks import awaiting
 from lazaretto.tasks.batching import place_of
-from lazaretto.tasks.codec import Codec, type_name
 from lazaretto.tasks.feed import GONE, Pending
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.patches import patched
 from lazaretto.tasks.run import Run
-from lazaretto.tasks.setups import setup_value
+from lazaretto.tasks.setups import made_by
 from lazaretto.tasks.unit import Unit, running
+from lazaretto.tasks.values.annotations import type_name
+from lazaretto.tasks.values.codec import Codec
 
 Args = tuple[Any, ...]
 # An output as JSON data, and its size.
 Encoded = tuple[Any, int]
 
+# A dead connection may raise what `transient=` names. An outage does too, so the gaps grow.
+_RENEW_AFTER_WAITS = (2, 8, 32, 128)
 _REPLACED = (
     "The item at this place is not the one that failed here, so what was decided for that one was "
     "not done. Retry runs it as it is now."
@@ -45,6 +50,8 @@ class Caller:
         )
         self._batched, self._verify = bool(options.batch_size), options.verify
         self._tools: Args = ()
+        # The unit for which this run has made the `setup=` value, if it has.
+        self._made_for: str | None = None
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.origin.state.restarts.get(stage, 0)
         # How long the call in `settle` took, if there was one.
@@ -67,12 +74,36 @@ class Caller:
                 each._notes = unit._notes
         return unit
 
-    def set_up(self) -> None:
-        if self._options.setup and not self._tools:
-            with self._run.at(Place(part="setup", stage=self.stage), self._options):
+    def set_up(self, first: Pending) -> None:
+        """Have the `setup=` value ready for the call that begins with `first`."""
+        if not (setup := self._options.setup):
+            return
+        run = self._run
+        renew = self._needs_new_value(first)
+        if renew or not self._tools:
+            self._tools = ()
+            with run.at(Place(part="setup", stage=self.stage), self._options):
                 began = monotonic()
-                self._tools = (setup_value(self._options.setup),)
-                self._run.setup_seconds += monotonic() - began
+                made = made_by(setup, run.identity, first.place.id, renew=renew)
+                run.setup_seconds += monotonic() - began
+            self._tools = (made.value,)
+            self._made_for = made.unit if made.run is run.identity else None
+
+    def _needs_new_value(self, first: Pending) -> bool:
+        """A value that has died, such as a dropped connection, must not poison a unit."""
+        state, place = self._run.state, first.place
+        if self._tools and not first.alone:
+            return False
+        if not self._options.idempotent:  # it has no attempt to spare for finding out
+            return True
+        trouble, policy = state.trouble(place), self._options.policy(0, self._run.units_expected)
+        if trouble.put_off in _RENEW_AFTER_WAITS:
+            return True
+        if not rules.is_last_attempt(state, place, policy):
+            return False
+        if trouble.failures or trouble.put_off:
+            return rules.may_blame_setup(state, place, policy, trouble.detail)
+        return state.split is not None and first.alone
 
     def invoke(self, batch: list[Pending]) -> Any:
         if self._batched:
@@ -151,7 +182,7 @@ class Caller:
     def _call(self, batch: list[Pending], unit: Unit, args: Args) -> list[Encoded]:
         run = self._run
         run.witness.found(args)
-        self.set_up()
+        self.set_up(batch[0])
         with self._in(batch, unit, args, called=True, once=not self._options.idempotent):
             given, began = ([*args],) if self._batched else args, monotonic()
             returned = run.witness.call(self._fn, (*given, *self._tools))
@@ -177,6 +208,9 @@ class Caller:
                 yield
             except BaseException as error:
                 self._run.judge.waste(unit, error, self._options if called else None)
+                self._run.judge.had_used_setup = (
+                    called and bool(self._tools) and self._made_for != batch[0].place.id
+                )
                 raise
             finally:
                 running.reset(token)
@@ -188,6 +222,7 @@ class Caller:
             raise Rejected(f"Job {self._job_id}, {pending.place} returned {error}") from None
         if self._verify:
             data = encoded[0]
+            shown = unmarked(data)
             try:
                 verdict = self._verify(self.codec.decode(data))
                 if type(verdict) is CoroutineType:
@@ -195,13 +230,19 @@ class Caller:
                     raise TypeError("verify= must be a plain function, not async")
                 passed = bool(verdict)
             except Exception as error:
-                raise Unverified(f"verify= raised {type(error).__name__}: {error}", data) from error
+                raise Unverified(
+                    f"verify= raised {type(error).__name__}: {error}", shown
+                ) from error
             if not passed:
-                raise Unverified("verify= turned the output down.", data)
+                raise Unverified("verify= turned the output down.", shown)
         return encoded
 
     def given(self, pending: Pending, data: Any) -> Encoded:
         """An output that comes from a person, as JSON data, held to the type and to `verify`."""
+        return self._checked(pending, self.codec.decode_given(data))
+
+    def delegated(self, pending: Pending, data: Any) -> Encoded:
+        """As `given`, for the stored result of a child job."""
         return self._checked(pending, self.codec.decode(data))
 
     def _supplied(self, pending: Pending, data: Any) -> Encoded:

@@ -21,6 +21,7 @@ from lazaretto.tasks.lanes import Lane, size_of
 from lazaretto.tasks.ledger import Ledger
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run import Run
+from lazaretto.tasks.task_context import current_task_elsewhere
 from lazaretto.tasks.unit import Unit, running
 from lazaretto.tasks.witness import BEGAN, RUNNING
 
@@ -55,6 +56,7 @@ class Crew(Lane):
         self._gathered = monotonic()
         self._threads = ThreadPoolExecutor(options.concurrency, "lazaretto-unit")
         self._background = Background()
+        self._in_task = current_task_elsewhere()
 
     def take(self, batch: list[Pending]) -> None:
         first = batch[0]
@@ -68,7 +70,7 @@ class Crew(Lane):
             self._bytes += call.settled[0][1]
         else:
             self._run.before_unit(first.place)
-            self._caller.set_up()
+            self._caller.set_up(first)
             self._start(call)
         self._line.append(call)
         self._units += len(batch)
@@ -125,7 +127,8 @@ class Crew(Lane):
         running.set(call.unit)
         try:
             django_db.drop_dead_connections()
-            call.outputs = self._caller.outputs(call.batch, self._background.wait)
+            with self._in_task():
+                call.outputs = self._caller.outputs(call.batch, self._background.wait)
         except BaseException as error:
             call.error = error
         self._end(call)

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from lazaretto.errors import Rejected, UsageError
+from lazaretto.model import rules
 from lazaretto.model.events import Call, Claimed, Ended, Owner
-from lazaretto.tasks.calls import arguments
-from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run import Run
+from lazaretto.tasks.values.arguments import KeywordChanges, arguments
+from lazaretto.tasks.values.codec import Codec
 
 
 @dataclass
@@ -47,12 +48,14 @@ class Definition:
         policy, governed = self.options.policy(backoff_seconds), bool(self.options.governance)
         return Claimed(owner=owner, policy=policy, governed=governed)
 
-    def call(self, run: Run, call: Call) -> Ended:
+    def call(self, run: Run, call: Call, changes: KeywordChanges | None = None) -> Ended:
         """Run the function from the top."""
         stages = run.origin.state.stages.values()
         if run.state.is_shard and not any(run.state.id in stage.children for stage in stages):
             return Ended(outcome="cancelled", why="Its stage has been restarted without it.")
-        bound = arguments(self.fn, call)
+        if why := rules.goes_nowhere(run.state):
+            raise UsageError(why)
+        bound = arguments(self.fn, call, changes)
         result = self.fn(Job(run), *bound.args, **bound.kwargs)
         run.go_on()
         if run.state.parent and run.state.is_shard:
@@ -65,12 +68,12 @@ class Definition:
             raise Rejected(f"Job {run.state.id} returned {error}") from None
         return Ended(outcome="succeeded", result=run.log.history.values.keep(data))
 
-    def turn(self, task: str, call: Call) -> str | None:
+    def turn(self, task: str, call: Call, changes: KeywordChanges | None = None) -> str | None:
         """The name under which only one job may be unfinished, for an exclusive job."""
         exclusive = self.options.exclusive
         if not callable(exclusive):
             return json.dumps([task]) if exclusive else None
-        bound = arguments(self.fn, call)
+        bound = arguments(self.fn, call, changes)
         bound.apply_defaults()
         name = Codec().encode(exclusive(*bound.args, **bound.kwargs))
         return json.dumps([task, name], sort_keys=True)

@@ -11,6 +11,7 @@ from lazaretto.model.parts import Ending
 from lazaretto.storage.log import Log
 from lazaretto.storage.memory import MemoryStore
 from lazaretto.tasks.calling import Caller
+from lazaretto.tasks.calls import context_of
 from lazaretto.tasks.children import await_children, child_ids
 from lazaretto.tasks.feed import Pending
 from lazaretto.tasks.lanes import Exact
@@ -114,8 +115,9 @@ def _hand_over(
         max_cost_usd=cap and (cap - state.usd + state.usd_allowed_from) / len(ids),
     )
     with run.at(place, options):
+        context = context_of(run.log.created())
         firsts = [
-            _first_record(child, args, job_id)
+            _first_record(child, args, job_id, context)
             for args, job_id in zip(calls[done:], ids, strict=True)
         ]
     data = [
@@ -133,9 +135,9 @@ def _hand_over(
     )
 
 
-def _first_record(child: Child, args: Args, job_id: str) -> ev.Created:
+def _first_record(child: Child, args: Args, job_id: str, options: dict[str, Any]) -> ev.Created:
     try:
-        return child._describe(args, {}, job_id, {})
+        return child._describe(args, {}, job_id, options)
     except TypeError as error:
         raise UsageError(f"The arguments do not fit {child.name}: {error}.") from None
 
@@ -154,7 +156,7 @@ def _take_in(
         if ending.outcome != "succeeded":
             raise ChildFailed(_failed(f"job {child.state.id}", ending))
         data = child.history.values.read(ending.result, child.state.progressed)
-        output, size = caller.given(pending, data)
+        output, size = caller.delegated(pending, data)
     except Exception as error:
         ledger.save()
         problem = (
@@ -185,7 +187,7 @@ def inline(child: Child) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         unit = current_unit()
-        created = _first_record(child, args, unit.idempotency_key)
+        created = _first_record(child, args, unit.idempotency_key, {})
         log = Log(MemoryStore(), created.id, "inline")
         log.append(created)
         try:

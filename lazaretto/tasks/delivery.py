@@ -17,11 +17,12 @@ from kombu.exceptions import EncodeError
 
 from lazaretto.errors import Fail, UnitFailed
 from lazaretto.model.events import Call
+from lazaretto.model.marked import unmarked
 from lazaretto.model.parts import Ending
 from lazaretto.storage.patient import Patience
-from lazaretto.tasks.calls import from_data
-from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.results import outages
+from lazaretto.tasks.values.arguments import from_data
+from lazaretto.tasks.values.codec import Codec
 
 logger = logging.getLogger("lazaretto")
 
@@ -31,7 +32,7 @@ def result_for_celery(task: Task, codec: Codec, data: Any) -> Any:
     try:
         task.backend.encode(value := codec.plain(data))
     except EncodeError:
-        return data
+        return unmarked(data)
     return value
 
 

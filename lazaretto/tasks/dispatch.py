@@ -1,7 +1,9 @@
 """Making markers, indexes, Celery's states and messages agree with a job's log."""
 
 import logging
+from copy import deepcopy
 from datetime import UTC, datetime
+from functools import partial
 
 from celery import Celery
 
@@ -16,10 +18,10 @@ from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.index import Index
 from lazaretto.storage.log import Log
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.calls import from_data
+from lazaretto.tasks.headers import DISPATCH_HEADER, Interceptor, Message, are_complete
 from lazaretto.tasks.results import Results, outages
+from lazaretto.tasks.values.arguments import from_data
 
-DISPATCH_HEADER = "lazaretto_dispatch"
 _HELD = ("quarantined", "paused")
 
 logger = logging.getLogger("lazaretto")
@@ -32,7 +34,9 @@ def create(catalog: Catalog, created: ev.Created, by: str, version: str | None =
         if log.load().state.deleted:
             raise Refused(f"The id {created.id!r} is that of a deleted job. Use a new task id.")
         first = log.created()
-        ours, theirs = ((e.task, e.call.args, e.call.kwargs) for e in (created, first))
+        ours, theirs = (
+            (e.task, e.call.args, e.call.kwargs, e.call.exact) for e in (created, first)
+        )
         # An equal call is a duplicate, such as a chain's link that was sent twice.
         if repr(ours) != repr(theirs):
             raise Refused(
@@ -63,13 +67,16 @@ class Dispatcher:
         # For a drill, none of whose jobs may reach another worker.
         self.only_queue: str | None = None
 
-    def enqueue(self, created: ev.Created, by: str, version: str | None = None) -> None:
+    def enqueue(
+        self, created: ev.Created, by: str, version: str | None, message: Message | None = None
+    ) -> None:
+        """Store a new job, and send it unless it must wait. Celery may have made its `message`."""
         accepted = False
         try:
             with self.agenda.guard(created.id):
                 log = create(self._catalog, created, by, version)
                 accepted = True
-                self.announce(log, created)
+                self.announce(log, created, message)
         except Unavailable as error:
             if not accepted:
                 raise
@@ -85,7 +92,9 @@ class Dispatcher:
             if not log.catch_up() or (log.state.phase, log.state.since) == seen:
                 return
 
-    def announce(self, log: Log, created: ev.Created | None = None) -> None:
+    def announce(
+        self, log: Log, created: ev.Created | None = None, message: Message | None = None
+    ) -> None:
         state = log.state
         if state.deleted:
             self.index.forget(state.id)
@@ -101,7 +110,10 @@ class Dispatcher:
             self._tell_monitors(state, was.phase if was else None)
         if state.phase == "queued":
             sent = self.agenda.sent(state.id)
-            if not sent or sent.dispatch != state.since:
+            unsent = not sent or sent.dispatch != state.since
+            if unsent and message and state.seq == 1 and not self.only_queue:
+                self._send_first(state, message)
+            elif unsent:
                 self.send(log, created=created if state.seq == 1 else None)
         elif state.phase == "waiting" and state.wait:
             self._schedule(state, state.wait)
@@ -148,6 +160,13 @@ class Dispatcher:
     def _is_sent(self, job: Summary) -> bool:
         return job.seq > 1 or self.agenda.sent(job.id) is not None
 
+    def _send_first(self, state: JobState, message: Message) -> None:
+        message.options["headers"] |= {DISPATCH_HEADER: state.since, "eta": None, "expires": None}
+        message.options.pop("expiration", None)
+        with outages("broker"):
+            message.publish()
+        self.expect(state)
+
     def send(self, log: Log, *, created: ev.Created | None = None, resends: int = 0) -> None:
         """Publish the message of a queued job. Extra copies start nothing."""
         state = log.state
@@ -161,7 +180,7 @@ class Dispatcher:
             self.settle(log)
             return
         options = from_data(created.call.options)
-        options["headers"] = {**options.get("headers", {}), DISPATCH_HEADER: state.since}
+        headers = {**options.get("headers", {}), DISPATCH_HEADER: state.since}
         if (queue := self.only_queue or state.queue) != created.queue:
             options.pop("exchange", None)
             options.pop("routing_key", None)
@@ -170,8 +189,17 @@ class Dispatcher:
         args, kwargs = from_data([created.call.args, created.call.kwargs])
         # We decide expiry: Celery would drop the message of a job that has long since started.
         options |= {"task_id": state.id, "expires": None, "add_to_parent": False}
+
+        def publish(message: Message) -> None:
+            message.put_back(headers)
+            message.publish()
+
+        options |= {"headers": deepcopy(headers), "producer": Interceptor(self._app, publish)}
+        # An app's own `send_task` has had its say, and may need a context that we lack here.
+        as_celery_does = partial(Celery.send_task, self._app)
+        send_task = as_celery_does if are_complete(headers) else self._app.send_task
         with outages("broker"):
-            self._app.send_task(state.task, args, kwargs, **options)
+            send_task(state.task, args, kwargs, **options)
         self.expect(state, resends)
 
     def expect(self, state: JobState, resends: int = 0) -> None:

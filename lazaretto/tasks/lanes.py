@@ -128,7 +128,7 @@ class Brisk(Lane):
 
     def _prepare(self, first: Pending) -> None:
         self._run.before_unit(first.place)
-        self._caller.set_up()
+        self._caller.set_up(first)
         if not self._run.counting:
             self._run.count_from(first.stage, first.number, None, self._options)
         self._glance_at = monotonic() + _GLANCE

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from lazaretto.model.events import Checkpoint, Cursor, Place, Settled, Span
+from lazaretto.model.marked import is_marked
 from lazaretto.tasks.cadence import CAREFUL_UNITS
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run import Run
@@ -109,6 +110,7 @@ class Ledger:
             unit=self.passed,
             source=self._origin.reference,
             position=from_json(to_json(self.position)),
+            marked=is_marked(self.position),
         )
         checkpoint = Checkpoint(
             stage=self._stage,

@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from lazaretto.errors import Rejected, UsageError
-from lazaretto.tasks.codec import Codec, annotation_of, type_name, unwrap
 from lazaretto.tasks.sources.base import Source
+from lazaretto.tasks.values.annotations import annotation_of, type_name, unwrap
+from lazaretto.tasks.values.codec import Codec
 
 _JSON = (str, int, float, bool, list, dict, type(None), Source)
 

@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 from lazaretto.errors import Rejected, Unverified, UsageError
 from lazaretto.model import events as ev
 from lazaretto.tasks.calling import Caller
-from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.feed import Pending
 from lazaretto.tasks.ledger import Ledger, Origin
 from lazaretto.tasks.options import ReviewOptions
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.sources.base import Entry
+from lazaretto.tasks.values.codec import Codec
 
 
 def run_review(run: Run, name: str, payload: Any, caller: Caller, options: ReviewOptions) -> None:

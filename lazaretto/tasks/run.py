@@ -60,6 +60,8 @@ class Run:
         # Whether the scene is one that counts units, and is up to date.
         self.counting = False
         self.careful = log.state.suspect or witness.exacting
+        # Stands for this run where something must outlive it.
+        self.identity = object()
         self.judge = Judge(log, options, witness, masker)
 
     @property
@@ -174,6 +176,11 @@ class Run:
         place = ev.Place(part="unit", stage=stage, unit=number, last=number + CAREFUL_UNITS - 1)
         self.move(place, options, counting=True)
 
+    @property
+    def units_expected(self) -> int:
+        # Until a source's size is known, its first few rows would make any share look large.
+        return self._progress.total or max(self._progress.done, _ASSUMED_UNITS)
+
     def move(
         self,
         place: ev.Place,
@@ -185,8 +192,7 @@ class Run:
     ) -> None:
         """Say where the run is, before it does anything there."""
         self.go_on()
-        # Until a source's size is known, its first few rows would make any share look large.
-        units = self._progress.total or max(self._progress.done, _ASSUMED_UNITS)
+        units = self.units_expected
         if self._policy_for[0] is not options or self._policy_for[1] != units:
             self._policy_for, self._policy = (
                 (options, units),

@@ -1,27 +1,42 @@
-"""The values of `setup=`, made once a process."""
+"""The values of `setup=`, made once a process, and anew when one may have died."""
 
 import functools
 import inspect
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import CellType
 from typing import Any
 
 from lazaretto.tasks import awaiting
 
+
+@dataclass
+class Made:
+    # What the function held or was given. A value that was made from something else is no use.
+    given: object
+    value: Any
+    # The run that it was made in, and the unit that it was made for.
+    run: object
+    unit: str
+
+
 # One value for each piece of code, so that a closure made anew for every job cannot fill memory.
-_made: dict[object, tuple[object, Any]] = {}
+_made: dict[object, Made] = {}
 _lock = threading.RLock()
 
 
-def setup_value(setup: Callable[[], Any]) -> Any:
+def made_by(setup: Callable[[], Any], run: object, unit: str, *, renew: bool = False) -> Made:
+    """With `renew`, a value from an earlier run is dropped."""
     code, given = _parts(setup)
     with _lock:
-        if code not in _made or not _same(_made[code][0], given):
-            _made.pop(code, None)
+        usable = code in _made and _same(_made[code].given, given)
+        if not usable or (renew and _made[code].run is not run):
+            _made.pop(code, None)  # first, since there may be no room for two
             value = setup()
-            _made[code] = given, awaiting.wait(value) if inspect.iscoroutine(value) else value
-        return _made[code][1]
+            value = awaiting.wait(value) if inspect.iscoroutine(value) else value
+            _made[code] = Made(given, value, run, unit)
+        return _made[code]
 
 
 def _parts(fn: Callable[..., Any]) -> tuple[object, object]:

@@ -31,13 +31,20 @@ class Stack(NamedTuple):
     frames: list[str]
 
 
-def of_exception(error: BaseException) -> Stack:
+def of_exception(error: BaseException, member: BaseException) -> Stack:
+    """Of a group, the text shows every member, and the frames are those of `member`."""
+    report = _report(error)
+    own = report.stack if member is error else _report(member).stack
+    frames = [Frame(each.filename, each.lineno or 0, each.name) for each in own or report.stack]
+    pieces = (piece if len(piece) < 2000 else f"{piece[:2000]}...\n" for piece in report.format())
+    return Stack(_shorten("".join(pieces)), _top(frames))
+
+
+def _report(error: BaseException) -> traceback.TracebackException:
     report = traceback.TracebackException.from_exception(error)
     noise = (*_OURS, contextlib.__file__)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(noise)]
-    frames = [Frame(each.filename, each.lineno or 0, each.name) for each in report.stack]
-    pieces = (piece if len(piece) < 2000 else f"{piece[:2000]}...\n" for piece in report.format())
-    return Stack(_shorten("".join(pieces)), _top(frames))
+    return report
 
 
 def of_dump(dump: str) -> Stack:

@@ -11,6 +11,7 @@ from lazaretto.model.state import JobState
 from lazaretto.tasks import delegation, django_db, shards
 from lazaretto.tasks.calling import Caller
 from lazaretto.tasks.feed import Feed
+from lazaretto.tasks.idle_options import Kind, warn_of_idle_options
 from lazaretto.tasks.loop import run_stage, run_step
 from lazaretto.tasks.masking import storable
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
@@ -55,6 +56,7 @@ class Stages:
     ) -> Outputs[Any]:
         run = self._run
         options = self._begin(name, fn, "map", given, StageOptions, refused=())
+        self._warn(name, "units", given, options)
         caller, items = (
             Caller(run, name, fn, options, is_step=False),
             run.witness.stand_in(name, items),
@@ -83,6 +85,7 @@ class Stages:
 
     def step(self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], given: Given) -> Any:
         options = self._begin(name, fn, "step", given, StageOptions)
+        self._warn(name, "units", given, options)
         caller = Caller(self._run, name, fn, options, is_step=True)
         self._finish(name, options, lambda: self._call_once(caller, args, options))
         return self._read(name, self._outputs(caller, options)._only)
@@ -90,6 +93,7 @@ class Stages:
     def loop(self, name: str, fn: Callable[..., Any], state: Any, until: Any, given: Given) -> Any:
         run = self._run
         options = self._begin(name, fn, "loop", given, LoopOptions)
+        self._warn(name, "loop", given, options)
         if not callable(until):
             raise UsageError(f'Loop "{name}" needs until= to be a function of the state.')
         if options.on_poison != "raise":  # a turn cannot be set aside: the next needs its output
@@ -103,8 +107,9 @@ class Stages:
 
     def review(self, name: str, payload: Any, given: Given) -> Any:
         run = self._run
-        given = {"returns": Any, **given, "checkpoint": "each", "on_poison": "park"}
-        options = self._begin(name, _by_hand, "step", given, ReviewOptions, (*_OF_A_MAP, "setup"))
+        fixed = {"returns": Any, **given, "checkpoint": "each", "on_poison": "park"}
+        options = self._begin(name, _by_hand, "step", fixed, ReviewOptions, (*_OF_A_MAP, "setup"))
+        self._warn(name, "review", given, options)
         caller = Caller(run, name, _by_hand, options, is_step=True)
 
         def work() -> None:
@@ -134,6 +139,7 @@ class Stages:
         plain = definition.options.idempotent and options.idempotent
         plain = plain and definition.options.governance in (None, run.options.governance)
         here = options.route == "inline" and plain and not (known and known.spawned)
+        self._warn(name, "units" if here else "children", given, options)
         if not here:
             options._once = not options.idempotent
             fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
@@ -192,6 +198,10 @@ class Stages:
             django_db.refuse_transaction(name)
         self._names.add(name)
         return checked
+
+    def _warn(self, name: str, kind: Kind, given: Given, options: StageOptions) -> None:
+        if given:
+            warn_of_idle_options(name, kind, given, options, inline=self._run.witness.inline)
 
     def _check(self, name: str, fn: object, kind: str) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 500 or name != storable(name):

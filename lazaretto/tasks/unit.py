@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.model.events import Access, Audit, Decision
-from lazaretto.tasks.codec import Codec
 from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.options import Governance, checked_amount
+from lazaretto.tasks.values.codec import Codec
 
 Note = float | Decision | Access
 

@@ -32,14 +32,19 @@ class Judge:
         self._witness, self._masker = witness, masker
         # How long the call that has failed took, where no scene has measured that.
         self.seconds: float | None = None
+        # Whether that call was given a `setup=` value that had not been made just for it.
+        self.had_used_setup = False
         self._wasted: list[Note] = []
 
     def is_put_off(self, error: BaseException | None, options: Shared) -> bool:
         """Whether `error` is an outage or the like, which uses no attempt."""
+        if isinstance(error, BaseExceptionGroup):
+            if isinstance(error, options.transient):  # as it is under `transient=Exception`
+                return not any(_is_final(each) for each in _members(error))
+            return all(self.is_put_off(each, options) for each in _members(error))
         if isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError):
             return not rules.mid_effect(self._log.state)
-        hopeless = next((h for kind, _, h in _CAUSES if isinstance(error, kind)), False)
-        transient = isinstance(error, options.transient) and not hopeless
+        transient = isinstance(error, options.transient) and not _is_final(error)
         return transient or isinstance(error, errors.RetryLater)
 
     def waste(self, unit: Unit, error: BaseException | None, options: Shared | None) -> None:
@@ -52,17 +57,31 @@ class Judge:
     def verdict(
         self, error: BaseException, scene: Scene, options: Shared
     ) -> ev.Event | errors.CorruptLog:
-        if isinstance(error, errors.CorruptLog):
-            return error
-        event = self._event(error, scene, options)
+        deciding = min(_members(error), key=lambda each: self._rank(each, options))
+        if isinstance(deciding, errors.CorruptLog):
+            return deciding
+        event = self._event(error, deciding, scene, options)
         if not self._wasted:
             return event
         audit = audit_of(self._wasted, self._governance)
         return event.model_copy(update={"usd": usd_in(self._wasted) or 0, "audit": audit})
 
+    def _rank(self, error: BaseException, options: Shared) -> tuple[int, float, str]:
+        """Of a group's members the gravest decides. Which task failed first plays no part."""
+        gravity = (
+            isinstance(error, errors.CorruptLog),
+            isinstance(error, errors.Fail),
+            _is_final(error),
+            not self.is_put_off(error, options),
+            True,
+        )
+        after = error.after if isinstance(error, errors.RetryLater) else None
+        return gravity.index(True), -(after or 0), type(error).__name__
+
     def _event(
-        self, error: BaseException, scene: Scene, options: Shared
+        self, raised: BaseException, error: BaseException, scene: Scene, options: Shared
     ) -> ev.Ended | ev.Released | ev.Waiting | ev.Failure:
+        """`error` is what was `raised`, or the member of that group which decides."""
         state, place, policy = self._log.state, scene.place, scene.policy
         uncaught = isinstance(error, errors.UnitFailed) and place.part == "code"
         if uncaught or isinstance(error, errors.Fail):
@@ -70,21 +89,35 @@ class Judge:
             return ev.Ended(outcome="failed", why=why, unit_failed=uncaught, stage=place.stage)
         if self._witness.stopping() and rules.shutdowns_are_free(state):
             return ev.Released(why=f"{type(error).__name__} while the worker shut down")
-        evidence, luck = self._evidence(error, scene), random.random()
-        if self.is_put_off(error, options):
+        evidence, luck = self._evidence(raised, error, scene), random.random()
+        if self.is_put_off(raised, options):
             after = error.after if isinstance(error, errors.RetryLater) else None
             return rules.put_off(state, place, evidence, policy, after, luck)
         cause, hopeless = next((c, h) for kind, c, h in _CAUSES if isinstance(error, kind))
         if isinstance(error, errors.ChildFailed):
             policy = policy.model_copy(update={"on_poison": "raise"})
+        if not hopeless and self._setup_is_in_doubt(place, policy, evidence):
+            why = f"{place} failed ({evidence.detail}), and is run again on a new setup= value"
+            return ev.Released(why=why, split=place)
         return rules.charge(
             state, place, cause, evidence, policy, luck, hopeless=hopeless, strayed=scene.strayed
         )
 
-    def _evidence(self, error: BaseException, scene: Scene) -> ev.Evidence:
-        stack, name, message = stacks.of_exception(error), type(error).__name__, _message(error)
-        if not isinstance(error, errors.LazarettoError):
-            message = f"{name}: {message}" if message else name
+    def _setup_is_in_doubt(self, place: ev.Place, policy: ev.Policy, found: ev.Evidence) -> bool:
+        """With one attempt in all, there is no last one before which to make the value anew."""
+        state = self._log.state
+        if not (self.had_used_setup and policy.max_attempts == 1) or place.last or state.split:
+            return False
+        if rules.mid_effect(state) or state.trouble(place).failures:
+            return False
+        return rules.may_blame_setup(state, place, policy, found.detail)
+
+    def _evidence(self, raised: BaseException, error: BaseException, scene: Scene) -> ev.Evidence:
+        stack, name = stacks.of_exception(raised, error), type(error).__name__
+        others = [_described(each) for each in _members(raised) if each is not error]
+        message = _described(error)
+        if others:
+            message += f" (with {len(others)} more in its group: {'; '.join(others[:10])})"
         code = error.code if isinstance(error, SystemExit) else None
         evidence = ev.Evidence(
             detail=self._masker.text(message, 1000),
@@ -100,6 +133,25 @@ class Judge:
         if self.seconds is None:
             return evidence
         return evidence.model_copy(update={"seconds": round(self.seconds, 3)})
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    """Those of an exception group, such as a `TaskGroup` raises, however nested."""
+    if isinstance(error, BaseExceptionGroup):
+        return [member for each in error.exceptions for member in _members(each)]
+    return [error]
+
+
+def _is_final(error: BaseException) -> bool:
+    hopeless = next((h for kind, _, h in _CAUSES if isinstance(error, kind)), False)
+    return hopeless or isinstance(error, errors.Fail)
+
+
+def _described(error: BaseException) -> str:
+    name, message = type(error).__name__, _message(error)
+    if isinstance(error, errors.LazarettoError):
+        return message
+    return f"{name}: {message}" if message else name
 
 
 def _message(error: BaseException) -> str:

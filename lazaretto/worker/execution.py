@@ -24,9 +24,11 @@ from lazaretto.tasks.calls import describe_request
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.delivery import deliver, result_for_celery
 from lazaretto.tasks.dispatch import create
+from lazaretto.tasks.headers import DISPATCH_HEADER
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Run, Suspended
 from lazaretto.tasks.services import Services
+from lazaretto.tasks.values.arguments import KeywordChanges
 from lazaretto.worker.admission import Admission
 from lazaretto.worker.desk import Ticket
 from lazaretto.worker.log_lines import about
@@ -42,8 +44,14 @@ class Execution:
     recorder_class = Recorder
 
     def __init__(
-        self, task: Task, definition: Definition, services: Services, ticket: Ticket
+        self,
+        task: Task,
+        definition: Definition,
+        services: Services,
+        ticket: Ticket,
+        kwargs: dict[str, Any],
     ) -> None:
+        self._kwargs = kwargs
         self._task, self._definition, self._ticket = task, definition, ticket
         self._services, self._dispatcher = services, services.dispatcher
         self._lease = services.settings.lease_seconds
@@ -170,13 +178,21 @@ class Execution:
             return ev.Ended(
                 outcome="cancelled", why=f"Its parent, job {state.parent.id}, has ended."
             )
-        turn = None if state.is_shard else self._definition.turn(state.task, call)
+        changes = self._keyword_changes(call)
+        turn = None if state.is_shard else self._definition.turn(state.task, call, changes)
         if turn and (holder := self._catalog.take_turn(turn, state.id)):
             why = f"it is exclusive, and job {holder} has not ended"
             if self._definition.options.on_conflict == "skip":
                 return ev.Ended(outcome="cancelled", why=f"Skipped: {why}.")
             return ev.Waiting(wait=ev.Wait(why=why, job=holder))
-        return self._definition.call(run, call)
+        return self._definition.call(run, call, changes)
+
+    def _keyword_changes(self, call: ev.Call) -> KeywordChanges:
+        request = self._task.request
+        # A message that we did not send may be another call under the same id.
+        sent = call.kwargs if request.get(DISPATCH_HEADER) else request.kwargs or {}
+        added = {name: value for name, value in self._kwargs.items() if name not in sent}
+        return KeywordChanges(added, sent.keys() - self._kwargs.keys())
 
     def _deliver(self, run: Run) -> ev.Event:
         ending = self.state.ending

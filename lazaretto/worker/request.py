@@ -11,7 +11,7 @@ from celery.exceptions import Ignore
 from celery.worker import state as worker_state
 from celery.worker.request import Request
 
-from lazaretto.tasks.dispatch import DISPATCH_HEADER
+from lazaretto.tasks.headers import DISPATCH_HEADER
 from lazaretto.worker.station import Station, station_of
 from lazaretto.worker.task import TICKET
 

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 from celery import Celery, Task
 from celery.exceptions import Ignore
 from celery.result import AsyncResult
-from celery.utils.nodenames import anon_nodename
 
-from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
-from lazaretto.tasks.calls import describe, without_job
+from lazaretto.tasks.calls import describe
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.delivery import error_for_celery, result_for_celery
 from lazaretto.tasks.services import Services
+from lazaretto.tasks.values.arguments import without_job
 from lazaretto.worker.desk import Ticket
 from lazaretto.worker.eager import run_eagerly
 from lazaretto.worker.execution import Execution
+from lazaretto.worker.sending import StoreThenSend
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,35 +54,13 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-    def apply_async(
-        self, args: Any = None, kwargs: Any = None, task_id: str | None = None, **options: Any
-    ) -> AsyncResult:
-        if self.app.conf.task_always_eager:
-            return super().apply_async(args, kwargs, task_id, **options)
-        task_id = task_id or str(uuid.uuid4())
-        created = self._describe(args, kwargs, task_id, options)
-        parent = self.app.current_worker_task
-        try:
-            self._services().dispatcher.enqueue(created, anon_nodename(), self._definition.version)
-        except Unavailable:
-            if not parent:
-                raise
-            # Raising would fail the task before us in a chain. The worker that gets this
-            # message stores the job instead.
-            return super().apply_async(args, kwargs, task_id, **options)
-        result = self.AsyncResult(task_id)
-        result.ignored = created.call.options.get("ignore_result")
-        if parent and options.get("add_to_parent", True):
-            parent.add_trail(result)
-        return result
-
     def _describe(self, args: Any, kwargs: Any, job_id: str, options: dict[str, Any]) -> Created:
         if self.typing:
             without_job(self._definition.fn).bind(*args or (), **kwargs or {})
         defaults = {name: v for name, v in self._get_exec_options().items() if v is not None}
         merged = {"ignore_result": self.ignore_result, **defaults, **options}
         merged["shadow"] = options.get("shadow") or self.shadow_name(args, kwargs, merged)
-        return describe(self.app, self.name, job_id, args, kwargs, merged)
+        return describe(self, job_id, args, kwargs, merged)
 
 
 def register(
@@ -92,17 +70,19 @@ def register(
     def run(task: JobTask[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Taken, so that a job which calls itself does not pass for a second delivery.
         if ticket := task.request.__dict__.pop(TICKET, None):
-            return _run_in_worker(task, Ticket.model_validate(ticket))
+            return _run_in_worker(task, Ticket.model_validate(ticket), kwargs)
         job_id = task.request.id if task.request.is_eager else str(uuid.uuid4())
-        data = run_eagerly(app, describe(app, task.name, job_id, args, kwargs, {}))
+        data = run_eagerly(app, describe(task, job_id, args, kwargs, {}))
         if task.request.is_eager:
             return result_for_celery(task, definition.codec, data)
         return definition.codec.decode(data)
 
     run.__signature__ = inspect.signature(definition.fn)  # type: ignore[attr-defined]
     base = options.get("base") or app.Task
+    # Ours is the last `apply_async` before Celery's, so that the base class's own runs first.
+    bases = (JobTask, StoreThenSend) if base is Task else (JobTask, base, StoreThenSend)
     ours = {
-        "base": type(base.__name__, (JobTask, base), {}),
+        "base": type(base.__name__, bases, {}),
         "bind": True,
         "shared": False,
         "_definition": definition,
@@ -111,11 +91,11 @@ def register(
     return app.task(**options | _OURS_TO_DECIDE | ours)(run)
 
 
-def _run_in_worker(task: JobTask[..., Any], ticket: Ticket) -> Any:
+def _run_in_worker(task: JobTask[..., Any], ticket: Ticket, kwargs: dict[str, Any]) -> Any:
     # Celery's tracer goes on to fire signals, hooks and events, but has nothing left to send.
     requests = [each for each in task.request_stack.stack if each.id == ticket.job_id]
     try:
-        execution = Execution(task, task._definition, task._services(), ticket)
+        execution = Execution(task, task._definition, task._services(), ticket, kwargs)
         execution.perform()
     except Exception:
         # A full disk, say. The job is not at fault, and the warden sends its message again.

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 from lazaretto.errors import UsageError
-from lazaretto.tasks.codec import type_name
 from lazaretto.tasks.masking import storable
 from lazaretto.tasks.sources.base import Entry, Source
+from lazaretto.tasks.values.annotations import type_name
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 from zlib import crc32
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.tasks.codec import type_name
 from lazaretto.tasks.sources.alignment import realign
 from lazaretto.tasks.sources.base import Entry, Source
 from lazaretto.tasks.sources.identity import essence
 from lazaretto.tasks.sources.keys import SeenKeys, with_key
+from lazaretto.tasks.values.annotations import type_name
 
 T = TypeVar("T")
 

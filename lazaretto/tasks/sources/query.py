@@ -6,8 +6,8 @@ from typing import Any
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.calls import from_data, to_data
 from lazaretto.tasks.sources.base import Entry, Source
+from lazaretto.tasks.values.arguments import from_data, to_data
 
 _CHEAP_TO_COUNT = 100_000
 

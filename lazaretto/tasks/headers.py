@@ -1,0 +1,78 @@
+"""A message's own headers, such as a tenant or a trace id, which every later message must have.
+
+An app adds them at the last moment, in its own `send_task` or in `before_task_publish`. So they are
+read, and put back, at the only place after that: the producer.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from celery import Celery
+
+DISPATCH_HEADER = "lazaretto_dispatch"
+# Among stored headers: these are all that the caller's message had. Others come from the context
+# of whoever sends it again, such as an operator of another tenant, and are taken out.
+_COMPLETE = "lazaretto_context"
+
+
+def complete_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """What to store of a message's own headers, once it has all of them."""
+    theirs = {name: value for name, value in headers.items() if not name.startswith("lazaretto_")}
+    return theirs | {_COMPLETE: 1}
+
+
+def are_complete(headers: Mapping[str, Any]) -> bool:
+    return _COMPLETE in headers
+
+
+@dataclass
+class Message:
+    """A task's message as Celery hands it to the producer."""
+
+    app: Celery
+    body: Any
+    options: dict[str, Any]
+
+    @property
+    def own_headers(self) -> dict[str, Any]:
+        """Those that are no part of Celery's protocol."""
+        celerys = self.app.amqp.create_task_message("", "", reply_to="").headers
+        return {name: each for name, each in self.options["headers"].items() if name not in celerys}
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        in_protocol_1 = isinstance(self.body, dict)
+        found: Mapping[str, Any] = self.body["kwargs"] if in_protocol_1 else self.body[1]
+        return found
+
+    def put_back(self, stored: Mapping[str, Any]) -> None:
+        for name in self.own_headers if are_complete(stored) else ():
+            del self.options["headers"][name]
+        self.options["headers"].update(stored)
+
+    def publish(self) -> None:
+        with self.app.producer_or_acquire() as producer:
+            producer.publish(self.body, **self.options)
+
+
+class Interceptor:
+    """A `producer=` for Celery that gives the task's message to `handle`, and does not send it.
+
+    It holds no producer of the pool meanwhile, or plain tasks would wait while we use the store.
+    """
+
+    def __init__(self, app: Celery, handle: Callable[[Message], object]) -> None:
+        self._app = app
+        self._handle = handle
+
+    def publish(self, body: Any, **options: Any) -> None:
+        message = Message(self._app, body, options)
+        if "correlation_id" in options:
+            self._handle(message)
+        else:  # the task-sent event
+            message.publish()
+
+    def __getattr__(self, name: str) -> Any:
+        with self._app.producer_or_acquire() as producer:
+            return getattr(producer, name)

@@ -1,0 +1,79 @@
+"""`apply_async` for a job: Celery makes the message, and it is stored before it is sent."""
+
+import logging
+import uuid
+from typing import Any
+
+from celery import Task
+from celery.result import AsyncResult
+from celery.utils.nodenames import anon_nodename
+
+from lazaretto.errors import Unavailable, UsageError
+from lazaretto.model.events import Created
+from lazaretto.tasks.calls import serializer_of
+from lazaretto.tasks.headers import Interceptor, Message, complete_headers
+from lazaretto.tasks.results import outages
+from lazaretto.tasks.values.arguments import from_data, to_data
+
+logger = logging.getLogger("lazaretto")
+
+
+class StoreThenSend(Task):  # type: ignore[misc]
+    """Stands between a job's own base class and Celery's `Task`."""
+
+    def apply_async(
+        self, args: Any = None, kwargs: Any = None, task_id: str | None = None, **options: Any
+    ) -> AsyncResult:
+        if self.app.conf.task_always_eager:
+            return super().apply_async(args, kwargs, task_id, **options)
+        task_id = task_id or str(uuid.uuid4())
+        created = self._describe(args, kwargs, task_id, options)
+        accepted = False
+
+        def accept(message: Message) -> None:
+            nonlocal accepted
+            self._accept(_with_context(created, message), message)
+            accepted = True
+
+        if serializer_of(self, options) == "json":
+            args, kwargs = from_data([created.call.args, created.call.kwargs])
+        options |= {"producer": Interceptor(self.app, accept), "connection": None}
+        try:
+            with outages("broker or result backend"):
+                return super().apply_async(args, kwargs, task_id, **options)
+        except Unavailable:
+            if not accepted:
+                raise
+        return self.AsyncResult(task_id)  # only the task-sent event is lost
+
+    def _accept(self, created: Created, message: Message) -> None:
+        try:
+            dispatcher = self._services().dispatcher
+            dispatcher.enqueue(created, anon_nodename(), self._definition.version, message)
+        except Unavailable:
+            # The message alone would not bring such arguments back as they are.
+            if not self.app.current_worker_task or created.call.exact:
+                raise
+            # Raising would fail the task before us in a chain. The worker that gets this
+            # message stores the job instead.
+            message.publish()
+
+
+def _with_context(created: Created, message: Message) -> Created:
+    """`created` with what the app has added to the message on its way, or changed in it."""
+    options, queue = dict(created.call.options), created.queue
+    added = {name: v for name, v in message.kwargs.items() if name not in created.call.kwargs}
+    try:
+        options["headers"] = complete_headers(to_data(message.own_headers))
+        kwargs = created.call.kwargs | to_data(added)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The headers of {created.task} cannot be stored ({error}).") from None
+    if (priority := message.options.get("priority")) is not None:
+        options["priority"] = priority
+    for declared in message.options.get("declare") or ():
+        if getattr(declared, "name", queue) != queue:
+            queue = declared.name
+            options.pop("exchange", None)
+            options.pop("routing_key", None)
+    call = created.call.model_copy(update={"options": options, "kwargs": kwargs})
+    return created.model_copy(update={"call": call, "queue": queue})
