@@ -35,25 +35,24 @@ class Interrupting(Witness):
 class Bench:
     """One job on a real log, with its quarantine, and the test in place of a worker."""
 
-    def __init__(self, lz, body, *, restless=False, **options):
-        self.task, self._witness = (
-            as_job(lz, body, **options),
-            Interrupting if restless else Witness,
-        )
+    def __init__(self, lz, body, *, restless=False, task=None, **options):
+        """`task` names a job that is registered already, in place of a `body`."""
+        self.task = lz.app.tasks[task] if task else as_job(lz, body, **options)
+        self._witness = Interrupting if restless else Witness
         self.services = Services.in_memory(lz.app)
         self.queue, self.jobs = Quarantine(self.services), Jobs(self.services)
         create(self.services.catalog, ev.Created(id="job", task=self.task.name), "test")
 
-    def run(self):
+    def run(self, job_id="job"):
         """Until it ends or is parked. Returns its report."""
         self.services.code = self.task.app
         runner = Runner(self.services, self._witness)
         runner.sleep = lambda seconds: None
-        log = runner.drive("job")
+        log = runner.drive(job_id)
         # A snapshot that does not load is passed over in silence, so it is checked here.
         log.history.put_snapshot(log.state.seq, snapshot_of(log.state))
         assert log.history._snapshot(log.state.seq) == log.state
-        return self.jobs.show("job")
+        return self.jobs.show(job_id)
 
     def parked(self):
         assert self.run().state == "quarantined"

@@ -277,6 +277,15 @@ def from_source(job, kind, args, options=None):
     return list(job.map("read", unit, getattr(sources, kind)(*args, **options or {})))
 
 
+def from_sql(job, url, order_by, killed_at):
+    def unit(row):
+        misbehave("sigkill*1" if current_unit().number in killed_at else None)
+        return row["id"]
+
+    rows = sources.sql(url, "SELECT * FROM t", order_by=order_by)
+    return list(job.map("read", unit, rows, checkpoint="auto", checkpoint_after=Cost(ms=1)))
+
+
 def batched(job, units, bad, plan, **options):
     def unit(numbers) -> list[int]:
         trace("batch", job=job.id, first=numbers[0], size=len(numbers))
@@ -345,6 +354,7 @@ def build(broker, redis_url, conf=(), **settings):
         words,
         hostile,
         from_source,
+        from_sql,
         batched,
         large,
     ):

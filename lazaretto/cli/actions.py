@@ -7,16 +7,38 @@ from typing import Any
 
 import click
 
-from lazaretto.cli.context import Context, changing, confirm, id_argument, with_context
+from lazaretto.cli.context import (
+    Context,
+    F,
+    changing,
+    confirm,
+    id_argument,
+    parse_arguments,
+    with_context,
+)
 from lazaretto.cli.output import note, print_json, say
 from lazaretto.errors import Refused
 from lazaretto.model.events import Verb
+from lazaretto.quarantine.choosing import Choice
 from lazaretto.quarantine.forks import UNCHANGED
-from lazaretto.quarantine.reports import JobRow, Released
+from lazaretto.quarantine.reports import JobRow, Released, released_meanwhile
 
 Decorator = Callable[[Any], Any]
 
-unit_option = click.option("--unit", type=int, help="Which of the job's parked units.")
+
+def entry_options(command: F) -> F:
+    """These pick one of a job's entries."""
+    for option in (
+        click.option(
+            "--token", help="Only the entry that `show` gave it for, if that is unchanged."
+        ),
+        click.option("--unit", type=int, help="Which of the job's parked units."),
+        click.option("--stage", help="The stage of the entry."),
+    ):
+        command = option(command)
+    return command
+
+
 _SELECTING: list[Decorator] = [
     id_argument(required=False),
     click.option("--fingerprint", help="In place of ID: all that are parked by this failure."),
@@ -52,44 +74,66 @@ def value_option(name: str, about: str, *, required: bool = True) -> Decorator:
     )
 
 
+def _fields(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    pairs = [text.partition("=") for text in texts]
+    if not all(name and sign for name, sign, _ in pairs):
+        raise click.BadParameter("give a field and its value, as in amount=5 or address.city=Bern.")
+    return {name: parse_arguments((text,))[0] for name, _, text in pairs}
+
+
 def _release(
     context: Context,
     verb: Verb,
     job_id: str | None,
     where: dict[str, Any],
     *,
-    unit: int | None,
     yes: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
+    choice = {name: options.pop(name) for name in ("unit", "stage", "token")}
+    if verb == "patch":
+        if bool(fields := options.pop("fields")) == (options["value"] is not UNCHANGED):
+            raise click.UsageError("Give --set for some fields, or else --input for the whole.")
+        options |= {"value": fields, "partial": True} if fields else {}
     queue = context.with_code().quarantine if "value" in options else context.quarantine
-    if job_id:
-        selection = [queue.entry(job_id, unit=unit)]
-    else:
-        selection = [each for each in queue.select(verb, **where) if unit in (None, each.unit)]
+    if not job_id:
+        selection = [*filter(Choice(**choice).matches, queue.select(verb, **where))]
         if selection and not options["dry_run"]:
             confirm(f"This will {verb} {len(selection)} in quarantine.", yes=yes, needed=True)
-    results = queue.release(verb, selection, **options)
-    if job_id and results[0].refused:
-        raise Refused(results[0].refused)
+        results = queue.release(verb, selection, **options)
+    elif verb == "retry":
+        del options["spread"]
+        results = [queue.retry(job_id, **choice, **options)]
+    else:
+        results = queue.release(verb, [queue.entry(job_id, **choice)], **options)
+        if results[0].refused:
+            raise Refused(results[0].refused)
     report(results, as_json, single=bool(job_id))
 
 
 def report(results: list[Released], as_json: bool, *, single: bool) -> None:
+    every = [each for first in results for each in (first, *first.others)]
+    refused = sum(each.refused is not None for each in every)
     if as_json:
         print_json(results[0] if single else results)
     else:
-        for released in results:
+        for released in every:
             say(_sentence(released))
+        if len(every) > 1:
+            done = "would be changed" if every[0].dry_run else "accepted"
+            note(f"{len(every) - refused} {done}, {refused} refused.")
+    for why in (why for each in results for why in each.left):
+        note(why)
     if not results:
         note("Nothing matches.")
-    if any(each.refused for each in results):
+    if refused:
         sys.exit(1)
 
 
 def _sentence(released: Released) -> str:
     job = f"job {released.job_id}" + (f", unit {released.unit}" if released.unit else "")
+    job += f' of stage "{released.stage}"' if released.unit else ""
     if released.refused:
         return f"Refused: {released.refused}"
     if released.dry_run:
@@ -123,13 +167,18 @@ def _steer(
         else:
             say(_steered(verb, job, options["dry_run"]))
         return
-    if where["fingerprint"]:
-        ids = [*dict.fromkeys(entry.job_id for entry in context.quarantine.list(**where))]
-    else:
-        ids = context.jobs.select(verb, task=where["task"])
+
+    def parked() -> list[str]:
+        return [*dict.fromkeys(entry.job_id for entry in context.quarantine.list(**where))]
+
+    ids = parked() if where["fingerprint"] else context.jobs.select(verb, task=where["task"])
     if ids and not options["dry_run"]:
         confirm(f"This will {verb} {len(ids)} jobs.", yes=yes, needed=True)
-    report(context.jobs.steer(verb, ids, **options), as_json, single=False)
+    # Someone may have released one while the question was open.
+    gone = {*ids} - {*parked()} if where["fingerprint"] else set()
+    results = context.jobs.steer(verb, [each for each in ids if each not in gone], **options)
+    results += (released_meanwhile(each, verb, options["dry_run"]) for each in sorted(gone))
+    report(results, as_json, single=False)
 
 
 def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
@@ -141,7 +190,7 @@ def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
 
 
 _RELEASING = (
-    unit_option,
+    entry_options,
     click.option("--queue", help="Send the job to this queue from now on."),
     click.option(
         "--spread",
@@ -151,13 +200,25 @@ _RELEASING = (
     ),
 )
 RELEASES = (
-    _command("retry", "Give the parked unit fresh attempts.", _release, *_RELEASING),
+    _command(
+        "retry", "Give fresh attempts: to one entry, or to all of a job's.", _release, *_RELEASING
+    ),
     _command("skip", "Go on without the parked unit.", _release, *_RELEASING),
     _command(
         "patch",
         "Run the parked unit on a corrected input.",
         _release,
-        value_option("--input", "The input; for a step with several arguments, a list."),
+        value_option(
+            "--input", "The whole input; for a step with several arguments, a list.", required=False
+        ),
+        click.option(
+            "--set",
+            "fields",
+            multiple=True,
+            metavar="FIELD=VALUE",
+            callback=_fields,
+            help="Change one field of the real input. VALUE is JSON if it parses, and else text.",
+        ),
         *_RELEASING,
     ),
     _command(

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 
 from lazaretto.cli import views
-from lazaretto.cli.actions import RELEASES, unit_option
+from lazaretto.cli.actions import RELEASES, entry_options
 from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
 from lazaretto.cli.output import block, note, print_json, say, short_ids, table
 from lazaretto.model.events import Cause
@@ -73,12 +73,12 @@ def list_(
 
 @quarantine.command()
 @id_argument()
-@unit_option
+@entry_options
 @json_option
 @with_context
-def show(context: Context, /, job_id: str, unit: int | None, as_json: bool) -> None:
+def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None:
     """Show why a job is parked: its input, its attempts and its log."""
-    entry = context.quarantine.show(job_id, unit=unit)
+    entry = context.quarantine.show(job_id, **choice)
     if as_json:
         print_json(entry)
         return
@@ -93,14 +93,14 @@ def show(context: Context, /, job_id: str, unit: int | None, as_json: bool) -> N
 
 @quarantine.command()
 @id_argument()
-@unit_option
+@entry_options
 @click.option("--pdb", is_flag=True, help="Stop in the debugger at the unit's first line.")
 @json_option
 @with_context
-def replay(context: Context, /, job_id: str, unit: int | None, pdb: bool, as_json: bool) -> None:
+def replay(context: Context, /, job_id: str, pdb: bool, as_json: bool, **choice: Any) -> None:
     """Run just the parked unit here, and exit with 1 if it still fails. Writes nothing."""
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        outcome = context.with_code().quarantine.replay(job_id, unit=unit, pdb=pdb)
+        outcome = context.with_code().quarantine.replay(job_id, **choice, pdb=pdb)
     if as_json:
         print_json(outcome)
     else:
@@ -112,16 +112,16 @@ def replay(context: Context, /, job_id: str, unit: int | None, pdb: bool, as_jso
 @quarantine.command()
 @id_argument()
 @click.argument("folder", required=False, type=click.Path(file_okay=False))
-@unit_option
+@entry_options
 @json_option
 @with_context
 def export(
-    context: Context, /, job_id: str, folder: str | None, unit: int | None, as_json: bool
+    context: Context, /, job_id: str, folder: str | None, as_json: bool, **choice: Any
 ) -> None:
     """Write the log, the input, a post-mortem and a failing test into FOLDER."""
     queue = context.with_code().quarantine
-    folder = folder or f"poison-{job_key(queue.show(job_id, unit=unit).job_id).lstrip('~')[:8]}"
-    exported = queue.export(job_id, folder, unit=unit, app=context.code_target)
+    folder = folder or f"poison-{job_key(queue.show(job_id, **choice).job_id).lstrip('~')[:8]}"
+    exported = queue.export(job_id, folder, **choice, app=context.code_target)
     if as_json:
         print_json(exported)
         return
@@ -133,7 +133,7 @@ def export(
 @quarantine.command("note")
 @id_argument()
 @click.argument("text")
-@unit_option
+@entry_options
 @changing
 @with_context
 def note_(
@@ -141,15 +141,15 @@ def note_(
     /,
     job_id: str,
     text: str,
-    unit: int | None,
     reason: str,
     yes: bool,
     dry_run: bool,
     as_json: bool,
+    **choice: Any,
 ) -> None:
     """Keep a post-mortem, to be shown the next time that this failure appears."""
     text = f"{text} ({reason})" if reason else text
-    kept = context.quarantine.note(job_id, text, unit=unit, dry_run=dry_run)
+    kept = context.quarantine.note(job_id, text, **choice, dry_run=dry_run)
     if as_json:
         print_json(kept)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 from lazaretto.cli.output import block, facts, say, table
 from lazaretto.model.summary import Progress
 from lazaretto.quarantine import story
-from lazaretto.quarantine.advice import circumstances, pick
+from lazaretto.quarantine.advice import circumstances, pick, request_line
 from lazaretto.quarantine.reports import EntryReport, JobReport, diagnosis
 from lazaretto.quarantine.text import as_text, when
 
@@ -47,10 +47,14 @@ def show_job(job: JobReport, command: str) -> None:
         table(("STAGE", "DONE", "OF", "FINISHED", "SKIPPED"), rows)
     for stage in (stage for stage in job.stages if stage.children and not stage.finished):
         say(f'Stage "{stage.name}" waits for: {", ".join(stage.children[:10])}')
+    for stage in (stage for stage in job.stages[-30:] if stage.notice):
+        say(f'Stage "{stage.name}": {stage.notice}', fg="yellow")
+    for request in job.requests[-20:]:
+        say(request_line(request), fg="yellow")
     for entry in job.quarantine[:10]:
         say()
         say(diagnosis(entry), fg="yellow")
-        say(f"  {command} quarantine show {pick(entry, several=entry.status != 'parked')}")
+        say(f"  {command} quarantine show {pick(entry)}")
 
 
 def show_log(log: Iterable[dict[str, Any]], *, fold: bool) -> None:

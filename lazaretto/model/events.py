@@ -310,6 +310,8 @@ class Checkpoint(Spending):
     wary: bool = False
     # The work was done by another job, a shard or the one that this is a fork of.
     copied: bool = False
+    # Said once in a stage: what operators should know of its source, such as a guessed encoding.
+    notice: str = ""
 
     @property
     def parts(self) -> list["Checkpoint"]:
@@ -404,6 +406,20 @@ class Action(Value):
     wait: Wait | None = None
     # A pause for `max_cost_usd`. Resuming allows as much again.
     over_budget: bool = False
+    # A patch whose data has new values for some fields of the input, by their paths.
+    partial: bool = False
+
+
+class Refusal(Value):
+    """An operator's request was accepted while the job ran, and could not be carried out."""
+
+    kind: Literal["refused"] = "refused"
+    request: str
+    action: Verb
+    who: str
+    why: str = ""
+    place: Place | None = None
+    detail: str
 
 
 class Ended(Spending):
@@ -442,6 +458,7 @@ Event = Annotated[
     | Waiting
     | Woken
     | Action
+    | Refusal
     | Ended
     | Delivered
     | Damaged,

@@ -38,6 +38,7 @@ class Stage(Folded):
     misaligned: bool = False
     # Some output is marked. It is kept here for snapshots to say so too: see marked.py.
     marked: bool = False
+    notice: str = ""
 
     @property
     def kind(self) -> str:

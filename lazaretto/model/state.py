@@ -80,7 +80,9 @@ class JobState(Folded):
     progressed: int = 0
     troubles: dict[str, Trouble] = {}
     ending: Ending | None = None
+    # The last few requests that were carried out or refused, so that none is taken twice.
     requests: list[str] = []
+    refusals: list[ev.Refusal] = []
     last_action: str = ""
     # The last failure that the job's code is to meet as `UnitFailed`.
     last_raised: int = 0
@@ -159,6 +161,12 @@ class JobState(Folded):
     def trouble(self, place: ev.Place) -> Trouble:
         return (self.troubles and self.troubles.get(place.id)) or Trouble(place=place)
 
+    def must_run_alone(self, place: ev.Place) -> bool:
+        split = self.split
+        if not (split and split.unit and place.unit) or split.stage != place.stage:
+            return False
+        return split.unit <= place.unit <= (split.last or split.unit)
+
     def held_by(self, run: str) -> bool:
         return self.phase == "running" and self.owner is not None and self.owner.run == run
 
@@ -228,6 +236,9 @@ class JobState(Folded):
                 self._requeue()
             case ev.Action():
                 self._action(event)
+            case ev.Refusal():
+                self.requests = [*self.requests[-20:], event.request]
+                self.refusals = [*self.refusals[-4:], event]
             case ev.Ended():
                 self._end(Ending(**{name: getattr(event, name) for name in Ending.model_fields}))
             case ev.Delivered():
@@ -309,6 +320,7 @@ class JobState(Folded):
         if self.review and self.review.stage == event.stage:
             self.review = None
         stage.misaligned = stage.misaligned and event.cursor == stage.cursor
+        stage.notice = event.notice or stage.notice
         stage.last, stage.cursor = self.seq, event.cursor
         stage.total, stage.sealed = event.total, event.sealed
         self.stage, self.progressed, self.intent = event.stage, self.seq, None
@@ -347,6 +359,8 @@ class JobState(Folded):
         if trouble := self.troubles.get(place.id):
             if trouble.fate:
                 trouble.before = trouble.before or stage.cursor
+                # Rows that came or went since it failed have given it another number.
+                trouble.place = trouble.place.model_copy(update={"unit": unit.unit})
             else:
                 del self.troubles[place.id]
 

@@ -1,10 +1,12 @@
 """The little that lists and progress bars need to know of a job."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from lazaretto.model.events import Cause, Parent, Part, Place
 from lazaretto.model.parts import Trouble
@@ -15,6 +17,12 @@ class Derived(BaseModel):
     """Can be worked out again from the logs, so a field from a later release is safe to drop."""
 
     model_config = ConfigDict(frozen=True)
+
+
+def _token(entry: dict[str, Any]) -> str:
+    parts = [entry.get(name) for name in ("job_id", "shard", "part", "stage", "key")]
+    text = json.dumps([*parts, entry["at"].timestamp() if "at" in entry else 0])
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
 class Entry(Derived):
@@ -35,6 +43,9 @@ class Entry(Derived):
     status: Literal["parked", "deferred", "skipped"] = "parked"
     # The id of the log that holds it, if that is not the job's own.
     shard: str | None = None
+    # Names this very stay in quarantine. An action that is given it is refused once that is over.
+    # It is worked out anew when an entry is read, so Redis holds the same for every release.
+    token: str = Field(default_factory=_token, exclude=True)
 
     @property
     def log_id(self) -> str:

@@ -1,7 +1,34 @@
 """Which of an operator's actions a job's state allows."""
 
-from lazaretto.model.events import Action, Place
+from lazaretto.model.events import Action, Place, Refusal
 from lazaretto.model.state import JobState
+
+
+def occasion(state: JobState, action: Action) -> int:
+    """The record that `action` responds to: a failure or a question. 0 for the job as a whole."""
+    if action.action == "answer":
+        return state.review.asked if state.review else 0
+    failures = state.trouble(action.place).failures if action.place else []
+    return failures[-1] if failures else 0
+
+
+def stale_objection(state: JobState, action: Action, seen: int) -> str | None:
+    """As `objection`, for an operator who has responded to the record `seen`."""
+    if (why_not := objection(state, action)) or not seen or seen == occasion(state, action):
+        return why_not
+    if action.action == "answer":
+        return f"Job {state.id} has had another answer since, and asks again."
+    return f"Job {state.id} was released by someone else, and is parked again."
+
+
+def reply(state: JobState, request: Action, seen: int) -> Action | Refusal | None:
+    """The record for a request. None while the job runs, and if it has had one."""
+    if state.phase == "running" or request.request in state.requests:
+        return None
+    if not (why_not := stale_objection(state, request, seen)):
+        return request
+    told = {name: getattr(request, name) for name in ("request", "action", "who", "why", "place")}
+    return Refusal(**told, detail=why_not)
 
 
 def objection(state: JobState, action: Action) -> str | None:

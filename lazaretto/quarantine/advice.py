@@ -3,14 +3,25 @@
 import shlex
 
 from lazaretto.model.summary import Entry
-from lazaretto.quarantine.reports import Attempt
+from lazaretto.quarantine.reports import Attempt, Request
 from lazaretto.quarantine.text import size, when
 
 
-def pick(entry: Entry, *, several: bool = False) -> str:
-    """The words that choose `entry` on the command line. They come last."""
-    unit = f"--unit {entry.unit} " if several else ""
-    return f"{unit}{'-- ' if entry.job_id.startswith('-') else ''}{shlex.quote(entry.job_id)}"
+def pick(entry: Entry, *, bound: bool = False) -> str:
+    """The words that choose `entry` on the command line. They come last.
+
+    If `bound`, the command is refused once the entry has changed.
+    """
+    options = ["--token", entry.token] if bound else []
+    if not bound and entry.stage and entry.stage.isprintable():
+        options += ["--stage", entry.stage]
+    if not bound and entry.unit:
+        options += ["--unit", str(entry.unit)]
+    return _with_id(entry.job_id, options)
+
+
+def _with_id(job_id: str, options: list[str]) -> str:
+    return shlex.join([*options, "--", job_id] if job_id.startswith("-") else [job_id, *options])
 
 
 def verbs(entry: Entry) -> list[str]:
@@ -26,11 +37,18 @@ def next_commands(entry: Entry, command: str = "lazaretto") -> list[str]:
     words = [] if entry.part in ("log", "delivery") else ["replay", "export"]
     words += [verb for verb in verbs(entry) if verb != "cancel"]
     if "skip" in words:
-        words += ["patch --input JSON", "supply --output JSON"]
-    chosen = pick(entry, several=entry.status != "parked")
+        words += ["patch --set FIELD=VALUE", "patch --input JSON", "supply --output JSON"]
+    chosen = pick(entry, bound=True)
     lines = [f"{command} quarantine {verb} {chosen}" for verb in words]
     lines.append(f"{command} quarantine {verbs(entry)[0]} --fingerprint {entry.fingerprint}")
-    return lines + [f"{command} cancel {pick(entry)}"] * ("cancel" in verbs(entry))
+    return lines + [f"{command} cancel {_with_id(entry.job_id, [])}"] * ("cancel" in verbs(entry))
+
+
+def request_line(request: Request) -> str:
+    stage = f' stage "{request.stage}"' if request.stage else ""
+    unit = f", unit {request.unit}" if request.unit else ""
+    detail = f". {request.detail}" if request.detail else ""
+    return f"Request {request.status}: {request.action}{stage}{unit}, by {request.who}{detail}"
 
 
 def circumstances(attempt: Attempt) -> str:

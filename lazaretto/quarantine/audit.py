@@ -15,7 +15,7 @@ from lazaretto.quarantine.story import describe
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log import Log
 
-_TOLD = (ev.Created, ev.Action, ev.Spawned, ev.Failure, ev.Ended, ev.Damaged)
+_TOLD = (ev.Created, ev.Action, ev.Refusal, ev.Spawned, ev.Failure, ev.Ended, ev.Damaged)
 
 
 class Happening(Derived):

@@ -11,8 +11,9 @@ from typing import Any
 
 from lazaretto.errors import LazarettoError, Refused
 from lazaretto.model import events as ev
+from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.operator import set_going
-from lazaretto.quarantine.rehearsal import Scratch, with_value
+from lazaretto.quarantine.rehearsal import Scratch
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log import Log
 from lazaretto.storage.readback import Row, parts_of, rows

@@ -18,7 +18,7 @@ from lazaretto.quarantine import forks
 from lazaretto.quarantine.audit import AuditReport, audit
 from lazaretto.quarantine.listing import whole_index
 from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
-from lazaretto.quarantine.reports import JobReport, JobRow, Released, StageReport
+from lazaretto.quarantine.reports import JobReport, JobRow, Released, Request, StageReport
 from lazaretto.storage.log import Log
 from lazaretto.storage.readback import latest, merged, rows
 from lazaretto.tasks.dispatch import remaining
@@ -77,7 +77,8 @@ class Jobs:
 
     def _report(self, log: Log, summary: Summary | None = None) -> JobReport:
         state, call, current = log.state, ev.Call(), log.state.current_stage
-        if not summary and state.phase == "running":
+        is_now = summary is None
+        if is_now and state.phase == "running":
             current = current or self._stage_under_way(state)
         summary = summary or self._catalog.summary(state)
         with suppress(CorruptLog):
@@ -94,6 +95,7 @@ class Jobs:
                 finished=stage.sealed,
                 skipped=[*stage.skipped],
                 children=stage.children,
+                notice=stage.notice,
             )
             for name, stage in state.stages.items()
         ]
@@ -114,7 +116,20 @@ class Jobs:
             usd=state.usd,
             parent=state.parent.id if state.parent else None,
             stuck=summary.stuck,
+            requests=[*self._requests(state, pending=is_now)],
         )
+
+    def _requests(self, state: JobState, *, pending: bool) -> Iterator[Request]:
+        """Those of its shards too."""
+        stages = (stage for stage in state.stages.values() if stage.sharded and not stage.sealed)
+        shards = self._catalog.views(i for stage in stages if pending for i in stage.children)
+        for each in (state, *(log.state for log in shards)):
+            yield from (_request("refused", refusal, refusal.detail) for refusal in each.refusals)
+            notes = self._services.inbox.requests(each.id) if pending else []
+            asked = [note.request for note in notes if note.request]
+            for action in sorted(asked, key=lambda action: action.request or ""):
+                if action.request not in each.requests and (action.request or not each.ending):
+                    yield _request("pending", action)
 
     def _stage_under_way(self, state: JobState) -> str | None:
         with suppress(Unavailable):
@@ -189,9 +204,11 @@ class Jobs:
         """A running unit is killed within seconds. Errbacks fire once; outputs stay readable."""
         return self._act(job_id, "cancel", reason, dry_run)
 
-    def select(self, action: ev.Verb, *, task: str | None = None) -> builtins.list[str]:
+    def select(
+        self, action: ev.Verb, *, task: str | None = None, state: State | None = None
+    ) -> builtins.list[str]:
         """The ids of the jobs that `pause`, `resume` or `cancel` is meant for, oldest first."""
-        found = (job for job in reversed(self.recent()) if job.state in _STEERABLE[action])
+        found = (job for job in reversed(self.recent(state)) if job.state in _STEERABLE[action])
         return [job.id for job in found if task in (None, job.task)]
 
     def steer(
@@ -199,15 +216,24 @@ class Jobs:
         action: ev.Verb,
         job_ids: Sequence[str],
         *,
+        state: State | None = None,
         reason: str = "",
         dry_run: bool = False,
     ) -> builtins.list[Released]:
-        """`pause`, `resume` or `cancel` several. Resumed ones go back to work in turn."""
+        """`pause`, `resume` or `cancel` several. Resumed ones go back to work in turn.
+
+        With `state`, a job that is no longer in that state is refused.
+        """
 
         def one(job_id: str, delay: float) -> Released:
+            if (
+                state
+                and (now := self._catalog.summary(self._catalog.view(job_id).state)).state != state
+            ):
+                raise Refused(f"Job {job_id} was {state}, and is now {now.state}.")
             delay = delay if action == "resume" else 0
-            state = self._act(job_id, action, reason, dry_run, delay, wait=False).state
-            return Released(job_id=job_id, action=action, dry_run=dry_run, state=state, delay=delay)
+            after = self._act(job_id, action, reason, dry_run, delay, wait=False).state
+            return Released(job_id=job_id, action=action, dry_run=dry_run, state=after, delay=delay)
 
         def refused(job_id: str, why: str) -> Released:
             return Released(job_id=job_id, action=action, dry_run=dry_run, refused=why)
@@ -243,6 +269,18 @@ class Jobs:
         if not (held and objection(state, action)):
             state = act(self._services, state, action, dry_run=dry_run, wait=wait)
         return row(self._catalog.summary(state))
+
+
+def _request(status: Any, asked: ev.Action | ev.Refusal, detail: str = "") -> Request:
+    return Request(
+        status=status,
+        action=asked.action,
+        who=asked.who,
+        why=asked.why,
+        stage=asked.place.stage if asked.place else None,
+        unit=asked.place.unit if asked.place else None,
+        detail=detail,
+    )
 
 
 def _why(state: JobState) -> str:

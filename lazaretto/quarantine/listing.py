@@ -32,20 +32,21 @@ def page(services: Services, where: Filter, offset: int, limit: int | None) -> l
     if index := whole_index(services):
         if where == Filter():
             return index.entries(None, offset, limit)
-        marks = [entry.fingerprint for entry, _ in index.groups() if where.matches(entry)]
+        marks = [entry.fingerprint for entry, *_ in index.groups() if where.matches(entry)]
         return index.entries(marks, offset, limit)
     return _from_store(services, where)[offset:][:limit]
 
 
 def groups(services: Services, where: Filter) -> list[Group]:
     if index := whole_index(services):
-        counted = [(entry, count) for entry, count in index.groups() if where.matches(entry)]
+        counted = [group for group in index.groups() if where.matches(group[0])]
     else:
         found = _from_store(services, where)
         oldest = {entry.fingerprint: entry for entry in reversed(found)}
         counts = Counter(entry.fingerprint for entry in found)
-        counted = [(entry, counts[mark]) for mark, entry in oldest.items()]
-    rows = (Group(**dict(entry), count=count) for entry, count in counted)
+        newest = {entry.fingerprint: entry.at for entry in found}
+        counted = [(entry, counts[mark], newest[mark]) for mark, entry in oldest.items()]
+    rows = (Group(**dict(entry), count=count, newest_at=at) for entry, count, at in counted)
     return sorted(rows, key=lambda group: group.at)
 
 

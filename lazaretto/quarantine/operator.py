@@ -4,14 +4,16 @@ import getpass
 import logging
 import socket
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import TypeVar
 
 from lazaretto.errors import NewerFormat, Refused, Unavailable, UnknownJob
 from lazaretto.model.events import Action
 from lazaretto.model.state import JobState
-from lazaretto.model.triage import objection
+from lazaretto.model.triage import occasion, stale_objection
 from lazaretto.storage.agenda import Due
 from lazaretto.storage.log import Log
 from lazaretto.tasks.services import Services
@@ -42,24 +44,24 @@ def act(
     A running job's owner has to take the action; `wait` gives it a few seconds to.
     """
 
+    about = occasion(seen, action)
+
     def decide(state: JobState) -> Action | None:
-        why_not = objection(state, action)
-        if action.place and not why_not:
-            was, now = (each.trouble(action.place).failures for each in (seen, state))
-            if was != now:
-                why_not = f"Job {state.id} was released by someone else, and is parked again."
-        if why_not:
+        if why_not := stale_objection(state, action, about):
             raise Refused(why_not)
         return None if state.phase == "running" else action
 
-    if decide(seen) is None and not dry_run:
-        return _request(services, seen, action, wait)
+    decide(seen)
+    if about and (earlier := services.inbox.request_about(seen.id, about)):
+        raise _taken(seen, earlier)
     if dry_run:
         return seen
+    if seen.phase == "running":
+        return _request(services, seen, action, about, wait)
     note = services.inbox.leave(seen.id)
     log = services.log(seen.id, action.who)
     if not log.update(decide):
-        return _request(services, log.state, action, wait)
+        return _request(services, log.state, action, about, wait)
     recorded = log.state.model_copy()  # settling reads on, and a worker may be quick
     if _settle(services, log):
         services.inbox.remove(note)
@@ -104,15 +106,33 @@ def _settle(services: Services, log: Log) -> bool:
     return True
 
 
-def _request(services: Services, seen: JobState, action: Action, wait: bool) -> JobState:
-    note = services.inbox.leave(seen.id, action)
+def _taken(job: JobState, earlier: Action | None) -> Refused:
+    what = (
+        f"A request to {earlier.action} that, by {earlier.who}," if earlier else "Another request"
+    )
+    return Refused(f"{what} is pending for job {job.id}. Its worker will see to it.")
+
+
+def _request(
+    services: Services, seen: JobState, action: Action, about: int, wait: bool
+) -> JobState:
+    # With the time first, for requests to be shown in order.
+    name = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
+    request = action.model_copy(update={"request": name})
+    if not about:
+        services.inbox.leave(seen.id, request)
+    elif not services.inbox.leave_first(seen.id, request, about):
+        raise _taken(seen, services.inbox.request_about(seen.id, about))
     if services.app:
         with suppress(Unavailable):
             services.dispatcher.agenda.add(Due("request", seen.id), 0)
     log, deadline = services.catalog.view(seen.id), time.monotonic() + _WAIT_FOR_OWNER
     while wait and time.monotonic() < deadline and not log.state.ending:
-        if note.name in log.state.requests:
+        if name in log.state.requests:
             break
         time.sleep(0.1)
         log.catch_up(log.view)
+    for refusal in log.state.refusals:
+        if refusal.request == name:
+            raise Refused(refusal.detail)
     return log.state

@@ -8,15 +8,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lazaretto.errors import CorruptLog, Refused
+from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.model import events as ev
+from lazaretto.model.marked import unmarked
 from lazaretto.model.summary import Entry, entries
+from lazaretto.model.triage import objection
 from lazaretto.quarantine import listing
+from lazaretto.quarantine.advice import pick
+from lazaretto.quarantine.checking import with_value
+from lazaretto.quarantine.choosing import Choice, last_action, meant_for
 from lazaretto.quarantine.export import Exported, export
 from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.listing import Filter
 from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
-from lazaretto.quarantine.rehearsal import Rehearsal, Replayed, with_value
+from lazaretto.quarantine.rehearsal import Rehearsal, Replayed
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
 from lazaretto.storage.log import Log
@@ -24,14 +29,18 @@ from lazaretto.storage.naming import job_key
 from lazaretto.storage.store import all_names
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.dispatch import cancel_children
-from lazaretto.tasks.masking import storable
+from lazaretto.tasks.masking import Masker, storable
+from lazaretto.tasks.patches import with_fields
 from lazaretto.tasks.services import Services
 
 _ATTEMPTS_SHOWN = 50
 
 
 class Quarantine:
-    """Every `job_id` may be a prefix that only one job has; `unit` picks one of its entries.
+    """Every `job_id` may be a prefix that only one job has; `stage` and `unit` pick an entry.
+
+    So does the `token` of an entry that was listed or shown, and then the call is refused if that
+    entry has been released since, even if the same place is parked again.
 
     An action is a record in the job's log, durable once the call returns. With `dry_run` it is
     only checked. If the job's state does not allow it, the call raises `Refused`.
@@ -49,20 +58,31 @@ class Quarantine:
 
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[Entry]:
         """The entries of `list` that `action` is meant for: a skipped unit is only dismissed."""
-        found = [e for e in self.list(**where) if (e.status == "skipped") == (action == "dismiss")]
-        if action in ("cancel", "restart"):  # once a job
-            return [*{entry.log_id: entry for entry in found}.values()]
-        return found
+        return meant_for(action, self.list(**where))
 
     def groups(self, **where: str | None) -> builtins.list[Group]:
         """One row for each fingerprint, oldest first. Takes the filters of `list`."""
         return listing.groups(self._services, Filter(**where))
 
-    def entry(self, job_id: str, *, unit: int | None = None) -> Entry:
-        return self._find(job_id, unit)[1]
+    def entry(
+        self,
+        job_id: str,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+    ) -> Entry:
+        return self._find(job_id, Choice(unit, stage, token))[1]
 
-    def show(self, job_id: str, *, unit: int | None = None) -> EntryReport:
-        log, entry = self._find(job_id, unit)
+    def show(
+        self,
+        job_id: str,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+    ) -> EntryReport:
+        log, entry = self._find(job_id, Choice(unit, stage, token))
         attempts = [*_attempts(log, entry)]
         return EntryReport(
             **dict(entry),
@@ -77,36 +97,87 @@ class Quarantine:
         job_id: str,
         *,
         unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
         queue: str | None = None,
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Give the parked place fresh attempts, on `queue` from now on if that is given."""
-        log, entry = self._find(job_id, unit)
-        if entry.shard and entry.part != "unit":  # what stopped one shard may have stopped them all
-            parent = self._services.catalog.view(entry.job_id).state
-            found = self._services.catalog.summary(parent).entries
-            same = [each for each in found if each != entry and each.place.id == entry.place.id]
-            self.release("retry", same, queue=queue, spread=0, reason=reason, dry_run=dry_run)
-        return self._release(log, entry, "retry", reason, dry_run, queue=queue)
+        """Give fresh attempts, on `queue` from now on if that is given.
+
+        Without `unit` or `token` this takes all the job's entries, or all in `stage`. Of several,
+        one whose cause is `outcome_unknown` is left, since it may have had its effect.
+        """
+        catalog, choice = self._services.catalog, Choice(unit, stage, token)
+        job = catalog.view(job_id).state
+        found, left = catalog.summary(job).entries, []
+        if unit is not None or token:
+            chosen = [entry := choice.one(job, found)]
+            if entry.shard and entry.part != "unit":  # what stopped one shard may stop them all
+                chosen += (e for e in found if e != entry and e.place.id == entry.place.id)
+        elif len(chosen := choice.matching(job, found)) > 1:
+            left = [_not_retried(e) for e in chosen if e.cause == "outcome_unknown"]
+            chosen = self._may_be_retried([e for e in chosen if e.cause != "outcome_unknown"])
+        if not chosen:
+            raise Refused(
+                " ".join(left[:10])
+                or f"Job {job.id} has gone on without its entries, so they can only be dismissed."
+            )
+        # What holds the job up comes last, so that a worker finds them all released.
+        options: dict[str, Any] = {"queue": queue, "reason": reason, "dry_run": dry_run}
+        results = self.release("retry", chosen[::-1], spread=0, **options)[::-1]
+        first, *others = sorted(results, key=lambda each: each.refused is not None)
+        if first.refused:
+            raise Refused(first.refused)
+        return first.model_copy(update={"others": others, "left": left})
+
+    def _may_be_retried(self, found: builtins.list[Entry]) -> builtins.list[Entry]:
+        """Without the skipped units of stages that have finished."""
+        skipping = {entry.log_id for entry in found if entry.status == "skipped"}
+        jobs = {log.state.id: log.state for log in self._services.catalog.views(skipping)}
+        return [
+            entry
+            for entry in found
+            if entry.log_id not in jobs
+            or not objection(
+                jobs[entry.log_id], ev.Action(action="retry", who="", place=entry.place)
+            )
+        ]
 
     def skip(
-        self, job_id: str, *, unit: int | None = None, reason: str = "", dry_run: bool = False
+        self,
+        job_id: str,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+        reason: str = "",
+        dry_run: bool = False,
     ) -> Released:
         """Go on without the parked unit. The job's reports keep saying that it was skipped."""
-        return self._release(*self._find(job_id, unit), "skip", reason, dry_run)
+        return self._release(
+            *self._find(job_id, Choice(unit, stage, token)), "skip", reason, dry_run
+        )
 
     def patch(
         self,
         job_id: str,
         input: Any,
         *,
+        partial: bool = False,
         unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Run the unit on a corrected input, as JSON data, under a new idempotency key."""
-        return self._release(*self._find(job_id, unit), "patch", reason, dry_run, value=input)
+        """Run the unit on a corrected input, as JSON data, under a new idempotency key.
+
+        With `partial`, `input` has new values for some fields of the real item, by their paths,
+        as in `{"address.city": "Bern"}`. Text that was masked or shortened for show is refused.
+        """
+        log, entry = self._find(job_id, Choice(unit, stage, token))
+        return self._release(log, entry, "patch", reason, dry_run, value=input, partial=partial)
 
     def supply(
         self,
@@ -114,27 +185,59 @@ class Quarantine:
         output: Any,
         *,
         unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
         """Use this output, as JSON data, if it fits the unit's return type and its `verify`."""
-        return self._release(*self._find(job_id, unit), "supply", reason, dry_run, value=output)
+        return self._release(
+            *self._find(job_id, Choice(unit, stage, token)), "supply", reason, dry_run, value=output
+        )
 
-    def accept(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> Released:
+    def accept(
+        self,
+        job_id: str,
+        *,
+        stage: str | None = None,
+        token: str | None = None,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> Released:
         """Go on with a source that has changed, after the item that was finished last."""
-        return self._release(*self._find(job_id, None), "accept", reason, dry_run)
+        return self._release(
+            *self._find(job_id, Choice(None, stage, token)), "accept", reason, dry_run
+        )
 
     def restart(
-        self, job_id: str, *, unit: int | None = None, reason: str = "", dry_run: bool = False
+        self,
+        job_id: str,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+        reason: str = "",
+        dry_run: bool = False,
     ) -> Released:
         """Run the parked stage again from its first unit, under new idempotency keys."""
-        return self._release(*self._find(job_id, unit), "restart", reason, dry_run)
+        return self._release(
+            *self._find(job_id, Choice(unit, stage, token)), "restart", reason, dry_run
+        )
 
     def dismiss(
-        self, job_id: str, *, unit: int | None = None, reason: str = "", dry_run: bool = False
+        self,
+        job_id: str,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+        reason: str = "",
+        dry_run: bool = False,
     ) -> Released:
         """Take a unit that `on_poison="skip"` left out off the list. It stays skipped."""
-        return self._release(*self._find(job_id, unit), "dismiss", reason, dry_run)
+        return self._release(
+            *self._find(job_id, Choice(unit, stage, token)), "dismiss", reason, dry_run
+        )
 
     def release(
         self,
@@ -142,6 +245,7 @@ class Quarantine:
         selection: Sequence[Entry],
         *,
         value: Any = None,
+        partial: bool = False,
         queue: str | None = None,
         spread: float | None = None,
         reason: str = "",
@@ -155,9 +259,9 @@ class Quarantine:
 
         def one(entry: Entry, delay: float) -> Released:
             log = self._services.catalog.view(entry.log_id)
-            if entry not in entries(log.state):
-                raise Refused(f"Job {entry.job_id} was released meanwhile.{_last_action(log)}")
-            return self._release(log, entry, action, reason, dry_run, value, queue, delay)
+            if entry.token not in {each.token for each in entries(log.state)}:
+                raise Refused(f"Job {entry.job_id} was released meanwhile.{last_action(log.state)}")
+            return self._release(log, entry, action, reason, dry_run, value, queue, delay, partial)
 
         def refused(entry: Entry, why: str) -> Released:
             return Released(**dict(entry), action=action, dry_run=dry_run, refused=why)
@@ -165,15 +269,22 @@ class Quarantine:
         return in_turn(selection, one, refused, spread)
 
     def note(
-        self, job_id: str, text: str, *, unit: int | None = None, dry_run: bool = False
+        self,
+        job_id: str,
+        text: str,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+        dry_run: bool = False,
     ) -> Note:
         """Keep a post-mortem with the job's failure, to be shown whenever that failure is.
 
         The job may have been released since: then it is its last parking that is meant.
         """
         log = self._services.catalog.view(job_id)
-        if self._services.catalog.summary(log.state).entries:
-            mark = self._find(job_id, unit)[1].fingerprint
+        if token or self._services.catalog.summary(log.state).entries:
+            mark = self._find(job_id, Choice(unit, stage, token))[1].fingerprint
         elif not (mark := log.state.last_fingerprint):
             raise Refused(f"Job {log.state.id} has never been in quarantine.")
         if not text.strip():
@@ -192,21 +303,36 @@ class Quarantine:
         stored = (store.get(f"{folder}/{name}") for name in all_names(store, folder))
         return [Note.model_validate_json(data) for data in stored if data]
 
-    def replay(self, job_id: str, *, unit: int | None = None, pdb: bool = False) -> Replayed:
+    def replay(
+        self,
+        job_id: str,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+        pdb: bool = False,
+    ) -> Replayed:
         """Run just the parked unit, in a child of this process. Writes nothing to the log."""
-        log, entry = self._find(job_id, unit)
+        log, entry = self._find(job_id, Choice(unit, stage, token))
         return replay(Rehearsal(self._definition(entry), log, entry.place, pdb=pdb))
 
     def export(
-        self, job_id: str, folder: str | Path, *, unit: int | None = None, app: str | None = None
+        self,
+        job_id: str,
+        folder: str | Path,
+        *,
+        unit: int | None = None,
+        stage: str | None = None,
+        token: str | None = None,
+        app: str | None = None,
     ) -> Exported:
         """Write the log, the input, a post-mortem and a failing test into a new folder.
 
         `app` is as for `celery -A`, if importing the job's own module does not make the app.
         """
-        log, entry = self._find(job_id, unit)
+        log, entry = self._find(job_id, Choice(unit, stage, token))
         records = Jobs(self._services).log(log.state.id)
-        report = self.show(job_id, unit=unit)
+        report = self.show(job_id, token=entry.token)
         return export(self._definition(entry), log, report, records, Path(folder), app)
 
     def _definition(self, entry: Entry) -> Definition:
@@ -216,21 +342,11 @@ class Quarantine:
             )
         return definition
 
-    def _find(self, job_id: str, unit: int | None) -> tuple[Log, Entry]:
-        log = self._services.catalog.view(job_id)
-        job, parked = f"Job {log.state.id}", self._services.catalog.summary(log.state).entries
-        if not parked:
-            raise Refused(f"{job} is {log.state.name}, and not in quarantine.{_last_action(log)}")
-        chosen = [entry for entry in parked if unit in (None, entry.unit)]
-        if unit is None:  # What holds the job up comes before what was only set aside.
-            chosen = [entry for entry in parked if entry.status == "parked"] or chosen
-        if len({(entry.job_id, entry.place.id) for entry in chosen}) == 1:
-            chosen = chosen[:1]  # shards that are parked at one place, such as a set-up, in turn
-        if len(chosen) != 1:
-            places = "; ".join(str(entry.place) for entry in parked[:10])
-            raise Refused(f"{job} is in quarantine for {places}. Pick one with --unit.")
-        holder = chosen[0].log_id
-        return log if holder == log.state.id else self._services.catalog.view(holder), chosen[0]
+    def _find(self, job_id: str, choice: Choice) -> tuple[Log, Entry]:
+        catalog = self._services.catalog
+        log = catalog.view(job_id)
+        entry = choice.one(log.state, catalog.summary(log.state).entries)
+        return log if entry.log_id == log.state.id else catalog.view(entry.log_id), entry
 
     def _release(
         self,
@@ -242,6 +358,7 @@ class Quarantine:
         value: Any = None,
         queue: str | None = None,
         delay: float = 0,
+        partial: bool = False,
     ) -> Released:
         action = ev.Action(
             action=verb,
@@ -256,11 +373,15 @@ class Quarantine:
             log = self._services.catalog.view(entry.job_id)
             if entry.shard not in (shards := log.state.open_children):
                 raise Refused(
-                    f"Job {entry.job_id} has gone on without that shard.{_last_action(log)}"
+                    f"Job {entry.job_id} has gone on without that shard.{last_action(log.state)}"
                 )
         if verb in ("patch", "supply"):
             act(self._services, log.state, action, dry_run=True)
-            action, checked = with_value(self._services, log, action, value, dry_run)
+            if partial:
+                value, partial = _on_top_of_earlier_patch(log, entry, value)
+            action = action.model_copy(update={"partial": partial})
+            shown = [[each.input, each.output] for each in _attempts(log, entry)]
+            action, checked = with_value(self._services, log, action, value, dry_run, shown)
         state = act(self._services, log.state, action, dry_run=dry_run, wait=False)
         if shards and not dry_run and state.phase != "running":
             cancel_children(self._services.catalog, state.id, shards)
@@ -272,8 +393,27 @@ class Quarantine:
         return Released.model_validate(dict(entry) | facts | {"state": state.name})
 
 
-def _last_action(log: Log) -> str:
-    return f" The last action on it: {log.state.last_action}." if log.state.last_action else ""
+def _not_retried(entry: Entry) -> str:
+    return (
+        f"Not retried: {Masker().text(str(entry.place))}, which may have had its "
+        f"effect. If it has not: lazaretto quarantine retry {pick(entry)}"
+    )
+
+
+def _on_top_of_earlier_patch(log: Log, entry: Entry, fields: Any) -> tuple[Any, bool]:
+    """The data of one patch that does both, and whether that is partial."""
+    if not (isinstance(fields, dict) and fields and all(type(path) is str for path in fields)):
+        raise Refused('Give the new values by their fields, as in {"amount": 5}.')
+    trouble = log.state.trouble(entry.place)
+    if not (trouble.order and trouble.order.action == "patch" and trouble.order.data):
+        return fields, True
+    earlier = unmarked(log.history.values.read(trouble.order.data, trouble.ordered))
+    if trouble.order.partial:  # they are applied in order
+        return {path: each for path, each in earlier.items() if path not in fields} | fields, True
+    try:
+        return with_fields((earlier,), fields)[0], False
+    except Rejected as error:
+        raise Refused(str(error)) from None
 
 
 def _attempts(log: Log, entry: Entry) -> Iterator[Attempt]:

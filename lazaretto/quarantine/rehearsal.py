@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lazaretto.errors import Refused, Rejected
+from lazaretto.errors import Refused
 from lazaretto.model import events as ev
 from lazaretto.model.marked import unmarked
 from lazaretto.model.summary import Derived
@@ -16,8 +16,6 @@ from lazaretto.storage.store import PAGE, Store
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Run
-from lazaretto.tasks.services import Services
-from lazaretto.tasks.values.codec import Codec
 from lazaretto.tasks.witness import Scene, Witness
 
 
@@ -27,6 +25,13 @@ class Replayed(Derived):
     cause: ev.Cause | None = None
     stack: str = ""
     output: Any = None
+
+
+class Checked(Derived):
+    """With neither field, the job did not come to the place, and a worker has to tell."""
+
+    passed: bool = False
+    refusal: str = ""
 
 
 class Scratch(MemoryStore):
@@ -135,31 +140,12 @@ class Rehearsal(Witness):
         self._passed = self._next is not None and self._next.id == self._place.id
         self._run.suspend(None)
 
-
-def with_value(
-    services: Services, log: Log, action: ev.Action, value: Any, dry_run: bool
-) -> tuple[ev.Action, bool]:
-    """`action` with `value` as its data, and whether the job's own code has checked that."""
-    try:
-        stored = ev.Stored(value=Codec.encode_given(value))
-    except Rejected as error:
-        raise Refused(f"The value is {error}") from None
-    checked = False
-    if definition := services.definition(log.state.task):
-        checked = _check(definition, log, action.model_copy(update={"data": stored}))
-    stored = stored if dry_run else log.history.values.keep(stored.value)
-    return action.model_copy(update={"data": stored}), checked
-
-
-def _check(definition: Definition, log: Log, action: ev.Action) -> bool:
-    """Refuse a patch or an output that a worker would. False if that cannot be told from here."""
-    assert action.place
-    rehearsal = Rehearsal(definition, log, action.place)
-    rehearsal.only_find = True
-    outcome = rehearsal.perform(action)
-    word = rehearsal._run.last_word
-    if isinstance(word, ev.Failure) and word.place.id == action.place.id:
-        raise Refused(word.evidence.detail)
-    if isinstance(word, ev.Waiting) and word.question and word.question.refused:
-        raise Refused(word.question.refused)
-    return outcome.passed or rehearsal.args is not None
+    def check(self, action: ev.Action) -> Checked:
+        """What a worker would make of the patch, output or answer in `action`."""
+        self.only_find = True
+        outcome, word = self.perform(action), self._run.last_word
+        if isinstance(word, ev.Failure) and word.place.id == self._place.id:
+            return Checked(refusal=word.evidence.detail)
+        if isinstance(word, ev.Waiting) and word.question and word.question.refused:
+            return Checked(refusal=word.question.refused)
+        return Checked(passed=outcome.passed or self.args is not None)

@@ -1,6 +1,7 @@
 """A rehearsal in a child process, so that a segfault, a hang or a leak is reported."""
 
 import faulthandler
+import math
 import multiprocessing
 import os
 import resource
@@ -9,28 +10,55 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NoReturn, TypeVar
 
 import psutil
 
-from lazaretto.model.events import Cause
+from lazaretto.model.events import Cause, Place
 from lazaretto.quarantine.rehearsal import Rehearsal, Replayed
-from lazaretto.tasks import stacks
+from lazaretto.tasks import django_db, stacks
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.witness import Scene
 
+T = TypeVar("T")
+
+
+@dataclass
+class Death:
+    """How a child ended that gave no result, and where the job then was."""
+
+    cause: Cause
+    detail: str
+    place: Place | None = None
+    stack: str = ""
+
 
 def replay(rehearsal: Rehearsal) -> Replayed:
+    outcome = in_child(rehearsal, rehearsal.perform)
+    if isinstance(outcome, Replayed):
+        return outcome
+    detail = f"It fails ({outcome.cause}): {outcome.detail}"
+    return Replayed(passed=False, cause=outcome.cause, detail=detail, stack=outcome.stack)
+
+
+def in_child(
+    rehearsal: Rehearsal, work: Callable[[], T], *, seconds: float | None = None
+) -> T | Death:
+    """Do `work`, which performs the rehearsal, within `seconds` and the unit's own limits."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
     with tempfile.TemporaryFile() as dump, ours:
         if (pid := os.fork()) == 0:
-            _in_child(rehearsal, theirs, dump)
+            rehearsal.on_scene = theirs.send
+            _be_child(work, theirs, dump, seconds)
         theirs.close()
+        watch = _Watch(pid, seconds, limited=not rehearsal.pdb)
         try:
-            outcome = _watch(pid, ours, rehearsal)
+            outcome = watch.until_it_ends(ours)
         except BaseException:
             os.kill(pid, signal.SIGKILL)
             raise
@@ -38,23 +66,30 @@ def replay(rehearsal: Rehearsal) -> Replayed:
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         dump.seek(0)
         stack = Masker().text(stacks.of_dump(dump.read().decode(errors="replace")).text, 10_000)
-    if outcome:
-        return outcome.model_copy(update={"stack": outcome.stack or stack})
-    if code < 0:
-        return _failed("signal", f"Its process was killed by {stacks.signal_name(-code)}.", stack)
-    return _failed("exit", f"Its process exited with code {code}.")
+    if outcome is None and code < 0:
+        outcome = Death("signal", f"Its process was killed by {stacks.signal_name(-code)}.")
+    elif outcome is None:
+        outcome = Death("exit", f"Its process exited with code {code}.")
+    if isinstance(outcome, Death):
+        outcome.place = watch.scene.place if watch.scene else None
+        outcome.stack = stack
+    return outcome  # type: ignore[no-any-return]
 
 
-def _failed(cause: Cause, detail: str, stack: str = "") -> Replayed:
-    return Replayed(passed=False, cause=cause, detail=f"It fails ({cause}): {detail}", stack=stack)
-
-
-def _in_child(rehearsal: Rehearsal, parent: "Connection[Any, Any]", dump: IO[bytes]) -> NoReturn:
+def _be_child(
+    work: Callable[[], object],
+    parent: "Connection[Any, Any]",
+    dump: IO[bytes],
+    seconds: float | None,
+) -> NoReturn:
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(dump)
-        rehearsal.on_scene = parent.send
-        parent.send(rehearsal.perform())
+        if seconds:  # in case the parent dies first
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(math.ceil(seconds) + 5)
+        django_db.leave_connections_to_parent()
+        parent.send(work())
     except BaseException:
         traceback.print_exc()
     finally:
@@ -63,26 +98,37 @@ def _in_child(rehearsal: Rehearsal, parent: "Connection[Any, Any]", dump: IO[byt
         os._exit(1)
 
 
-def _watch(pid: int, child: "Connection[Any, Any]", rehearsal: Rehearsal) -> Replayed | None:
-    """Holds the unit to its own limits. None if its process ended with nothing to say."""
-    process, scene, since = psutil.Process(pid), None, 0.0
-    with suppress(EOFError, psutil.Error):
-        while child.poll() or process.status() != psutil.STATUS_ZOMBIE:
-            if child.poll(0.05):
-                if not isinstance(message := child.recv(), Scene):
-                    return Replayed.model_validate(message)
-                scene, since = message, time.monotonic()
-            elif scene and not rehearsal.pdb and (stop := _past_limit(process, scene, since)):
-                for each in process.children(recursive=True):
-                    each.kill()
-                process.send_signal(signal.SIGABRT)  # for faulthandler to write the stack
-                return stop
-    return None
+class _Watch:
+    def __init__(self, pid: int, seconds: float | None, *, limited: bool) -> None:
+        self._process = psutil.Process(pid)
+        self._seconds = seconds
+        self._limited = limited
+        self._began = self._entered = time.monotonic()
+        self.scene: Scene | None = None
 
+    def until_it_ends(self, child: "Connection[Any, Any]") -> Any:
+        """Its result; a `Death` if we stopped it; or None if it ended with nothing to say."""
+        with suppress(EOFError, psutil.Error):
+            while child.poll() or self._process.status() != psutil.STATUS_ZOMBIE:
+                if child.poll(0.05):
+                    if not isinstance(message := child.recv(), Scene):
+                        return message
+                    self.scene = message
+                    self._entered = time.monotonic()
+                if self._limited and (death := self._past_limit()):
+                    for each in self._process.children(recursive=True):
+                        each.kill()
+                    self._process.send_signal(signal.SIGABRT)  # for faulthandler to write the stack
+                    return death
+        return None
 
-def _past_limit(process: psutil.Process, scene: Scene, since: float) -> Replayed | None:
-    if scene.timeout and time.monotonic() - since > scene.timeout:
-        return _failed("timeout", f"It was stopped after its unit_timeout of {scene.timeout:g} s.")
-    if scene.memory and process.memory_info().rss > scene.memory:
-        return _failed("out_of_memory", "It was stopped at its unit_memory.")
-    return None
+    def _past_limit(self) -> Death | None:
+        scene, now = self.scene, time.monotonic()
+        if self._seconds and now - self._began > self._seconds:
+            return Death("timeout", f"It was stopped after {self._seconds:g} s.")
+        if scene and scene.timeout and now - self._entered > scene.timeout:
+            detail = f"It was stopped after its unit_timeout of {scene.timeout:g} s."
+            return Death("timeout", detail)
+        if scene and scene.memory and self._process.memory_info().rss > scene.memory:
+            return Death("out_of_memory", "It was stopped at its unit_memory.")
+        return None

@@ -1,7 +1,7 @@
 """What operators are told about jobs: the same in Python, the CLI's JSON and Flower's."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from lazaretto.model.events import Cause, Evidence
 from lazaretto.model.state import State
@@ -29,6 +29,21 @@ class StageReport(Derived):
     skipped: list[str]
     # Its shards, or the jobs that it waits for.
     children: list[str]
+    # What to know of its source, such as an encoding that was guessed.
+    notice: str = ""
+
+
+class Request(Derived):
+    """An action that was accepted while the job ran. One that is done is only in the log."""
+
+    status: Literal["pending", "refused"]
+    action: str
+    who: str
+    why: str
+    stage: str | None
+    unit: int | None
+    # Why it was refused.
+    detail: str = ""
 
 
 class JobReport(JobRow):
@@ -51,6 +66,8 @@ class JobReport(JobRow):
     parent: str | None
     # Whether it or the jobs that it waits for can go no further without triage.
     stuck: bool
+    # All that are pending, and the last few that were refused.
+    requests: list[Request] = []
 
 
 class Attempt(Evidence):
@@ -80,6 +97,7 @@ class Group(Entry):
     """The oldest of `count` entries with one fingerprint."""
 
     count: int
+    newest_at: datetime
 
 
 class Released(Derived):
@@ -97,6 +115,14 @@ class Released(Derived):
     delay: float = 0
     # For a patch or an output: whether it was checked here. A worker checks it in any case.
     checked: bool = False
+    # For a retry of a whole job: its other entries, and why any were left for a person.
+    others: list["Released"] = []
+    left: list[str] = []
+
+
+def released_meanwhile(job_id: str, action: str, dry_run: bool) -> Released:
+    why = f"Job {job_id} was released meanwhile."
+    return Released(job_id=job_id, action=action, dry_run=dry_run, refused=why)
 
 
 def diagnosis(entry: Entry) -> str:

@@ -1,7 +1,8 @@
-"""Carrying out the pauses and cancellations that wait in the inbox."""
+"""Carrying out the requests that wait in the inbox."""
 
-from lazaretto.model.events import Action
-from lazaretto.model.triage import objection
+from lazaretto.model.events import Action, Refusal
+from lazaretto.model.state import JobState
+from lazaretto.model.triage import objection, reply
 from lazaretto.storage.inbox import Inbox, Note
 from lazaretto.storage.log import Log
 
@@ -20,8 +21,27 @@ def honour(log: Log, inbox: Inbox) -> list[Note]:
     waiting = []
     for note in inbox.requests(log.state.id):
         assert note.request
-        if take_action(log, note.request.model_copy(update={"request": note.name})):
-            inbox.remove(note)
+        # An operator's has an id. Those of Celery and of a parent come in copies, and have none.
+        if note.request.request:
+            over = _reply_to(note, log, inbox)
         else:
+            over = take_action(log, note.request.model_copy(update={"request": note.name}))
+        if over:
+            inbox.remove(note)
+        elif not objection(log.state, note.request):
             waiting.append(note)
     return waiting
+
+
+def _reply_to(note: Note, log: Log, inbox: Inbox) -> bool:
+    """Record that the request is done or refused. False if that has to wait for the owner."""
+    request = note.request
+    assert request
+
+    def decide(state: JobState) -> Action | Refusal | None:
+        event = reply(state, request, note.occasion)
+        # Another supervisor may have carried it out, too long ago for the state to remember.
+        return None if isinstance(event, Refusal) and not inbox.holds(note) else event
+
+    log.update(decide)
+    return log.state.phase != "running" or request.request in log.state.requests

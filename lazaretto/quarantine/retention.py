@@ -55,7 +55,7 @@ class Collector:
                 return job_id, [job_id] if last else "not stored yet"
             # Most jobs are judged by their last record alone.
             record = history.read(last)
-            if not isinstance(record.event, ev.Delivered | ev.Action):
+            if not isinstance(record.event, ev.Delivered | ev.Action | ev.Refusal):
                 return job_id, "unfinished"
             if self._is_recent(record.at):
                 return job_id, "too recent"

@@ -9,9 +9,9 @@ from lazaretto.model import events as ev
 from lazaretto.model.marked import unmarked
 from lazaretto.model.summary import Derived
 from lazaretto.model.triage import objection
+from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.listing import whole_index
 from lazaretto.quarantine.operator import act, whoever_runs_this
-from lazaretto.quarantine.rehearsal import with_value
 from lazaretto.quarantine.reports import Released
 from lazaretto.storage.log import Log
 from lazaretto.tasks.masking import storable

@@ -54,7 +54,7 @@ def _numbers(checkpoint: Flat) -> list[int]:
 
 
 def _plain_stage(record: Flat) -> str | None:
-    if record["kind"] != "checkpoint" or record.get("sealed") or record.get("steps"):
+    if record["kind"] != "checkpoint" or record.keys() & {"sealed", "steps", "notice"}:
         return None
     numbers, odd = _numbers(record), any("outcome" in unit for unit in record.get("units", []))
     plain = numbers and not odd and numbers[-1] >= record["cursor"].get("unit", 0)
@@ -99,6 +99,9 @@ def _describe(record: Flat) -> str:
             return f'answer to "{place.stage}": {answer}, by {record["who"]}{why}'
         case "action":
             return f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
+        case "refused":
+            asked = f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
+            return f"{asked}; not done: {record['detail']}"
         case "parked":
             return str(record["why"])
         case "woken" if "review" in record:
@@ -148,4 +151,6 @@ def _checkpoint(record: Flat) -> str:
         parts.append(f"{place}: {unit.get('outcome', output[:60])}")
     if record.get("sealed"):
         parts.append("stage finished" if numbers else f'stage "{record["stage"]}" finished')
+    if "notice" in record:
+        parts.append(record["notice"])
     return "; ".join(parts) or f'stage "{record["stage"]}"'

@@ -12,11 +12,19 @@ from lazaretto.model.events import Action, Value
 from lazaretto.storage.naming import job_key
 from lazaretto.storage.store import Store, all_names
 
+_ABOUT = ".about-"
+_LISTED = 50
+
 
 class Note(Value):
     name: str
     job_id: str
     request: Action | None = None
+
+    @property
+    def occasion(self) -> int:
+        """The record that the request responds to, or 0."""
+        return int(self.name.partition(_ABOUT)[2] or 0)
 
 
 class Inbox:
@@ -29,6 +37,20 @@ class Inbox:
         self._store.create(f"inbox/{name}", note.model_dump_json().encode())
         return note
 
+    def leave_first(self, job_id: str, request: Action, occasion: int) -> bool:
+        """Leave the one request that responds to a record. False if another is there."""
+        name = f"{job_key(job_id)}{_ABOUT}{occasion}"
+        data = Note(name=name, job_id=job_id, request=request).model_dump_json().encode()
+        # The client may have retried a write whose reply was lost, so the occupant can be ours.
+        return self._store.create(f"inbox/{name}", data) or self._store.get(f"inbox/{name}") == data
+
+    def request_about(self, job_id: str, occasion: int) -> Action | None:
+        notes = self._read(iter([f"{job_key(job_id)}{_ABOUT}{occasion}"]))
+        return next((note.request for note in notes), None)
+
+    def holds(self, note: Note) -> bool:
+        return note in self._read(iter([note.name]))
+
     def remove(self, note: Note) -> None:
         self._store.delete(f"inbox/{note.name}")
 
@@ -37,9 +59,12 @@ class Inbox:
 
     def requests(self, job_id: str) -> list[Note]:
         prefix = f"{job_key(job_id)}."
-        names = self._store.names("inbox", after=prefix, limit=50)
-        notes = self._read(name for name in names if name.startswith(prefix))
-        return [note for note in notes if note.request]
+        names: list[str] = []
+        while True:
+            listed = self._store.names("inbox", after=max([prefix, *names[-1:]]), limit=_LISTED)
+            names += (ours := [name for name in listed if name.startswith(prefix)])
+            if len(ours) < _LISTED:
+                return [note for note in self._read(iter(names)) if note.request]
 
     def _read(self, names: Iterator[str]) -> Iterator[Note]:
         for name in names:

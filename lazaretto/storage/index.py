@@ -3,6 +3,7 @@
 import heapq
 import json
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
@@ -122,14 +123,20 @@ class Index:
                 children = [*self.summaries(summary.children)] if summary.children else []
                 yield with_children(summary, children) if children else summary
 
-    def groups(self) -> list[tuple[Entry, int]]:
-        """For each fingerprint in quarantine, its oldest entry and how many it has."""
+    def groups(self) -> list[tuple[Entry, int, datetime]]:
+        """For each fingerprint: its oldest entry, how many it has, and when the newest came."""
         with self._cache.redis() as client, client.pipeline() as batch:
-            for mark in client.smembers(self._fingerprints):
-                batch.zrange(self._group(mark), 0, 0).zcard(self._group(mark))
+            for key in map(self._group, client.smembers(self._fingerprints)):
+                batch.zrange(key, 0, 0).zcard(key).zrange(key, -1, -1, withscores=True)
             replies = batch.execute()
-        counts = {old[0]: n for old, n in zip(replies[::2], replies[1::2], strict=True) if n}
-        return [(entry, counts[_name(entry)]) for entry in self._read(list(counts))]
+        found = {
+            oldest[0]: (count, datetime.fromtimestamp(newest[0][1], UTC))
+            for oldest, count, newest in zip(
+                replies[::3], replies[1::3], replies[2::3], strict=True
+            )
+            if count
+        }
+        return [(entry, *found[_name(entry)]) for entry in self._read(list(found))]
 
     def entries(
         self, fingerprints: list[str] | None, offset: int, limit: int | None

@@ -17,7 +17,7 @@ from lazaretto.tasks import awaiting
 from lazaretto.tasks.batching import place_of
 from lazaretto.tasks.feed import GONE, Pending
 from lazaretto.tasks.options import StageOptions
-from lazaretto.tasks.patches import patched
+from lazaretto.tasks.patches import patched, refuse_shown_text, with_fields
 from lazaretto.tasks.run import Run
 from lazaretto.tasks.setups import made_by
 from lazaretto.tasks.unit import Unit, running
@@ -97,13 +97,13 @@ class Caller:
         if not self._options.idempotent:  # it has no attempt to spare for finding out
             return True
         trouble, policy = state.trouble(place), self._options.policy(0, self._run.units_expected)
-        if trouble.put_off in _RENEW_AFTER_WAITS:
+        if trouble.put_off in _RENEW_AFTER_WAITS[0 if self._options.transient else 1 :]:
             return True
         if not rules.is_last_attempt(state, place, policy):
             return False
         if trouble.failures or trouble.put_off:
             return rules.may_blame_setup(state, place, policy, trouble.detail)
-        return state.split is not None and first.alone
+        return state.must_run_alone(place)
 
     def invoke(self, batch: list[Pending]) -> Any:
         if self._batched:
@@ -174,9 +174,15 @@ class Caller:
                 data = run.log.history.values.read(trouble.order.data, trouble.ordered)
                 if trouble.order.action == "supply":
                     return [self._supplied(batch[0], data)]
-                args = patched(
-                    _unannotated if self._batched else self._given, args, data, entry.due
-                )
+                if trouble.order.partial and entry.fault is GONE:
+                    raise SourceChanged(GONE)
+                data = unmarked(data)
+                refuse_shown_text(data, args, run.masker)
+                if trouble.order.partial:
+                    args = with_fields(args, data, entry.due)
+                else:
+                    fn = _unannotated if self._batched else self._given
+                    args = patched(fn, args, data, entry.due)
         return self._call(batch, unit, args)
 
     def _call(self, batch: list[Pending], unit: Unit, args: Args) -> list[Encoded]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from lazaretto.errors import UsageError
 
+_inherited: list[object] = []
+
 
 def _connections() -> list[Any]:
     """This thread's."""
@@ -22,6 +24,15 @@ def refuse_transaction(stage: str) -> None:
                 f'Stage "{stage}" was started inside transaction.atomic(). A rollback would undo '
                 "work that is checkpointed as done. Open the transaction inside the unit instead."
             )
+
+
+def leave_connections_to_parent() -> None:
+    """In a forked process. They are not closed, which would end the parent's sessions too."""
+    for connection in _connections():
+        # A test's own transaction, or its database in memory, is all the data that there is.
+        if connection.vendor != "sqlite" and not connection.in_atomic_block:
+            _inherited.append(connection.connection)
+            connection.connection = None
 
 
 def drop_dead_connections() -> None:

@@ -17,9 +17,9 @@ from lazaretto.storage.readback import parts_of
 from lazaretto.tasks.ledger import Origin
 from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.options import StageOptions
-from lazaretto.tasks.repeats import Repeats
+from lazaretto.tasks.repeats import Repeats, earlier_keys
 from lazaretto.tasks.run import Run
-from lazaretto.tasks.sources.base import Entry, Source
+from lazaretto.tasks.sources.base import BuiltIn, Entry, Source
 from lazaretto.tasks.sources.keys import as_repeat, first_key
 from lazaretto.tasks.sources.positional import Positional
 from lazaretto.tasks.witness import REACHED
@@ -86,6 +86,9 @@ class Feed(Origin):
             else range(0)
         )
 
+    def notice(self) -> str:
+        return self._items.notice(self.position) if isinstance(self._items, BuiltIn) else ""
+
     def __iter__(self) -> Iterator[Pending]:
         return chain.from_iterable(self._stretches())
 
@@ -94,8 +97,7 @@ class Feed(Origin):
         with self._in_source():
             source = self._open(again=bool(released))
             # First, so that a change is noticed before any unit is taken from the source.
-            entries = self._read(source, self.position, changed=self._known.misaligned)
-            self._pass_inherited(entries)
+            entries = self._resume(source)
             repeats = Repeats(self._run, self.stage, counting=self._counts_keys(source))
         for trouble in released:
             with self._in_source():
@@ -153,6 +155,16 @@ class Feed(Origin):
             if early and entry.key in early:
                 pending.saved = self._done_ahead(pending, early.pop(entry.key))
             yield pending
+
+    def _resume(self, source: Source[Any]) -> Iterator[Entry[Any]]:
+        changed = self._known.misaligned
+        if isinstance(source, BuiltIn) and (source.can_move or not self._known.cursor.skip):
+            earlier = partial(earlier_keys, self._run, self.stage)
+            changed = changed and self.position is not None
+            return iter(source.resume(self.position, earlier, changed=changed))
+        entries = self._read(source, self.position, changed=changed)
+        self._pass_inherited(entries)
+        return entries
 
     def _pass_inherited(self, entries: Iterator[Entry[Any]]) -> None:
         """A fork may begin between two of the cursors that its original had saved."""
@@ -225,6 +237,8 @@ class Feed(Origin):
             )
         else:
             found = first if first.mark == trouble.mark or self._mended(trouble, nearby) else gone
+        if found is gone and isinstance(source, BuiltIn) and source.can_move:
+            found = next((e for e in map(_checked, source.read(None)) if e.key == key), gone)
         return (
             as_repeat(found, key) if key != found.key == first_key(key) else replace(found, key=key)
         )

@@ -27,6 +27,10 @@ class Origin:
     total: int | None = None
     copied: bool = False
 
+    def notice(self) -> str:
+        """What operators should know of how they were read."""
+        return ""
+
 
 class Ledger:
     def __init__(self, run: Run, stage: str, options: StageOptions, origin: Origin) -> None:
@@ -100,7 +104,9 @@ class Ledger:
         units, span = self._rows()
         set_aside = sum(unit.outcome != "done" for unit in units)
         run.cadence.worked(self.worked + set_aside, self.seconds)
-        settled = not (set_aside or sealed or run.unsaved)
+        known, notice = run.state.stages.get(self._stage), self._origin.notice()
+        notice = "" if known and known.notice == notice else notice
+        settled = not (set_aside or sealed or run.unsaved or notice)
         plain = settled and self.numbers[-1:] == [self.passed]
         self._streak = self._streak + 1 if plain and run.state.seq == self._after_plain else 0
         self._after_plain = run.state.seq + 1 if plain else 0
@@ -127,6 +133,7 @@ class Ledger:
             audit=audit_of(self._notes, run.options.governance),
             copied=self._origin.copied,
             split=split,
+            notice=notice,
             wary=run.state.suspect and goes_on and run.cadence.within_reach(options),
         )
         self._clear()

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
@@ -23,6 +23,9 @@ _KNOWN_TOKENS = re.compile(
     r"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:sk|xox[abp]|gh[opsu])[-_][\w-]{16,}|eyJ[\w-]{8,}\.[\w.-]+)"
 )
 _VALUE = r"""(\\?["']?\s{0,3}[:=]\s{0,3})(?!=)("[^"\n]*"|'[^'\n]*'|[^\s,;&)}\]]+)"""
+# What masking and shortening leave behind, and the commonest stand-ins for what is not JSON.
+_SIGNS = (re.compile(re.escape(MASK)), re.compile(r"\.\.\. \(\d+ (?:characters|items)\)"))
+_NOT_JSON = re.compile(r"^\.\.\.$|^b['\"].* \(\d+ bytes\)$|^(?:Decimal|UUID|datetime\.\w+)\(.*\)$")
 _NODES, _WIDTH, _DEPTH, _TEXT, _ALL_TEXT = 200, 40, 6, 500, 4000
 
 
@@ -42,6 +45,8 @@ class Masker:
         self._pair = re.compile(rf"((?:{words})[\w-]{{0,40}}){_VALUE}", re.IGNORECASE)
         self._seen: set[str] = set()
         self._nodes = self._characters = 0
+        # The texts in the last preview that are not what the value really holds there.
+        self.stand_ins: set[str] = set()
 
     def text(self, text: str, limit: int = _TEXT) -> str:
         # Cut well past the limit first, so that a secret is not split before it is recognised.
@@ -61,10 +66,15 @@ class Masker:
     def preview(self, value: object) -> Any:
         """JSON data that shows `value`. Its secrets are also masked in all text that follows."""
         self._seen, self._nodes, self._characters = set(), _NODES, _ALL_TEXT
+        self.stand_ins = set()
         try:
             return self._walk(value, _DEPTH)
         except Exception:
-            return f"<{type(value).__name__}>"
+            return self._stand_in(f"<{type(value).__name__}>")
+
+    def _stand_in(self, text: str) -> str:
+        self.stand_ins.add(text)
+        return text
 
     def _walk(self, value: object, depth: int) -> Any:
         self._nodes -= 1
@@ -77,20 +87,24 @@ class Masker:
         if isinstance(value, str | PurePath):
             return self._spend(str(value))
         if isinstance(value, bytes | bytearray):
-            return self._spend(f"{bytes(value[:100])!r} ({len(value)} bytes)")
+            return self._stand_in(self._spend(f"{bytes(value[:100])!r} ({len(value)} bytes)"))
         if depth == 0 or self._nodes <= 0:
-            return "..."
+            return self._stand_in("...")
         if (fields := fields_of(value)) is not None:
             shown = {
                 self._spend(str(name), 100): self._member(str(name), each, depth)
                 for name, each in islice(fields.items(), _WIDTH)
                 if self._nodes > 0
             }
-            return shown | ({"...": len(fields) - len(shown)} if len(shown) < len(fields) else {})
+            if len(shown) < len(fields):
+                shown[self._stand_in("...")] = len(fields) - len(shown)
+            return shown
         if isinstance(value, list | tuple | set | frozenset):
             items = [self._walk(v, depth - 1) for v in islice(value, _WIDTH) if self._nodes > 0]
-            return items + ([f"... ({len(value)} items)"] if len(items) < len(value) else [])
-        return self._spend(repr(value))
+            if len(items) < len(value):
+                items.append(self._stand_in(f"... ({len(value)} items)"))
+            return items
+        return self._stand_in(self._spend(repr(value)))
 
     def _member(self, name: str, value: object, depth: int) -> Any:
         if not self._field.search(name) or value is None or isinstance(value, bool):
@@ -99,12 +113,39 @@ class Masker:
         with suppress(ValueError):
             if isinstance(value, str | int) and len(secret := str(value)) >= 4:
                 self._seen.add(secret)
-        return MASK
+        return MASK if isinstance(value, str) and value == MASK else self._stand_in(MASK)
 
     def _spend(self, text: str, limit: int = _TEXT) -> str:
-        text = self.text(text, max(20, min(limit, self._characters)))
-        self._characters -= len(text)
-        return text
+        shown = self.text(text, max(20, min(limit, self._characters)))
+        self._characters -= len(shown)
+        return shown if shown == text else self._stand_in(shown)
+
+
+def pasted(stand_ins: Collection[str], data: Any) -> str | None:
+    """What is wrong with JSON data that holds one of a preview's `stand_ins`, edited or not."""
+    signs = [sign for sign in _SIGNS if any(map(sign.search, stand_ins))]
+    for text in _texts(data):
+        if text in stand_ins or any(sign.search(text) for sign in signs):
+            short = text if len(text) <= 60 else f"{text[:20]} [...] {text[-30:]}"
+            return (
+                f"{short!r} is how a value is shown, masked or shortened, and not that value. "
+                "Give the real one, or patch only the fields that change, with --set FIELD=VALUE."
+            )
+    return None
+
+
+def pasted_from(preview: Any, data: Any) -> str | None:
+    """As `pasted`, where the real value is out of reach and only its looks can tell."""
+    looks = (*_SIGNS, _NOT_JSON)
+    return pasted({t for t in _texts(preview) if any(each.search(t) for each in looks)}, data)
+
+
+def _texts(data: Any) -> Iterator[str]:
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, dict | list):
+        for each in [*data, *data.values()] if isinstance(data, dict) else data:
+            yield from _texts(each)
 
 
 def fields_of(value: object) -> Mapping[Any, object] | None:

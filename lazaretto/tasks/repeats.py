@@ -1,5 +1,6 @@
 """Noticing a key that a stage has used before, in this run or in an earlier one."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from lazaretto.storage.readback import rows
@@ -11,17 +12,21 @@ from lazaretto.tasks.sources.keys import SeenKeys, as_repeat, first_key
 _RECORDS_RECALLED, _UNITS_RECALLED = 1000, 100_000
 
 
+def earlier_keys(run: Run, name: str, *, recent: bool) -> Iterator[str]:
+    """Of the units that the stage has saved."""
+    if not (stage := run.state.stages.get(name)):
+        return
+    each = max(1, stage.done // (stage.last - stage.first + 1))
+    first = stage.last - min(_RECORDS_RECALLED, max(1, _UNITS_RECALLED // each)) if recent else 0
+    yield from (row.key for row in rows(run.log, name, (first, 0), outputs=False))
+
+
 class Repeats:
     def __init__(self, run: Run, name: str, *, counting: bool) -> None:
-        stage, troubles = run.state.stages.get(name), run.state.troubles_in(name)
+        troubles = run.state.troubles_in(name)
         self._failed_as = {each.place.unit: each.place.key for each in troubles}
         self._set_aside = {each.place.key for each in troubles if each.before}
-        self._seen = SeenKeys() if counting else None
-        if self._seen and stage:
-            each = max(1, stage.done // (stage.last - stage.first + 1))
-            first = stage.last - min(_RECORDS_RECALLED, max(1, _UNITS_RECALLED // each))
-            for row in rows(run.log, name, (first, 0), outputs=False):
-                self._seen.count(row.key)
+        self._seen = SeenKeys(earlier_keys(run, name, recent=True)) if counting else None
         self.possible = counting or bool(troubles)
 
     def checked(self, entry: Entry[Any], number: int) -> Entry[Any]:

@@ -38,7 +38,7 @@ class Run:
     ) -> None:
         options = _as_child(options, log.state.parent) if log.state.parent else options
         self.log, self.options, self.witness = log, options, witness
-        self._backoff, self._masker = backoff, masker
+        self._backoff, self.masker = backoff, masker
         self._claim, self._thread = log.state.since, threading.get_ident()
         self.show_progress()
         self._stray = self.state.failed_in is not None
@@ -201,7 +201,7 @@ class Run:
         policy = self._policy
         self._stray = self._stray and place.stage != self.state.failed_in
         in_unit, state = place.part == "unit", self.state
-        shown = None if item is NO_INPUT else self._masker.preview(item)
+        shown = None if item is NO_INPUT else self.masker.preview(item)
         # A source is announced only until the first checkpoint: after that, one more death is free.
         fresh = place.part == "source" and state.progressed < self._claim
         if once or (state.suspect and (fresh or place.part in ("unit", "setup"))):

@@ -152,4 +152,5 @@ def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> Non
         raise SourceChanged(f"A shard's log is damaged. {damage} Restart the stage.") from None
     origin.total = ledger.passed
     spent = sum(log.state.usd for log in shards)
-    run.save(ledger.close(sealed=True).model_copy(update={"usd": spent}))
+    notice = max(log.state.stages[name].notice for log in shards)
+    run.save(ledger.close(sealed=True).model_copy(update={"usd": spent, "notice": notice}))

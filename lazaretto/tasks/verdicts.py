@@ -98,7 +98,10 @@ class Judge:
             policy = policy.model_copy(update={"on_poison": "raise"})
         if not hopeless and self._setup_is_in_doubt(place, policy, evidence):
             why = f"{place} failed ({evidence.detail}), and is run again on a new setup= value"
-            return ev.Released(why=why, split=place)
+            split, last = state.split, place.unit or 0
+            if split and split.stage == place.stage:  # the units that failed beside it
+                last = max(last, split.last or 0)
+            return ev.Released(why=why, split=place.model_copy(update={"last": last}))
         return rules.charge(
             state, place, cause, evidence, policy, luck, hopeless=hopeless, strayed=scene.strayed
         )
@@ -106,9 +109,9 @@ class Judge:
     def _setup_is_in_doubt(self, place: ev.Place, policy: ev.Policy, found: ev.Evidence) -> bool:
         """With one attempt in all, there is no last one before which to make the value anew."""
         state = self._log.state
-        if not (self.had_used_setup and policy.max_attempts == 1) or place.last or state.split:
+        if not (self.had_used_setup and policy.max_attempts == 1) or place.last:
             return False
-        if rules.mid_effect(state) or state.trouble(place).failures:
+        if rules.mid_effect(state) or state.trouble(place).failures or state.must_run_alone(place):
             return False
         return rules.may_blame_setup(state, place, policy, found.detail)
 

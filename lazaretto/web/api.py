@@ -3,9 +3,13 @@
 from itertools import islice
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
+from lazaretto.model import summary
 from lazaretto.model.state import State
+from lazaretto.quarantine.choosing import meant_for
+from lazaretto.quarantine.queue import Quarantine
+from lazaretto.quarantine.reports import released_meanwhile
 from lazaretto.web.base import FILTERS, Handler, Problem
 
 _RELEASES = ("retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "cancel")
@@ -20,9 +24,11 @@ class Change(BaseModel):
     reason: str = ""
     dry_run: bool = False
     unit: int | None = None
+    token: str | None = Field(default=None, min_length=1)
     queue: str | None = Field(default=None, min_length=1)
     spread: float | None = Field(default=None, ge=0, le=7 * 86400)
     input: Any = None
+    fields: dict[str, Any] | None = None
     output: Any = None
     value: Any = None
     text: str = ""
@@ -31,11 +37,28 @@ class Change(BaseModel):
     stage: str | None = Field(default=None, min_length=1)
     cause: str | None = Field(default=None, min_length=1)
     fingerprint: str | None = Field(default=None, min_length=1)
+    state: State | None = None
+    # What a page has shown: these jobs; or a group of `count` entries, the newest from `until`.
+    ids: list[str] | None = None
+    count: int | None = None
+    until: AwareDatetime | None = None
+    # Only say which are meant. The reply's `body`, sent back, acts on exactly those.
+    preview: bool = False
+    # The token of each entry, with its job's id.
+    tokens: dict[str, str] | None = None
+
+    @property
+    def choice(self) -> dict[str, Any]:
+        return self.model_dump(include={"unit", "stage", "token"})
 
     def for_release(self, verb: str) -> dict[str, Any]:
         if verb not in _RELEASES:
             raise Problem(404, f"There is no action {verb}.")
         options = self.model_dump(include={"reason", "dry_run", "queue", "spread"})
+        if verb == "patch" and self.fields is not None:
+            if "input" in self.model_fields_set:
+                raise Problem(400, "patch takes input or fields, not both.")
+            return options | {"value": self.fields, "partial": True}
         if name := _VALUES.get(verb):
             if name not in self.model_fields_set:
                 raise Problem(400, f"{verb} needs {name}.")
@@ -70,20 +93,26 @@ class Queue(Api):
 
 class Entry(Api):
     async def get(self, job_id: str) -> None:
-        unit = self.number("unit")
-        self.send_json(await self.call(lambda queue, _: queue.show(job_id, unit=unit)))
+        choice = self.choice()
+        self.send_json(await self.call(lambda queue, _: queue.show(job_id, **choice)))
 
 
 class Release(Api):
     async def post(self, job_id: str, verb: Any) -> None:
         change = self.change()
         if verb == "note":
-            given: dict[str, Any] = {"unit": change.unit, "dry_run": change.dry_run}
+            given: dict[str, Any] = change.choice | {"dry_run": change.dry_run}
             self.send_json(await self.call(lambda q, _: q.note(job_id, change.text, **given)))
             return
         options = change.for_release(verb)
+        if verb == "retry":
+            del options["spread"]
+            self.send_json(
+                await self.call(lambda q, _: q.retry(job_id, **change.choice, **options))
+            )
+            return
         [released] = await self.call(
-            lambda queue, _: queue.release(verb, [queue.entry(job_id, unit=change.unit)], **options)
+            lambda queue, _: queue.release(verb, [queue.entry(job_id, **change.choice)], **options)
         )
         if released.refused:
             raise Problem(409, released.refused)
@@ -94,22 +123,60 @@ class Selection(Api):
     async def post(self, verb: Any) -> None:
         change = self.change()
         options, where = change.for_release(verb), change.model_dump(include={*FILTERS})
-        if not (change.all or any(where.values())):
+        if not (change.all or any(where.values()) or change.tokens is not None):
             raise Problem(400, f"Choose with {', '.join(FILTERS)} or all.")
-        self.send_json(
-            await self.call(lambda q, _: q.release(verb, q.select(verb, **where), **options))
-        )
+
+        def act(queue: Quarantine, _: object) -> Any:
+            selection = _entries_meant(queue, verb, change, where)
+            if change.preview:
+                things = ("job", "jobs") if verb in ("cancel", "restart") else ("entry", "entries")
+                tokens = {entry.token: entry.job_id for entry in selection}
+                return _preview(verb, len(tokens), things, {"tokens": tokens})
+            found = {entry.token for entry in selection}
+            gone = (job for token, job in (change.tokens or {}).items() if token not in found)
+            refused = [released_meanwhile(job_id, verb, change.dry_run) for job_id in gone]
+            return queue.release(verb, selection, **options) + refused
+
+        self.send_json(await self.call(act))
+
+
+def _entries_meant(
+    queue: Quarantine, verb: Any, change: Change, where: dict[str, Any]
+) -> list[summary.Entry]:
+    if change.tokens is not None:
+        return [entry for entry in queue.list(**where) if entry.token in change.tokens]
+    found = queue.list(**where)
+    if change.until:
+        found = [entry for entry in found if entry.at <= change.until]
+    # An entry may reach the list after a newer one has, or come from a worker with a slow clock.
+    if change.count is not None and len(found) > change.count:
+        raise Problem(409, "More have been parked since this page was loaded. Load it again.")
+    return [entry for entry in meant_for(verb, found) if change.unit in (None, entry.unit)]
+
+
+def _preview(verb: str, count: int, things: tuple[str, str], body: Any) -> dict[str, Any]:
+    question = f"This will {verb} {count} {things[count != 1]}."
+    return {"count": count, "question": question, "body": body}
 
 
 class SteerAll(Api):
     async def post(self, verb: Any) -> None:
         change = self.change()
-        given = change.model_dump(include={"reason", "dry_run"})
-        if not (change.all or change.task):
-            raise Problem(400, "Choose with task or all.")
-        self.send_json(
-            await self.call(lambda _, j: j.steer(verb, j.select(verb, task=change.task), **given))
-        )
+        given = change.model_dump(include={"reason", "dry_run", "state"})
+        if not (change.all or change.task or change.state or change.ids is not None):
+            raise Problem(400, "Choose with task, state, ids or all.")
+
+        def act(_: object, jobs: Any) -> Any:
+            ids = change.ids
+            if ids is None or change.preview or change.task:
+                shown = set(ids or ())
+                ids = jobs.select(verb, task=change.task, state=change.state)
+                ids = [each for each in ids if change.ids is None or each in shown]
+            if change.preview:
+                return _preview(verb, len(ids), ("job", "jobs"), {"ids": ids, "task": None})
+            return jobs.steer(verb, ids, **given)
+
+        self.send_json(await self.call(act))
 
 
 def chosen_state(handler: Handler) -> Any:

@@ -124,6 +124,10 @@ class Handler(BaseHandler):  # type: ignore[misc]
             raise Problem(400, f"{name} must be a whole number.")
         return int(found) if found else None
 
+    def choice(self) -> dict[str, Any]:
+        """What picks one of a job's entries."""
+        return {"unit": self.number("unit"), **{n: self.text(n) for n in ("stage", "token")}}
+
     def filters(self) -> dict[str, Any]:
         return {name: found for name in FILTERS if (found := self.text(name))}
 

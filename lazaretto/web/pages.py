@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import quote, urlencode
 
+from lazaretto.model import summary
 from lazaretto.model.events import Cause
 from lazaretto.model.state import State
+from lazaretto.model.summary import ENDINGS
 from lazaretto.quarantine import advice, jobs, queue, story, text
+from lazaretto.quarantine.choosing import Choice
 from lazaretto.tasks.masking import Masker
 from lazaretto.web.api import chosen_state
 from lazaretto.web.base import Handler
@@ -29,6 +32,7 @@ class Page(Handler):
         namespace: dict[str, Any] = super().get_template_namespace()
         return namespace | {
             "link": self.link,
+            "entry_link": self.entry_link,
             "plain": lambda value: text.plain(str(value), lines=True),
             "masked": Masker().text,
             "as_text": text.as_text,
@@ -44,6 +48,10 @@ class Page(Handler):
         path = "/".join(["", *filter(None, [prefix]), *(quote(part, safe="") for part in parts)])
         given = {name: value for name, value in query.items() if value}
         return f"{path}?{urlencode(given)}" if given else path
+
+    def entry_link(self, entry: summary.Entry) -> str:
+        picking = {"stage": entry.stage, "unit": entry.unit, "token": entry.token}
+        return self.link("quarantine", entry.job_id, **picking)
 
     def show_problem(self, text: str) -> None:
         self.render("lazaretto_problem.html", problem=text)
@@ -65,20 +73,22 @@ class Queue(Page):
 
 class Entry(Page):
     async def get(self, job_id: str) -> None:
-        unit = self.number("unit")
+        choice = self.choice()
 
         def read(quarantine: queue.Quarantine, all_jobs: jobs.Jobs) -> dict[str, Any]:
             job = all_jobs.show(job_id)
-            units = [entry.unit for entry in job.quarantine]
-            if not units:
+            # Never another in place of one that has gone: the operator would take it for that.
+            if not (meant := [each for each in job.quarantine if Choice(**choice).matches(each)]):
                 return {"job": job}
-            entry = quarantine.show(job.id, unit=unit if unit in units else units[0])
+            entry = quarantine.show(job.id, token=meant[0].token)
             lines = [*story.lines(all_jobs.log(job.id, skim=True), fold=True)][-_LINES_SHOWN:]
             return {"job": job, "entry": entry, "lines": lines}
 
         found = await self.call(read)
         if "entry" in found:
             self.render("lazaretto_entry.html", **found)
+        elif found["job"].quarantine:
+            self.render("lazaretto_entry_gone.html", **found)
         else:
             self.redirect(self.link("jobs", found["job"].id))
 
@@ -91,6 +101,7 @@ class Jobs(Page):
             "lazaretto_jobs.html",
             jobs=rows[offset:][:PAGE],
             total=len(rows),
+            unfinished=[job.id for job in rows if job.state not in ENDINGS],
             offset=offset,
             where={"state": state},
             states=get_args(State),

@@ -33,7 +33,7 @@ class Timeline:
 
 
 def timeline(records: list[dict[str, Any]], now: datetime) -> Timeline:
-    records = [record for record in records if record["at"]]
+    records = [record for record in records if record["at"] and record["kind"] != "refused"]
     if not records:
         return Timeline()
     last = records[-1]["at"] if records[-1]["kind"] == "delivered" else now

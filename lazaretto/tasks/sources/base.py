@@ -1,9 +1,9 @@
 """What a source is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from lazaretto.errors import Poison
 from lazaretto.tasks.masking import Masker
@@ -67,3 +67,24 @@ class Source(ABC, Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<{self.reference}>"
+
+
+class EarlierKeys(Protocol):
+    """The keys of the units that earlier runs have settled. Reading them all takes a while."""
+
+    def __call__(self, *, recent: bool) -> Iterable[str]: ...
+
+
+class BuiltIn(Source[T_co]):
+    """What our own sources can do beyond the public interface."""
+
+    # Whether an item can move to another place in the order while a stage runs.
+    can_move = False
+
+    def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T_co]]:
+        """As `read` or `read_changed`, for a stage, which knows what it has had."""
+        return self.read_changed(cursor) if changed else self.read(cursor)
+
+    def notice(self, cursor: Any) -> str:
+        """What operators should know of how the items up to `cursor` were read."""
+        return ""

@@ -1,7 +1,8 @@
 """The files in a folder."""
 
+import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
@@ -19,6 +20,21 @@ def files(folder: str | os.PathLike[str], pattern: str = "**/*") -> Source[Path]
     been added or removed.
     """
     return Files(Path(folder), pattern)
+
+
+def _leads_to(is_of_kind: Callable[[], bool], *, if_denied: bool) -> bool:
+    """A link that leads nowhere is neither a file nor a folder.
+
+    With `if_denied`, one that we may not follow counts, and is then one unit that fails.
+    """
+    try:
+        return is_of_kind()
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG):
+            return False
+        if not if_denied:
+            raise
+        return True
 
 
 class Files(Source[Path]):
@@ -56,9 +72,9 @@ class Files(Source[Path]):
             if parts < after[: len(parts)]:
                 continue
             rests = {p[1:] for p in patterns if p[0] != "**" and fnmatchcase(child.name, p[0])}
-            if () in rests and parts > after and child.is_file():
+            if () in rests and parts > after and _leads_to(child.is_file, if_denied=True):
                 yield parts
             if not child.is_symlink():  # `**` could go round a link for ever
                 rests |= {pattern for pattern in patterns if pattern[0] == "**"}
-            if (rests := rests - {()}) and child.is_dir():
+            if (rests := rests - {()}) and _leads_to(child.is_dir, if_denied=False):
                 yield from self._walk(parts, rests, after)

@@ -2,17 +2,21 @@
 
 import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 from uuid import UUID
+from zlib import crc32
 
 from lazaretto.errors import UsageError
 from lazaretto.tasks.masking import storable
-from lazaretto.tasks.sources.base import Entry, Source
+from lazaretto.tasks.sources.base import BuiltIn, EarlierKeys, Entry, Source
 from lazaretto.tasks.values.annotations import type_name
 
 T = TypeVar("T")
+
+# In a cursor: the source is through its order, and looks for rows that moved behind the cursor.
+LEFT_BEHIND = "left_behind"
 
 
 def key_of(key: Callable[[Any], object], item: object) -> str:
@@ -25,9 +29,15 @@ def key_of(key: Callable[[Any], object], item: object) -> str:
 class SeenKeys:
     """Counts keys in a temporary file, so that a million units take no more memory than ten."""
 
-    def __init__(self) -> None:
+    def __init__(self, keys: Iterable[str] = ()) -> None:
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute("CREATE TABLE seen (key BLOB PRIMARY KEY, times INT) WITHOUT ROWID")
+        insert = "INSERT OR IGNORE INTO seen VALUES (?, 1)"
+        self._db.executemany(insert, ((key.encode(),) for key in keys))
+
+    def __contains__(self, key: str) -> bool:
+        found = self._db.execute("SELECT 1 FROM seen WHERE key = ?", (key.encode(),))
+        return found.fetchone() is not None
 
     def __del__(self) -> None:
         self._db.close()
@@ -56,9 +66,10 @@ def first_key(key: str) -> str:
     return re.sub(r" \(again \d+\)$", "", key)
 
 
-class Rekeyed(Source[T]):
+class Rekeyed(BuiltIn[T]):
     def __init__(self, source: Source[T], key: Callable[[Any], object]) -> None:
         self._source, self._key = source, key
+        self.can_move = isinstance(source, BuiltIn) and source.can_move
 
     @property
     def reference(self) -> str:
@@ -72,6 +83,22 @@ class Rekeyed(Source[T]):
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
         return self._rekeyed(self._source.read_changed(cursor))
+
+    def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T]]:
+        if not (self.can_move and isinstance(self._source, BuiltIn)):
+            return super().resume(cursor, earlier, changed=changed)
+        # The stage knows only the new keys, which mean nothing to the source.
+        entries = self._source.resume(cursor, lambda recent: (), changed=changed)
+        return self._unseen(entries, SeenKeys(earlier(recent=False)))
+
+    def _unseen(self, entries: Iterator[Entry[T]], earlier: SeenKeys) -> Iterator[Entry[T]]:
+        for entry in entries:
+            keyed = with_key(entry, self._key)
+            if keyed.key not in earlier:
+                yield keyed
+            # It is a row that has moved, or else another with the same key. A person can tell.
+            elif keyed.key != entry.key and not entry.cursor.get(LEFT_BEHIND):
+                yield as_repeat(keyed, f"{keyed.key} (again {crc32(entry.key.encode())})")
 
     def _rekeyed(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
         return (with_key(entry, self._key) for entry in entries)

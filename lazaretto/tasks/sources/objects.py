@@ -71,7 +71,12 @@ class Objects(Source[S3Object]):
         # Within the prefix, so that it still means something if a moved one is accepted.
         after: str | None = "" if cursor is None else self._prefix + cursor
         while after is not None:
-            found, after = self._page(after)
+            asked, (found, after) = after, self._page(after)
+            if asked and (after == asked or any(each.key == asked for each in found)):
+                raise UsageError(
+                    f"The listing of {self._url} does not go on after {asked!r}, so its pages "
+                    "would never end. The server must honour StartAfter."
+                )
             yield from (Entry(each.key, each, each.key[len(self._prefix) :]) for each in found)
 
     def _page(self, after: str) -> tuple[list[S3Object], str | None]:

@@ -1,101 +1,92 @@
 """A Django queryset, read a page at a time from the last key."""
 
-import operator
 from collections.abc import Iterator
-from functools import reduce
+from itertools import islice
 from typing import Any
 
 from lazaretto.errors import UsageError
+from lazaretto.model.marked import MARK, is_marked
 from lazaretto.tasks.django_db import drop_dead_connections
-from lazaretto.tasks.sources.base import Entry, Source
+from lazaretto.tasks.sources.base import BuiltIn, EarlierKeys, Entry, Source
+from lazaretto.tasks.sources.keys import LEFT_BEHIND, SeenKeys
+from lazaretto.tasks.sources.keyset import unit_key
 
-_ORDERS = "Order by the model's own fields that cannot be null, or leave order_by() out."
+_FETCHED_BY_KEY = 500
 
 
-class Rows(Source[Any]):
+class Rows(BuiltIn[Any]):
+    """By primary key, a row has one place for life, and a cursor is all that a resume needs.
+
+    In any other order a row moves when it is saved with a new value, as under `auto_now`. One
+    that has moved ahead is passed over, and those that have moved behind the cursor are looked for
+    at the end. So a resume must know the keys of all the rows that have had their units.
+    """
+
     def __init__(self, rows: Any, page_size: int) -> None:
-        self._rows, self._page_size = rows, page_size
-        meta = rows.model._meta
-        own = {name: each for each in meta.concrete_fields for name in (each.name, each.attname)}
-        # Each field, and whether it is descending.
-        self._order: list[tuple[Any, bool]] = []
-        for name in (*rows.query.order_by, "pk"):
-            field = (own | {"pk": meta.pk}).get(name.lstrip("-")) if isinstance(name, str) else None
-            if field is None or field.null or not field.concrete:
-                raise UsageError(
-                    f"A queryset that is ordered by {name} cannot be resumed. {_ORDERS}"
-                )
-            self._order.append((field, name.startswith("-") == rows.query.standard_ordering))
-            if field.primary_key:
-                break
-        self._names = [f"{'-' * down}{field.attname}" for field, down in self._order]
+        from lazaretto.tasks.sources.orm_pages import Pager  # which needs Django
+
+        self._rows = rows
+        self._page_size = page_size
+        self._pager = Pager(rows, page_size)
+        self.can_move = len(self._pager.names) > 1
 
     @property
     def reference(self) -> str:
-        return f"queryset {self._rows.model._meta.label} by {','.join(self._names)}"
+        return f"queryset {self._rows.model._meta.label} by {','.join(self._pager.names)}"
 
     def total(self) -> int:
         drop_dead_connections()
         return int(self._rows.count())
 
     def read(self, cursor: Any) -> Iterator[Entry[Any]]:
-        forwards = self._rows if self._rows.query.standard_ordering else self._rows.reverse()
-        ordered = forwards.order_by(*self._names)
-        while True:
-            drop_dead_connections()
-            page = (ordered.filter(self._after(cursor)) if cursor else ordered)[
-                : self._page_size + 1
-            ]
-            found = self._by_keys(page)
-            if cursor and tuple(cursor) in found:
-                raise UsageError(f"The order by {','.join(self._names)} is not exact. {_ORDERS}")
-            for keys, row in found.items():
-                yield Entry(keys[-1], row, cursor := [*keys])
-            if len(page) <= self._page_size:
-                return
+        return self._read(cursor, SeenKeys(), knows_all=not cursor)
 
-    def _by_keys(self, page: Any) -> dict[tuple[str, ...], Any]:
-        """All keys first: a unit may change its row, and a join may give a row twice.
+    def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Any]]:
+        seen = SeenKeys(earlier(recent=False) if self.can_move else ())
+        return self._read(cursor, seen, knows_all=True)
 
-        The page has one row more than is used, so that such twins are seen together.
-        """
-        found: dict[tuple[str, ...], Any] = {}
-        for row in page:
-            if found.setdefault(tuple(self._keys(row)), row) != row:
-                raise UsageError(
-                    "A join gives several rows for one primary key. Map over its model."
-                )
-        more = len(page) > self._page_size and len(found) > 1
-        return dict([*found.items()][:-1]) if more else found
+    def _read(self, cursor: Any, seen: SeenKeys, *, knows_all: bool) -> Iterator[Entry[Any]]:
+        if not self.can_move:
+            for pk, row, position in self._pager.after(cursor):
+                yield Entry(unit_key(pk), row, _cursor(position, {}))
+            return
+        # Rows that units add must not be taken for ones that were left behind.
+        known = cursor if is_marked(cursor) else {"last_pk": self._last_pk()}
+        facts = {MARK: 1, "last_pk": known["last_pk"]}
+        for pk, row, position in () if known.get(LEFT_BEHIND) else self._pager.after(cursor):
+            if seen.count(key := unit_key(pk)) == 1:
+                yield Entry(key, row, _cursor(position, facts))
+        if knows_all and known["last_pk"] is not None:
+            for pk, row in self._left_behind(known["last_pk"], seen):
+                yield Entry(unit_key(pk), row, facts | {LEFT_BEHIND: True})
 
-    def _keys(self, row: Any) -> list[str]:
-        try:
-            return [
-                str(row[f.attname] if isinstance(row, dict) else getattr(row, f.attname))
-                for f, _ in self._order
-            ]
-        except (KeyError, AttributeError):
-            needed = ", ".join(field.attname for field, _ in self._order)
-            raise UsageError(
-                f"The rows must be models, or values() that include {needed}."
-            ) from None
+    def _last_pk(self) -> str | None:
+        drop_dead_connections()
+        last = self._pager.by_primary_key().reverse().first()
+        return None if last is None else str(last[self._pager.pk.attname])
 
-    def _after(self, cursor: list[str]) -> Any:
-        from django.db.models import Q
+    def _left_behind(self, last_pk: str, seen: SeenKeys) -> Iterator[tuple[str, Any]]:
+        pager, as_pk = type(self._pager), self._pager.pk.to_python
+        every = self._pager.by_primary_key().filter(pk__lte=as_pk(last_pk))
+        found = pager(every, max(self._page_size, _FETCHED_BY_KEY)).after(None)
+        unseen = (pk for pk, _, _ in found if unit_key(pk) not in seen)
+        while some := [*islice(unseen, min(self._page_size, _FETCHED_BY_KEY))]:
+            rows = self._rows.filter(pk__in=[*map(as_pk, some)]).order_by("pk")
+            yield from ((pk, row) for pk, row, _ in pager(rows, self._page_size).after(None))
 
-        choices, equal = [], dict[str, Any]()
-        for (field, down), text in zip(self._order, cursor, strict=True):
-            value = field.to_python(text)
-            choices.append(Q(**equal, **{f"{field.attname}__{'lt' if down else 'gt'}": value}))
-            equal[field.attname] = value
-        return reduce(operator.or_, choices)
+
+def _cursor(position: Any, facts: dict[str, Any]) -> Any:
+    """A bare list is the cursor of release 0.1, which is still exact for a plain primary key."""
+    if isinstance(position, list):
+        return facts | {"text": position} if facts else position
+    return facts | position | {MARK: 1}
 
 
 def queryset(rows: Any, *, page_size: int = 1000) -> Source[Any]:
     """The rows of a queryset or a manager, by primary key or in the order of its `order_by()`.
 
     A unit's key is its row's primary key. Units may change their rows, or take them out of the
-    filter, but must not change a field that gives the order.
+    filter. A row that moves in the order is still given once.
     """
     if not hasattr(rows, "all") or not hasattr(rows := rows.all(), "query"):
         raise UsageError("sources.queryset needs a queryset, such as Order.objects.all().")

@@ -1,15 +1,25 @@
 """The rows of a SQL query, paged by key."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.sources.base import Entry, Source
-from lazaretto.tasks.values.arguments import from_data, to_data
+from lazaretto.tasks.sources.base import BuiltIn, EarlierKeys, Entry, Source
+from lazaretto.tasks.sources.keys import SeenKeys
+from lazaretto.tasks.sources.keyset import unit_key
+from lazaretto.tasks.values.arguments import to_data
+
+if TYPE_CHECKING:
+    from lazaretto.tasks.sources.statements import Fetched
 
 _CHEAP_TO_COUNT = 100_000
+_READINGS_OF_A_PAGE = 3
+# What the first look at the rows has found, kept in the cursor: the last column alone tells rows
+# apart; a column holds both text and numbers.
+_LAST_IS_UNIQUE, _MIXED = "last_is_unique", "mixed"
 
 Row = dict[str, Any]
 
@@ -42,99 +52,139 @@ def sql(
     return Query(engine_or_url, query, columns, to_data(dict(params or {})), page_size)
 
 
-class Query(Source[Row]):
+class Query(BuiltIn[Row]):
     def __init__(self, engine: Any, query: Any, columns: list[str], params: Any, size: int) -> None:
         import sqlalchemy as sa
+
+        from lazaretto.tasks.sources.statements import Statements
 
         if isinstance(engine, str | sa.URL):
             engine = sa.create_engine(engine, poolclass=sa.NullPool)
         self._engine, self._columns, self._params, self._size = engine, columns, params, size
         self._text = " ".join(str(query).split())
-        self._fixed = ""
-        if isinstance(query, str | sa.TextClause):
-            # On a line of its own, in case it ends in a comment.
-            text = sa.text(f"{query.strip().rstrip(';')}\n") if isinstance(query, str) else query
-            self._rows = text.columns(*map(sa.column, columns)).subquery("input")
-            self._select: Any = sa.select(sa.literal_column("*")).select_from(self._rows)
-        else:
-            self._rows = query.subquery("input")
-            self._select = sa.select(self._rows)
-        if not isinstance(query, str):
-            self._fixed = short_hash(repr(query.compile().params))[:8]
-        if missing := [name for name in columns if name not in self._rows.c]:
-            raise UsageError(f"The query has no column {missing[0]} to order by.")
-        self._keys: list[Any] = [self._rows.c[name] for name in columns]
-        self._cursor_columns = columns
-        if engine.dialect.name == "sqlite":
-            # It compares dates as text, and SQLAlchemy would not write one back as it was stored.
-            self._keys = [sa.type_coerce(key, sa.types.NullType()) for key in self._keys]
-            self._cursor_columns = [f"lazaretto_key_{at}" for at in range(len(columns))]
-            labelled = map(sa.label, self._cursor_columns, self._keys)
-            self._select = self._select.add_columns(*labelled)
+        self._fixed = "" if isinstance(query, str) else short_hash(repr(query.compile().params))[:8]
+        self._sql = Statements(engine.dialect.name, query, columns)
+        if self._sql.missing:
+            raise UsageError(f"The query has no column {self._sql.missing[0]} to order by.")
+        self._order = ", ".join(columns)
 
     @property
     def reference(self) -> str:
-        return (
-            f"sql {self._text[:200]} ({short_hash(self._text)[:8]}) by {', '.join(self._columns)}"
-        )
+        return f"sql {self._text[:200]} ({short_hash(self._text)[:8]}) by {self._order}"
 
     def total(self) -> int | None:
-        import sqlalchemy as sa
-
-        some = sa.select(*self._keys).limit(_CHEAP_TO_COUNT + 1).subquery()
-        [row] = self._run(sa.select(sa.func.count().label("n")).select_from(some), self._params)
-        return int(row["n"]) if row["n"] <= _CHEAP_TO_COUNT else None
+        with self._engine.connect() as connection:
+            count = self._sql.count(connection, self._params, most=_CHEAP_TO_COUNT + 1)
+        return count if count <= _CHEAP_TO_COUNT else None
 
     def read(self, cursor: Any) -> Iterator[Entry[Row]]:
-        if cursor and cursor["fixed"] != self._fixed:
-            raise SourceChanged("The values written into the query differ. Pass them as params=.")
-        return self.read_changed(cursor)
+        return self.resume(cursor, lambda recent: (), changed=False)
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[Row]]:
-        import sqlalchemy as sa
+        return self.resume(cursor, lambda recent: (), changed=True)
 
-        if cursor and len(cursor["last"]) != len(self._keys):
+    def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Row]]:
+        same_values = not cursor or cursor["fixed"] == self._fixed
+        if not (same_values or changed):
+            raise SourceChanged("The values written into the query differ. Pass them as params=.")
+        if cursor and len(cursor["last"]) != len(self._columns):
             raise SourceChanged("order_by has other columns now, so the stage must be restarted.")
-        params, last = (
-            (cursor["params"], from_data(cursor["last"])) if cursor else (self._params, [])
-        )
-        # A comparison is never true of NULL, so such a row would be passed over in silence.
-        if self._run(
-            self._select.where(sa.or_(*(k.is_(None) for k in self._keys))).limit(1), params
-        ):
-            raise UsageError(f"A row has NULL in {', '.join(self._columns)}. Filter such rows out.")
-        while True:
-            page = self._select.order_by(*self._keys).limit(self._size + 1)
-            if last:
-                values = (sa.literal(v, _type_of(k)) for k, v in zip(self._keys, last, strict=True))
-                page = page.where(sa.tuple_(*self._keys) > sa.tuple_(*values))
-            rows = self._run(page, params)
-            keys = [[row[name] for name in self._cursor_columns] for row in rows]
-            for index, row in enumerate(rows[: self._size]):
-                last = keys[index]
-                for name in {*self._cursor_columns} - {*self._columns}:
-                    del row[name]
-                key = str(last[0]) if len(last) == 1 else json.dumps([*map(str, last)])
-                if last in keys[index + 1 : index + 2]:
-                    raise UsageError(
-                        f"Two rows have the key {key}, so a resume could pass over one. Add a "
-                        "unique column to order_by."
+        return self._once_each(cursor, earlier, pass_moved=changed and same_values)
+
+    def _once_each(
+        self, cursor: Any, earlier: EarlierKeys, pass_moved: bool
+    ) -> Iterator[Entry[Row]]:
+        """A row whose key a unit has changed comes again, further on. Its last column shows it."""
+        given = None
+        for entry in self._entries(cursor):
+            if entry.cursor.get(_LAST_IS_UNIQUE):
+                given = given or SeenKeys(_last_columns(earlier(recent=not pass_moved)))
+                if any(given.count(last) > 1 for last in _last_columns([entry.key])):
+                    if pass_moved:
+                        continue
+                    raise SourceChanged(
+                        f"The row with the key {entry.key} has had its unit under another key, so "
+                        f"rows move in the order by {self._order}. Order by {self._columns[-1]} "
+                        "alone and restart; or accept, which passes over rows that come again."
                     )
-                yield Entry(
-                    key, row, {"last": to_data(last), "params": params, "fixed": self._fixed}
-                )
-            if not rows:
-                return
+            yield entry
 
-    def _run(self, statement: Any, params: Any) -> list[Row]:
+    def _entries(self, cursor: Any) -> Iterator[Entry[Row]]:
+        params = cursor["params"] if cursor else self._params
         with self._engine.connect() as connection:
-            return [
-                dict(row) for row in connection.execute(statement, from_data(params)).mappings()
-            ]
+            # A comparison is never true of NULL, so such a row would be passed over in silence.
+            if self._sql.has_null(connection, params):
+                raise UsageError(f"A row has NULL in {self._order}. Filter such rows out.")
+            found = cursor or self._first_look(connection)
+        facts = {name: True for name in (_LAST_IS_UNIQUE, _MIXED) if found.get(name)}
+        seen = SeenKeys([_position(cursor)] if cursor else ())
+        while page := self._page(params, cursor):
+            for each in page:
+                cursor = each.position | {"params": params, "fixed": self._fixed} | facts
+                key = _key(each, mixed=_MIXED in facts)
+                if None in (each.text or each.key):
+                    raise UsageError(f"A row has NULL in {self._order}. Filter such rows out.")
+                if seen.count(_position(cursor)) > 1:
+                    raise UsageError(
+                        f"The key {key} has come again, so two rows have it or the pages do not "
+                        f"advance. Order by columns that are unique and exact, not {self._order}."
+                    )
+                yield Entry(key, each.row, cursor)
+
+    def _first_look(self, connection: Any) -> dict[str, bool]:
+        """Refuse an order in which rows could be lost, before any unit has run."""
+        sql, params = self._sql, self._params
+        several = len(self._columns) > 1
+        last_is_unique = several and not sql.repeated_key(connection, params, last_column=True)
+        if not last_is_unique and (twice := sql.repeated_key(connection, params)):
+            raise _two_rows(", ".join(map(str, twice)))
+        # The database must be able to read a key back, and to compare with it.
+        if last := sql.last_row(connection, params):
+            sql.page(connection, params, last.position, 1)
+            if not sql.compares_as_it_sorts(connection, params, last):
+                raise self._inexact("sorts otherwise than it compares")
+        mixed = sql.mixes_text_and_numbers(connection, params)
+        return {_LAST_IS_UNIQUE: last_is_unique, _MIXED: mixed}
+
+    def _page(self, params: Any, cursor: Any) -> "list[Fetched]":
+        # More than once, since a row may be deleted between its reading and its check.
+        for _ in range(_READINGS_OF_A_PAGE):
+            with self._engine.connect() as connection:
+                page, with_last_key = self._sql.page(connection, params, cursor, self._size)
+                if with_last_key > 1:
+                    raise _two_rows(", ".join(map(str, cursor.get("text") or cursor["last"])))
+                if self._sql.finds_each(connection, params, page):
+                    return page
+        raise self._inexact("comes back rounded")
+
+    def _inexact(self, fault: str) -> UsageError:
+        return UsageError(
+            f"The key {self._order} {fault} in this database, so rows could be lost. Order by "
+            "other columns, or cast these in the query."
+        )
 
 
-def _type_of(column: Any) -> Any:
-    """None where the column's type is unknown, so that the value's own is used."""
-    import sqlalchemy as sa
+def _two_rows(key: str) -> UsageError:
+    return UsageError(
+        f"Two rows have the key {key[:200]}, so a resume could pass over one. Add a unique column "
+        "to order_by."
+    )
 
-    return None if isinstance(column.type, sa.types.NullType) else column.type
+
+def _key(row: "Fetched", *, mixed: bool) -> str:
+    texts = [repr(value) if mixed else str(value) for value in row.key]
+    for at, text in enumerate(row.text or ()):
+        # Python's text of a jsonb key may be that of another, and a memoryview's is its address.
+        if isinstance(row.key[at], memoryview) or (text.startswith('"') and text != row.key[at]):
+            texts[at] = text
+    return unit_key(texts[0] if len(texts) == 1 else json.dumps(texts))
+
+
+def _position(cursor: Any) -> str:
+    return json.dumps(cursor.get("text") or cursor["last"])
+
+
+def _last_columns(keys: Iterable[str]) -> Iterator[str]:
+    for key in keys:
+        with suppress(ValueError):  # one that was shortened
+            yield json.dumps(json.loads(key)[-1])

@@ -1,27 +1,42 @@
 "use strict";
 
+// What a bulk action did, kept for the page that is loaded after it.
+const LAST_OUTCOME = "lazaretto-outcome";
+
 // A button with data-post sends its data-body, and the named fields around it, to a JSON route.
 document.addEventListener("click", async (event) => {
   const button = event.target.closest("[data-post]");
   if (!button) return;
   const controls = button.closest("[data-controls]");
-  const report = (text, kind) => {
-    const outcome = controls.querySelector("[data-outcome]");
-    outcome.textContent = text;
-    outcome.className = `alert mb-0 mt-2 alert-${kind}`;
-  };
+  const report = (text, kind) => show(controls.querySelector("[data-outcome]"), text, kind);
   try {
-    const body = bodyOf(button, controls);
-    if (button.dataset.confirm && !body.dry_run && !confirm(button.dataset.confirm)) return;
+    let body = bodyOf(button, controls);
+    let question = button.dataset.confirm;
+    const bulk = "bulk" in button.dataset;
     button.disabled = true;
+    if (bulk) {
+      // The server names those that are meant, so that the action takes no others.
+      const [preview] = await post(button.dataset.post, { ...body, preview: true });
+      if (!preview.count) return report("None of those on this page can take that action now.", "info");
+      body = { ...body, ...preview.body };
+      question = preview.question;
+    }
+    if (question && !body.dry_run && !confirm(question)) return;
     const results = await post(button.dataset.post, body);
     const refusals = results.filter((each) => each.refused);
     const done = results.length - refusals.length;
-    if (refusals.length) report(`${done} done, ${refusals.length} refused. ${refusals[0].refused}`, "warning");
-    else if (body.dry_run) report(`Dry run: ${done} would be changed, and none is refused.`, "info");
+    const pending = results.filter((each) => each.state === "running").length;
+    const refused = `${refusals.length} refused. ${refusals.slice(0, 5).map((each) => each.refused).join(" ")}`;
+    const kind = refusals.length ? "warning" : "success";
+    if (body.dry_run) report(`Dry run: ${done} would be changed, ${refused}`, refusals.length ? kind : "info");
     else if (controls.dataset.then) location.assign(controls.dataset.then);
-    else if (controls.querySelector("[data-live]")) report("Recorded.", "success");
-    else location.reload();
+    else if (controls.querySelector("[data-live]")) report(pending ? "Requested. Its worker will see to it." : "Recorded.", kind);
+    else {
+      const waiting = pending ? `${pending} requested of running jobs, ` : "";
+      const text = `${button.textContent}: ${done - pending} done, ${waiting}${refused}`;
+      if (bulk) sessionStorage.setItem(LAST_OUTCOME, JSON.stringify([text, kind]));
+      location.reload();
+    }
   } catch (error) {
     report(error.message, "danger");
   } finally {
@@ -29,8 +44,13 @@ document.addEventListener("click", async (event) => {
   }
 });
 
+function show(outcome, text, kind) {
+  outcome.textContent = text;
+  outcome.className = `alert my-2 alert-${kind}`;
+}
+
 function bodyOf(button, controls) {
-  const body = JSON.parse(button.dataset.body || "{}");
+  const body = JSON.parse(button.dataset.body || controls.dataset.body || "{}");
   for (const field of controls.querySelectorAll("[name]")) {
     const value = field.type === "checkbox" ? field.checked : field.value;
     if (value) body[field.name] = value;
@@ -72,3 +92,8 @@ async function refresh(live) {
 }
 
 document.querySelectorAll("[data-live]").forEach(refresh);
+
+if (sessionStorage.getItem(LAST_OUTCOME)) {
+  show(document.querySelector("[data-last-outcome]"), ...JSON.parse(sessionStorage.getItem(LAST_OUTCOME)));
+  sessionStorage.removeItem(LAST_OUTCOME);
+}

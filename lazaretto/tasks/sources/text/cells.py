@@ -17,6 +17,13 @@ _YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})(?:[ T]+(\d.*))?")
 _NAMED_MONTHS = [f.replace("%b", m) for f in ("%d %b %Y", "%b %d %Y") for m in ("%b", "%B")]
 
 
+# For each column: its order of day and month or its decimal mark, and the first cell to show it.
+Habits = dict[str, list[str]]
+# A cell's value, and the habit that it shows, if any.
+Reading = tuple[Any, str | None]
+_MARKS = {".": "a decimal point", ",": "a decimal comma"}
+
+
 class Unclear(ValueError):
     """Finishes a sentence that begins with the cell."""
 
@@ -49,45 +56,63 @@ class Typist:
         self._own = {name for each in validators if each.mode != "after" for name in each.fields}
         if any(each.info.mode != "after" for each in decorators.model_validators.values()):
             self._own.add("*")
+        takes_any = "*" in self._own or model.model_config.get("extra") == "allow"
+        self.known = () if takes_any else self._fields.keys()
 
-    def build(self, row: dict[str, str], delimiter: str) -> tuple[Any, str | None]:
-        """The model, or else the row and what is wrong with it."""
+    def build(self, row: dict[str, str], delimiter: str, habits: Habits) -> tuple[Any, str | None]:
+        """The model, or else the row and what is wrong with it. A good row adds to `habits`."""
         values: dict[str, Any] = {}
+        shown: Habits = {}
         for column, text in row.items():
             name, field = self._fields.get(field_key(column), (column, None))
             if name in values:
                 return row, f"has two columns for {name}. Name every column with names=[...]."
             try:
-                if (value := self._value(name, field, text, delimiter)) is not _DEFAULT:
+                value, habit = self._value(name, field, text, delimiter)
+                if habit:
+                    shown[column] = _agreeing(habits.get(column), habit, text.strip())
+                if value is not _DEFAULT:
                     values[name] = value
             except Unclear as error:
                 return row, f"has {text.strip()!r} in the column {column}, which {error}."
         try:
-            return self._model.model_validate(values, by_name=True, by_alias=False), None
+            item = self._model.model_validate(values, by_name=True, by_alias=False)
         except ValidationError as error:
             return row, misfit(error)
+        habits.update(shown)
+        return item, None
 
-    def _value(self, name: str, field: FieldInfo | None, text: str, delimiter: str) -> Any:
+    def _value(self, name: str, field: FieldInfo | None, text: str, delimiter: str) -> Reading:
         parsers = BeforeValidator, PlainValidator, WrapValidator
         if (
             not field
             or self._own & {name, "*"}
             or any(isinstance(m, parsers) for m in field.metadata)
         ):
-            return text
+            return text, None
         kinds = _kinds(field.annotation)
         if not text.strip() and (types.NoneType in kinds or str not in kinds):
             if field.is_required() and types.NoneType not in kinds:
                 raise Unclear("is empty")
-            return None if field.is_required() else _DEFAULT
+            return None if field.is_required() else _DEFAULT, None
         if str in kinds:
-            return text
+            return text, None
         if kinds & {int, float, Decimal}:
             # Where semicolons part the cells, a point is as likely to part thousands.
             return _number(text.strip(), self._decimal, delimiter == ";" or kinds <= _WHOLE)
         if kinds & {date, datetime}:
             return _moment(text.strip(), self._date_format)
-        return text.strip()
+        return text.strip(), None
+
+
+def _agreeing(earlier: list[str] | None, habit: str, text: str) -> list[str]:
+    if earlier and earlier[0] != habit:
+        option = 'date_format="%d/%m/%Y"' if habit.endswith("first") else 'decimal="."'
+        raise Unclear(
+            f"has {habit}, while {earlier[1]!r} above it has {earlier[0]}. Correct one of them, "
+            f"or say which is meant, as in {option}"
+        )
+    return earlier or [habit, text[:40]]
 
 
 _DEFAULT = object()
@@ -107,42 +132,50 @@ def _kinds(annotation: Any) -> set[Any]:
     }
 
 
-def _number(text: str, decimal: str | None, doubt_point: bool) -> str:
+def _number(text: str, decimal: str | None, doubt_point: bool) -> Reading:
     text = text.replace("\u2212", "-")
     sign, digits = (text[0], text[1:]) if text[0] in "+-" else ("", text)
-    readings = set()
+    # For each decimal mark that the text could have, the number that it would then be.
+    by_mark = {}
     for point, separators in ((".", ","), (",", r"\.")):
         whole = _GROUPED.format(rf"(?:{separators}|[ '\u00a0\u202f\u2019])")
         found = re.fullmatch(rf"({whole}|\d*)(?:{re.escape(point)}(\d+))?", digits)
         if found and digits and decimal in (None, point):
-            readings.add(re.sub(r"\D", "", found[1]) + (f".{found[2]}" if found[2] else ""))
+            by_mark[point] = re.sub(r"\D", "", found[1]) + (f".{found[2]}" if found[2] else "")
+    readings = {*by_mark.values()}
     if len(readings) > 1 and (doubt_point or "," in digits):
         one, other = sorted(readings)
         raise Unclear(f'could be {one} or {other}. Say which with decimal="." or decimal=","')
     if not readings and decimal and re.fullmatch(r"[\d.,]+", digits):
         raise Unclear(f"is not a number with decimal={decimal!r}")
-    return sign + readings.pop() if len(readings) == 1 else text
+    if len(readings) != 1:  # as pydantic reads it, such as 1.234 or 1.5e3
+        return text, _MARKS["."] if "." in text and not decimal else None
+    habit = _MARKS[next(iter(by_mark))] if len(by_mark) == 1 and not decimal else None
+    return sign + readings.pop(), habit
 
 
-def _moment(text: str, date_format: str | None) -> Any:
+def _moment(text: str, date_format: str | None) -> Reading:
     if date_format:
         try:
-            return datetime.strptime(text, date_format)
+            return datetime.strptime(text, date_format), None
         except ValueError:
             if not re.match(r"\d{4}-\d\d-\d\d", text):
                 raise Unclear(f"does not match date_format={date_format!r}") from None
     advice = 'Say how to read it, as in date_format="%d/%m/%Y"'
+    habit = None
     if found := _YEAR_FIRST.fullmatch(text):
         year, month, day = int(found[1]), int(found[3]), int(found[4])
     elif found := _DAY_AND_MONTH.fullmatch(text):
         year, (month, day) = int(found[4]), sorted([int(found[1]), int(found[3])])
         if month != day <= 12:
             raise Unclear(f"could have the day or the month first. {advice}")
+        if month != day:
+            habit = "the day first" if int(found[1]) == day else "the month first"
     else:
         for form in _NAMED_MONTHS:
             with suppress(ValueError):
-                return datetime.strptime(re.sub(r"[\s,.-]+", " ", text), form)
+                return datetime.strptime(re.sub(r"[\s,.-]+", " ", text), form), None
         # Pydantic would take digits for seconds since 1970.
         raise Unclear(f"is not a date that can be read only one way. {advice}")
     clock = re.sub(r"^(\d):", r"0\1:", found[5]) if found[5] else ""
-    return f"{year:04}-{month:02}-{day:02}" + (clock and f"T{clock}")
+    return f"{year:04}-{month:02}-{day:02}" + (clock and f"T{clock}"), habit

@@ -1,12 +1,12 @@
-"""Which encoding a file has, and decoding its lines without guessing."""
+"""Which encoding a file has, and decoding its lines."""
 
 import codecs
-import re
 
 from lazaretto.errors import UsageError
 
-# No mark and no sign of UTF-8: each line that is not UTF-8 may be Windows-1252.
+# No mark and no sign of UTF-8: each line that is not UTF-8 is read as Windows-1252.
 WESTERN = "western"
+WINDOWS_1252 = "Windows-1252"
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -23,8 +23,12 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
 }
-# Other alphabets come out as runs of accents, and other Latin code pages as symbols inside words.
-_NOT_WESTERN = re.compile(r"[^\x00-\x7f]{4}|[a-z][¡-¦¨-¬¯±³¶¸¹¼-¿ƒˆ˜†‡‰‹›„‚][a-z]|[a-z][ÃÂŽ][a-z]")  # noqa: RUF001
+_UNICODE = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+# One code page only. Given more, chardet takes a small file with "£5" or "Muñoz" for another.
+_CANDIDATES = ("ascii", *_UNICODE, "cp1252")
+# It knows UTF-16 only in a sample of some length.
+_SHORTEST_SAMPLE = 64
+_ADVICE = 'Correct it, or name the file\'s encoding, as in encoding="cp1250".'
 
 
 def detect(sample: bytes, given: str | None, name: str) -> tuple[str, int]:
@@ -43,19 +47,13 @@ def detect(sample: bytes, given: str | None, name: str) -> tuple[str, int]:
         return {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(
             found, found
         ), 0
-    even, odd = (sample[first:2000:2].count(0) for first in (0, 1))
-    if max(even, odd) > len(sample[:2000]) / 8 and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le", 0
-    wide = [_is_utf8(line) for line in sample.splitlines() if not line.isascii()]
-    return "utf-8" if wide and 2 * sum(wide) >= len(wide) else WESTERN, 0
+    import chardet  # only jobs that read text pay for this
 
-
-def _is_utf8(line: bytes) -> bool:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(line + b"\n"[: len(line) < 10_000])
-    except UnicodeDecodeError:
-        return False
-    return True
+    sample *= 1 + _SHORTEST_SAMPLE // max(1, len(sample))
+    guess = chardet.detect(
+        sample, max_bytes=len(sample) + 1, include_encodings=_CANDIDATES, compat_names=False
+    )["encoding"]
+    return guess if guess and guess in _UNICODE else WESTERN, 0
 
 
 def transport(encoding: str) -> str:
@@ -63,15 +61,14 @@ def transport(encoding: str) -> str:
     return encoding if encoding.startswith(("utf-16", "utf-32")) else "latin-1"
 
 
-def decode(raw: bytes, encoding: str) -> tuple[str, str | None]:
-    """The line's text and, if that cannot be trusted, why."""
-    advice = 'Correct it, or name the file\'s encoding, as in encoding="cp1250".'
+def decode(raw: bytes, encoding: str) -> tuple[str, str | None, bool]:
+    """The line's text; why that cannot be trusted, if so; and whether Windows-1252 was assumed."""
     try:
-        return raw.decode("utf-8" if encoding == WESTERN else encoding), None
+        return raw.decode("utf-8" if encoding == WESTERN else encoding), None, False
     except UnicodeDecodeError:
         if encoding != WESTERN:
-            return raw.decode(encoding, "replace"), f"is not valid {encoding}. {advice}"
+            return raw.decode(encoding, "replace"), f"is not valid {encoding}. {_ADVICE}", False
     text = raw.decode("cp1252", "replace")
-    if "\ufffd" in text or _NOT_WESTERN.search(text):
-        return text, f"is neither UTF-8 nor, by the look of it, Windows-1252. {advice}"
-    return text, None
+    if "\ufffd" in text:
+        return text, f"is neither UTF-8 nor {WINDOWS_1252}. {_ADVICE}", False
+    return text, None, True

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from lazaretto.errors import UsageError
 from lazaretto.tasks.sources.text.cells import field_key
-from lazaretto.tasks.sources.text.rows import Cells, rows
+from lazaretto.tasks.sources.text.rows import Cells, looks_like_data, rows
 from lazaretto.tasks.sources.text.scanner import Line, Lines
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES, _SAMPLE_SIZE = 200, 2**18
-_DATA = re.compile(r"[-+$€£(]?\d[\d\s.,:/%)TZ+-]*|\S+@\S+")
 
 
 class Layout(NamedTuple):
@@ -31,6 +30,10 @@ class Wishes(NamedTuple):
     header: int | None
     names: Sequence[str] | None
     required: Collection[set[str]]
+    # The headers that a model takes. With none of them, each row would be all defaults.
+    known: Collection[str] = ()
+    quoting: bool | None = None
+    footer: int = 0
 
 
 def header_key(name: str) -> str:
@@ -43,10 +46,13 @@ def find_layout(lines: Lines, wishes: Wishes, file: str) -> Layout:
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?[,;\t]*[\r\n]*', sample[0].text, re.I)):
         delimiter, skipped, sample = delimiter or hint[1], 1, sample[1:]
     sample = [line for line in sample if line.end.line >= (wishes.header or 0)]
-    delimiter = delimiter or _delimiter(sample, file)
+    if wishes.footer and next(lines, None) is None:  # the sample reaches the end of the file
+        filled = [at for at, line in enumerate(sample) if line.text.strip(" ,;|\t\r\n\x1a")]
+        sample = sample[: filled[-wishes.footer]] if len(filled) > wishes.footer else sample
+    delimiter = delimiter or _delimiter(sample, wishes, file)
     if wishes.header == 0:
         return Layout(delimiter, False, skipped, list(wishes.names or ()))
-    if not (table := _table(sample, delimiter)):
+    if not (table := _table(sample, delimiter, wishes)):
         return Layout(delimiter, False, skipped, [])
     at = 0 if wishes.header else _header_row(table, wishes, file)
     header = table[at]
@@ -56,7 +62,7 @@ def find_layout(lines: Lines, wishes: Wishes, file: str) -> Layout:
         cell[:1] == " " and cell[-1:] != " " for cell in header.cells[1:]
     )
     if spaced:
-        [header] = _table(header.lines, delimiter, spaced=True)
+        [header] = _table(header.lines, delimiter, wishes, spaced=True)
     names = [*wishes.names] if wishes.names else _names(header, table[at + 1 :], file)
     return Layout(delimiter, spaced, header.lines[-1].end.line, names)
 
@@ -72,8 +78,11 @@ def _sample(lines: Lines, first: int) -> list[Line]:
     return sample
 
 
-def _table(sample: list[Line], delimiter: str, *, spaced: bool = False) -> list[Cells]:
-    return [row for row in rows(iter(sample), delimiter, spaced=spaced) if row.filled]
+def _table(
+    sample: list[Line], delimiter: str, wishes: Wishes, *, spaced: bool = False
+) -> list[Cells]:
+    found = rows(iter(sample), delimiter, spaced=spaced, quoting=wishes.quoting is not False)
+    return [row for row in found if row.filled]
 
 
 def _usual_width(table: list[Cells]) -> tuple[int, int]:
@@ -82,10 +91,10 @@ def _usual_width(table: list[Cells]) -> tuple[int, int]:
     return widths.most_common(1)[0] if widths else (1, 0)
 
 
-def _delimiter(sample: list[Line], file: str) -> str:
+def _delimiter(sample: list[Line], wishes: Wishes, file: str) -> str:
     def score(delimiter: str) -> tuple[int, int]:
         """How many rows it splits, and how many of them alike."""
-        table = _table(sample, delimiter)
+        table = _table(sample, delimiter, wishes)
         split = sum(len(row.cells) > 1 for row in table)
         # In most rows or in the first, or else it only happens to be in some cells.
         counts = split and (len(table[0].cells) > 1 or 2 * split >= len(table))
@@ -95,7 +104,7 @@ def _delimiter(sample: list[Line], file: str) -> str:
     best = [each for each in _DELIMITERS if scores[each] == max(scores.values()) > (0, 0)]
     for other in _DELIMITERS if len(best) == 1 else ():
         # Titles and decimal commas can outnumber the true delimiter, but its header has no comma.
-        split = [row for row in _table(sample, other) if len(row.cells) > 1]
+        split = [row for row in _table(sample, other, wishes) if len(row.cells) > 1]
         alike = len(split) > 2 and len({len(row.cells) for row in split}) == 1
         if alike and best[0] not in split[0].lines[0].text and other != best[0]:
             best.append(other)
@@ -117,6 +126,12 @@ def _header_row(table: list[Cells], wishes: Wishes, file: str) -> int:
                 "the file's columns with names=[...], or give the field an alias."
             )
         return missing.index(set())
+    takes_any = not wishes.known or wishes.names
+    if not (takes_any or any(field_key(c) in wishes.known for row in table for c in row.cells)):
+        raise UsageError(
+            f"{file} has no column that its model knows. Name the file's columns with "
+            "names=[...], and give header=False if it has no header."
+        )
     width, agreeing = _usual_width(table)
     # A title has one cell, the first. In a file of one column so has every row.
     first = next((at for at, row in enumerate(table) if "".join(row.cells[1:]).strip()), 0)
@@ -147,7 +162,7 @@ def _heads_data(table: list[Cells], at: int) -> bool:
 
 
 def _looks_like_names(row: Cells) -> bool:
-    return not any(_DATA.fullmatch(cell.strip()) for cell in row.cells)
+    return not any(looks_like_data(cell) for cell in row.cells)
 
 
 def _unclear(one: Cells, other: Cells, file: str) -> UsageError:

@@ -1,13 +1,16 @@
 """Lines into CSV rows, going on after one that is malformed."""
 
 import csv
+import re
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
 
 from lazaretto.tasks.sources.text.scanner import LONGEST_LINE, Line
 
 LONGEST_ROW = LONGEST_LINE
+_DATA = re.compile(r"[-+$€£(]?\d[\d\s.,:/%)TZ+-]*|\S+@\S+")
+_NO_QUOTING = "If quotes are ordinary characters in this file, give quoting=False."
 
 
 class Cells(NamedTuple):
@@ -20,8 +23,19 @@ class Cells(NamedTuple):
         return [cell for cell in self.cells if cell.strip().strip("\x1a")]
 
 
-def rows(source: Iterator[Line], delimiter: str, *, spaced: bool) -> Iterator[Cells]:
-    """With `spaced`, a space after a delimiter is layout and not part of the cell."""
+def rows(
+    source: Iterator[Line],
+    delimiter: str,
+    *,
+    spaced: bool,
+    quoting: bool | None = True,
+    widths: Container[int] = (),
+) -> Iterator[Cells]:
+    """With `spaced`, a space after a delimiter is layout and not part of the cell.
+
+    With `quoting=None` quotes quote, but not across lines that look like rows of these `widths`.
+    """
+    mode: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
     # The module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     taken: list[Line] = []
@@ -38,15 +52,50 @@ def rows(source: Iterator[Line], delimiter: str, *, spaced: bool) -> Iterator[Ce
     while True:
         taken = []
         try:
-            cells = next(
-                csv.reader(take(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+            reader = csv.reader(
+                take(), delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=mode
             )
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            # An open quote has swallowed the rows after it. They get their turn.
-            again.extendleft(reversed(taken[1:]))
-            text = taken[0].text.rstrip("\r\n")
-            yield Cells(taken[:1], [text], f"has a stray or unclosed quote ({error}).")
+            fault = f"has a stray or unclosed quote ({error}). {_NO_QUOTING}"
         else:
-            yield Cells(taken, cells)
+            if quoting is not None or not _look_like_rows(
+                Cells(taken, cells), delimiter, spaced, widths
+            ):
+                yield Cells(taken, cells)
+                continue
+            fault = (
+                f"has a quote that is closed only on line {taken[-1].end.line}, which looks like "
+                f"a row of its own. {_NO_QUOTING} If these lines are one row, give quoting=True."
+            )
+        # An open quote has swallowed the rows after it. They get their turn.
+        again.extendleft(reversed(taken[1:]))
+        yield Cells(taken[:1], [taken[0].text.rstrip("\r\n")], fault)
+
+
+def _look_like_rows(row: Cells, delimiter: str, spaced: bool, widths: Container[int]) -> bool:
+    """Whether the lines of one quoted row would as well be rows of a file with no quoting."""
+    if len(row.lines) == 1:
+        return False
+    first, last = (row.lines[at].text.rstrip("\r\n").split(delimiter) for at in (0, -1))
+    if len(first) not in widths or len(last) not in widths:
+        return False
+    if len(row.cells) not in widths:
+        return True
+    if len(row.cells) != len(last):  # the quote closes in another column than it opens in
+        return False
+    if delimiter not in ",;":  # text seldom has a tab or a bar
+        return True
+    # An address or a sentence over two lines may well have a comma in each. But it has a space
+    # after that, or it has words where the other line has a number.
+    is_prose = not spaced and any(cell.startswith(" ") for cell in last[1:])
+    pairs = ((a, b) for a, b in zip(first, last, strict=False) if a and b and a[0] != '"')
+    alike = all(looks_like_data(a) == looks_like_data(b) for a, b in pairs)
+    return len(first) > 1 and alike and not is_prose
+
+
+def looks_like_data(cell: str) -> bool:
+    """A number, a date or an e-mail address, and so no name of a column."""
+    return _DATA.fullmatch(cell.strip()) is not None

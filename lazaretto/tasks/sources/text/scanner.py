@@ -33,6 +33,8 @@ class Lines:
         self._encoding, self._transport = encoding, encodings.transport(encoding)
         self._text = io.TextIOWrapper(stream, self._transport, "surrogatepass", newline="")
         self._spot = start
+        # Whether some line so far was not UTF-8, and was taken for Windows-1252.
+        self.guessed = False
 
     def __iter__(self) -> "Lines":
         return self
@@ -48,7 +50,8 @@ class Lines:
                 pass
             raw, fault = raw[:400], f"is longer than the limit of {LONGEST_LINE // 2**20} MiB."
         self._spot = self._spot._replace(line=self._spot.line + 1)
-        text, undecodable = encodings.decode(raw, self._encoding)
+        text, undecodable, guessed = encodings.decode(raw, self._encoding)
+        self.guessed = self.guessed or guessed
         # Files that were joined end to end have a byte order mark in the middle.
         return Line(text.removeprefix("\ufeff"), self._spot, fault or undecodable)
 

@@ -38,7 +38,7 @@ class PlainLines(TextSource[str]):
         super().__init__(path, encoding)
         self._keep_blank = keep_blank
 
-    def parse(self, lines: Lines, layout: Any, *, from_top: bool) -> Iterator[Found]:
+    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
         for line in lines:
             if self._keep_blank or line.fault or line.text.strip().strip("\x1a"):
                 yield Found([line], line.text.rstrip("\r\n"))
@@ -59,8 +59,8 @@ class JsonLines(PlainLines):
                 "with json.load, and map over the list."
             )
 
-    def parse(self, lines: Lines, layout: Any, *, from_top: bool) -> Iterator[Found]:
-        for found in super().parse(lines, layout, from_top=from_top):
+    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
+        for found in super().parse(lines, cursor, from_top=from_top):
             value = text = found.item
             try:
                 value = from_json(text)

@@ -1,6 +1,7 @@
 """What the text sources share: a cursor into a file, and noticing that the file has changed."""
 
 import gzip
+import logging
 import os
 import zlib
 from abc import abstractmethod
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.tasks.masking import storable
 from lazaretto.tasks.sources.alignment import realign
-from lazaretto.tasks.sources.base import Entry, Source
+from lazaretto.tasks.sources.base import BuiltIn, Entry
 from lazaretto.tasks.sources.identity import identity
 from lazaretto.tasks.sources.text import encoding as encodings
 from lazaretto.tasks.sources.text.raw import RawFile, Touched
@@ -24,6 +25,8 @@ PathLike = str | os.PathLike[str]
 _SAMPLE = 256 * 1024
 _CHEAP_TO_COUNT = 2 * 2**20
 
+logger = logging.getLogger("lazaretto")
+
 
 class Found(NamedTuple):
     """An item and its lines. `fault` finishes a sentence that begins with their numbers."""
@@ -31,9 +34,11 @@ class Found(NamedTuple):
     lines: list[Line]
     item: Any
     fault: str | None = None
+    # What the source has learnt of the file by now, to be kept in the cursor.
+    learnt: Any = None
 
 
-class TextSource(Source[T]):
+class TextSource(BuiltIn[T]):
     """A unit's key is its number.
 
     A resume seeks. If the file's stamp has changed, it first checks the bytes behind the cursor.
@@ -45,13 +50,22 @@ class TextSource(Source[T]):
     def __init__(self, path: PathLike, encoding: str | None) -> None:
         self._path, self._encoding = os.fspath(path), encoding
         self.name = storable(os.path.basename(self._path))
+        self._has_warned = False
 
     def layout(self, sample: Lines) -> Any:
         """JSON data on how to read this file, from its first lines. It is kept in the cursor."""
 
     @abstractmethod
-    def parse(self, lines: Lines, layout: Any, *, from_top: bool) -> Iterator[Found]:
-        """The items in `lines`. A cursor is put after the last line of each."""
+    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
+        """The items in `lines`, which follow `cursor`. One is put after the last line of each."""
+
+    def notice(self, cursor: Any) -> str:
+        if not (cursor and "guessed" in cursor):
+            return ""
+        return (
+            f"The encoding of {self.name} was guessed: it is read as {cursor['guessed']}. If its "
+            'text looks wrong, name the right one, as in encoding="cp1250".'
+        )
 
     @property
     def reference(self) -> str:
@@ -111,10 +125,11 @@ class TextSource(Source[T]):
         elif self._encoding and encodings.transport(cursor["encoding"]) == "latin-1":
             # It may have been given only now, as a poison line asked.
             cursor = cursor | {"encoding": encodings.detect(b"", self._encoding, self.name)[0]}
+            cursor.pop("guessed", None)
         spot = Spot(*cursor["spot"])
         file.bytes.seek(spot.offset)
         lines = Lines(file.bytes, cursor["encoding"], spot)
-        for found in self.parse(lines, cursor["layout"], from_top=from_top):
+        for found in self.parse(lines, cursor, from_top=from_top):
             first, end = found.lines[0].end.line, found.lines[-1].end
             number = cursor.get("number", 0) + 1
             cursor = cursor | {
@@ -123,6 +138,13 @@ class TextSource(Source[T]):
                 "last": identity("".join(line.text for line in found.lines).rstrip("\r\n")),
                 "number": number,
             }
+            if found.learnt:
+                cursor["learnt"] = found.learnt
+            if lines.guessed:
+                cursor["guessed"] = encodings.WINDOWS_1252
+            if "guessed" in cursor and not self._has_warned:
+                self._has_warned = True
+                logger.warning("%r", self.notice(cursor))
             where = f"Line {first}" if first == end.line else f"The row on lines {first}-{end.line}"
             fault = next(filter(None, [*(line.fault for line in found.lines), found.fault]), None)
             fault = fault and f"{where} of {self.name} {fault}"
@@ -137,4 +159,6 @@ class TextSource(Source[T]):
         layout = self.layout(first_lines)
         first_lines.let_go()
         found = {"encoding": encoding, "layout": layout, "stamp": file.stamp}
+        if not (mark or self._encoding) and encodings.transport(encoding) != "latin-1":
+            found["guessed"] = encoding
         return found | {"spot": [*start], "passed": 0}

@@ -1,14 +1,17 @@
 """CSV files."""
 
+import copy
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 
 from lazaretto.errors import UsageError
 from lazaretto.tasks.sources.base import Source
-from lazaretto.tasks.sources.text.cells import Typist
+from lazaretto.tasks.sources.text.cells import Habits, Typist
 from lazaretto.tasks.sources.text.layout import Layout, Wishes, find_layout, header_key
 from lazaretto.tasks.sources.text.rows import Cells, rows
 from lazaretto.tasks.sources.text.scanner import Lines
@@ -24,6 +27,8 @@ class CsvOptions(TypedDict, total=False):
     names: Sequence[str]
     decimal: Literal[".", ","]
     date_format: str
+    quoting: bool
+    footer: int
 
 
 @overload
@@ -36,6 +41,9 @@ def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any)
     The encoding, the delimiter and the header's line are found, unless given. `names` replaces
     the header, and is needed with `header=False`. `decimal` and `date_format` settle what a model
     could read two ways. A row that is malformed, or does not fit the model, is a poison unit.
+
+    With `quoting=False` quotes are ordinary characters. With `True` they quote, even across lines
+    that look like rows of their own. The last `footer` rows that are not blank are no data.
     """
     return Table(path, model, **options)
 
@@ -58,6 +66,20 @@ class Row(dict[str, str]):
     def get(self, name: str, default: Any = None, /) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
+    def with_cell(self, name: str, text: str) -> Self:
+        changed = copy.copy(self)
+        changed[self._spelling(name) or name] = text
+        return changed
+
+
+class UnfitRow(Row):
+    """One that does not fit the model. It can be read again once a cell has been patched."""
+
+    read: Callable[[Row], tuple[Any, str | None]]
+
+    def to_model(self) -> tuple[Any, str | None]:
+        return self.read(self)
+
 
 class Table(TextSource[Any]):
     kind = "csv"
@@ -73,6 +95,8 @@ class Table(TextSource[Any]):
         names: Sequence[str] | None = None,
         decimal: Literal[".", ","] | None = None,
         date_format: str | None = None,
+        quoting: bool | None = None,
+        footer: int = 0,
     ) -> None:
         super().__init__(path, encoding)
         if header is not None and (header < 0 or (header == 0 and not names)):
@@ -83,10 +107,13 @@ class Table(TextSource[Any]):
             raise UsageError("names= is a list of different names, one for each column.")
         if (delimiter is not None and len(delimiter) != 1) or decimal not in (None, ".", ","):
             raise UsageError('delimiter= is one character, and decimal= is "." or ",".')
-        self._typist = Typist(model, decimal, date_format) if model else None
-        self._wishes = Wishes(
-            delimiter, header, names, self._typist.required if self._typist else ()
-        )
+        if not isinstance(quoting, bool | None):  # csv.QUOTE_NONE is 3, and so would be true
+            raise UsageError("quoting= is True, or False if quotes are ordinary characters.")
+        if type(footer) is not int or footer < 0:
+            raise UsageError("footer= is the number of rows at the end that are not data.")
+        self._typist = typist = Typist(model, decimal, date_format) if model else None
+        required, known = (typist.required, typist.known) if typist else ((), ())
+        self._wishes = Wishes(delimiter, header, names, required, known, quoting, footer)
         self.due = model or Row
 
     @property
@@ -96,20 +123,38 @@ class Table(TextSource[Any]):
         return super().reference + ("" if given == (None,) * 3 else f" {json.dumps(given)}")
 
     def layout(self, sample: Lines) -> Any:
-        return [*find_layout(sample, self._wishes, self.name)]
+        layout = find_layout(sample, self._wishes, self.name)
+        if self._typist and not layout.names:
+            raise UsageError(
+                f"{self.name} has no header, and so none of its model's columns. If it was cut "
+                "short or is still being written, retry once it is whole."
+            )
+        return [*layout]
 
-    def parse(self, lines: Lines, layout: Any, *, from_top: bool) -> Iterator[Found]:
-        found = Layout(*layout)
-        for _ in range(found.header_ends if from_top else 0):
+    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
+        layout, habits = Layout(*cursor["layout"]), dict(cursor.get("learnt", {}))
+        for _ in range(layout.header_ends if from_top else 0):
             next(lines)
-        for row in rows(lines, found.delimiter, spaced=found.spaced):
+        found = rows(
+            lines,
+            layout.delimiter,
+            spaced=layout.spaced,
+            quoting=self._wishes.quoting,
+            widths=range(_needed(layout.names), len(layout.names) + 1),
+        )
+        # A row is data only once as many as the footer has have come after it.
+        held: deque[Cells] = deque()
+        for row in found:
             if row.filled or row.fault:
-                yield Found(row.lines, *self._item(row, found))
+                held.append(row)
+            if len(held) > self._wishes.footer:
+                row = held.popleft()
+                yield Found(row.lines, *self._item(row, layout, habits), learnt=dict(habits))
 
-    def _item(self, row: Cells, layout: Layout) -> tuple[Any, str | None]:
+    def _item(self, row: Cells, layout: Layout, habits: Habits) -> tuple[Any, str | None]:
         names, cells = layout.names, row.cells
         named = Row((name, cell) for name, cell in zip(names, cells, strict=False) if name)
-        needed = len("".join("x" if name else " " for name in names).rstrip())
+        needed = _needed(names)
         unnamed = [c for at, c in enumerate(cells) if at >= len(names) or not names[at]]
         if row.fault:
             return cells[0], row.fault
@@ -117,4 +162,15 @@ class Table(TextSource[Any]):
             return cells, f"has {len(cells)} cells, but the header has {needed}."
         if len(named) > 1 and all(header_key(cell) == name for name, cell in named.items()):
             return named, "repeats the header, as files that were joined do."
-        return self._typist.build(named, layout.delimiter) if self._typist else (named, None)
+        if not self._typist:
+            return named, None
+        item, fault = self._typist.build(named, layout.delimiter, habits)
+        if fault:
+            item = UnfitRow(named)
+            item.read = partial(self._typist.build, delimiter=layout.delimiter, habits={})
+        return item, fault
+
+
+def _needed(names: list[str]) -> int:
+    """How many cells a row must have: empty columns at the end may be left out."""
+    return len("".join("x" if name else " " for name in names).rstrip())

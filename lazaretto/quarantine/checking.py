@@ -1,0 +1,56 @@
+"""Checking a patch, an output or an answer before it is recorded."""
+
+from typing import Any
+
+from lazaretto.errors import Refused, Rejected
+from lazaretto.model import events as ev
+from lazaretto.quarantine.rehearsal import Checked, Rehearsal
+from lazaretto.quarantine.replay import in_child
+from lazaretto.storage.log import Log
+from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.masking import pasted_from
+from lazaretto.tasks.services import Services
+from lazaretto.tasks.values.codec import Codec
+
+CHECK_SECONDS = 15
+
+
+def with_value(
+    services: Services, log: Log, action: ev.Action, value: Any, dry_run: bool, shown: Any = None
+) -> tuple[ev.Action, bool]:
+    """`action` with `value` as its data, and whether the job's own code has checked that.
+
+    `shown` is the evidence, masked and shortened, from which the value may have been copied.
+    """
+    try:
+        stored = ev.Stored(value=Codec.encode_given(value))
+    except Rejected as error:
+        raise Refused(f"The value is {error}") from None
+    checked = False
+    if definition := services.definition(log.state.task):
+        checked = _check(definition, log, action.model_copy(update={"data": stored}))
+    # A patch that was checked has been compared with the real item, which tells for certain.
+    if not (checked and action.action == "patch") and (why := pasted_from(shown, stored.value)):
+        raise Refused(f"The value is refused: {why}")
+    stored = stored if dry_run else log.history.values.keep(stored.value)
+    return action.model_copy(update={"data": stored}), checked
+
+
+def _check(definition: Definition, log: Log, action: ev.Action) -> bool:
+    """Refuse a value that a worker would. False if that cannot be told from here.
+
+    It runs the job's code, which must not be able to end or hang this process.
+    """
+    assert action.place
+    rehearsal = Rehearsal(definition, log, action.place)
+    outcome = in_child(rehearsal, lambda: rehearsal.check(action), seconds=CHECK_SECONDS)
+    if isinstance(outcome, Checked):
+        if outcome.refusal:
+            raise Refused(outcome.refusal)
+        return outcome.passed
+    if outcome.place and outcome.place.id == action.place.id:
+        raise Refused(
+            f"The check of the value did not finish. {outcome.detail} Nothing was recorded. To "
+            "leave the check to a worker, give the command without -A."
+        )
+    return False

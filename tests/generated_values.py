@@ -1,0 +1,178 @@
+"""Random annotations, each with a value that fits it."""
+
+import enum
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_serializer, field_validator
+
+T = TypeVar("T")
+
+
+class Approved(BaseModel):
+    reason: str
+
+
+class Denied(BaseModel):
+    reason: str
+
+
+class Payment(BaseModel):
+    id: int
+
+
+class Refund(Payment):
+    amount: Decimal
+
+
+class Scan(BaseModel):
+    data: bytes
+    ratio: float = 0
+
+
+class Case(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    verdict: Approved | Denied = Field(alias="Verdict")
+    payments: list[Payment] = []
+    anything: Any = None
+
+
+class Doubling(BaseModel):
+    """Each validation changes it, and so does writing it."""
+
+    count: int
+    day: date
+    _score: float = PrivateAttr(0)
+
+    @field_validator("count")
+    @classmethod
+    def double(cls, count):
+        return 2 * count
+
+    @field_serializer("day")
+    def first_of_month(self, day):
+        return day.replace(day=1)
+
+
+class Box(BaseModel, Generic[T]):
+    content: T
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+
+
+@dataclass(frozen=True)
+class Circle(Shape):
+    radius: float = 1
+    tags: tuple = field(default_factory=tuple)
+
+
+class Point(NamedTuple):
+    x: int
+    y: Any
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+class Level(enum.IntEnum):
+    HIGH = 1
+
+
+def scored(count, score):
+    made = Doubling(count=count, day=date(2024, 5, 17))
+    made._score = score
+    return made
+
+
+BERLIN = ZoneInfo("Europe/Berlin")
+HASHABLE = {
+    int: [0, 1, -7, 10**30],
+    str: ["", "1", "red", "2024-01-02", "é\0", "$lazaretto", "AAAA"],
+    bool: [True, False],
+    float: [1.0, 0.1, -2.5e300, math.inf],
+    bytes: [b"", b"text", b"\xff\x00"],
+    Decimal: [Decimal("1.10"), Decimal("1E+3"), Decimal(1)],
+    date: [date(2024, 1, 2)],
+    datetime: [
+        datetime(2024, 1, 2),
+        datetime(2024, 1, 2, 3, 4, 5, 6, UTC),
+        datetime(2024, 10, 27, 2, 30, tzinfo=BERLIN, fold=1),
+        datetime(2024, 3, 31, 2, 30, tzinfo=BERLIN),
+        datetime(1900, 1, 1, tzinfo=timezone(timedelta(seconds=1172))),
+    ],
+    time: [time(1, 2, 3, 4)],
+    timedelta: [timedelta(0), timedelta(days=-400, microseconds=1)],
+    UUID: [UUID(int=5)],
+    Path: [Path("a/b")],
+    Colour: [Colour.RED],
+    Level: [Level.HIGH],
+    Shape: [Shape("s"), Circle("c", 2.5, (1, b"\xff"))],
+    type(None): [None],
+}
+OTHERS = {
+    float: [math.nan, -0.0],
+    Approved: [Approved(reason="fine")],
+    Denied: [Denied(reason="fraud")],
+    Payment: [Payment(id=1), Refund(id=2, amount=Decimal("3.50"))],
+    Scan: [Scan(data=b"\xff\x00"), Scan(data=b"text", ratio=math.nan)],
+    Doubling: [scored(3, 0), scored(1, 0.5)],
+    Box[Approved | Denied]: [Box[Approved | Denied](content=Denied(reason="boxed"))],
+}
+
+
+def pick(chance, table):
+    kind = chance.choice([*table])
+    return kind, chance.choice(table[kind])
+
+
+def typed_value(chance, depth=3):
+    """An annotation, and a value of it."""
+    form = chance.randrange(12 if depth else 2)
+    if form < 2:
+        return pick(chance, (HASHABLE, OTHERS)[form])
+    (kind, value), (other_kind, other) = (typed_value(chance, depth - 1) for _ in range(2))
+    (key_kind, key), (second_kind, second) = (pick(chance, HASHABLE) for _ in range(2))
+    verdict = chance.choice([Approved, Denied])(reason="so")
+    forms = [
+        lambda: (kind | other_kind, value),
+        lambda: (other_kind | kind, value),
+        lambda: (list[kind | other_kind], [value, other]),
+        lambda: (tuple[kind, other_kind], (value, other)),
+        lambda: (dict[key_kind | second_kind, kind | other_kind], {key: value, second: other}),
+        lambda: (dict[str, Any], {"a": value, "$lazaretto": {key: other}}),
+        lambda: (list, [value, deque([other]), {key, second}]),
+        lambda: (frozenset[key_kind | second_kind], frozenset([key, second])),
+        lambda: (Point, Point(1, value)),
+        lambda: (
+            Case,
+            Case(Verdict=verdict, payments=OTHERS[Payment], anything=value, more=other),
+        ),
+    ]
+    return forms[form - 2]()
+
+
+def portrait(value):
+    """All that a job could tell of a value, as plain data that `==` compares."""
+    if isinstance(value, BaseModel):
+        return [type(value), portrait(dict(value)), portrait(value.__pydantic_private__)]
+    if isinstance(value, dict):
+        return [dict, *((portrait(key), portrait(each)) for key, each in value.items())]
+    if isinstance(value, set | frozenset):
+        return [type(value), *sorted(map(portrait, value), key=repr)]
+    if isinstance(value, list | tuple | deque):
+        return [type(value), *map(portrait, value)]
+    if isinstance(value, datetime):
+        return [datetime, value.isoformat(), getattr(value.tzinfo, "key", None)]
+    return [type(value), repr(value)]

@@ -1,0 +1,18 @@
+"""Runs the tests in tests/querysets on each database."""
+
+import os
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+import pytest
+from cluster import HERE
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_querysets(request, database):
+    port = urlsplit(request.getfixturevalue("postgres").url).port if database != "sqlite" else ""
+    command = [sys.executable, "-m", "pytest", "-q", HERE / "querysets"]
+    environment = os.environ | {"QUERYSET_DATABASE": str(port)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
