@@ -59,6 +59,8 @@ class Cluster:
             "retry_backoff_seconds": 0,
         }
         self.workers, self.others = [], []
+        # Another one must have a `build` like that of `shop`.
+        self.module = shop
 
     def close(self):
         for each in (*self.workers, *self.others):
@@ -73,6 +75,7 @@ class Cluster:
     def environment(self):
         return {
             "SHOP": json.dumps(self.given),
+            "SHOP_MODULE": self.module.__name__,
             "SHOP_FOLDER": str(self.folder),
             "PYTHONPATH": str(HERE),
             "AWS_ENDPOINT_URL": self.endpoint,
@@ -82,7 +85,7 @@ class Cluster:
     @cached_property
     def shop(self):
         os.environ["AWS_ENDPOINT_URL"] = self.endpoint
-        return shop.build(**self.given)
+        return self.module.build(**self.given)
 
     @property
     def lz(self):

@@ -62,3 +62,15 @@ class Bench:
         report = self.run()
         assert report.state == "succeeded", report.quarantine
         return report.result
+
+
+def entries(source):
+    """All of a source's, having checked that each cursor leads to exactly the rest."""
+    found = list(source.read(None))
+    for done, entry in enumerate(found, 1):
+        assert list(source.read(entry.cursor)) == found[done:]
+    return found
+
+
+def items(source):
+    return [entry.fault or entry.item for entry in entries(source)]

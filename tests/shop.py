@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -84,6 +85,8 @@ def chatter():
 BEHAVIOURS = {
     "hold": hold,
     "hold-long": partial(hold, "end"),
+    "hold-poison": lambda: hold() or throw(Poison("hopeless")),
+    "hold-fail": lambda: hold() or throw(Fail("give up")),
     "segfault": segfault,
     "chatter": chatter,
     "raise": lambda: throw(ValueError("bad input")),
@@ -322,6 +325,25 @@ def asking(job, text):
     return [job.review("words", text), job.review("sign", {text: text}, returns=bool)]
 
 
+def two_steps(job):
+    return [job.step(name, misbehave, "poison") for name in ("enrich", "pay")]
+
+
+def two_maps(job):
+    for name in ("first", "second"):
+        job.map(name, misbehave, ["poison"], on_poison="skip")
+
+
+def fragile_check(job):
+    return job.step("s", misbehave, "poison", verify=lambda output: output or segfault())
+
+
+def stamping(job, plan):
+    job.step(f"stamp:{uuid.uuid4()}", int)
+    job.step("fixed", int)
+    misbehave(plan)
+
+
 def unprotected(job, seconds):
     time.sleep(seconds)
     return len(job.map("square", partial(square, {}, 0), range(1, 6)))
@@ -345,6 +367,10 @@ def build(broker, redis_url, conf=(), **settings):
         squares,
         steps,
         delegating,
+        two_steps,
+        two_maps,
+        fragile_check,
+        stamping,
         unprotected,
         asking,
         values,

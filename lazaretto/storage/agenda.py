@@ -45,6 +45,10 @@ class Agenda:
         with self._cache.redis() as client:
             client.zadd(self._due, {" ".join(due): when}, nx=True)
 
+    def ping(self) -> None:
+        with self._cache.redis() as client:
+            client.ping()
+
     def take(self, limit: int) -> list[Due]:
         items = self._cache.take(self._due, limit, self._lease)
         return [Due(*item.split(" ", 1)) for item in items]

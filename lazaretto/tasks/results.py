@@ -24,8 +24,12 @@ _CHORD_KEYS = ("", ".j", ".t", ".s", ".d")
 def outages(what: str) -> Iterator[None]:
     try:
         yield
-    except (OperationalError, BackendError, redis.RedisError, OSError) as error:
-        reason = " ".join(str(error).split())[:160]
+    except Exception as error:
+        # Celery's result consumer raises RuntimeError when it gives up reconnecting.
+        cause = error.__cause__ if type(error) is RuntimeError else error
+        if not isinstance(cause, OperationalError | BackendError | redis.RedisError | OSError):
+            raise
+        reason = " ".join(str(cause).split())[:160]
         raise Unavailable(f"The {what} is unreachable ({reason}). Check its URL.") from error
 
 

@@ -49,9 +49,14 @@ def _report(error: BaseException) -> traceback.TracebackException:
 
 def of_dump(dump: str) -> Stack:
     """The stack of the thread that crashed or, after a request for a dump, of the unit."""
+    blocks = dump.split("\n\n")
+    if "Fatal Python error" in dump:
+        blocks.sort(key=lambda block: "Current thread" not in block)
+    else:  # any thread may have taken the signal, and the main one is listed last
+        blocks.reverse()
     threads = [
         [Frame(file, int(line), function) for file, line, function in _DUMPED.findall(block)]
-        for block in sorted(dump.split("\n\n"), key=lambda block: "Current thread" not in block)
+        for block in blocks
     ]
     innermost_first = next((frames for frames in threads if frames), [])
     frames: list[Frame] = []

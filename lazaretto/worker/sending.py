@@ -28,6 +28,9 @@ class StoreThenSend(Task):  # type: ignore[misc]
             return super().apply_async(args, kwargs, task_id, **options)
         task_id = task_id or str(uuid.uuid4())
         created = self._describe(args, kwargs, task_id, options)
+        if not self.app.current_worker_task:
+            # Celery would wait long for a Redis without which we cannot accept the job anyway.
+            self._services().dispatcher.agenda.ping()
         accepted = False
 
         def accept(message: Message) -> None:

@@ -100,6 +100,7 @@ def test_cheap_units_and_steps_share_one_checkpoint(lz):
         ({"idempotent": False}, None, 20),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*does nothing here")
 def test_a_checkpoint_is_written_when_unsaved_work_is_worth_it(lz, options, spend, written):
     bench = mapping(
         lz, lambda n: spend and current_unit().spent(usd=spend), range(20), **AUTO | options

@@ -32,7 +32,7 @@ def test_deferred_units_take_their_own_places_however_they_are_released(lz, rest
         (n, "deferred") for n in sorted(bad)
     ]
     with pytest.raises(Refused, match="Pick one with --unit"):
-        bench.queue.retry("job")
+        bench.queue.skip("job")
 
     bench.queue.supply("job", 77, unit=7)
     assert len(bench.run().quarantine) == 3

@@ -153,3 +153,10 @@ def test_an_exclusive_job_can_be_skipped_visibly_and_by_argument(cluster):
     with pytest.raises(TaskRevokedError, match=f"Skipped.*{first.id}"):
         cluster.shop.per_size.delay(2).get(60)
     assert cluster.shop.per_size.delay(3).get(60) == expected(3)
+
+
+@pytest.mark.parametrize("plan", ["raise", "sigkill"])
+def test_a_job_that_makes_a_new_stage_in_each_run_is_parked(cluster, plan):
+    cluster.start_worker()
+    cluster.parked(job := cluster.shop.stamping.delay(plan))
+    assert len(cluster.records(job, "claimed")) <= 6

@@ -211,3 +211,64 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
         with page.expect_navigation():
             page.get_by_role("button", name=press).click()
     assert asking.get(60) == ["fine", True]
+
+
+def test_a_check_that_crashes_leaves_flower_up(cluster):
+    cluster.start_worker()
+    cluster.parked(job := cluster.shop.fragile_check.delay())
+    base = cluster.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    refused = post(base, f"api/lazaretto/quarantine/{job.id}/supply", output=0)
+    assert (refused.status_code, "SIGSEGV" in refused.json()["error"]) == (409, True)
+    assert post(base, f"api/lazaretto/quarantine/{job.id}/supply", output=5).ok
+    assert job.get(60) == 5
+
+
+def test_routes_pick_an_entry_by_stage_and_refuse_a_stale_token(cluster):
+    cluster.start_worker()
+    base = cluster.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    (job := cluster.shop.two_maps.delay()).get(60)
+    path = f"api/lazaretto/quarantine/{job.id}"
+    assert requests.get(f"{base}/{path}?unit=1").status_code == 409
+    entry = requests.get(f"{base}/{path}?unit=1&stage=second").json()
+    assert entry == cluster.json("quarantine", "show", job.id, "--unit=1", "--stage=second")
+    codes = [post(base, f"{path}/dismiss", token=entry["token"]).status_code for _ in range(2)]
+    assert (codes, [each.stage for each in cluster.lz.quarantine.list()]) == ([200, 409], ["first"])
+
+
+@pytest.mark.long
+def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
+    cluster.start_worker(slots=2)
+    base = cluster.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    questions, outcome = [], page.locator("[data-last-outcome]")
+    page.on("dialog", lambda dialog: questions.append(dialog.message))
+
+    paused, *others = (cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(4))
+    cluster.lz.jobs.pause(paused.id)
+    page.goto(f"{base}/jobs?state=paused")
+    cluster.lz.jobs.pause(others[0].id)
+    page.get_by_text("Pause, resume or cancel").click()
+    page.get_by_role("button", name="Cancel").click()
+    expect(outcome).to_contain_text("1 done, 0 refused")
+    states = [cluster.state(job) for job in (paused, *others)]
+    assert states == ["cancelled", "paused", "waiting", "waiting"]
+
+    shown = [cluster.start(1, {"1": "poison"}) for _ in range(2)]
+    wait_for(lambda: len(cluster.lz.quarantine.list()) == 2)
+    page.goto(f"{base}/quarantine")
+    cluster.parked(late := cluster.start(1, {"1": "poison"}))
+    page.locator("#groups").get_by_role("button", name="Cancel").click()
+    expect(outcome).to_contain_text("2 done, 0 refused")
+    assert [cluster.state(job) for job in (*shown, late)] == [*["cancelled"] * 2, "quarantined"]
+    assert questions == ["This will cancel 1 job.", "This will cancel 2 jobs."]
+
+    cluster.parked(job := cluster.shop.two_steps.delay())
+    page.goto(f"{base}/quarantine/{job.id}")
+    page.locator("#value").fill('"meant for enrich"')
+    cluster.lz.quarantine.skip(job.id)
+    assert cluster.parked(job).stage == "pay"
+    page.get_by_role("button", name="Skip").click()
+    expect(page.locator("[data-outcome]").first).to_contain_text("skip, by")
+    page.get_by_role("link", name="Jobs").click()
+    page.go_back()
+    assert "meant for enrich" not in page.evaluate("document.querySelector('#value')?.value || ''")
+    assert cluster.lz.quarantine.show(job.id).stage == "pay"

@@ -22,6 +22,7 @@ REPORTS = (
     *(
         reports.Note,
         reports.Released,
+        reports.Request,
         summary.Progress,
         reviews.Review,
         doctor.Finding,

@@ -1,0 +1,161 @@
+"""An action applies to what the operator saw."""
+
+import ctypes
+import time
+from datetime import date
+
+import pytest
+from inline import Bench
+from pydantic import BaseModel
+
+from lazaretto import Poison, sources
+from lazaretto.errors import Refused
+from lazaretto.quarantine import checking
+from lazaretto.quarantine.reviews import Reviews
+
+
+def poison(*_):
+    raise Poison("bad")
+
+
+@pytest.mark.parametrize("verb", ["retry", "skip", "restart", "supply", "patch"])
+@pytest.mark.parametrize("first", ["skip", "retry"])
+def test_a_token_is_refused_once_its_entry_has_been_released(lz, first, verb):
+    bench = Bench(lz, lambda job: [job.step(name, poison, 1) for name in ("enrich", "pay")])
+    seen = bench.parked()
+    getattr(bench.queue, first)("job", token=seen.token)
+    now = bench.parked()
+    value = [2] if verb in ("supply", "patch") else []
+    with pytest.raises(Refused, match=first):
+        getattr(bench.queue, verb)("job", *value, token=seen.token)
+    assert bench.queue.release("skip", [seen])[0].refused
+    assert bench.queue.show("job") == now
+    bench.queue.skip("job")
+    assert bench.queue.list() == []
+
+
+def test_entries_at_one_unit_of_two_stages_are_told_apart_by_stage(lz):
+    def body(job):
+        for name in "ab":
+            job.map(name, poison, [name], on_poison="skip")
+
+    bench = Bench(lz, body)
+    bench.run()
+    with pytest.raises(Refused, match="--stage"):
+        bench.queue.show("job", unit=1)
+    assert [bench.queue.show("job", unit=1, stage=name).input for name in "ab"] == ["a", "b"]
+    bench.queue.dismiss("job", stage="b")
+    assert [entry.stage for entry in bench.queue.list()] == ["a"]
+
+
+def test_retry_takes_all_entries_of_a_job(lz):
+    bad = {2, 4, 5}
+
+    def unit(number):
+        return poison() if number in bad else number
+
+    bench = Bench(lz, lambda job: job.map("m", unit, range(1, 7), on_poison="defer"))
+    bench.run()
+    bad.clear()
+    released = bench.queue.retry("job")
+    assert sorted(each.unit for each in (released, *released.others)) == [2, 4, 5]
+    assert bench.result() == [*range(1, 7)]
+
+
+class Address(BaseModel):
+    city: str
+    since: date
+
+
+class Customer(BaseModel):
+    password: str
+    essay: str
+    address: Address
+
+
+ANN = Customer(password="hunter22", essay="x" * 9000, address=Address(city="", since=date.min))
+
+
+@pytest.fixture(params=[ANN, ANN.model_dump()], ids=["model", "dict"])
+def customer(request, lz):
+    calls = []
+
+    def unit(item):
+        calls.append(Customer.model_validate(item))
+        return calls[-1].address.city or poison()
+
+    bench = Bench(lz, lambda job: job.map("m", unit, [request.param]))
+    bench.parked()
+    return bench, calls
+
+
+@pytest.mark.parametrize("mended", [{}, {"password": "hunter22"}, {"essay": "short"}])
+def test_the_input_as_it_is_shown_is_refused_as_a_patch(customer, mended):
+    bench, _ = customer
+    shown = bench.queue.show("job").input
+    with pytest.raises(Refused, match=r"masked|shortened"):
+        bench.queue.patch("job", shown | mended)
+    assert bench.jobs.show("job").state == "quarantined"
+
+
+def test_patches_of_single_fields_add_up_and_keep_the_rest_of_the_real_item(customer):
+    bench, calls = customer
+    bench.queue.patch("job", {"address.since": "2020-01-02"}, partial=True)
+    bench.parked()
+    bench.queue.patch("job", {"address.city": "Bern"}, partial=True)
+    assert bench.result() == ["Bern"]
+    address = Address(city="Bern", since=date(2020, 1, 2))
+    assert calls[-1] == ANN.model_copy(update={"address": address})
+    assert "hunter22" not in str([*bench.jobs.log("job")])
+
+
+def test_one_cell_of_a_row_that_does_not_fit_its_model_can_be_patched(lz, write):
+    source = sources.csv(write("City,Since\nBern,soon\n"), model=Address)
+    bench = Bench(lz, lambda job: job.map("m", repr, source))
+    bench.parked()
+    with pytest.raises(Refused, match="no column 'sinse'"):
+        bench.queue.patch("job", {"sinse": "2020-01-02"}, partial=True)
+    bench.queue.patch("job", {"since": "2020-01-02"}, partial=True)
+    assert bench.result() == [repr(Address(city="Bern", since=date(2020, 1, 2)))]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [(lambda: ctypes.string_at(0), "SIGSEGV"), (lambda: time.sleep(60), "stopped after 1 s")],
+)
+def test_a_check_that_crashes_or_hangs_only_refuses(lz, monkeypatch, trouble, message):
+    monkeypatch.setattr(checking, "CHECK_SECONDS", 1)
+    bench = Bench(lz, lambda job: job.step("s", poison, verify=lambda output: trouble()))
+    bench.parked()
+    with pytest.raises(Refused, match=message):
+        bench.queue.supply("job", 1)
+    assert bench.jobs.show("job").state == "quarantined"
+
+
+class Verdict(BaseModel):
+    approved: bool = True
+    offices: list[Address] = []
+
+
+@pytest.mark.parametrize("with_code", [True, False])
+@pytest.mark.parametrize(
+    ("answer", "field"),
+    [
+        ({"aproved": False}, "aproved"),
+        ({"offices": [{"city": "Bern", "since": "2020-01-02", "zip": 3000}]}, "offices.0.zip"),
+    ],
+)
+def test_an_answer_with_an_unknown_field_is_refused(lz, answer, field, with_code):
+    bench = Bench(lz, lambda job: job.review("sign", None, returns=Verdict).approved)
+    bench.run()
+    reviews = Reviews(bench.services)
+    if with_code:
+        with pytest.raises(Refused, match=field):
+            reviews.answer("job", answer)
+    else:
+        bench.services.code = None
+        reviews.answer("job", answer)
+        assert bench.run().state == "waiting"
+        assert field in reviews.list()[0].refused
+    reviews.answer("job", {"approved": False})
+    assert bench.result() is False

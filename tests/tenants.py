@@ -1,0 +1,86 @@
+"""An app that adds to its messages in every way that Celery offers, for tests of context."""
+
+from contextvars import ContextVar
+from datetime import timedelta
+from types import SimpleNamespace
+
+from celery import Celery, Task, current_task, signals
+from celery_once import QueueOnce
+from shop import hold, misbehave, trace
+
+from lazaretto import Lazaretto
+
+tenant = ContextVar("tenant", default=None)
+HEADERS = ("by_base", "by_signal", "by_app", "by_caller", "only_for_ops")
+
+
+class TenantTask(Task):
+    def apply_async(self, args=None, kwargs=None, **options):
+        if tenant.get():
+            options["headers"] = {**(options.get("headers") or {}), "by_base": tenant.get()}
+        return super().apply_async(args, kwargs, **options)
+
+
+class TenantApp(Celery):
+    def send_task(self, name, *args, **options):
+        if tenant.get():
+            options["headers"] = {**(options.get("headers") or {}), "by_app": [tenant.get(), 1]}
+        return super().send_task(name, *args, **options)
+
+
+@signals.before_task_publish.connect
+def add_tenant(sender, headers, **_):
+    if sender.startswith("tenants.") and tenant.get():
+        headers["by_signal"] = {"tenant": tenant.get()}
+        if tenant.get() == "ops":
+            headers["only_for_ops"] = True
+
+
+def context():
+    request = current_task.request
+    return [[request.get(name), (request.headers or {}).get(name)] for name in HEADERS]
+
+
+def plain():
+    return context()
+
+
+def look(plan):
+    trace("context", seen=context())
+    misbehave(plan)
+
+
+def looking(job, plans, child=None, **options):
+    look(None)
+    job.map("look", look, plans, **options)
+    if child:
+        job.delegate("child", current_task.app.tasks[child], plans)
+
+
+def once(job, number):
+    job.step("crash", misbehave, "sigkill*1")
+    job.step("hold", hold)
+    return number
+
+
+def typed(job, rates: dict[int, float], loose=None):
+    trace("arguments", seen=repr([rates, loose]))
+    job.step("crash", misbehave, "sigkill*1")
+
+
+LOOSE = [{1: {2, 3}}, timedelta(days=1, microseconds=1), (1, b"\xff")]
+
+
+def build(broker, redis_url, conf=(), **settings):
+    app = TenantApp("tenants", broker=broker, backend=redis_url, set_as_current=False)
+    app.conf.update(dict(conf), accept_content=["json", "pickle"])
+    app.conf.ONCE = {"backend": "celery_once.backends.Redis", "settings": {"url": redis_url}}
+    lz = Lazaretto(app, **settings)
+    return SimpleNamespace(
+        app=app,
+        lz=lz,
+        plain=app.task(base=TenantTask, shared=False)(plain),
+        looking=lz.job(base=TenantTask)(looking),
+        once=lz.job(base=QueueOnce)(once),
+        typed=lz.job(typed),
+    )
