@@ -116,7 +116,8 @@ class Handler(BaseHandler):  # type: ignore[misc]
             raise Problem(status, str(error)) from None
 
     def text(self, name: str) -> str | None:
-        found: str | None = self.get_argument(name, None, strip=False, escape=False)
+        """Unlike `get_argument`, this keeps control characters, which a stage's name may have."""
+        found: str = self.decode_argument(self.request.arguments.get(name, [b""])[-1], name)
         return found or None
 
     def number(self, name: str) -> int | None:

@@ -68,7 +68,7 @@ def test_retry_of_all_entries_leaves_one_whose_outcome_is_unknown(cluster):
     job = cluster.start(3, plans, on_poison="defer", idempotent=False)
     cluster.wait_for_state(job, "quarantined")
     cluster.set("fixed")
-    assert "outcome" in cluster.cli("quarantine", "retry", job.id).stdout
+    assert "Not retried" in cluster.cli("quarantine", "retry", job.id).stderr
     wait_for(lambda: [e.cause for e in cluster.lz.quarantine.list()] == ["outcome_unknown"])
     cluster.wait_for_state(job, "quarantined")
     cluster.cli("quarantine", "supply", job.id, "--output", 9)
