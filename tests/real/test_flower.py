@@ -196,6 +196,7 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
     assert hostile.get(60) is None
 
     waiting = [cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(2)]
+    page.reload()
     for button, state in {"Pause all": "paused", "Resume all": "waiting"}.items():
         page.get_by_text("Pause, resume or cancel several").click()
         page.get_by_role("button", name=button).click()
