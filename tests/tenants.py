@@ -21,6 +21,19 @@ class TenantTask(Task):
         return super().apply_async(args, kwargs, **options)
 
 
+class Rewriting(Task):
+    """Changes arguments on both sides, and passes Celery's own on by position."""
+
+    typing = False
+
+    def apply_async(self, args=None, kwargs=None, task_id=None, producer=None, link=None, **more):
+        kwargs = {**(kwargs or {}), "for_the_hook": 1}
+        return super().apply_async(args, kwargs, task_id, producer, link, **more)
+
+    def __call__(self, first, *, second, for_the_hook, **more):
+        return super().__call__(first.upper(), "added", second=second.upper(), **more)
+
+
 class TenantApp(Celery):
     def send_task(self, name, *args, **options):
         if tenant.get():
@@ -29,7 +42,9 @@ class TenantApp(Celery):
 
 
 @signals.before_task_publish.connect
-def add_tenant(sender, headers, **_):
+def add_tenant(sender, headers, body, **_):
+    if sender.startswith("tenants.echo") and tenant.get():
+        body[1]["third"] = tenant.get()
     if sender.startswith("tenants.") and tenant.get():
         headers["by_signal"] = {"tenant": tenant.get()}
         if tenant.get() == "ops":
@@ -57,6 +72,15 @@ def looking(job, plans, child=None, **options):
         job.delegate("child", current_task.app.tasks[child], plans)
 
 
+def echo_plain(*args, **kwargs):
+    return [args, kwargs]
+
+
+def echo(job, *args, **kwargs):
+    job.step("crash", misbehave, "sigkill*1")
+    return [args, kwargs]
+
+
 def once(job, number):
     job.step("crash", misbehave, "sigkill*1")
     job.step("hold", hold)
@@ -82,5 +106,7 @@ def build(broker, redis_url, conf=(), **settings):
         plain=app.task(base=TenantTask, shared=False)(plain),
         looking=lz.job(base=TenantTask)(looking),
         once=lz.job(base=QueueOnce)(once),
+        echo_plain=app.task(base=Rewriting, shared=False)(echo_plain),
+        echo=lz.job(base=Rewriting)(echo),
         typed=lz.job(typed),
     )

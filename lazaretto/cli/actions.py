@@ -22,6 +22,7 @@ from lazaretto.model.events import Verb
 from lazaretto.quarantine.choosing import Choice
 from lazaretto.quarantine.forks import UNCHANGED
 from lazaretto.quarantine.reports import JobRow, Released, released_meanwhile
+from lazaretto.tasks.patches import as_typed
 
 Decorator = Callable[[Any], Any]
 
@@ -78,7 +79,7 @@ def _fields(context: click.Context, option: click.Parameter, texts: tuple[str, .
     pairs = [text.partition("=") for text in texts]
     if not all(name and sign for name, sign, _ in pairs):
         raise click.BadParameter("give a field and its value, as in amount=5 or address.city=Bern.")
-    return {name: parse_arguments((text,))[0] for name, _, text in pairs}
+    return {name: as_typed(parse_arguments((text,))[0], text) for name, _, text in pairs}
 
 
 def _release(

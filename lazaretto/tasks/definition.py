@@ -17,7 +17,7 @@ from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run import Run
-from lazaretto.tasks.values.arguments import KeywordChanges, arguments
+from lazaretto.tasks.values.arguments import ArgumentChanges, arguments
 from lazaretto.tasks.values.codec import Codec
 
 
@@ -48,7 +48,7 @@ class Definition:
         policy, governed = self.options.policy(backoff_seconds), bool(self.options.governance)
         return Claimed(owner=owner, policy=policy, governed=governed)
 
-    def call(self, run: Run, call: Call, changes: KeywordChanges | None = None) -> Ended:
+    def call(self, run: Run, call: Call, changes: ArgumentChanges | None = None) -> Ended:
         """Run the function from the top."""
         stages = run.origin.state.stages.values()
         if run.state.is_shard and not any(run.state.id in stage.children for stage in stages):
@@ -68,7 +68,7 @@ class Definition:
             raise Rejected(f"Job {run.state.id} returned {error}") from None
         return Ended(outcome="succeeded", result=run.log.history.values.keep(data))
 
-    def turn(self, task: str, call: Call, changes: KeywordChanges | None = None) -> str | None:
+    def turn(self, task: str, call: Call, changes: ArgumentChanges | None = None) -> str | None:
         """The name under which only one job may be unfinished, for an exclusive job."""
         exclusive = self.options.exclusive
         if not callable(exclusive):

@@ -41,6 +41,10 @@ class Message:
         return {name: each for name, each in self.options["headers"].items() if name not in celerys}
 
     @property
+    def args(self) -> Any:
+        return self.body["args"] if isinstance(self.body, dict) else self.body[0]
+
+    @property
     def kwargs(self) -> Mapping[str, Any]:
         in_protocol_1 = isinstance(self.body, dict)
         found: Mapping[str, Any] = self.body["kwargs"] if in_protocol_1 else self.body[1]

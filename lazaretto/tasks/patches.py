@@ -5,21 +5,36 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
 
 from lazaretto.errors import Rejected, UsageError
+from lazaretto.model.marked import MARK, is_marked, unmarked
 from lazaretto.tasks.masking import Masker, fields_of, pasted
 from lazaretto.tasks.sources.base import Source
 from lazaretto.tasks.sources.text.table import Row, UnfitRow
-from lazaretto.tasks.values.annotations import annotation_of, field_types, type_name, unwrap
+from lazaretto.tasks.values.annotations import (
+    annotation_of,
+    field_types,
+    members,
+    type_name,
+    unwrap,
+)
 from lazaretto.tasks.values.codec import Codec
 from lazaretto.tasks.values.fields import has_fields
 from lazaretto.tasks.values.unknown import unknown_fields
 
 _JSON = (str, int, float, bool, list, dict, type(None), Source)
+
+
+def as_typed(value: Any, text: str) -> Any:
+    """A field's new value. A number such as 1.10 keeps its text, for a cell or a `Decimal`."""
+    if type(value) is float and json.dumps(value) != text:
+        return {MARK: "number", "value": text}
+    return value
 
 
 def refuse_shown_text(data: Any, old: tuple[Any, ...], masker: Masker) -> None:
@@ -48,6 +63,7 @@ def with_fields(old: tuple[Any, ...], fields: dict[str, Any], due: Any = Any) ->
 
 def _with_field(item: Any, path: str, value: Any) -> Any:
     if isinstance(item, Row):  # whose cells are text, under headers in any spelling
+        value = unmarked(value)
         text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
         if path not in item:
             raise Rejected(f"The patch is refused: the row has no column {path!r}.")
@@ -63,7 +79,11 @@ def _with_field(item: Any, path: str, value: Any) -> Any:
     else:
         kind: type = type(item)
         declared = field_types(kind).get(key, Any) if has_fields(kind) else Any
-        value = _converted(_due(declared, old), old, value)
+        due = _due(declared, old)
+        if is_marked(value):
+            takes_text = any(each in (str, Decimal) for each in members(due))
+            value = unmarked(value) if takes_text else float(unmarked(value))
+        value = _converted(due, old, value)
     return _replaced(item, key, value)
 
 

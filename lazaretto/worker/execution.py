@@ -28,7 +28,8 @@ from lazaretto.tasks.headers import DISPATCH_HEADER
 from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.run import Run, Suspended
 from lazaretto.tasks.services import Services
-from lazaretto.tasks.values.arguments import KeywordChanges
+from lazaretto.tasks.values.arguments import ArgumentChanges
+from lazaretto.tasks.values.comparing import difference
 from lazaretto.worker.admission import Admission
 from lazaretto.worker.desk import Ticket
 from lazaretto.worker.log_lines import about
@@ -49,9 +50,10 @@ class Execution:
         definition: Definition,
         services: Services,
         ticket: Ticket,
+        args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        self._kwargs = kwargs
+        self._args, self._kwargs = args, kwargs
         self._task, self._definition, self._ticket = task, definition, ticket
         self._services, self._dispatcher = services, services.dispatcher
         self._lease = services.settings.lease_seconds
@@ -178,7 +180,7 @@ class Execution:
             return ev.Ended(
                 outcome="cancelled", why=f"Its parent, job {state.parent.id}, has ended."
             )
-        changes = self._keyword_changes(call)
+        changes = self._argument_changes(call)
         turn = None if state.is_shard else self._definition.turn(state.task, call, changes)
         if turn and (holder := self._catalog.take_turn(turn, state.id)):
             why = f"it is exclusive, and job {holder} has not ended"
@@ -187,12 +189,19 @@ class Execution:
             return ev.Waiting(wait=ev.Wait(why=why, job=holder))
         return self._definition.call(run, call, changes)
 
-    def _keyword_changes(self, call: ev.Call) -> KeywordChanges:
+    def _argument_changes(self, call: ev.Call) -> ArgumentChanges:
         request = self._task.request
         # A message that we did not send may be another call under the same id.
         sent = call.kwargs if request.get(DISPATCH_HEADER) else request.kwargs or {}
         added = {name: value for name, value in self._kwargs.items() if name not in sent}
-        return KeywordChanges(added, sent.keys() - self._kwargs.keys())
+        added |= _changed(request.kwargs or {}, self._kwargs)
+        removed = sent.keys() - self._kwargs.keys()
+        received, now = (dict(enumerate(each or ())) for each in (request.args, self._args))
+        replaced = _changed(received, now)
+        if not replaced and len(received) == len(now):
+            return ArgumentChanges(added, removed)
+        beyond = {slot: now[slot] for slot in range(min(len(call.args), len(received)), len(now))}
+        return ArgumentChanges(added, removed, len(now), replaced | beyond)
 
     def _deliver(self, run: Run) -> ev.Event:
         ending = self.state.ending
@@ -210,3 +219,11 @@ class Execution:
             honour(self._log, self._inbox)
         self._dispatcher.settle(self._log)
         return True
+
+
+def _changed(before: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
+    return {
+        slot: value
+        for slot, value in now.items()
+        if slot in before and value is not before[slot] and difference(before[slot], value)
+    }

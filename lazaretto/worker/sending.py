@@ -9,7 +9,7 @@ from celery.result import AsyncResult
 from celery.utils.nodenames import anon_nodename
 
 from lazaretto.errors import Unavailable, UsageError
-from lazaretto.model.events import Created
+from lazaretto.model.events import Call, Created
 from lazaretto.tasks.calls import serializer_of
 from lazaretto.tasks.headers import Interceptor, Message, complete_headers
 from lazaretto.tasks.results import outages
@@ -22,8 +22,14 @@ class StoreThenSend(Task):  # type: ignore[misc]
     """Stands between a job's own base class and Celery's `Task`."""
 
     def apply_async(
-        self, args: Any = None, kwargs: Any = None, task_id: str | None = None, **options: Any
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        *more: Any,
+        **options: Any,
     ) -> AsyncResult:
+        options |= zip(("producer", "link", "link_error", "shadow"), more, strict=False)
         if self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, task_id, **options)
         task_id = task_id or str(uuid.uuid4())
@@ -65,10 +71,9 @@ class StoreThenSend(Task):  # type: ignore[misc]
 def _with_context(created: Created, message: Message) -> Created:
     """`created` with what the app has added to the message on its way, or changed in it."""
     options, queue = dict(created.call.options), created.queue
-    added = {name: v for name, v in message.kwargs.items() if name not in created.call.kwargs}
     try:
         options["headers"] = complete_headers(to_data(message.own_headers))
-        kwargs = created.call.kwargs | to_data(added)
+        args, kwargs = _arguments(created.call, message)
     except (TypeError, ValueError) as error:
         raise UsageError(f"The headers of {created.task} cannot be stored ({error}).") from None
     if (priority := message.options.get("priority")) is not None:
@@ -78,5 +83,15 @@ def _with_context(created: Created, message: Message) -> Created:
             queue = declared.name
             options.pop("exchange", None)
             options.pop("routing_key", None)
-    call = created.call.model_copy(update={"options": options, "kwargs": kwargs})
+    call = created.call.model_copy(update={"options": options, "args": args, "kwargs": kwargs})
     return created.model_copy(update={"call": call, "queue": queue})
+
+
+def _arguments(call: Call, message: Message) -> tuple[list[Any], dict[str, Any]]:
+    """As the message has them, but for those that are stored in their exact form."""
+    args = call.args if any(map(str.isdecimal, call.exact)) else to_data(message.args)
+    kwargs = {
+        name: call.kwargs[name] if name in call.exact else to_data(value)
+        for name, value in message.kwargs.items()
+    }
+    return args, kwargs

@@ -70,7 +70,7 @@ def register(
     def run(task: JobTask[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Taken, so that a job which calls itself does not pass for a second delivery.
         if ticket := task.request.__dict__.pop(TICKET, None):
-            return _run_in_worker(task, Ticket.model_validate(ticket), kwargs)
+            return _run_in_worker(task, Ticket.model_validate(ticket), args, kwargs)
         job_id = task.request.id if task.request.is_eager else str(uuid.uuid4())
         data = run_eagerly(app, describe(task, job_id, args, kwargs, {}))
         if task.request.is_eager:
@@ -91,11 +91,13 @@ def register(
     return app.task(**options | _OURS_TO_DECIDE | ours)(run)
 
 
-def _run_in_worker(task: JobTask[..., Any], ticket: Ticket, kwargs: dict[str, Any]) -> Any:
+def _run_in_worker(
+    task: JobTask[..., Any], ticket: Ticket, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     # Celery's tracer goes on to fire signals, hooks and events, but has nothing left to send.
     requests = [each for each in task.request_stack.stack if each.id == ticket.job_id]
     try:
-        execution = Execution(task, task._definition, task._services(), ticket, kwargs)
+        execution = Execution(task, task._definition, task._services(), ticket, args, kwargs)
         execution.perform()
     except Exception:
         # A full disk, say. The job is not at fault, and the warden sends its message again.

@@ -1,8 +1,10 @@
 """An action applies to what the operator saw."""
 
 import ctypes
+import json
 import time
 from datetime import date
+from decimal import Decimal
 
 import pytest
 from inline import Bench
@@ -12,6 +14,7 @@ from lazaretto import Poison, sources
 from lazaretto.errors import Refused
 from lazaretto.quarantine import checking
 from lazaretto.quarantine.reviews import Reviews
+from lazaretto.tasks.patches import as_typed
 
 
 def poison(*_):
@@ -159,3 +162,24 @@ def test_an_answer_with_an_unknown_field_is_refused(lz, answer, field, with_code
         assert field in reviews.list()[0].refused
     reviews.answer("job", {"approved": False})
     assert bench.result() is False
+
+
+class Product(BaseModel):
+    code: str
+    price: Decimal
+
+
+@pytest.mark.parametrize("kind", ["row", "model", "dict"])
+def test_a_number_on_the_command_line_keeps_its_digits_where_the_field_can(lz, write, kind):
+    texts, seen = {"code": "1.10", "price": "12345678901234567.89"}, []
+    source, expected = {
+        "row": (sources.csv(write("code,price\nx,1\n")), texts),
+        "model": ([Product(code="x", price=1)], Product(**texts)),
+        "dict": ([{"code": 1, "price": 1}], {name: float(text) for name, text in texts.items()}),
+    }[kind]
+    bench = Bench(lz, lambda job: job.map("m", lambda item: poison(seen.append(item)), source))
+    bench.parked()
+    fields = {name: as_typed(json.loads(text), text) for name, text in texts.items()}
+    bench.queue.patch("job", fields, partial=True)
+    bench.parked()
+    assert seen[-1] == expected

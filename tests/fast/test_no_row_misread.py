@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import random
+import re
 from datetime import date, timedelta
 from decimal import Decimal
 
@@ -30,8 +31,14 @@ def test_a_file_with_no_quoting_gives_each_row_or_a_poison_unit_in_its_place(wri
     written = [dict(zip(names, row, strict=True)) for row in rows]
     assert items(sources.csv(path, quoting=False)) == written
     found = items(sources.csv(path, delimiter=mark))
-    for row, each in zip(written, found, strict=True):
-        assert each == row or "quoting=False" in each or "cells, but the header" in each
+    for each in found:
+        if isinstance(each, dict):
+            assert each == written.pop(0)
+            continue
+        first, last = re.match(r"(?:Line|The row on lines) (\d+)-?(\d*)", each).groups()
+        assert written[0]["id"] == str(int(first) - 2)
+        del written[: 1 + int(last or first) - int(first)]
+    assert written == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -49,6 +56,26 @@ def test_lines_that_could_be_one_row_or_two_need_quoting(write):
     path = write('a\tb\n1\t"x\n2\ty"\n')
     assert "give quoting=True" in items(sources.csv(path))[0]
     assert items(sources.csv(path, quoting=True)) == [{"a": "1", "b": "x\n2\ty"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        (["Ann", "Main St\nSpringfield,IL"], {}),
+        (["Hi,Bob\nthanks", "ham"], {}),
+        (["Ann", "called\nno answer;retry"], {"delimiter": ";"}),
+        (["1", "x\n2,y\n3,z"], {"quoting": csv.QUOTE_ALL}),
+    ],
+)
+def test_a_cell_of_several_lines_with_a_delimiter_in_it_is_one_cell(write, row, options):
+    csv.writer(text := io.StringIO(), **options).writerows([["a", "b"], ["0", "0"], row])
+    assert [*items(sources.csv(write(text.getvalue())))[1].values()] == row
+
+
+@pytest.mark.parametrize("text", ['1,"big,3\n2,mid,4\n3,pipe 12",n/a', '1,"big,3\n2,x,4\n3, 12",5'])
+def test_no_line_of_a_doubtful_row_runs_as_a_row(write, text):
+    doubtful, last = items(sources.csv(write(f"id,name,count\n{text}\n4,x,5\n")))
+    assert (doubtful.startswith("The row on lines 2-4"), last["id"]) == (True, "4")
 
 
 @pytest.mark.parametrize("footer", ["Total,6", "\nTotal,6\n\n,\n", "Total,6\nPrinted today\n"])

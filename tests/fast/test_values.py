@@ -2,11 +2,13 @@
 
 import random
 import threading
+from collections import Counter, OrderedDict, defaultdict
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated, Any
 
+import numpy as np
 import pytest
 from generated_values import (
     Approved,
@@ -18,7 +20,7 @@ from generated_values import (
     typed_value,
 )
 from inline import Bench, as_job
-from pydantic import AfterValidator, BaseModel, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, model_validator
 from typing_extensions import TypedDict
 
 from lazaretto import LazarettoError, Poison, UnitFailed, testing
@@ -129,6 +131,7 @@ class Named(TypedDict):
         (Payment, {"id": "1", "unused": 2}, Payment(id=1)),
         (list[Payment], ({"id": 1}, REFUND), [Payment(id=1), REFUND]),
         (float, 1, 1.0),
+        (bool, "yes", True),
         (float, Decimal("0.1"), 0.1),
         (int, "12", 12),
         (date, "2024-01-02", date(2024, 1, 2)),
@@ -142,6 +145,44 @@ def test_the_conversions_that_programs_rely_on_stay(lz, kind, value, expected):
     seen = []
     as_job(lz, lambda job: seen.append(job.step("s", lambda: value, returns=kind)))()
     assert portrait(seen) == portrait([expected])
+
+
+class Fee(BaseModel):
+    total: int
+
+    @model_validator(mode="after")
+    def add_postage(self):
+        self.total += 5
+        return self
+
+
+class Order(BaseModel):
+    fees: list[Fee]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Fee, Fee(total=100)),
+        (list[Fee], [Fee(total=100)]),
+        (Order, Order(fees=[Fee(total=100)])),
+        (Counter, Counter([1, 1, 2])),
+        (Counter[tuple[str, str]], Counter([("a", "b")])),
+        (OrderedDict[Any, int] | None, OrderedDict({2: 1, 1: 2})),
+        (defaultdict[str, list], defaultdict(list, a=[date.min])),
+    ],
+)
+def test_validators_run_no_second_time_and_collections_keep_their_class(lz, kind, value):
+    def job(job, given):
+        return repr([given, job.step("s", lambda: value, returns=kind)])
+
+    expected, job.__annotations__ = repr([value, value]), {"given": kind}
+    assert (lz.job(job)(value), repr([value, value])) == (expected, expected)
+
+
+def test_a_narrower_float_is_no_loss(lz):
+    score = np.float32(0.1)
+    assert as_job(lz, lambda job: job.step("s", lambda: score, returns=float))() == float(score)
 
 
 class Partly(BaseModel):
@@ -160,6 +201,7 @@ class Login(BaseModel):
         (list[float], [Decimal("0.12345678901234567890123")], "Decimal.* as 0.123"),
         (float, Fraction(1, 3), "Fraction.* as 0.333"),
         (int, "007", "'007' would come back as 7"),
+        (set[float], {2**53, 2**53 + 1}, "2 items would come back as a set of 1"),
         (set[int], [1, 1], "2 items would come back as a set of 1"),
         (dict[int, int], {"1": 1, " 1": 2}, "2 keys would come back as 1"),
         (Partly, Partly(raw="x"), "a str at raw would come back as another value"),

@@ -70,3 +70,9 @@ def test_arguments_arrive_as_they_were_sent_before_and_after_a_crash(cluster, ap
     app.typed.apply_async(({2: 1.5}, tenants.LOOSE), serializer="pickle").get(60)
     sent = [[{1: 0.5}, None]] * 2 + [[{2: 1.5}, tenants.LOOSE]] * 2
     assert [each["seen"] for each in cluster.traced("arguments")] == [*map(repr, sent)]
+
+
+def test_what_hooks_do_to_the_arguments_reaches_the_job(app):
+    with acting_for("acme"):
+        plain, job = (task.delay("a", second="b", third="c") for task in (app.echo_plain, app.echo))
+    assert job.get(60) == plain.get(60) == [["A", "added"], {"second": "B", "third": "acme"}]

@@ -7,7 +7,7 @@ from itertools import islice
 
 import pytest
 import sqlalchemy as sa
-from inline import Bench
+from inline import Bench, items
 from servers import wait_for
 
 from lazaretto import LazarettoError, Poison, current_unit, sources
@@ -267,3 +267,28 @@ def test_a_key_longer_than_a_units_is_shortened(lz, engine):
     fill(engine, ["text"], [(n, [f"'{'x' * 3000}{n}'"]) for n in range(3)])
     rows = sources.sql(engine, "SELECT * FROM t", order_by="a", page_size=1)
     assert Bench(lz, lambda job: job.map("m", lambda row: row["id"], rows)).result() == [0, 1, 2]
+
+
+def test_rows_whose_whole_key_moves_do_not_go_round_for_ever(lz, engine):
+    fill(engine, ["int"], [(n, [str(n)]) for n in range(6)])
+
+    def touch(row):
+        run(engine, f"UPDATE t SET a = a + 10 WHERE id = {row['id']}")
+
+    rows = sources.sql(engine, "SELECT * FROM t", order_by="a")
+    entry = Bench(lz, lambda job: job.map("m", touch, rows)).parked()
+    assert "rows move in the order by a" in entry.detail
+
+
+def test_a_union_of_text_and_numbers_in_sqlite_gives_each_row(connect):
+    engine = connect("sqlite")
+    for statement in (
+        "CREATE TABLE words (k text)",
+        "CREATE TABLE numbers (k int)",
+        "INSERT INTO words VALUES ('10'), ('9'), ('x')",
+        "INSERT INTO numbers VALUES (1), (20), (3)",
+    ):
+        run(engine, statement)
+    query = "SELECT k FROM numbers UNION ALL SELECT k FROM words"
+    found = items(sources.sql(engine, query, order_by="k", page_size=2))
+    assert [row["k"] for row in found] == [1, 3, 20, "10", "9", "x"]

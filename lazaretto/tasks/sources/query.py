@@ -20,6 +20,8 @@ _READINGS_OF_A_PAGE = 3
 # What the first look at the rows has found, kept in the cursor: the last column alone tells rows
 # apart; a column holds both text and numbers.
 _LAST_IS_UNIQUE, _MIXED = "last_is_unique", "mixed"
+# Also there: how many rows there were at first, and how many have been given since.
+_AT_FIRST, _GIVEN = "rows_at_first", "given"
 
 Row = dict[str, Any]
 
@@ -116,11 +118,17 @@ class Query(BuiltIn[Row]):
             if self._sql.has_null(connection, params):
                 raise UsageError(f"A row has NULL in {self._order}. Filter such rows out.")
             found = cursor or self._first_look(connection)
-        facts = {name: True for name in (_LAST_IS_UNIQUE, _MIXED) if found.get(name)}
+        facts = {
+            name: found[name] for name in (_LAST_IS_UNIQUE, _MIXED, _AT_FIRST) if found.get(name)
+        }
+        given = found.get(_GIVEN, 0)
         seen = SeenKeys([_position(cursor)] if cursor else ())
         while page := self._page(params, cursor):
             for each in page:
-                cursor = each.position | {"params": params, "fixed": self._fixed} | facts
+                given += 1
+                self._refuse_going_round(params, given, facts.get(_AT_FIRST))
+                cursor = each.position | {"params": params, "fixed": self._fixed, _GIVEN: given}
+                cursor |= facts
                 key = _key(each, mixed=_MIXED in facts)
                 if None in (each.text or each.key):
                     raise UsageError(f"A row has NULL in {self._order}. Filter such rows out.")
@@ -131,7 +139,18 @@ class Query(BuiltIn[Row]):
                     )
                 yield Entry(key, each.row, cursor)
 
-    def _first_look(self, connection: Any) -> dict[str, bool]:
+    def _refuse_going_round(self, params: Any, given: int, at_first: int | None) -> None:
+        """A row whose whole key has changed looks like a new one. But the query does not grow."""
+        if at_first and given % (2 * at_first + 100) == 0:
+            with self._engine.connect() as connection:
+                if self._sql.count(connection, params, most=at_first + 1) == at_first:
+                    raise UsageError(
+                        f"The query has given {given - 1} rows, and has {at_first} as it had at "
+                        f"first. So rows move in the order by {self._order}, and come again. Order "
+                        "by columns that units do not change, and restart."
+                    )
+
+    def _first_look(self, connection: Any) -> dict[str, Any]:
         """Refuse an order in which rows could be lost, before any unit has run."""
         sql, params = self._sql, self._params
         several = len(self._columns) > 1
@@ -144,7 +163,8 @@ class Query(BuiltIn[Row]):
             if not sql.compares_as_it_sorts(connection, params, last):
                 raise self._inexact("sorts otherwise than it compares")
         mixed = sql.mixes_text_and_numbers(connection, params)
-        return {_LAST_IS_UNIQUE: last_is_unique, _MIXED: mixed}
+        count = sql.count(connection, params, most=None)
+        return {_LAST_IS_UNIQUE: last_is_unique, _MIXED: mixed, _AT_FIRST: count}
 
     def _page(self, params: Any, cursor: Any) -> "list[Fetched]":
         # More than once, since a row may be deleted between its reading and its check.

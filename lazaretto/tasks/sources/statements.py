@@ -87,7 +87,7 @@ class Statements:
         labels = (f"lazaretto_key_{at}" for at in range(len(self._keys)))
         self._own_forms = [*map(sa.label, labels, map(form, self._keys))] if form else []
 
-    def count(self, connection: Any, params: Any, *, most: int) -> int:
+    def count(self, connection: Any, params: Any, *, most: int | None) -> int:
         some = sa.select(*self._keys).limit(most).subquery()
         counting = sa.select(sa.func.count()).select_from(some)
         return int(connection.scalar(counting, from_data(params)))
@@ -163,9 +163,11 @@ class Statements:
     def _paired(self, position: Any) -> list[tuple[Any, Any]]:
         """Each column of the key, with what to compare it to."""
         values = position.get("text") or from_data(position["last"])
+        # Each part of a union would convert the value to the type of its own column.
+        keys = [*map(_SqliteValue, self._keys)] if position.get("mixed") else self._keys
         return [
             (key, self._bound(key, value, is_text="text" in position))
-            for key, value in zip(self._keys, values, strict=True)
+            for key, value in zip(keys, values, strict=True)
         ]
 
     def _bound(self, key: Any, value: Any, *, is_text: bool) -> Any:

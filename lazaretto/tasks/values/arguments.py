@@ -93,20 +93,26 @@ def _both_forms(value: Any, codec: Codec | None) -> tuple[Any, list[Any]]:
     return data[0] if data else unmarked(kept), [kept]
 
 
-class KeywordChanges(NamedTuple):
-    """What the worker's hooks, such as a base class's `__call__`, have done to the keywords."""
+class ArgumentChanges(NamedTuple):
+    """What the worker's hooks, such as a base class's `__call__`, have done to the arguments."""
 
     added: Mapping[str, Any] = types.MappingProxyType({})
     removed: Collection[str] = ()
+    # If the positional ones were changed: how many there are now, and each new one by its position.
+    length: int | None = None
+    replaced: Mapping[int, Any] = types.MappingProxyType({})
 
 
 def arguments(
-    fn: Callable[..., Any], call: Call, changes: KeywordChanges | None = None
+    fn: Callable[..., Any], call: Call, changes: ArgumentChanges | None = None
 ) -> inspect.BoundArguments:
     """The call's arguments for `fn`, with annotated models, paths and the like brought back."""
-    added, removed = changes or KeywordChanges()
-    args = [_arriving(fn, call, slot, data) for slot, data in enumerate(call.args)]
-    kept = (pair for pair in call.kwargs.items() if pair[0] not in removed)
+    added, removed, length, replaced = changes or ArgumentChanges()
+    args = [
+        replaced[slot] if slot in replaced else _arriving(fn, call, slot, call.args[slot])
+        for slot in range(len(call.args) if length is None else length)
+    ]
+    kept = (pair for pair in call.kwargs.items() if pair[0] not in (*removed, *added))
     kwargs = {slot: _arriving(fn, call, slot, data) for slot, data in kept} | dict(added)
     try:
         return without_job(fn).bind(*args, **kwargs)

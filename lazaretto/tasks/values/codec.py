@@ -1,5 +1,6 @@
 """Values to JSON and back, by their annotated type."""
 
+import copy
 import functools
 import hashlib
 import inspect
@@ -159,7 +160,7 @@ class Codec:
 
     def as_its_type(self, value: Any) -> Any:
         """As `convert`, but a conversion that would lose something is `Rejected`."""
-        checked = self.convert(value)
+        checked = self.convert(self._expendable(value))
         if self.annotation is Any:
             return checked
         if isinstance(checked, Iterator):
@@ -171,6 +172,16 @@ class Codec:
                 f"a {type_name(value)}, which its type {self.name} would change: {loss}. "
                 "Correct the value or the annotation."
             ) from None
+
+    def _expendable(self, value: Any) -> Any:
+        """A model's "after" validator runs again on a finished instance, and may change it."""
+        with suppress(Exception):  # a generator cannot be copied
+            return copy.deepcopy(value) if self._runs_code_after else value
+        return value
+
+    @functools.cached_property
+    def _runs_code_after(self) -> bool:
+        return bool(re.search("'function-(after|wrap)'", repr(self._checker.core_schema)))
 
     @functools.cached_property
     def _has_validators(self) -> bool:
@@ -287,7 +298,7 @@ class Codec:
 
     def check(self, value: Any) -> None:
         """Raises `ValueError` unless `value` fits."""
-        self._checker.validate_python((value,), by_name=True)
+        self._checker.validate_python((self._expendable(value),), by_name=True)
 
     def schema(self) -> Any:
         """The type as JSON Schema, where it has one."""

@@ -3,12 +3,12 @@
 import re
 import reprlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal, InvalidOperation
 from enum import Enum
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any, NamedTuple
 
 from lazaretto.tasks.values.annotations import type_name
@@ -121,7 +121,7 @@ def without_loss(given: Any, converted: Any) -> Any:
             _each_without_loss(given, converted)
             values = _each_without_loss(given.values(), converted.values())
             converted.update(zip([*converted], values, strict=False))
-    elif isinstance(given, list | tuple) and isinstance(converted, set | frozenset):
+    elif isinstance(given, list | tuple | Set) and isinstance(converted, set | frozenset):
         if len(converted) < len(given):
             raise LossError(Difference("", f"{len(given)} items", f"a set of {len(converted)}"))
     elif isinstance(given, list | tuple) and type(converted) in (list, tuple):
@@ -138,11 +138,11 @@ def _each_without_loss(given: Iterable[Any], converted: Iterable[Any]) -> list[A
 def _is_another_number(given: Any, converted: Any) -> bool:
     if not (isinstance(given, str | Number) and isinstance(converted, int | float | Decimal)):
         return False
-    if isinstance(given, Enum) or isinstance(converted, Enum):
+    if isinstance(given, Enum) or isinstance(converted, Enum | bool):
+        return False
+    if not isinstance(given, Integral) and given == converted:  # as NumPy's float32 does
         return False
     text = str(given).strip()
-    if isinstance(converted, bool):
-        return text.lower() not in ("true", "false", "0", "1")
     try:
         was, now = Decimal(text), Decimal(str(converted))
     except InvalidOperation:

@@ -14,7 +14,7 @@ positions such as `/0/2`:
 import base64
 import pkgutil
 import typing
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, time
@@ -172,10 +172,13 @@ class Reader:
         raise ValueError("it was stored by a later release")
 
     def _read_dict(self, keys: list[Any], data: Any, declared: Any, path: str) -> dict[Any, Any]:
-        return {
-            key: self.read(each, _item_type(declared, dict, key), f"{path}/{index}")
-            for index, (key, each) in enumerate(zip(keys, data.values(), strict=True))
-        }
+        found: dict[Any, Any] = {}
+        kinds = [typing.get_origin(each) or each for each in members(declared)]
+        if any(each in (Counter, OrderedDict, defaultdict) for each in kinds) and dict not in kinds:
+            found = self._annotation(declared).read({})
+        for index, (key, each) in enumerate(zip(keys, data.values(), strict=True)):
+            found[key] = self.read(each, _item_type(declared, dict, key), f"{path}/{index}")
+        return found
 
     def _read_fields(self, kind: type, data: Any, private: Any, path: str) -> Any:
         fields = {}

@@ -10,6 +10,8 @@ from lazaretto.tasks.sources.text.scanner import LONGEST_LINE, Line
 
 LONGEST_ROW = LONGEST_LINE
 _DATA = re.compile(r"[-+$€£(]?\d[\d\s.,:/%)TZ+-]*|\S+@\S+")
+# Files with a tab or a bar often have no quoting, and their text seldom holds one.
+_MOSTLY_QUOTED = ",;"
 _NO_QUOTING = "If quotes are ordinary characters in this file, give quoting=False."
 
 
@@ -70,6 +72,9 @@ def rows(
                 f"has a quote that is closed only on line {taken[-1].end.line}, which looks like "
                 f"a row of its own. {_NO_QUOTING} If these lines are one row, give quoting=True."
             )
+            if delimiter in _MOSTLY_QUOTED:  # then the later lines are as much in doubt
+                yield Cells(taken, ["".join(line.text for line in taken).rstrip("\r\n")], fault)
+                continue
         # An open quote has swallowed the rows after it. They get their turn.
         again.extendleft(reversed(taken[1:]))
         yield Cells(taken[:1], [taken[0].text.rstrip("\r\n")], fault)
@@ -79,21 +84,28 @@ def _look_like_rows(row: Cells, delimiter: str, spaced: bool, widths: Container[
     """Whether the lines of one quoted row would as well be rows of a file with no quoting."""
     if len(row.lines) == 1:
         return False
-    first, last = (row.lines[at].text.rstrip("\r\n").split(delimiter) for at in (0, -1))
+    first, *between, last = (line.text.rstrip("\r\n").split(delimiter) for line in row.lines)
     if len(first) not in widths or len(last) not in widths:
         return False
     if len(row.cells) not in widths:
         return True
     if len(row.cells) != len(last):  # the quote closes in another column than it opens in
         return False
-    if delimiter not in ",;":  # text seldom has a tab or a bar
+    if delimiter not in _MOSTLY_QUOTED:
+        return True
+
+    def is_prose(cells: list[str]) -> bool:
+        return not spaced and any(cell.startswith(" ") for cell in cells[1:])
+
+    if len(first) == 1:
+        return False
+    if between and all(len(cells) in widths and not is_prose(cells) for cells in between):
         return True
     # An address or a sentence over two lines may well have a comma in each. But it has a space
-    # after that, or it has words where the other line has a number.
-    is_prose = not spaced and any(cell.startswith(" ") for cell in last[1:])
+    # after that, or its lines do not have their numbers in the same columns.
     pairs = ((a, b) for a, b in zip(first, last, strict=False) if a and b and a[0] != '"')
-    alike = all(looks_like_data(a) == looks_like_data(b) for a, b in pairs)
-    return len(first) > 1 and alike and not is_prose
+    numbers = {(looks_like_data(a), looks_like_data(b)) for a, b in pairs} - {(False, False)}
+    return numbers == {(True, True)} and not is_prose(last)
 
 
 def looks_like_data(cell: str) -> bool:

@@ -19,6 +19,9 @@ from lazaretto.tasks.sources.text.source import Found, PathLike, TextSource
 
 M = TypeVar("M", bound=BaseModel)
 
+# Among the habits of columns: the header is in quotes, so quotes are no ordinary characters.
+_WHOLE_FILE = ""
+
 
 class CsvOptions(TypedDict, total=False):
     encoding: str
@@ -133,13 +136,15 @@ class Table(TextSource[Any]):
 
     def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
         layout, habits = Layout(*cursor["layout"]), dict(cursor.get("learnt", {}))
-        for _ in range(layout.header_ends if from_top else 0):
-            next(lines)
+        above = [next(lines) for _ in range(layout.header_ends if from_top else 0)]
+        if above and above[-1].text.startswith('"') and above[-1].text.rstrip().endswith('"'):
+            habits[_WHOLE_FILE] = ["quoted"]
+        quoting = self._wishes.quoting
         found = rows(
             lines,
             layout.delimiter,
             spaced=layout.spaced,
-            quoting=self._wishes.quoting,
+            quoting=True if quoting is None and _WHOLE_FILE in habits else quoting,
             widths=range(_needed(layout.names), len(layout.names) + 1),
         )
         # A row is data only once as many as the footer has have come after it.
