@@ -161,11 +161,14 @@ class JobState(Folded):
     def trouble(self, place: ev.Place) -> Trouble:
         return (self.troubles and self.troubles.get(place.id)) or Trouble(place=place)
 
-    def must_run_alone(self, place: ev.Place) -> bool:
+    def units_to_run_alone(self, stage: str | None) -> range:
         split = self.split
-        if not (split and split.unit and place.unit) or split.stage != place.stage:
-            return False
-        return split.unit <= place.unit <= (split.last or split.unit)
+        if not split or split.stage != stage:
+            return range(0)
+        return range(split.unit or 0, (split.last or split.unit or 0) + 1)
+
+    def must_run_alone(self, place: ev.Place) -> bool:
+        return bool(place.unit) and place.unit in self.units_to_run_alone(place.stage)
 
     def held_by(self, run: str) -> bool:
         return self.phase == "running" and self.owner is not None and self.owner.run == run

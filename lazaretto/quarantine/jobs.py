@@ -226,13 +226,8 @@ class Jobs:
         """
 
         def one(job_id: str, delay: float) -> Released:
-            if (
-                state
-                and (now := self._catalog.summary(self._catalog.view(job_id).state)).state != state
-            ):
-                raise Refused(f"Job {job_id} was {state}, and is now {now.state}.")
             delay = delay if action == "resume" else 0
-            after = self._act(job_id, action, reason, dry_run, delay, wait=False).state
+            after = self._act(job_id, action, reason, dry_run, delay, wait=False, seen=state).state
             return Released(job_id=job_id, action=action, dry_run=dry_run, state=after, delay=delay)
 
         def refused(job_id: str, why: str) -> Released:
@@ -249,8 +244,11 @@ class Jobs:
         delay: float = 0,
         *,
         wait: bool = True,
+        seen: State | None = None,
     ) -> JobRow:
         state = self._catalog.view(job_id).state
+        if seen and (now := self._catalog.summary(state).state) != seen:
+            raise Refused(f"Job {job_id} was {seen}, and is now {now}.")
         # A pause must not start a job before its time.
         rest = ev.Wait(why=IN_TURN, seconds=delay) if delay else None
         if state.wait and state.wait.seconds and verb != "cancel":

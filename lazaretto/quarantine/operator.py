@@ -4,7 +4,6 @@ import getpass
 import logging
 import socket
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from lazaretto.model.state import JobState
 from lazaretto.model.triage import occasion, stale_objection
 from lazaretto.storage.agenda import Due
 from lazaretto.storage.log import Log
+from lazaretto.storage.naming import timed_name
 from lazaretto.tasks.services import Services
 
 T = TypeVar("T")
@@ -116,8 +116,7 @@ def _taken(job: JobState, earlier: Action | None) -> Refused:
 def _request(
     services: Services, seen: JobState, action: Action, about: int, wait: bool
 ) -> JobState:
-    # With the time first, for requests to be shown in order.
-    name = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
+    name = timed_name(datetime.now(UTC))  # for requests to be shown in order
     request = action.model_copy(update={"request": name})
     if not about:
         services.inbox.leave(seen.id, request)

@@ -1,7 +1,6 @@
 """The quarantine queue. The CLI and Flower are faces of this class."""
 
 import builtins
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -25,7 +24,7 @@ from lazaretto.quarantine.rehearsal import Rehearsal, Replayed
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
 from lazaretto.storage.log import Log
-from lazaretto.storage.naming import job_key
+from lazaretto.storage.naming import job_key, timed_name
 from lazaretto.storage.store import all_names
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.dispatch import cancel_children
@@ -294,7 +293,7 @@ class Quarantine:
             fingerprint=mark, job_id=log.state.id, who=self._who, at=at, text=storable(text)
         )
         if not dry_run:
-            name = f"{at:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
+            name = timed_name(at)
             self._services.store.create(f"notes/{mark}/{name}", note.model_dump_json().encode())
         return note
 

@@ -97,11 +97,9 @@ def _describe(record: Flat) -> str:
             data = record["data"]
             answer = "a large value" if "blob" in data else _shown(data)[:200]
             return f'answer to "{place.stage}": {answer}, by {record["who"]}{why}'
-        case "action":
-            return f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
-        case "refused":
+        case "action" | "refused":
             asked = f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
-            return f"{asked}; not done: {record['detail']}"
+            return asked if record["kind"] == "action" else f"{asked}; not done: {record['detail']}"
         case "parked":
             return str(record["why"])
         case "woken" if "review" in record:

@@ -39,13 +39,13 @@ class Inbox:
 
     def leave_first(self, job_id: str, request: Action, occasion: int) -> bool:
         """Leave the one request that responds to a record. False if another is there."""
-        name = f"{job_key(job_id)}{_ABOUT}{occasion}"
+        name = _name_about(job_id, occasion)
         data = Note(name=name, job_id=job_id, request=request).model_dump_json().encode()
         # The client may have retried a write whose reply was lost, so the occupant can be ours.
         return self._store.create(f"inbox/{name}", data) or self._store.get(f"inbox/{name}") == data
 
     def request_about(self, job_id: str, occasion: int) -> Action | None:
-        notes = self._read(iter([f"{job_key(job_id)}{_ABOUT}{occasion}"]))
+        notes = self._read(iter([_name_about(job_id, occasion)]))
         return next((note.request for note in notes), None)
 
     def holds(self, note: Note) -> bool:
@@ -72,3 +72,7 @@ class Inbox:
                 yield Note.model_validate_json(self._store.get(f"inbox/{name}") or b"")
             except ValidationError:
                 continue  # removed meanwhile, or left for a later release
+
+
+def _name_about(job_id: str, occasion: int) -> str:
+    return f"{job_key(job_id)}{_ABOUT}{occasion}"

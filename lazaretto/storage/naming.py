@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import uuid
+from datetime import datetime
 
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9_-]{0,99}")
 
@@ -26,3 +28,8 @@ def number_of(name: str) -> int | None:
     """The inverse of `newest_first`. None for an object that is not ours."""
     number = name.rpartition("-")[2]
     return int(number) if number.isdecimal() and newest_first(int(number)) == name else None
+
+
+def timed_name(at: datetime) -> str:
+    """A new name, which sorts by `at`."""
+    return f"{at:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"

@@ -78,13 +78,7 @@ class Feed(Origin):
         self.reached, self.position = known.cursor.unit, known.cursor.position
         self._troubles, self._mine = run.state.troubles_in(stage), mine
         self._early_in = lru_cache(32)(partial(_early_units, run.log.history, stage))
-        split = run.state.split
-        ours = split and split.stage == stage
-        self._split = (
-            range(split.unit or 0, (split.last or split.unit or 0) + 1)
-            if split and ours
-            else range(0)
-        )
+        self._split = run.state.units_to_run_alone(stage)
 
     def notice(self) -> str:
         return self._items.notice(self.position) if isinstance(self._items, BuiltIn) else ""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.stacks import PACKAGE
 
 Kind = Literal["units", "loop", "review", "children"]
 
@@ -31,7 +32,6 @@ _REASONS: dict[Kind, dict[str, str]] = {
 }
 # What a stage of any kind does anyway.
 _AS_IT_IS = {"on_poison": "park", "checkpoint": "each", "idempotent": True}
-_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
 def warn_of_idle_options(
@@ -66,6 +66,6 @@ def _idle(
 def _depth_of_job() -> int:
     """So that the warning points at the line of the job, and is shown once for each such line."""
     frame, depth = inspect.currentframe(), 0
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_code.co_filename.startswith(PACKAGE + os.sep):
         frame, depth = frame.f_back, depth + 1
     return depth

@@ -9,9 +9,9 @@ import sysconfig
 import traceback
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(
-    os.path.join(_PACKAGE, name, "")
+    os.path.join(PACKAGE, name, "")
     for name in ("tasks", "worker", "storage", "model", "quarantine")
 )
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})

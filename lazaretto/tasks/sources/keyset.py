@@ -22,6 +22,8 @@ POSTGRESQL_TEXT = (
 POSTGRESQL_VALUE = "CASE WHEN true THEN {text} ELSE {key} END"
 # An expression has no declared type, so sqlite3 converts nothing.
 SQLITE_VALUE = "+{key}"
+# In a cursor: a column of the key holds both text and numbers, as only SQLite's can.
+MIXED = "mixed"
 
 _LONGEST_KEY = 2000
 

@@ -9,7 +9,7 @@ from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.storage.naming import short_hash
 from lazaretto.tasks.sources.base import BuiltIn, EarlierKeys, Entry, Source
 from lazaretto.tasks.sources.keys import SeenKeys
-from lazaretto.tasks.sources.keyset import unit_key
+from lazaretto.tasks.sources.keyset import MIXED, unit_key
 from lazaretto.tasks.values.arguments import to_data
 
 if TYPE_CHECKING:
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 _CHEAP_TO_COUNT = 100_000
 _READINGS_OF_A_PAGE = 3
-# What the first look at the rows has found, kept in the cursor: the last column alone tells rows
-# apart; a column holds both text and numbers.
-_LAST_IS_UNIQUE, _MIXED = "last_is_unique", "mixed"
-# Also there: how many rows there were at first, and how many have been given since.
-_AT_FIRST, _GIVEN = "rows_at_first", "given"
+# Kept in the cursor beside MIXED: that the last column alone tells rows apart; how many rows there
+# were at first; and how many have been given since.
+_LAST_IS_UNIQUE = "last_is_unique"
+_AT_FIRST = "rows_at_first"
+_GIVEN = "given"
 
 Row = dict[str, Any]
 
@@ -66,8 +66,6 @@ class Query(BuiltIn[Row]):
         self._text = " ".join(str(query).split())
         self._fixed = "" if isinstance(query, str) else short_hash(repr(query.compile().params))[:8]
         self._sql = Statements(engine.dialect.name, query, columns)
-        if self._sql.missing:
-            raise UsageError(f"The query has no column {self._sql.missing[0]} to order by.")
         self._order = ", ".join(columns)
 
     @property
@@ -116,10 +114,10 @@ class Query(BuiltIn[Row]):
         with self._engine.connect() as connection:
             # A comparison is never true of NULL, so such a row would be passed over in silence.
             if self._sql.has_null(connection, params):
-                raise UsageError(f"A row has NULL in {self._order}. Filter such rows out.")
+                raise self._null_key()
             found = cursor or self._first_look(connection)
         facts = {
-            name: found[name] for name in (_LAST_IS_UNIQUE, _MIXED, _AT_FIRST) if found.get(name)
+            name: found[name] for name in (_LAST_IS_UNIQUE, MIXED, _AT_FIRST) if found.get(name)
         }
         given = found.get(_GIVEN, 0)
         seen = SeenKeys([_position(cursor)] if cursor else ())
@@ -129,9 +127,9 @@ class Query(BuiltIn[Row]):
                 self._refuse_going_round(params, given, facts.get(_AT_FIRST))
                 cursor = each.position | {"params": params, "fixed": self._fixed, _GIVEN: given}
                 cursor |= facts
-                key = _key(each, mixed=_MIXED in facts)
+                key = _key(each, mixed=MIXED in facts)
                 if None in (each.text or each.key):
-                    raise UsageError(f"A row has NULL in {self._order}. Filter such rows out.")
+                    raise self._null_key()
                 if seen.count(_position(cursor)) > 1:
                     raise UsageError(
                         f"The key {key} has come again, so two rows have it or the pages do not "
@@ -164,7 +162,7 @@ class Query(BuiltIn[Row]):
                 raise self._inexact("sorts otherwise than it compares")
         mixed = sql.mixes_text_and_numbers(connection, params)
         count = sql.count(connection, params, most=None)
-        return {_LAST_IS_UNIQUE: last_is_unique, _MIXED: mixed, _AT_FIRST: count}
+        return {_LAST_IS_UNIQUE: last_is_unique, MIXED: mixed, _AT_FIRST: count}
 
     def _page(self, params: Any, cursor: Any) -> "list[Fetched]":
         # More than once, since a row may be deleted between its reading and its check.
@@ -176,6 +174,9 @@ class Query(BuiltIn[Row]):
                 if self._sql.finds_each(connection, params, page):
                     return page
         raise self._inexact("comes back rounded")
+
+    def _null_key(self) -> UsageError:
+        return UsageError(f"A row has NULL in {self._order}. Filter such rows out.")
 
     def _inexact(self, fault: str) -> UsageError:
         return UsageError(

@@ -11,6 +11,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 
+from lazaretto.errors import UsageError
 from lazaretto.tasks.sources import keyset
 from lazaretto.tasks.values.arguments import from_data, to_data
 
@@ -81,8 +82,9 @@ class Statements:
         else:
             self._rows = query.subquery("input")
             self._select = sa.select(self._rows)
-        self.missing = [name for name in columns if name not in self._rows.c]
-        self._keys: list[Any] = [self._rows.c[name] for name in columns if name in self._rows.c]
+        if missing := [name for name in columns if name not in self._rows.c]:
+            raise UsageError(f"The query has no column {missing[0]} to order by.")
+        self._keys: list[Any] = [self._rows.c[name] for name in columns]
         form = {"postgresql": _PostgresqlText, "sqlite": _SqliteValue}.get(dialect)
         labels = (f"lazaretto_key_{at}" for at in range(len(self._keys)))
         self._own_forms = [*map(sa.label, labels, map(form, self._keys))] if form else []
@@ -164,7 +166,7 @@ class Statements:
         """Each column of the key, with what to compare it to."""
         values = position.get("text") or from_data(position["last"])
         # Each part of a union would convert the value to the type of its own column.
-        keys = [*map(_SqliteValue, self._keys)] if position.get("mixed") else self._keys
+        keys = [*map(_SqliteValue, self._keys)] if position.get(keyset.MIXED) else self._keys
         return [
             (key, self._bound(key, value, is_text="text" in position))
             for key, value in zip(keys, values, strict=True)

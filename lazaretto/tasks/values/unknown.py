@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
+from pydantic import AliasChoices, AliasPath, RootModel
 
 from lazaretto.tasks.values.fields import has_fields, public_fields
 
@@ -35,8 +35,7 @@ def _by_name(data: dict[str, Any], value: Any) -> Mapping[str, Any] | None:
         if any(each.info.mode != "after" for each in decorators.model_validators.values()):
             return None  # it may take any field
         known |= dict.fromkeys(decorators.computed_fields)
-    fields = type(value).model_fields if isinstance(value, BaseModel) else {}
-    for name, field in getattr(type(value), "__pydantic_fields__", fields).items():
+    for name, field in getattr(type(value), "__pydantic_fields__", {}).items():
         alias = field.validation_alias or field.alias
         for each in alias.choices if isinstance(alias, AliasChoices) else [alias]:
             if isinstance(each, AliasPath):
