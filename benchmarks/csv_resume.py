@@ -15,15 +15,15 @@ from pathlib import Path
 from measuring import compare
 
 from lazaretto import Poison, sources
+from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
-from lazaretto.quarantine.rehearsal import Rehearsal
-from lazaretto.storage.directory import DirectoryStore
-from lazaretto.storage.log import Log
+from lazaretto.quarantine.dry_run import DryRun
+from lazaretto.storage.backends.directory import DirectoryStore
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.options import JobOptions
-from lazaretto.tasks.run import Run
-from lazaretto.tasks.witness import Witness
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.run import Run
 
 
 def unit(rows):
@@ -43,7 +43,7 @@ def run_until_parked(path):
     log.append(ev.Created(id="job", task="bench"))
     while not log.state.parked:
         log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="", pid=0)))
-        run = Run(log, JobOptions(), 0, Witness(), Masker())
+        run = Run(log, JobOptions(), 0, Hooks(), Masker())
         run.attempt(partial(job_on(path).call, run, ev.Call()))
         run.conclude()
 
@@ -58,10 +58,10 @@ def resume_milliseconds(path):
     )
     place = Log(store, "job", "").view().state.parked[0].place
     began = time.perf_counter()
-    rehearsal = Rehearsal(job_on(path), Log(store, "job", ""), place)
-    rehearsal.only_find = True
-    rehearsal.perform()
-    assert rehearsal.args[0]["name"] == "last"
+    dry_run = DryRun(job_on(path), Log(store, "job", ""), place)
+    dry_run.only_find = True
+    dry_run.perform()
+    assert dry_run.args[0]["name"] == "last"
     return (time.perf_counter() - began) * 1000
 
 

@@ -11,15 +11,15 @@ from measuring import milliseconds
 from rig import interleaved, report, rigs, spread
 from servers import BUCKET, wait_for
 
+from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
-from lazaretto.storage.directory import DirectoryStore
-from lazaretto.storage.leases import Lease
-from lazaretto.tasks.dispatch import create
+from lazaretto.storage.backends.directory import DirectoryStore
+from lazaretto.storage.cache.leases import Lease
 from lazaretto.tasks.services import Services
-from lazaretto.worker.chores import repeat
-from lazaretto.worker.heartbeat import Heartbeat
-from lazaretto.worker.supervisor import Supervisor
-from lazaretto.worker.warden import never_await_results
+from lazaretto.worker.monitor.process import never_await_results
+from lazaretto.worker.periodic import repeat
+from lazaretto.worker.supervisor.heartbeat import Heartbeat
+from lazaretto.worker.supervisor.supervisor import Supervisor
 
 
 def one_death(rig, done, **options):
@@ -119,12 +119,12 @@ def supervised(rig, count):
         place=place, cause="exit", evidence=evidence, fingerprint="f", verdict="park"
     )
     services = Services(rig.lz._settings, rig.shop.app, Counting(rig.folder / "store"))
-    services.dispatcher.agenda.rebuild([])
+    services.dispatcher.schedule.rebuild([])
     for number in range(count):
         log = create(services.catalog, ev.Created(id=f"j{number}", task="timed", queue="q"), "b")
         if number % 2:
             log.append(failure)
-        services.dispatcher.settle(log)
+        services.dispatcher.sync(log)
     lease = Lease(id="bench", worker="bench")
     heartbeat = Heartbeat(services.leases, services.settings.lease_seconds, lambda: lease)
     repeat(heartbeat.beat, 0.1)

@@ -12,7 +12,7 @@ from measuring import milliseconds
 from rig import interleaved, report, rigs, spread
 from servers import BUCKET
 
-from lazaretto.storage.directory import DirectoryStore
+from lazaretto.storage.backends.directory import DirectoryStore
 
 
 def peer(name, folder):

@@ -12,14 +12,14 @@ from celery.local import Proxy
 from lazaretto import settings
 from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.reviews import Reviews
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import Cost, ExceptionTypes, Governance, split_job_options
 from lazaretto.tasks.services import Services
-from lazaretto.worker.boot import install
+from lazaretto.worker.main.boot import install
 from lazaretto.worker.task import JobTask, register
 
 P = ParamSpec("P")

@@ -12,19 +12,19 @@ from typing import Any
 
 from lazaretto.errors import UsageError
 from lazaretto.local import targets
-from lazaretto.model.summary import Entry
-from lazaretto.quarantine.export import Case, rehearsal_of
-from lazaretto.quarantine.jobs import Jobs
-from lazaretto.quarantine.rehearsal import Replayed
+from lazaretto.model.summary import QuarantineEntry
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.reviews import Reviews
+from lazaretto.quarantine.dry_run import Replayed
+from lazaretto.quarantine.export import Case, dry_run_of
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import diagnosis
-from lazaretto.quarantine.reviews import Reviews
-from lazaretto.storage.log import Log
-from lazaretto.tasks.run import Run
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.run.hooks import Hooks, between
+from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.services import Services
 from lazaretto.tasks.unit import current_unit
-from lazaretto.tasks.witness import Witness, between
-from lazaretto.worker.eager import Runner
+from lazaretto.worker.in_process import InProcessWorker
 from lazaretto.worker.task import JobTask
 
 __all__ = ["Trial", "check_resumes", "replay_export", "run_job"]
@@ -42,12 +42,12 @@ class Trial:
     why: str
     # The stage and number of every unit that was started, in order.
     units: list[tuple[str, int]]
-    quarantine: list[Entry]
+    quarantine: list[QuarantineEntry]
     # Those whose function returned, which are the ones that can be crashed at.
     _returned: list[tuple[str, int]] = field(default_factory=list, repr=False)
 
 
-class _Crasher(Witness):
+class _Crasher(Hooks):
     """Drops the run just after a unit's function has returned: its effects stay, unsaved."""
 
     def __init__(self, crash_at: int | tuple[str, int] | None) -> None:
@@ -81,10 +81,14 @@ def run_job(
     `crash_at` is `(stage, unit)`, or a number for the first unit that has it. `answers` are for its
     reviews, by name. A crash here unwinds the job, and leaves the process's memory as it is.
     """
-    services, witness = Services.in_memory(job.app), _Crasher(crash_at)
+    services, hooks = Services.in_memory(job.app), _Crasher(crash_at)
     log = Log(services.store, _JOB_ID, "test")
     log.append(job._describe(args, kwargs, _JOB_ID, {}), at=_CREATED_AT)
-    runner, reviews, answers = Runner(services, lambda: witness), Reviews(services), answers or {}
+    runner, reviews, answers = (
+        InProcessWorker(services, lambda: hooks),
+        Reviews(services),
+        answers or {},
+    )
     runner.sleep, runner.answers = lambda seconds: None, {*answers}
     runner.drive(_JOB_ID)
     while due := [each for each in reviews.list() if each.stage in answers and not each.refused]:
@@ -93,16 +97,16 @@ def run_job(
         services.code = job.app
         runner.drive(_JOB_ID)
     report = Jobs(services).show(_JOB_ID)
-    if witness.crash_at is not None and report.state == "succeeded":
+    if hooks.crash_at is not None and report.state == "succeeded":
         raise UsageError(
-            f"crash_at={crash_at!r} is no unit that returns. Those are {witness.returned[:9]}."
+            f"crash_at={crash_at!r} is no unit that returns. Those are {hooks.returned[:9]}."
         )
     result, log = None, log.view()
     if log.state.ending and report.state == "succeeded":
-        result = job._definition.codec.decode(log.history.values.read(log.state.ending.result, 0))
+        result = job._definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
     refusals = [each.refused for each in reviews.list() if each.refused]
     why = diagnosis(report.quarantine[0]) if report.stuck else " ".join(refusals) or report.why
-    return Trial(report.state, result, why, witness.units, report.quarantine, witness.returned)
+    return Trial(report.state, result, why, hooks.units, report.quarantine, hooks.returned)
 
 
 def check_resumes(
@@ -160,4 +164,4 @@ def replay_export(folder: str | Path) -> Replayed:
         lz = targets.load(case.app)
         importlib.import_module(case.module)
         job = targets.find_job(lz, case.task)
-        return replay(rehearsal_of(folder, case, job._definition))
+        return replay(dry_run_of(folder, case, job._definition))

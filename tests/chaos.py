@@ -61,7 +61,7 @@ class Chaos:
     def terminate_group(self):
         self.end(lambda worker: worker.signal(signal.SIGTERM))
 
-    def kill_pool_process_or_warden(self):
+    def kill_pool_process_or_monitor(self):
         with suppress(psutil.Error, IndexError):
             self.random.choice(self.victim().children()).kill()
 
@@ -104,7 +104,7 @@ class Chaos:
         return list(self.cluster.lz._services.catalog.ids("live"))
 
     def run(self, count):
-        kinds = [self.kill_pool_process_or_warden] * 5 + [self.kill_worker] * 2
+        kinds = [self.kill_pool_process_or_monitor] * 5 + [self.kill_worker] * 2
         kinds += [self.kill_main_process, self.deploy, self.cold_deploy, self.terminate_group]
         kinds += [self.freeze_worker, self.freeze_redis, self.restart_redis_empty]
         kinds += [self.store_down, self.store_flaky]

@@ -10,7 +10,7 @@ import signal
 import redis
 import shop
 
-from lazaretto.storage.s3 import S3Store
+from lazaretto.storage.backends.s3 import S3Store
 
 WRITES = {"SET", "SETEX", "ZADD", "ZREM", "HSET", "HDEL", "SADD", "SREM", "LPUSH", "DEL"}
 

@@ -1,13 +1,13 @@
 """Jobs that are run in the test's own process."""
 
+from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.storage.history import snapshot_of
-from lazaretto.tasks.dispatch import create
+from lazaretto.storage.log.reader import snapshot_of
+from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.services import Services
-from lazaretto.tasks.witness import Witness
-from lazaretto.worker.eager import Runner
+from lazaretto.worker.in_process import InProcessWorker
 
 
 def as_job(lz, body, **options):
@@ -20,7 +20,7 @@ def as_job(lz, body, **options):
     return job
 
 
-class Interrupting(Witness):
+class Interrupting(Hooks):
     """Gives the job up after each checkpoint, so that every unit starts from a fresh resume."""
 
     moved = False
@@ -38,7 +38,7 @@ class Bench:
     def __init__(self, lz, body, *, restless=False, task=None, **options):
         """`task` names a job that is registered already, in place of a `body`."""
         self.task = lz.app.tasks[task] if task else as_job(lz, body, **options)
-        self._witness = Interrupting if restless else Witness
+        self._hooks = Interrupting if restless else Hooks
         self.services = Services.in_memory(lz.app)
         self.queue, self.jobs = Quarantine(self.services), Jobs(self.services)
         create(self.services.catalog, ev.Created(id="job", task=self.task.name), "test")
@@ -46,12 +46,12 @@ class Bench:
     def run(self, job_id="job"):
         """Until it ends or is parked. Returns its report."""
         self.services.code = self.task.app
-        runner = Runner(self.services, self._witness)
+        runner = InProcessWorker(self.services, self._hooks)
         runner.sleep = lambda seconds: None
         log = runner.drive(job_id)
         # A snapshot that does not load is passed over in silence, so it is checked here.
-        log.history.put_snapshot(log.state.seq, snapshot_of(log.state))
-        assert log.history._snapshot(log.state.seq) == log.state
+        log.reader.put_snapshot(log.state.seq, snapshot_of(log.state))
+        assert log.reader._snapshot(log.state.seq) == log.state
         return self.jobs.show(job_id)
 
     def parked(self):

@@ -1,1 +1,1 @@
-"""The command line: a thin face over the calls of `quarantine/` and `local/`."""
+"""The command line: a thin face over `quarantine/`, `operations/` and `local/`."""

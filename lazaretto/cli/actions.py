@@ -19,10 +19,10 @@ from lazaretto.cli.context import (
 from lazaretto.cli.output import note, print_json, say
 from lazaretto.errors import Refused
 from lazaretto.model.events import Verb
+from lazaretto.operations.forks import UNCHANGED
 from lazaretto.quarantine.choosing import Choice
-from lazaretto.quarantine.forks import UNCHANGED
 from lazaretto.quarantine.reports import JobRow, Released, released_meanwhile
-from lazaretto.tasks.patches import as_typed
+from lazaretto.tasks.units.patches import as_typed
 
 Decorator = Callable[[Any], Any]
 

@@ -8,9 +8,9 @@ import click
 from lazaretto.cli.actions import report, value_option
 from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
 from lazaretto.cli.output import note, print_json, say, short_ids, table
-from lazaretto.quarantine.audit import AuditReport, Happening
-from lazaretto.quarantine.reviews import Reviews
-from lazaretto.quarantine.text import as_text, when
+from lazaretto.formatting.text import as_text, when
+from lazaretto.operations.audit import AuditReport, Happening
+from lazaretto.operations.reviews import Reviews
 
 
 @click.group()

@@ -12,11 +12,11 @@ import click
 from lazaretto import settings
 from lazaretto.app import Lazaretto
 from lazaretto.errors import ConfigError
+from lazaretto.formatting.text import plain
 from lazaretto.local import targets
 from lazaretto.local.home import Home
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.text import plain
 from lazaretto.tasks.services import Services
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -4,8 +4,8 @@ import click
 
 from lazaretto.cli.context import Context, json_option, with_context
 from lazaretto.cli.output import note, print_json, table
-from lazaretto.quarantine import costs as pricing
-from lazaretto.quarantine.text import size
+from lazaretto.formatting.text import size
+from lazaretto.operations import costs as pricing
 
 
 @click.command()

@@ -19,13 +19,13 @@ from lazaretto.cli.following import at_rest, follow
 from lazaretto.cli.jobs import new_job, submit
 from lazaretto.cli.output import block, note, print_json, say
 from lazaretto.errors import LazarettoError
+from lazaretto.evidence.masking import storable
+from lazaretto.formatting.text import as_text
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
 from lazaretto.model.summary import Summary, summarize
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.text import as_text
-from lazaretto.tasks.masking import storable
 
 _MOST_FILES = 600
 _OWN_JOB = """\

@@ -11,13 +11,13 @@ from lazaretto.cli.actions import value_option
 from lazaretto.cli.context import Context, changing, confirm, parse_arguments, with_context
 from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job
 from lazaretto.cli.output import facts, note, print_json, say
+from lazaretto.formatting.text import as_text
 from lazaretto.local import targets
 from lazaretto.local.drill import Drill
 from lazaretto.local.drill_report import DrillReport
 from lazaretto.local.drill_worker import Plan
 from lazaretto.local.home import Home
-from lazaretto.quarantine.symptoms import drill_key
-from lazaretto.quarantine.text import as_text
+from lazaretto.operations.doctor_logs import drill_key
 
 
 def _share(context: click.Context, option: click.Parameter, text: str) -> float:

@@ -10,11 +10,11 @@ from rich.console import Console
 from lazaretto.cli import views
 from lazaretto.cli.context import QUARANTINED_EXIT
 from lazaretto.cli.output import note, print_json
+from lazaretto.formatting.text import plain
 from lazaretto.model.summary import Summary
 from lazaretto.quarantine.reports import JobReport
-from lazaretto.quarantine.text import plain
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log import Log
+from lazaretto.storage.log.writer import Log
 
 _LINE_EVERY = 5.0
 
@@ -42,7 +42,7 @@ def follow(
     said, said_at = "", 0.0
     with display:
         while True:
-            state, job = log.state, Catalog(log.history.store).summary(log.state)
+            state, job = log.state, Catalog(log.reader.store).summary(log.state)
             now = job.progress
             # A new row, or work done before we came would count towards the rate.
             if (now.stage or "") != stage:
@@ -61,7 +61,7 @@ def follow(
             if until(job):
                 return
             tend()
-            time.sleep(0.1 if log.history.store.overlap == 1 else 0.5)
+            time.sleep(0.1 if log.reader.store.overlap == 1 else 0.5)
             log.catch_up(log.view)
 
 

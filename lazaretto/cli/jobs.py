@@ -15,14 +15,14 @@ from lazaretto.cli.context import (
     with_context,
 )
 from lazaretto.cli.output import note, print_csv, print_json, say, short_ids, table
+from lazaretto.dispatch.dispatcher import create
 from lazaretto.errors import UsageError
+from lazaretto.evidence.masking import storable
+from lazaretto.formatting.text import when
 from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.state import State
-from lazaretto.quarantine.operator import whoever_runs_this
-from lazaretto.quarantine.text import when
-from lazaretto.tasks.dispatch import create
-from lazaretto.tasks.masking import storable
+from lazaretto.quarantine.actions import whoever_runs_this
 from lazaretto.tasks.services import Services
 from lazaretto.worker.task import JobTask
 

@@ -14,7 +14,7 @@ from lazaretto.cli.drill import drill
 from lazaretto.cli.flower import flower
 from lazaretto.cli.quarantine import quarantine
 from lazaretto.errors import LazarettoError, UsageError
-from lazaretto.quarantine.text import plain
+from lazaretto.formatting.text import plain
 
 
 class _OneLineErrors(click.Group):

@@ -12,19 +12,19 @@ import click
 from lazaretto.cli.context import Context, changing, confirm, json_option, with_context
 from lazaretto.cli.output import note, print_json, say
 from lazaretto.errors import ConfigError, Unavailable
+from lazaretto.evidence.masking import storable
 from lazaretto.local.stack import LOOPBACK
-from lazaretto.quarantine.doctor import check_store, check_workers
-from lazaretto.quarantine.operator import whoever_runs_this
-from lazaretto.quarantine.retention import Collector
-from lazaretto.quarantine.symptoms import check_logs
+from lazaretto.operations.doctor import check_store, check_workers
+from lazaretto.operations.doctor_logs import check_logs
+from lazaretto.operations.retention import Collector
+from lazaretto.quarantine.actions import whoever_runs_this
 from lazaretto.settings import seconds_in
-from lazaretto.storage.leases import Lease
-from lazaretto.tasks.masking import storable
-from lazaretto.worker.boot import check_set_up
-from lazaretto.worker.chores import repeat
-from lazaretto.worker.heartbeat import Heartbeat
-from lazaretto.worker.supervisor import Supervisor
-from lazaretto.worker.warden import never_await_results
+from lazaretto.storage.cache.leases import Lease
+from lazaretto.worker.main.boot import check_set_up
+from lazaretto.worker.monitor.process import never_await_results
+from lazaretto.worker.periodic import repeat
+from lazaretto.worker.supervisor.heartbeat import Heartbeat
+from lazaretto.worker.supervisor.supervisor import Supervisor
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
@@ -113,7 +113,7 @@ def supervise(context: Context, metrics_port: int, address: str, as_json: bool) 
     """Run a supervisor with no worker, and serve Prometheus metrics. Every worker has one too."""
     import prometheus_client
 
-    from lazaretto.quarantine.metrics import Metrics
+    from lazaretto.operations.metrics import Metrics
 
     services, name = context.code()._services, f"supervisor/{whoever_runs_this()}"
     logging.basicConfig(level=logging.WARNING, format="[%(asctime)s: %(levelname)s] %(message)s")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lazaretto.quarantine.text import as_json, as_text, plain
+from lazaretto.formatting.text import as_json, as_text, plain
 
 _COLOURS = {
     "running": "cyan",

@@ -11,11 +11,11 @@ from lazaretto.cli import views
 from lazaretto.cli.actions import RELEASES, entry_options
 from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
 from lazaretto.cli.output import block, note, print_json, say, short_ids, table
+from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.text import when
 from lazaretto.model.events import Cause
 from lazaretto.quarantine.advice import next_commands
-from lazaretto.quarantine.text import when
 from lazaretto.storage.naming import job_key
-from lazaretto.tasks.masking import Masker
 
 
 @click.group()

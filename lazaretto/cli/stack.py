@@ -16,7 +16,7 @@ from lazaretto.cli.output import note, print_json, say
 from lazaretto.local import targets
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.jobs import Jobs
 
 port_option = click.option(
     "--port",
@@ -91,7 +91,7 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
     earlier = next(services.catalog.views([job_id] if job_id else []), None)
     if earlier and earlier.state.phase != "finished" and earlier.state.name != "cancelled":
         log = earlier
-        services.catalog.mark(log.state)
+        services.catalog.update_markers(log.state)
         note(f"Job {log.state.id} goes on, with {log.state.units_done} units done.")
     else:
         home.remember(this_run, created.id)

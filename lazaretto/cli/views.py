@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from lazaretto.cli.output import block, facts, say, table
+from lazaretto.formatting import records as log_text
+from lazaretto.formatting.text import as_text, when
 from lazaretto.model.summary import Progress
-from lazaretto.quarantine import story
 from lazaretto.quarantine.advice import circumstances, pick, request_line
 from lazaretto.quarantine.reports import EntryReport, JobReport, diagnosis
-from lazaretto.quarantine.text import as_text, when
 
 
 def counts(progress: Progress) -> str:
@@ -58,7 +58,7 @@ def show_job(job: JobReport, command: str) -> None:
 
 
 def show_log(log: Iterable[dict[str, Any]], *, fold: bool) -> None:
-    lines = story.lines(log, fold=fold)
+    lines = log_text.lines(log, fold=fold)
     table(("SEQ", "AT", "KIND", "WHAT"), ((s, when(at), kind, text) for s, at, kind, text in lines))
 
 

@@ -10,27 +10,27 @@ from contextlib import suppress
 from typing import Any
 
 from lazaretto.app import Lazaretto
+from lazaretto.dispatch.dispatcher import create
+from lazaretto.dispatch.results import outages
 from lazaretto.errors import LazarettoError, Refused
 from lazaretto.local.drill_report import DrillReport, observe
 from lazaretto.local.drill_worker import Plan, Trace, first_after
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
 from lazaretto.model import events as ev
-from lazaretto.quarantine.forks import UNCHANGED
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.forks import UNCHANGED
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.reviews import Review, Reviews
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.quarantine.reports import JobReport, diagnosis
-from lazaretto.quarantine.reviews import Review, Reviews
 from lazaretto.settings import Settings
-from lazaretto.storage.history import History
-from lazaretto.storage.opening import open_store
-from lazaretto.storage.prefixed import PrefixedStore
-from lazaretto.storage.readback import rows
-from lazaretto.storage.store import all_names
-from lazaretto.tasks.dispatch import create
-from lazaretto.tasks.results import outages
+from lazaretto.storage.backends.base import all_names
+from lazaretto.storage.backends.prefixed import PrefixedStore
+from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.log.reader import LogReader
+from lazaretto.storage.log.rows import rows
 from lazaretto.tasks.services import Services
-from lazaretto.worker.boot import check_set_up
+from lazaretto.worker.main.boot import check_set_up
 
 
 class Drill:
@@ -170,7 +170,7 @@ class Drill:
         store, ids = self._services.store, []
         try:
             for job_id in (ids := [*self._services.catalog.ids("jobs")]):
-                History(store, job_id).erase()
+                LogReader(store, job_id).erase()
             for folder in ("jobs", "live", "parked", "inbox"):
                 store.delete(*(f"{folder}/{name}" for name in all_names(store, folder)))
             if self._borrows:

@@ -94,9 +94,9 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
 
 def _time_by_part(trace: list[Seen]) -> dict[str, float]:
     spent: dict[str, float] = {}
-    for scene, following in pairwise(each for each in trace if each.what == "scene"):
-        if scene.part not in ("idle", "delivery"):
-            spent[scene.part] = spent.get(scene.part, 0) + following.at - scene.at
+    for position, following in pairwise(each for each in trace if each.what == "scene"):
+        if position.part not in ("idle", "delivery"):
+            spent[position.part] = spent.get(position.part, 0) + following.at - position.at
     return spent
 
 

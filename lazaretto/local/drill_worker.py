@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lazaretto.model.summary import Derived
-from lazaretto.tasks.run import Run
+from lazaretto.tasks.run.hooks import Position, between
+from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import current_unit
-from lazaretto.tasks.witness import Scene, between
-from lazaretto.worker.recorder import Recorder
+from lazaretto.worker.pool.recorder import Recorder
 
 
 class Plan(Derived):
@@ -64,12 +64,12 @@ def observer(trace: Trace) -> type[Recorder]:
         _total: int | None = None
         _started: set[str] | None = None
 
-        def enter(self, scene: Scene) -> None:
-            super().enter(scene)
+        def enter(self, position: Position) -> None:
+            super().enter(position)
             self._total = (
-                scene.progress.total if scene.progress.stage == scene.place.stage else None
+                position.progress.total if position.progress.stage == position.place.stage else None
             )
-            trace.add(what="scene", part=scene.place.part)
+            trace.add(what="scene", part=position.place.part)
 
         def close(self) -> None:
             super().close()
@@ -90,7 +90,7 @@ def observer(trace: Trace) -> type[Recorder]:
                 now = facts()
                 if self._is_the_one(now):
                     trace.plan.unlink(missing_ok=True)
-                    trace.add(what="kill", shares_checkpoints=run.scene.shared, **now)
+                    trace.add(what="kill", shares_checkpoints=run.position.shared, **now)
                     os.killpg(0, signal.SIGKILL)
                 trace.add(what="start", **now)
 

@@ -22,7 +22,7 @@ from lazaretto.local.home import Home
 
 VARIABLE = "LAZARETTO_LOCAL_STACK"
 LOOPBACK = "127.0.0.1"
-_ENTRY = "lazaretto.local.entry:app"
+_ENTRY = "lazaretto.local.celery_app:app"
 _CELERY = (sys.executable, "-m", "celery", "-q", "-A", _ENTRY)
 _TIME_TO_FINISH_A_UNIT = 5
 
@@ -178,6 +178,6 @@ class Stack:
                 last = " ".join(log.read_text(errors="replace").splitlines()[-1:])
                 more = "" if self._given["drill"] else f" See {log}."  # A drill's is removed.
                 raise Unavailable(f"The worker has stopped ({last[:300]}).{more}")
-            time.sleep(0.5)  # for its warden to end the subprocesses of its units
+            time.sleep(0.5)  # for its monitor to end the subprocesses of its units
             self.kill_worker()
             self.start_worker(quiet=self._quiet)

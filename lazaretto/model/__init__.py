@@ -1,1 +1,1 @@
-"""Records, the state that they fold into, and the rules. Pure: no I/O and no clock."""
+"""What can happen to a job, the state that this gives, and every rule. No I/O and no clock."""

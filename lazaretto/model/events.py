@@ -350,7 +350,7 @@ class Failure(Spending):
     queue: str | None = None
 
 
-class Released(Spending):
+class Requeued(Spending):
     """The job left its owner and nothing was charged. A `suspect` goes on carefully.
 
     One of the units of `split` may be why. They are to run one at a time, with nothing unsaved.
@@ -453,7 +453,7 @@ Event = Annotated[
     | Checkpoint
     | Spawned
     | Failure
-    | Released
+    | Requeued
     | Parked
     | Waiting
     | Woken

@@ -8,7 +8,7 @@ from lazaretto.model import events as ev
 
 
 class Folded(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", serialize_by_alias=True)
     # Pydantic's checks nothing here, and would be a tenth of what a checkpoint costs.
     __setattr__ = object.__setattr__
 
@@ -58,7 +58,7 @@ class Review(Folded):
     timed_out: bool = False
 
 
-class Trouble(Folded):
+class PlaceFailures(Folded):
     """A place that the job has not got past."""
 
     place: ev.Place

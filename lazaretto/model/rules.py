@@ -42,11 +42,11 @@ def charge(
     *,
     hopeless: bool = False,
     strayed: bool = False,
-) -> ev.Failure | ev.Released:
+) -> ev.Failure | ev.Requeued:
     """Charge one attempt to `place`. `hopeless` means that another one would not help."""
     if place.last:
         why = f"the batch of {place} failed ({evidence.detail}), so its units run one at a time"
-        return ev.Released(why=why, split=place, died=cause not in _IN_GOOD_ORDER)
+        return ev.Requeued(why=why, split=place, died=cause not in _IN_GOOD_ORDER)
     if mid_effect(state):
         hopeless = True
         if cause not in _IN_GOOD_ORDER:
@@ -54,7 +54,7 @@ def charge(
             cause, evidence = "outcome_unknown", evidence.model_copy(update={"detail": detail})
             if policy.on_poison != "defer":  # the other policies would close the question
                 policy = policy.model_copy(update={"on_poison": "park"})
-    earlier = state.trouble(place).attempts
+    earlier = state.failures_at(place).attempts
     bigger = policy.escalate_to if cause == "out_of_memory" else None
     if strayed and state.strays + 2 >= max(3, policy.max_attempts):
         # Each run fails at a place of its own, so no count would ever reach the cap.
@@ -82,10 +82,10 @@ def mid_effect(state: JobState) -> bool:
     return state.intent is not None and state.intent.once
 
 
-def release(state: JobState, why: str, *, suspect: bool = False) -> ev.Released | ev.Failure:
+def release(state: JobState, why: str, *, suspect: bool = False) -> ev.Requeued | ev.Failure:
     """Take the job from an owner that was stopped through no fault of the job's."""
     if not (state.intent and state.intent.once):
-        return ev.Released(why=why, suspect=suspect, died=suspect)
+        return ev.Requeued(why=why, suspect=suspect, died=suspect)
     worker = state.owner.worker if state.owner else None
     evidence = ev.Evidence(
         detail=f"It was cut short: {why}.", worker=worker, input=state.intent.input
@@ -93,11 +93,11 @@ def release(state: JobState, why: str, *, suspect: bool = False) -> ev.Released 
     return charge(state, state.intent.place, "outcome_unknown", evidence, state.intent.policy, 0)
 
 
-def unclear(state: JobState, place: ev.Place, detail: str) -> ev.Released:
+def unclear(state: JobState, place: ev.Place, detail: str) -> ev.Requeued:
     """The process died at `place` with other work unsaved or under way. Once is free."""
     why = f"it died at {place}, beside unsaved work ({detail}), so that is run alone"
     # If the last such death led nowhere, care must begin with the very next unit.
-    return ev.Released(
+    return ev.Requeued(
         why=why, split=place, died=True, suspect=bool(state.split and state.releases)
     )
 
@@ -106,14 +106,14 @@ def _fate(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
     if place.part != "unit" or not place.stage:
         return "park"
     if policy.on_poison in ("defer", "skip"):
-        set_aside = sum(bool(each.parked_at) for each in state.troubles_in(place.stage))
+        set_aside = sum(bool(each.parked_at) for each in state.failed_units(place.stage))
         return policy.on_poison if set_aside < policy.max_poisoned else "park"
     return policy.on_poison
 
 
 def unsealable(state: JobState, stage: str, policy: ev.Policy) -> ev.Parked | None:
     """Why a stage that is through its source must wait for a person, if it must."""
-    fates = [trouble.fate for trouble in state.troubles_in(stage) if trouble.parked_at]
+    fates = [failed.fate for failed in state.failed_units(stage) if failed.parked_at]
     if deferred := fates.count("defer"):
         return ev.Parked(why=f'stage "{stage}" is done but for {deferred} deferred')
     if len(fates) > policy.max_poisoned:
@@ -128,18 +128,18 @@ def put_off(
     policy: ev.Policy,
     after: float | None,
     luck: float,
-) -> ev.Waiting | ev.Failure | ev.Released:
+) -> ev.Waiting | ev.Failure | ev.Requeued:
     """Wait without charge, until the place has been put off for `retry_for` in all."""
-    trouble = state.trouble(place)
+    failed = state.failures_at(place)
     elsewhere = state.detour_seconds if state.is_detour(place.stage) else 0
-    if trouble.put_off_seconds + elsewhere >= policy.retry_for:
+    if failed.put_off_seconds + elsewhere >= policy.retry_for:
         if elsewhere:  # a policy that went on would only meet the next name
             policy = policy.model_copy(update={"on_poison": "park"})
         detail = f"Put off for longer than retry_for ({policy.retry_for:g} s): {evidence.detail}"
         evidence = evidence.model_copy(update={"detail": detail})
         return charge(state, place, "exception", evidence, policy, luck, hopeless=True)
     if after is None:
-        after = backoff(policy.backoff_seconds or SHORTEST_PUT_OFF, trouble.put_off, luck)
+        after = backoff(policy.backoff_seconds or SHORTEST_PUT_OFF, failed.put_off, luck)
     seconds = max(SHORTEST_PUT_OFF, after)
     return ev.Waiting(
         wait=ev.Wait(why=evidence.detail, seconds=seconds),
@@ -159,9 +159,9 @@ def goes_nowhere(state: JobState) -> str | None:
 
 
 def is_last_attempt(state: JobState, place: ev.Place, policy: ev.Policy) -> bool:
-    trouble = state.trouble(place)
-    return trouble.attempts + 1 >= policy.max_attempts or (
-        trouble.put_off_seconds >= policy.retry_for
+    failed = state.failures_at(place)
+    return failed.attempts + 1 >= policy.max_attempts or (
+        failed.put_off_seconds >= policy.retry_for
     )
 
 
@@ -174,7 +174,7 @@ def may_blame_setup(state: JobState, place: ev.Place, policy: ev.Policy, failure
     """
     if _fate(state, place, policy) not in ("defer", "skip"):
         return True
-    poisoned = [each for each in state.troubles_in(place.stage or "") if each.parked_at]
+    poisoned = [each for each in state.failed_units(place.stage or "") if each.parked_at]
     if any(each.place.unit == (place.unit or 0) - 1 for each in poisoned):
         return True
     return all(_wording(each.detail) != _wording(failure) for each in poisoned)
@@ -195,19 +195,19 @@ def outside_units(state: JobState) -> ev.Place:
     return ev.Place(part="delivery") if state.ending else ev.Place(part="code", stage=state.stage)
 
 
-def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Released | ev.Failure:
+def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Requeued | ev.Failure:
     """The owner's lease ran out. Any job on that worker may be why, or none: once is free."""
     verdict = _verdict_on_loss(state, luck, was_stopping)
     return (
-        verdict.model_copy(update={"lost": True}) if isinstance(verdict, ev.Released) else verdict
+        verdict.model_copy(update={"lost": True}) if isinstance(verdict, ev.Requeued) else verdict
     )
 
 
-def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Released | ev.Failure:
+def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Requeued | ev.Failure:
     assert state.owner
     worker = state.owner.worker
     if was_stopping and shutdowns_are_free(state):
-        return ev.Released(why=f"worker {worker} was ended while it shut down")
+        return ev.Requeued(why=f"worker {worker} was ended while it shut down")
     if not state.suspect or mid_effect(state):
         return release(state, f"worker {worker} was lost", suspect=True)
     intent = state.intent or ev.Intent(place=outside_units(state), policy=state.policy)
@@ -222,7 +222,7 @@ def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Rel
 def on_last_chance(state: JobState) -> bool:
     """Whether one more lost worker could park this job."""
     return state.suspect and any(
-        trouble.cause == "worker_lost" and trouble.attempts + 1 >= state.policy.max_attempts
-        for trouble in state.troubles.values()
-        if not trouble.fate
+        failed.cause == "worker_lost" and failed.attempts + 1 >= state.policy.max_attempts
+        for failed in state.failed_places.values()
+        if not failed.fate
     )

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Literal, Self
 
+from pydantic import Field
+
 from lazaretto.model import events as ev
 from lazaretto.model.fingerprint import fingerprint
-from lazaretto.model.parts import Ending, Folded, Review, Stage, Trouble
+from lazaretto.model.parts import Ending, Folded, PlaceFailures, Review, Stage
 from lazaretto.model.records import Record
 
 Phase = Literal["queued", "running", "waiting", "paused", "quarantined", "finished"]
@@ -78,7 +80,7 @@ class JobState(Folded):
     failures: dict[str, int] = {}
     interrupted_at: datetime | None = None
     progressed: int = 0
-    troubles: dict[str, Trouble] = {}
+    failed_places: dict[str, PlaceFailures] = Field(default={}, alias="troubles")
     ending: Ending | None = None
     # The last few requests that were carried out or refused, so that none is taken twice.
     requests: list[str] = []
@@ -117,15 +119,15 @@ class JobState(Folded):
         """As far as the log tells: a first unit that is under way leaves no trace there."""
         if self.ending:
             return None
-        open_troubles = (
+        open_places = (
             t.place.stage
-            for t in self.troubles.values()
+            for t in self.failed_places.values()
             if t.fate in (None, "park") and t.place.part != "code"
         )
         stages = (
             self.review and self.review.stage,
             self.intent and self.intent.place.stage,
-            *open_troubles,
+            *open_places,
             self.stage,
         )
         named = (name for name in stages if isinstance(name, str))
@@ -148,18 +150,22 @@ class JobState(Folded):
         return [i for stage in self.stages.values() if not stage.sealed for i in stage.children]
 
     @property
-    def parked(self) -> list[Trouble]:
-        return [trouble for trouble in self.troubles.values() if trouble.parked_at]
+    def parked(self) -> list[PlaceFailures]:
+        return [failed for failed in self.failed_places.values() if failed.parked_at]
 
-    def troubles_in(self, stage: str) -> list[Trouble]:
+    def failed_units(self, stage: str) -> list[PlaceFailures]:
         """Those of its units, in order."""
         found = (
-            t for t in self.troubles.values() if (t.place.part, t.place.stage) == ("unit", stage)
+            t
+            for t in self.failed_places.values()
+            if (t.place.part, t.place.stage) == ("unit", stage)
         )
-        return sorted(found, key=lambda trouble: trouble.place.unit or 0)
+        return sorted(found, key=lambda failed: failed.place.unit or 0)
 
-    def trouble(self, place: ev.Place) -> Trouble:
-        return (self.troubles and self.troubles.get(place.id)) or Trouble(place=place)
+    def failures_at(self, place: ev.Place) -> PlaceFailures:
+        return (self.failed_places and self.failed_places.get(place.id)) or PlaceFailures(
+            place=place
+        )
 
     def units_to_run_alone(self, stage: str | None) -> range:
         split = self.split
@@ -179,8 +185,8 @@ class JobState(Folded):
         event = record.event
         for part in ev.spendings(event):
             self.usd += part.usd
-        if isinstance(event, ev.Failure | ev.Released | ev.Action | ev.Claimed):
-            lost = isinstance(event, ev.Failure | ev.Released)
+        if isinstance(event, ev.Failure | ev.Requeued | ev.Action | ev.Claimed):
+            lost = isinstance(event, ev.Failure | ev.Requeued)
             self.interrupted_at = record.at if lost else None
         match event:
             case ev.Created():
@@ -206,7 +212,7 @@ class JobState(Folded):
                 stage.sharded, self.stage, self.suspect = event.sharded, event.stage, False
             case ev.Failure():
                 self._failure(event)
-            case ev.Released():
+            case ev.Requeued():
                 self.suspect, self.releases = self.suspect or event.suspect, self.releases + 1
                 self.split = event.split or self.split
                 self.cleared = 0 if event.suspect else self.cleared
@@ -227,9 +233,9 @@ class JobState(Folded):
                     self.reviews_passed.pop(event.wait.review, None)
                     self.review = Review(stage=event.wait.review, asked=self.seq)
                 if event.place:
-                    trouble = self._keep(event.place)
-                    trouble.put_off += 1
-                    trouble.put_off_seconds += event.lost
+                    failed = self._keep(event.place)
+                    failed.put_off += 1
+                    failed.put_off_seconds += event.lost
                 self._requeue(event.wait)
             case ev.Woken():
                 if self.review and not self.review.answered and event.review:
@@ -245,7 +251,7 @@ class JobState(Folded):
             case ev.Ended():
                 self._end(Ending(**{name: getattr(event, name) for name in Ending.model_fields}))
             case ev.Delivered():
-                self._forget(lambda trouble: trouble.fate not in _OUTLIVE_THE_JOB)
+                self._forget(lambda failed: failed.fate not in _OUTLIVE_THE_JOB)
                 self._enter("finished")
             case ev.Damaged():
                 self._damaged(event)
@@ -262,7 +268,7 @@ class JobState(Folded):
         before, stage = self.stopped_in, self.stages.get(name or "")
         if not (name and before) or name == before or (stage and stage.first < self.since):
             return False
-        if any(each.fate == "raise" for each in self.troubles_in(before)):
+        if any(each.fate == "raise" for each in self.failed_units(before)):
             return False
         if before not in self.stages or not self.stages[before].sealed:
             return True
@@ -288,10 +294,10 @@ class JobState(Folded):
     def _is_inserted_step(self, name: str) -> bool:
         return self._is_inserted(name) and self.stages[name].kind == "step"
 
-    def _keep(self, place: ev.Place) -> Trouble:
-        trouble = self.troubles.setdefault(place.id, Trouble(place=place))
-        trouble.place = place
-        return trouble
+    def _keep(self, place: ev.Place) -> PlaceFailures:
+        failed = self.failed_places.setdefault(place.id, PlaceFailures(place=place))
+        failed.place = place
+        return failed
 
     def _stage(self, name: str, after: str | None) -> Stage:
         """Stages are kept in the order of the job's code, to which a deploy may add anywhere."""
@@ -334,13 +340,13 @@ class JobState(Folded):
             self.split = None if event.sealed or event.cursor.unit >= (split.last or 0) else split
         # Places that are not units are passed again on every resume. If merely passing one
         # cleared its count, two of them could take turns at failing for ever.
-        if self.troubles and self._is_inserted(event.stage):
+        if self.failed_places and self._is_inserted(event.stage):
             # Nor does a checkpoint clear a place that lies after it. A stage whose name is new on
             # every run would do that for ever.
             passed = {None, *self._stages_up_to(event.stage)}
             self._forget(lambda each: each.place.part != "unit" and each.place.stage in passed)
-        elif self.troubles:
-            self._forget(lambda trouble: trouble.place.part != "unit")
+        elif self.failed_places:
+            self._forget(lambda failed: failed.place.part != "unit")
         if event.sealed:  # what is left but a skipped unit has gone from the source
             self._forget(lambda each: each.place.stage == event.stage and each.fate != "skip")
 
@@ -353,64 +359,66 @@ class JobState(Folded):
                 stage.skipped.pop(unit.key, None)
         elif unit.outcome == "skipped":
             stage.skipped[unit.key] = unit.unit
-        for hole in self.troubles_in(name) if unit.mark else ():
+        for hole in self.failed_units(name) if unit.mark else ():
             if hole.before and hole.place.unit and unit.mark and not hole.landmark:
                 hole.landmark = unit.unit - hole.place.unit, unit.mark
-        if not self.troubles:
+        if not self.failed_places:
             return
         place = ev.Place(part="unit", stage=name, key=unit.key)
-        if trouble := self.troubles.get(place.id):
-            if trouble.fate:
-                trouble.before = trouble.before or stage.cursor
+        if failed := self.failed_places.get(place.id):
+            if failed.fate:
+                failed.before = failed.before or stage.cursor
                 # Rows that came or went since it failed have given it another number.
-                trouble.place = trouble.place.model_copy(update={"unit": unit.unit})
+                failed.place = failed.place.model_copy(update={"unit": unit.unit})
             else:
-                del self.troubles[place.id]
+                del self.failed_places[place.id]
 
-    def _forget(self, which: Callable[[Trouble], bool]) -> None:
-        self.troubles = {name: each for name, each in self.troubles.items() if not which(each)}
+    def _forget(self, which: Callable[[PlaceFailures], bool]) -> None:
+        self.failed_places = {
+            name: each for name, each in self.failed_places.items() if not which(each)
+        }
 
-    def _charge(self, place: ev.Place, cause: ev.Cause, detail: str, mark: str) -> Trouble:
-        trouble = self._keep(place)
-        trouble.attempts += 1
+    def _charge(self, place: ev.Place, cause: ev.Cause, detail: str, mark: str) -> PlaceFailures:
+        failed = self._keep(place)
+        failed.attempts += 1
         self.failures[cause] = self.failures.get(cause, 0) + 1
-        trouble.failures.append(self.seq)
-        trouble.cause, trouble.detail, trouble.fingerprint = cause, detail, mark
-        return trouble
+        failed.failures.append(self.seq)
+        failed.cause, failed.detail, failed.fingerprint = cause, detail, mark
+        return failed
 
     def _failure(self, event: ev.Failure) -> None:
-        trouble = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
-        trouble.mark = event.place.mark or trouble.mark
+        failed = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
+        failed.mark = event.place.mark or failed.mark
         if event.verdict == "raise":  # its stage will never get past the units of a split
             self.last_raised, self.split = self.seq, None
         if event.cause == "source_changed":
-            trouble.order = None
+            failed.order = None
             if (
                 stage := self.stages.get(event.place.stage or "")
-            ) and trouble.place.key in stage.early:
+            ) and failed.place.key in stage.early:
                 # Whatever was done ahead was done for items that are no longer at those places.
                 self.units_done -= len(stage.early)
                 stage.early = {}
         self.queue = event.queue or self.queue
         self.failed_in, self.strays = event.place.stage, self.strays + 1 if event.strayed else 0
         if event.verdict != "retry":
-            self._poison(trouble, event.verdict)
+            self._poison(failed, event.verdict)
         if event.verdict != "park":
             self._requeue(event.wait)
 
     def _damaged(self, event: ev.Damaged) -> None:
         self.voids.append((event.sound, self.seq))
-        for trouble in self.parked:
-            if trouble.fate == "park":
-                trouble.fate = trouble.parked_at = None
+        for failed in self.parked:
+            if failed.fate == "park":
+                failed.fate = failed.parked_at = None
         place = ev.Place(part="log")
         mark = fingerprint(self.task, place, "corrupt_log", ev.Evidence(detail=event.detail))
         self._poison(self._charge(place, "corrupt_log", event.detail, mark), "park")
 
-    def _poison(self, trouble: Trouble, fate: ev.OnPoison) -> None:
-        trouble.fate = fate
+    def _poison(self, failed: PlaceFailures, fate: ev.OnPoison) -> None:
+        failed.fate = fate
         if fate != "raise":
-            trouble.parked_at, self.last_fingerprint = self.updated_at, trouble.fingerprint
+            failed.parked_at, self.last_fingerprint = self.updated_at, failed.fingerprint
         if fate == "park":
             self._enter("quarantined")
 
@@ -436,7 +444,7 @@ class JobState(Folded):
                 self.wait = None
         elif event.action == "cancel" and self.ending and self.ending.outcome != "succeeded":
             # It is the errbacks that keep crashing, and cancelling would only send them again.
-            self._forget(lambda trouble: trouble.fate not in _OUTLIVE_THE_JOB)
+            self._forget(lambda failed: failed.fate not in _OUTLIVE_THE_JOB)
             self._enter("finished")
         elif event.action == "cancel":
             why = f"Cancelled by {event.who}" + (f": {event.why}" if event.why else "")
@@ -451,34 +459,34 @@ class JobState(Folded):
             if free or (self.wait and self.wait.children and self.wait.children not in self.stages):
                 self._requeue(event.wait)
 
-    def _order(self, trouble: Trouble, event: ev.Action) -> None:
-        trouble.attempts = trouble.put_off = 0
+    def _order(self, failed: PlaceFailures, event: ev.Action) -> None:
+        failed.attempts = failed.put_off = 0
         self.detours, self.detour_seconds = 0, 0
-        trouble.put_off_seconds, trouble.fate, trouble.parked_at = 0, None, None
-        if event.action == "dismiss" and trouble.before:
-            del self.troubles[trouble.place.id]
+        failed.put_off_seconds, failed.fate, failed.parked_at = 0, None, None
+        if event.action == "dismiss" and failed.before:
+            del self.failed_places[failed.place.id]
         elif event.action == "accept":
-            stage = self.stages[trouble.place.stage or ""]
+            stage = self.stages[failed.place.stage or ""]
             stage.accepted, stage.misaligned, stage.total = True, True, None
         elif event.action != "retry":
-            trouble.order, trouble.ordered = event, self.seq
-        elif trouble.order and trouble.order.action != "patch":
-            trouble.order = None
+            failed.order, failed.ordered = event, self.seq
+        elif failed.order and failed.order.action != "patch":
+            failed.order = None
         if event.action == "patch":
-            trouble.patched = self.seq
+            failed.patched = self.seq
 
     def _restart(self, name: str) -> None:
         if stage := self.stages.pop(name, None):
             self.units_done -= stage.done + len(stage.early)
         self.restarts[name], self.stage = self.seq, next(reversed(self.stages), None)
         self.split = None
-        self._forget(lambda trouble: trouble.place.stage == name)
+        self._forget(lambda failed: failed.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
         ending.stage = ending.stage or self.current_stage
         self.ending, self.suspect, self.intent, self.review = ending, False, None, None
         kept = ("raise",) if ending.outcome == "cancelled" else _OUTLIVE_THE_JOB
-        self._forget(lambda trouble: trouble.fate not in kept)
+        self._forget(lambda failed: failed.fate not in kept)
         self.progressed = self.seq
         if not by_owner:
             # Only an owner delivers an ending, so the job goes to a worker once more.

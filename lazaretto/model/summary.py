@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from lazaretto.model.events import Cause, Parent, Part, Place
-from lazaretto.model.parts import Trouble
+from lazaretto.model.parts import PlaceFailures
 from lazaretto.model.state import JobState, Phase, State
 
 
@@ -25,7 +25,7 @@ def _token(entry: dict[str, Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
-class Entry(Derived):
+class QuarantineEntry(Derived):
     """One row of the quarantine queue."""
 
     job_id: str
@@ -78,7 +78,7 @@ class Summary(Derived):
     groups: list[str]
     progress: Progress
     skipped: int
-    entries: list[Entry]
+    entries: list[QuarantineEntry]
     claimed: bool = False
     in_review: bool = False
     failures: dict[str, int] = {}
@@ -98,22 +98,22 @@ ENDINGS = ("succeeded", "failed", "cancelled")
 _STATUS: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
 
 
-def _entry(state: JobState, trouble: Trouble) -> Entry:
-    fields: dict[str, Any] = trouble.model_dump(
+def _entry(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
+    fields: dict[str, Any] = failed.model_dump(
         include={"cause", "attempts", "fingerprint", "detail"}
     )
-    fields |= trouble.place.model_dump(exclude={"last", "mark"}) | {
-        "at": trouble.parked_at,
-        "status": _STATUS[trouble.fate],
+    fields |= failed.place.model_dump(exclude={"last", "mark"}) | {
+        "at": failed.parked_at,
+        "status": _STATUS[failed.fate],
     }
     shard = state.id if state.is_shard else None
-    return Entry(job_id=state.public_id, shard=shard, task=state.task, **fields)
+    return QuarantineEntry(job_id=state.public_id, shard=shard, task=state.task, **fields)
 
 
-def entries(state: JobState) -> list[Entry]:
+def entries(state: JobState) -> list[QuarantineEntry]:
     """The one that holds the job up comes first."""
-    parked = sorted(state.parked, key=lambda trouble: trouble.fate != "park")
-    return [_entry(state, trouble) for trouble in parked]
+    parked = sorted(state.parked, key=lambda failed: failed.fate != "park")
+    return [_entry(state, failed) for failed in parked]
 
 
 def progress(state: JobState, name: str | None = None, total: int | None = None) -> Progress:

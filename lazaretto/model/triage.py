@@ -8,7 +8,7 @@ def occasion(state: JobState, action: Action) -> int:
     """The record that `action` responds to: a failure or a question. 0 for the job as a whole."""
     if action.action == "answer":
         return state.review.asked if state.review else 0
-    failures = state.trouble(action.place).failures if action.place else []
+    failures = state.failures_at(action.place).failures if action.place else []
     return failures[-1] if failures else 0
 
 
@@ -57,27 +57,27 @@ def objection(state: JobState, action: Action) -> str | None:
 
 
 def _objection_at(state: JobState, action: Action, place: Place) -> str | None:
-    job, trouble, verb = f"Job {state.id}", state.trouble(place), action.action
+    job, failed, verb = f"Job {state.id}", state.failures_at(place), action.action
     stage = state.stages.get(place.stage or "")
     if verb == "restart" and stage and stage.sharded and not (stage.sealed or state.ending):
         return None  # for what one of its shards has parked
-    if not trouble.parked_at:
+    if not failed.parked_at:
         return f"{job} is {state.name}, and released already ({state.last_action})."
     if not state.task:
         return f"{job} has lost its first record, and so its arguments. Cancel it."
     if verb == "dismiss":
-        skipped = trouble.fate == "skip"
+        skipped = failed.fate == "skip"
         return None if skipped else f"{job} waits for {place}. Only a skipped unit is dismissed."
-    if trouble.fate == "skip" and (verb == "skip" or state.ending or (stage and stage.sealed)):
+    if failed.fate == "skip" and (verb == "skip" or state.ending or (stage and stage.sealed)):
         return f"{job} has gone on without {place}, so that can only be dismissed."
-    if verb == "accept" and (place.part, trouble.cause) != ("source", "source_changed"):
+    if verb == "accept" and (place.part, failed.cause) != ("source", "source_changed"):
         return f"{job} is parked at {place}, and not for a source that changed."
     if verb == "accept" and not stage:
         return f"{job} has finished nothing of that source. Use retry."
     if verb == "restart" and (place.part not in ("unit", "source", "setup")):
         return f"{job} is parked at {place}, and not in a stage that could be restarted."
     if verb in ("skip", "patch", "supply") and place.part != "unit":
-        way_out = "accept or restart" if trouble.cause == "source_changed" else "cancel the job"
+        way_out = "accept or restart" if failed.cause == "source_changed" else "cancel the job"
         return (
             f"{job} is parked at {place}, which is not a unit, so there is nothing to {verb}. "
             f"Fix the cause and retry, or {way_out}."

@@ -1,1 +1,1 @@
-"""The queue of parked jobs, their evidence, and what operators can do about them."""
+"""Parked work and its triage: listing it, reproducing it and releasing it."""

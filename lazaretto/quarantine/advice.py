@@ -2,12 +2,12 @@
 
 import shlex
 
-from lazaretto.model.summary import Entry
+from lazaretto.formatting.text import size, when
+from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.reports import Attempt, Request
-from lazaretto.quarantine.text import size, when
 
 
-def pick(entry: Entry, *, bound: bool = False) -> str:
+def pick(entry: QuarantineEntry, *, bound: bool = False) -> str:
     """The words that choose `entry` on the command line. They come last.
 
     If `bound`, the command is refused once the entry has changed.
@@ -24,7 +24,7 @@ def _with_id(job_id: str, options: list[str]) -> str:
     return shlex.join([*options, "--", job_id] if job_id.startswith("-") else [job_id, *options])
 
 
-def verbs(entry: Entry) -> list[str]:
+def verbs(entry: QuarantineEntry) -> list[str]:
     """The actions that suit `entry` and need nothing more than a click, the likeliest first."""
     if entry.status == "skipped":
         return ["dismiss"]
@@ -33,7 +33,7 @@ def verbs(entry: Entry) -> list[str]:
     return ["retry", "skip", "cancel"] if entry.part == "unit" else ["retry", "cancel"]
 
 
-def next_commands(entry: Entry, command: str = "lazaretto") -> list[str]:
+def next_commands(entry: QuarantineEntry, command: str = "lazaretto") -> list[str]:
     words = [] if entry.part in ("log", "delivery") else ["replay", "export"]
     words += [verb for verb in verbs(entry) if verb != "cancel"]
     if "skip" in words:

@@ -7,11 +7,11 @@ from http.client import HTTPException
 
 from celery.utils.dispatch import Signal
 
-from lazaretto.model.summary import Entry
+from lazaretto.formatting.text import plain
+from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.reports import diagnosis
-from lazaretto.quarantine.text import plain
-from lazaretto.storage.bursts import Bursts
-from lazaretto.storage.history import History
+from lazaretto.storage.cache.alert_batches import AlertBatches
+from lazaretto.storage.log.reader import LogReader
 from lazaretto.tasks.services import Services
 
 # Receivers get `sender`, the task's name, and `entry`, as in `lz.quarantine.list()`.
@@ -24,43 +24,43 @@ logger = logging.getLogger("lazaretto")
 
 class Alerts:
     def __init__(self, services: Services) -> None:
-        self._services, self._bursts = services, Bursts(services.cache)
+        self._services, self._batches = services, AlertBatches(services.cache)
 
     def spread_news(self) -> None:
         store, index = self._services.store, self._services.dispatcher.index
         for entry in index.news(100):
             # A rebuilt index takes every parked job for news, so the store has the last word.
-            told = History(store, entry.log_id).told_key(f"{entry.place.id} {entry.at}")
+            told = LogReader(store, entry.log_id).told_key(f"{entry.place.id} {entry.at}")
             if not self._services.cache.turn(told, 60):
                 continue
             if store.get(told) is None:
                 if self._services.settings.webhook_url:
-                    self._bursts.add(entry)
+                    self._batches.add(entry)
                 job_quarantined.send(sender=entry.task, entry=entry)
                 store.create(told, b"")
             index.told(entry)
 
     def call_webhook(self) -> None:
         url = self._services.settings.webhook_url
-        while url and (burst := self._bursts.take()):
-            body = json.dumps(message(burst.first, burst.size)).encode()
+        while url and (alerts := self._batches.take()):
+            body = json.dumps(message(alerts.first, alerts.size)).encode()
             request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
             try:
                 urllib.request.urlopen(request, timeout=10).close()
             except (OSError, HTTPException, ValueError) as error:
                 # Only the kind of error: its text may hold the URL, which is a secret.
                 reason = getattr(error, "code", None) or type(error).__name__
-                last = burst.tries >= _MOST_TRIES
+                last = alerts.tries >= _MOST_TRIES
                 logger.warning(
                     "The webhook failed (%s); %s.", reason, "giving up" if last else "retrying"
                 )
                 if not last:
-                    self._bursts.retry(burst, 2 ** (burst.tries - 1))
+                    self._batches.retry(alerts, 2 ** (alerts.tries - 1))
                     continue
-            self._bursts.done(burst)
+            self._batches.done(alerts)
 
 
-def message(entry: Entry, count: int) -> dict[str, object]:
+def message(entry: QuarantineEntry, count: int) -> dict[str, object]:
     """In the form of Slack's incoming webhooks."""
     jobs = "1 job was" if count == 1 else f"{count} jobs were"
     lines = [

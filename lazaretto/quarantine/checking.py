@@ -3,14 +3,14 @@
 from typing import Any
 
 from lazaretto.errors import Refused, Rejected
+from lazaretto.evidence.masking import pasted_from
 from lazaretto.model import events as ev
-from lazaretto.quarantine.rehearsal import Checked, Rehearsal
+from lazaretto.quarantine.dry_run import Checked, DryRun
 from lazaretto.quarantine.replay import in_child
-from lazaretto.storage.log import Log
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.masking import pasted_from
 from lazaretto.tasks.services import Services
-from lazaretto.tasks.values.codec import Codec
+from lazaretto.values.codec import Codec
 
 CHECK_SECONDS = 15
 
@@ -32,7 +32,7 @@ def with_value(
     # A patch that was checked has been compared with the real item, which tells for certain.
     if not (checked and action.action == "patch") and (why := pasted_from(shown, stored.value)):
         raise Refused(f"The value is refused: {why}")
-    stored = stored if dry_run else log.history.values.keep(stored.value)
+    stored = stored if dry_run else log.reader.values.keep(stored.value)
     return action.model_copy(update={"data": stored}), checked
 
 
@@ -42,8 +42,8 @@ def _check(definition: Definition, log: Log, action: ev.Action) -> bool:
     It runs the job's code, which must not be able to end or hang this process.
     """
     assert action.place
-    rehearsal = Rehearsal(definition, log, action.place)
-    outcome = in_child(rehearsal, lambda: rehearsal.check(action), seconds=CHECK_SECONDS)
+    dry_run = DryRun(definition, log, action.place)
+    outcome = in_child(dry_run, lambda: dry_run.check(action), seconds=CHECK_SECONDS)
     if isinstance(outcome, Checked):
         if outcome.refusal:
             raise Refused(outcome.refusal)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from lazaretto.errors import Refused
+from lazaretto.evidence.masking import Masker
 from lazaretto.model.events import Verb
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import Entry
+from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.advice import pick
-from lazaretto.tasks.masking import Masker
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,11 @@ class Choice:
     stage: str | None = None
     token: str | None = None
 
-    def matches(self, entry: Entry) -> bool:
+    def matches(self, entry: QuarantineEntry) -> bool:
         pairs = (self.unit, entry.unit), (self.stage, entry.stage), (self.token, entry.token)
         return all(wanted in (None, found) for wanted, found in pairs)
 
-    def matching(self, job: JobState, entries: list[Entry]) -> list[Entry]:
+    def matching(self, job: JobState, entries: list[QuarantineEntry]) -> list[QuarantineEntry]:
         """At least one."""
         found = [*filter(self.matches, entries)]
         if found:
@@ -32,7 +32,7 @@ class Choice:
             raise Refused(f"The entry that you saw has changed or gone.{last_action(job)} {now}")
         raise Refused(f"There is no such entry. {now} Pick one with --unit and --stage.")
 
-    def one(self, job: JobState, entries: list[Entry]) -> Entry:
+    def one(self, job: JobState, entries: list[QuarantineEntry]) -> QuarantineEntry:
         chosen = self.matching(job, entries)
         if self.unit is None:  # What holds the job up comes before what was only set aside.
             chosen = [entry for entry in chosen if entry.status == "parked"] or chosen
@@ -45,7 +45,7 @@ class Choice:
         return chosen[0]
 
 
-def meant_for(action: Verb, entries: list[Entry]) -> list[Entry]:
+def meant_for(action: Verb, entries: list[QuarantineEntry]) -> list[QuarantineEntry]:
     """Those of a selection that `action` suits: a skipped unit is only dismissed."""
     found = [entry for entry in entries if (entry.status == "skipped") == (action == "dismiss")]
     if action in ("cancel", "restart"):  # once a job
@@ -53,7 +53,7 @@ def meant_for(action: Verb, entries: list[Entry]) -> list[Entry]:
     return found
 
 
-def _places(entries: list[Entry]) -> str:
+def _places(entries: list[QuarantineEntry]) -> str:
     more = [f"and {len(entries) - 10} more"] if len(entries) > 10 else []
     return "; ".join([Masker().text(str(entry.place)) for entry in entries[:10]] + more)
 

@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from lazaretto.errors import Refused, Rejected
+from lazaretto.formatting import records as log_text
+from lazaretto.formatting.text import as_json, as_text, plain, when
 from lazaretto.model.events import Place
 from lazaretto.model.summary import Derived
-from lazaretto.quarantine import story
 from lazaretto.quarantine.advice import circumstances
-from lazaretto.quarantine.rehearsal import Rehearsal
+from lazaretto.quarantine.dry_run import DryRun
 from lazaretto.quarantine.reports import EntryReport
-from lazaretto.quarantine.text import as_json, as_text, plain, when
-from lazaretto.storage.directory import DirectoryStore
-from lazaretto.storage.history import History
-from lazaretto.storage.log import Log
+from lazaretto.sources.base import Entry, Source
+from lazaretto.storage.backends.directory import DirectoryStore
+from lazaretto.storage.log.reader import LogReader
+from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.sources.base import Entry, Source
-from lazaretto.tasks.values.annotations import type_name
-from lazaretto.tasks.values.codec import Codec
+from lazaretto.values.annotations import type_name
+from lazaretto.values.codec import Codec
 
 # Nothing of the job goes into this text: all of that is data, in case.json.
 _TEST = '''\
@@ -87,7 +87,7 @@ def export(
 ) -> Exported:
     if folder.exists() and any(folder.iterdir()):
         raise Refused(f"{folder} is not empty. Name another folder.")
-    kind, data, about_input = _input(Rehearsal(definition, log, entry.place), log, entry)
+    kind, data, about_input = _input(DryRun(definition, log, entry.place), log, entry)
     module = definition.fn.__module__
     file = Path(sys.modules[module].__file__ or "").resolve()
     root = file.parents[module.count(".") + (file.stem == "__init__")]
@@ -104,9 +104,9 @@ def export(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for job_id in {entry.job_id, entry.log_id}:
-            History(log.history.store, job_id).copy_to(DirectoryStore(folder / "store"))
+            LogReader(log.reader.store, job_id).copy_to(DirectoryStore(folder / "store"))
         with (folder / "log.jsonl").open("w") as lines:
-            told = [*story.lines(_written(records, lines), fold=True)]
+            told = [*log_text.lines(_written(records, lines), fold=True)]
         (folder / "case.json").write_text(case.model_dump_json(indent=2), "utf-8")
         (folder / "input.json").write_text(as_json(data))
         (folder / "postmortem.md").write_text(_postmortem(entry, about_input, told), "utf-8")
@@ -125,26 +125,26 @@ def _written(records: Iterable[dict[str, Any]], file: Any) -> Iterator[dict[str,
         yield record
 
 
-def _input(rehearsal: Rehearsal, log: Log, entry: EntryReport) -> tuple[str | None, Any, str]:
+def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, Any, str]:
     """The input's type and data, and a sentence on what the test does with them."""
     preview = "input.json is only a preview, and the test asks the job's source again."
     if entry.part != "unit":
         return None, None, "The job failed outside any unit, so there is no input."
-    rehearsal.only_find = True
-    outcome = rehearsal.perform()
-    if rehearsal.args is None:
+    dry_run.only_find = True
+    outcome = dry_run.perform()
+    if dry_run.args is None:
         return (
             None,
             entry.input,
             f"The input is out of reach from here, so {preview} {outcome.detail}",
         )
-    if rehearsal.in_step:
+    if dry_run.in_step:
         return (
             None,
             entry.input,
             "The step's arguments come from the log; input.json previews them.",
         )
-    [item] = rehearsal.args
+    [item] = dry_run.args
     name = f"{type(item).__module__}:{type(item).__qualname__}"
     with suppress(Rejected, ImportError, AttributeError, ValueError):
         codec = Codec(pkgutil.resolve_name(name))
@@ -153,15 +153,13 @@ def _input(rehearsal: Rehearsal, log: Log, entry: EntryReport) -> tuple[str | No
     return None, entry.input, f"A {type_name(item)} like this one cannot be stored, so {preview}"
 
 
-def rehearsal_of(folder: Path, case: Case, definition: Definition) -> Rehearsal:
-    rehearsal = Rehearsal(
-        definition, Log(DirectoryStore(folder / "store"), case.job_id, ""), case.place
-    )
+def dry_run_of(folder: Path, case: Case, definition: Definition) -> DryRun:
+    dry_run = DryRun(definition, Log(DirectoryStore(folder / "store"), case.job_id, ""), case.place)
     if case.input_type and case.place.key:
         codec = Codec(pkgutil.resolve_name(case.input_type))
         item = codec.decode(json.loads((folder / "input.json").read_bytes()))
-        rehearsal.items = _Recorded(Entry(case.place.key, item, 0))
-    return rehearsal
+        dry_run.items = _Recorded(Entry(case.place.key, item, 0))
+    return dry_run
 
 
 def _fenced(text: str) -> str:
@@ -170,7 +168,7 @@ def _fenced(text: str) -> str:
     return f"{fence}text\n{plain(text.rstrip(), lines=True)}\n{fence}"
 
 
-def _postmortem(entry: EntryReport, about_input: str, told: list[story.Line]) -> str:
+def _postmortem(entry: EntryReport, about_input: str, told: list[log_text.Line]) -> str:
     facts = f"Job: {entry.job_id}\nTask: {entry.task}\nParked: {when(entry.at)}"
     parts = [
         f"# Post-mortem of failure {entry.fingerprint}",

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from lazaretto.errors import Unavailable
-from lazaretto.model.summary import Entry, entries
+from lazaretto.model.summary import QuarantineEntry, entries
 from lazaretto.quarantine.reports import Group
-from lazaretto.storage.index import Index
+from lazaretto.storage.cache.index import Index
 from lazaretto.tasks.services import Services
 
 logger = logging.getLogger("lazaretto")
@@ -22,13 +22,15 @@ class Filter:
     cause: str | None = None
     fingerprint: str | None = None
 
-    def matches(self, entry: Entry) -> bool:
+    def matches(self, entry: QuarantineEntry) -> bool:
         exact = (self.task, entry.task), (self.stage, entry.stage), (self.cause, entry.cause)
         starts = entry.fingerprint.startswith(self.fingerprint or "")
         return starts and all(wanted in (None, found) for wanted, found in exact)
 
 
-def page(services: Services, where: Filter, offset: int, limit: int | None) -> list[Entry]:
+def page(
+    services: Services, where: Filter, offset: int, limit: int | None
+) -> list[QuarantineEntry]:
     if index := whole_index(services):
         if where == Filter():
             return index.entries(None, offset, limit)
@@ -52,14 +54,14 @@ def groups(services: Services, where: Filter) -> list[Group]:
 
 def whole_index(services: Services) -> Index | None:
     try:
-        if services.app and services.dispatcher.agenda.complete():
+        if services.app and services.dispatcher.schedule.complete():
             return services.dispatcher.index
     except Unavailable as error:
         logger.warning("Reading the store instead. %s", error)
     return None
 
 
-def _from_store(services: Services, where: Filter) -> list[Entry]:
+def _from_store(services: Services, where: Filter) -> list[QuarantineEntry]:
     # With no supervisor at work, a job may have been parked and never marked.
     ids = {*services.catalog.ids("parked"), *services.catalog.ids("live")}
     found = (entry for log in services.catalog.views(ids) for entry in entries(log.state))

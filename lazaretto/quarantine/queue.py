@@ -7,30 +7,30 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from lazaretto.dispatch.dispatcher import cancel_children
 from lazaretto.errors import CorruptLog, Refused, Rejected
+from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import events as ev
-from lazaretto.model.marked import unmarked
-from lazaretto.model.summary import Entry, entries
+from lazaretto.model.summary import QuarantineEntry, entries
+from lazaretto.model.tagged import untagged
 from lazaretto.model.triage import objection
+from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine import listing
+from lazaretto.quarantine.actions import IN_TURN, act, in_turn, whoever_runs_this
 from lazaretto.quarantine.advice import pick
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.choosing import Choice, last_action, meant_for
+from lazaretto.quarantine.dry_run import DryRun, Replayed
 from lazaretto.quarantine.export import Exported, export
-from lazaretto.quarantine.jobs import Jobs
 from lazaretto.quarantine.listing import Filter
-from lazaretto.quarantine.operator import IN_TURN, act, in_turn, whoever_runs_this
-from lazaretto.quarantine.rehearsal import Rehearsal, Replayed
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
-from lazaretto.storage.log import Log
+from lazaretto.storage.backends.base import all_names
+from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key, timed_name
-from lazaretto.storage.store import all_names
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.dispatch import cancel_children
-from lazaretto.tasks.masking import Masker, storable
-from lazaretto.tasks.patches import with_fields
 from lazaretto.tasks.services import Services
+from lazaretto.tasks.units.patches import with_fields
 
 _ATTEMPTS_SHOWN = 50
 
@@ -51,11 +51,11 @@ class Quarantine:
 
     def list(
         self, *, offset: int = 0, limit: int | None = None, **where: str | None
-    ) -> builtins.list[Entry]:
+    ) -> builtins.list[QuarantineEntry]:
         """Oldest first. Filter by `task`, `stage`, `cause` or `fingerprint`."""
         return listing.page(self._services, Filter(**where), offset, limit)
 
-    def select(self, action: ev.Verb, **where: Any) -> builtins.list[Entry]:
+    def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
         """The entries of `list` that `action` is meant for: a skipped unit is only dismissed."""
         return meant_for(action, self.list(**where))
 
@@ -70,7 +70,7 @@ class Quarantine:
         unit: int | None = None,
         stage: str | None = None,
         token: str | None = None,
-    ) -> Entry:
+    ) -> QuarantineEntry:
         return self._find(job_id, Choice(unit, stage, token))[1]
 
     def show(
@@ -130,7 +130,9 @@ class Quarantine:
             raise Refused(first.refused)
         return first.model_copy(update={"others": others, "left": left})
 
-    def _may_be_retried(self, found: builtins.list[Entry]) -> builtins.list[Entry]:
+    def _may_be_retried(
+        self, found: builtins.list[QuarantineEntry]
+    ) -> builtins.list[QuarantineEntry]:
         """Without the skipped units of stages that have finished."""
         skipping = {entry.log_id for entry in found if entry.status == "skipped"}
         jobs = {log.state.id: log.state for log in self._services.catalog.views(skipping)}
@@ -241,7 +243,7 @@ class Quarantine:
     def release(
         self,
         action: ev.Verb,
-        selection: Sequence[Entry],
+        selection: Sequence[QuarantineEntry],
         *,
         value: Any = None,
         partial: bool = False,
@@ -256,13 +258,13 @@ class Quarantine:
         they do not all hit whatever has just been mended.
         """
 
-        def one(entry: Entry, delay: float) -> Released:
+        def one(entry: QuarantineEntry, delay: float) -> Released:
             log = self._services.catalog.view(entry.log_id)
             if entry.token not in {each.token for each in entries(log.state)}:
                 raise Refused(f"Job {entry.job_id} was released meanwhile.{last_action(log.state)}")
             return self._release(log, entry, action, reason, dry_run, value, queue, delay, partial)
 
-        def refused(entry: Entry, why: str) -> Released:
+        def refused(entry: QuarantineEntry, why: str) -> Released:
             return Released(**dict(entry), action=action, dry_run=dry_run, refused=why)
 
         return in_turn(selection, one, refused, spread)
@@ -313,7 +315,7 @@ class Quarantine:
     ) -> Replayed:
         """Run just the parked unit, in a child of this process. Writes nothing to the log."""
         log, entry = self._find(job_id, Choice(unit, stage, token))
-        return replay(Rehearsal(self._definition(entry), log, entry.place, pdb=pdb))
+        return replay(DryRun(self._definition(entry), log, entry.place, pdb=pdb))
 
     def export(
         self,
@@ -334,14 +336,14 @@ class Quarantine:
         report = self.show(job_id, token=entry.token)
         return export(self._definition(entry), log, report, records, Path(folder), app)
 
-    def _definition(self, entry: Entry) -> Definition:
+    def _definition(self, entry: QuarantineEntry) -> Definition:
         if not (definition := self._services.definition(entry.task)):
             raise Refused(
                 f"This needs the code of {entry.task}. Name its app: lazaretto -A APP ..."
             )
         return definition
 
-    def _find(self, job_id: str, choice: Choice) -> tuple[Log, Entry]:
+    def _find(self, job_id: str, choice: Choice) -> tuple[Log, QuarantineEntry]:
         catalog = self._services.catalog
         log = catalog.view(job_id)
         entry = choice.one(log.state, catalog.summary(log.state).entries)
@@ -350,7 +352,7 @@ class Quarantine:
     def _release(
         self,
         log: Log,
-        entry: Entry,
+        entry: QuarantineEntry,
         verb: ev.Verb,
         reason: str,
         dry_run: bool,
@@ -392,22 +394,22 @@ class Quarantine:
         return Released.model_validate(dict(entry) | facts | {"state": state.name})
 
 
-def _not_retried(entry: Entry) -> str:
+def _not_retried(entry: QuarantineEntry) -> str:
     return (
         f"Not retried: {Masker().text(str(entry.place))}, which may have had its "
         f"effect. If it has not: lazaretto quarantine retry {pick(entry)}"
     )
 
 
-def _on_top_of_earlier_patch(log: Log, entry: Entry, fields: Any) -> tuple[Any, bool]:
+def _on_top_of_earlier_patch(log: Log, entry: QuarantineEntry, fields: Any) -> tuple[Any, bool]:
     """The data of one patch that does both, and whether that is partial."""
     if not (isinstance(fields, dict) and fields and all(type(path) is str for path in fields)):
         raise Refused('Give the new values by their fields, as in {"amount": 5}.')
-    trouble = log.state.trouble(entry.place)
-    if not (trouble.order and trouble.order.action == "patch" and trouble.order.data):
+    failed = log.state.failures_at(entry.place)
+    if not (failed.order and failed.order.action == "patch" and failed.order.data):
         return fields, True
-    earlier = unmarked(log.history.values.read(trouble.order.data, trouble.ordered))
-    if trouble.order.partial:  # they are applied in order
+    earlier = untagged(log.reader.values.read(failed.order.data, failed.ordered))
+    if failed.order.partial:  # they are applied in order
         return {path: each for path, each in earlier.items() if path not in fields} | fields, True
     try:
         return with_fields((earlier,), fields)[0], False
@@ -415,13 +417,13 @@ def _on_top_of_earlier_patch(log: Log, entry: Entry, fields: Any) -> tuple[Any, 
         raise Refused(str(error)) from None
 
 
-def _attempts(log: Log, entry: Entry) -> Iterator[Attempt]:
+def _attempts(log: Log, entry: QuarantineEntry) -> Iterator[Attempt]:
     """Those of earlier stays in quarantine too."""
     if entry.cause == "corrupt_log":
         yield Attempt(seq=log.state.since, cause=entry.cause, at=entry.at, detail=entry.detail)
         return
-    for seq in log.state.trouble(entry.place).failures[-_ATTEMPTS_SHOWN:]:
+    for seq in log.state.failures_at(entry.place).failures[-_ATTEMPTS_SHOWN:]:
         with suppress(CorruptLog):
-            record = log.history.read(seq)
+            record = log.reader.read(seq)
             if isinstance(failure := record.event, ev.Failure):
                 yield Attempt(**dict(failure.evidence), seq=seq, cause=failure.cause, at=record.at)

@@ -18,11 +18,12 @@ from typing import IO, Any, NoReturn, TypeVar
 
 import psutil
 
+from lazaretto import django_db
+from lazaretto.evidence import stacks
+from lazaretto.evidence.masking import Masker
 from lazaretto.model.events import Cause, Place
-from lazaretto.quarantine.rehearsal import Rehearsal, Replayed
-from lazaretto.tasks import django_db, stacks
-from lazaretto.tasks.masking import Masker
-from lazaretto.tasks.witness import Scene
+from lazaretto.quarantine.dry_run import DryRun, Replayed
+from lazaretto.tasks.run.hooks import Position
 
 T = TypeVar("T")
 
@@ -37,26 +38,24 @@ class Death:
     stack: str = ""
 
 
-def replay(rehearsal: Rehearsal) -> Replayed:
-    outcome = in_child(rehearsal, rehearsal.perform)
+def replay(dry_run: DryRun) -> Replayed:
+    outcome = in_child(dry_run, dry_run.perform)
     if isinstance(outcome, Replayed):
         return outcome
     detail = f"It fails ({outcome.cause}): {outcome.detail}"
     return Replayed(passed=False, cause=outcome.cause, detail=detail, stack=outcome.stack)
 
 
-def in_child(
-    rehearsal: Rehearsal, work: Callable[[], T], *, seconds: float | None = None
-) -> T | Death:
+def in_child(dry_run: DryRun, work: Callable[[], T], *, seconds: float | None = None) -> T | Death:
     """Do `work`, which performs the rehearsal, within `seconds` and the unit's own limits."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
     with tempfile.TemporaryFile() as dump, ours:
         if (pid := os.fork()) == 0:
-            rehearsal.on_scene = theirs.send
+            dry_run.on_position = theirs.send
             _be_child(work, theirs, dump, seconds)
         theirs.close()
-        watch = _Watch(pid, seconds, limited=not rehearsal.pdb)
+        watch = _Watch(pid, seconds, limited=not dry_run.pdb)
         try:
             outcome = watch.until_it_ends(ours)
         except BaseException:
@@ -71,7 +70,7 @@ def in_child(
     elif outcome is None:
         outcome = Death("exit", f"Its process exited with code {code}.")
     if isinstance(outcome, Death):
-        outcome.place = watch.scene.place if watch.scene else None
+        outcome.place = watch.position.place if watch.position else None
         outcome.stack = stack
     return outcome  # type: ignore[no-any-return]
 
@@ -104,16 +103,16 @@ class _Watch:
         self._seconds = seconds
         self._limited = limited
         self._began = self._entered = time.monotonic()
-        self.scene: Scene | None = None
+        self.position: Position | None = None
 
     def until_it_ends(self, child: "Connection[Any, Any]") -> Any:
         """Its result; a `Death` if we stopped it; or None if it ended with nothing to say."""
         with suppress(EOFError, psutil.Error):
             while child.poll() or self._process.status() != psutil.STATUS_ZOMBIE:
                 if child.poll(0.05):
-                    if not isinstance(message := child.recv(), Scene):
+                    if not isinstance(message := child.recv(), Position):
                         return message
-                    self.scene = message
+                    self.position = message
                     self._entered = time.monotonic()
                 if self._limited and (death := self._past_limit()):
                     for each in self._process.children(recursive=True):
@@ -123,12 +122,12 @@ class _Watch:
         return None
 
     def _past_limit(self) -> Death | None:
-        scene, now = self.scene, time.monotonic()
+        position, now = self.position, time.monotonic()
         if self._seconds and now - self._began > self._seconds:
             return Death("timeout", f"It was stopped after {self._seconds:g} s.")
-        if scene and scene.timeout and now - self._entered > scene.timeout:
-            detail = f"It was stopped after its unit_timeout of {scene.timeout:g} s."
+        if position and position.timeout and now - self._entered > position.timeout:
+            detail = f"It was stopped after its unit_timeout of {position.timeout:g} s."
             return Death("timeout", detail)
-        if scene and scene.memory and self._process.memory_info().rss > scene.memory:
+        if position and position.memory and self._process.memory_info().rss > position.memory:
             return Death("out_of_memory", "It was stopped at its unit_memory.")
         return None

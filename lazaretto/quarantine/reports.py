@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import Any, Literal
 
+from lazaretto.evidence.masking import Masker
 from lazaretto.model.events import Cause, Evidence
 from lazaretto.model.state import State
-from lazaretto.model.summary import Derived, Entry, Progress
-from lazaretto.tasks.masking import Masker
+from lazaretto.model.summary import Derived, Progress, QuarantineEntry
 
 
 class JobRow(Derived):
@@ -61,7 +61,7 @@ class JobReport(JobRow):
     current_stage: str | None
     last_output: Any
     forked_from: str | None
-    quarantine: list[Entry]
+    quarantine: list[QuarantineEntry]
     usd: float
     parent: str | None
     # Whether it or the jobs that it waits for can go no further without triage.
@@ -86,14 +86,14 @@ class Note(Derived):
     text: str
 
 
-class EntryReport(Entry):
+class EntryReport(QuarantineEntry):
     diagnosis: str
     input: Any
     failures: list[Attempt]
     notes: list[Note]
 
 
-class Group(Entry):
+class Group(QuarantineEntry):
     """The oldest of `count` entries with one fingerprint."""
 
     count: int
@@ -125,7 +125,7 @@ def released_meanwhile(job_id: str, action: str, dry_run: bool) -> Released:
     return Released(job_id=job_id, action=action, dry_run=dry_run, refused=why)
 
 
-def diagnosis(entry: Entry) -> str:
+def diagnosis(entry: QuarantineEntry) -> str:
     place, times = (
         Masker().text(str(entry.place)),
         "once" if entry.attempts == 1 else f"{entry.attempts} times",

@@ -1,1 +1,1 @@
-"""Object stores, the checkpoint log on them, and the leases and indexes in Redis."""
+"""All that is stored: jobs' logs in an object store, and a cache of them in Redis."""

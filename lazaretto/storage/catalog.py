@@ -12,12 +12,12 @@ from lazaretto.errors import NewerFormat, UnknownJob
 from lazaretto.model.events import Woken
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary, progress, summarize, with_children
-from lazaretto.storage.history import GONE, History
-from lazaretto.storage.log import Log
+from lazaretto.storage.backends.base import Store, all_names, overlapped
+from lazaretto.storage.log.reader import GONE, LogReader
+from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
-from lazaretto.storage.store import Store, all_names, overlapped
 
-Shelf = Literal["jobs", "live", "parked"]
+MarkerFolder = Literal["jobs", "live", "parked"]
 
 
 class Catalog:
@@ -52,7 +52,7 @@ class Catalog:
         return with_children(own, children) if children else own
 
     def exists(self, job_id: str) -> bool:
-        return History(self.store, job_id).last_seq() not in (0, GONE)
+        return LogReader(self.store, job_id).last_seq() not in (0, GONE)
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         names = self.store.names("jobs", after=prefix, limit=limit)
@@ -68,22 +68,22 @@ class Catalog:
             )
         return found[0]
 
-    def ids(self, shelf: Shelf) -> Iterator[str]:
-        return self._ids(shelf, all_names(self.store, shelf))
+    def ids(self, folder: MarkerFolder) -> Iterator[str]:
+        return self._ids(folder, all_names(self.store, folder))
 
-    def page(self, shelf: Shelf, after: str, limit: int) -> list[str]:
+    def page(self, folder: MarkerFolder, after: str, limit: int) -> list[str]:
         """The ids that come after the id `after`."""
-        names = self.store.names(shelf, after=after and job_key(after), limit=limit)
-        return list(self._ids(shelf, names))
+        names = self.store.names(folder, after=after and job_key(after), limit=limit)
+        return list(self._ids(folder, names))
 
-    def _ids(self, shelf: Shelf, names: Iterable[str]) -> Iterator[str]:
+    def _ids(self, folder: MarkerFolder, names: Iterable[str]) -> Iterator[str]:
         for name in names:
             if not name.startswith("~"):
                 yield name
-            elif data := self.store.get(f"{shelf}/{name}"):
+            elif data := self.store.get(f"{folder}/{name}"):
                 yield data.decode()
 
-    def mark(self, state: JobState) -> None:
+    def update_markers(self, state: JobState) -> None:
         """Bring the markers in line with the log. An unfinished job always keeps `live`."""
         key, content = job_key(state.id), state.id.encode()
         if state.owner is None and not state.deleted:

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from lazaretto.model.events import Action, Value
+from lazaretto.storage.backends.base import Store, all_names
 from lazaretto.storage.naming import job_key
-from lazaretto.storage.store import Store, all_names
 
 _ABOUT = ".about-"
 _LISTED = 50
 
 
-class Note(Value):
+class InboxItem(Value):
     name: str
     job_id: str
     request: Action | None = None
@@ -31,16 +31,16 @@ class Inbox:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def leave(self, job_id: str, request: Action | None = None) -> Note:
+    def leave(self, job_id: str, request: Action | None = None) -> InboxItem:
         name = f"{job_key(job_id)}.{uuid.uuid4().hex}"
-        note = Note(name=name, job_id=job_id, request=request)
+        note = InboxItem(name=name, job_id=job_id, request=request)
         self._store.create(f"inbox/{name}", note.model_dump_json().encode())
         return note
 
     def leave_first(self, job_id: str, request: Action, occasion: int) -> bool:
         """Leave the one request that responds to a record. False if another is there."""
         name = _name_about(job_id, occasion)
-        data = Note(name=name, job_id=job_id, request=request).model_dump_json().encode()
+        data = InboxItem(name=name, job_id=job_id, request=request).model_dump_json().encode()
         # The client may have retried a write whose reply was lost, so the occupant can be ours.
         return self._store.create(f"inbox/{name}", data) or self._store.get(f"inbox/{name}") == data
 
@@ -48,16 +48,16 @@ class Inbox:
         notes = self._read(iter([_name_about(job_id, occasion)]))
         return next((note.request for note in notes), None)
 
-    def holds(self, note: Note) -> bool:
+    def holds(self, note: InboxItem) -> bool:
         return note in self._read(iter([note.name]))
 
-    def remove(self, note: Note) -> None:
+    def remove(self, note: InboxItem) -> None:
         self._store.delete(f"inbox/{note.name}")
 
-    def all(self) -> Iterator[Note]:
+    def all(self) -> Iterator[InboxItem]:
         return self._read(all_names(self._store, "inbox"))
 
-    def requests(self, job_id: str) -> list[Note]:
+    def requests(self, job_id: str) -> list[InboxItem]:
         prefix = f"{job_key(job_id)}."
         names: list[str] = []
         while True:
@@ -66,10 +66,10 @@ class Inbox:
             if len(ours) < _LISTED:
                 return [note for note in self._read(iter(names)) if note.request]
 
-    def _read(self, names: Iterator[str]) -> Iterator[Note]:
+    def _read(self, names: Iterator[str]) -> Iterator[InboxItem]:
         for name in names:
             try:
-                yield Note.model_validate_json(self._store.get(f"inbox/{name}") or b"")
+                yield InboxItem.model_validate_json(self._store.get(f"inbox/{name}") or b"")
             except ValidationError:
                 continue  # removed meanwhile, or left for a later release
 

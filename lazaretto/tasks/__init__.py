@@ -1,1 +1,1 @@
-"""What a job's author touches: `Job`, the unit loop, outputs, sources and dispatch."""
+"""What a job's author touches: `Job`, its options, its outputs and `current_unit()`."""

@@ -16,9 +16,9 @@ from lazaretto.model.events import Call, Claimed, Ended, Owner
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
-from lazaretto.tasks.run import Run
-from lazaretto.tasks.values.arguments import ArgumentChanges, arguments
-from lazaretto.tasks.values.codec import Codec
+from lazaretto.tasks.run.run import Run
+from lazaretto.values.arguments import ArgumentChanges, arguments
+from lazaretto.values.codec import Codec
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Definition:
             data = self.codec.encode(list(result) if isinstance(result, Outputs) else result)
         except Rejected as error:
             raise Rejected(f"Job {run.state.id} returned {error}") from None
-        return Ended(outcome="succeeded", result=run.log.history.values.keep(data))
+        return Ended(outcome="succeeded", result=run.log.reader.values.keep(data))
 
     def turn(self, task: str, call: Call, changes: ArgumentChanges | None = None) -> str | None:
         """The name under which only one job may be unfinished, for an exclusive job."""

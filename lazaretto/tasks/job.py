@@ -6,8 +6,8 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
 from lazaretto.tasks.options import MapOptions, StepOptions
 from lazaretto.tasks.outputs import Outputs
-from lazaretto.tasks.run import Run
-from lazaretto.tasks.stages import Stages
+from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.stages.stages import Stages
 
 Item = TypeVar("Item")
 Tool = TypeVar("Tool")

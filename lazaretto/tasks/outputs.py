@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 from lazaretto.errors import CorruptLog, Rejected
 from lazaretto.model.events import Place
-from lazaretto.model.marked import unmarked
-from lazaretto.storage.log import Log
-from lazaretto.storage.readback import rows
-from lazaretto.tasks.run import Run
-from lazaretto.tasks.sources.base import Entry, Source
-from lazaretto.tasks.values.annotations import shape_of
-from lazaretto.tasks.values.codec import Codec
+from lazaretto.model.tagged import untagged
+from lazaretto.sources.base import Entry, Source
+from lazaretto.storage.log.rows import rows
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.run.run import Run
+from lazaretto.values.annotations import shape_of
+from lazaretto.values.codec import Codec
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Outputs(Source[T]):
         except Rejected as error:
             misfit = (
                 f'The stored output of stage "{self._stage}", unit {unit} is of another type. '
-                f"It has the shape {shape_of(unmarked(data))}, and the code now asks for "
+                f"It has the shape {shape_of(untagged(data))}, and the code now asks for "
                 f"{self._codec.shape}: {error}."
             )
         try:
@@ -82,7 +82,7 @@ class Outputs(Source[T]):
                 )
             try:
                 return self._codec.decode(
-                    self._codec.encode(self._migrate(deepcopy(unmarked(data))))
+                    self._codec.encode(self._migrate(deepcopy(untagged(data))))
                 )
             except Rejected as error:
                 raise Rejected(f"migrate= returned {error} {misfit}") from None

@@ -6,18 +6,18 @@ from typing import Any
 
 from celery import Celery
 
+from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import ConfigError
 from lazaretto.settings import Settings
-from lazaretto.storage.cache import Cache
+from lazaretto.storage.backends.base import Store
+from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.leases import Leases
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.inbox import Inbox
-from lazaretto.storage.leases import Leases
-from lazaretto.storage.log import Log
-from lazaretto.storage.memory import MemoryStore
-from lazaretto.storage.opening import open_store
-from lazaretto.storage.store import Store
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.dispatch import Dispatcher
 
 
 class Services:

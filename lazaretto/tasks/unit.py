@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from lazaretto.errors import Rejected, UsageError
+from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model.events import Access, Audit, Decision
-from lazaretto.tasks.masking import Masker, storable
 from lazaretto.tasks.options import Governance, checked_amount
-from lazaretto.tasks.values.codec import Codec
+from lazaretto.values.codec import Codec
 
-Note = float | Decision | Access
+Declaration = float | Decision | Access
 
 _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
 
@@ -31,7 +31,7 @@ class Unit:
     _edition: int = field(default=0, repr=False)
     _batch: tuple["Unit", ...] = field(default=(), repr=False)
     # What it has said of itself. The units of a batch have one list between them.
-    _notes: list[Note] = field(default_factory=list, repr=False)
+    _declarations: list[Declaration] = field(default_factory=list, repr=False)
 
     @property
     def batch(self) -> tuple["Unit", ...]:
@@ -49,7 +49,7 @@ class Unit:
 
         It is stored with the unit's checkpoint or failure, so SIGKILL in mid-unit loses it.
         """
-        self._notes.append(checked_amount("spent(usd=)", usd))
+        self._declarations.append(checked_amount("spent(usd=)", usd))
 
     def decided(self, decision: str, *, inputs: Any, step: str | None = None) -> None:
         """Put a decision into the audit trail. Of its `inputs`, only a hash is kept.
@@ -63,7 +63,7 @@ class Unit:
         except Rejected as error:
             raise Rejected(f"The inputs of the decision {decision!r} are {error}") from None
         text = json.dumps(data, sort_keys=True, separators=(",", ":"))
-        self._notes.append(
+        self._declarations.append(
             Decision(
                 unit=self.number,
                 step=storable(step),
@@ -81,7 +81,7 @@ class Unit:
         if ids is None:
             raise Rejected("An access is incomplete: it needs the records' ids, or [] for none.")
         several = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
-        self._notes.append(
+        self._declarations.append(
             Access(
                 unit=self.number,
                 source=Masker().text(source),
@@ -98,12 +98,12 @@ def _require_text(subject: str, **fields: object) -> None:
             raise Rejected(f"{subject} is incomplete: its {name} must be text, not {value!r}.")
 
 
-def usd_in(notes: Iterable[Note]) -> float | None:
+def usd_in(notes: Iterable[Declaration]) -> float | None:
     amounts = [note for note in notes if isinstance(note, float)]
     return sum(amounts) if amounts else None
 
 
-def audit_of(notes: list[Note], governance: Governance | None) -> Audit | None:
+def audit_of(notes: list[Declaration], governance: Governance | None) -> Audit | None:
     decisions = [note for note in notes if isinstance(note, Decision)]
     accesses = [note for note in notes if isinstance(note, Access)]
     if not (governance or decisions or accesses):

@@ -142,7 +142,7 @@ class Selection(Api):
 
 def _entries_meant(
     queue: Quarantine, verb: Any, change: Change, where: dict[str, Any]
-) -> list[summary.Entry]:
+) -> list[summary.QuarantineEntry]:
     if change.tokens is not None:
         return [entry for entry in queue.list(**where) if entry.token in change.tokens]
     found = queue.list(**where)

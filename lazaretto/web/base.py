@@ -12,10 +12,10 @@ from flower.views import BaseHandler
 from tornado import ioloop, web
 
 from lazaretto import errors
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.formatting.text import as_json
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.reviews import Reviews
-from lazaretto.quarantine.text import as_json
 from lazaretto.tasks.services import Services
 
 T = TypeVar("T")

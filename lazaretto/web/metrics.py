@@ -8,7 +8,7 @@ import prometheus_client
 from celery import Celery
 from flower.views import monitor
 
-from lazaretto.quarantine.metrics import Metrics
+from lazaretto.operations.metrics import Metrics
 from lazaretto.tasks.services import Services
 
 _WAIT_FOR_FRESH = 2

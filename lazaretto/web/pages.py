@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import quote, urlencode
 
+from lazaretto.evidence.masking import Masker
+from lazaretto.formatting import records as log_text
+from lazaretto.formatting import text
 from lazaretto.model import summary
 from lazaretto.model.events import Cause
 from lazaretto.model.state import State
 from lazaretto.model.summary import ENDINGS
-from lazaretto.quarantine import advice, jobs, queue, story, text
+from lazaretto.operations import jobs
+from lazaretto.quarantine import advice, queue
 from lazaretto.quarantine.choosing import Choice
-from lazaretto.tasks.masking import Masker
 from lazaretto.web.api import chosen_state
 from lazaretto.web.base import Handler
 from lazaretto.web.timeline import timeline
@@ -49,7 +52,7 @@ class Page(Handler):
         given = {name: value for name, value in query.items() if value}
         return f"{path}?{urlencode(given)}" if given else path
 
-    def entry_link(self, entry: summary.Entry) -> str:
+    def entry_link(self, entry: summary.QuarantineEntry) -> str:
         picking = {"stage": entry.stage, "unit": entry.unit, "token": entry.token}
         return self.link("quarantine", entry.job_id, **picking)
 
@@ -81,7 +84,7 @@ class Entry(Page):
             if not (meant := [each for each in job.quarantine if Choice(**choice).matches(each)]):
                 return {"job": job}
             entry = quarantine.show(job.id, token=meant[0].token)
-            lines = [*story.lines(all_jobs.log(job.id, skim=True), fold=True)][-_LINES_SHOWN:]
+            lines = [*log_text.lines(all_jobs.log(job.id, skim=True), fold=True)][-_LINES_SHOWN:]
             return {"job": job, "entry": entry, "lines": lines}
 
         found = await self.call(read)
@@ -113,7 +116,7 @@ class Job(Page):
         def read(_: queue.Quarantine, all_jobs: jobs.Jobs) -> dict[str, Any]:
             job = all_jobs.show(job_id)
             records = [*all_jobs.log(job.id, skim=True)]
-            lines = [*story.lines(records, fold=True)][-_LINES_SHOWN:]
+            lines = [*log_text.lines(records, fold=True)][-_LINES_SHOWN:]
             return {"job": job, "lines": lines, "picture": timeline(records, datetime.now(UTC))}
 
         name = "lazaretto_job_live.html" if self.text("live") else "lazaretto_job.html"

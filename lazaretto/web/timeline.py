@@ -5,8 +5,8 @@ from datetime import datetime
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from lazaretto.quarantine.story import describe
-from lazaretto.quarantine.text import when
+from lazaretto.formatting.records import describe
+from lazaretto.formatting.text import when
 
 _OWNERS_OWN = ("intent", "checkpoint", "spawned", "ended")
 _MARKED = ("failure", "released", "action", "damaged")

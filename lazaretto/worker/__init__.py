@@ -1,1 +1,1 @@
-"""Inside a Celery worker: the task and its request, the flight recorder and the warden."""
+"""Lazaretto inside a Celery worker, with a folder for each of the worker's processes."""

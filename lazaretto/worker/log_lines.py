@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from lazaretto.formatting.text import plain
 from lazaretto.model.events import Place
-from lazaretto.quarantine.text import plain
 from lazaretto.tasks.unit import running
 
 # Those that a Celery worker gives handlers of their own.

@@ -8,12 +8,12 @@ from celery import Task
 from celery.result import AsyncResult
 from celery.utils.nodenames import anon_nodename
 
+from lazaretto.dispatch.headers import Interceptor, Message, complete_headers
+from lazaretto.dispatch.message import serializer_of
+from lazaretto.dispatch.results import outages
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.model.events import Call, Created
-from lazaretto.tasks.calls import serializer_of
-from lazaretto.tasks.headers import Interceptor, Message, complete_headers
-from lazaretto.tasks.results import outages
-from lazaretto.tasks.values.arguments import from_data, to_data
+from lazaretto.values.arguments import from_data, to_data
 
 logger = logging.getLogger("lazaretto")
 
@@ -36,7 +36,7 @@ class StoreThenSend(Task):  # type: ignore[misc]
         created = self._describe(args, kwargs, task_id, options)
         if not self.app.current_worker_task:
             # Celery would wait long for a Redis without which we cannot accept the job anyway.
-            self._services().dispatcher.agenda.ping()
+            self._services().dispatcher.schedule.ping()
         accepted = False
 
         def accept(message: Message) -> None:

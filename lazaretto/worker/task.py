@@ -12,15 +12,15 @@ from celery import Celery, Task
 from celery.exceptions import Ignore
 from celery.result import AsyncResult
 
+from lazaretto.dispatch.delivery import error_for_celery, result_for_celery
+from lazaretto.dispatch.message import describe
 from lazaretto.model.events import Created
-from lazaretto.tasks.calls import describe
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.delivery import error_for_celery, result_for_celery
 from lazaretto.tasks.services import Services
-from lazaretto.tasks.values.arguments import without_job
-from lazaretto.worker.desk import Ticket
-from lazaretto.worker.eager import run_eagerly
-from lazaretto.worker.execution import Execution
+from lazaretto.values.arguments import without_job
+from lazaretto.worker.in_process import run_eagerly
+from lazaretto.worker.ipc.folder import Ticket
+from lazaretto.worker.pool.execution import Execution
 from lazaretto.worker.sending import StoreThenSend
 
 P = ParamSpec("P")
@@ -43,7 +43,7 @@ _OURS_TO_DECIDE = {
 class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
     """What `@lz.job` makes: a Celery task that is accepted into the store before it is sent."""
 
-    Request = "lazaretto.worker.request:JobRequest"
+    Request = "lazaretto.worker.main.request:JobRequest"
     _definition: Definition
     _services: Callable[[], Services]
 
@@ -100,7 +100,7 @@ def _run_in_worker(
         execution = Execution(task, task._definition, task._services(), ticket, args, kwargs)
         execution.perform()
     except Exception:
-        # A full disk, say. The job is not at fault, and the warden sends its message again.
+        # A full disk, say. The job is not at fault, and the monitor sends its message again.
         logger.exception("Job %s cannot be started on this worker", ticket.job_id)
         time.sleep(1)
         raise Ignore from None

@@ -12,9 +12,9 @@ from pydantic import BaseModel
 
 from lazaretto import Poison, sources
 from lazaretto.errors import Refused
+from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine import checking
-from lazaretto.quarantine.reviews import Reviews
-from lazaretto.tasks.patches import as_typed
+from lazaretto.tasks.units.patches import as_typed
 
 
 def poison(*_):
@@ -126,9 +126,9 @@ def test_one_cell_of_a_row_that_does_not_fit_its_model_can_be_patched(lz, write)
     ("trouble", "message"),
     [(lambda: ctypes.string_at(0), "SIGSEGV"), (lambda: time.sleep(60), "stopped after 1 s")],
 )
-def test_a_check_that_crashes_or_hangs_only_refuses(lz, monkeypatch, trouble, message):
+def test_a_check_that_crashes_or_hangs_only_refuses(lz, monkeypatch, failed, message):
     monkeypatch.setattr(checking, "CHECK_SECONDS", 1)
-    bench = Bench(lz, lambda job: job.step("s", poison, verify=lambda output: trouble()))
+    bench = Bench(lz, lambda job: job.step("s", poison, verify=lambda output: failed()))
     bench.parked()
     with pytest.raises(Refused, match=message):
         bench.queue.supply("job", 1)

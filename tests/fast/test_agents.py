@@ -19,9 +19,9 @@ from lazaretto import (
     sources,
 )
 from lazaretto.model import records
-from lazaretto.quarantine.reviews import Reviews
-from lazaretto.storage.history import History
-from lazaretto.worker.eager import Runner
+from lazaretto.operations.reviews import Reviews
+from lazaretto.storage.log.reader import LogReader
+from lazaretto.worker.in_process import InProcessWorker
 
 AUTO = {"checkpoint": "auto", "checkpoint_after": Cost(ms=10**7)}
 GOVERNED = Governance("examiner", "2", "policy-7", "rules-9")
@@ -32,7 +32,7 @@ def kinds(bench, job="job"):
 
 
 def finished(bench, job_id):
-    Runner(bench.services).drive(job_id)
+    InProcessWorker(bench.services).drive(job_id)
     return bench.jobs.show(job_id)
 
 
@@ -313,7 +313,7 @@ def test_a_fork_redoes_only_what_follows_and_outlives_its_original(
     fork = bench.jobs.fork("job", stage, unit=unit, **{"output": 99} if replace else {})
     assert [*bench.jobs.log("job")] == log
     for job_id in {*bench.services.catalog.ids("jobs")} - {fork}:
-        History(bench.services.store, job_id).erase()
+        LogReader(bench.services.store, job_id).erase()
     result = [99 if replace and n == unit else n for n in range(1, 21)]
     assert finished(bench, fork).result == result
     redone = [(stage, n) for n in range(unit + replace, 21)] + [("b", n) for n in result] * (
@@ -392,7 +392,7 @@ def test_every_checkpoint_carries_the_governance_and_the_audit_finds_a_forged_on
     assert made[0].detail["inputs_sha256"] == hashlib.sha256(b'{"n":1}').hexdigest()
     assert audit.intact
 
-    store, slot = bench.services.store, History(None, "job").slot(3)
+    store, slot = bench.services.store, LogReader(None, "job").slot(3)
     forged = records.wrap(records.body_of(store.get(slot)).replace(b"kept", b"lost"))
     store.delete(slot)
     store.create(slot, forged)

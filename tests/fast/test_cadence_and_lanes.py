@@ -11,10 +11,10 @@ import pytest
 from inline import Bench, as_job
 
 from lazaretto import Cost, Fail, LazarettoError, RetryLater, UnitFailed, current_unit, sources
-from lazaretto.quarantine.costs import costs
-from lazaretto.tasks import crew
-from lazaretto.tasks.cadence import Cadence
+from lazaretto.operations.costs import costs
 from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.run.checkpoint_policy import CheckpointPolicy
+from lazaretto.tasks.units import concurrent_runner as crew
 
 AUTO = {"checkpoint": "auto", "checkpoint_after": Cost(ms=10**7)}
 WAYS = [
@@ -130,7 +130,7 @@ def test_cheap_steps_are_saved_before_a_unit_that_is_not_cheap_and_before_a_wait
 
 
 def test_a_slow_store_stretches_the_window_and_one_outage_does_not():
-    options, cadence = StageOptions(checkpoint="auto"), Cadence(0.001)
+    options, cadence = StageOptions(checkpoint="auto"), CheckpointPolicy(0.001)
     cadence.saved(120)
     assert cadence.window(options) == 0.5
     for _ in range(3):

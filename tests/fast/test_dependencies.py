@@ -17,7 +17,7 @@ for name in json.loads(sys.argv[1]):
 import celery.apps.worker, celery.backends.redis, kombu.transport.redis
 import lazaretto
 assert not {"flower", "lazaretto.cli", "boto3"} & sys.modules.keys()
-import lazaretto.cli.main, lazaretto.storage.s3, lazaretto.testing, lazaretto.web.plugin
+import lazaretto.cli.main, lazaretto.storage.backends.s3, lazaretto.testing, lazaretto.web.plugin
 """
 
 

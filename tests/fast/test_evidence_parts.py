@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from lazaretto.tasks.masking import Masker
-from lazaretto.worker.processes import oom_kills
+from lazaretto.evidence.masking import Masker
+from lazaretto.worker.ipc.processes import oom_kills
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_credentials_in_a_key_are_not_shown(lz):
 def test_damage_that_no_worker_has_met_can_be_released(lz):
     bench = Bench(lz, lambda job: job.map("m", lambda n: 1 // n, [1, 1, 0]), max_attempts=1)
     bench.parked()
-    bench.services.store.delete(bench.services.log("job", "").history.slot(3))
+    bench.services.store.delete(bench.services.log("job", "").reader.slot(3))
     assert bench.queue.entry("job").cause == "corrupt_log"
     assert not bench.queue.release("retry", bench.queue.list())[0].refused
     assert bench.parked().unit == 3

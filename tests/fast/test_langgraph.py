@@ -12,7 +12,7 @@ from langgraph.managed import RemainingSteps
 from langgraph.types import Command, Send, interrupt
 
 from lazaretto.contrib.langgraph import LazarettoSaver, run_graph
-from lazaretto.quarantine.reviews import Reviews
+from lazaretto.operations.reviews import Reviews
 
 
 def test_the_saver_conforms(tmp_path):

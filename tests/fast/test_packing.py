@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lazaretto.model import events as ev
-from lazaretto.storage import segments
-from lazaretto.storage.history import History
-from lazaretto.storage.log import Log
-from lazaretto.storage.memory import MemoryStore
-from lazaretto.storage.readback import rows
+from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.log import segments
+from lazaretto.storage.log.reader import LogReader
+from lazaretto.storage.log.rows import rows
+from lazaretto.storage.log.writer import Log
 
 CLAIM = ev.Claimed(owner=ev.Owner(lease="", run="", worker="w", pid=0))
 
@@ -45,7 +45,7 @@ class Mortal(MemoryStore):
 
 def claimed(store):
     log = Log(store, "job", "owner").load()
-    log.append(ev.Released(why="") if log.state.seq else ev.Created(id="job", task="t"))
+    log.append(ev.Requeued(why="") if log.state.seq else ev.Created(id="job", task="t"))
     assert log.append(CLAIM)
     return log
 
@@ -65,9 +65,9 @@ def test_every_record_reads_back_exactly_from_far_fewer_bytes():
     log = claimed(store)
     for n in range(1, 1001):
         work(log, n)
-        written.append(log.history.loose(log.state.seq))
-    assert [data for _, data in History(store, "job").fetch_range(3, 1002)] == written
-    assert [History(store, "job").fetch(seq) for seq in (3, 256, 257)] == [
+        written.append(log.reader.loose(log.state.seq))
+    assert [data for _, data in LogReader(store, "job").fetch_range(3, 1002)] == written
+    assert [LogReader(store, "job").fetch(seq) for seq in (3, 256, 257)] == [
         written[i] for i in (0, 253, 254)
     ]
     packed = [store.get(f"logs/job/segments/{name}") for name in store.names("logs/job/segments")]
@@ -91,10 +91,10 @@ def test_a_supervisor_that_strays_into_a_freed_slot_changes_nothing(dies):
     work(owner, 600)
     store.left = 0 if dies else None
     with suppress(Death):
-        assert not behind.append(ev.Released(why="taken for dead"))
-    assert bool(owner.history.loose(13)) == dies
-    assert History(store, "job").read(13).event.kind == "checkpoint"
-    assert History(store, "job").state_at(20)[0].units_done == 18
+        assert not behind.append(ev.Requeued(why="taken for dead"))
+    assert bool(owner.reader.loose(13)) == dies
+    assert LogReader(store, "job").read(13).event.kind == "checkpoint"
+    assert LogReader(store, "job").state_at(20)[0].units_done == 18
     assert outputs(store) == [*range(1, 601)]
     assert behind.catch_up() and behind.state == owner.state
 

@@ -9,12 +9,12 @@ from released.surface import surface
 
 from lazaretto import LazarettoError
 from lazaretto.model import rules
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.reviews import Reviews
 from lazaretto.settings import Settings
 from lazaretto.tasks.services import Services
-from lazaretto.worker.eager import Runner
+from lazaretto.worker.in_process import InProcessWorker
 
 RELEASED = Path(__file__).parents[1] / "released"
 STATES = (
@@ -52,7 +52,7 @@ def test_a_released_store_opens_whole_and_resumes(archive, tmp_path):
         Jobs(services),
         Quarantine(services),
         Reviews(services),
-        Runner(services),
+        InProcessWorker(services),
     )
     runner.sleep = lambda seconds: None
 

@@ -4,12 +4,12 @@ import pytest
 from inline import Bench
 
 from lazaretto import Governance, LazarettoError, settings
+from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.quarantine.retention import Collector
-from lazaretto.quarantine.reviews import Reviews
-from lazaretto.storage.log import Log
-from lazaretto.tasks.dispatch import create
+from lazaretto.operations.retention import Collector
+from lazaretto.operations.reviews import Reviews
+from lazaretto.storage.log.writer import Log
 
 CLAIM = ev.Claimed(owner=ev.Owner(lease="", run="", worker="w", pid=1))
 
@@ -105,7 +105,7 @@ def test_neither_a_late_message_nor_a_stale_worker_brings_a_deleted_job_back(lz,
     assert not about_to_claim.append(CLAIM)
     for owner in owners:
         assert owner.update(lambda _: ev.Checkpoint(stage="s", cursor=ev.Cursor(unit=1))) is None
-        bench.services.catalog.mark(owner.state)
+        bench.services.catalog.update_markers(owner.state)
     with pytest.raises(LazarettoError, match="deleted job"):
         create(bench.services.catalog, ev.Created(id="job", task=bench.task.name), "late")
     assert not rules.claimable(bench.services.log("job", "w").state, 1)

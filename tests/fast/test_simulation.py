@@ -20,17 +20,17 @@ from hypothesis.stateful import (
 )
 
 from lazaretto import current_unit
+from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.quarantine.requests import take_action
-from lazaretto.storage import log as log_module
-from lazaretto.storage.log import Log
-from lazaretto.storage.memory import MemoryStore
+from lazaretto.operations.requests import take_action
+from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.log import writer as log_module
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.masking import Masker
 from lazaretto.tasks.options import JobOptions
-from lazaretto.tasks.run import Run, Suspended
-from lazaretto.tasks.witness import Witness
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.run import Run, Suspended
 
 UNITS, CAP = 4, 2
 
@@ -83,7 +83,7 @@ class Worker:
             self._run(log, definition, lambda run: ev.Delivered())
 
     def _run(self, log, definition, work):
-        run = Run(log, definition.options, 0, Witness(), Masker())
+        run = Run(log, definition.options, 0, Hooks(), Masker())
         run.attempt(lambda: work(run))
         run.conclude()
 
@@ -122,7 +122,7 @@ class World(RuleBasedStateMachine):
 
     def events(self, kind):
         log = self.log()
-        return [r for r in log.history.scan(log.state, 1, log.state.seq) if r.event.kind == kind]
+        return [r for r in log.reader.scan(log.state, 1, log.state.seq) if r.event.kind == kind]
 
     @initialize(poison=st.sets(st.integers(1, UNITS), max_size=2))
     def plant(self, poison):
@@ -174,15 +174,15 @@ class World(RuleBasedStateMachine):
 
     @invariant()
     def history_is_only_added_to(self):
-        history = self.log().history
-        now = [history.fetch(seq) for seq in range(1, history.last_seq() + 1)]
+        reader = self.log().reader
+        now = [reader.fetch(seq) for seq in range(1, reader.last_seq() + 1)]
         assert now[: len(self.seen)] == self.seen, "history was rewritten"
         self.seen = now
 
     @invariant()
     def only_the_owner_writes_and_no_loop_is_endless(self):
         log, owner, failures, lost = self.log(), None, Counter(), 0
-        for record in log.history.scan(log.state, 1, log.state.seq):
+        for record in log.reader.scan(log.state, 1, log.state.seq):
             event = record.event
             if event.kind in ("checkpoint", "intent", "ended", "delivered"):
                 assert record.by == owner, "a stale worker wrote"

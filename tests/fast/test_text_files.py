@@ -10,7 +10,7 @@ from inline import Bench, entries, items
 from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from lazaretto import LazarettoError, Poison, current_unit, sources
-from lazaretto.tasks.sources.text import rows, scanner
+from lazaretto.sources.text import rows, scanner
 
 CLEAN = 'id,name,note\n1,Zoë,"a, b"\n2,Ann,"two\nlines"\n3,José,\n'
 ROWS = [

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from PIL import Image
 from servers import wait_for
 
-from lazaretto.quarantine.jobs import Jobs
-from lazaretto.quarantine.reviews import Reviews
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.reviews import Reviews
 from lazaretto.settings import Settings
 from lazaretto.tasks.services import Services
 

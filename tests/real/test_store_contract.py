@@ -9,10 +9,10 @@ from moto import mock_aws
 from servers import BUCKET
 
 from lazaretto.model import events as ev
-from lazaretto.storage.log import Log
-from lazaretto.storage.memory import MemoryStore
-from lazaretto.storage.opening import open_store, probe
-from lazaretto.storage.store import all_names
+from lazaretto.storage.backends.base import all_names
+from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.backends.urls import open_store, probe
+from lazaretto.storage.log.writer import Log
 
 REAL = ["memory", "directory", "minio", "seaweedfs", "postgres"]
 
@@ -92,7 +92,7 @@ def test_the_probe_passes_and_leaves_nothing(store):
 def test_a_log_fences_its_stale_writer(store):
     first, second = Log(store, "Any id/..", "first"), Log(store, "Any id/..", "second")
     assert first.append(ev.Created(id="Any id/..", task="t"))
-    assert second.load().append(ev.Released(why="taken over"))
+    assert second.load().append(ev.Requeued(why="taken over"))
     assert not first.append(ev.Delivered())
     assert first.catch_up()
     assert first.state == second.state

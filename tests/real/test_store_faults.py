@@ -7,11 +7,11 @@ from servers import BUCKET, wait_for
 from shop import expected
 
 from lazaretto.model import records
-from lazaretto.storage.history import History
+from lazaretto.storage.log.reader import LogReader
 
 
 def record_key(cluster, job, seq):
-    return f"{cluster.prefix}/{History(None, job.id).slot(seq)}"
+    return f"{cluster.prefix}/{LogReader(None, job.id).slot(seq)}"
 
 
 def test_lost_replies_and_error_answers_cost_nothing(cluster, proxy):
@@ -63,7 +63,7 @@ def test_a_log_in_a_newer_format_is_left_alone(cluster, minio):
     worker = cluster.start_worker()
     assert cluster.start(3).get(60) == expected(3)
     assert "is left for another worker" in worker.output
-    assert History(cluster.lz._services.store, job.id).last_seq() == 2
+    assert LogReader(cluster.lz._services.store, job.id).last_seq() == 2
     assert (job.state, cluster.units(job)) == ("PENDING", [])
     assert "Upgrade Lazaretto" in cluster.cli("show", job.id, expect=1).stderr
     assert len(cluster.json("jobs")) == 1

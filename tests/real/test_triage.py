@@ -220,7 +220,7 @@ def test_a_burst_is_one_message_retried_and_a_failing_webhook_holds_nothing_up(c
     cluster.redis.client.flushall()
     services = cluster.lz._services
     wait_for(
-        lambda: services.dispatcher.agenda.complete() and not services.dispatcher.index.news(1)
+        lambda: services.dispatcher.schedule.complete() and not services.dispatcher.index.news(1)
     )
     assert sorted(each["job"] for each in cluster.traced("signal")) == sorted(j.id for j in jobs)
 

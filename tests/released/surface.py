@@ -11,7 +11,8 @@ from lazaretto.cli.main import lazaretto as command_line
 from lazaretto.contrib import langgraph
 from lazaretto.local.drill_report import DrillReport
 from lazaretto.model import events, state, summary
-from lazaretto.quarantine import audit, costs, doctor, jobs, queue, reports, retention, reviews
+from lazaretto.operations import audit, costs, doctor, jobs, retention, reviews
+from lazaretto.quarantine import queue, reports
 from lazaretto.settings import Settings
 from lazaretto.tasks import options
 from lazaretto.tasks.unit import Unit

@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
-from lazaretto.quarantine.jobs import Jobs
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.retention import Collector
+from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.retention import Collector
-from lazaretto.quarantine.reviews import Reviews
-from lazaretto.tasks.dispatch import create
 from lazaretto.tasks.services import Services
-from lazaretto.worker.eager import Runner
+from lazaretto.worker.in_process import InProcessWorker
 
 HERE = Path(__file__).parent
 
@@ -29,7 +29,7 @@ def interrupt_at_a_wait(seconds):
 
 def write(code):
     services = Services.in_memory(code.app)
-    jobs, runner = Jobs(services, "operator"), Runner(services)
+    jobs, runner = Jobs(services, "operator"), InProcessWorker(services)
     runner.sleep = interrupt_at_a_wait
     code.faults.update(code.FAULTS)
 

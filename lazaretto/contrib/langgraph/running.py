@@ -17,10 +17,10 @@ from langgraph.types import Command, PregelTask
 
 from lazaretto.contrib.langgraph.saver import LazarettoSaver
 from lazaretto.errors import Poison, UsageError
-from lazaretto.storage.memory import MemoryStore
-from lazaretto.tasks import awaiting
+from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import SharedOptions
+from lazaretto.tasks.units import awaiting
 
 Graph = Pregel[Any, Any, Any, Any]
 

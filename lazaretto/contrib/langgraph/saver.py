@@ -20,9 +20,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint import base
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from lazaretto.storage.backends.base import PAGE, Store, all_names, overlapped
+from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
-from lazaretto.storage.opening import open_store
-from lazaretto.storage.store import PAGE, Store, all_names, overlapped
 
 
 class LazarettoSaver(base.BaseCheckpointSaver[int]):

@@ -1,0 +1,154 @@
+"""A log in words, for the terminal and for Flower."""
+
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from lazaretto.evidence.masking import Masker
+from lazaretto.model.events import Place
+from lazaretto.model.tagged import untagged
+
+Flat = dict[str, Any]
+
+_MASKER = Masker()
+_FATES = {"park": "parked", "defer": "deferred", "skip": "skipped", "raise": "raised in the job"}
+
+
+class Line(NamedTuple):
+    seq: str
+    at: datetime | None
+    kind: str
+    text: str
+
+
+def lines(log: Iterable[Flat], *, fold: bool) -> Iterator[Line]:
+    """With `fold`, each run of plain checkpoints is one line."""
+    for stage, run in groupby(log, _plain_stage if fold else lambda _: None):
+        if stage is None:
+            yield from map(_line, run)
+        else:
+            yield _folded(stage, run)
+
+
+def _line(record: Flat) -> Line:
+    return Line(str(record["seq"]), record["at"], record["kind"], describe(record))
+
+
+def _folded(stage: str, run: Iterator[Flat]) -> Line:
+    first = next(run)
+    for last in deque(run, maxlen=1):
+        span = f"units {_numbers(first)[0]} to {_numbers(last)[-1]}"
+        seqs = f"{first['seq']}-{last['seq']}"
+        return Line(seqs, last["at"], "checkpoint", f'stage "{stage}", {span}')
+    return _line(first)
+
+
+def _numbers(checkpoint: Flat) -> list[int]:
+    if span := checkpoint.get("span"):
+        return [span["first"], span["last"]]
+    units = [*checkpoint.get("units", []), *checkpoint.get("early", [])]
+    return sorted(unit["unit"] for unit in units)
+
+
+def _plain_stage(record: Flat) -> str | None:
+    if record["kind"] != "checkpoint" or record.keys() & {"sealed", "steps", "notice"}:
+        return None
+    numbers, odd = _numbers(record), any("outcome" in unit for unit in record.get("units", []))
+    plain = numbers and not odd and numbers[-1] >= record["cursor"].get("unit", 0)
+    return record["stage"] if plain else None
+
+
+def describe(record: Flat) -> str:
+    """Masked, because a key may be a URL with credentials."""
+    return _MASKER.text(_describe(record), 2000)
+
+
+def _describe(record: Flat) -> str:
+    place = Place(**record["place"]) if "place" in record else None
+    why = f": {record['why']}" if "why" in record else ""
+    match record["kind"]:
+        case "created":
+            return f"{record['task']}{_descent(record)}, by {record['by']}{why}{_then(record)}"
+        case "claimed":
+            return f"by {record['owner']['worker']}, process {record['owner']['pid']}"
+        case "intent":
+            return f"about to start {place}"
+        case "checkpoint":
+            return _checkpoint(record)
+        case "spawned":
+            kind = "shards" if record.get("sharded") else "child jobs"
+            return f'stage "{record["stage"]}" goes to {kind}: {", ".join(record["children"][:20])}'
+        case "failure":
+            verdict = (
+                _then(record) if record["verdict"] == "retry" else f"; {_FATES[record['verdict']]}"
+            )
+            return (
+                f"{place}, {record['cause']}: {record['evidence']['detail'].rstrip('.')}{verdict}"
+            )
+        case "released":
+            return f"{record['why']}; no attempt used"
+        case "waiting":
+            seconds = record["wait"].get("seconds")
+            return str(record["wait"]["why"]) + (f"; for {seconds:g} s" if seconds else "")
+        case "action" if record["action"] == "answer" and place:
+            data = record["data"]
+            answer = "a large value" if "blob" in data else _shown(data)[:200]
+            return f'answer to "{place.stage}": {answer}, by {record["who"]}{why}'
+        case "action" | "refused":
+            asked = f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
+            return asked if record["kind"] == "action" else f"{asked}; not done: {record['detail']}"
+        case "parked":
+            return str(record["why"])
+        case "woken" if "review" in record:
+            return f'nobody has answered "{record["review"]}" in time, so its default is taken'
+        case "woken":
+            return "the wait is over"
+        case "delivered":
+            return "Celery has the result"
+        case "ended":
+            return f"{record['outcome']}{why}"
+        case "damaged":
+            return f"{record['detail']} The job is back at record {record['sound']}."
+        case _:
+            return str(record.get("detail", ""))
+
+
+def _shown(stored: Flat) -> str:
+    return json.dumps(untagged(stored.get("value")))
+
+
+def _descent(record: Flat) -> str:
+    if fork := record.get("fork"):
+        return f', forked from job {fork["id"]} at stage "{fork["stage"]}", unit {fork["unit"]}'
+    return (
+        f', for stage "{parent["stage"]}" of job {parent["id"]}'
+        if (parent := record.get("parent"))
+        else ""
+    )
+
+
+def _then(record: Flat) -> str:
+    seconds = record.get("wait", {}).get("seconds")
+    return f"; waits {seconds:.3g} s" if seconds else ""
+
+
+def _checkpoint(record: Flat) -> str:
+    parts = (
+        [f"steps {', '.join(step['stage'] for step in steps)}"]
+        if (steps := record.get("steps"))
+        else []
+    )
+    if len(numbers := _numbers(record)) > 1 or "early" in record:
+        parts.append(f'stage "{record["stage"]}", units {numbers[0]} to {numbers[-1]}')
+    for unit in record.get("units", []) if len(numbers) == 1 else ():
+        place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
+        output = "a large value" if "blob" in unit else _shown(unit)
+        parts.append(f"{place}: {unit.get('outcome', output[:60])}")
+    if record.get("sealed"):
+        parts.append("stage finished" if numbers else f'stage "{record["stage"]}" finished')
+    if "notice" in record:
+        parts.append(record["notice"])
+    return "; ".join(parts) or f'stage "{record["stage"]}"'

@@ -1,0 +1,1 @@
+"""An operator's work outside the quarantine: jobs, reviews, audits, costs and upkeep."""

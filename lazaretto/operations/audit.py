@@ -1,0 +1,168 @@
+"""A job's decision trace, rebuilt from its log and those of its children and forks."""
+
+import heapq
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import groupby
+from typing import Any, Literal
+
+from lazaretto.errors import CorruptLog
+from lazaretto.formatting.records import describe
+from lazaretto.model import events as ev
+from lazaretto.model import records
+from lazaretto.model.records import Record
+from lazaretto.model.summary import Derived
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log.writer import Log
+
+_TOLD = (ev.Created, ev.Action, ev.Refusal, ev.Spawned, ev.Failure, ev.Ended, ev.Damaged)
+
+
+class Happening(Derived):
+    """A decision, an access, or a record that bears on what was decided."""
+
+    job_id: str
+    seq: int
+    at: datetime
+    kind: str
+    text: str
+    # The worker or person who wrote the record, and the version of the job's code there.
+    by: str
+    version: str | None
+    stage: str | None = None
+    governance: dict[str, str] = {}
+    detail: dict[str, Any] = {}
+    # Whether it belongs to an output that was saved, to an attempt that failed, or to work that a
+    # fork has from its original.
+    standing: Literal["saved", "failed", "inherited"] | None = None
+
+
+class Chain(Derived):
+    job_id: str
+    task: str
+    relation: Literal["self", "child", "fork"]
+    records: int
+    # The last record's hash. Kept elsewhere, it shows a log that was rewritten whole, or cut short.
+    head: str
+    problems: list[str]
+
+
+class AuditReport(Derived):
+    id: str
+    intact: bool
+    chains: list[Chain]
+    trace: list[Happening]
+
+
+def audit(catalog: Catalog, job_id: str) -> AuditReport:
+    chains: list[Chain] = []
+    trace: list[Happening] = []
+    todo: list[tuple[Log, Any]] = [(catalog.view(job_id), "self")]
+    for log, relation in todo:
+        problems: list[str] = []
+        children: list[str] = []
+        for record in _verified(log, problems):
+            trace += _happenings(log.state.id, record, inherited=relation != "fork")
+            children += record.event.children if isinstance(record.event, ev.Spawned) else []
+        found = [*catalog.views(children)]
+        if log.state.name == "succeeded":
+            lost = sorted({*children} - {child.state.id for child in found})
+            problems += (f"The log of its child, job {child}, is gone." for child in lost)
+        problems += _check_origin(catalog, log)
+        todo += [(child, "child") for child in found]
+        todo += [(each, "fork") for each in catalog.views(log.reader.forks())]
+        state = log.state
+        chains.append(
+            Chain(
+                job_id=state.id,
+                task=state.task,
+                relation=relation,
+                records=log.reader.last_seq(),
+                head=state.hash,
+                problems=problems,
+            )
+        )
+    intact = not any(chain.problems for chain in chains)
+    return AuditReport(id=chains[0].job_id, intact=intact, chains=chains, trace=_in_order(trace))
+
+
+def _verified(log: Log, problems: list[str]) -> Iterator[Record]:
+    """Every record that can be read, with no snapshot taken on trust."""
+    reader = log.reader
+    before: str | None = ""
+    for seq, data in reader.fetch_range(1, reader.last_seq()):
+        try:
+            record = records.decode(seq, data)
+            if isinstance(record.event, ev.Damaged):
+                problems.append(f"Record {seq} tells of damage: {record.event.detail}")
+            elif before is not None and record.prev != before:
+                problems.append(
+                    f"Record {seq} does not follow from record {seq - 1} as that is now."
+                )
+            before = records.digest(data or b"")
+            yield record
+            for stored in _large_values(record.event):
+                reader.values.read(stored, seq)
+        except CorruptLog as damage:
+            problems.append(str(damage))
+            before = records.digest(data) if data and records.unseal(data) else None
+
+
+def _large_values(event: ev.Event) -> list[ev.Stored]:
+    held: list[object] = [*vars(event).values()]
+    if isinstance(event, ev.Checkpoint):
+        held = [each for part in event.parts for each in (*part.units, *part.early, part.span)]
+    if isinstance(event, ev.Waiting) and event.question:
+        held = [event.question.payload]
+    return [each for each in held if isinstance(each, ev.Stored) and each.blob]
+
+
+def _check_origin(catalog: Catalog, log: Log) -> Iterator[str]:
+    if fork := log.state.fork:
+        for original in catalog.views([fork.id]):
+            if records.digest(original.reader.fetch(fork.seq) or b"") != fork.hash:
+                yield f"Record {fork.seq} of job {fork.id} is not the one that it was forked from."
+
+
+def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Happening]:
+    event, flat = record.event, record.flat()
+    common: dict[str, Any] = {
+        "job_id": job_id,
+        "seq": record.seq,
+        "by": record.by,
+        "version": record.version,
+    }
+    for part in ev.spendings(event):
+        standing, place = "failed", getattr(part, "place", None)
+        stage = (
+            part.stage
+            if isinstance(part, ev.Checkpoint)
+            else place.stage
+            if place
+            else getattr(part, "stage", None)
+        )
+        if isinstance(part, ev.Checkpoint):
+            standing = "inherited" if part.copied else "saved"
+        if not part.audit or (standing == "inherited" and not inherited):
+            continue
+        facts: dict[str, Any] = common | {
+            "stage": stage,
+            "governance": part.audit.governance,
+            "standing": standing,
+        }
+        for access in part.audit.accesses:
+            text = f"{access.mode} {access.source}: {', '.join(access.ids[:20]) or 'no records'}"
+            yield Happening(**facts, at=access.at, kind="access", text=text, detail=dict(access))
+        for made in part.audit.decisions:
+            text = f"{made.step}: {made.decision} (inputs {made.inputs_sha256[:12]})"
+            yield Happening(**facts, at=made.at, kind="decision", text=text, detail=dict(made))
+    if isinstance(event, _TOLD) or flat.keys() & {"question", "review"}:
+        detail = flat if isinstance(event, ev.Action) else {}
+        yield Happening(**common, at=record.at, kind=event.kind, text=describe(flat), detail=detail)
+
+
+def _in_order(trace: list[Happening]) -> list[Happening]:
+    """By time between jobs, but by record within one, whose workers' clocks may disagree."""
+    trace.sort(key=lambda each: (each.job_id, each.seq, each.at))
+    jobs = [[*group] for _, group in groupby(trace, lambda each: each.job_id)]
+    return [*heapq.merge(*jobs, key=lambda each: each.at)]

@@ -1,0 +1,143 @@
+"""Checks of a deployment. Each finding says what to do."""
+
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+from urllib.parse import unquote
+
+import psutil
+from redis import ResponseError
+
+from lazaretto.dispatch.results import outages
+from lazaretto.errors import LazarettoError
+from lazaretto.model.summary import Derived
+from lazaretto.storage.backends.urls import probe
+from lazaretto.tasks.services import Services
+
+_SHARED_DISKS = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "glusterfs", "beegfs")
+
+
+class Finding(Derived):
+    check: str
+    level: Literal["ok", "warning", "problem"]
+    detail: str
+    advice: str = ""
+    jobs: list[str] = []
+
+
+def fine(check: str, detail: str) -> Finding:
+    return Finding(check=check, level="ok", detail=detail)
+
+
+def problem(check: str, detail: str, advice: str) -> Finding:
+    return Finding(check=check, level="problem", detail=detail, advice=advice)
+
+
+def warning(check: str, detail: str, advice: str) -> Finding:
+    return Finding(check=check, level="warning", detail=detail, advice=advice)
+
+
+def check_store(services: Services) -> Iterator[Finding]:
+    store, key = services.store, f"probes/{uuid.uuid4().hex}"
+    try:
+        store.create(key, b"")
+        store.get(key)
+        store.names("probes", limit=1)
+        store.delete(key)
+    except LazarettoError as error:
+        yield problem(
+            "store", str(error), "Mend that first: no worker can start without the store."
+        )
+        return
+    yield fine("store", f"{store.url} can be written, read, listed and deleted from.")
+    try:
+        probe(store)
+        yield fine("conditional_writes", "A second write of a key is refused.")
+    except LazarettoError as error:
+        yield problem("conditional_writes", str(error), "Move to a store that honours them.")
+    if store.url.startswith("file:") and not _is_shared(Path(unquote(store.url[len("file://") :]))):
+        yield problem(
+            "store_on_own_disk",
+            "The store is on this machine's own disk, and is lost with the machine.",
+            "Outside development, set LAZARETTO_STORE to s3://bucket/prefix or postgresql://....",
+        )
+    else:
+        yield fine("store_on_own_disk", "The store is not a folder on this machine's own disk.")
+
+
+def _is_shared(folder: Path) -> bool:
+    holding = [
+        disk for disk in psutil.disk_partitions(all=True) if folder.is_relative_to(disk.mountpoint)
+    ]
+    disk = max(holding, key=lambda each: len(each.mountpoint), default=None)
+    return disk is not None and disk.fstype.removeprefix("fuse.").startswith(_SHARED_DISKS)
+
+
+def check_workers(services: Services) -> Iterator[Finding]:
+    if not services.app:
+        advice = "With your own store set, name your app: lazaretto -A tasks doctor."
+        yield warning("redis", "Redis, the workers and the queues were not checked.", advice)
+        return
+    try:
+        yield _eviction(services)
+        yield from _supervisors(services)
+        yield _consumers(services)
+    except LazarettoError as error:
+        yield problem("redis", str(error), "Jobs wait until it is back. Then run this again.")
+
+
+def _eviction(services: Services) -> Finding:
+    advice = "Set maxmemory-policy to noeviction."
+    with services.cache.redis() as client:
+        try:
+            memory = client.info("memory")
+        except ResponseError:
+            memory = {}
+    if (policy := memory.get("maxmemory_policy")) == "noeviction":
+        return fine("redis_eviction", "Redis is reachable, and evicts nothing.")
+    if policy is None:
+        return warning("redis_eviction", "Redis does not tell its eviction policy.", advice)
+    detail = f"Redis's eviction policy is {policy}: it may drop leases, and live workers look dead."
+    return problem("redis_eviction", detail, advice)
+
+
+def _supervisors(services: Services) -> Iterator[Finding]:
+    if not (living := services.leases.census()[0]):
+        advice = "Start a `celery worker` of this app with this store, or `lazaretto supervise`."
+        yield problem("supervisor", "No supervisor is alive, so no job would be resumed.", advice)
+        return
+    yield fine("supervisor", f"Supervisors alive: {len(living)}.")
+    if others := [
+        f"{each.worker} ({each.pool})" for each in living if each.pool not in (None, "prefork")
+    ]:
+        detail = f"No limit is enforced, and a crash has no stack, on {', '.join(others[:10])}."
+        yield warning("pool", detail, "Run the workers that take jobs with --pool=prefork.")
+    else:
+        yield fine("pool", "No worker has a pool other than prefork.")
+
+
+def _consumers(services: Services) -> Finding:
+    app, catalog = services.app, services.catalog
+    assert app
+    needed = {log.state.queue for log in catalog.views(catalog.ids("live"))}
+    for name, task in app.tasks.items():
+        if definition := services.definition(name):
+            options = {"queue": task.queue} if getattr(task, "queue", None) else {}
+            needed |= {
+                app.amqp.router.route(options, name)["queue"].name,
+                definition.options.escalate_to,
+            }
+    workers = {each.worker for each in services.leases.census()[0] if each.pool}
+    with outages("broker"):
+        replies = (
+            (app.control.inspect([*workers], timeout=3).active_queues() or {}) if workers else {}
+        )
+    served = {queue["name"] for queues in replies.values() for queue in queues}
+    if not (idle := ", ".join(sorted(filter(None, needed - served)))):
+        return fine("queues", "Every queue that jobs use has a worker.")
+    if silent := workers - replies.keys():
+        detail = f"No worker that answered takes from {idle}, but {len(silent)} did not answer."
+        return warning("queues", detail, "Check their -Q, and that remote control is on.")
+    advice = f"Start one: celery worker -Q {idle.replace(', ', ',')}."
+    return problem("queues", f"No worker takes jobs from: {idle}.", advice)

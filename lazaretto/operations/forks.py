@@ -1,0 +1,208 @@
+"""A new job that begins where another once stood.
+
+What it inherits is copied into its own log, so the original may be deleted. It has no markers until
+the copy is whole, so nothing ever runs half of one.
+"""
+
+import uuid
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from lazaretto.dispatch.message import routing_of
+from lazaretto.errors import LazarettoError, Refused
+from lazaretto.evidence.masking import Masker
+from lazaretto.model import events as ev
+from lazaretto.quarantine.actions import set_going
+from lazaretto.quarantine.checking import with_value
+from lazaretto.quarantine.dry_run import OverlayStore
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log.rows import Row, parts_of, rows
+from lazaretto.storage.log.values import Chain
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.options import JobOptions, StageOptions
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.services import Services
+from lazaretto.tasks.stages.shards import MERGED
+from lazaretto.tasks.units.buffer import CheckpointBuffer, Origin
+
+UNCHANGED: Any = object()
+_NOTES_A_RECORD = 1000
+_SHARING = StageOptions(checkpoint="auto")
+
+
+def fork(
+    services: Services,
+    old: Log,
+    stage: str,
+    unit: int,
+    output: Any,
+    who: str,
+    why: str,
+    dry_run: bool,
+) -> str:
+    """Returns the new job's id."""
+    key = _key_at(old, stage, unit, replacing=output is not UNCHANGED)
+    state, first = old.state, old.created()
+    origin = ev.Fork(id=state.id, seq=state.seq, hash=state.hash, stage=stage, unit=unit)
+    call = first.call.model_copy(update={"options": routing_of(first, state.queue)})
+    created = ev.Created(
+        id=str(uuid.uuid4()), task=first.task, call=call, queue=state.queue, why=why, fork=origin
+    )
+    new = Log(
+        OverlayStore(services.store) if dry_run else services.store,
+        created.id,
+        who,
+        services.version_of(first.task),
+    )
+    new.append(created)
+    unstarted = new.state.model_copy()
+    try:
+        _inherit(old, new, stage, unit)
+        if output is not UNCHANGED:
+            place = ev.Place(part="unit", stage=stage, unit=unit, key=key)
+            action = ev.Action(action="supply", who=who, why=why, place=place)
+            new.append(with_value(services, new, action, output, dry_run=False)[0])
+    except LazarettoError:
+        new.reader.erase()
+        raise
+    if not dry_run:
+        old.reader.add_fork(created.id)
+        set_going(services, new, unstarted)
+    return created.id
+
+
+def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
+    """The key of the unit that the fork begins at. Refuses a place that the job has not reached."""
+    state, failed_places = old.state, old.state.failed_units(name)
+    if state.is_shard:
+        raise Refused(f"Job {state.id} is a shard. Fork job {state.public_id}.")
+    raised = (each.place.stage for each in state.failed_places.values() if each.fate == "raise")
+    stopped_in = state.ending.stage if state.ending else state.current_stage
+    reached = [*dict.fromkeys(filter(None, [*state.stages, *raised, stopped_in]))]
+    if name not in reached:
+        known = ", ".join(reached[:20]) or "none yet"
+        raise Refused(f'Job {state.id} has not reached a stage "{name}". Its stages: {known}.')
+    stage = state.stages.get(name)
+    last = max(1, stage.cursor.unit + (not stage.sealed)) if stage else 1
+    if not 1 <= unit <= last:
+        raise Refused(f'Stage "{name}" can be forked from unit 1 to {last}, not from {unit}.')
+    keys = {each.place.unit: each.place.key for each in failed_places}
+    for row in takewhile(
+        lambda row: row.unit <= unit, rows(old, name, outputs=False) if stage else ()
+    ):
+        if row.outcome == "deferred" and row.unit < unit:
+            raise Refused(
+                f"Unit {row.unit} is deferred, and has no output. Fork from it or before."
+            )
+        keys[row.unit] = row.key if row.unit == unit else None
+    if replacing and not keys.get(unit) and not (unit == 1 and state.review):
+        raise Refused(f'Unit {unit} of stage "{name}" has not run, so it has no output to replace.')
+    return keys.get(unit) or "1"
+
+
+def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
+    new.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker=new.by, pid=0)))
+    run, state = Run(new, JobOptions(), 0, Hooks(), Masker()), old.state
+    firsts = [each.failures[0] for each in state.failed_units(stage) if each.failures]
+    raised = state.failed_units(stage) and all(
+        each.fate == "raise" for each in state.failed_units(stage)
+    )
+    here = (
+        state.stages[stage].first
+        if stage in state.stages
+        else min(firsts)
+        if raised
+        else state.seq + 1
+    )
+    earlier = [*takewhile(lambda name: name != stage, state.stages)]
+    if stage not in state.stages:  # it has saved nothing, though later stages may have
+        earlier = [name for name in earlier if state.stages[name].first < here]
+    for name in (name for name in earlier if state.stages[name].sealed):
+        _copy(old, run, name, None)
+    if unit > 1:
+        _copy(old, run, stage, unit)
+    run.save()
+    new.append(ev.Requeued(why=f"it has all that job {state.id} did before this point"))
+    # What the job's code has met as `UnitFailed` on its way here, it must meet again.
+    for failed in state.failed_places.values():
+        if failed.fate == "raise" and failed.place.stage != stage and failed.failures[-1] < here:
+            new.append(old.reader.read(failed.failures[-1]).event.model_copy(update={"usd": 0}))
+
+
+def _copy(old: Log, run: Run, name: str, before: int | None) -> None:
+    """The stage's units, or those `before` one."""
+    stage, chain = old.state.stages[name], Chain()
+    ledger = CheckpointBuffer(
+        run, name, StageOptions(), Origin(stage.cursor.source, stage.total, copied=True)
+    )
+    last: Row | None = None
+    for last in takewhile(lambda row: not before or row.unit < before, rows(old, name)):
+        if ledger.full or (ledger.numbers and (stage.kind == "loop" or last.outcome != "done")):
+            run.save_in_time(ledger.close(), _SHARING)
+        ledger.copy(last.unit, last.key, last.output, skipped=last.outcome != "done")
+        if stage.kind == "loop" and last.outcome == "done":
+            stored = run.log.reader.values.keep_state(last.output, last.unit, chain)
+            ledger.outputs[-1] = ev.Settled(unit=last.unit, key=last.key, **vars(stored))
+    final = ledger.close(sealed=not before)
+    for audit in _audits(old, name, before):
+        run.save_in_time(final.model_copy(update={"audit": audit, "sealed": False}), _SHARING)
+        final = final.model_copy(update={"units": [], "span": None})
+    cursor = _cursor_before(old, name, last) if before and last else final.cursor
+    run.save_in_time(final.model_copy(update={"cursor": cursor}), _SHARING)
+
+
+def _cursor_before(old: Log, name: str, last: Row) -> ev.Cursor:
+    """The nearest that the original saved, and how far to go on from it to be past `last`."""
+    source = old.state.stages[name].cursor.source
+    if source == "loop":
+        return ev.Cursor(unit=last.unit, source=source, position=last.unit)
+    found = ev.Cursor(source="" if source == MERGED else source)
+    for part in _parts(old, name, last.at) if source != MERGED else ():
+        if found.unit < part.cursor.unit <= last.unit and part.cursor.position is not None:
+            found = part.cursor
+    # That of an earlier stage's outputs begins with a record's number, which only saves reads.
+    position = (
+        [0, found.position[1]]
+        if found.position and source.startswith("outputs of ")
+        else found.position
+    )
+    skip = found.skip + last.unit - found.unit
+    return ev.Cursor(
+        unit=last.unit, source=found.source, position=position, skip=skip, key=last.key
+    )
+
+
+def _parts(log: Log, name: str, last: int) -> Iterator[ev.Checkpoint]:
+    for record in log.reader.scan(log.state, log.state.stages[name].first, last):
+        yield from parts_of(record, name)
+
+
+def _audits(old: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
+    """The decisions and accesses behind the outputs that are copied, gathered into few records."""
+    gathered = ev.Audit()
+    for audit in _noted(old, name, before):
+        size = len(gathered.decisions) + len(gathered.accesses)
+        if audit.governance != gathered.governance or size >= _NOTES_A_RECORD:
+            yield from [gathered] if size else []
+            gathered = ev.Audit(governance=audit.governance)
+        gathered.decisions.extend(audit.decisions)
+        gathered.accesses.extend(audit.accesses)
+    yield from [gathered] if gathered != ev.Audit() else []
+
+
+def _noted(log: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
+    stage = log.state.stages[name]
+    for audit in filter(None, (part.audit for part in _parts(log, name, stage.last))):
+        decisions = [each for each in audit.decisions if not before or each.unit < before]
+        accesses = [each for each in audit.accesses if not before or each.unit < before]
+        yield ev.Audit(governance=audit.governance, decisions=decisions, accesses=accesses)
+    if not (stage.spawned and isinstance(plan := log.reader.read(stage.spawned).event, ev.Spawned)):
+        return
+    ids = plan.children
+    if before and not stage.sharded:
+        ids = ids[: max(0, before - 1 - ((plan.total or 0) - len(ids)))]
+    for child in Catalog(log.reader.store).views(ids):
+        for each in child.state.stages:
+            yield from _noted(child, each, before if stage.sharded else None)

@@ -1,0 +1,127 @@
+"""Prometheus metrics for all the jobs of a store. No label holds an id or a stage's name."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from lazaretto.errors import LazarettoError
+from lazaretto.model.summary import QuarantineEntry, Summary
+from lazaretto.quarantine import listing
+from lazaretto.storage.cache.counters import BUCKETS, read_counts
+from lazaretto.tasks.services import Services
+
+_UNFINISHED = ("queued", "running", "waiting", "paused", "quarantined")
+_COUNTERS = {
+    "units": ("units_done", "Units whose outputs were saved.", ["task"]),
+    "failures": ("failures", "Charged attempts.", ["task", "cause"]),
+    "ended": ("jobs_ended", "Jobs that have ended.", ["task", "outcome"]),
+}
+_HISTOGRAMS = {
+    "checkpoint": "The time that the write of one checkpoint takes.",
+    "resume": "From the record of a failure or a hand-over until a worker has the job again.",
+}
+_FRESH_SECONDS = 2
+
+logger = logging.getLogger("lazaretto")
+
+
+class Metrics(Collector):
+    """`collect` only hands out what `refresh` has read, so it neither waits nor raises."""
+
+    def __init__(self) -> None:
+        self._families: list[Metric] = []
+        self._lock, self._next, self._read_at = threading.Lock(), 0.0, 0.0
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._families
+        about = "When these were last read from Redis and the store."
+        yield GaugeMetricFamily("lazaretto_metrics_read_timestamp_seconds", about, self._read_at)
+
+    def refresh(self, services: Services) -> None:
+        if time.monotonic() < self._next or not self._lock.acquire(blocking=False):
+            return
+        began = time.monotonic()
+        try:
+            self._families, self._read_at = [*_read(services)], time.time()
+        except LazarettoError as error:
+            logger.warning("The metrics are stale. %s", error)
+        finally:
+            # However many jobs there are, and however often it is asked, it mostly rests.
+            self._next = time.monotonic() + max(_FRESH_SECONDS, 5 * (time.monotonic() - began))
+            self._lock.release()
+
+
+def _read(services: Services) -> Iterator[Metric]:
+    catalog, index = services.catalog, listing.whole_index(services)
+    live = (
+        index.live()
+        if index
+        else (catalog.summary(log.state) for log in catalog.views(catalog.ids("live")))
+    )
+    yield from _of_jobs([*live])
+    yield from _of_quarantine(listing.page(services, listing.Filter(), 0, None))
+    if services.app:
+        living = services.leases.census()[0]
+        about = "Supervisors with a live lease. Every worker has one."
+        yield GaugeMetricFamily("lazaretto_supervisors", about, len(living))
+        workers = sum(lease.pool is not None for lease in living)
+        yield GaugeMetricFamily("lazaretto_workers", "Workers with a live lease.", workers)
+        yield from _of_counts(read_counts(services.cache))
+
+
+def _of_jobs(live: list[Summary]) -> Iterator[Metric]:
+    counted = Counter[str](job.state for job in live if not job.is_shard)
+    jobs = GaugeMetricFamily("lazaretto_jobs", "Unfinished jobs.", labels=["state"])
+    for state in _UNFINISHED:
+        jobs.add_metric([state], counted[state])
+    yield jobs
+    yield GaugeMetricFamily(
+        "lazaretto_reviews", "Open reviews.", sum(job.in_review for job in live)
+    )
+    queued = [job.updated_at for job in live if job.phase == "queued" and job.updated_at]
+    about = "How long the job that has been queued longest has waited for a worker."
+    yield GaugeMetricFamily("lazaretto_queued_oldest_age_seconds", about, _age(queued))
+
+
+def _of_quarantine(entries: list[QuarantineEntry]) -> Iterator[Metric]:
+    about = "Entries in quarantine, skipped units included."
+    yield GaugeMetricFamily("lazaretto_quarantine_depth", about, len(entries))
+    about = "The age of the oldest entry that holds a job up."
+    holding = [entry.at for entry in entries if entry.status != "skipped"]
+    yield GaugeMetricFamily("lazaretto_quarantine_oldest_age_seconds", about, _age(holding))
+
+
+def _age(moments: list[datetime]) -> float:
+    return max(0, (datetime.now(UTC) - min(moments)).total_seconds()) if moments else 0
+
+
+def _of_counts(counts: dict[tuple[str, str, str | int], float]) -> Iterator[Metric]:
+    for name, (shown, about, labels) in _COUNTERS.items():
+        counter = CounterMetricFamily(f"lazaretto_{shown}", about, labels=labels)
+        for (kind, task, label), amount in sorted(counts.items(), key=str):
+            if kind == name:
+                counter.add_metric([task, str(label)][: len(labels)], amount)
+        yield counter
+    for name, about in _HISTOGRAMS.items():
+        histogram = HistogramMetricFamily(f"lazaretto_{name}_seconds", about, labels=["task"])
+        bounds = [*(str(float(bound)) for bound in BUCKETS[name]), "+Inf"]
+        for task in sorted({task for kind, task, _ in counts if kind == name}):
+            within = accumulate(
+                counts.get((name, task, number), 0) for number in range(len(bounds))
+            )
+            histogram.add_metric(
+                [task], [*zip(bounds, within, strict=True)], counts.get((name, task, "sum"), 0)
+            )
+        yield histogram

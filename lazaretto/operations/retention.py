@@ -1,0 +1,124 @@
+"""Deleting old jobs, each behind a tombstone that keeps it from ever running again."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from lazaretto.errors import CorruptLog, NewerFormat, Unavailable
+from lazaretto.model import events as ev
+from lazaretto.model import records
+from lazaretto.model.summary import Derived
+from lazaretto.storage.backends.base import overlapped
+from lazaretto.storage.log.reader import GONE, LogReader
+from lazaretto.storage.log.writer import Log
+from lazaretto.storage.naming import job_key
+from lazaretto.tasks.services import Services
+
+
+class Collected(Derived):
+    deleted: list[str]
+    # How many jobs were kept, by the reason.
+    kept: dict[str, int]
+    dry_run: bool
+
+
+class Collector:
+    """A job goes together with its children, and only when all of them may."""
+
+    def __init__(
+        self, services: Services, seconds: float, who: str, *, why: str = "", governed: bool = False
+    ) -> None:
+        self._services, self._catalog, self._store = services, services.catalog, services.store
+        self._seconds, self._who, self._why, self._governed = seconds, who, why, governed
+
+    def collect(self, job_ids: Iterable[str], *, dry_run: bool = False) -> Collected:
+        """May be killed at any point: a job is whole or deleted, and the next call tidies up."""
+        deleted: dict[str, None] = {}
+        kept: dict[str, str] = {}
+        for job_id, verdict in overlapped(self._store, self._judge, job_ids):
+            if isinstance(verdict, str):
+                kept[job_id] = verdict
+                continue
+            for each in (each for each in verdict if each not in deleted):
+                deleted[each] = None
+                if not dry_run:
+                    self._delete(LogReader(self._store, each))
+        reasons = Counter(why for job_id, why in kept.items() if job_id not in deleted)
+        return Collected(deleted=[*deleted], kept=reasons, dry_run=dry_run)
+
+    def _judge(self, job_id: str) -> tuple[str, list[str] | str]:
+        """The jobs to delete, parents first, or else why this one stays."""
+        reader = LogReader(self._store, job_id)
+        try:
+            if (last := reader.last_seq()) in (0, GONE):
+                return job_id, [job_id] if last else "not stored yet"
+            # Most jobs are judged by their last record alone.
+            record = reader.read(last)
+            if not isinstance(record.event, ev.Delivered | ev.Action | ev.Refusal):
+                return job_id, "unfinished"
+            if self._is_recent(record.at):
+                return job_id, "too recent"
+            log = Log(self._store, job_id, self._who).view()
+            if log.state.parent and self._catalog.exists(log.state.parent.id):
+                return job_id, "part of a job that is kept"
+            family = [*self._family(log)]
+        except (CorruptLog, NewerFormat):
+            return job_id, "unreadable"
+        objections = filter(None, map(self._objection, family))
+        return job_id, next(objections, None) or [each.state.id for each in family]
+
+    def _family(self, log: Log) -> Iterator[Log]:
+        yield log
+        for stage in (stage for stage in log.state.stages.values() if stage.spawned):
+            spawned = log.reader.read(stage.spawned).event
+            assert isinstance(spawned, ev.Spawned)
+            for child in self._catalog.views(spawned.children):
+                yield from self._family(child)
+
+    def _objection(self, log: Log) -> str | None:
+        state = log.state
+        if state.phase != "finished":
+            return "unfinished"
+        if state.parked:
+            return "still listed in quarantine"
+        if state.governed and not self._governed:
+            return "governed"
+        return "too recent" if state.updated_at and self._is_recent(state.updated_at) else None
+
+    def _is_recent(self, at: datetime) -> bool:
+        return (datetime.now(UTC) - at).total_seconds() < self._seconds
+
+    def _delete(self, reader: LogReader) -> None:
+        store, tombstone = self._store, reader.slot(GONE)
+        if not reader.is_deleted():
+            told = {"at": datetime.now(UTC), "who": self._who, "why": self._why}
+            store.create(
+                tombstone, records.seal({"kind": "deleted", **told, "fences": [*_fences(reader)]})
+            )
+        fences = [
+            reader.slot(seq)
+            for seq in (records.unseal(store.get(tombstone) or b"") or {}).get("fences", [])
+        ]
+        reader.erase(keep={tombstone, *fences})
+        for slot in fences:  # The evidence in a failure is the user's data.
+            if b'"kind":"released"' not in (data := store.get(slot) or b"")[:160] and data != b"":
+                store.delete(slot)
+            store.create(slot, b"")
+        if self._services.app:
+            with suppress(Unavailable):
+                self._services.dispatcher.index.forget(reader.job_id)
+        # The last marker to go is the one that leads the next call here.
+        for folder in ("live", "parked", "jobs"):
+            store.delete(f"{folder}/{job_key(reader.job_id)}")
+
+
+def _fences(reader: LogReader) -> Iterator[int]:
+    """The slots that an owner who was taken for dead would write to next, were it to wake."""
+    for seq, data in reader.loose_records():
+        with suppress(CorruptLog, NewerFormat):
+            match records.decode(seq, data).event:
+                case ev.Requeued(lost=True) | ev.Damaged():
+                    yield seq
+                case ev.Failure(cause="worker_lost" | "outcome_unknown"):
+                    yield seq

@@ -1,0 +1,73 @@
+"""A paged API."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from lazaretto.errors import SourceChanged, UsageError
+from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.iterable import Positional
+from lazaretto.sources.keys import SeenKeys
+
+T = TypeVar("T")
+
+Fetch = Callable[[Any], tuple[Iterable[T], Any]]
+
+
+def pages(fetch: Fetch[T]) -> Source[T]:
+    """The items of `fetch(token)`, which returns a page's items and the next page's token.
+
+    The first call gets None, and a token of None or "" ends it; an empty page does not. Tokens
+    must be JSON data. A resume in mid-page fetches that page again and checks its finished items:
+    give `key=` if they hold something that changes with every fetch.
+    """
+    return Pages(fetch)
+
+
+class Pages(Source[T]):
+    def __init__(self, fetch: Fetch[T], key: Callable[[Any], object] | None = None) -> None:
+        self._fetch, self._key = fetch, key
+
+    @property
+    def reference(self) -> str:
+        return "pages"
+
+    def keyed_by(self, key: Callable[[Any], object]) -> "Pages[T]":
+        return Pages(self._fetch, key)
+
+    def read(self, cursor: Any) -> Iterator[Entry[T]]:
+        return self._read(cursor or {}, changed=False)
+
+    def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
+        return self._read(cursor, changed=True)
+
+    def _read(self, cursor: dict[str, Any], *, changed: bool) -> Iterator[Entry[T]]:
+        token, within, number = cursor.get("token"), cursor.get("within"), cursor.get("number", 0)
+        ended, asked = cursor.get("ended", False), SeenKeys()
+        while not ended:
+            if asked.count(repr(token)) > 1:
+                raise UsageError(f"fetch gave the token {token!r} again, so the pages never end.")
+            items, following = self._page(token)
+            ended = following in (None, "")
+            page = Positional(items).keyed_by(self._key) if self._key else Positional(items)
+            try:
+                entries = page.read_changed(within) if changed and within else page.read(within)
+            except SourceChanged as error:
+                raise SourceChanged(f"On the page with the token {token!r}, {error}") from None
+            for entry in entries:
+                number += 1
+                after = {"token": token, "within": entry.cursor}
+                if entry.cursor[0] == len(items):  # so that a finished page is not fetched again
+                    after = {"token": following, "ended": ended}
+                key = entry.key if self._key else str(number)
+                key = f"#{number}" if self._key and entry.fault else key
+                yield replace(entry, key=key, cursor=after | {"number": number})
+            token, within = following, None
+
+    def _page(self, token: Any) -> tuple[list[T], Any]:
+        page = self._fetch(token)
+        if not isinstance(page, tuple) or len(page) != 2 or isinstance(page[0], str | dict | set):
+            raise UsageError(
+                "fetch(token) must return a pair: a list of items, and the next token."
+            )
+        return list(page[0] or ()), page[1]

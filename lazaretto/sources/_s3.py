@@ -1,0 +1,96 @@
+"""The objects under a prefix in S3."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lazaretto.errors import UsageError
+from lazaretto.sources.base import Entry, Source
+
+if TYPE_CHECKING:
+    from lazaretto.storage.backends.s3_client import Bucket
+
+
+def s3(url: str) -> "Source[S3Object]":
+    """The objects whose names start as `s3://bucket/prefix` does, by name.
+
+    An object's key is its name. A resume goes on after the last one, whatever has changed.
+    """
+    return Objects(url)
+
+
+@dataclass(frozen=True)
+class S3Object:
+    bucket: str
+    key: str
+    size: int = 0
+    etag: str = ""
+
+    @property
+    def url(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+    def read(self) -> bytes:
+        bucket = open_bucket(self.bucket)
+        with bucket.errors():
+            try:
+                return bucket.client.get_object(Bucket=self.bucket, Key=self.key)["Body"].read()
+            except bucket.client.exceptions.NoSuchKey:
+                raise FileNotFoundError(f"There is no object {self.url}.") from None
+
+
+@functools.cache
+def open_bucket(name: str) -> "Bucket":
+    from lazaretto.storage.backends.s3_client import Bucket  # boto3 is slow to import
+
+    return Bucket(name, f"The input s3://{name}")
+
+
+def split_url(url: str) -> tuple[str, str]:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    if not url.startswith("s3://") or not bucket:
+        raise UsageError(f"{url!r} is not of the form s3://bucket/prefix.")
+    return bucket, key
+
+
+class Objects(Source[S3Object]):
+    def __init__(self, url: str) -> None:
+        self._url, (self._bucket, self._prefix) = url, split_url(url)
+
+    @property
+    def reference(self) -> str:
+        return f"s3 {self._url}"
+
+    def total(self) -> int | None:
+        """If one listing holds them all."""
+        found, last = self._page("")
+        return None if last else len(found)
+
+    def read(self, cursor: str | None) -> Iterator[Entry[S3Object]]:
+        # Within the prefix, so that it still means something if a moved one is accepted.
+        after: str | None = "" if cursor is None else self._prefix + cursor
+        while after is not None:
+            asked, (found, after) = after, self._page(after)
+            if asked and (after == asked or any(each.key == asked for each in found)):
+                raise UsageError(
+                    f"The listing of {self._url} does not go on after {asked!r}, so its pages "
+                    "would never end. The server must honour StartAfter."
+                )
+            yield from (Entry(each.key, each, each.key[len(self._prefix) :]) for each in found)
+
+    def _page(self, after: str) -> tuple[list[S3Object], str | None]:
+        """Some objects, and the name to go on from if there are more."""
+        bucket = open_bucket(self._bucket)
+        with bucket.errors():
+            pages = bucket.client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=self._prefix, StartAfter=after
+            )
+            page = next((each for each in pages if each.get("Contents")), None)
+        listed = page["Contents"] if page else []
+        found = [
+            S3Object(self._bucket, each["Key"], each["Size"], each["ETag"].strip('"'))
+            for each in listed
+            if each["Size"] or not each["Key"].endswith("/")  # a console's marker of a folder
+        ]
+        return found, listed[-1]["Key"] if page and page["IsTruncated"] else None

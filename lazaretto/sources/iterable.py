@@ -1,0 +1,128 @@
+"""Any iterable as a source. A resume reads it again up to the cursor, and checks it on the way."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar, cast
+from zlib import crc32
+
+from lazaretto.errors import SourceChanged, UsageError
+from lazaretto.sources.alignment import realign
+from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.identity import essence
+from lazaretto.sources.keys import SeenKeys, with_key
+from lazaretto.values.annotations import type_name
+
+T = TypeVar("T")
+
+# How far from its old place the last finished item is looked for, to say what differs.
+_NEARBY = 1000
+
+
+class Position(NamedTuple):
+    passed: int = 0
+    # Of all the items that were passed, and of the last; or of their keys, under `key=`.
+    digest: str = ""
+    last: str = ""
+    # The last key given out. It is `passed` until a change is accepted, and is never given twice.
+    number: int = 0
+
+
+class Positional(Source[T]):
+    def __init__(self, items: Iterable[T], *, again: bool = False) -> None:
+        """With `again`, it will be read more than once."""
+        if isinstance(items, set | frozenset):
+            raise UsageError(
+                "A set cannot be mapped over: its order differs between processes, so a resume "
+                "would pass over some items and repeat others. Use sorted(items)."
+            )
+        if isinstance(items, str | bytes):
+            raise UsageError(
+                f"job.map was given one {type_name(items)} as its items, and would run once for "
+                "each character. Use a list, or sources.files(folder) for a folder."
+            )
+        self._items = list(items) if again and isinstance(items, Iterator) else items
+        self._key: Callable[[T], object] | None = None
+
+    @property
+    def reference(self) -> str:
+        return "iterable"
+
+    def keyed_by(self, key: Callable[[Any], object]) -> "Positional[T]":
+        self._key = key
+        return self
+
+    @property
+    def _formula(self) -> str:
+        """A range needs no digest, and so no reading up to the cursor."""
+        items = self._items
+        return (
+            f"{items.start:x}+{items.step:x}" if isinstance(items, range) and not self._key else ""
+        )
+
+    def total(self) -> int | None:
+        return len(self._items) if isinstance(self._items, Sized) else None
+
+    def read(self, cursor: Any) -> Iterator[Entry[T]]:
+        was, digest = Position(*cursor or ()), _digest()
+        shift, recent = was.number - was.passed, deque[bytes](maxlen=_NEARBY)
+        if self._key:
+            entries = self._entries(iter(self._items), digest, shift)
+            last = deque(islice(entries, was.passed), maxlen=_NEARBY)
+            count, marks = last[-1].cursor[0] if last else 0, [each.mark or "" for each in last]
+        elif isinstance(self._items, range):
+            passed = self._items[: was.passed]
+            count, marks = len(passed), [hex(crc32(essence(n))) for n in passed[-_NEARBY:]]
+            entries = self._entries(
+                iter(cast(Iterable[T], self._items[count:])), digest, shift, count
+            )
+        else:
+            # In bulk, and with no entries made: a resume may have a million to pass.
+            items, count = iter(self._items), 0
+            while some := [*map(essence, islice(items, min(_NEARBY, was.passed - count)))]:
+                digest.update(b"".join(some))
+                recent.extend(some)
+                count += len(some)
+            entries = self._entries(items, digest, shift, count)
+            marks = [hex(crc32(each)) for each in recent]
+        if was.passed and (count, self._formula or digest.hexdigest()) != was[:2]:
+            following = (each.mark or "" for each in islice(entries, _NEARBY))
+            nearby = chain([""] * (count - len(marks)), marks, following)
+            raise SourceChanged(realign(nearby, was.passed, was.last)[1])
+        return entries
+
+    def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
+        if isinstance(self._items, Iterator):
+            self._items = list(self._items)
+        was = Position(*cursor)
+        marks = (each.mark or "" for each in self._entries(iter(self._items), _digest(), 0))
+        passed = realign(marks, was.passed, was.last)[0]
+        return islice(
+            self._entries(iter(self._items), _digest(), was.number - passed), passed, None
+        )
+
+    def _entries(
+        self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int = 0
+    ) -> Iterator[Entry[T]]:
+        entries = self._marked(items, digest, shift, passed)
+        return SeenKeys().unique(entries) if self._key else entries
+
+    def _marked(
+        self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int
+    ) -> Iterator[Entry[T]]:
+        key, formula = self._key, self._formula
+        for count, item in enumerate(items, passed + 1):
+            entry = Entry(str(count + shift), item, None)
+            if key:
+                entry = with_key(entry, key)
+            data = essence((entry.fault or entry.key) if key else item)
+            if not formula:
+                digest.update(data)
+            entry.mark = mark = hex(crc32(data))
+            entry.cursor = [count, formula or digest.hexdigest(), mark, count + shift]
+            yield entry
+
+
+def _digest() -> hashlib.blake2b:
+    return hashlib.blake2b(digest_size=8)

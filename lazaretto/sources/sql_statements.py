@@ -1,0 +1,206 @@
+"""The statements with which `sources.sql` reads a query. This module needs SQLAlchemy."""
+
+import math
+import re
+from collections.abc import Sequence
+from datetime import date, time
+from decimal import Decimal
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+
+from lazaretto.errors import UsageError
+from lazaretto.sources import keyset
+from lazaretto.values.arguments import from_data, to_data
+
+_CHECKED_AT_ONCE = 100
+
+
+class Fetched(NamedTuple):
+    row: dict[str, Any]
+    # The values of its key, and on PostgreSQL their text.
+    key: list[Any]
+    text: list[str] | None
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """Its part of a cursor. On PostgreSQL, release 0.1 reads `last` and later ones `text`."""
+        if self.text is None:
+            return {"last": to_data(self.key)}
+        pairs = zip(self.key, self.text, strict=True)
+        last = [value if _is_storable(value) else text for value, text in pairs]
+        return {"last": to_data(last), "text": self.text}
+
+
+def _is_storable(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return isinstance(value, int | str | bytes | Decimal | UUID | date | time)
+
+
+class _Template(sa.sql.functions.FunctionElement[Any]):
+    """SQL from `keyset`, with a key and perhaps a text filled in."""
+
+    inherit_cache = True
+    sql = ""
+
+
+class _PostgresqlText(_Template):
+    inherit_cache = True
+    sql = keyset.POSTGRESQL_TEXT
+
+
+class _PostgresqlValue(_Template):
+    inherit_cache = True
+    sql = keyset.POSTGRESQL_VALUE
+
+
+class _SqliteValue(_Template):
+    inherit_cache = True
+    sql = keyset.SQLITE_VALUE
+
+
+@compiles(_Template)
+def _filled_in(element: _Template, compiler: Any, **options: Any) -> str:
+    parts = dict(zip(("key", "text"), element.clauses, strict=False))
+    return re.sub(r"{(\w+)}", lambda name: compiler.process(parts[name[1]], **options), element.sql)
+
+
+class Statements:
+    """Every method takes an open connection, and the query's parameters as JSON data."""
+
+    def __init__(self, dialect: str, query: Any, columns: Sequence[str]) -> None:
+        self._dialect = dialect
+        self._columns = columns
+        if isinstance(query, str | sa.TextClause):
+            # On a line of its own, in case it ends in a comment.
+            text = sa.text(f"{query.strip().rstrip(';')}\n") if isinstance(query, str) else query
+            self._rows = text.columns(*map(sa.column, columns)).subquery("input")
+            self._select: Any = sa.select(sa.literal_column("*")).select_from(self._rows)
+        else:
+            self._rows = query.subquery("input")
+            self._select = sa.select(self._rows)
+        if missing := [name for name in columns if name not in self._rows.c]:
+            raise UsageError(f"The query has no column {missing[0]} to order by.")
+        self._keys: list[Any] = [self._rows.c[name] for name in columns]
+        form = {"postgresql": _PostgresqlText, "sqlite": _SqliteValue}.get(dialect)
+        labels = (f"lazaretto_key_{at}" for at in range(len(self._keys)))
+        self._own_forms = [*map(sa.label, labels, map(form, self._keys))] if form else []
+
+    def count(self, connection: Any, params: Any, *, most: int | None) -> int:
+        some = sa.select(*self._keys).limit(most).subquery()
+        counting = sa.select(sa.func.count()).select_from(some)
+        return int(connection.scalar(counting, from_data(params)))
+
+    def has_null(self, connection: Any, params: Any) -> bool:
+        return any(self._any(connection, params, key.is_(None)) for key in self._keys)
+
+    def _any(self, connection: Any, params: Any, condition: Any) -> bool:
+        one: Any = (
+            sa.select(sa.literal_column("1")).select_from(self._rows).where(condition).limit(1)
+        )
+        return connection.scalar(one, from_data(params)) is not None
+
+    def repeated_key(self, connection: Any, params: Any, *, last_column: bool = False) -> Any:
+        """One that two rows have by the database's own `=`, under which 'a' may equal 'A'."""
+        keys = self._keys[-1:] if last_column else self._keys
+        twice = sa.select(*keys).group_by(*keys).having(sa.func.count() > 1).limit(1)
+        return connection.execute(twice, from_data(params)).first()
+
+    def mixes_text_and_numbers(self, connection: Any, params: Any) -> bool:
+        """Only SQLite can, and then 1 and '1' are two keys."""
+        return self._dialect == "sqlite" and any(
+            self._any(connection, params, sa.func.typeof(key) == "text")
+            and self._any(connection, params, sa.func.typeof(key) != "text")
+            for key in self._keys
+        )
+
+    def compares_as_it_sorts(self, connection: Any, params: Any, row: Fetched) -> bool:
+        """MySQL sorts an ENUM by its position, and compares it as text."""
+        for key, value in zip(self._keys, row.key, strict=True) if not self._own_forms else ():
+            if not isinstance(value, int | float | Decimal | date | time | bytes):
+                before = sa.func.lag(key).over(order_by=key).label("before")
+                pairs = sa.select(key.label("this"), before).subquery()
+                backwards = sa.select(pairs.c.this).where(pairs.c.this < pairs.c.before).limit(1)
+                if connection.execute(backwards, from_data(params)).first():
+                    return False
+        return True
+
+    def finds_each(self, connection: Any, params: Any, page: list[Fetched]) -> bool:
+        """Whether each key still equals its row's. A driver may round a float or a time."""
+        inexact = [each for each in page if any(map(_may_be_rounded, each.key))]
+        for start in range(0, 0 if self._own_forms else len(inexact), _CHECKED_AT_ONCE):
+            some = inexact[start : start + _CHECKED_AT_ONCE]
+            keys = (sa.and_(*(k == v for k, v in self._paired(each.position))) for each in some)
+            counting = sa.select(sa.func.count()).select_from(self._rows).where(sa.or_(*keys))
+            if connection.scalar(counting, from_data(params)) < len(some):
+                return False
+        return True
+
+    def last_row(self, connection: Any, params: Any) -> Fetched | None:
+        backwards = self._select.order_by(*(key.desc() for key in self._keys)).limit(1)
+        return next(iter(self._fetch(connection, params, backwards)), None)
+
+    def page(
+        self, connection: Any, params: Any, after: Any, size: int
+    ) -> tuple[list[Fetched], int]:
+        """Up to `size` rows after a position, and how many rows have that position's key."""
+        ordered = self._select.order_by(*self._keys)
+        if not after:
+            return self._fetch(connection, params, ordered.limit(size)), 0
+        paired = self._paired(after)
+        same = sa.select(*self._keys).where(*(key == value for key, value in paired)).limit(2)
+        with_that_key = len(connection.execute(same, from_data(params)).all())
+        found: list[Fetched] = []
+        for equal, (key, value) in keyset.ranges_after(paired):
+            signs = keyset.equality(self._dialect)
+            beyond = ordered.where(*(k.bool_op(s)(v) for k, v in equal for s in signs), key > value)
+            found += self._fetch(connection, params, beyond.limit(size - len(found)))
+            if len(found) == size:
+                break
+        return found, with_that_key
+
+    def _paired(self, position: Any) -> list[tuple[Any, Any]]:
+        """Each column of the key, with what to compare it to."""
+        values = position.get("text") or from_data(position["last"])
+        # Each part of a union would convert the value to the type of its own column.
+        keys = [*map(_SqliteValue, self._keys)] if position.get(keyset.MIXED) else self._keys
+        return [
+            (key, self._bound(key, value, is_text="text" in position))
+            for key, value in zip(keys, values, strict=True)
+        ]
+
+    def _bound(self, key: Any, value: Any, *, is_text: bool) -> Any:
+        untyped = isinstance(key.type, sa.types.NullType)
+        if self._dialect == "sqlite":
+            return _as_it_is(value)
+        # In a cursor of release 0.1, a float may be a `real` and text may be an enum's label.
+        is_text = is_text or isinstance(value, float) or (untyped and isinstance(value, str))
+        if self._dialect == "postgresql" and is_text:
+            return _PostgresqlValue(key, _as_it_is(str(value)))
+        return sa.literal(value, None if untyped else key.type)
+
+    def _fetch(self, connection: Any, params: Any, select: Any) -> list[Fetched]:
+        found = []
+        with_forms = select.add_columns(*self._own_forms)
+        for row in map(dict, connection.execute(with_forms, from_data(params)).mappings()):
+            forms = [row.pop(each.name) for each in self._own_forms]
+            key = forms if self._dialect == "sqlite" else [row[name] for name in self._columns]
+            found.append(Fetched(row, key, forms if self._dialect == "postgresql" else None))
+        return found
+
+
+class _Unconverted(sa.types.UserDefinedType[Any]):
+    """A parameter of this type reaches the driver as it is, whatever it is compared with."""
+
+    cache_ok = True
+
+
+def _as_it_is(value: Any) -> Any:
+    return sa.bindparam(None, value, type_=_Unconverted())
+
+
+def _may_be_rounded(value: Any) -> bool:
+    return isinstance(value, float | Decimal) or hasattr(value, "microsecond")

@@ -1,0 +1,128 @@
+"""A file's bytes, local or in S3, gzipped or not, with a stamp that changes when they do."""
+
+import gzip
+import io
+import os
+import stat
+from functools import cached_property
+from typing import Any, BinaryIO, cast
+
+from lazaretto.errors import UsageError
+from lazaretto.sources._s3 import open_bucket, split_url
+
+_BLOCK = 2**20
+
+
+class Touched(Exception):
+    """The file was written to while it was being read."""
+
+
+class _Local:
+    def __init__(self, path: str) -> None:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise UsageError(f"{path} is not a plain file, so it could not be read again.")
+        self._file = io.FileIO(path)
+        self.size, self.stamp = os.fstat(self._file.fileno()).st_size, self._stamp()
+
+    def _stamp(self) -> str:
+        # With ctime, which unlike mtime cannot be set back.
+        found = os.fstat(self._file.fileno())
+        return f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
+
+    def block(self, offset: int, *, watched: bool) -> bytes:
+        data = os.pread(self._file.fileno(), _BLOCK, offset)
+        if watched and self._stamp() != self.stamp:
+            raise Touched
+        return data
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Remote:
+    """Read by ranges, since one open stream would time out while slow units run."""
+
+    def __init__(self, url: str) -> None:
+        name, self._key = split_url(url)
+        self._bucket = open_bucket(name)
+        with self._bucket.errors():
+            try:
+                found = self._bucket.client.head_object(Bucket=name, Key=self._key)
+            except self._bucket.client.exceptions.ClientError as error:
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                # The answer to a HEAD has no code that could tell us more.
+                if status == 404:
+                    raise FileNotFoundError(f"There is no object {url}.") from None
+                if status == 403:
+                    raise PermissionError(f"Access to {url} is denied, or it is missing.") from None
+                raise
+        self.size, self.stamp = found["ContentLength"], found["ETag"]
+
+    def block(self, offset: int, *, watched: bool) -> bytes:
+        if offset >= self.size:
+            return b""
+        client, span = self._bucket.client, f"bytes={offset}-{offset + _BLOCK - 1}"
+        with self._bucket.errors():
+            try:
+                return client.get_object(
+                    Bucket=self._bucket.name, Key=self._key, Range=span, IfMatch=self.stamp
+                )["Body"].read()
+            except client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] in (404, 412):
+                    raise Touched from None
+                raise
+
+    def close(self) -> None:
+        """There is nothing open."""
+
+
+class _Blocks(io.RawIOBase):
+    """Keeps a block itself: a text reader goes round a `BufferedReader` 8 KiB at a time."""
+
+    def __init__(self, origin: _Local | _Remote) -> None:
+        self._origin, self.watched = origin, False
+        self._at, self._start, self._block = 0, 0, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._origin.size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._start <= self._at < self._start + len(self._block):
+            self._start, self._block = self._at, self._origin.block(self._at, watched=self.watched)
+        data = self._block[self._at - self._start : self._at - self._start + len(buffer)]
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+class RawFile:
+    """`bytes` is what is inside, whatever the file's name says."""
+
+    def __init__(self, path: str) -> None:
+        is_remote = path.startswith("s3://")
+        self._origin = _Remote(path) if is_remote else _Local(os.path.expanduser(path))
+        self.size, self.stamp = self._origin.size, self._origin.stamp
+        self._blocks = _Blocks(self._origin)
+
+    @cached_property
+    def bytes(self) -> BinaryIO:
+        buffered = io.BufferedReader(self._blocks)
+        packed = buffered.peek(2)[:2] == b"\x1f\x8b"
+        return cast(BinaryIO, gzip.GzipFile(fileobj=buffered) if packed else buffered)
+
+    def watch(self) -> None:
+        """From now on, a read raises `Touched` if the file is not as it was when opened."""
+        self._blocks.watched = True
+
+    def __enter__(self) -> "RawFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._origin.close()

@@ -1,0 +1,113 @@
+"""Lines into CSV rows, going on after one that is malformed."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+from lazaretto.sources.text.scanner import LONGEST_LINE, Line
+
+LONGEST_ROW = LONGEST_LINE
+_DATA = re.compile(r"[-+$€£(]?\d[\d\s.,:/%)TZ+-]*|\S+@\S+")
+# Files with a tab or a bar often have no quoting, and their text seldom holds one.
+_MOSTLY_QUOTED = ",;"
+_NO_QUOTING = "If quotes are ordinary characters in this file, give quoting=False."
+
+
+class Cells(NamedTuple):
+    lines: list[Line]
+    cells: list[str]
+    fault: str | None = None
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell.strip().strip("\x1a")]
+
+
+def rows(
+    source: Iterator[Line],
+    delimiter: str,
+    *,
+    spaced: bool,
+    quoting: bool | None = True,
+    widths: Container[int] = (),
+) -> Iterator[Cells]:
+    """With `spaced`, a space after a delimiter is layout and not part of the cell.
+
+    With `quoting=None` quotes quote, but not across lines that look like rows of these `widths`.
+    """
+    mode: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
+    # The module has one limit for the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    taken: list[Line] = []
+    again: deque[Line] = deque()
+
+    def take() -> Iterator[str]:
+        size = 0
+        while line := again.popleft() if again else next(source, None):
+            taken.append(line)
+            if taken[1:] and (size := size + len(line.text)) > LONGEST_ROW:
+                raise csv.Error(f"no closing quote within the limit of {LONGEST_ROW // 2**20} MiB")
+            yield line.text
+
+    while True:
+        taken = []
+        try:
+            reader = csv.reader(
+                take(), delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=mode
+            )
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            fault = f"has a stray or unclosed quote ({error}). {_NO_QUOTING}"
+        else:
+            if quoting is not None or not _look_like_rows(
+                Cells(taken, cells), delimiter, spaced, widths
+            ):
+                yield Cells(taken, cells)
+                continue
+            fault = (
+                f"has a quote that is closed only on line {taken[-1].end.line}, which looks like "
+                f"a row of its own. {_NO_QUOTING} If these lines are one row, give quoting=True."
+            )
+            if delimiter in _MOSTLY_QUOTED:  # then the later lines are as much in doubt
+                yield Cells(taken, ["".join(line.text for line in taken).rstrip("\r\n")], fault)
+                continue
+        # An open quote has swallowed the rows after it. They get their turn.
+        again.extendleft(reversed(taken[1:]))
+        yield Cells(taken[:1], [taken[0].text.rstrip("\r\n")], fault)
+
+
+def _look_like_rows(row: Cells, delimiter: str, spaced: bool, widths: Container[int]) -> bool:
+    """Whether the lines of one quoted row would as well be rows of a file with no quoting."""
+    if len(row.lines) == 1:
+        return False
+    first, *between, last = (line.text.rstrip("\r\n").split(delimiter) for line in row.lines)
+    if len(first) not in widths or len(last) not in widths:
+        return False
+    if len(row.cells) not in widths:
+        return True
+    if len(row.cells) != len(last):  # the quote closes in another column than it opens in
+        return False
+    if delimiter not in _MOSTLY_QUOTED:
+        return True
+
+    def is_prose(cells: list[str]) -> bool:
+        return not spaced and any(cell.startswith(" ") for cell in cells[1:])
+
+    if len(first) == 1:
+        return False
+    if between and all(len(cells) in widths and not is_prose(cells) for cells in between):
+        return True
+    # An address or a sentence over two lines may well have a comma in each. But it has a space
+    # after that, or its lines do not have their numbers in the same columns.
+    pairs = ((a, b) for a, b in zip(first, last, strict=False) if a and b and a[0] != '"')
+    numbers = {(looks_like_data(a), looks_like_data(b)) for a, b in pairs} - {(False, False)}
+    return numbers == {(True, True)} and not is_prose(last)
+
+
+def looks_like_data(cell: str) -> bool:
+    """A number, a date or an e-mail address, and so no name of a column."""
+    return _DATA.fullmatch(cell.strip()) is not None

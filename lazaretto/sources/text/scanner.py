@@ -1,0 +1,82 @@
+"""A file's lines, each with the exact place where it ends."""
+
+import io
+import zlib
+from typing import BinaryIO, NamedTuple
+
+from lazaretto.errors import UsageError
+from lazaretto.sources.text import encoding as encodings
+
+LONGEST_LINE = 64 * 2**20
+
+
+class Spot(NamedTuple):
+    """After `offset` bytes, whose checksum is `crc` and which hold `line` lines."""
+
+    offset: int = 0
+    crc: int = 0
+    line: int = 0
+    # The last line had no ending, so what has been added since may be more of it.
+    open: bool = False
+
+
+class Line(NamedTuple):
+    text: str
+    end: Spot
+    fault: str | None = None
+
+
+class Lines:
+    """Any of LF, CRLF and CR ends a line, and is kept."""
+
+    def __init__(self, stream: BinaryIO, encoding: str, start: Spot) -> None:
+        self._encoding, self._transport = encoding, encodings.transport(encoding)
+        self._text = io.TextIOWrapper(stream, self._transport, "surrogatepass", newline="")
+        self._spot = start
+        # Whether some line so far was not UTF-8, and was taken for Windows-1252.
+        self.guessed = False
+
+    def __iter__(self) -> "Lines":
+        return self
+
+    def __next__(self) -> Line:
+        if self._spot.open:
+            self._piece()  # nothing, or the ending that the last line has been given since
+        if not (raw := self._piece()):
+            raise StopIteration
+        fault: str | None = None
+        if self._spot.open and len(raw) > LONGEST_LINE:
+            while self._spot.open and self._piece():
+                pass
+            raw, fault = raw[:400], f"is longer than the limit of {LONGEST_LINE // 2**20} MiB."
+        self._spot = self._spot._replace(line=self._spot.line + 1)
+        text, undecodable, guessed = encodings.decode(raw, self._encoding)
+        self.guessed = self.guessed or guessed
+        # Files that were joined end to end have a byte order mark in the middle.
+        return Line(text.removeprefix("\ufeff"), self._spot, fault or undecodable)
+
+    def let_go(self) -> None:
+        """Leave the stream open for others."""
+        self._text.detach()
+
+    def _piece(self) -> bytes:
+        try:
+            piece = self._text.readline(LONGEST_LINE + 1)
+        except UnicodeDecodeError:
+            raise UsageError(f"The file is cut off, or is not {self._encoding}.") from None
+        raw = piece.encode(self._transport, "surrogatepass")
+        if raw:
+            offset, crc, line, _ = self._spot
+            ended = piece.endswith(("\n", "\r"))
+            self._spot = Spot(offset + len(raw), zlib.crc32(raw, crc), line, not ended)
+        return raw
+
+
+def checksum(stream: BinaryIO, length: int) -> int | None:
+    """Of the next `length` bytes. None if there are fewer."""
+    crc = 0
+    while length:
+        if not (data := stream.read(min(length, 2**20))):
+            return None
+        crc, length = zlib.crc32(data, crc), length - len(data)
+    return crc

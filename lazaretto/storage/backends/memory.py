@@ -1,0 +1,29 @@
+"""A store that lasts as long as its process, for jobs that run eagerly."""
+
+from lazaretto.storage.backends.base import PAGE
+
+
+class MemoryStore:
+    url = "memory:"
+    overlap, packs = 1, True
+
+    def __init__(self) -> None:
+        self._objects: dict[str, tuple[bytes]] = {}
+
+    def create(self, key: str, data: bytes) -> bool:
+        ours = (data,)
+        return self._objects.setdefault(key, ours) is ours
+
+    def get(self, key: str) -> bytes | None:
+        return self._objects.get(key, (None,))[0]
+
+    def delete(self, *keys: str) -> None:
+        for key in keys:
+            self._objects.pop(key, None)
+
+    def objects(self) -> list[tuple[str, bytes]]:
+        return [(key, data) for key, (data,) in self._objects.items()]
+
+    def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
+        split = (key.rpartition("/") for key in list(self._objects))
+        return sorted(name for home, _, name in split if home == folder and name > after)[:limit]

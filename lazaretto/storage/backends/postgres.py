@@ -1,0 +1,122 @@
+"""A store in one table of PostgreSQL."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
+
+from lazaretto.errors import ConfigError, Misconfigured, Unavailable
+from lazaretto.storage.backends.base import PAGE
+
+try:
+    import psycopg
+    from psycopg import errors, sql
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError:
+    raise ConfigError("A PostgreSQL store needs: pip install 'lazaretto[postgres]'") from None
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+_TABLE = """
+CREATE TABLE IF NOT EXISTS {} (
+    folder text COLLATE "C", name text COLLATE "C", data bytea NOT NULL, PRIMARY KEY (folder, name)
+)"""
+# A commit that is acknowledged before it is on disk would be no checkpoint.
+_DURABLY = """
+SELECT set_config('synchronous_commit', 'on', false)
+WHERE current_setting('synchronous_commit') = 'off'"""
+_PATIENCE = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 10}
+
+
+class PostgresStore:
+    # Records stay as rows, where SQL can read them.
+    overlap, packs = 4, False
+
+    def __init__(self, url: str) -> None:
+        address, _, query = url.partition("://")[2].partition("?")
+        options = dict(parse_qsl(query))
+        table = options.pop("table", "lazaretto")
+        try:
+            self._given: dict[str, Any] = (
+                _PATIENCE | conninfo_to_dict(f"postgresql://{address}") | options
+            )
+            conninfo_to_dict(f"postgresql://?{urlencode(dict.fromkeys(options, 1))}")
+        except psycopg.Error:  # whose text may hold the password
+            raise ConfigError(
+                "The PostgreSQL store's URL is not understood. Use "
+                "postgresql://user:password@host:5432/database?table=lazaretto."
+            ) from None
+        if not re.fullmatch(r"\w{1,63}(\.\w{1,63})?", table):
+            raise ConfigError(f"The store's table must be a name or schema.name, not {table!r}.")
+        self._table = sql.Identifier(*table.split("."))
+        host, port = self._given.get("host", ""), self._given.get("port", 5432)
+        self.url = f"postgresql://{host}:{port}/{self._given.get('dbname', '')}?table={table}"
+        # By process. A fork must neither use its parent's connections nor close them.
+        self._idle: dict[int, list[Connection]] = {}
+
+    def create(self, key: str, data: bytes) -> bool:
+        insert = "INSERT INTO {} VALUES (%s, %s, %s) ON CONFLICT DO NOTHING RETURNING true"
+        return bool(self._run(insert, (*_split(key), data)))
+
+    def get(self, key: str) -> bytes | None:
+        found = self._run("SELECT data FROM {} WHERE folder = %s AND name = %s", _split(key))
+        return found[0][0] if found else None
+
+    def delete(self, *keys: str) -> None:
+        if keys:
+            pairs = "SELECT * FROM unnest(%s::text[], %s::text[])"
+            columns = [*map(list, zip(*map(_split, keys), strict=True))]
+            self._run(f"DELETE FROM {{}} WHERE (folder, name) IN ({pairs})", columns)
+
+    def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
+        select = "SELECT name FROM {} WHERE folder = %s AND name > %s ORDER BY name LIMIT %s"
+        return [name for (name,) in self._run(select, (folder, after, limit))]
+
+    def _run(self, statement: str, values: Sequence[Any]) -> list[tuple[Any, ...]]:
+        idle = self._idle.setdefault(os.getpid(), [])
+        try:
+            # One that has lain idle may have been closed by the server meanwhile.
+            with suppress(IndexError, psycopg.OperationalError):
+                return self._execute(idle.pop(), idle, statement, values)
+            # No prepared statements, which a pooler in transaction mode would lose.
+            fresh = psycopg.connect(autocommit=True, prepare_threshold=None, **self._given)
+            fresh.execute(_DURABLY)
+            return self._execute(fresh, idle, statement, values)
+        except psycopg.Error as error:
+            reason = str(error).splitlines()[0].rpartition("failed: ")[2]
+            refused = isinstance(error, psycopg.ProgrammingError) or re.search(
+                "authentication|does not exist|no password", reason
+            )
+            kind = Misconfigured if refused else Unavailable
+            raise kind(f"The store {self.url} cannot be used: {reason}.") from error
+
+    def _execute(
+        self, connection: Connection, idle: list[Connection], statement: str, values: Sequence[Any]
+    ) -> list[tuple[Any, ...]]:
+        query = sql.SQL(statement).format(self._table)
+        try:
+            try:
+                cursor = connection.execute(query, values, binary=True)
+            except errors.UndefinedTable:
+                # IF NOT EXISTS is no help against another process doing the same just now.
+                with suppress(
+                    errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject
+                ):
+                    connection.execute(sql.SQL(_TABLE).format(self._table))
+                cursor = connection.execute(query, values, binary=True)
+            found = cursor.fetchall() if cursor.description else []
+        except BaseException:
+            connection.close()
+            raise
+        if len(idle) < self.overlap:
+            idle.append(connection)
+        else:
+            connection.close()
+        return found
+
+
+def _split(key: str) -> tuple[str, str]:
+    folder, _, name = key.rpartition("/")
+    return folder, name

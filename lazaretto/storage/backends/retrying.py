@@ -1,0 +1,31 @@
+"""A store that outwaits outages."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from lazaretto.storage.backends.base import PAGE, Store
+
+T = TypeVar("T")
+
+
+class Retrier(Protocol):
+    def __call__(self, call: Callable[[], T]) -> T:
+        """Repeat `call` for as long as it raises `Unavailable`."""
+
+
+class RetryingStore:
+    def __init__(self, store: Store, retrying: Retrier) -> None:
+        self._store, self._retrying = store, retrying
+        self.url, self.overlap, self.packs = store.url, store.overlap, store.packs
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self._retrying(lambda: self._store.create(key, data))
+
+    def get(self, key: str) -> bytes | None:
+        return self._retrying(lambda: self._store.get(key))
+
+    def delete(self, *keys: str) -> None:
+        self._retrying(lambda: self._store.delete(*keys))
+
+    def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
+        return self._retrying(lambda: self._store.names(folder, after=after, limit=limit))

@@ -1,0 +1,1 @@
+"""All that is kept in Redis. Any of it can be rebuilt from the store."""

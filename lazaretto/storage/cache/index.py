@@ -1,0 +1,175 @@
+"""Summaries of jobs in Redis, so that lists and supervisors need not read logs."""
+
+import heapq
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from lazaretto.model.summary import Progress, QuarantineEntry, Summary, with_children
+from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.counters import COUNTERS, series
+
+RECENT_JOBS = 1000
+_RECENT_SECONDS = 7 * 86400
+
+
+class Index:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._live, self._recent = cache.key("live"), cache.key("recent")
+        self._owners, self._news = cache.key("owners"), cache.key("news")
+        self._queue = cache.key("queue")
+        self._entries, self._fingerprints = cache.key("entries"), cache.key("fingerprints")
+
+    def put(self, summary: Summary) -> Summary | None:
+        """Store a summary, unless a later one is there. Returns the one that was there."""
+        key = self._cache.key("job", summary.id)
+
+        def change(batch: Any) -> Summary | None:
+            old = Summary.model_validate_json(found) if (found := batch.get(key)) else None
+            if old and old.seq > summary.seq:
+                return old
+            batch.multi()
+            batch.set(key, summary.model_dump_json())
+            self._file(batch, summary)
+            for name, amount in _increases(old, summary) if old else ():
+                batch.hincrbyfloat(self._cache.key(COUNTERS), name, amount)
+            for entry in old.entries if old else []:
+                batch.hdel(self._entries, _name(entry))
+                for line in (self._queue, self._group(entry.fingerprint)):
+                    batch.zrem(line, _name(entry))
+            for entry in summary.entries:
+                batch.hset(self._entries, _name(entry), entry.model_dump_json())
+                for line in (self._queue, self._group(entry.fingerprint)):
+                    batch.zadd(line, {_name(entry): entry.at.timestamp()})
+                batch.sadd(self._fingerprints, entry.fingerprint)
+                if not old or entry not in old.entries:
+                    batch.sadd(self._news, entry.model_dump_json())
+            return old
+
+        with self._cache.redis() as client:
+            was: Summary | None = client.transaction(change, key, value_from_callable=True)
+        return was
+
+    def forget(self, job_id: str) -> None:
+        with self._cache.redis() as client, client.pipeline() as batch:
+            batch.zrem(self._live, job_id).zrem(self._recent, job_id).hdel(self._owners, job_id)
+            batch.delete(self._cache.key("job", job_id)).execute()
+
+    def news(self, limit: int) -> list[QuarantineEntry]:
+        """Entries that were new to this index, and that nobody has been told of."""
+        with self._cache.redis() as client:
+            return [
+                QuarantineEntry.model_validate_json(e)
+                for e in client.srandmember(self._news, limit)
+            ]
+
+    def told(self, entry: QuarantineEntry) -> None:
+        with self._cache.redis() as client:
+            client.srem(self._news, entry.model_dump_json())
+
+    def _file(self, batch: Any, summary: Summary) -> None:
+        created = {summary.id: summary.created_at.timestamp() if summary.created_at else 0}
+        if summary.lease:
+            batch.hset(self._owners, summary.id, summary.lease)
+        else:
+            batch.hdel(self._owners, summary.id).delete(self._cache.key("progress", summary.id))
+        if summary.phase != "finished":
+            batch.zadd(self._live, created).zrem(self._recent, summary.id)
+            return
+        batch.zrem(self._live, summary.id).zadd(self._recent, created)
+        batch.zremrangebyrank(self._recent, 0, -RECENT_JOBS - 1)
+        if not summary.entries:
+            batch.expire(self._cache.key("job", summary.id), _RECENT_SECONDS)
+
+    def put_progress(self, job_id: str, progress: Progress) -> None:
+        """Fresher than the summary, which is written only when the job changes hands."""
+        with self._cache.redis() as client:
+            client.set(self._cache.key("progress", job_id), progress.model_dump_json(), ex=86400)
+
+    def get(self, job_id: str) -> Summary | None:
+        return next(self.summaries([job_id]), None)
+
+    def owners(self) -> dict[str, str]:
+        """The lease that each running job runs under."""
+        with self._cache.redis() as client:
+            return dict(client.hgetall(self._owners))
+
+    def disown(self, job_id: str) -> None:
+        with self._cache.redis() as client:
+            client.hdel(self._owners, job_id)
+
+    def live(self) -> Iterator[Summary]:
+        return self._shelf(self._live)
+
+    def recent(self) -> Iterator[Summary]:
+        return self._shelf(self._recent)
+
+    def _shelf(self, key: str) -> Iterator[Summary]:
+        with self._cache.redis() as client:
+            ids = iter(client.zrange(key, 0, -1))
+        while batch := list(islice(ids, 500)):
+            yield from self.summaries(batch)
+
+    def summaries(self, ids: list[str]) -> Iterator[Summary]:
+        """Of those of these jobs that the index knows."""
+        with self._cache.redis() as client:
+            found = client.mget([self._cache.key(k, i) for i in ids for k in ("job", "progress")])
+        for stored, fresher in zip(found[::2], found[1::2], strict=True):
+            if stored:
+                summary = Summary.model_validate_json(stored)
+                if fresher and summary.phase == "running":
+                    progress = Progress.model_validate_json(fresher)
+                    summary = summary.model_copy(update={"progress": progress})
+                children = [*self.summaries(summary.children)] if summary.children else []
+                yield with_children(summary, children) if children else summary
+
+    def groups(self) -> list[tuple[QuarantineEntry, int, datetime]]:
+        """For each fingerprint: its oldest entry, how many it has, and when the newest came."""
+        with self._cache.redis() as client, client.pipeline() as batch:
+            for key in map(self._group, client.smembers(self._fingerprints)):
+                batch.zrange(key, 0, 0).zcard(key).zrange(key, -1, -1, withscores=True)
+            replies = batch.execute()
+        found = {
+            oldest[0]: (count, datetime.fromtimestamp(newest[0][1], UTC))
+            for oldest, count, newest in zip(
+                replies[::3], replies[1::3], replies[2::3], strict=True
+            )
+            if count
+        }
+        return [(entry, *found[_name(entry)]) for entry in self._read(list(found))]
+
+    def entries(
+        self, fingerprints: list[str] | None, offset: int, limit: int | None
+    ) -> list[QuarantineEntry]:
+        """A page of the entries with these fingerprints, or of all, oldest first."""
+        keys = [self._queue] if fingerprints is None else [*map(self._group, fingerprints)]
+        # In one list we can go straight to the page. Several have to be merged up to it.
+        first, last = offset if len(keys) == 1 else 0, -1 if limit is None else offset + limit
+        with self._cache.redis() as client, client.pipeline() as batch:
+            for key in keys:
+                batch.zrange(key, first, last, withscores=True)
+            merged = heapq.merge(*batch.execute(), key=lambda pair: (pair[1], pair[0]))
+        return self._read([name for name, _ in islice(merged, offset - first, None)][:limit])
+
+    def _read(self, names: list[str]) -> list[QuarantineEntry]:
+        with self._cache.redis() as client:
+            found = client.hmget(self._entries, names) if names else []
+        return [QuarantineEntry.model_validate_json(each) for each in found if each]
+
+    def _group(self, fingerprint: str) -> str:
+        return self._cache.key("group", fingerprint)
+
+
+def _increases(old: Summary, new: Summary) -> Iterator[tuple[str, int]]:
+    for cause, count in new.failures.items():
+        if (more := count - old.failures.get(cause, 0)) > 0:
+            yield series("failures", new.task, cause), more
+    if new.phase == "finished" != old.phase and not new.is_shard:
+        yield series("ended", new.task, new.state), 1
+
+
+def _name(entry: QuarantineEntry) -> str:
+    return json.dumps([entry.log_id, entry.part, entry.stage, entry.key])

@@ -1,0 +1,207 @@
+"""Reading one job's records and snapshots, trusting none of them unchecked."""
+
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from lazaretto.errors import CorruptLog
+from lazaretto.model import records
+from lazaretto.model.events import Checkpoint
+from lazaretto.model.records import Record
+from lazaretto.model.state import JobState
+from lazaretto.storage.backends.base import Store, all_names, overlapped
+from lazaretto.storage.log import segments
+from lazaretto.storage.log.values import Values
+from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
+
+_FETCH_BACK = 64
+# The slot of a deleted job's tombstone. It is the highest, so the listing for the last finds it.
+GONE = 10**12 - 1
+Block = Sequence[bytes | None]
+
+
+class LogReader:
+    """A record is loose, in a slot of its own, or packed in a segment, or for a while both.
+
+    Packing frees slots, into which a writer that is behind the times may then stray. So a segment
+    outranks a slot, and since it was written before the slot was freed, it is looked for last.
+    """
+
+    def __init__(self, store: Store, job_id: str) -> None:
+        self.store, self.job_id = store, job_id
+        self._home = f"logs/{job_key(job_id)}"
+        self.values = Values(store, f"{self._home}/values")
+        self._unpacked: tuple[int, Block] = 0, ()
+
+    def slot(self, seq: int) -> str:
+        return f"{self._home}/records/{newest_first(seq)}"
+
+    def last_seq(self) -> int:
+        """The last record's number, or 0 if there is no such job."""
+        return self._highest("records")
+
+    def is_deleted(self) -> bool:
+        return self.loose(GONE) is not None
+
+    def last_block(self) -> int:
+        return self._highest("segments")
+
+    def _highest(self, folder: str) -> int:
+        after = ""
+        while names := self.store.names(f"{self._home}/{folder}", after=after, limit=1):
+            if number := number_of(after := names[0]):
+                return number
+        return 0
+
+    def loose(self, seq: int) -> bytes | None:
+        return self.store.get(self.slot(seq))
+
+    def loose_records(self) -> Iterator[tuple[int, bytes | None]]:
+        """These include every one that changed the job's owner."""
+        seqs = [*filter(None, map(number_of, all_names(self.store, f"{self._home}/records")))]
+        return zip(seqs, overlapped(self.store, self.loose, seqs), strict=True)
+
+    def packed(self, seq: int) -> bytes | None:
+        number = segments.block_of(seq)
+        block = self._in_hand(number) or self._unpack(number, self._segment(number))
+        return block[(seq - 1) % segments.RECORDS] if block else None
+
+    def fetch(self, seq: int) -> bytes | None:
+        if self._in_hand(segments.block_of(seq)):
+            return self.packed(seq)
+        data = self.loose(seq)
+        # Nobody strays with a checkpoint, and the first slot is never freed.
+        return data if data and (seq == 1 or records.is_mid_run(data)) else self.packed(seq) or data
+
+    def read(self, seq: int) -> Record:
+        return records.decode(seq, self.fetch(seq))
+
+    def fetch_range(self, first: int, last: int) -> Iterator[tuple[int, bytes | None]]:
+        if first >= last:
+            yield from [(first, self.fetch(first))] if first == last else ()
+            return
+        numbers = range(segments.block_of(first), segments.block_of(last) + 1)
+        # A short stretch is most often the end of the log, which no segment holds.
+        wanted = self._segment if last - first > _FETCH_BACK else lambda _: None
+        for number, segment in zip(numbers, overlapped(self.store, wanted, numbers), strict=True):
+            whole = segments.seqs_of(number)
+            seqs = range(max(first, whole[0]), min(last, whole[-1]) + 1)
+            if not (block := self._in_hand(number) or self._unpack(number, segment)):
+                found = [*overlapped(self.store, self.loose, seqs)]
+                if not all(data and records.is_mid_run(data) for data in found):
+                    block = self._unpack(number, self._segment(number))
+            yield from zip(seqs, block[seqs[0] - whole[0] :] if block else found, strict=False)
+
+    def _segment_key(self, number: int) -> str:
+        return f"{self._home}/segments/{newest_first(number)}"
+
+    def _segment(self, number: int) -> bytes | None:
+        return self.store.get(self._segment_key(number))
+
+    def _in_hand(self, number: int) -> Block:
+        held, block = self._unpacked
+        return block if held == number else ()
+
+    def _unpack(self, number: int, segment: bytes | None) -> Block:
+        if block := segment and segments.unpack(segment):
+            self._unpacked = number, block
+        return block or ()
+
+    def put_segment(self, number: int, block: Block) -> bool:
+        """Whether the store now has a sound segment with just these records."""
+        if self.store.create(self._segment_key(number), segments.pack(block)):
+            return True
+        return self._unpack(number, self._segment(number)) == block
+
+    def scan(self, state: JobState, first: int, last: int) -> Iterator[Record]:
+        """The records from `first` to `last` that count in `state`."""
+        spans = []
+        for low, high in state.voids:
+            spans.append((first, min(low, last)))
+            first = max(first, high)
+        for span in [*spans, (first, last)]:
+            for seq, data in self.fetch_range(*span):
+                yield records.decode(seq, data)
+
+    def skim(self, first: int, last: int) -> list[int]:
+        """The numbers from `first` to `last`, less the insides of runs of plain checkpoints."""
+        found = []
+        while last >= first:
+            found.append(last)
+            step = 1
+            with suppress(CorruptLog):
+                if isinstance(event := self.read(last).event, Checkpoint):
+                    step = max(1, min(event.streak, last - first))
+            last -= step
+        return found[::-1]
+
+    def told_key(self, news: str) -> str:
+        """Where it is noted that people were told of `news`, whatever Redis forgets."""
+        return f"{self._home}/told/{short_hash(news)}"
+
+    def add_fork(self, fork_id: str) -> None:
+        self.store.create(f"{self._home}/forks/{fork_id}", b"")
+
+    def forks(self) -> list[str]:
+        return [*all_names(self.store, f"{self._home}/forks")]
+
+    def erase(self, keep: Container[str] = ()) -> None:
+        """Delete every object of the job but for the keys in `keep`."""
+        for name in ("values", "snapshots", "told", "forks", "segments", "records"):
+            folder = f"{self._home}/{name}"
+            keys = (f"{folder}/{each}" for each in all_names(self.store, folder))
+            self.store.delete(*(key for key in keys if key not in keep))
+
+    def copy_to(self, other: Store) -> None:
+        for name in ("records", "segments", "snapshots", "values"):
+            folder = f"{self._home}/{name}"
+            keys = [f"{folder}/{name}" for name in all_names(self.store, folder)]
+            for key, data in zip(keys, overlapped(self.store, self.store.get, keys), strict=True):
+                if data is not None:
+                    other.create(key, data)
+
+    def state_at(self, seq: int) -> tuple[JobState, int]:
+        """The state after record `seq`, and the snapshot that the next record may point to."""
+        if seq == GONE:
+            return JobState.tombstone(self.job_id, GONE), 0
+        ends: list[int] = []
+        start, state = seq, None
+        # A snapshot only saves reads. If one is lost, the one before it serves.
+        while state is None:
+            ends.append(start)
+            start = self.read(start).snapshot if start else 0
+            state = self._snapshot(start)
+        for end in reversed(ends):
+            for record, digest in reversed(list(self._back(end, state.seq))):
+                if record.prev != state.hash:
+                    raise CorruptLog(record.follows or 1, "is not the one that the next follows")
+                state.apply(record, digest)
+        return state, start
+
+    def _back(self, seq: int, stop: int) -> Iterator[tuple[Record, str]]:
+        """Backwards, because only a later record can say that earlier ones are void."""
+        fetched: dict[int, bytes | None] = {}
+        while seq > stop:
+            if seq not in fetched:
+                fetched = dict(self.fetch_range(max(stop + 1, seq - _FETCH_BACK), seq))
+            record = records.decode(seq, fetched[seq])
+            yield record, records.digest(fetched[seq] or b"")
+            seq = record.follows
+
+    def _snapshot(self, seq: int) -> JobState | None:
+        if seq == 0:
+            return JobState(id=self.job_id)
+        fields = records.unseal(self.store.get(f"{self._home}/snapshots/{seq}") or b"")
+        try:
+            state = JobState.model_validate(fields)
+        except ValidationError:
+            return None
+        return state if (state.id, state.seq) == (self.job_id, seq) else None
+
+    def put_snapshot(self, seq: int, data: bytes) -> None:
+        self.store.create(f"{self._home}/snapshots/{seq}", data)
+
+
+def snapshot_of(state: JobState) -> bytes:
+    return records.seal(state.model_dump(exclude_defaults=True))

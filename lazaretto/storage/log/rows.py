@@ -1,0 +1,115 @@
+"""A stage's units, read back from its checkpoints in order."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lazaretto.model.events import Checkpoint, Settled, Span
+from lazaretto.model.records import Record
+from lazaretto.model.state import JobState
+from lazaretto.storage.backends.base import overlapped
+from lazaretto.storage.log.reader import LogReader
+from lazaretto.storage.log.writer import Log
+
+# Large values are fetched side by side, until those in hand come to this many bytes.
+_AHEAD = 32 * 2**20
+
+After = Sequence[int]
+
+
+class Row(NamedTuple):
+    unit: int
+    key: str
+    output: Any
+    outcome: str
+    # The record that gives its place in the order. With `unit`, a cursor to read on from.
+    at: int
+
+
+class _Piece(NamedTuple):
+    at: int
+    holder: int
+    stored: Settled | Span
+
+
+def rows(log: Log, name: str, after: After = (0, 0), *, outputs: bool = True) -> Iterator[Row]:
+    """Every unit that the cursor has passed, after the record and the unit in `after`."""
+
+    def read(piece: _Piece) -> Any:
+        wanted = outputs or isinstance(piece.stored, Span)
+        return log.reader.values.read(piece.stored, piece.holder) if wanted else None
+
+    for group in _groups(_pieces(log.reader, log.state, name, after)):
+        large = sum(piece.stored.size > 0 for piece in group)
+        values = overlapped(log.reader.store, read, group) if large > 1 else map(read, group)
+        for (at, _, stored), value in zip(group, values, strict=True):
+            if isinstance(stored, Settled):
+                yield Row(stored.unit, stored.key, value, stored.outcome, at)
+                continue
+            numbers = value.get("units") or range(stored.first, stored.last + 1)
+            keys = value.get("keys") or map(str, numbers)
+            for number, key, output in zip(numbers, keys, value["outputs"], strict=True):
+                if number > after[1]:
+                    yield Row(number, key, output, "done", at)
+
+
+def merged(shards: Sequence[Log], name: str, after: Sequence[After]) -> Iterator[tuple[int, Row]]:
+    """The rows of a sharded stage in order, each with the number of its shard."""
+
+    def of(number: int) -> Iterator[tuple[int, Row]]:
+        if name in shards[number].state.stages:
+            yield from ((number, row) for row in rows(shards[number], name, after[number]))
+
+    return heapq.merge(*map(of, range(len(shards))), key=lambda pair: pair[1].unit)
+
+
+def parts_of(record: Record, name: str) -> list[Checkpoint]:
+    parts = record.event.parts if isinstance(record.event, Checkpoint) else []
+    return [part for part in parts if part.stage == name]
+
+
+def latest(log: Log, name: str) -> Settled | Span | None:
+    """What holds the output that the stage saved last."""
+    stage = log.state.stages.get(name)
+    if not (stage and stage.latest):
+        return None
+    parts = parts_of(_shared_record(log.reader, stage.latest), name)
+    done = [unit for part in parts for unit in part.units if unit.outcome == "done"]
+    return parts[-1].span or done[-1]
+
+
+def _pieces(reader: LogReader, state: JobState, name: str, after: After) -> Iterator[_Piece]:
+    stage, passed = state.stages[name], after[1]
+    if stage.first == stage.last:
+        found: Iterable[Record] = [_shared_record(reader, stage.last)]
+    else:
+        found = reader.scan(state, max(stage.first, after[0]), stage.last)
+    for seq, part in ((record.seq, part) for record in found for part in parts_of(record, name)):
+        for unit in (unit for unit in part.units if unit.unit > passed):
+            late, passed = stage.late.get(unit.unit), unit.unit
+            yield _Piece(
+                seq, late or seq, parts_of(reader.read(late), name)[0].units[0] if late else unit
+            )
+        if part.span and part.span.last > passed:
+            passed = part.span.last
+            yield _Piece(seq, seq, part.span)
+
+
+@lru_cache(maxsize=1)
+def _shared_record(reader: LogReader, seq: int) -> Record:
+    """A thousand steps may be in one record, and a resume asks for each in turn."""
+    return reader.read(seq)
+
+
+def _groups(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
+    group: list[_Piece] = []
+    size = 0
+    for piece in pieces:
+        group.append(piece)
+        # Parsed, a span of small outputs takes many times the room of its JSON.
+        size += piece.stored.size * (32 if isinstance(piece.stored, Span) else 1)
+        if not size or size >= _AHEAD or len(group) == 32:
+            yield group
+            group, size = [], 0
+    yield group

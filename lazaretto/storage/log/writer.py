@@ -1,0 +1,164 @@
+"""A job's log. Creating the next record is the checkpoint, the lock and the fence."""
+
+import os
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Self
+
+from lazaretto.errors import CorruptLog
+from lazaretto.model import events as ev
+from lazaretto.model import records
+from lazaretto.model.records import Record
+from lazaretto.model.state import JobState
+from lazaretto.storage.backends.base import Store
+from lazaretto.storage.log.packing import Packer
+from lazaretto.storage.log.reader import GONE, LogReader, snapshot_of
+
+SNAPSHOT_EVERY = 64
+_CATCH_UP = 16
+
+
+class Log:
+    """One writer's view of a log, for use by one thread."""
+
+    def __init__(self, store: Store, job_id: str, by: str, version: str | None = None) -> None:
+        self.reader = LogReader(store, job_id)
+        self.state = JobState(id=job_id)
+        self.by, self.version = by, version
+        self._snapshot = self._claimed = 0
+        self.packer = Packer(self.reader, in_background=False)
+        self.write_seconds = 0.0
+
+    def load(self) -> Self:
+        """Read the log in order to write to it. If it is damaged, this parks the job."""
+        while True:
+            last = self.reader.last_seq()
+            try:
+                self.state, self._snapshot = self.reader.state_at(last)
+            except CorruptLog as damage:
+                if not self._write(self._damaged(damage, last)):
+                    continue
+            return self
+
+    def view(self) -> Self:
+        """Read the log and write nothing. Damage shows as it will once a worker has met it."""
+        last = self.reader.last_seq()
+        try:
+            self.state, self._snapshot = self.reader.state_at(last)
+        except CorruptLog as damage:
+            record = self._damaged(damage, last)
+            # Not now, or two looks at the same log would differ.
+            at = self.state.updated_at or datetime.fromtimestamp(0, UTC)
+            self.state.apply(record.model_copy(update={"at": at}), "")
+        return self
+
+    def catch_up(self, reload: Callable[[], object] | None = None) -> bool:
+        """Read what others have added since. True if there was anything."""
+        if (start := self.state.seq) == GONE:
+            return False
+        for _ in range(_CATCH_UP):
+            # Only a record that follows one of a run can have lost its slot to packing.
+            fetch = self.reader.fetch if self.state.phase == "running" else self.reader.loose
+            data = fetch(self.state.seq + 1)
+            if data is None:
+                return self.state.seq != start
+            try:
+                record = records.decode(self.state.seq + 1, data)
+            except CorruptLog:
+                break
+            if record.prev != self.state.hash or isinstance(record.event, ev.Damaged):
+                break
+            self._accept(record, data)
+        (reload or self.load)()
+        return True
+
+    def append(self, event: ev.Event, *, at: datetime | None = None) -> bool:
+        """Add `event` straight after the state that we know. False if another was first.
+
+        Once this returns True, the event survives any crash.
+        """
+        if self.state.deleted:
+            return False
+        # Spaced by the state's size, or a job of n stages would store n squared of them.
+        stage = self.state.stages.get(self.state.stage or "")
+        size = len(self.state.stages) + len(self.state.failed_places)
+        size += (len(stage.early) + len(stage.children)) // 8 if stage else 0
+        if self.state.seq - self._snapshot >= max(SNAPSHOT_EVERY, size // 4):
+            self.packer.snapshot(self.state.seq, snapshot_of(self.state))
+            self._snapshot = self.state.seq
+        return self._write(self._record(self.state.seq + 1, event, at))
+
+    def update(self, decide: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
+        """Append what `decide` returns, asking it again whenever another writer was first."""
+        while not self.state.deleted:
+            if not (event := decide(self.state)) or self.append(event):
+                return event
+            self.catch_up()
+        return None
+
+    def park_damaged(self, damage: CorruptLog) -> None:
+        """Park the job for damage that lies behind its snapshot, where `load` does not look."""
+        while (last := self.reader.last_seq()) != GONE:
+            if self._write(self._damaged(damage, last)):
+                return
+        self.load()
+
+    def created(self) -> ev.Created:
+        event = self.reader.read(1).event
+        assert isinstance(event, ev.Created)
+        return event
+
+    def _damaged(self, damage: CorruptLog, last: int) -> Record:
+        """Go back to the last sound state, and make the record that says so."""
+        while True:
+            try:
+                self.state, self._snapshot = self.reader.state_at(damage.seq - 1)
+            except CorruptLog as earlier:
+                damage = earlier
+            else:
+                return self._record(last + 1, ev.Damaged(sound=self.state.seq, detail=str(damage)))
+
+    def _record(self, seq: int, event: ev.Event, at: datetime | None = None) -> Record:
+        return Record(
+            seq=seq,
+            at=at or datetime.now(UTC),
+            by=self.by,
+            version=self.version,
+            writer=os.urandom(6).hex(),
+            prev=self.state.hash,
+            snapshot=self._snapshot,
+            event=event,
+        )
+
+    def _write(self, record: Record) -> bool:
+        data = records.encode(record)
+        store, slot = self.reader.store, self.reader.slot(record.seq)
+        began = time.monotonic()
+        # The client may have retried a write whose reply was lost, so the occupant can be ours.
+        ours = store.create(slot, data) or self.reader.fetch(record.seq) == data
+        self.write_seconds = time.monotonic() - began
+        running = self.state.phase == "running"
+        owner = running and self.state.since == self._claimed
+        # Deleting a job frees all its slots but those that fence an owner.
+        if not (ours and owner) and self.reader.is_deleted():
+            store.delete(*[slot] * ours)
+            self.state = JobState.tombstone(self.state.id, GONE)
+            return False
+        if not ours:
+            return False
+        # The slot may have been free only because the owner's checkpoint in it has been packed.
+        exposed = isinstance(record.event, ev.Damaged) or (running and not owner)
+        if exposed and (packed := self.reader.packed(record.seq)) and packed != data:
+            store.delete(slot)
+            return False
+        self._accept(record, data)
+        if isinstance(record.event, ev.Claimed):
+            self._claimed = record.seq
+        if self._claimed and not exposed:
+            self.packer.remember(record.seq, data)
+        return True
+
+    def _accept(self, record: Record, data: bytes) -> None:
+        self.state.apply(record, records.digest(data))
+        self._snapshot = record.snapshot

@@ -1,1 +1,0 @@
-"""One source to a file. `lazaretto.sources` has their public names."""

@@ -1,1 +1,0 @@
-"""Text files as people really save them: lines, JSON Lines and CSV."""

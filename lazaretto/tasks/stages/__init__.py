@@ -1,0 +1,1 @@
+"""The kinds of stage: maps and steps, loops, reviews, delegations and shards."""

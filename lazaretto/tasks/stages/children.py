@@ -1,0 +1,45 @@
+"""Handing a stage to child jobs, each started exactly once whatever crashes.
+
+Their ids follow from the parent's, and are in its log before any of them exists.
+"""
+
+import json
+import uuid
+from collections.abc import Callable
+
+from lazaretto.dispatch.dispatcher import create
+from lazaretto.model import events as ev
+from lazaretto.storage.backends.base import overlapped
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.run.run import Run
+
+_NAMESPACE = uuid.UUID("6b1d7c52-3e0a-4c57-8f1e-6368696c6472")
+
+
+def child_ids(run: Run, stage: str, count: int) -> list[str]:
+    edition = run.state.restarts.get(stage, 0)
+    names = (json.dumps([run.state.id, stage, edition, number]) for number in range(count))
+    return [str(uuid.uuid5(_NAMESPACE, name)) for name in names]
+
+
+def await_children(
+    run: Run, stage: str, why: str, describe: Callable[[int, str], ev.Created]
+) -> list[Log]:
+    """Their logs, once the wait is over. Until then this frees the worker, which sends them."""
+    catalog, ids = Catalog(run.log.reader.store), run.state.stages[stage].children
+
+    def start(number: int) -> Log:
+        log = Log(catalog.store, ids[number], run.log.by).view()
+        if not log.state.seq:
+            return create(catalog, describe(number, ids[number]), run.log.by, run.log.version)
+        if log.state.seq == 1:  # we may have died before its markers were written
+            catalog.update_markers(log.state)
+        return log
+
+    logs = [*overlapped(catalog.store, start, range(len(ids)))]
+    outcomes = {log.state.ending and log.state.ending.outcome for log in logs}
+    gone_wrong = run.state.stages[stage].sharded and not outcomes <= {None, "succeeded"}
+    if None in outcomes and not gone_wrong:
+        run.suspend(ev.Waiting(wait=ev.Wait(why=why, children=stage)))
+    return logs

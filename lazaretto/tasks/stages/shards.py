@@ -1,0 +1,156 @@
+"""One stage spread over several workers.
+
+A shard is a child job that runs the same function. Earlier stages answer from the parent's log,
+and of the sharded one it runs its own keys. Then the parent merges the outputs into its own log.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from lazaretto.dispatch.dispatcher import cancel_children
+from lazaretto.dispatch.message import routing_of
+from lazaretto.errors import CorruptLog, RetryLater, SourceChanged
+from lazaretto.model import events as ev
+from lazaretto.sources.keys import first_key
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.inbox import Inbox
+from lazaretto.storage.log.rows import merged
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.stages.children import await_children, child_ids
+from lazaretto.tasks.units.buffer import CheckpointBuffer, Origin
+from lazaretto.tasks.units.feed import Feed
+
+MERGED = "shards"
+# Keys go to shards by their checksums, so that none is lost or doubled if the source changes
+# between two shards' readings. That is even only for many, so the first are dealt out in turn.
+_DEALT = 1000
+
+
+def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions) -> None:
+    if name not in run.state.stages:
+        _deal(run, Feed(run, name, items, options), options.shards)
+    run.move(ev.Place(part="source", stage=name, unit=1), options)
+    count, created = len(run.state.stages[name].children), run.log.created()
+    sending = routing_of(created, run.state.queue) | {
+        "ignore_result": True,
+        "parent_id": run.state.id,
+    }
+
+    def describe(number: int, job_id: str) -> ev.Created:
+        return ev.Created(
+            id=job_id,
+            task=created.task,
+            call=created.call.model_copy(update={"options": sending}),
+            queue=run.state.queue,
+            parent=ev.Parent(id=run.state.id, stage=name, shard=number),
+        )
+
+    shards = await_children(run, name, f'stage "{name}" runs on {count} shards', describe)
+    _share_their_fate(run, shards)
+    with run.charging(options):
+        _check_agreement(run, name, shards)
+        _merge(run, name, shards, options)
+
+
+def keys_of_shard(run: Run) -> Callable[[str], bool]:
+    parent = run.state.parent
+    assert parent
+    plan = _plan(run.origin, parent.stage)
+    count = len(plan.children)
+    dealt = {checksum: turn for turn, checksum in enumerate(plan.dealt)}
+
+    def mine(key: str) -> bool:
+        # A repeat goes where its original went: only that shard can know it for one.
+        checksum = zlib.crc32((first_key(key) if key.endswith(")") else key).encode())
+        return dealt.get(checksum, checksum * 2654435761 >> 24) % count == parent.shard
+
+    return mine
+
+
+def poisoned_elsewhere(run: Run, stage: str) -> int:
+    """How much of the stage's `max_poisoned` the other shards have used by now."""
+    others = {*run.origin.state.stages[stage].children} - {run.state.id}
+    logs = Catalog(run.log.reader.store).views(others)
+    return sum(each.fate != "park" for log in logs for each in log.state.parked)
+
+
+def wait_for_parent(run: Run, name: str) -> NoReturn:
+    """A deploy has added a stage before the sharded one. It is the parent's to run, once."""
+    Inbox(run.log.reader.store).leave(run.origin.state.id)
+    run.origin.update(lambda s: ev.Woken() if s.phase == "waiting" else None)
+    why = f'it needs stage "{name}", which its parent has not run'
+    run.give_up(ev.Place(part="code", stage=name), RetryLater(why))
+
+
+def _deal(run: Run, feed: Feed, shards: int) -> None:
+    entries = feed.first_entries(_DEALT)
+    run.save()
+    run.append(
+        ev.Spawned(
+            stage=feed.stage,
+            after=run.previous,
+            children=child_ids(run, feed.stage, max(1, min(shards, len(entries)))),
+            total=len(entries) if len(entries) < _DEALT else feed.total,
+            sharded=True,
+            dealt=[zlib.crc32(entry.key.encode()) for entry in entries],
+            positional=any(entry.mark for entry in entries),
+        )
+    )
+
+
+def _plan(log: Log, name: str) -> ev.Spawned:
+    plan = log.reader.read(log.state.stages[name].spawned).event
+    assert isinstance(plan, ev.Spawned)
+    return plan
+
+
+def _share_their_fate(run: Run, shards: list[Log]) -> None:
+    wrong = [log for log in shards if log.state.ending and log.state.name != "succeeded"]
+    if not wrong:
+        return
+    cancel_children(Catalog(run.log.reader.store), run.state.id, [log.state.id for log in shards])
+    log = min(wrong, key=lambda each: each.state.name == "cancelled")
+    ending = log.state.ending
+    assert ending
+    # In our own log, so that every resume raises it, and later shards do too.
+    if ending.unit_failed and log.state.last_raised:
+        failure = log.reader.read(log.state.last_raised).event
+        run.suspend(failure.model_copy(update={"usd": sum(each.state.usd for each in shards)}))
+    run.suspend(ev.Ended(outcome=ending.outcome, why=ending.why, unit_failed=ending.unit_failed))
+
+
+def _check_agreement(run: Run, name: str, shards: list[Log]) -> None:
+    if run.state.stages[name].accepted or not _plan(run.log, name).positional:
+        return
+    seen = [log.state.stages[name].cursor for log in shards]
+    if any(cursor != seen[0] for cursor in seen):
+        counts = ", ".join(str(cursor.unit) for cursor in seen)
+        raise SourceChanged(
+            f"The shards did not all read the same items ({counts} of them), so some may have been "
+            "passed over or repeated. Make the items the same on every run, and restart the stage."
+        )
+
+
+def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> None:
+    origin = Origin(MERGED, run.state.stages[name].total, copied=True)
+    ledger = CheckpointBuffer(run, name, options.model_copy(update={"concurrency": 1}), origin)
+    ledger.position = places = [*(ledger.position or [[0, 0]] * len(shards))]
+    try:
+        for shard, row in merged(shards, name, [*places]):
+            if ledger.full or (row.outcome != "done" and ledger.size):
+                ledger.save()
+                run.before_unit(run.position.place)
+                run.show_progress()
+                run.move(run.position.place, options)
+            # Two shards can have given one number out, if rows came or went between their readings.
+            number, places[shard] = max(row.unit, ledger.passed + 1), [row.at, row.unit]
+            ledger.copy(number, row.key, row.output, skipped=row.outcome != "done")
+    except CorruptLog as damage:
+        raise SourceChanged(f"A shard's log is damaged. {damage} Restart the stage.") from None
+    origin.total = ledger.passed
+    spent = sum(log.state.usd for log in shards)
+    notice = max(log.state.stages[name].notice for log in shards)
+    run.save(ledger.close(sealed=True).model_copy(update={"usd": spent, "notice": notice}))

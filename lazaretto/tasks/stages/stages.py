@@ -1,0 +1,272 @@
+"""The stages of one run: which may start, which answer from the log, and which way each is run."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice, takewhile
+from typing import Any, NoReturn
+
+from lazaretto import django_db
+from lazaretto.errors import UnitFailed, UsageError
+from lazaretto.evidence.masking import storable
+from lazaretto.model.events import Ended, Place
+from lazaretto.model.state import JobState
+from lazaretto.sources.base import Entry, Source
+from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
+from lazaretto.tasks.outputs import Outputs
+from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.stages import delegation, shards
+from lazaretto.tasks.stages.idle_options import Kind, warn_of_idle_options
+from lazaretto.tasks.stages.loop import Turns, run_turns
+from lazaretto.tasks.stages.review import run_review
+from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.feed import Feed
+from lazaretto.tasks.units.unit_loop import run_stage, run_step
+
+Given = Mapping[str, Any]
+
+_PLAIN_LOOP = 'use a plain loop in the job, with names like f"approve:{turn}"'
+_OF_A_MAP = ("key", "batch_size", "concurrency", "shards")
+
+
+class _Arguments(Source[tuple[Any, ...]]):
+    """A step is a stage with one unit."""
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self._args = args
+
+    @property
+    def reference(self) -> str:
+        return "step"
+
+    def total(self) -> int:
+        return 1
+
+    def read(self, cursor: Any) -> Iterator[Entry[tuple[Any, ...]]]:
+        if cursor is None:
+            yield Entry("1", self._args, 1)
+
+
+class Stages:
+    def __init__(self, run: Run) -> None:
+        self._run, run.previous = run, ""
+        self._names: set[str] = set()
+        self._inside: str | None = None
+
+    def map(
+        self, name: str, fn: Callable[..., Any], items: Iterable[Any], given: Given
+    ) -> Outputs[Any]:
+        run = self._run
+        options = self._begin(name, fn, "map", given, StageOptions, refused=())
+        self._warn(name, "units", given, options)
+        caller, items = (
+            Caller(run, name, fn, options, is_step=False),
+            run.hooks.stand_in(name, items),
+        )
+
+        def work() -> None:
+            known = run.state.stages.get(name)
+            begun_here = known or run.state.failed_units(name)
+            if (known and known.sharded) or (
+                options.shards > 1 and not begun_here and not run.hooks.inline
+            ):
+                shards.run_sharded(run, name, items, options)
+            else:
+                run_stage(run, Feed(run, name, items, options), caller, options)
+
+        if run.state.parent and run.state.is_shard and run.state.parent.stage == name:
+            self._be_a_shard(
+                Feed(run, name, items, options, shards.keys_of_shard(run)), caller, options
+            )
+        self._finish(name, options, work)
+        if isinstance(items, islice | takewhile):
+            # These take the first part of an iterator, whose rest a later stage may be given.
+            deque(items, maxlen=0)
+        self._leave(name)
+        return self._outputs(caller, options)
+
+    def step(self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], given: Given) -> Any:
+        options = self._begin(name, fn, "step", given, StageOptions)
+        self._warn(name, "units", given, options)
+        caller = Caller(self._run, name, fn, options, is_step=True)
+        self._finish(name, options, lambda: self._call_once(caller, args, options))
+        return self._read(name, self._outputs(caller, options)._only)
+
+    def loop(self, name: str, fn: Callable[..., Any], state: Any, until: Any, given: Given) -> Any:
+        run = self._run
+        options = self._begin(name, fn, "loop", given, LoopOptions)
+        self._warn(name, "loop", given, options)
+        if not callable(until):
+            raise UsageError(f'Loop "{name}" needs until= to be a function of the state.')
+        if options.on_poison != "raise":  # a turn cannot be set aside: the next needs its output
+            options = options.model_copy(update={"on_poison": "park"})
+        caller = Caller(run, name, fn, options, is_step=False)
+        turns = Turns(state, until, options, self._outputs(caller, options)._decode)
+        run.move(Place(part="output", stage=name), run.options)
+        turns.recall(run, run.origin, name)
+        self._finish(name, options, lambda: run_turns(run, name, turns, caller, options))
+        return self._read(name, lambda: turns.state)
+
+    def review(self, name: str, payload: Any, given: Given) -> Any:
+        run = self._run
+        fixed = {"returns": Any, **given, "checkpoint": "each", "on_poison": "park"}
+        options = self._begin(name, _by_hand, "step", fixed, ReviewOptions, (*_OF_A_MAP, "setup"))
+        self._warn(name, "review", given, options)
+        caller = Caller(run, name, _by_hand, options, is_step=True)
+
+        def work() -> None:
+            orders = [each.order.action for each in run.state.failed_units(name) if each.order]
+            if {"supply", "skip"} & {*orders}:
+                self._call_once(caller, (), options)
+            else:
+                run_review(run, name, payload, caller, options)
+
+        self._finish(name, options, work)
+        return self._read(name, self._outputs(caller, options)._only)
+
+    def delegate(self, name: str, child: Any, calls: Any, given: Given, *, single: bool) -> Any:
+        """`calls` are the arguments if `single`, and else the items."""
+        run = self._run
+        if not hasattr(child, "_definition"):
+            raise UsageError(
+                f'Stage "{name}" can only delegate to a job: give it an @lz.job itself.'
+            )
+        fn, definition = delegation.inline(child), child._definition
+        given = {"returns": definition.codec.annotation, **given}
+        options = self._begin(
+            name, fn, "step" if single else "map", given, DelegateOptions, (*_OF_A_MAP, "setup")
+        )
+        known = run.origin.state.stages.get(name)
+        # Inline, a child has no log to keep its units from running twice or to name its authority.
+        plain = definition.options.idempotent and options.idempotent
+        plain = plain and definition.options.governance in (None, run.options.governance)
+        here = options.route == "inline" and plain and not (known and known.spawned)
+        self._warn(name, "units" if here else "children", given, options)
+        if not here:
+            options._once = not options.idempotent
+            fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
+            options = options.model_copy(update=fixed)
+        caller = Caller(run, name, fn, options, is_step=single)
+
+        def work() -> None:
+            if not here:
+                each = [calls] if single else ((item,) for item in calls)
+                delegation.run_delegation(run, name, child, each, caller, options)
+            elif single:
+                self._call_once(caller, calls, options)
+            else:
+                run_stage(run, Feed(run, name, calls, options), caller, options)
+
+        self._finish(name, options, work)
+        if isinstance(calls, islice | takewhile):
+            deque(calls, maxlen=0)
+        outputs = self._outputs(caller, options)
+        return self._read(name, outputs._only if single else lambda: [*outputs])
+
+    def _call_once(self, caller: Caller, args: tuple[Any, ...], options: StageOptions) -> None:
+        run_step(
+            self._run, Feed(self._run, caller.stage, _Arguments(args), options), caller, options
+        )
+
+    def _be_a_shard(self, feed: Feed, caller: Caller, options: StageOptions) -> NoReturn:
+        run, known = self._run, self._run.state.stages.get(feed.stage)
+        # It is for the parent's run of the job's code to meet the exception.
+        if why := _raised(run.state, feed.stage):
+            run.suspend(Ended(outcome="failed", why=why, unit_failed=True))
+        if options.on_poison in ("defer", "skip"):
+            run.poisoned_elsewhere = shards.poisoned_elsewhere(run, feed.stage)
+        if not (known and known.sealed):
+            self._work_on(feed.stage, options, lambda: run_stage(run, feed, caller, options))
+        run.suspend(Ended(outcome="succeeded"))
+
+    def _begin(
+        self,
+        name: str,
+        fn: object,
+        kind: str,
+        given: Given,
+        options: type[S],
+        refused: tuple[str, ...] = _OF_A_MAP,
+    ) -> S:
+        run = self._run
+        run.go_on()
+        self._check(name, fn, kind)
+        for option in given.keys() & refused:
+            raise UsageError(f'Stage "{name}" has no {option}=. To pass one on, use a partial.')
+        checked = run.options.for_stage(name, given, options)
+        if run.hooks.inline and not checked.idempotent:
+            raise UsageError(delegation.NOT_INLINE)
+        if not run.hooks.inline:
+            django_db.refuse_transaction(name)
+        self._names.add(name)
+        return checked
+
+    def _warn(self, name: str, kind: Kind, given: Given, options: StageOptions) -> None:
+        if given:
+            warn_of_idle_options(name, kind, given, options, inline=self._run.hooks.inline)
+
+    def _check(self, name: str, fn: object, kind: str) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= 500 or name != storable(name):
+            raise UsageError('A stage needs a short name first, as in job.step("fetch", fetch).')
+        if not callable(fn):
+            raise UsageError(f'Stage "{name}" needs the function itself, not what a call returned.')
+        if self._inside:
+            raise UsageError(
+                f'Stage "{name}" was started inside stage "{self._inside}". Stages do not nest '
+                f"or overlap: {_PLAIN_LOOP}."
+            )
+        if name in self._names:
+            raise UsageError(f'The stage name "{name}" is used twice. To repeat, {_PLAIN_LOOP}.')
+        known = self._run.origin.state.stages.get(name)
+        if known and known.cursor.source and known.kind != kind:
+            raise UsageError(
+                f'Stage "{name}" was a {known.kind} and is now a {kind}. Give it a new name.'
+            )
+
+    def _finish(self, name: str, options: StageOptions, work: Callable[[], object]) -> None:
+        """Do `work` unless the stage is finished already."""
+        run = self._run
+        if why := _raised(run.origin.state, name):
+            self._leave(name)
+            raise UnitFailed(why)
+        known = run.origin.state.stages.get(name)
+        if known and known.sealed:
+            return
+        if run.state.is_shard:
+            shards.wait_for_parent(run, name)
+        self._work_on(name, options, work)
+
+    def _work_on(self, name: str, options: StageOptions, work: Callable[[], object]) -> None:
+        run = self._run
+        if not options.shares_checkpoints or (run.state.split and run.state.split.stage == name):
+            run.save()
+        self._inside = name
+        try:
+            work()
+        finally:
+            self._inside = None
+
+    def _outputs(self, caller: Caller, options: StageOptions) -> Outputs[Any]:
+        return Outputs(self._run, self._run.origin, caller.stage, caller.codec, options.migrate)
+
+    def _read(self, name: str, read: Callable[[], Any]) -> Any:
+        with self._run.at(Place(part="output", stage=name), self._run.options):
+            output = read()
+        self._leave(name)
+        return output
+
+    def _leave(self, name: str) -> None:
+        if name in self._run.state.stages or any(
+            each.stage == name for each in self._run.unsaved[-1:]
+        ):
+            self._run.previous = name
+        self._run.show_progress()
+        self._run.move(Place(part="code", stage=name), self._run.options)
+
+
+def _by_hand() -> None:
+    """Stands for the function of a review."""
+
+
+def _raised(state: JobState, stage: str) -> str | None:
+    failed = (failed for failed in state.failed_units(stage) if failed.fate == "raise")
+    return next((f"Job {state.public_id}, {each.place}: {each.detail}" for each in failed), None)

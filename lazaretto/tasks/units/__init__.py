@@ -1,0 +1,1 @@
+"""The unit loop: take a unit from the source, call it, and save its outcome."""

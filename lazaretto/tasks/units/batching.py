@@ -1,0 +1,31 @@
+"""Which units share a call."""
+
+from collections.abc import Iterable, Iterator
+
+from lazaretto.model.events import Place
+from lazaretto.tasks.units.feed import Pending
+
+
+def batches(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
+    """Lists of up to `size`. A unit that needs care, or is done already, has one to itself."""
+    return ([pending] for pending in feed) if size == 1 else _several(feed, size)
+
+
+def _several(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
+    batch: list[Pending] = []
+    for pending in feed:
+        if pending.alone or pending.saved:
+            yield from [batch, [pending]] if batch else [[pending]]
+            batch = []
+        else:
+            batch.append(pending)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    if batch:
+        yield batch
+
+
+def place_of(batch: list[Pending]) -> Place:
+    first = batch[0].place
+    return first if len(batch) == 1 else first.model_copy(update={"last": batch[-1].number})

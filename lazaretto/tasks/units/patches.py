@@ -1,0 +1,161 @@
+"""Turning an operator's JSON into the arguments of a unit."""
+
+import copy
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError
+
+from lazaretto.errors import Rejected, UsageError
+from lazaretto.evidence.masking import Masker, fields_of, pasted
+from lazaretto.model.tagged import TAG, is_tagged, untagged
+from lazaretto.sources._csv import Row, UnfitRow
+from lazaretto.sources.base import Source
+from lazaretto.values.annotations import (
+    annotation_of,
+    field_types,
+    members,
+    type_name,
+    unwrap,
+)
+from lazaretto.values.codec import Codec
+from lazaretto.values.fields import has_fields
+from lazaretto.values.unknown import unknown_fields
+
+_JSON = (str, int, float, bool, list, dict, type(None), Source)
+
+
+def as_typed(value: Any, text: str) -> Any:
+    """A field's new value. A number such as 1.10 keeps its text, for a cell or a `Decimal`."""
+    if type(value) is float and json.dumps(value) != text:
+        return {TAG: "number", "value": text}
+    return value
+
+
+def refuse_shown_text(data: Any, old: tuple[Any, ...], masker: Masker) -> None:
+    """The input is shown masked and shortened, and a copy of that must not become real data."""
+    masker.preview(old[0] if len(old) == 1 else old)
+    if why := pasted(masker.stand_ins, data):
+        raise Rejected(f"The patch is refused: {why}")
+
+
+def with_fields(old: tuple[Any, ...], fields: dict[str, Any], due: Any = Any) -> tuple[Any, ...]:
+    """Copies of the arguments, with new values at paths such as `lines.0.price`.
+
+    Of several arguments, a path begins with the number of one, from 0.
+    """
+    item = old[0] if len(old) == 1 else old
+    for path, value in fields.items():
+        item = _with_field(item, path, value)
+    if isinstance(item, UnfitRow):
+        item, fault = item.to_model()
+        if fault:
+            raise Rejected(f"The patch is refused: the row then {fault}")
+    elif due is not Any and not isinstance(item, due):  # a line that did not fit its model
+        item = _converted(due, old[0], item)
+    return (item,) if len(old) == 1 else item
+
+
+def _with_field(item: Any, path: str, value: Any) -> Any:
+    if isinstance(item, Row):  # whose cells are text, under headers in any spelling
+        value = untagged(value)
+        text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
+        if path not in item:
+            raise Rejected(f"The patch is refused: the row has no column {path!r}.")
+        return item.with_cell(path, text)
+    parts = _parts_of(item)
+    name, rest = (path, "") if path in parts else path.partition(".")[::2]
+    if name not in parts and (rest or not isinstance(item, Mapping)):
+        known = f"Its fields: {', '.join(islice(parts, 20))}" if parts else "Give a whole input"
+        raise Rejected(f"The patch is refused: a {type_name(item)} has no field {name!r}. {known}.")
+    key, old = parts.get(name, (name, None))
+    if rest:
+        value = _with_field(old, rest, value)
+    else:
+        kind: type = type(item)
+        declared = field_types(kind).get(key, Any) if has_fields(kind) else Any
+        due = _due(declared, old)
+        if is_tagged(value):
+            takes_text = any(each in (str, Decimal) for each in members(due))
+            value = untagged(value) if takes_text else float(untagged(value))
+        value = _converted(due, old, value)
+    return _replaced(item, key, value)
+
+
+def _parts_of(item: Any) -> dict[str, tuple[Any, Any]]:
+    """Each key, attribute or index with its value, by its name in a path."""
+    if (fields := fields_of(item)) is None and isinstance(item, list | tuple):
+        fields = dict(enumerate(item))
+    elif fields is None:
+        fields = {n: v for n, v in getattr(item, "__dict__", {}).items() if not n.startswith("_")}
+    return {str(key): (key, value) for key, value in fields.items()}
+
+
+def _replaced(item: Any, key: Any, value: Any) -> Any:
+    if isinstance(item, BaseModel):
+        return item.model_copy(update={key: value})
+    if isinstance(item, tuple):
+        if has_fields(type(item)):
+            return item._replace(**{key: value})  # type: ignore[attr-defined]
+        return (*item[:key], value, *item[key + 1 :])
+    if isinstance(item, Mapping) and not isinstance(item, dict):
+        return {**item, key: value}
+    item = copy.copy(item)
+    if isinstance(item, dict | list):
+        item[key] = value
+    else:
+        object.__setattr__(item, key, value)  # a frozen dataclass too
+    return item
+
+
+def patched(
+    fn: Callable[..., Any], old: tuple[Any, ...], data: Any, due: Any = Any
+) -> tuple[Any, ...]:
+    """`data` is the one argument, or a list of them all. Each becomes the type that is due.
+
+    That is `due`, if the source says; else what `fn` is annotated with; else the old one's type.
+    """
+    if isinstance(due, type) and issubclass(due, dict):
+        return (due(_converted(dict[str, Any], old[0], data)),)
+    if due is not Any:
+        return (_converted(due, old[0], data),)
+    values = [data] if len(old) == 1 else data
+    if not isinstance(values, list) or len(values) != len(old):
+        raise Rejected(f"The patch is refused: give a list of this step's {len(old)} arguments.")
+    names: list[str] = []
+    with suppress(TypeError, ValueError):  # a builtin has no signature
+        names = [*inspect.signature(fn).parameters]
+    names += [""] * len(old)
+    return tuple(map(lambda *each: _argument(fn, *each), names, old, values))
+
+
+def _argument(fn: Callable[..., Any], name: str, old: Any, value: Any) -> Any:
+    kind = Any
+    with suppress(UsageError):
+        kind = annotation_of(unwrap(fn), name)
+    return _converted(_due(kind, old), old, value)
+
+
+def _due(declared: Any, old: Any) -> Any:
+    return type(old) if declared is Any and not isinstance(old, _JSON) else declared
+
+
+def _converted(kind: Any, old: Any, value: Any) -> Any:
+    try:
+        codec = Codec(kind)
+        converted = codec.convert(value)
+        # A field that the old input had is no slip, even if the type does not take it.
+        for path in unknown_fields(value, converted):
+            if path.partition(".")[0] not in _parts_of(old) or has_fields(type(old)):
+                raise Rejected(f"a value with the field {path!r}, which {codec.shape} lacks.")
+        return converted
+    except PydanticUserError:
+        why = f"the input is a {type_name(old)}, which JSON cannot describe. Use supply or skip."
+    except Rejected as error:
+        why = f"it is {error}".removesuffix(" Correct the value or the annotation.")
+    raise Rejected(f"The patch is refused: {why}")

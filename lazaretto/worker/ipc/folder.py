@@ -1,0 +1,128 @@
+"""The folder through which one worker's processes talk.
+
+Files, because they outlive whichever process is killed:
+
+    held/<token>    the main process has a job's message
+    runs/<token>    a pool process is on it: its slot, with stacks/<token> beside it
+    over/<token>    the pool is done with it, though the run never said so
+    revoked/<name>  ids that Celery was told to revoke
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from pydantic import BaseModel, ValidationError
+
+_PREFIX = "lazaretto-worker-"
+_FOLDERS = ("held", "runs", "stacks", "over", "revoked")
+
+
+class Ticket(BaseModel):
+    """One message in one worker's hands."""
+
+    token: str
+    job_id: str
+    task: str
+    dispatch: int
+    shared: str
+    lease: str
+    worker: str
+    main_pid: int
+    time_limit: float | None = None
+    revoked: bool = False
+    started: bool = False
+    # As `subprocess` gives it: a signal is negative.
+    exit_code: int | None = None
+
+
+class WorkerFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._stopping = str(self.path / "stopping")
+        self._in_use: IO[bytes] | None = None
+
+    @classmethod
+    def create(cls) -> "WorkerFolder":
+        _remove_abandoned()
+        shared = cls(tempfile.mkdtemp(prefix=_PREFIX))
+        shared._in_use = shared.lock("in-use")
+        for folder in _FOLDERS:
+            (shared.path / folder).mkdir()
+        return shared
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def keep_fresh(self) -> None:
+        """Cleaners of the temporary folder remove whatever looks unused for days."""
+        for path in [self.path, *self.path.rglob("*")]:
+            with suppress(FileNotFoundError):
+                os.utime(path)
+
+    @property
+    def stopping(self) -> bool:
+        return os.access(self._stopping, os.F_OK)
+
+    def announce_stop(self) -> None:
+        with suppress(OSError):
+            os.close(os.open(self._stopping, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def lock(self, name: str, *, shared: bool = False) -> IO[bytes] | None:
+        """A lock that lasts until its file is closed or its process dies. None if it is taken."""
+        file = (self.path / name).open("ab")
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+        return file
+
+    def tokens(self, folder: str) -> list[str]:
+        return os.listdir(self.path / folder)
+
+    def read(self, folder: str, token: str) -> Ticket | None:
+        with suppress(FileNotFoundError, ValidationError):
+            return Ticket.model_validate_json((self.path / folder / token).read_bytes())
+        return None
+
+    def hold(self, ticket: Ticket) -> None:
+        self._write("held", ticket.token, ticket.model_dump_json())
+
+    def report_over(self, ticket: Ticket) -> None:
+        if (self.path / "held" / ticket.token).exists():
+            self._write("over", ticket.token, ticket.model_dump_json())
+
+    def clear(self, token: str) -> None:
+        for folder in ("held", "runs", "stacks", "over"):
+            (self.path / folder / token).unlink(missing_ok=True)
+
+    def report_revoked(self, ids: list[str]) -> None:
+        self._write("revoked", uuid.uuid4().hex, json.dumps(ids))
+
+    def _write(self, folder: str, name: str, text: str) -> None:
+        draft = self.path / f"draft-{uuid.uuid4().hex}"
+        draft.write_text(text, encoding="utf-8")
+        draft.rename(self.path / folder / name)
+
+
+def _remove_abandoned() -> None:
+    """A worker that was killed outright leaves its desk behind."""
+    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            found = path.lstat()
+            ours = found.st_uid == os.getuid() and not path.is_symlink()
+            if (
+                ours
+                and time.time() - found.st_mtime > 60
+                and (free := WorkerFolder(path).lock("in-use"))
+            ):
+                WorkerFolder(path).remove()
+                free.close()

@@ -1,0 +1,102 @@
+"""A run's process and its subprocesses, seen from outside."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# Set in the environment of a run, so that its subprocesses can be found once they are orphans.
+RUN_VARIABLE = "LAZARETTO_RUN"
+DUMP_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else signal.SIGUSR2
+
+
+class ProcessTree:
+    def __init__(self, pid: int, token: str) -> None:
+        self._pid, self._token = pid, token
+        self._head: psutil.Process | None = None
+        self._descendants: set[psutil.Process] = set()
+        with suppress(psutil.Error):
+            self._head = psutil.Process(pid)
+
+    def alive(self) -> bool:
+        with suppress(psutil.Error):
+            head = self._head
+            return bool(head and head.is_running() and head.status() != psutil.STATUS_ZOMBIE)
+        return False
+
+    def exit_code(self) -> int | None:
+        """On Linux, for as long as its parent has not collected it."""
+        with suppress(OSError, IndexError, ValueError):
+            fields = Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()
+            if fields[0] == "Z":
+                return os.waitstatus_to_exitcode(int(fields[49]))
+        return None
+
+    def look_for_descendants(self) -> None:
+        with suppress(psutil.Error):
+            found = self._head.children(recursive=True) if self._head else []
+            self._descendants = {each for each in self._descendants if each.is_running()} | {*found}
+
+    def memory(self) -> int:
+        """Resident bytes. Of a subprocess only its own pages count: a fork shares the rest."""
+        total = 0
+        with suppress(psutil.Error):
+            total += self._head.memory_info().rss if self._head else 0
+        for each in self._descendants:
+            with suppress(psutil.Error):
+                total += each.memory_full_info().uss
+        return total
+
+    def signal(self, number: int) -> None:
+        with suppress(psutil.Error):
+            if self._head:
+                self._head.send_signal(number)
+
+    def freeze(self) -> None:
+        self.signal(signal.SIGSTOP)
+        deadline = time.monotonic() + 0.2
+        with suppress(psutil.Error):
+            while self._head and self._head.status() != psutil.STATUS_STOPPED:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.001)
+
+    def end_descendants(self) -> None:
+        # Repeated, because one of them may be starting another right now.
+        for _ in range(5):
+            doomed = self._descendants | set(filter(self._marked, psutil.process_iter()))
+            for each in list(doomed):
+                with suppress(psutil.Error):
+                    doomed.update(each.children(recursive=True))
+            for each in doomed:
+                with suppress(psutil.Error):
+                    each.kill()
+            self._descendants = set()
+            if not doomed:
+                return
+
+    def _marked(self, process: psutil.Process) -> bool:
+        with suppress(psutil.Error, OSError):
+            return process.environ().get(RUN_VARIABLE) == self._token
+        return False
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed in our cgroup for want of memory."""
+    with suppress(OSError):
+        mounts = root / "sys/fs/cgroup"
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            home = mounts / "memory" if controllers else mounts
+            name = "memory.oom_control" if controllers else "memory.events"
+            # In a container our own group is often mounted as the root.
+            for path in (home / group.lstrip("/") / name, home / name):
+                with suppress(OSError, KeyError, ValueError):
+                    return int(dict(map(str.split, path.read_text().splitlines()))["oom_kill"])
+    return 0

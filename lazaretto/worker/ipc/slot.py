@@ -1,0 +1,109 @@
+"""A run's memory-mapped slot: written before each unit, and still there after any death."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from lazaretto.tasks.run.hooks import Position
+from lazaretto.worker.ipc.folder import WorkerFolder
+
+LINES, LINE_LENGTH = 20, 300
+_LINE_BYTES, _POSITION_BYTES = 4 * LINE_LENGTH + 200, 128 * 1024
+
+
+class _Header(ctypes.Structure):
+    _fields_ = (
+        # Written by the run.
+        ("pid", ctypes.c_int64),
+        ("scenes", ctypes.c_uint64),
+        ("since", ctypes.c_double),
+        ("lines", ctypes.c_uint64),
+        ("aside", ctypes.c_int64),  # waiting for the store, which is not the unit's time
+        ("closed", ctypes.c_bool),  # out of the job's code for good
+        ("counters", ctypes.c_int64 * 3),
+        # Written by the monitor.
+        ("asked", ctypes.c_bool),
+        ("peak", ctypes.c_uint64),
+        ("peak_scene", ctypes.c_uint64),
+    )
+
+
+_LINES_AT = ctypes.sizeof(_Header)
+_POSITIONS_AT = _LINES_AT + LINES * _LINE_BYTES
+_SIZE = _POSITIONS_AT + 2 * _POSITION_BYTES
+
+
+class Slot:
+    def __init__(self, shared: WorkerFolder, token: str, *, create: bool = False) -> None:
+        path = shared.path / "runs" / token
+        self.stack_path = shared.path / "stacks" / token
+        draft = shared.path / f"draft-{token}"
+        self._file = (draft if create else path).open("w+b" if create else "r+b")
+        if create:
+            # Written out, because touching a hole of a full disk would be a SIGBUS.
+            self._file.write(bytes(_SIZE))
+            self._file.flush()
+        self._map = mmap.mmap(self._file.fileno(), _SIZE)
+        self.header = _Header.from_buffer(self._map)
+        self.counters = memoryview(self._map)[_Header.counters.offset :][:24].cast("q")
+        if create:
+            self.header.pid, self.header.since = os.getpid(), time.monotonic()
+            draft.rename(path)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def write_position(self, position: Position) -> None:
+        # Into the half that is not being read, so that a death mid-write spoils nothing.
+        number = self.header.positions + 1
+        self._put(_POSITIONS_AT + number % 2 * _POSITION_BYTES, position.model_dump_json().encode())
+        self.header.since = time.monotonic()
+        self.header.positions = number
+
+    def position(self) -> tuple[int, Position | None]:
+        """The current scene and its number. None before the first, or while they fly past."""
+        number = self.header.positions
+        data = self._get(_POSITIONS_AT + number % 2 * _POSITION_BYTES)
+        try:
+            return number, Position.model_validate_json(
+                data
+            ) if number == self.header.positions else None
+        except ValidationError:
+            return number, None
+
+    def write_line(self, line: str) -> None:
+        data = line.encode(errors="replace")[: _LINE_BYTES - 4]
+        self._put(_LINES_AT + self.header.lines % LINES * _LINE_BYTES, data)
+        self.header.lines += 1
+
+    def lines(self) -> list[str]:
+        span = range(max(0, self.header.lines - LINES), self.header.lines)
+        starts = (_LINES_AT + number % LINES * _LINE_BYTES for number in span)
+        return [self._get(start).decode(errors="replace") for start in starts]
+
+    @property
+    def peak(self) -> int:
+        """The most memory that the monitor saw in use at the current scene."""
+        return int(self.header.peak) if self.header.peak_position == self.header.positions else 0
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps the monitor's report of progress from landing after the run's own last report."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def _put(self, start: int, data: bytes) -> None:
+        self._map[start : start + 4 + len(data)] = len(data).to_bytes(4) + data
+
+    def _get(self, start: int) -> bytes:
+        return self._map[start + 4 : start + 4 + int.from_bytes(self._map[start : start + 4])]

@@ -1,0 +1,1 @@
+"""The worker's main process, which receives messages and forks the others."""

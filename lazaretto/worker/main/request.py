@@ -1,0 +1,89 @@
+"""A job's message in the worker's main process.
+
+Stock handling of a death, a time limit or a revocation would end the task. Here each is only
+reported to the monitor, and the task stays pending.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from celery.exceptions import Ignore
+from celery.worker import state as worker_state
+from celery.worker.request import Request
+
+from lazaretto.dispatch.headers import DISPATCH_HEADER
+from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
+from lazaretto.worker.task import TICKET
+
+# The pool has no way to say "no limit" where the worker has a default.
+_NEVER = 365 * 86400
+
+
+def _shortest(*limits: Sequence[float | None]) -> float | None:
+    return min((limit for pair in limits for limit in pair if limit), default=None)
+
+
+class JobRequest(Request):  # type: ignore[misc]
+    time_limits: Sequence[float | None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._tracker: MessageTracker = tracker_of(self.app)
+        dispatch = self.request_dict.get(DISPATCH_HEADER)
+        self._stored = isinstance(dispatch, int) or self._tracker.adopt(self.task, self._context)
+        # The log keeps both. A message held for its ETA would also crash the worker when
+        # Redis restarts.
+        self._expires = self._eta = None
+        of_task = self.task.time_limit, self.task.soft_time_limit
+        limit = _shortest(self.time_limits) or _shortest(of_task, self._tracker.time_limits)
+        if limit:
+            self.time_limits = (_NEVER, _NEVER)
+        self.ticket = self._tracker.receive(self, dispatch or 1, limit)
+        self.request_dict[TICKET] = self.ticket.model_dump()
+        self.process: Any = None
+
+    def revoked(self) -> bool:
+        """Never: the pool process must get the message, to cancel the job or to deliver that."""
+        super().revoked()
+        return False
+
+    def _announce_revoked(self, *args: Any) -> None:
+        self.request_dict[TICKET]["revoked"] = True
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        self._tracker.shared.report_revoked([self.id])
+
+    def cancel(self, pool: Any, signal: Any = None, emit_retry: bool = True) -> None:
+        """Celery calls this in a cold shutdown."""
+        self._tracker.shared.announce_stop()
+        if self.process:
+            pool.terminate_job(self.worker_pid, 9)
+
+    def acknowledge(self) -> None:
+        # Until the store has the job, the message is all there is of it.
+        if self._stored:
+            super().acknowledge()
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self.ticket.started = True
+        self.process = self._tracker.pool_process(pid)
+        super().on_accepted(pid, time_accepted)
+        self.acknowledge()
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        """The pool goes on to kill the process, and that death is reported like any other."""
+
+    def on_failure(
+        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
+    ) -> None:
+        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        if return_ok and not isinstance(error, Ignore) and not self._tracker.holds(self):
+            self.send_event("task-failed", exception=repr(error), traceback=exc_info.traceback)
+        worker_state.task_ready(self)
+        self._tracker.finish(self)
+
+    def let_go(self, *, cleanly: bool) -> None:
+        if cleanly or self._stored:
+            super().acknowledge()
+        else:
+            self.reject(requeue=True)

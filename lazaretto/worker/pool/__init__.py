@@ -1,0 +1,1 @@
+"""A pool process, which claims a job, runs it and delivers its result."""

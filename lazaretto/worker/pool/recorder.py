@@ -1,0 +1,150 @@
+"""The flight recorder, in the process that runs the job."""
+
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import psutil
+
+from lazaretto.errors import Unavailable
+from lazaretto.evidence.masking import Masker
+from lazaretto.model.events import Evidence, Place
+from lazaretto.tasks.run.hooks import Hooks, Position
+from lazaretto.tasks.run.run import Suspended
+from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
+from lazaretto.worker.ipc.processes import DUMP_SIGNAL, RUN_VARIABLE
+from lazaretto.worker.ipc.slot import LINE_LENGTH, Slot
+from lazaretto.worker.log_lines import LOGGERS, bare_message, lines_of
+
+T = TypeVar("T")
+
+logger = logging.getLogger("lazaretto")
+
+
+class _LastLines(logging.Handler):
+    def __init__(self, slot: Slot, masker: Masker) -> None:
+        super().__init__()
+        self._slot, self._masker = slot, masker
+        self._last: logging.LogRecord | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record is self._last:  # it has passed two of the loggers that we listen to
+            return
+        self._last = record
+        try:
+            line = f"{record.levelname} {bare_message(record)}"
+        except Exception:
+            self.handleError(record)
+        else:
+            self._slot.write_line(self._masker.text(line, LINE_LENGTH))
+
+
+class Recorder(Hooks):
+    def __init__(self, ticket: Ticket, version: str | None, masker: Masker, grace: float) -> None:
+        self._ticket, self._version, self._masker, self._grace = ticket, version, masker, grace
+        self.shared = WorkerFolder(ticket.shared)
+        self._slot = Slot(self.shared, ticket.token, create=True)
+        self.counters = self._slot.counters
+        self._slot.header.peak = psutil.Process().memory_info().rss
+        self._began, self._progressed = time.monotonic(), False
+        self._lock, self._gave_up = threading.Lock(), False
+        self._place: Place | None = None
+        self.on_progress: Callable[[], object] = lambda: None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.enter_context(lines_of(self._ticket.job_id, lambda: self._place))
+            # Only in a process that runs nothing else: all of this is process-wide.
+            if os.getpid() != self._ticket.main_pid:
+                self._record_lines(undo)
+                self._record_deaths(undo)
+            yield
+
+    def _record_lines(self, undo: ExitStack) -> None:
+        handler = _LastLines(self._slot, self._masker)
+        for name in LOGGERS:
+            logging.getLogger(name).addHandler(handler)
+            undo.callback(logging.getLogger(name).removeHandler, handler)
+
+    def _record_deaths(self, undo: ExitStack) -> None:
+        os.environ[RUN_VARIABLE] = self._ticket.token
+        undo.callback(os.environ.pop, RUN_VARIABLE, None)
+        # Celery turns these into SystemExit, which a unit could swallow and C code would never
+        # see. As plain deaths they reach the monitor, which knows whether this is a deploy.
+        for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, DUMP_SIGNAL):
+            undo.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+        file = undo.enter_context(self._slot.stack_path.open("wb"))
+        if faulthandler.is_enabled() and sys.__stderr__:
+            undo.callback(faulthandler.enable, sys.__stderr__)
+        faulthandler.enable(file)
+        undo.callback(faulthandler.disable)
+        faulthandler.register(DUMP_SIGNAL, file, chain=True)
+        undo.callback(faulthandler.unregister, DUMP_SIGNAL)
+
+    def enter(self, position: Position) -> None:
+        self._place = position.place
+        self._slot.write_position(position)
+
+    def close(self) -> None:
+        """From now on the monitor neither stops this process nor reports its progress."""
+        with self._slot.locked():
+            self._slot.header.closed = True
+
+    def progressed(self) -> None:
+        self._progressed = True
+        self.on_progress()
+
+    def stopping(self) -> bool:
+        return self.shared.stopping
+
+    def interruption(self, before: Place) -> str | None:
+        limit = self._ticket.time_limit
+        if self._slot.header.asked:
+            return "an operator asked it to stop"
+        if self.stopping():
+            return f"worker {self._ticket.worker} is shutting down"
+        if limit and self._progressed and time.monotonic() - self._began > limit:
+            return f"Celery's time limit of {limit:g} s passed"
+        return None
+
+    def complete(self, evidence: Evidence) -> Evidence:
+        measured = {
+            "seconds": round(time.monotonic() - self._slot.header.since, 3),
+            "peak_memory": max(self._slot.peak, psutil.Process().memory_info().rss),
+            "worker": self._ticket.worker,
+            "version": self._version,
+            "logs": self._slot.lines(),
+        }
+        return evidence.model_copy(update=measured)
+
+    def retrying(self, call: Callable[[], T]) -> T:
+        """Outwait an outage, off the unit's clock. A shutdown ends the wait after a grace."""
+        self._step_aside(1)
+        try:
+            pause, deadline = 0.1, float("inf")
+            while not self._gave_up:
+                try:
+                    return call()
+                except Unavailable as error:
+                    if pause in (0.1, 2):
+                        logger.warning("Job %s waits. %s", self._ticket.job_id, error)
+                if self.stopping():
+                    deadline = min(deadline, time.monotonic() + self._grace)
+                self._gave_up = time.monotonic() > deadline
+                time.sleep(pause)
+                pause = min(pause * 2, 2)
+            raise Suspended
+        finally:
+            self._step_aside(-1)
+
+    def _step_aside(self, change: int) -> None:
+        with self._lock:
+            self._slot.header.aside += change

@@ -1,0 +1,1 @@
+"""Moving jobs that nobody is moving. It runs in every monitor process, or alone."""

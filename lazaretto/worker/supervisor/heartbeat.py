@@ -1,0 +1,46 @@
+"""Renewing one lease, and knowing whether others have had a fair chance to renew theirs."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from lazaretto.storage.cache.leases import Lease, Leases
+
+
+class Heartbeat:
+    def __init__(self, leases: Leases, seconds: float, current: Callable[[], Lease]) -> None:
+        self._leases, self._seconds, self._current = leases, seconds, current
+        self._renewed: Lease | None = None
+        self._last = time.monotonic()
+        self._steady_since = -math.inf
+        self._lock, self._ended = threading.Lock(), False
+
+    def beat(self) -> None:
+        """Renews five times a lease, and at once when what it says has changed."""
+        lease = self._current()
+        if lease == self._renewed and time.monotonic() - self._last < self._seconds / 5:
+            return
+        with self._lock:
+            if self._ended:
+                return
+            try:
+                self._leases.renew(lease, self._seconds)
+            except Exception:
+                self._steady_since = math.inf
+                raise
+        now = time.monotonic()
+        if self._steady_since > now or now - self._last > self._seconds / 2:
+            self._steady_since = now
+        self._renewed, self._last = lease, now
+
+    def end(self) -> None:
+        """Give the lease up now, so that nobody has to wait for it to run out."""
+        with self._lock:
+            self._ended = True
+            self._leases.renew(self._current(), 0)
+
+    def steady(self) -> bool:
+        """Whether we have reached Redis for a whole lease. If not, nor may the others have."""
+        now = time.monotonic()
+        return now - self._last < self._seconds / 2 and now - self._steady_since > self._seconds

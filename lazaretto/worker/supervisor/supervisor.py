@@ -1,0 +1,182 @@
+"""Noticing jobs that nobody is moving, and moving them.
+
+Any number of supervisors may run, with no leader: each verdict is a conditional append.
+"""
+
+import logging
+import random
+import time
+from itertools import chain
+
+from lazaretto.errors import NewerFormat, Unavailable
+from lazaretto.formatting.records import describe
+from lazaretto.formatting.text import plain
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.state import JobState
+from lazaretto.operations.requests import carry_out_requests
+from lazaretto.operations.retention import Collector
+from lazaretto.quarantine.alerts import Alerts
+from lazaretto.storage.cache.schedule import Due
+from lazaretto.tasks.services import Services
+from lazaretto.worker.log_lines import about
+from lazaretto.worker.periodic import repeat
+from lazaretto.worker.supervisor.heartbeat import Heartbeat
+from lazaretto.worker.supervisor.resends import Resends
+
+_BATCH = 10
+_SWEPT_AT_ONCE, _COLLECTED_AT_ONCE = 3, 100
+
+logger = logging.getLogger("lazaretto")
+
+
+class Supervisor:
+    def __init__(self, services: Services, heartbeat: Heartbeat, name: str) -> None:
+        self._services, self._heartbeat, self._name = services, heartbeat, name
+        self._dispatcher, self._schedule = services.dispatcher, services.dispatcher.schedule
+        self._lease, self._turn = services.settings.lease_seconds, services.cache.turn
+        self._notes_seen: dict[str, float] = {}
+
+    def start(self) -> None:
+        repeat(self.see_to_due, 0.1)
+        repeat(self.take_census, 0.25)
+        repeat(self.rebuild, 0.5)
+        repeat(self.read_inbox, 0.5)
+        repeat(Resends(self._services, self._name).check, 0.5)
+        repeat(self.keep_results, 0.25)
+        repeat(self.sweep, self._lease)
+        repeat(self.collect_old_jobs, 1)
+        alerts = Alerts(self._services)
+        repeat(alerts.spread_news, 0.5)
+        if self._services.settings.webhook_url:
+            repeat(alerts.call_webhook, 0.5)
+
+    def examine(self, job_id: str, tag: str = "") -> bool:
+        """Read one job's log and do all that it calls for. False if we cannot."""
+        with self._schedule.guard(job_id):
+            try:
+                self._examine(job_id, tag)
+            except Unavailable:
+                raise
+            except Exception as error:
+                expected = isinstance(error, NewerFormat)
+                logger.warning("Job %s is left as it is. %s", job_id, error, exc_info=not expected)
+                return False
+        return True
+
+    def _examine(self, job_id: str, tag: str) -> None:
+        log = self._services.log(job_id, self._name)
+        if not log.state.seq:
+            self._dispatcher.index.disown(job_id)
+            return
+        if event := log.update(lambda state: self._decide(state, tag)):
+            told = plain(describe(log.reader.read(log.state.seq).flat()))
+            logger.info(
+                "Job %s: %s", job_id, told, extra=about(job_id, getattr(event, "place", None))
+            )
+        for note in carry_out_requests(log, self._services.inbox):
+            assert note.request
+            self._schedule.ask(job_id, "kill" if note.request.action == "cancel" else "yield")
+        self._dispatcher.sync(log)
+
+    def _decide(self, state: JobState, tag: str) -> ev.Event | None:
+        leases = self._services.leases
+        if state.phase == "running" and state.owner:
+            if leases.alive(state.owner.lease) or not self._may_judge():
+                return None
+            last = leases.find(state.owner.lease)
+            return rules.worker_lost(
+                state, random.random(), was_stopping=bool(last and last.stopping)
+            )
+        if state.phase == "waiting" and state.wait:
+            timed_out = tag == str(state.since)
+            return (
+                ev.Woken(review=state.wait.review)
+                if timed_out
+                else self._services.catalog.end_of_wait(state)
+            )
+        return None
+
+    def _may_judge(self) -> bool:
+        return self._heartbeat.steady() and not self._schedule.in_grace()
+
+    def see_to_due(self) -> None:
+        while batch := self._schedule.take(_BATCH):
+            for due in batch:
+                if self.examine(due.job_id, due.tag):
+                    self._schedule.done(due)
+
+    def take_census(self) -> None:
+        if not self._heartbeat.steady() or not self._turn("census", 0.2):
+            return
+        # Owners first: a lease is always older than the claims under it.
+        owners = self._dispatcher.index.owners()
+        living, dead = self._services.leases.census()
+        alive = {lease.id for lease in living}
+        orphans = {job_id for job_id, lease in owners.items() if lease not in alive}
+        if not (orphans or dead) or not self._may_judge():
+            return
+        for job_id in orphans:
+            if not self.examine(job_id):
+                self._leave_for_later(job_id)
+                self._dispatcher.index.disown(job_id)
+        for lease in dead:
+            for job_id in set(lease.held) - orphans:
+                self._schedule.forget_sent(job_id)
+                if not self.examine(job_id):
+                    self._leave_for_later(job_id)
+            self._services.leases.forget(lease)
+
+    def rebuild(self) -> None:
+        """After Redis has lost its data, find every unfinished job again."""
+        if not self._schedule.intact() and self._turn("rebuild", self._lease / 2):
+            catalog = self._services.catalog
+            self._schedule.rebuild(chain(catalog.ids("live"), catalog.ids("parked")))
+        while batch := self._schedule.unread(1):
+            if not self.examine(batch[0]):
+                self._leave_for_later(batch[0])
+            self._schedule.mark_read(batch[0])
+
+    def _leave_for_later(self, job_id: str) -> None:
+        self._schedule.add(Due("later", job_id), self._lease)
+
+    def read_inbox(self) -> None:
+        if not self._turn("inbox", self._lease / 2):
+            return
+        now, seen = time.monotonic(), {}
+        for note in list(self._services.inbox.all()):
+            seen[note.name] = self._notes_seen.get(note.name, now)
+            # A plain note is left before its writer appends, so one look may be too early.
+            old = now - seen[note.name] > self._lease
+            if self.examine(note.job_id) and old and not note.request:
+                self._services.inbox.remove(note)
+        self._notes_seen = seen
+
+    def sweep(self) -> None:
+        """A last net, under all the others. It costs the same however many jobs there are."""
+        if self._turn("sweep", 3 * self._lease):
+            ids = self._services.catalog.page(
+                "live", self._schedule.bookmark("live"), _SWEPT_AT_ONCE
+            )
+            for job_id in ids:
+                self.examine(job_id)
+            self._schedule.set_bookmark("live", ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
+
+    def collect_old_jobs(self) -> None:
+        """A page of jobs at a time, and on at once only for as long as pages are worth it."""
+        retention = self._services.settings.retention
+        if not (retention and self._turn("retention", min(60, max(1, retention / 10)))):
+            return
+        collector, worthwhile = Collector(self._services, retention, self._name), True
+        while worthwhile:
+            ids = self._services.catalog.page(
+                "jobs", self._schedule.bookmark("jobs"), _COLLECTED_AT_ONCE
+            )
+            self._schedule.set_bookmark("jobs", ids[-1] if len(ids) == _COLLECTED_AT_ONCE else "")
+            worthwhile = len(collector.collect(ids).deleted) >= _COLLECTED_AT_ONCE / 10
+
+    def keep_results(self) -> None:
+        results = self._dispatcher.results
+        lifetime = results.lifetime()
+        if lifetime and self._turn("keep-results", min(lifetime / 4, 600)):
+            results.keep_alive(self._dispatcher.index.live())
