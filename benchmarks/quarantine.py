@@ -9,7 +9,6 @@ from measuring import compare, milliseconds
 from servers import Redis
 
 from lazaretto import Lazaretto
-from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 
@@ -19,15 +18,16 @@ BUGS = 20
 def parked(folder, redis, count):
     app = Celery(broker=redis.url, set_as_current=False)
     lz = Lazaretto(app, store=(folder / str(count)).as_uri())
-    services, place = lz._services, ev.Place(part="unit", stage="s", unit=1, key="1")
-    services.dispatcher.schedule.rebuild([])
+    dispatcher = lz._wiring.dispatcher
+    place = ev.Place(part="unit", stage="s", unit=1, key="1")
+    dispatcher.rebuild.begin([])
     for number in range(count):
-        log = create(services.catalog, ev.Created(id=f"job-{number}", task="bench"), "bench")
+        log = dispatcher.catalog.create(ev.Created(id=f"job-{number}", task="bench"), "bench")
         evidence = ev.Evidence(detail=f"row {number}", error=f"Bug{number % BUGS}")
         log.append(
             rules.charge(log.state, place, "exception", evidence, ev.Policy(), 0, hopeless=True)
         )
-        services.dispatcher.sync(log)
+        dispatcher.sync(log)
     assert [group.count for group in lz.quarantine.groups()] == [count // BUGS] * BUGS
     return lz.quarantine
 

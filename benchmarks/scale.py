@@ -11,15 +11,14 @@ from measuring import milliseconds
 from rig import interleaved, report, rigs, spread
 from servers import BUCKET, wait_for
 
-from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
 from lazaretto.storage.backends.directory import DirectoryStore
 from lazaretto.storage.cache.leases import Lease
-from lazaretto.tasks.services import Services
 from lazaretto.worker.monitor.process import never_await_results
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor
+from lazaretto.worker.wiring import connect
 
 
 def one_death(rig, done, **options):
@@ -118,19 +117,20 @@ def supervised(rig, count):
     failure = ev.Failure(
         place=place, cause="exit", evidence=evidence, fingerprint="f", verdict="park"
     )
-    services = Services(rig.lz._settings, rig.shop.app, Counting(rig.folder / "store"))
-    services.dispatcher.schedule.rebuild([])
+    wiring = connect(rig.shop.app, rig.lz._settings, Counting(rig.folder / "store"))
+    dispatcher = wiring.dispatcher
+    dispatcher.rebuild.begin([])
     for number in range(count):
-        log = create(services.catalog, ev.Created(id=f"j{number}", task="timed", queue="q"), "b")
+        log = dispatcher.catalog.create(ev.Created(id=f"j{number}", task="timed", queue="q"), "b")
         if number % 2:
             log.append(failure)
-        services.dispatcher.sync(log)
+        dispatcher.sync(log)
     lease = Lease(id="bench", worker="bench")
-    heartbeat = Heartbeat(services.leases, services.settings.lease_seconds, lambda: lease)
+    heartbeat = Heartbeat(dispatcher.leases, dispatcher.lease_seconds, lambda: lease)
     repeat(heartbeat.beat, 0.1)
-    Supervisor(services, heartbeat, "bench").start()
-    wait_for(lambda: not services.dispatcher.index.news(1), 600)
-    return services.store
+    Supervisor(dispatcher, wiring.settings, heartbeat, "bench").start()
+    wait_for(lambda: not dispatcher.index.news(1), 600)
+    return dispatcher.catalog.store
 
 
 def polling(make):

@@ -1,13 +1,17 @@
 """Celery jobs that resume at the next unit after any crash, and a quarantine for poison inputs."""
 
-from lazaretto import sources
-from lazaretto.app import Lazaretto, shared_job
-from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
-from lazaretto.quarantine.alerts import job_quarantined
-from lazaretto.tasks.job import Job
-from lazaretto.tasks.options import Cost, Governance
-from lazaretto.tasks.outputs import Outputs
-from lazaretto.tasks.unit import current_unit
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lazaretto import sources
+    from lazaretto.app import Lazaretto, shared_job
+    from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
+    from lazaretto.signals import job_quarantined
+    from lazaretto.tasks.job import Job
+    from lazaretto.tasks.options import Cost, Governance
+    from lazaretto.tasks.outputs import Outputs
+    from lazaretto.tasks.unit import current_unit
 
 __all__ = [
     "Cost",
@@ -25,3 +29,34 @@ __all__ = [
     "shared_job",
     "sources",
 ]
+
+# Each name is imported when it is first used. Every `celery` command and every pytest run imports
+# this package through an entry point, and most of them need none of it.
+_DEFINED_IN = {
+    "Cost": "tasks.options",
+    "Fail": "errors",
+    "Governance": "tasks.options",
+    "Job": "tasks.job",
+    "Lazaretto": "app",
+    "LazarettoError": "errors",
+    "Outputs": "tasks.outputs",
+    "Poison": "errors",
+    "RetryLater": "errors",
+    "UnitFailed": "errors",
+    "current_unit": "tasks.unit",
+    "job_quarantined": "signals",
+    "shared_job": "app",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name in ("errors", "sources"):
+            return importlib.import_module(f"lazaretto.{name}")
+        if name not in _DEFINED_IN:
+            raise AttributeError(f"module 'lazaretto' has no attribute {name!r}")
+        module = importlib.import_module(f"lazaretto.{_DEFINED_IN[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -24,6 +24,8 @@ def seconds_in(duration: Any) -> Any:
 
 
 class Settings(BaseSettings):
+    """What `Lazaretto` has been told. Its docstring says what each field means."""
+
     model_config = SettingsConfigDict(
         env_prefix="LAZARETTO_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
     )

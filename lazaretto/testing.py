@@ -13,16 +13,15 @@ from typing import Any
 from lazaretto.errors import UsageError
 from lazaretto.local import targets
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.reviews import Reviews
+from lazaretto.operations.client import Client
 from lazaretto.quarantine.dry_run import Replayed
 from lazaretto.quarantine.export import Case, dry_run_of
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import diagnosis
+from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.hooks import Hooks, between
-from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.run.ownership import OwnedLog
 from lazaretto.tasks.unit import current_unit
 from lazaretto.worker.in_process import InProcessWorker
 from lazaretto.worker.task import JobTask
@@ -30,11 +29,14 @@ from lazaretto.worker.task import JobTask
 __all__ = ["Trial", "check_resumes", "replay_export", "run_job"]
 
 # The same in every run, so that runs can be compared.
-_JOB_ID, _CREATED_AT = "00000000-0000-4000-8000-000000000000", datetime.now(UTC)
+_JOB_ID = "00000000-0000-4000-8000-000000000000"
+_CREATED_AT = datetime.now(UTC)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """What came of running a job with `run_job`."""
+
     state: str
     # As the job's return annotation has it. None unless it has succeeded.
     result: Any
@@ -52,15 +54,19 @@ class _Crasher(Hooks):
 
     def __init__(self, crash_at: int | tuple[str, int] | None) -> None:
         super().__init__()
-        self.crash_at, self.units = crash_at, list[tuple[str, int]]()
+        self.crash_at = crash_at
+        self.units = list[tuple[str, int]]()
         self.returned: list[tuple[str, int]] = []
 
-    def watched(self, run: Run, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def started(self, owned: OwnedLog) -> None:
+        self._owned = owned
+
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         def after() -> None:
             self.returned += ((unit.stage, unit.number) for unit in current_unit().batch)
             if any(self.crash_at in (u.number, (u.stage, u.number)) for u in current_unit().batch):
                 self.crash_at = None
-                run.suspend(None)
+                self._owned.suspend(None)
 
         def before() -> None:
             self.units += ((unit.stage, unit.number) for unit in current_unit().batch)
@@ -78,30 +84,37 @@ def run_job(
 ) -> Trial:
     """Run a job in this process, with no waits, until it ends or needs a person.
 
-    `crash_at` is `(stage, unit)`, or a number for the first unit that has it. `answers` are for its
-    reviews, by name. A crash here unwinds the job, and leaves the process's memory as it is.
+    A crash here unwinds the job, and leaves the process's memory as it is.
+
+    Args:
+        job: a function with `@lz.job`.
+        args: its arguments.
+        kwargs: its keyword arguments.
+        crash_at: `(stage, unit)`, or a number for the first unit that has it. The job crashes once,
+            when that unit has returned and is not yet saved.
+        answers: for its reviews, by name.
     """
-    services, hooks = Services.in_memory(job.app), _Crasher(crash_at)
-    log = Log(services.store, _JOB_ID, "test")
+    answers = answers or {}
+    hooks = _Crasher(crash_at)
+    # Without the job's code, or checking an answer would run that once more.
+    client = Client.on_store(MemoryStore())
+    log = Log(client.catalog.store, _JOB_ID, "test")
     log.append(job._describe(args, kwargs, _JOB_ID, {}), at=_CREATED_AT)
-    runner, reviews, answers = (
-        InProcessWorker(services, lambda: hooks),
-        Reviews(services),
-        answers or {},
+    worker = InProcessWorker(
+        client.catalog, job.app, hooks=lambda: hooks, sleep=lambda seconds: None, answered=answers
     )
-    runner.sleep, runner.answers = lambda seconds: None, {*answers}
-    runner.drive(_JOB_ID)
+    worker.drive(_JOB_ID)
+    reviews = client.reviews
     while due := [each for each in reviews.list() if each.stage in answers and not each.refused]:
-        services.code = None  # or checking the answer would run the job's code once more
         reviews.answer(due[0].job_id, answers[due[0].stage])
-        services.code = job.app
-        runner.drive(_JOB_ID)
-    report = Jobs(services).show(_JOB_ID)
+        worker.drive(_JOB_ID)
+    report = client.with_code(job.app).jobs.show(_JOB_ID)
     if hooks.crash_at is not None and report.state == "succeeded":
         raise UsageError(
             f"crash_at={crash_at!r} is no unit that returns. Those are {hooks.returned[:9]}."
         )
-    result, log = None, log.view()
+    result = None
+    log = log.view()
     if log.state.ending and report.state == "succeeded":
         result = job._definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
     refusals = [each.refused for each in reviews.list() if each.refused]
@@ -120,12 +133,20 @@ def check_resumes(
 ) -> Trial:
     """Crash the job at every unit in turn, and raise `AssertionError` if one resume goes wrong.
 
-    Each must give the result of a clean run, which is returned, with the same units, and the same
-    value of `effects()` afterwards. `reset()` is called before each run.
+    Each must give the result of a clean run, which is returned, with the same units.
+
+    Args:
+        job: a function with `@lz.job`.
+        args: its arguments.
+        kwargs: its keyword arguments.
+        answers: for its reviews, by name.
+        reset: is called before each run.
+        effects: returns what the job has changed outside itself, which must equal a clean run's.
     """
     __tracebackhide__ = True
     reset()
-    clean, expected = run_job(job, args, kwargs, answers=answers), deepcopy(effects())
+    clean = run_job(job, args, kwargs, answers=answers)
+    expected = deepcopy(effects())
     if clean.state != "succeeded":
         raise AssertionError(f"Even without a crash, {job.name} is {clean.state}: {clean.why}")
     if not clean.units:
@@ -155,7 +176,11 @@ def check_resumes(
 
 
 def replay_export(folder: str | Path) -> Replayed:
-    """Run the unit that `lazaretto quarantine export` wrote into `folder`, on today's code."""
+    """Run an exported unit on today's code.
+
+    Args:
+        folder: the one that `lazaretto quarantine export` wrote.
+    """
     folder = Path(folder).resolve()
     case = Case.model_validate_json((folder / "case.json").read_bytes())
     home = folder / case.working_folder

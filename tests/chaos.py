@@ -101,7 +101,7 @@ class Chaos:
 
     def unfinished(self):
         self.tend()
-        return list(self.cluster.lz._services.catalog.ids("live"))
+        return list(self.cluster.lz._wiring.dispatcher.catalog.ids("live"))
 
     def run(self, count):
         kinds = [self.kill_pool_process_or_monitor] * 5 + [self.kill_worker] * 2

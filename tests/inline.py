@@ -1,12 +1,13 @@
 """Jobs that are run in the test's own process."""
 
-from lazaretto.dispatch.dispatcher import create
+from lazaretto.dispatch.channel import Channel
 from lazaretto.model import events as ev
-from lazaretto.operations.jobs import Jobs
-from lazaretto.quarantine.queue import Quarantine
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import snapshot_of
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.hooks import Hooks
-from lazaretto.tasks.services import Services
 from lazaretto.worker.in_process import InProcessWorker
 
 
@@ -23,13 +24,13 @@ def as_job(lz, body, **options):
 class Interrupting(Hooks):
     """Gives the job up after each checkpoint, so that every unit starts from a fresh resume."""
 
-    moved = False
+    has_saved = False
 
-    def progressed(self):
-        self.moved = True
+    def saved(self):
+        self.has_saved = True
 
     def interruption(self, before):
-        return "test" if self.moved else None
+        return "test" if self.has_saved else None
 
 
 class Bench:
@@ -39,16 +40,25 @@ class Bench:
         """`task` names a job that is registered already, in place of a `body`."""
         self.task = lz.app.tasks[task] if task else as_job(lz, body, **options)
         self._hooks = Interrupting if restless else Hooks
-        self.services = Services.in_memory(lz.app)
-        self.queue, self.jobs = Quarantine(self.services), Jobs(self.services)
-        create(self.services.catalog, ev.Created(id="job", task=self.task.name), "test")
+        self.catalog = Catalog(MemoryStore())
+        self.store = self.catalog.store
+        self.client = Client(self.catalog, Channel(self.catalog)).with_code(lz.app)
+        # An operator who has named no app, so that only the worker checks what they give.
+        self.client_without_code = Client(self.catalog, Channel(self.catalog))
+        self.queue = self.client.quarantine
+        self.jobs = self.client.jobs
+        self.reviews = self.client.reviews
+        self.catalog.create(ev.Created(id="job", task=self.task.name), "test")
+
+    def log(self, by="test"):
+        return Log(self.store, "job", by).load()
 
     def run(self, job_id="job"):
         """Until it ends or is parked. Returns its report."""
-        self.services.code = self.task.app
-        runner = InProcessWorker(self.services, self._hooks)
-        runner.sleep = lambda seconds: None
-        log = runner.drive(job_id)
+        worker = InProcessWorker(
+            self.catalog, self.task.app, hooks=self._hooks, sleep=lambda seconds: None
+        )
+        log = worker.drive(job_id)
         # A snapshot that does not load is passed over in silence, so it is checked here.
         log.reader.put_snapshot(log.state.seq, snapshot_of(log.state))
         assert log.reader._snapshot(log.state.seq) == log.state

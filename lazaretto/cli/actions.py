@@ -16,12 +16,12 @@ from lazaretto.cli.context import (
     parse_arguments,
     with_context,
 )
-from lazaretto.cli.output import note, print_json, say
-from lazaretto.errors import Refused
+from lazaretto.cli.output import print_json, say, tell
 from lazaretto.model.events import Verb
 from lazaretto.operations.forks import UNCHANGED
+from lazaretto.operations.reports import JobRow
 from lazaretto.quarantine.choosing import Choice
-from lazaretto.quarantine.reports import JobRow, Released, released_meanwhile
+from lazaretto.quarantine.reports import Released, released_meanwhile
 from lazaretto.tasks.units.patches import as_typed
 
 Decorator = Callable[[Any], Any]
@@ -97,19 +97,14 @@ def _release(
         if bool(fields := options.pop("fields")) == (options["value"] is not UNCHANGED):
             raise click.UsageError("Give --set for some fields, or else --input for the whole.")
         options |= {"value": fields, "partial": True} if fields else {}
-    queue = context.with_code().quarantine if "value" in options else context.quarantine
+    queue = context.client_with_code().quarantine if "value" in options else context.quarantine
     if not job_id:
         selection = [*filter(Choice(**choice).matches, queue.select(verb, **where))]
         if selection and not options["dry_run"]:
             confirm(f"This will {verb} {len(selection)} in quarantine.", yes=yes, needed=True)
         results = queue.release(verb, selection, **options)
-    elif verb == "retry":
-        del options["spread"]
-        results = [queue.retry(job_id, **choice, **options)]
     else:
-        results = queue.release(verb, [queue.entry(job_id, **choice)], **options)
-        if results[0].refused:
-            raise Refused(results[0].refused)
+        results = [queue._release_by_id(verb, job_id, choice, **options)]
     report(results, as_json, single=bool(job_id))
 
 
@@ -123,11 +118,11 @@ def report(results: list[Released], as_json: bool, *, single: bool) -> None:
             say(_sentence(released))
         if len(every) > 1:
             done = "would be changed" if every[0].dry_run else "accepted"
-            note(f"{len(every) - refused} {done}, {refused} refused.")
+            tell(f"{len(every) - refused} {done}, {refused} refused.")
     for why in (why for each in results for why in each.left):
-        note(why)
+        tell(why)
     if not results:
-        note("Nothing matches.")
+        tell("Nothing matches.")
     if refused:
         sys.exit(1)
 
@@ -233,8 +228,6 @@ RELEASES = (
     _command("restart", "Run the parked stage again from its first unit.", _release, *_RELEASING),
     _command("dismiss", "Take a skipped unit off the list.", _release, *_RELEASING),
 )
-STEERING = (
-    _command("pause", "Pause a job after its current unit.", _steer),
-    _command("resume", "Let a paused job go on.", _steer),
-    _command("cancel", "End a job. A running unit is killed; errbacks fire once.", _steer),
-)
+pause = _command("pause", "Pause a job after its current unit.", _steer)
+resume = _command("resume", "Let a paused job go on.", _steer)
+cancel = _command("cancel", "End a job. A running unit is killed; errbacks fire once.", _steer)

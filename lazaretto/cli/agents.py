@@ -7,10 +7,9 @@ import click
 
 from lazaretto.cli.actions import report, value_option
 from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
-from lazaretto.cli.output import note, print_json, say, short_ids, table
+from lazaretto.cli.output import print_json, say, short_ids, table, tell
 from lazaretto.formatting.text import as_text, when
 from lazaretto.operations.audit import AuditReport, Happening
-from lazaretto.operations.reviews import Reviews
 
 
 @click.group()
@@ -23,11 +22,11 @@ def review() -> None:
 @with_context
 def list_reviews(context: Context, as_json: bool) -> None:
     """List the open reviews, oldest first."""
-    found = Reviews(context.services).list()
+    found = context.client.reviews.list()
     if as_json:
         print_json(found)
     elif not found:
-        note("No job waits for a review.")
+        tell("No job waits for a review.")
     else:
         ids = short_ids(each.job_id for each in found)
         rows = (
@@ -43,7 +42,7 @@ def list_reviews(context: Context, as_json: bool) -> None:
         )
         table(("ID", "TASK", "REVIEW", "ASKED", "DEFAULT AT", "PAYLOAD"), rows)
         for each in (each for each in found if each.refused):
-            note(f"{ids[each.job_id]}: {each.refused}")
+            tell(f"{ids[each.job_id]}: {each.refused}")
 
 
 @review.command()
@@ -57,7 +56,7 @@ def answer(
 ) -> None:
     """Answer the review that a job waits for."""
     report(
-        [Reviews(context.with_code().services).answer(job_id, value, **options)],
+        [context.client_with_code().reviews.answer(job_id, value, **options)],
         as_json,
         single=True,
     )
@@ -74,7 +73,7 @@ def fork(
     context: Context, /, job_id: str, value: Any, yes: bool, as_json: bool, **options: Any
 ) -> None:
     """Start a new job from a stage or unit of another, and print its id."""
-    new = context.with_code().jobs.fork(job_id, output=value, **options)
+    new = context.client_with_code().jobs.fork(job_id, output=value, **options)
     if options["dry_run"]:
         print_json({"id": None, "dry_run": True}) if as_json else say(f"Would fork job {job_id}.")
     elif as_json:
@@ -82,7 +81,7 @@ def fork(
     else:
         say(new)
         if context.home:
-            note("It is in the local store, and runs when `lazaretto dev` does.")
+            tell("It is in the local store, and runs when `lazaretto dev` does.")
 
 
 @click.command()
@@ -124,6 +123,3 @@ def _told(happening: Happening) -> str:
 def _authority(happening: Happening) -> str:
     fields = ", ".join(f"{name} {value}" for name, value in happening.governance.items())
     return f"Under {fields}; code {happening.version}"
-
-
-COMMANDS = (review, fork, audit)

@@ -9,15 +9,17 @@ from typing import Any, TypeVar
 
 import click
 
-from lazaretto import settings
 from lazaretto.app import Lazaretto
 from lazaretto.errors import ConfigError
 from lazaretto.formatting.text import plain
 from lazaretto.local import targets
 from lazaretto.local.home import Home
+from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.tasks.services import Services
+from lazaretto.settings import Settings, resolve
+from lazaretto.storage.backends.urls import open_store
+from lazaretto.worker.wiring import Wiring
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +27,8 @@ QUARANTINED_EXIT = 3
 
 
 class Context:
+    """What a command works on, found from `-A`, the environment and the current folder."""
+
     def __init__(self, target: str | None) -> None:
         self.target = target
 
@@ -38,16 +42,23 @@ class Context:
         return None if self._settings.store else Home.find()
 
     @cached_property
-    def _settings(self) -> settings.Settings:
-        return self._given._settings if self._given else settings.resolve({}, {})
+    def _settings(self) -> Settings:
+        return self._given._settings if self._given else resolve({}, {})
+
+    @property
+    def wiring(self) -> Wiring | None:
+        """The app's own connections, if it was named and the local store is not in its place."""
+        return self._given._wiring if self._given and not self.home else None
 
     @cached_property
-    def services(self) -> Services:
+    def client(self) -> Client:
         if self.home:
-            services = self.home.services()
-            services.code = self._given.app if self._given else None
-            return services
-        return self._given._services if self._given else Services(self._settings, None)
+            return (
+                self.home.client().with_code(self._given.app) if self._given else self.home.client()
+            )
+        if self._given:
+            return self._given._client
+        return Client.on_store(open_store(self._settings.store_url()))
 
     @property
     def code_target(self) -> str | None:
@@ -59,19 +70,17 @@ class Context:
             raise ConfigError("This command needs your app. Name it first: lazaretto -A tasks ...")
         return self._given or targets.load(self.code_target)
 
-    def with_code(self) -> "Context":
+    def client_with_code(self) -> Client:
         """For actions that run some of the job, if its app is known."""
-        if self.code_target:
-            self.services.code = self.code().app
-        return self
+        return self.client.with_code(self.code().app) if self.code_target else self.client
 
     @property
     def jobs(self) -> Jobs:
-        return Jobs(self.services)
+        return self.client.jobs
 
     @property
     def quarantine(self) -> Quarantine:
-        return Quarantine(self.services)
+        return self.client.quarantine
 
     @property
     def command(self) -> str:
@@ -97,7 +106,7 @@ def changing(command: F) -> F:
 
 def _complete_id(context: click.Context, option: click.Parameter, prefix: str) -> list[str]:
     try:
-        return Context(context.find_root().params.get("app")).services.catalog.starting_with(
+        return Context(context.find_root().params.get("app")).client.catalog.starting_with(
             prefix, 100
         )
     except Exception:  # anything that we printed would land in the user's command line

@@ -3,7 +3,7 @@
 import click
 
 from lazaretto.cli.context import Context, json_option, with_context
-from lazaretto.cli.output import note, print_json, table
+from lazaretto.cli.output import print_json, table, tell
 from lazaretto.formatting.text import size
 from lazaretto.operations import costs as pricing
 
@@ -22,7 +22,7 @@ from lazaretto.operations import costs as pricing
 @with_context
 def costs(context: Context, task: str, last: int, worker_price: float, as_json: bool) -> None:
     """Show what each stage of a task has cost, and the cheapest way to checkpoint it."""
-    report = pricing.costs(context.services.catalog, task, last, worker_price)
+    report = pricing.costs(context.client.catalog, task, last, worker_price)
     if as_json:
         print_json(report)
         return
@@ -38,9 +38,9 @@ def costs(context: Context, task: str, last: int, worker_price: float, as_json: 
         "BEST",
     )
     table(headings, map(_row, report.stages))
-    note(f"Jobs of {report.task} read: {report.jobs}. BEST assumes one more crash than was seen.")
+    tell(f"Jobs of {report.task} read: {report.jobs}. BEST assumes one more crash than was seen.")
     if any(stage.best_interval_ms for stage in report.stages):
-        note('For "auto, N ms", set checkpoint="auto", checkpoint_after=Cost(ms=N).')
+        tell('For "auto, N ms", set checkpoint="auto", checkpoint_after=Cost(ms=N).')
 
 
 def _row(stage: pricing.StageCost) -> tuple[object, ...]:

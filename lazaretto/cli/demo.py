@@ -16,16 +16,14 @@ import click
 from lazaretto.cli import views
 from lazaretto.cli.context import json_option
 from lazaretto.cli.following import at_rest, follow
-from lazaretto.cli.jobs import new_job, submit
-from lazaretto.cli.output import block, note, print_json, say
+from lazaretto.cli.jobs import new_job
+from lazaretto.cli.output import block, print_json, say, tell
 from lazaretto.errors import LazarettoError
 from lazaretto.evidence.masking import storable
 from lazaretto.formatting.text import as_text
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
 from lazaretto.model.summary import Summary, summarize
-from lazaretto.operations.jobs import Jobs
-from lazaretto.quarantine.queue import Quarantine
 
 _MOST_FILES = 600
 _OWN_JOB = """\
@@ -74,21 +72,26 @@ def _files(root: str, suffix: str) -> Iterator[str]:
 
 class _Demo:
     def __init__(self, home: Home, root: str, names: list[str], *, loud: bool) -> None:
-        self._home, self._root, self._names, self._loud = home, root, names, loud
-        self._services = home.services()
-        self._jobs, self._told = Jobs(self._services), 0
+        self._home = home
+        self._root = root
+        self._names = names
+        self._loud = loud
+        self._client = home.client()
+        self._jobs = self._client.jobs
+        self._told = 0
 
     def play(self) -> dict[str, Any]:
         from lazaretto.local import demo_job
 
-        units, killed = [*self._names], self._home.path / "killed"
+        units = [*self._names]
+        killed = self._home.path / "killed"
         kill_at = math.floor(len(units) * 0.6) + 1
         units.insert(max(kill_at, math.floor(len(units) * 0.85)), demo_job.PLANTED)
         created = new_job(demo_job.compress, [self._root, units, kill_at, str(killed)])
-        submit(self._services, created)
-        self._log = self._services.catalog.view(created.id)
+        self._client.submit(created)
+        self._log = self._client.catalog.view(created.id)
 
-        with Stack(self._home, f"{demo_job.__name__}:app", note) as self._stack:
+        with Stack(self._home, f"{demo_job.__name__}:app", tell) as self._stack:
             self._heading(f"1. A job compresses {len(self._names)} files in {self._root}")
             self._stack.start_worker()
             self._until(lambda state: state.claimed and state.progress.units_done >= kill_at - 1)
@@ -106,7 +109,7 @@ class _Demo:
             )
 
             self._heading("3. One planted unit segfaults every time, so the job is in quarantine")
-            queue = Quarantine(self._services, who="demo")
+            queue = self._client.acting_as("demo").quarantine
             entry = queue.show(created.id)
             if self._loud:
                 views.show_entry(entry)

@@ -10,7 +10,7 @@ import click
 from lazaretto.cli.actions import value_option
 from lazaretto.cli.context import Context, changing, confirm, parse_arguments, with_context
 from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job
-from lazaretto.cli.output import facts, note, print_json, say
+from lazaretto.cli.output import facts, print_json, say, tell
 from lazaretto.formatting.text import as_text
 from lazaretto.local import targets
 from lazaretto.local.drill import Drill
@@ -64,7 +64,8 @@ def drill(
     """
     file, _, name = task.rpartition(":")
     if file.endswith(".py"):
-        context, task = Context(str(Path(file).resolve())), name
+        context = Context(str(Path(file).resolve()))
+        task = name
     lz = context.code()
     created = new_job(targets.find_job(lz, task), parse_arguments(args), reason)
     if dry_run:
@@ -73,10 +74,10 @@ def drill(
     confirm(f"This runs {created.task} with its real effects, perhaps twice.", yes=yes)
     assert context.code_target
     with tempfile.TemporaryDirectory(prefix="lazaretto-drill-") as folder:
-        exercise = Drill(lz, context.code_target, Home.create(Path(folder)), note, value)
+        exercise = Drill(lz, context.code_target, Home.create(Path(folder)), tell, value)
         report = exercise.run(created, Plan(share=share, stage=stage), compare=compare)
     if report.passed and (context.home or lz._settings.store):
-        context.services.store.create(drill_key(report.task), b"")
+        context.client.catalog.store.create(drill_key(report.task), b"")
     if as_json:
         print_json(report)
     else:

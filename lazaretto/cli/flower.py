@@ -23,13 +23,12 @@ def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> 
 
     from lazaretto.web import routes
 
-    services = context.services
+    client = context.client
     app = context.code().app if context.code_target else Celery()
-    services.code = app
-    routes.install(lambda _: services)
+    routes.install(lambda _: client.with_code(app))
     options.address = LOOPBACK
     if as_json:
-        print_json({"store": services.store.url})
+        print_json({"store": client.catalog.store.url})
     celery = CLIContext(app=app, no_color=False, workdir=None, quiet=False)
     with click.Context(click.Group(), obj=celery) as parent:
         stock.invoke(stock.make_context("flower", [*flower_options], parent=parent))

@@ -9,10 +9,10 @@ from rich.console import Console
 
 from lazaretto.cli import views
 from lazaretto.cli.context import QUARANTINED_EXIT
-from lazaretto.cli.output import note, print_json
+from lazaretto.cli.output import print_json, tell
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import Summary
-from lazaretto.quarantine.reports import JobReport
+from lazaretto.operations.reports import JobReport
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
@@ -38,11 +38,14 @@ def follow(
         disable=not sys.stderr.isatty(),
         transient=True,
     )
-    row, stage = display.add_task("", rate=""), ""
-    said, said_at = "", 0.0
+    row = display.add_task("", rate="")
+    stage = ""
+    said = ""
+    said_at = 0.0
     with display:
         while True:
-            state, job = log.state, Catalog(log.reader.store).summary(log.state)
+            state = log.state
+            job = Catalog(log.reader.store).summary(log.state)
             now = job.progress
             # A new row, or work done before we came would count towards the rate.
             if (now.stage or "") != stage:
@@ -56,8 +59,9 @@ def follow(
             display.update(row, description=label, completed=now.done, total=now.total, rate=rate)
             if display.disable and (label != said or time.monotonic() - said_at > _LINE_EVERY):
                 left = f"{task.time_remaining} s left" if task.time_remaining else ""
-                note(", ".join(filter(None, [job.state + why, views.counts(now), rate, left])))
-                said, said_at = label, time.monotonic()
+                tell(", ".join(filter(None, [job.state + why, views.counts(now), rate, left])))
+                said = label
+                said_at = time.monotonic()
             if until(job):
                 return
             tend()

@@ -14,16 +14,13 @@ from lazaretto.cli.context import (
     parse_arguments,
     with_context,
 )
-from lazaretto.cli.output import note, print_csv, print_json, say, short_ids, table
-from lazaretto.dispatch.dispatcher import create
+from lazaretto.cli.output import print_csv, print_json, say, short_ids, table, tell
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.formatting.text import when
 from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.state import State
-from lazaretto.quarantine.actions import whoever_runs_this
-from lazaretto.tasks.services import Services
 from lazaretto.worker.task import JobTask
 
 TAKES_ARGUMENTS = {"ignore_unknown_options": True}
@@ -36,15 +33,6 @@ def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Creat
         )
     except TypeError as error:
         raise UsageError(f"The arguments do not fit {task.name}: {error}.") from None
-
-
-def submit(services: Services, created: Created) -> None:
-    who, version = whoever_runs_this(), services.version_of(created.task)
-    if services.app:
-        services.dispatcher.enqueue(created, who, version)
-    else:
-        create(services.catalog, created, who, version)
-        services.inbox.leave(created.id)
 
 
 @click.command(context_settings=TAKES_ARGUMENTS)
@@ -66,13 +54,13 @@ def enqueue(
     if dry_run:
         print_json({"task": created.task, "args": created.call.args, "dry_run": True})
         return
-    submit(context.services, created)
+    context.client.submit(created)
     if as_json:
         print_json(context.jobs.show(created.id))
         return
     say(created.id)
     if context.home:
-        note("It is in the local store, and runs when `lazaretto dev` does.")
+        tell("It is in the local store, and runs when `lazaretto dev` does.")
 
 
 @click.command()
@@ -81,7 +69,7 @@ def enqueue(
 @with_context
 def watch(context: Context, job_id: str, as_json: bool) -> None:
     """Show a job's progress until it ends or is parked."""
-    log = context.services.catalog.view(job_id)
+    log = context.client.catalog.view(job_id)
     following.follow(log)
     following.finish(context.jobs.show(log.state.id), context.command, as_json)
 
@@ -96,7 +84,7 @@ def jobs(context: Context, state: State | None, as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif not found:
-        note(f"No {state + ' ' if state else ''}jobs.")
+        tell(f"No {state + ' ' if state else ''}jobs.")
     else:
         ids = short_ids(job.id for job in found)
         rows = (
@@ -159,7 +147,4 @@ def outputs(context: Context, job_id: str, stage: str, form: str, as_json: bool)
     for each in (each for each in job.stages if each.name == stage):
         if each.skipped or not each.finished:
             so_far = "" if each.finished else f"the stage is unfinished ({job.state}), and "
-            note(f"These are not all: {so_far}{len(each.skipped)} were skipped.")
-
-
-COMMANDS = (enqueue, watch, jobs, show, log, outputs)
+            tell(f"These are not all: {so_far}{len(each.skipped)} were skipped.")

@@ -10,21 +10,20 @@ from contextlib import suppress
 import click
 
 from lazaretto.cli.context import Context, changing, confirm, json_option, with_context
-from lazaretto.cli.output import note, print_json, say
+from lazaretto.cli.output import print_json, say, tell
 from lazaretto.errors import ConfigError, Unavailable
 from lazaretto.evidence.masking import storable
 from lazaretto.local.stack import LOOPBACK
-from lazaretto.operations.doctor import check_store, check_workers
+from lazaretto.operations.doctor import check_store, check_workers, workers_unchecked
 from lazaretto.operations.doctor_logs import check_logs
 from lazaretto.operations.retention import Collector
-from lazaretto.quarantine.actions import whoever_runs_this
-from lazaretto.settings import seconds_in
+from lazaretto.settings import resolve, seconds_in
 from lazaretto.storage.cache.leases import Lease
-from lazaretto.worker.main.boot import check_set_up
 from lazaretto.worker.monitor.process import never_await_results
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor
+from lazaretto.worker.wiring import check_servers
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
@@ -37,10 +36,12 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 @with_context
 def doctor(context: Context, last: int, as_json: bool) -> None:
     """Check the set-up, and logs for signs of failing checkpoints. Exits with 1 on a problem."""
-    services = context.services
-    findings = [*check_store(services)]
+    client = context.client
+    findings = [*check_store(client.catalog.store)]
     if findings[0].level == "ok":
-        findings += [*check_workers(services), *check_logs(services, last)]
+        wiring = context.wiring
+        findings += check_workers(wiring.dispatcher) if wiring else [workers_unchecked()]
+        findings += check_logs(client.catalog, client.channel, last)
     if as_json:
         print_json(findings)
     for finding in () if as_json else findings:
@@ -79,15 +80,16 @@ def gc(
     as_json: bool,
 ) -> None:
     """Delete finished jobs that are older than AGE, with their outputs. It may be interrupted."""
-    services = context.services
-    if (seconds := services.settings.retention if older_than is None else older_than) is None:
+    client = context.client
+    retention = (context.wiring.settings if context.wiring else resolve({}, {})).retention
+    if (seconds := retention if older_than is None else older_than) is None:
         raise click.UsageError("Say how old a job must be, as in --older-than 30d.")
     if not dry_run:
-        confirm(f"This will delete old jobs from {services.store.url} for good.", yes=yes)
+        confirm(f"This will delete old jobs from {client.catalog.store.url} for good.", yes=yes)
     collector = Collector(
-        services, seconds, whoever_runs_this(), why=storable(reason), governed=governed
+        client.catalog, client.channel, seconds, client.who, why=storable(reason), governed=governed
     )
-    done = collector.collect(services.catalog.ids("jobs"), dry_run=dry_run)
+    done = collector.collect(client.catalog.ids("jobs"), dry_run=dry_run)
     if as_json:
         print_json(done)
         return
@@ -115,11 +117,16 @@ def supervise(context: Context, metrics_port: int, address: str, as_json: bool) 
 
     from lazaretto.operations.metrics import Metrics
 
-    services, name = context.code()._services, f"supervisor/{whoever_runs_this()}"
+    lz = context.code()
+    client = lz._client
+    dispatcher = lz._wiring.dispatcher
+    name = f"supervisor/{client.who}"
     logging.basicConfig(level=logging.WARNING, format="[%(asctime)s: %(levelname)s] %(message)s")
     logging.getLogger("lazaretto").setLevel(logging.INFO)
-    check_set_up(services)
-    stop, metrics, registry = threading.Event(), Metrics(), prometheus_client.CollectorRegistry()
+    check_servers(dispatcher)
+    stop = threading.Event()
+    metrics = Metrics()
+    registry = prometheus_client.CollectorRegistry()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     registry.register(metrics)
@@ -130,18 +137,15 @@ def supervise(context: Context, metrics_port: int, address: str, as_json: bool) 
             f"{address}:{metrics_port} cannot be served ({error.strerror}). Use --metrics-port."
         ) from None
     lease = Lease(id=uuid.uuid4().hex, worker=name)
-    heartbeat = Heartbeat(services.leases, services.settings.lease_seconds, lambda: lease)
+    heartbeat = Heartbeat(dispatcher.leases, dispatcher.lease_seconds, lambda: lease)
     never_await_results()
     repeat(heartbeat.beat, 0.1)
-    repeat(lambda: metrics.refresh(services), 1)
-    Supervisor(services, heartbeat, name).start()
+    repeat(lambda: metrics.refresh(client.catalog, client.channel), 1)
+    Supervisor(dispatcher, lz._wiring.settings, heartbeat, name).start()
     url = f"http://{address}:{server.server_port}/metrics"
     if as_json:
         print_json({"metrics": url})
-    note(f"Supervising {services.store.url}. Metrics: {url}")
+    tell(f"Supervising {client.catalog.store.url}. Metrics: {url}")
     stop.wait()
     with suppress(Unavailable):
         heartbeat.end()
-
-
-COMMANDS = (doctor, gc, supervise)

@@ -28,7 +28,7 @@ def say(text: str = "", **style: Any) -> None:
     click.secho(plain(text), **style)
 
 
-def note(text: str) -> None:
+def tell(text: str) -> None:
     """For the person, and not for the pipe."""
     click.echo(plain(text), err=True)
 
@@ -61,7 +61,8 @@ def _cell(value: Any) -> str:
 
 def short_ids(ids: Iterable[str]) -> dict[str, str]:
     """At a terminal, each UUID cut to a prefix that no other of these has."""
-    ordered, short = sorted(set(ids)), {}
+    ordered = sorted(set(ids))
+    short = {}
     for before, job_id, after in zip(["", *ordered], ordered, [*ordered[1:], ""], strict=False):
         prefix = job_id[:_SHORT_ID]
         unique = not before.startswith(prefix) and not after.startswith(prefix)

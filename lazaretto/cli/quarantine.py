@@ -10,7 +10,7 @@ import click
 from lazaretto.cli import views
 from lazaretto.cli.actions import RELEASES, entry_options
 from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
-from lazaretto.cli.output import block, note, print_json, say, short_ids, table
+from lazaretto.cli.output import block, print_json, say, short_ids, table, tell
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.text import when
 from lazaretto.model.events import Cause
@@ -47,7 +47,7 @@ def list_(
     if as_json:
         print_json(found)
     elif not found:
-        note("Nothing in quarantine matches." if any(where.values()) else "Quarantine is empty.")
+        tell("Nothing in quarantine matches." if any(where.values()) else "Quarantine is empty.")
     elif group:
         rows = [(g.fingerprint, g.count, g.task, g.stage, g.cause, g.detail[:200]) for g in found]
         table(("FINGERPRINT", "COUNT", "TASK", "STAGE", "CAUSE", "OLDEST"), rows)
@@ -100,7 +100,7 @@ def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None
 def replay(context: Context, /, job_id: str, pdb: bool, as_json: bool, **choice: Any) -> None:
     """Run just the parked unit here, and exit with 1 if it still fails. Writes nothing."""
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        outcome = context.with_code().quarantine.replay(job_id, **choice, pdb=pdb)
+        outcome = context.client_with_code().quarantine.replay(job_id, **choice, pdb=pdb)
     if as_json:
         print_json(outcome)
     else:
@@ -119,7 +119,7 @@ def export(
     context: Context, /, job_id: str, folder: str | None, as_json: bool, **choice: Any
 ) -> None:
     """Write the log, the input, a post-mortem and a failing test into FOLDER."""
-    queue = context.with_code().quarantine
+    queue = context.client_with_code().quarantine
     folder = folder or f"poison-{job_key(queue.show(job_id, **choice).job_id).lstrip('~')[:8]}"
     exported = queue.export(job_id, folder, **choice, app=context.code_target)
     if as_json:

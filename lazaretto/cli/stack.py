@@ -11,12 +11,11 @@ import click
 
 from lazaretto.cli import following
 from lazaretto.cli.context import Context, json_option, parse_arguments, with_context
-from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job, submit
-from lazaretto.cli.output import note, print_json, say
+from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job
+from lazaretto.cli.output import print_json, say, tell
 from lazaretto.local import targets
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
-from lazaretto.operations.jobs import Jobs
 
 port_option = click.option(
     "--port",
@@ -31,7 +30,7 @@ def _open_home() -> Home:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     home = Home.find() or Home.create(Path.cwd())
-    note(f"State is kept in {home.path}. This store lives on one machine and is for development.")
+    tell(f"State is kept in {home.path}. This store lives on one machine and is for development.")
     return home
 
 
@@ -50,8 +49,8 @@ def dev(context: Context, port: int, as_json: bool) -> None:
     if target:
         home.remember("target", str(Path(target).resolve()) if target.endswith(".py") else target)
     else:
-        note("No app is named, so the worker has no jobs. Name yours: lazaretto -A tasks dev")
-    with suppress(KeyboardInterrupt), Stack(home, target, note) as stack:
+        tell("No app is named, so the worker has no jobs. Name yours: lazaretto -A tasks dev")
+    with suppress(KeyboardInterrupt), Stack(home, target, tell) as stack:
         stack.start_worker(quiet=False)
         flower = stack.start_flower(port)
         if as_json:
@@ -81,30 +80,32 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
     if not file.endswith(".py") or not name:
         raise click.UsageError("Name the file and the job in it, as in tasks.py:index.")
     created = new_job(targets.find_job(targets.load(file), name), parse_arguments(args))
-    home, target = _open_home(), str(Path(file).resolve())
+    home = _open_home()
+    target = str(Path(file).resolve())
     this_run = home.run_name(f"{target}:{created.task}", created.call.args)
     home.lock("stack", shared=True, otherwise="`lazaretto dev` is running here. Use `enqueue`.")
     home.lock(this_run, shared=False, otherwise="The same command is running already.")
     home.remember("target", target)
 
-    services, job_id = home.services(), home.recall(this_run)
-    earlier = next(services.catalog.views([job_id] if job_id else []), None)
+    client = home.client()
+    job_id = home.recall(this_run)
+    earlier = next(client.catalog.views([job_id] if job_id else []), None)
     if earlier and earlier.state.phase != "finished" and earlier.state.name != "cancelled":
         log = earlier
-        services.catalog.update_markers(log.state)
-        note(f"Job {log.state.id} goes on, with {log.state.units_done} units done.")
+        client.catalog.update_markers(log.state)
+        tell(f"Job {log.state.id} goes on, with {log.state.units_done} units done.")
     else:
         home.remember(this_run, created.id)
-        submit(services, created)
-        log = services.catalog.view(created.id)
+        client.submit(created)
+        log = client.catalog.view(created.id)
     try:
-        if not following.at_rest(services.catalog.summary(log.state)):
-            with Stack(home, target, note, only=log.state.id) as stack:
+        if not following.at_rest(client.catalog.summary(log.state)):
+            with Stack(home, target, tell, only=log.state.id) as stack:
                 stack.start_worker()
                 flower = stack.start_flower(port)
-                note(f"Job {log.state.id}. Flower: {flower}. Output: {home.path / 'worker.log'}")
+                tell(f"Job {log.state.id}. Flower: {flower}. Output: {home.path / 'worker.log'}")
                 following.follow(log, tend=stack.tend)
     except KeyboardInterrupt:
-        note("Stopped. The same command goes on from the last checkpoint.")
+        tell("Stopped. The same command goes on from the last checkpoint.")
         sys.exit(130)
-    following.finish(Jobs(services).show(log.state.id), "lazaretto", as_json)
+    following.finish(client.jobs.show(log.state.id), "lazaretto", as_json)

@@ -7,8 +7,9 @@ from lazaretto.cli.output import block, facts, say, table
 from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_text, when
 from lazaretto.model.summary import Progress
-from lazaretto.quarantine.advice import circumstances, pick, request_line
-from lazaretto.quarantine.reports import EntryReport, JobReport, diagnosis
+from lazaretto.operations.reports import JobReport, request_line
+from lazaretto.quarantine.advice import circumstances, pick
+from lazaretto.quarantine.reports import EntryReport, diagnosis
 
 
 def counts(progress: Progress) -> str:

@@ -57,7 +57,8 @@ def deliver(task: Task, call: Call, ending: Ending, result: Any, retrying: Retri
     if ending.outcome != "succeeded":
         state = states.FAILURE if ending.outcome == "failed" else states.REVOKED
         store = store or task.store_errors_even_if_ignored
-        error, fail = error_for_celery(ending), task.backend.mark_as_failure
+        error = error_for_celery(ending)
+        fail = task.backend.mark_as_failure
         do(partial(fail, request.id, error, None, request, store_result=store, state=state))
         return
     lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}

@@ -9,15 +9,19 @@ from celery import Celery
 
 from lazaretto.dispatch.headers import DISPATCH_HEADER, Interceptor, Message, are_complete
 from lazaretto.dispatch.results import Results, outages
-from lazaretto.errors import CorruptLog, Refused, Unavailable
+from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.model.state import JobState, Phase
 from lazaretto.model.summary import Summary, summarize
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.index import Index
-from lazaretto.storage.cache.schedule import Due, Schedule, Sent
+from lazaretto.storage.cache.leases import Leases
+from lazaretto.storage.cache.rebuild import Rebuild
+from lazaretto.storage.cache.schedule import Due, Schedule
+from lazaretto.storage.cache.sent import Sent, SentMessages
+from lazaretto.storage.cache.stop_requests import StopRequests
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
 from lazaretto.values.arguments import from_data
@@ -27,45 +31,35 @@ _HELD = ("quarantined", "paused")
 logger = logging.getLogger("lazaretto")
 
 
-def create(catalog: Catalog, created: ev.Created, by: str, version: str | None = None) -> Log:
-    """Accept a job: once this returns, the store alone is enough to find and run it."""
-    log = Log(catalog.store, created.id, by, version)
-    if not log.append(created):
-        if log.load().state.deleted:
-            raise Refused(f"The id {created.id!r} is that of a deleted job. Use a new task id.")
-        first = log.created()
-        ours, theirs = (
-            (e.task, e.call.args, e.call.kwargs, e.call.exact) for e in (created, first)
-        )
-        # An equal call is a duplicate, such as a chain's link that was sent twice.
-        if repr(ours) != repr(theirs):
-            raise Refused(
-                f"The id {created.id!r} belongs to another call of {first.task}, for life. "
-                "Use a new task id."
-            )
-    catalog.update_markers(log.state)
-    return log
-
-
-def cancel_children(catalog: Catalog, parent: str, children: list[str]) -> list[str]:
-    """Leave a request for each that has not ended, and return their ids."""
-    request = ev.Action(
-        action="cancel", who=f"job {parent}", why="its parent has no more use for it"
-    )
-    unended = [log.state.id for log in catalog.views(children) if not log.state.ending]
-    for child in unended:
-        Inbox(catalog.store).leave(child, request)
-    return unended
-
-
 class Dispatcher:
-    def __init__(self, app: Celery, catalog: Catalog, cache: Cache, lease_seconds: float) -> None:
-        self._app, self._catalog, self._cache = app, catalog, cache
-        self._lease = lease_seconds
-        self.schedule, self.index = Schedule(cache, lease_seconds), Index(cache)
+    """Makes all that follows from a job's log agree with it, and sends the job's messages.
+
+    Attributes:
+        schedule, sent, index, rebuild, stop_requests, leases: the parts of Redis, by their jobs.
+        results: Celery's result backend.
+    """
+
+    def __init__(
+        self,
+        app: Celery,
+        catalog: Catalog,
+        cache: Cache,
+        lease_seconds: float,
+        only_queue: str | None = None,
+    ) -> None:
+        """`only_queue` is for a drill, none of whose jobs may reach another worker."""
+        self.app = app
+        self.catalog = catalog
+        self.cache = cache
+        self.lease_seconds = lease_seconds
+        self.schedule = Schedule(cache, lease_seconds)
+        self.sent = SentMessages(cache, lease_seconds)
+        self.index = Index(cache)
+        self.rebuild = Rebuild(cache, lease_seconds)
+        self.stop_requests = StopRequests(cache, lease_seconds)
+        self.leases = Leases(cache)
         self.results = Results(app)
-        # For a drill, none of whose jobs may reach another worker.
-        self.only_queue: str | None = None
+        self._only_queue = only_queue
 
     def enqueue(
         self, created: ev.Created, by: str, version: str | None, message: Message | None = None
@@ -74,7 +68,7 @@ class Dispatcher:
         accepted = False
         try:
             with self.schedule.guard(created.id):
-                log = create(self._catalog, created, by, version)
+                log = self.catalog.create(created, by, version)
                 accepted = True
                 self.announce(log, created, message)
         except Unavailable as error:
@@ -85,7 +79,7 @@ class Dispatcher:
     def sync(self, log: Log) -> None:
         """Finish all that the log implies. Safe to repeat, and to die in under a guard."""
         while True:
-            self._catalog.update_markers(log.state)
+            self.catalog.update_markers(log.state)
             self.announce(log)
             # What we just wrote may have landed on top of what a later record implied.
             seen = log.state.phase, log.state.since
@@ -98,7 +92,7 @@ class Dispatcher:
         state = log.state
         if state.deleted:
             self.index.forget(state.id)
-            self.schedule.forget_sent(state.id)
+            self.sent.forget(state.id)
             return
         was = self.index.put(summary := summarize(state))
         if summary.children:
@@ -109,9 +103,9 @@ class Dispatcher:
         if not was or (was.seq < state.seq and was.since != state.since):
             self._tell_monitors(state, was.phase if was else None)
         if state.phase == "queued":
-            sent = self.schedule.sent(state.id)
+            sent = self.sent.get(state.id)
             unsent = not sent or sent.dispatch != state.since
-            if unsent and message and state.seq == 1 and not self.only_queue:
+            if unsent and message and state.seq == 1 and not self._only_queue:
                 self._send_first(state, message)
             elif unsent:
                 self.send(log, created=created if state.seq == 1 else None)
@@ -122,7 +116,7 @@ class Dispatcher:
             if state.parent:
                 # A tag of its own, or it could be taken for a sibling's that is being seen to.
                 self.schedule.add(Due(f"child-{short_hash(state.id)}", state.parent.id), 0)
-            for child in cancel_children(self._catalog, state.id, state.open_children):
+            for child in self.catalog.cancel_children(state.id, state.open_children):
                 self.schedule.add(Due("request", child), 0)
 
     def show_shards(self, job_id: str) -> None:
@@ -139,26 +133,28 @@ class Dispatcher:
             return
         # Under a worker's name, or Flower would list the sender as a worker.
         if state.owner:
-            events = self._app.events.default_dispatcher(hostname=state.owner.worker)
+            events = self.app.events.default_dispatcher(hostname=state.owner.worker)
             with outages("broker"), events as dispatcher:
                 dispatcher.send(event, uuid=state.id, name=state.task, retry=True)
 
     def _schedule_wait(self, state: JobState, wait: ev.Wait) -> None:
         if wait.seconds is not None:
-            self.schedule.add(Due(str(state.since), state.id), remaining(state))
+            self.schedule.add(
+                Due(str(state.since), state.id), rules.seconds_left(state, datetime.now(UTC))
+            )
         if wait.job is not None:
             self.schedule.wait_for(wait.job, state.id)
         if wait.children is not None:
             children = state.stages[wait.children].children
             known = {child.id for child in self.index.summaries(children) if self._is_sent(child)}
-            for log in self._catalog.views(child for child in children if child not in known):
+            for log in self.catalog.views(child for child in children if child not in known):
                 self.announce(log)
         # What it waits for may have ended before it knew of us.
-        if self._catalog.end_of_wait(state):
+        if self.catalog.end_of_wait(state):
             self.schedule.add(Due(f"awaited-{state.since}", state.id), 0)
 
     def _is_sent(self, job: Summary) -> bool:
-        return job.seq > 1 or self.schedule.sent(job.id) is not None
+        return job.seq > 1 or self.sent.get(job.id) is not None
 
     def _send_first(self, state: JobState, message: Message) -> None:
         message.options["headers"] |= {DISPATCH_HEADER: state.since, "eta": None, "expires": None}
@@ -181,7 +177,7 @@ class Dispatcher:
             return
         options = from_data(created.call.options)
         headers = {**options.get("headers", {}), DISPATCH_HEADER: state.since}
-        if (queue := self.only_queue or state.queue) != created.queue:
+        if (queue := self._only_queue or state.queue) != created.queue:
             options.pop("exchange", None)
             options.pop("routing_key", None)
         if queue:
@@ -194,30 +190,22 @@ class Dispatcher:
             message.put_back(headers)
             message.publish()
 
-        options |= {"headers": deepcopy(headers), "producer": Interceptor(self._app, publish)}
+        options |= {"headers": deepcopy(headers), "producer": Interceptor(self.app, publish)}
         # An app's own `send_task` has had its say, and may need a context that we lack here.
-        as_celery_does = partial(Celery.send_task, self._app)
-        send_task = as_celery_does if are_complete(headers) else self._app.send_task
+        as_celery_does = partial(Celery.send_task, self.app)
+        send_task = as_celery_does if are_complete(headers) else self.app.send_task
         with outages("broker"):
             send_task(state.task, args, kwargs, **options)
         self.expect(state, resends)
 
     def expect(self, state: JobState, resends: int = 0) -> None:
         """Note that the job's message is on its way, for supervisors to notice if it is lost."""
-        now = self._cache.now()
+        now = self.cache.now()
         sent = Sent(
             job_id=state.id,
             dispatch=state.since,
-            queue=self.only_queue or state.queue,
+            queue=self._only_queue or state.queue,
             at=now,
             resends=resends,
         )
-        self.schedule.watch_sent(sent, now + self._lease * 2 ** min(resends, 10))
-
-
-def remaining(state: JobState) -> float:
-    """What is left of the job's wait. A wrong clock can shorten it or restart it, no more."""
-    if not (state.wait and state.wait.seconds and state.since_at):
-        return 0
-    passed = (datetime.now(UTC) - state.since_at).total_seconds()
-    return min(state.wait.seconds, max(0, state.wait.seconds - passed))
+        self.sent.watch(sent, now + self.lease_seconds * 2 ** min(resends, 10))

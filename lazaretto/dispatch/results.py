@@ -16,7 +16,9 @@ from lazaretto.evidence.masking import Masker
 from lazaretto.model.parts import Ending
 from lazaretto.model.summary import Progress, Summary
 
-PROGRESS, QUARANTINED, PAUSED = "PROGRESS", "QUARANTINED", "PAUSED"
+PROGRESS = "PROGRESS"
+QUARANTINED = "QUARANTINED"
+PAUSED = "PAUSED"
 _CHORD_KEYS = ("", ".j", ".t", ".s", ".d")
 
 
@@ -34,6 +36,8 @@ def outages(what: str) -> Iterator[None]:
 
 
 class Results:
+    """Writes `PROGRESS`, `QUARANTINED` and the like, and keeps them from expiring."""
+
     def __init__(self, app: Celery) -> None:
         self._app = app
 
@@ -82,7 +86,8 @@ class Results:
 
     def keep_alive(self, jobs: Iterable[Summary]) -> None:
         """Stop these jobs' states, and the chords and groups that wait for them, from expiring."""
-        backend, groups = self._app.backend, set()
+        backend = self._app.backend
+        groups = set()
         with outages("result backend"), backend.client.pipeline(transaction=False) as batch:
             keys = []
             for job in jobs:

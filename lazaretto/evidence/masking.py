@@ -26,7 +26,11 @@ _VALUE = r"""(\\?["']?\s{0,3}[:=]\s{0,3})(?!=)("[^"\n]*"|'[^'\n]*'|[^\s,;&)}\]]+
 # What masking and shortening leave behind, and the commonest stand-ins for what is not JSON.
 _SIGNS = (re.compile(re.escape(MASK)), re.compile(r"\.\.\. \(\d+ (?:characters|items)\)"))
 _NOT_JSON = re.compile(r"^\.\.\.$|^b['\"].* \(\d+ bytes\)$|^(?:Decimal|UUID|datetime\.\w+)\(.*\)$")
-_NODES, _WIDTH, _DEPTH, _TEXT, _ALL_TEXT = 200, 40, 6, 500, 4000
+_NODES = 200
+_WIDTH = 40
+_DEPTH = 6
+_TEXT = 500
+_ALL_TEXT = 4000
 
 
 def storable(text: str) -> str:
@@ -50,7 +54,8 @@ class Masker:
 
     def text(self, text: str, limit: int = _TEXT) -> str:
         # Cut well past the limit first, so that a secret is not split before it is recognised.
-        length, text = len(text), storable(text[: limit + 2000])
+        length = len(text)
+        text = storable(text[: limit + 2000])
         for secret in sorted(self._seen, key=len, reverse=True):
             text = text.replace(secret, MASK)
         text = _URL_USER.sub(lambda found: f"{found[1] or ''}{MASK}@", text)
@@ -65,7 +70,9 @@ class Masker:
 
     def preview(self, value: object) -> Any:
         """JSON data that shows `value`. Its secrets are also masked in all text that follows."""
-        self._seen, self._nodes, self._characters = set(), _NODES, _ALL_TEXT
+        self._seen = set()
+        self._nodes = _NODES
+        self._characters = _ALL_TEXT
         self.stand_ins = set()
         try:
             return self._walk(value, _DEPTH)

@@ -9,10 +9,13 @@ import sysconfig
 import traceback
 from typing import NamedTuple
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = tuple(
-    os.path.join(PACKAGE, name, "")
-    for name in ("tasks", "worker", "storage", "model", "quarantine")
+from lazaretto import errors
+
+PACKAGE = os.path.join(os.path.dirname(errors.__file__), "")
+# Our frames are left out of a stack, and so of its fingerprint, but for those in these parts, which
+# call the library as a job does. Notes are stored under fingerprints: this list must not change.
+_LIKE_A_JOBS = tuple(
+    PACKAGE + name for name in ("app.py", "cli/", "contrib/", "local/", "testing.py", "web/")
 )
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -20,12 +23,16 @@ _LONGEST = 8000
 
 
 class Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: int
     function: str
 
 
 class Stack(NamedTuple):
+    """A stack as people read it, and the frames that go into a fingerprint."""
+
     text: str
     # The innermost frames of the user's code, without line numbers.
     frames: list[str]
@@ -42,8 +49,11 @@ def of_exception(error: BaseException, member: BaseException) -> Stack:
 
 def _report(error: BaseException) -> traceback.TracebackException:
     report = traceback.TracebackException.from_exception(error)
-    noise = (*_OURS, contextlib.__file__)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(noise)]
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if not (_is_ours(frame.filename) or frame.filename == contextlib.__file__)
+    ]
     return report
 
 
@@ -61,7 +71,7 @@ def of_dump(dump: str) -> Stack:
     innermost_first = next((frames for frames in threads if frames), [])
     frames: list[Frame] = []
     for frame in innermost_first:
-        if not frame.file.startswith(_OURS):
+        if not _is_ours(frame.file):
             frames.insert(0, frame)
         elif frames:
             break
@@ -72,6 +82,10 @@ def of_dump(dump: str) -> Stack:
         if source := linecache.getline(file, line).strip():
             lines.append(f"    {source[:200]}\n")
     return Stack(_shorten("".join(lines)), _top(frames))
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(PACKAGE) and not file.startswith(_LIKE_A_JOBS)
 
 
 def _top(frames: list[Frame]) -> list[str]:

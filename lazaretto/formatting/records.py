@@ -18,6 +18,8 @@ _FATES = {"park": "parked", "defer": "deferred", "skip": "skipped", "raise": "ra
 
 
 class Line(NamedTuple):
+    """One record in words, or a run of checkpoints."""
+
     seq: str
     at: datetime | None
     kind: str
@@ -56,7 +58,8 @@ def _numbers(checkpoint: Flat) -> list[int]:
 def _plain_stage(record: Flat) -> str | None:
     if record["kind"] != "checkpoint" or record.keys() & {"sealed", "steps", "notice"}:
         return None
-    numbers, odd = _numbers(record), any("outcome" in unit for unit in record.get("units", []))
+    numbers = _numbers(record)
+    odd = any("outcome" in unit for unit in record.get("units", []))
     plain = numbers and not odd and numbers[-1] >= record["cursor"].get("unit", 0)
     return record["stage"] if plain else None
 

@@ -13,21 +13,22 @@ from lazaretto.local import targets
 from lazaretto.local.drill_worker import Trace, observer
 from lazaretto.local.home import LEASE_SECONDS
 from lazaretto.local.stack import VARIABLE
-from lazaretto.quarantine.alerts import job_quarantined
+from lazaretto.signals import job_quarantined
 from lazaretto.storage.backends.base import PAGE, Store
 from lazaretto.storage.backends.prefixed import PrefixedStore
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.naming import job_key
-from lazaretto.tasks.services import Services
 from lazaretto.worker.pool.execution import Execution
+from lazaretto.worker.wiring import connect
 
 
 class _OneJob:
     """Hides other jobs from the supervisor, or `run` would resume all that was ever stopped."""
 
     def __init__(self, store: Store, job_id: str) -> None:
-        self._store, self._job_id = store, job_id
+        self._store = store
+        self._job_id = job_id
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
@@ -35,10 +36,8 @@ class _OneJob:
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         if folder not in ("live", "parked", "inbox"):
             return self._store.names(folder, after=after, limit=limit)
-        found, family = (
-            self._store.names(folder, after=after, limit=10**6),
-            {*self._family([self._job_id])},
-        )
+        found = self._store.names(folder, after=after, limit=10**6)
+        family = {*self._family([self._job_id])}
         return [name for name in found if name.partition(".")[0] in family][:limit]
 
     def _family(self, job_ids: list[str]) -> Iterator[str]:
@@ -49,7 +48,8 @@ class _OneJob:
 
 def _local_app(given: dict[str, Any]) -> Celery:
     lz = targets.load(given["target"]) if given["target"] else Lazaretto(Celery("local"))
-    app, redis = lz.app, given["redis"]
+    app = lz.app
+    redis = given["redis"]
     app.conf.task_always_eager = False
     ours = {"lease_seconds": LEASE_SECONDS, "webhook_url": None, "retention": None}
     if redis:
@@ -62,14 +62,12 @@ def _local_app(given: dict[str, Any]) -> Celery:
     settings = lz._settings.model_copy(update=ours)
     store: Any = open_store(settings.store_url())
     if drill := given["drill"]:
-        lz._services = Services(settings, app, PrefixedStore(store, f"drills/{drill}"))
-        lz._services.dispatcher.only_queue = app.amqp.queues.add(drill).name
+        queue = app.amqp.queues.add(drill).name
+        lz._wiring = connect(app, settings, PrefixedStore(store, f"drills/{drill}"), queue)
         Execution.recorder_class = observer(Trace(Path(given["home"])))
         job_quarantined.receivers.clear()  # nobody is to be paged for a drill
         return app
-    lz._services = Services(
-        settings, app, _OneJob(store, given["only"]) if given["only"] else store
-    )
+    lz._wiring = connect(app, settings, _OneJob(store, given["only"]) if given["only"] else store)
 
     queues = {app.conf.task_default_queue, *given["queues"]}
     for task in app.tasks.values():

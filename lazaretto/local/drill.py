@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 from lazaretto.app import Lazaretto
-from lazaretto.dispatch.dispatcher import create
 from lazaretto.dispatch.results import outages
 from lazaretto.errors import LazarettoError, Refused
 from lazaretto.local.drill_report import DrillReport, observe
@@ -18,19 +17,18 @@ from lazaretto.local.drill_worker import Plan, Trace, first_after
 from lazaretto.local.home import Home
 from lazaretto.local.stack import Stack
 from lazaretto.model import events as ev
+from lazaretto.operations.client import Client
 from lazaretto.operations.forks import UNCHANGED
-from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.reviews import Review, Reviews
-from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.reports import JobReport, diagnosis
-from lazaretto.settings import Settings
+from lazaretto.operations.reports import JobReport
+from lazaretto.operations.reviews import Review
+from lazaretto.quarantine.reports import diagnosis
 from lazaretto.storage.backends.base import all_names
 from lazaretto.storage.backends.prefixed import PrefixedStore
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import rows
-from lazaretto.tasks.services import Services
-from lazaretto.worker.main.boot import check_set_up
+from lazaretto.tasks.definition import Definitions
+from lazaretto.worker.wiring import check_servers, connect
 
 
 class Drill:
@@ -39,19 +37,25 @@ class Drill:
     def __init__(
         self, lz: Lazaretto, target: str, home: Home, say: Callable[[str], object], answer: Any
     ) -> None:
-        self._lz, self._target, self._home, self._say, self._answer = lz, target, home, say, answer
-        self._name, self._borrows = (
-            f"lazaretto-drill-{uuid.uuid4().hex[:12]}",
-            bool(lz._settings.store),
+        self._lz = lz
+        self._target = target
+        self._home = home
+        self._say = say
+        self._answer = answer
+        self._name = f"lazaretto-drill-{uuid.uuid4().hex[:12]}"
+        self._borrows = bool(lz._settings.store)
+        real = lz._client.catalog.store if self._borrows else open_store(home.store_url)
+        self._client = Client.on_store(PrefixedStore(real, f"drills/{self._name}")).acting_as(
+            "drill"
         )
-        real = lz._services.store if self._borrows else open_store(home.store_url)
-        self._services = Services(Settings(), None, PrefixedStore(real, f"drills/{self._name}"))
-        self._trace, self._saved, self._remarks = Trace(home.path), set[str](), list[str]()
+        self._trace = Trace(home.path)
+        self._saved = set[str]()
+        self._remarks = list[str]()
 
     def run(self, created: ev.Created, plan: Plan, *, compare: bool) -> DrillReport:
         if self._borrows:
-            check_set_up(real := self._lz._services)
-            definition = real.definition(created.task)
+            check_servers(real := self._lz._wiring.dispatcher)
+            definition = Definitions(real.app).get(created.task)
             turn = definition.turn(created.task, created.call) if definition else None
             if turn and (holder := real.catalog.turn_holder(turn)):
                 raise Refused(f"{created.task} is exclusive, and job {holder} has not ended.")
@@ -65,7 +69,8 @@ class Drill:
 
     def _drill(self, created: ev.Created, plan: Plan, compare: bool) -> DrillReport:
         self._stack.start_worker()
-        job, clean = self._once(created, plan), None
+        job = self._once(created, plan)
+        clean = None
         trace = self._trace.read()
         units = len({unit for each in trace for unit in each.units})
         if (
@@ -75,7 +80,8 @@ class Drill:
             and all(each.what != "kill" for each in trace)
         ):
             self._say(f"No stage tells its size, so that run has counted the {units} units. Again:")
-            clean, job = job, self._once(created, Plan(call=first_after(plan.share, units)))
+            clean = job
+            job = self._once(created, Plan(call=first_after(plan.share, units)))
             trace = self._trace.read()
         facts = observe(trace, self._saved)
         if job.state in ("failed", "cancelled") or job.stuck:
@@ -102,18 +108,18 @@ class Drill:
         )
 
     def _once(self, created: ev.Created, plan: Plan) -> JobReport:
-        services, job_id = self._services, str(uuid.uuid4())
+        job_id = str(uuid.uuid4())
         self._trace.begin(plan)
-        create(services.catalog, created.model_copy(update={"id": job_id}), "drill")
-        services.inbox.leave(job_id)
+        self._client.submit(created.model_copy(update={"id": job_id}))
         armed = plan != Plan()
         while True:
             if armed and not self._trace.plan.exists() and self._stack.worker_has_exited():
                 self._say("The worker has been killed with SIGKILL, and another one starts.")
-                armed, self._saved = False, {*self._checkpointed()}
+                armed = False
+                self._saved = {*self._checkpointed()}
             if not armed or self._trace.plan.exists():
                 self._stack.tend()
-            job = Jobs(services).show(job_id)
+            job = self._client.jobs.show(job_id)
             at_rest = (
                 job.state not in ("queued", "running", "waiting")
                 or job.stuck
@@ -138,9 +144,9 @@ class Drill:
                     "The unit is not idempotent, and was parked as it should be. "
                     "It had not begun, so it was retried."
                 )
-                Quarantine(self._services, "drill").release("retry", [entry])
+                self._client.quarantine.release("retry", [entry])
                 return True
-        reviews = Reviews(self._services, "drill")
+        reviews = self._client.reviews
         waiting = [
             each
             for each in self._reviews_of(job.id)
@@ -155,21 +161,22 @@ class Drill:
         family = [job_id]
         for each in family:
             family += (
-                i for log in self._services.catalog.views([each]) for i in log.state.open_children
+                i for log in self._client.catalog.views([each]) for i in log.state.open_children
             )
-        return [each for each in Reviews(self._services).list() if each.job_id in family]
+        return [each for each in self._client.reviews.list() if each.job_id in family]
 
     def _checkpointed(self) -> Iterator[str]:
-        catalog = self._services.catalog
+        catalog = self._client.catalog
         for log in catalog.views(catalog.ids("jobs")):
             for name, stage in log.state.stages.items():
                 keys = [*stage.early, *(row.key for row in rows(log, name, outputs=False))]
                 yield from (f"{log.state.public_id}/{name}/{key}" for key in keys)
 
     def _clear_up(self) -> None:
-        store, ids = self._services.store, []
+        store = self._client.catalog.store
+        ids = []
         try:
-            for job_id in (ids := [*self._services.catalog.ids("jobs")]):
+            for job_id in (ids := [*self._client.catalog.ids("jobs")]):
                 LogReader(store, job_id).erase()
             for folder in ("jobs", "live", "parked", "inbox"):
                 store.delete(*(f"{folder}/{name}" for name in all_names(store, folder)))
@@ -180,7 +187,7 @@ class Drill:
 
     def _clear_servers(self, job_ids: list[str]) -> None:
         app = self._lz.app
-        cache = Services(self._lz._settings, app, self._services.store).cache
+        cache = connect(app, self._lz._settings, self._client.catalog.store).dispatcher.cache
         with cache.redis() as client:
             for key in client.scan_iter(f"{cache.key()}*", 1000):
                 client.delete(key)

@@ -7,10 +7,13 @@ from lazaretto.local.drill_worker import Seen
 from lazaretto.model.summary import Derived
 
 # Work outside any stage counts against a job from this many seconds, and this share of its units'.
-_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 0.5, 0.25
+_NOTICEABLE_SECONDS = 0.5
+_NOTICEABLE_SHARE = 0.25
 
 
 class DrillReport(Derived):
+    """What `lazaretto drill` prints."""
+
     passed: bool
     task: str
     state: str
@@ -43,12 +46,15 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
                 "No unit ran, so nothing is checkpointed: a crash would lose all the work."
             ]
         }
-    before, kill, after = trace[:at], trace[at], trace[at + 1 :]
+    before = trace[:at]
+    kill = trace[at]
+    after = trace[at + 1 :]
     finished = {unit for each in before if each.what == "end" for unit in each.units}
     begun = {unit for each in (*before, kill) for unit in each.units}
     first = next((each for each in after if (each.what, each.log) == ("start", kill.log)), None)
     redone = finished & {unit for each in after if each.what == "start" for unit in each.units}
-    problems, remarks = [], []
+    problems = []
+    remarks = []
     if not first:
         problems.append("No unit ran after the kill.")
     elif first.units[0] not in begun:
@@ -64,7 +70,8 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
         problems.append("Nothing was checkpointed before the kill. Split the work into more units.")
     elif not saved:
         remarks.append("No checkpoint was due before the kill. A larger input would show more.")
-    spent, remaining = _time_by_part(after), _time_in_units(after, finished)
+    spent = _time_by_part(after)
+    remaining = _time_in_units(after, finished)
     work = _time_in_units(before, set()) + remaining
     outside = spent.get("code", 0)
     skipping = _time_by_part(after[: after.index(first)] if first else []).get("source", 0)
@@ -94,7 +101,7 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
 
 def _time_by_part(trace: list[Seen]) -> dict[str, float]:
     spent: dict[str, float] = {}
-    for position, following in pairwise(each for each in trace if each.what == "scene"):
+    for position, following in pairwise(each for each in trace if each.what == "move"):
         if position.part not in ("idle", "delivery"):
             spent[position.part] = spent.get(position.part, 0) + following.at - position.at
     return spent
@@ -102,7 +109,8 @@ def _time_by_part(trace: list[Seen]) -> dict[str, float]:
 
 def _time_in_units(trace: list[Seen], but_for: set[str]) -> float:
     """The time during which any such unit was running."""
-    seconds, running = 0.0, set[str]()
+    seconds = 0.0
+    running = set[str]()
     for each, following in pairwise(trace):
         if each.what == "start" and each.units[0] not in but_for:
             running.add(each.units[0])

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
+from lazaretto.model.position import Position
 from lazaretto.model.summary import Derived
-from lazaretto.tasks.run.hooks import Position, between
-from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.run.hooks import between
+from lazaretto.tasks.run.ownership import OwnedLog
 from lazaretto.tasks.unit import current_unit
 from lazaretto.worker.pool.recorder import Recorder
 
@@ -24,9 +25,9 @@ class Plan(Derived):
 
 
 class Seen(Derived):
-    """One line of the trace. A `scene` is a move to a `part` of the job."""
+    """One line of the trace. A `move` is to a `part` of the job."""
 
-    what: Literal["start", "end", "scene", "kill"]
+    what: Literal["start", "end", "move", "kill"]
     at: float
     part: str = ""
     # The id of the log, which for a shard or a child is its own.
@@ -39,8 +40,11 @@ class Seen(Derived):
 
 
 class Trace:
+    """A file that the worker adds to before each call, and that the drill reads."""
+
     def __init__(self, folder: Path) -> None:
-        self._lines, self.plan = folder / "trace", folder / "plan"
+        self._lines = folder / "trace"
+        self.plan = folder / "plan"
 
     def add(self, **facts: Any) -> None:
         with self._lines.open("ab", buffering=0) as file:
@@ -64,23 +68,27 @@ def observer(trace: Trace) -> type[Recorder]:
         _total: int | None = None
         _started: set[str] | None = None
 
-        def enter(self, position: Position) -> None:
-            super().enter(position)
+        def started(self, owned: OwnedLog) -> None:
+            self._job_id = owned.log.state.id
+
+        def moved(self, position: Position) -> None:
+            super().moved(position)
+            self._shares_checkpoints = position.shared
             self._total = (
                 position.progress.total if position.progress.stage == position.place.stage else None
             )
-            trace.add(what="scene", part=position.place.part)
+            trace.add(what="move", part=position.place.part)
 
         def close(self) -> None:
             super().close()
-            trace.add(what="scene", part="idle")
+            trace.add(what="move", part="idle")
 
-        def watched(self, run: Run, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
             def facts() -> dict[str, Any]:
                 batch = current_unit().batch
                 names = [f"{unit.job_id}/{unit.stage}/{unit.key}" for unit in batch]
                 return {
-                    "log": run.state.id,
+                    "log": self._job_id,
                     "stage": batch[0].stage,
                     "numbers": [u.number for u in batch],
                     "units": names,
@@ -90,7 +98,7 @@ def observer(trace: Trace) -> type[Recorder]:
                 now = facts()
                 if self._is_the_one(now):
                     trace.plan.unlink(missing_ok=True)
-                    trace.add(what="kill", shares_checkpoints=run.position.shared, **now)
+                    trace.add(what="kill", shares_checkpoints=self._shares_checkpoints, **now)
                     os.killpg(0, signal.SIGKILL)
                 trace.add(what="start", **now)
 

@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from lazaretto.errors import Refused
-from lazaretto.settings import Settings
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.services import Services
 
 NAME = ".lazaretto"
 LEASE_SECONDS = 3
 
 
 class Home:
+    """One `.lazaretto/` folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.store_url = (self.path / "store").as_uri()
@@ -39,9 +41,9 @@ class Home:
             raise Refused(f"{home.path} cannot be written: {error.strerror}.") from None
         return home
 
-    def services(self) -> Services:
+    def client(self) -> Client:
         """The store alone. A stack that is running hears of changes through its inbox."""
-        return Services(Settings(store=self.store_url), None)
+        return Client.on_store(open_store(self.store_url))
 
     def recall(self, name: str) -> str | None:
         with suppress(FileNotFoundError):

@@ -23,7 +23,8 @@ def from_conda_forge(
 ) -> str:
     cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lazaretto")
     prefix = cache / package
-    path, complete = prefix / "bin" / program, prefix / "complete"
+    path = prefix / "bin" / program
+    complete = prefix / "complete"
     if complete.exists() and path.exists():
         return str(path)
     if not importlib.util.find_spec("rattler"):

@@ -50,14 +50,17 @@ class Stack:
         borrows: bool = False,
     ) -> None:
         """It runs `only` one job, or a `drill`, which `borrows` the app's own store and broker."""
-        self._home, self._say, self._borrows = home, say, borrows
+        self._home = home
+        self._say = say
+        self._borrows = borrows
         self._redis: subprocess.Popen[bytes] | None = None
         self._given: dict[str, object] = {"target": target, "store": home.store_url, "only": only}
         self._given |= {"drill": drill, "home": str(home.path)}
         self._environment = dict(os.environ)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._worker: subprocess.Popen[bytes] | None = None
-        self._workers_started, self._quiet = 0, True
+        self._workers_started = 0
+        self._quiet = True
         self.redis_url = ""
 
     def __enter__(self) -> Self:
@@ -112,7 +115,9 @@ class Stack:
 
     def _start_redis(self, server: str) -> None:
         # Other users of this machine can reach loopback, and a message makes a worker run code.
-        password, port, config = secrets.token_hex(16), free_port(), self._scratch / "redis.conf"
+        password = secrets.token_hex(16)
+        port = free_port()
+        config = self._scratch / "redis.conf"
         config.write_text(
             f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\n'
             f"dir {json.dumps(str(self._scratch))}\nloglevel warning\n"
@@ -130,7 +135,8 @@ class Stack:
             self._environment[f"CELERY_{name}"] = self.redis_url
 
     def start_worker(self, *, quiet: bool = True) -> None:
-        self._workers_started, self._quiet = self._workers_started + 1, quiet
+        self._workers_started = self._workers_started + 1
+        self._quiet = quiet
         self._describe()
         options = ["--concurrency=2", "--pool=prefork", "--loglevel=INFO", "--task-events"]
         options += ["--without-mingle", "--without-gossip"]
@@ -148,7 +154,7 @@ class Stack:
         return f"http://{LOOPBACK}:{port}"
 
     def _describe(self) -> None:
-        catalog = self._home.services().catalog
+        catalog = self._home.client().catalog
         queues = sorted(
             {log.state.queue or "" for log in catalog.views(catalog.ids("live"))} - {""}
         )
@@ -158,7 +164,8 @@ class Stack:
     def kill_worker(self) -> int:
         """SIGKILL the worker with all its processes, as the loss of a machine would."""
         assert self._worker and self._reaper.stdin
-        worker, self._worker = self._worker, None
+        worker = self._worker
+        self._worker = None
         with suppress(ProcessLookupError):
             os.killpg(worker.pid, signal.SIGKILL)
         worker.wait()

@@ -56,7 +56,8 @@ def import_file(name: str) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"There is no file {name}.")
     # Under the name that a worker would use, since a task's name is made from it.
-    root, parts = path.parent, [path.stem]
+    root = path.parent
+    parts = [path.stem]
     while (root / "__init__.py").exists():
         root, parts = root.parent, [root.name, *parts]
     if str(root) not in sys.path:

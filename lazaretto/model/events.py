@@ -41,6 +41,8 @@ OnPoison = Literal["park", "defer", "skip", "raise"]
 
 
 class Value(BaseModel):
+    """A stored object. It never changes."""
+
     # A field that we do not know comes from a later release, and may change what the rest means.
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
@@ -54,7 +56,7 @@ class Place(Value):
     key: str | None = None
     # Set where any unit from `unit` to this one may be meant, as in a batch.
     last: int | None = None
-    # Tells the item that failed from another that has since come to have its key.
+    # A checksum of the item that failed. It tells that from another that has come to have its key.
     mark: str | None = None
 
     @property
@@ -107,6 +109,8 @@ class Call(Value):
 
 
 class Owner(Value):
+    """The run that has claimed a job, and the lease of its worker."""
+
     lease: str
     run: str
     worker: str
@@ -159,15 +163,17 @@ class Stored(Value):
     size: int = 0
     # The object is a list that many units share, and this one's value has this index.
     item: int | None = None
-    # It is or holds a marked object: see marked.py.
+    # It is or holds a tagged value: see tagged.py.
     marked: bool = False
 
 
 class Settled(Stored):
+    """A unit that has an outcome, with its output if it is done."""
+
     unit: int
     key: str
     outcome: Literal["done", "skipped", "deferred"] = "done"
-    # For an early unit, and as a landmark for the first one after any that were set aside.
+    # A checksum of its item: for an early unit, and for the first after any that were set aside.
     mark: str | None = None
 
 
@@ -191,11 +197,13 @@ class Cursor(Value):
     # In a fork: so many entries after `position` are settled too, and the last has this key.
     skip: int = 0
     key: str | None = None
-    # The position is a marked object: see marked.py.
+    # The position is a tagged value: see tagged.py.
     marked: bool = False
 
 
 class Decision(Value):
+    """What a unit has said by `decided()`."""
+
     unit: int
     step: str
     decision: str
@@ -204,6 +212,8 @@ class Decision(Value):
 
 
 class Access(Value):
+    """What a unit has said by `accessed()`."""
+
     unit: int
     source: str
     mode: Literal["read", "write"]
@@ -220,6 +230,8 @@ class Audit(Value):
 
 
 class Question(Value):
+    """What a review puts before a person."""
+
     payload: Stored
     # The JSON Schema of the answer, if it has a type.
     shape: Any = None
@@ -235,6 +247,8 @@ class Spending(Value):
 
 
 class Evidence(Value):
+    """What is kept of one failed attempt, with secrets masked."""
+
     detail: str
     error: str | None = None
     signal: str | None = None
@@ -252,6 +266,8 @@ class Evidence(Value):
 
 
 class Created(Value):
+    """A job's first record: all that is needed to send its message again."""
+
     kind: Literal["created"] = "created"
     id: str
     task: str
@@ -266,6 +282,8 @@ class Created(Value):
 
 
 class Claimed(Value):
+    """A run has become the owner. From here on, the one before it can add nothing."""
+
     kind: Literal["claimed"] = "claimed"
     owner: Owner
     policy: Policy = Policy()
@@ -284,6 +302,8 @@ class Intent(Value):
 
 
 class Checkpoint(Spending):
+    """Outcomes of units of one stage, and the cursor from which the stage goes on."""
+
     kind: Literal["checkpoint"] = "checkpoint"
     stage: str
     # In a stage's first record: the stage before it in the job's code, or "" for none.
@@ -384,6 +404,8 @@ class Waiting(Spending):
 
 
 class Woken(Value):
+    """A wait is over, and the job is queued."""
+
     kind: Literal["woken"] = "woken"
     # How many units its shards have done, for the progress shown until their outputs are merged.
     done: int = 0
@@ -400,7 +422,7 @@ class Action(Value):
     why: str = ""
     place: Place | None = None
     data: Stored | None = None
-    # The note in the inbox that asked for this, which must not be carried out twice.
+    # The item in the inbox that asked for this, which must not be carried out twice.
     request: str | None = None
     queue: str | None = None
     wait: Wait | None = None
@@ -423,6 +445,8 @@ class Refusal(Value):
 
 
 class Ended(Spending):
+    """The job has its result or has failed. `Delivered` follows."""
+
     kind: Literal["ended"] = "ended"
     outcome: Outcome
     result: Stored = Stored()

@@ -8,12 +8,16 @@ from lazaretto.model import events as ev
 
 
 class Folded(BaseModel):
+    """A part of the state. Only `JobState.apply` changes it, and snapshots store it."""
+
     model_config = ConfigDict(extra="forbid", serialize_by_alias=True)
     # Pydantic's checks nothing here, and would be a tenth of what a checkpoint costs.
     __setattr__ = object.__setattr__
 
 
 class Stage(Folded):
+    """How far one stage has come. Its outputs stay in the log."""
+
     # Its checkpoints lie between these two records.
     first: int
     last: int
@@ -36,7 +40,7 @@ class Stage(Folded):
     # Whether an operator has accepted a change of the source, and the cursor is from before it.
     accepted: bool = False
     misaligned: bool = False
-    # Some output is marked. It is kept here for snapshots to say so too: see marked.py.
+    # Some output is tagged. It is kept here for snapshots to say so too: see tagged.py.
     marked: bool = False
     notice: str = ""
 
@@ -85,6 +89,8 @@ class PlaceFailures(Folded):
 
 
 class Ending(Folded):
+    """How a job has ended: the fields of `Ended` that are needed later."""
+
     outcome: ev.Outcome
     result: ev.Stored = ev.Stored()
     why: str = ""

@@ -14,13 +14,17 @@ from lazaretto.model.events import Damaged, Event, Value
 FORMAT = 1
 
 # The envelope is the same in every format, so that damage is never taken for a newer format.
-_OPEN, _MIDDLE, _CLOSE = b'{"sha256":"', b'","body":', b"}\n"
+_OPEN = b'{"sha256":"'
+_MIDDLE = b'","body":'
+_CLOSE = b"}\n"
 _DIGEST = slice(len(_OPEN), len(_OPEN) + 64)
 _BODY = _DIGEST.stop + len(_MIDDLE)
 _MID_RUN = re.compile(rb'\{"format":\d+,"seq":\d+,"kind":"(?:checkpoint|intent)"')
 
 
 class Record(Value):
+    """One event as it is stored: numbered, signed with its writer, and chained to the last."""
+
     seq: int
     at: datetime
     by: str

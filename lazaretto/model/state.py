@@ -22,35 +22,56 @@ _OUTLIVE_THE_JOB = ("skip", "raise")
 
 
 class JobState(Folded):
+    """All that is known of a job: what `apply` makes of its log's records, taken in order.
+
+    Each `Log` has its own, in whichever process reads that log. Only `apply` changes it. A snapshot
+    is this object as JSON, so the fields' names and defaults are part of the stored format. A
+    "record" in a comment below is a record's number, and 0 means none.
+    """
+
+    # ---- Which job this is.
+    # The Celery task id, and the task's name.
     id: str
     task: str = ""
+    # The last record that was applied, and its hash, which the next record must name.
     seq: int = 0
     hash: str = ""
+    # The times of the first record and of the last.
     created_at: datetime | None = None
     updated_at: datetime | None = None
+    # Celery's `expires`. It applies only until the job has started.
     expires: datetime | None = None
+    # The Celery groups and chords that wait for it, whose results must be kept from expiring.
     groups: list[str] = []
+    # Set for a shard or a delegated child, and for a fork.
     parent: ev.Parent | None = None
     fork: ev.Fork | None = None
 
+    # ---- Where it stands. docs/architecture.md has the diagram of phases.
     phase: Phase = "queued"
-    # The record that began this phase. In `queued` it is the dispatch number, which a message
-    # must carry to claim the job.
+    # The record that began this phase, and its time. In `queued` it is the dispatch number, which
+    # a message must carry to claim the job.
     since: int = 0
     since_at: datetime | None = None
+    # The Celery queue that its next message goes to.
     queue: str | None = None
+    # What it waits for, or what it will go back to waiting for after a pause.
     wait: ev.Wait | None = None
-    # The latest owner, who holds the job only while it is `running`.
+    # The latest owner, who holds the job only while it is `running`, and that owner's options.
     owner: ev.Owner | None = None
     policy: ev.Policy = ev.Policy()
     # False while it has done nothing but wait for its turn.
     started: bool = False
+
+    # ---- What keeps it from looping for ever.
+    # Its worker was lost while it ran, and it may be why. It now announces each unit in the log.
     suspect: bool = False
-    # How many units it has got past since it came to be one.
+    # How many units it has got past since it became a suspect.
     cleared: int = 0
-    # Since the last checkpoint: how often it was given up without charge.
+    # How often it has left an owner without using an attempt, since the last checkpoint.
     releases: int = 0
-    # The stage of the last failure, and how many in a row came before reaching the one before.
+    # The stage of the last failure, and how many runs in a row have failed without coming to the
+    # stage in which the run before them had.
     failed_in: str | None = None
     strays: int = 0
     # The stage at which the last run waited or was cut short. Runs that stop at a new stage without
@@ -58,36 +79,56 @@ class JobState(Folded):
     stopped_in: str | None = None
     detours: int = 0
     detour_seconds: float = 0
+    # The place that the owner has announced, and has not yet got past.
     intent: ev.Intent | None = None
 
+    # ---- Its work.
+    # Every stage that has a record, by name, in the order of the job's code.
     stages: dict[str, Stage] = {}
-    # For a stage, the record that restarted it.
+    # For a stage, the record that restarted it, which gives its units new idempotency keys.
     restarts: dict[str, int] = {}
-    # Units that must run alone.
+    # Units of which one may have caused a crash. They are run one at a time, to find it.
     split: ev.Place | None = None
+    # The stage of the latest checkpoint.
     stage: str | None = None
+    # The units that have an output, in all stages, and the dollars that all attempts have cost.
     units_done: int = 0
     usd: float = 0
     # What had been spent when an operator last let it go on past its `max_cost_usd`.
     usd_allowed_from: float = 0
+
+    # ---- What people have to do with it.
+    # The pause that is in force.
     pause: ev.Action | None = None
+    # The review that it has asked for, until the answer is in a checkpoint.
     review: Review | None = None
-    # Those that were answered, when a deploy put another review before them.
+    # Reviews that were answered, when a deploy put another review before them.
     reviews_passed: dict[str, Review] = {}
+    # It has run with `governance=`, so retention keeps its log.
     governed: bool = False
+    # Retention has deleted it, and this state stands for its tombstone.
     deleted: bool = False
-    # Charged attempts, by cause; and when it last lost its owner, until it has another.
+
+    # ---- What has gone wrong, and how it has ended.
+    # How many attempts have failed, by cause.
     failures: dict[str, int] = {}
+    # When it last lost its owner, until it has another.
     interrupted_at: datetime | None = None
+    # The record of the last checkpoint, or of the ending.
     progressed: int = 0
+    # The places that it has not got past, by `Place.id`.
     failed_places: dict[str, PlaceFailures] = Field(default={}, alias="troubles")
+    # Known once the job function is through. The job is `finished` when Celery has been told.
     ending: Ending | None = None
     # The last few requests that were carried out or refused, so that none is taken twice.
     requests: list[str] = []
+    # The last few that were refused, for `show`.
     refusals: list[ev.Refusal] = []
+    # What an operator did last, and who, for telling another who comes too late.
     last_action: str = ""
-    # The last failure that the job's code is to meet as `UnitFailed`.
+    # The record of the last failure that the job's code is to meet as `UnitFailed`.
     last_raised: int = 0
+    # The fingerprint of its last stay in quarantine, for a note that is written afterwards.
     last_fingerprint: str = ""
     # Ranges of records, both ends excluded, that damage has made void.
     voids: list[tuple[int, int]] = []
@@ -120,9 +161,9 @@ class JobState(Folded):
         if self.ending:
             return None
         open_places = (
-            t.place.stage
-            for t in self.failed_places.values()
-            if t.fate in (None, "park") and t.place.part != "code"
+            failed.place.stage
+            for failed in self.failed_places.values()
+            if failed.fate in (None, "park") and failed.place.part != "code"
         )
         stages = (
             self.review and self.review.stage,
@@ -156,9 +197,9 @@ class JobState(Folded):
     def failed_units(self, stage: str) -> list[PlaceFailures]:
         """Those of its units, in order."""
         found = (
-            t
-            for t in self.failed_places.values()
-            if (t.place.part, t.place.stage) == ("unit", stage)
+            failed
+            for failed in self.failed_places.values()
+            if (failed.place.part, failed.place.stage) == ("unit", stage)
         )
         return sorted(found, key=lambda failed: failed.place.unit or 0)
 
@@ -181,7 +222,9 @@ class JobState(Folded):
 
     def apply(self, record: Record, digest: str) -> None:
         """Fold one more record in."""
-        self.seq, self.hash, self.updated_at = record.seq, digest, record.at
+        self.seq = record.seq
+        self.hash = digest
+        self.updated_at = record.at
         event = record.event
         for part in ev.spendings(event):
             self.usd += part.usd
@@ -190,12 +233,18 @@ class JobState(Folded):
             self.interrupted_at = record.at if lost else None
         match event:
             case ev.Created():
-                self.task, self.created_at, self.queue = event.task, record.at, event.queue
-                self.expires, self.groups, self.parent = event.expires, event.groups, event.parent
+                self.task = event.task
+                self.created_at = record.at
+                self.queue = event.queue
+                self.expires = event.expires
+                self.groups = event.groups
+                self.parent = event.parent
                 self.fork = event.fork
                 self._requeue(event.wait)
             case ev.Claimed():
-                self.owner, self.policy, self.started = event.owner, event.policy, True
+                self.owner = event.owner
+                self.policy = event.policy
+                self.started = True
                 self.governed = self.governed or event.governed
                 self._enter("running")
             case ev.Intent():
@@ -208,12 +257,17 @@ class JobState(Folded):
                 self.split = event.split or self.split
             case ev.Spawned():
                 stage = self._stage(event.stage, event.after)
-                stage.spawned, stage.children, stage.total = self.seq, event.children, event.total
-                stage.sharded, self.stage, self.suspect = event.sharded, event.stage, False
+                stage.spawned = self.seq
+                stage.children = event.children
+                stage.total = event.total
+                stage.sharded = event.sharded
+                self.stage = event.stage
+                self.suspect = False
             case ev.Failure():
                 self._failure(event)
             case ev.Requeued():
-                self.suspect, self.releases = self.suspect or event.suspect, self.releases + 1
+                self.suspect = self.suspect or event.suspect
+                self.releases = self.releases + 1
                 self.split = event.split or self.split
                 self.cleared = 0 if event.suspect else self.cleared
                 if event.split:
@@ -239,7 +293,8 @@ class JobState(Folded):
                 self._requeue(event.wait)
             case ev.Woken():
                 if self.review and not self.review.answered and event.review:
-                    self.review.answered, self.review.timed_out = self.seq, True
+                    self.review.answered = self.seq
+                    self.review.timed_out = True
                 if event.done and self.wait and self.wait.children:
                     self.stages[self.wait.children].done_by_shards = event.done
                 self._requeue()
@@ -257,15 +312,19 @@ class JobState(Folded):
                 self._damaged(event)
 
     def _enter(self, phase: Phase, wait: ev.Wait | None = None) -> None:
-        self.phase, self.since, self.since_at = phase, self.seq, self.updated_at
-        self.wait, self.intent = wait, None
+        self.phase = phase
+        self.since = self.seq
+        self.since_at = self.updated_at
+        self.wait = wait
+        self.intent = None
 
     def _requeue(self, wait: ev.Wait | None = None) -> None:
         self._enter("waiting" if wait else "queued", wait)
 
     def is_detour(self, name: str | None) -> bool:
         """Whether a run that stops at this stage has failed to get past where the last one did."""
-        before, stage = self.stopped_in, self.stages.get(name or "")
+        before = self.stopped_in
+        stage = self.stages.get(name or "")
         if not (name and before) or name == before or (stage and stage.first < self.since):
             return False
         if any(each.fate == "raise" for each in self.failed_units(before)):
@@ -276,7 +335,8 @@ class JobState(Folded):
 
     def _stop_in(self, name: str | None, put_off_seconds: float = 0) -> None:
         if not self.is_detour(name):
-            self.detours, self.detour_seconds = 0, 0
+            self.detours = 0
+            self.detour_seconds = 0
         elif put_off_seconds:
             self.detour_seconds += put_off_seconds
         else:
@@ -316,12 +376,14 @@ class JobState(Folded):
         for unit in event.units:
             self._settle(event.stage, stage, unit)
         if event.span:
-            stage.done, stage.latest = stage.done + event.span.count, self.seq
+            stage.done = stage.done + event.span.count
+            stage.latest = self.seq
         stage.early.update((unit.key, self.seq) for unit in event.early)
         if any(each and each.marked for each in (*event.units, *event.early, event.span)):
             stage.marked = True
         if event.sealed:
-            stage.early, stage.children = {}, stage.children if stage.sharded else []
+            stage.early = {}
+            stage.children = stage.children if stage.sharded else []
         self.units_done += (fresh := stage.done + len(stage.early) - before)
         if self.suspect:
             self.cleared += fresh + sum(unit.outcome != "done" for unit in event.units)
@@ -330,9 +392,13 @@ class JobState(Folded):
             self.review = None
         stage.misaligned = stage.misaligned and event.cursor == stage.cursor
         stage.notice = event.notice or stage.notice
-        stage.last, stage.cursor = self.seq, event.cursor
-        stage.total, stage.sealed = event.total, event.sealed
-        self.stage, self.progressed, self.intent = event.stage, self.seq, None
+        stage.last = self.seq
+        stage.cursor = event.cursor
+        stage.total = event.total
+        stage.sealed = event.sealed
+        self.stage = event.stage
+        self.progressed = self.seq
+        self.intent = None
         if not self._is_inserted_step(event.stage):
             self.releases = 0
         split = self.split
@@ -353,7 +419,8 @@ class JobState(Folded):
     def _settle(self, name: str, stage: Stage, unit: ev.Settled) -> None:
         stage.early.pop(unit.key, None)
         if unit.outcome == "done":
-            stage.done, stage.latest = stage.done + 1, self.seq
+            stage.done = stage.done + 1
+            stage.latest = self.seq
             if unit.unit <= stage.cursor.unit:
                 stage.late[unit.unit] = self.seq
                 stage.skipped.pop(unit.key, None)
@@ -378,19 +445,23 @@ class JobState(Folded):
             name: each for name, each in self.failed_places.items() if not which(each)
         }
 
-    def _charge(self, place: ev.Place, cause: ev.Cause, detail: str, mark: str) -> PlaceFailures:
+    def _charge(self, place: ev.Place, cause: ev.Cause, detail: str, found: str) -> PlaceFailures:
+        """Count a failed attempt, whose fingerprint is `found`."""
         failed = self._keep(place)
         failed.attempts += 1
         self.failures[cause] = self.failures.get(cause, 0) + 1
         failed.failures.append(self.seq)
-        failed.cause, failed.detail, failed.fingerprint = cause, detail, mark
+        failed.cause = cause
+        failed.detail = detail
+        failed.fingerprint = found
         return failed
 
     def _failure(self, event: ev.Failure) -> None:
         failed = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
         failed.mark = event.place.mark or failed.mark
         if event.verdict == "raise":  # its stage will never get past the units of a split
-            self.last_raised, self.split = self.seq, None
+            self.last_raised = self.seq
+            self.split = None
         if event.cause == "source_changed":
             failed.order = None
             if (
@@ -400,7 +471,8 @@ class JobState(Folded):
                 self.units_done -= len(stage.early)
                 stage.early = {}
         self.queue = event.queue or self.queue
-        self.failed_in, self.strays = event.place.stage, self.strays + 1 if event.strayed else 0
+        self.failed_in = event.place.stage
+        self.strays = self.strays + 1 if event.strayed else 0
         if event.verdict != "retry":
             self._poison(failed, event.verdict)
         if event.verdict != "park":
@@ -412,13 +484,14 @@ class JobState(Folded):
             if failed.fate == "park":
                 failed.fate = failed.parked_at = None
         place = ev.Place(part="log")
-        mark = fingerprint(self.task, place, "corrupt_log", ev.Evidence(detail=event.detail))
-        self._poison(self._charge(place, "corrupt_log", event.detail, mark), "park")
+        found = fingerprint(self.task, place, "corrupt_log", ev.Evidence(detail=event.detail))
+        self._poison(self._charge(place, "corrupt_log", event.detail, found), "park")
 
     def _poison(self, failed: PlaceFailures, fate: ev.OnPoison) -> None:
         failed.fate = fate
         if fate != "raise":
-            failed.parked_at, self.last_fingerprint = self.updated_at, failed.fingerprint
+            failed.parked_at = self.updated_at
+            self.last_fingerprint = failed.fingerprint
         if fate == "park":
             self._enter("quarantined")
 
@@ -461,15 +534,21 @@ class JobState(Folded):
 
     def _order(self, failed: PlaceFailures, event: ev.Action) -> None:
         failed.attempts = failed.put_off = 0
-        self.detours, self.detour_seconds = 0, 0
-        failed.put_off_seconds, failed.fate, failed.parked_at = 0, None, None
+        self.detours = 0
+        self.detour_seconds = 0
+        failed.put_off_seconds = 0
+        failed.fate = None
+        failed.parked_at = None
         if event.action == "dismiss" and failed.before:
             del self.failed_places[failed.place.id]
         elif event.action == "accept":
             stage = self.stages[failed.place.stage or ""]
-            stage.accepted, stage.misaligned, stage.total = True, True, None
+            stage.accepted = True
+            stage.misaligned = True
+            stage.total = None
         elif event.action != "retry":
-            failed.order, failed.ordered = event, self.seq
+            failed.order = event
+            failed.ordered = self.seq
         elif failed.order and failed.order.action != "patch":
             failed.order = None
         if event.action == "patch":
@@ -478,13 +557,17 @@ class JobState(Folded):
     def _restart(self, name: str) -> None:
         if stage := self.stages.pop(name, None):
             self.units_done -= stage.done + len(stage.early)
-        self.restarts[name], self.stage = self.seq, next(reversed(self.stages), None)
+        self.restarts[name] = self.seq
+        self.stage = next(reversed(self.stages), None)
         self.split = None
         self._forget(lambda failed: failed.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
         ending.stage = ending.stage or self.current_stage
-        self.ending, self.suspect, self.intent, self.review = ending, False, None, None
+        self.ending = ending
+        self.suspect = False
+        self.intent = None
+        self.review = None
         kept = ("raise",) if ending.outcome == "cancelled" else _OUTLIVE_THE_JOB
         self._forget(lambda failed: failed.fate not in kept)
         self.progressed = self.seq

@@ -66,6 +66,8 @@ class Progress(Derived):
 
 
 class Summary(Derived):
+    """A job in a few fields. Redis holds one for each job that is unfinished or recent."""
+
     id: str
     task: str
     state: State

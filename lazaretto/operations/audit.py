@@ -38,6 +38,8 @@ class Happening(Derived):
 
 
 class Chain(Derived):
+    """Whether one log's hashes hold, from its first record to its last."""
+
     job_id: str
     task: str
     relation: Literal["self", "child", "fork"]
@@ -48,6 +50,8 @@ class Chain(Derived):
 
 
 class AuditReport(Derived):
+    """What `Jobs.audit` returns."""
+
     id: str
     intact: bool
     chains: list[Chain]
@@ -125,7 +129,8 @@ def _check_origin(catalog: Catalog, log: Log) -> Iterator[str]:
 
 
 def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Happening]:
-    event, flat = record.event, record.flat()
+    event = record.event
+    flat = record.flat()
     common: dict[str, Any] = {
         "job_id": job_id,
         "seq": record.seq,
@@ -133,7 +138,8 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
         "version": record.version,
     }
     for part in ev.spendings(event):
-        standing, place = "failed", getattr(part, "place", None)
+        standing = "failed"
+        place = getattr(part, "place", None)
         stage = (
             part.stage
             if isinstance(part, ev.Checkpoint)

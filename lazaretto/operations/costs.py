@@ -18,6 +18,8 @@ _S3_PUT_USD = 0.005 / 1000
 
 
 class StageCost(Derived):
+    """One stage's figures, over all the jobs that were read."""
+
     stage: str
     units: int
     # Of units that were saved, added up over all that ran at once.
@@ -38,6 +40,8 @@ class StageCost(Derived):
 
 
 class TaskCost(Derived):
+    """What `lazaretto costs` prints."""
+
     task: str
     jobs: int
     stages: list[StageCost]
@@ -58,7 +62,8 @@ class _Tally:
 
 def costs(catalog: Catalog, task: str, limit: int, worker_usd_per_hour: float) -> TaskCost:
     """Of the last `limit` jobs. `task` may be the end of a dotted name."""
-    names, logs = set(), []
+    names = set()
+    logs = []
     for log in catalog.views(catalog.ids("jobs")):
         names.add(log.state.task)
         if f".{log.state.task}".endswith(f".{task}") and not log.state.is_shard:
@@ -89,30 +94,32 @@ def _family(stage: str | None) -> str:
 
 
 def _count(log: Log, tallies: dict[str, _Tally]) -> None:
-    unplaced, sharded = 0, {name for name, stage in log.state.stages.items() if stage.sharded}
+    unplaced = 0
+    sharded = {name for name, stage in log.state.stages.items() if stage.sharded}
     for record in log.reader.scan(log.state, 1, log.state.seq):
         match event := record.event:
             case ev.Checkpoint():
-                share, size = 1 / len(event.parts), len(records.encode(record))
+                share = 1 / len(event.parts)
+                size = len(records.encode(record))
                 for part in event.parts:
                     tally = tallies[_family(part.stage)]
                     stored = [*part.units, *part.early, *filter(None, [part.span])]
                     tally.bytes += size * share + sum(each.size for each in stored)
-                    tally.checkpoints, tally.crashes = (
-                        tally.checkpoints + share,
-                        tally.crashes + unplaced,
-                    )
+                    tally.checkpoints = tally.checkpoints + share
+                    tally.crashes = tally.crashes + unplaced
                     tally.writes.append(event.write_ms)
                     unplaced = 0
                     if not part.copied:
                         tally.units += sum(unit.outcome == "done" for unit in part.units)
                         tally.units += part.span.count if part.span else 0
-                        tally.ms, tally.usd = tally.ms + part.ms, tally.usd + part.usd
+                        tally.ms = tally.ms + part.ms
+                        tally.usd = tally.usd + part.usd
             case ev.Failure() if event.verdict == "raise" and event.place.stage in sharded:
                 continue  # a copy of a shard's
             case ev.Failure():
                 tally = tallies[_family(event.place.stage)]
-                tally.failures, tally.usd = tally.failures + 1, tally.usd + event.usd
+                tally.failures = tally.failures + 1
+                tally.usd = tally.usd + event.usd
                 tally.crashes += event.cause not in ("exception", "rejected", "source_changed")
             case ev.Waiting(place=ev.Place(stage=stage)):
                 tallies[_family(stage)].usd += event.usd
@@ -127,8 +134,10 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
 
 
 def _priced(name: str, tally: _Tally, worker_usd: float, put_usd: float) -> StageCost:
-    seconds, write = tally.ms / 1000, statistics.median(tally.writes or [0]) / 1000
-    saving, interval = write * tally.checkpoints, None
+    seconds = tally.ms / 1000
+    write = statistics.median(tally.writes or [0]) / 1000
+    saving = write * tally.checkpoints
+    interval = None
     if seconds and tally.units and not tally.once:
         # Young's interval: a crash loses half of one, and each costs a write. One more crash than
         # was seen is assumed, or a short clean history would say never to save.

@@ -9,16 +9,20 @@ from urllib.parse import unquote
 import psutil
 from redis import ResponseError
 
+from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.results import outages
 from lazaretto.errors import LazarettoError
 from lazaretto.model.summary import Derived
+from lazaretto.storage.backends.base import Store
 from lazaretto.storage.backends.urls import probe
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.definition import Definitions
 
 _SHARED_DISKS = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "glusterfs", "beegfs")
 
 
 class Finding(Derived):
+    """The outcome of one check, and what to do about it."""
+
     check: str
     level: Literal["ok", "warning", "problem"]
     detail: str
@@ -38,8 +42,8 @@ def warning(check: str, detail: str, advice: str) -> Finding:
     return Finding(check=check, level="warning", detail=detail, advice=advice)
 
 
-def check_store(services: Services) -> Iterator[Finding]:
-    store, key = services.store, f"probes/{uuid.uuid4().hex}"
+def check_store(store: Store) -> Iterator[Finding]:
+    key = f"probes/{uuid.uuid4().hex}"
     try:
         store.create(key, b"")
         store.get(key)
@@ -74,22 +78,24 @@ def _is_shared(folder: Path) -> bool:
     return disk is not None and disk.fstype.removeprefix("fuse.").startswith(_SHARED_DISKS)
 
 
-def check_workers(services: Services) -> Iterator[Finding]:
-    if not services.app:
-        advice = "With your own store set, name your app: lazaretto -A tasks doctor."
-        yield warning("redis", "Redis, the workers and the queues were not checked.", advice)
-        return
+def workers_unchecked() -> Finding:
+    """What takes the place of `check_workers` where there is only the store."""
+    advice = "With your own store set, name your app: lazaretto -A tasks doctor."
+    return warning("redis", "Redis, the workers and the queues were not checked.", advice)
+
+
+def check_workers(dispatcher: Dispatcher) -> Iterator[Finding]:
     try:
-        yield _eviction(services)
-        yield from _supervisors(services)
-        yield _consumers(services)
+        yield _eviction(dispatcher)
+        yield from _supervisors(dispatcher)
+        yield _consumers(dispatcher)
     except LazarettoError as error:
         yield problem("redis", str(error), "Jobs wait until it is back. Then run this again.")
 
 
-def _eviction(services: Services) -> Finding:
+def _eviction(dispatcher: Dispatcher) -> Finding:
     advice = "Set maxmemory-policy to noeviction."
-    with services.cache.redis() as client:
+    with dispatcher.cache.redis() as client:
         try:
             memory = client.info("memory")
         except ResponseError:
@@ -102,8 +108,8 @@ def _eviction(services: Services) -> Finding:
     return problem("redis_eviction", detail, advice)
 
 
-def _supervisors(services: Services) -> Iterator[Finding]:
-    if not (living := services.leases.census()[0]):
+def _supervisors(dispatcher: Dispatcher) -> Iterator[Finding]:
+    if not (living := dispatcher.leases.census()[0]):
         advice = "Start a `celery worker` of this app with this store, or `lazaretto supervise`."
         yield problem("supervisor", "No supervisor is alive, so no job would be resumed.", advice)
         return
@@ -117,18 +123,18 @@ def _supervisors(services: Services) -> Iterator[Finding]:
         yield fine("pool", "No worker has a pool other than prefork.")
 
 
-def _consumers(services: Services) -> Finding:
-    app, catalog = services.app, services.catalog
-    assert app
+def _consumers(dispatcher: Dispatcher) -> Finding:
+    app = dispatcher.app
+    catalog = dispatcher.catalog
     needed = {log.state.queue for log in catalog.views(catalog.ids("live"))}
     for name, task in app.tasks.items():
-        if definition := services.definition(name):
+        if definition := Definitions(app).get(name):
             options = {"queue": task.queue} if getattr(task, "queue", None) else {}
             needed |= {
                 app.amqp.router.route(options, name)["queue"].name,
                 definition.options.escalate_to,
             }
-    workers = {each.worker for each in services.leases.census()[0] if each.pool}
+    workers = {each.worker for each in dispatcher.leases.census()[0] if each.pool}
     with outages("broker"):
         replies = (
             (app.control.inspect([*workers], timeout=3).active_queues() or {}) if workers else {}

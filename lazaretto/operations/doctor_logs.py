@@ -7,15 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model.records import Record
 from lazaretto.operations.doctor import Finding, fine
-from lazaretto.quarantine.listing import whole_index
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.services import Services
 
 # Less than this, before a resume's first unit, is start-up and not the job's work.
 _NOTICEABLE_SECONDS = 1.0
@@ -74,14 +74,15 @@ def _parts_in(record: Record) -> list[ev.Checkpoint]:
     return record.event.parts if isinstance(record.event, ev.Checkpoint) else []
 
 
-def check_logs(services: Services, last: int) -> Iterator[Finding]:
-    catalog, ids = services.catalog, services.catalog.ids("jobs")
+def check_logs(catalog: Catalog, channel: Channel, last: int) -> Iterator[Finding]:
+    ids = catalog.ids("jobs")
     # The index knows the newest, unless Redis has lately been emptied.
-    if (index := whole_index(services)) and len(known := [*index.live(), *index.recent()]) >= last:
+    if (index := channel.whole_index()) and len(known := [*index.live(), *index.recent()]) >= last:
         ids = (job.id for job in heapq.nlargest(last, known, lambda job: str(job.created_at)))
     logs = heapq.nlargest(last, catalog.views(ids), lambda log: str(log.state.created_at))
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    saving, resumed = dict[str, str](), set()
+    saving = dict[str, str]()
+    resumed = set()
     for log in logs:
         with suppress(CorruptLog):
             runs = _runs(log)
@@ -125,7 +126,9 @@ def _runs(log: Log) -> list[_Run]:
 
 
 def _signs(log: Log, runs: list[_Run]) -> Iterator[tuple[str, str]]:
-    task, worked, sealed = log.state.task, 0.0, dict[str, bool]()
+    task = log.state.task
+    worked = 0.0
+    sealed = dict[str, bool]()
     for before, run in pairwise(runs):
         sealed |= {part.stage: part.sealed for part in before.parts}
         worked += before.seconds_until(before.saved[-1]) if before.saved else 0

@@ -11,51 +11,51 @@ from typing import Any
 
 from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import LazarettoError, Refused
-from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
-from lazaretto.quarantine.actions import set_going
+from lazaretto.model.state import JobState
+from lazaretto.quarantine.actions import Actions
 from lazaretto.quarantine.checking import with_value
-from lazaretto.quarantine.dry_run import OverlayStore
+from lazaretto.storage.backends.overlay import OverlayStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import Row, parts_of, rows
 from lazaretto.storage.log.values import Chain
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.options import JobOptions, StageOptions
+from lazaretto.tasks.definition import Definitions
+from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.run.hooks import Hooks
-from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.run.ownership import OwnedLog, claim
 from lazaretto.tasks.stages.shards import MERGED
-from lazaretto.tasks.units.buffer import CheckpointBuffer, Origin
+from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 
 UNCHANGED: Any = object()
-_NOTES_A_RECORD = 1000
+_AUDITED_A_RECORD = 1000
 _SHARING = StageOptions(checkpoint="auto")
 
 
 def fork(
-    services: Services,
     old: Log,
     stage: str,
     unit: int,
     output: Any,
+    actions: Actions,
+    definitions: Definitions,
+    *,
     who: str,
     why: str,
     dry_run: bool,
 ) -> str:
     """Returns the new job's id."""
     key = _key_at(old, stage, unit, replacing=output is not UNCHANGED)
-    state, first = old.state, old.created()
+    state = old.state
+    first = old.created()
     origin = ev.Fork(id=state.id, seq=state.seq, hash=state.hash, stage=stage, unit=unit)
     call = first.call.model_copy(update={"options": routing_of(first, state.queue)})
     created = ev.Created(
         id=str(uuid.uuid4()), task=first.task, call=call, queue=state.queue, why=why, fork=origin
     )
-    new = Log(
-        OverlayStore(services.store) if dry_run else services.store,
-        created.id,
-        who,
-        services.version_of(first.task),
-    )
+    store = OverlayStore(old.reader.store) if dry_run else old.reader.store
+    new = Log(store, created.id, who, definitions.version_of(first.task))
     new.append(created)
     unstarted = new.state.model_copy()
     try:
@@ -63,19 +63,20 @@ def fork(
         if output is not UNCHANGED:
             place = ev.Place(part="unit", stage=stage, unit=unit, key=key)
             action = ev.Action(action="supply", who=who, why=why, place=place)
-            new.append(with_value(services, new, action, output, dry_run=False)[0])
+            new.append(with_value(definitions, new, action, output, dry_run=False)[0])
     except LazarettoError:
         new.reader.erase()
         raise
     if not dry_run:
         old.reader.add_fork(created.id)
-        set_going(services, new, unstarted)
+        actions.start(new, unstarted)
     return created.id
 
 
 def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
     """The key of the unit that the fork begins at. Refuses a place that the job has not reached."""
-    state, failed_places = old.state, old.state.failed_units(name)
+    state = old.state
+    failed_places = old.state.failed_units(name)
     if state.is_shard:
         raise Refused(f"Job {state.id} is a shard. Fork job {state.public_id}.")
     raised = (each.place.stage for each in state.failed_places.values() if each.fate == "raise")
@@ -103,27 +104,19 @@ def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
 
 
 def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
-    new.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker=new.by, pid=0)))
-    run, state = Run(new, JobOptions(), 0, Hooks(), Masker()), old.state
-    firsts = [each.failures[0] for each in state.failed_units(stage) if each.failures]
-    raised = state.failed_units(stage) and all(
-        each.fate == "raise" for each in state.failed_units(stage)
-    )
-    here = (
-        state.stages[stage].first
-        if stage in state.stages
-        else min(firsts)
-        if raised
-        else state.seq + 1
-    )
+    # With no process id, which tells this claim from that of a run.
+    claim(new, ev.Claimed(owner=ev.Owner(lease="", run="", worker=new.by, pid=0)))
+    writer = CheckpointWriter(OwnedLog(new), Hooks(), previous_stage=None)
+    state = old.state
+    here = _first_record_of(state, stage)
     earlier = [*takewhile(lambda name: name != stage, state.stages)]
     if stage not in state.stages:  # it has saved nothing, though later stages may have
         earlier = [name for name in earlier if state.stages[name].first < here]
     for name in (name for name in earlier if state.stages[name].sealed):
-        _copy(old, run, name, None)
+        _copy(old, writer, name, None)
     if unit > 1:
-        _copy(old, run, stage, unit)
-    run.save()
+        _copy(old, writer, stage, unit)
+    writer.save()
     new.append(ev.Requeued(why=f"it has all that job {state.id} did before this point"))
     # What the job's code has met as `UnitFailed` on its way here, it must meet again.
     for failed in state.failed_places.values():
@@ -131,26 +124,37 @@ def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
             new.append(old.reader.read(failed.failures[-1]).event.model_copy(update={"usd": 0}))
 
 
-def _copy(old: Log, run: Run, name: str, before: int | None) -> None:
+def _first_record_of(state: JobState, stage: str) -> int:
+    if stage in state.stages:
+        return state.stages[stage].first
+    failed = state.failed_units(stage)
+    if failed and all(each.fate == "raise" for each in failed):
+        return min(each.failures[0] for each in failed if each.failures)
+    return state.seq + 1
+
+
+def _copy(old: Log, writer: CheckpointWriter, name: str, before: int | None) -> None:
     """The stage's units, or those `before` one."""
-    stage, chain = old.state.stages[name], Chain()
-    ledger = CheckpointBuffer(
-        run, name, StageOptions(), Origin(stage.cursor.source, stage.total, copied=True)
-    )
+    stage = old.state.stages[name]
+    source = SourceFacts(stage.cursor.source, stage.total, copied=True)
+    buffer = CheckpointBuffer(writer, name, StageOptions(), source)
+    chain = Chain()
     last: Row | None = None
     for last in takewhile(lambda row: not before or row.unit < before, rows(old, name)):
-        if ledger.full or (ledger.numbers and (stage.kind == "loop" or last.outcome != "done")):
-            run.save_in_time(ledger.close(), _SHARING)
-        ledger.copy(last.unit, last.key, last.output, skipped=last.outcome != "done")
-        if stage.kind == "loop" and last.outcome == "done":
-            stored = run.log.reader.values.keep_state(last.output, last.unit, chain)
-            ledger.outputs[-1] = ev.Settled(unit=last.unit, key=last.key, **vars(stored))
-    final = ledger.close(sealed=not before)
+        done = last.outcome == "done"
+        if buffer.is_full or (buffer.count and (stage.kind == "loop" or not done)):
+            writer.save_in_time(buffer.take(), _SHARING)
+        output = last.output
+        if stage.kind == "loop" and done:
+            stored = writer.log.reader.values.keep_state(output, last.unit, chain)
+            output = ev.Settled(unit=last.unit, key=last.key, **vars(stored))
+        buffer.add_copy(last.unit, last.key, output, skipped=not done)
+    final = buffer.take(sealed=not before)
     for audit in _audits(old, name, before):
-        run.save_in_time(final.model_copy(update={"audit": audit, "sealed": False}), _SHARING)
+        writer.save_in_time(final.model_copy(update={"audit": audit, "sealed": False}), _SHARING)
         final = final.model_copy(update={"units": [], "span": None})
     cursor = _cursor_before(old, name, last) if before and last else final.cursor
-    run.save_in_time(final.model_copy(update={"cursor": cursor}), _SHARING)
+    writer.save_in_time(final.model_copy(update={"cursor": cursor}), _SHARING)
 
 
 def _cursor_before(old: Log, name: str, last: Row) -> ev.Cursor:
@@ -182,9 +186,9 @@ def _parts(log: Log, name: str, last: int) -> Iterator[ev.Checkpoint]:
 def _audits(old: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
     """The decisions and accesses behind the outputs that are copied, gathered into few records."""
     gathered = ev.Audit()
-    for audit in _noted(old, name, before):
+    for audit in _audited(old, name, before):
         size = len(gathered.decisions) + len(gathered.accesses)
-        if audit.governance != gathered.governance or size >= _NOTES_A_RECORD:
+        if audit.governance != gathered.governance or size >= _AUDITED_A_RECORD:
             yield from [gathered] if size else []
             gathered = ev.Audit(governance=audit.governance)
         gathered.decisions.extend(audit.decisions)
@@ -192,7 +196,7 @@ def _audits(old: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
     yield from [gathered] if gathered != ev.Audit() else []
 
 
-def _noted(log: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
+def _audited(log: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
     stage = log.state.stages[name]
     for audit in filter(None, (part.audit for part in _parts(log, name, stage.last))):
         decisions = [each for each in audit.decisions if not before or each.unit < before]
@@ -205,4 +209,4 @@ def _noted(log: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
         ids = ids[: max(0, before - 1 - ((plan.total or 0) - len(ids)))]
     for child in Catalog(log.reader.store).views(ids):
         for each in child.state.stages:
-            yield from _noted(child, each, before if stage.sharded else None)
+            yield from _audited(child, each, before if stage.sharded else None)

@@ -7,23 +7,23 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from lazaretto.dispatch.dispatcher import remaining
-from lazaretto.errors import CorruptLog, Refused, Unavailable
+from lazaretto.dispatch.channel import Channel
+from lazaretto.errors import CorruptLog, Refused
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import events as ev
-from lazaretto.model import records
+from lazaretto.model import rules
 from lazaretto.model.state import JobState, State
 from lazaretto.model.summary import Summary, summarize
 from lazaretto.model.tagged import untagged
-from lazaretto.model.triage import objection
 from lazaretto.operations import forks
 from lazaretto.operations.audit import AuditReport, audit
-from lazaretto.quarantine.actions import IN_TURN, act, in_turn, whoever_runs_this
-from lazaretto.quarantine.listing import whole_index
-from lazaretto.quarantine.reports import JobReport, JobRow, Released, Request, StageReport
+from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
+from lazaretto.quarantine.actions import IN_TURN, Actions, in_turn
+from lazaretto.quarantine.reports import Released
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import latest, merged, rows
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.definition import Definitions
 from lazaretto.values.arguments import from_data
 
 _STEERABLE = {
@@ -42,11 +42,23 @@ def row(summary: Summary, result: Any = None) -> JobRow:
 
 
 class Jobs:
-    """Every `job_id` may be a prefix that only one job has."""
+    """`lz.jobs`: every job in the store. The CLI and Flower call this class too.
 
-    def __init__(self, services: Services, who: str | None = None) -> None:
-        self._services, self._catalog = services, services.catalog
-        self._who = who or whoever_runs_this()
+    These parameters mean the same in every method:
+        job_id: the job's id, or a prefix that only it has.
+        state: take only the jobs in this state, such as "running".
+        reason: is kept in the job's log.
+        dry_run: check the action, and change nothing.
+    """
+
+    def __init__(
+        self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
+    ) -> None:
+        self._catalog = catalog
+        self._channel = channel
+        self._definitions = definitions
+        self._actions = Actions(catalog, channel, definitions)
+        self._who = who
 
     def list(self, state: State | None = None) -> list[JobRow]:
         """Oldest first. Reads the log of every job that may be in `state`."""
@@ -58,7 +70,7 @@ class Jobs:
 
     def recent(self, state: State | None = None) -> builtins.list[JobRow]:
         """Newest first: every unfinished job and the last that ended, without their results."""
-        if index := whole_index(self._services):
+        if index := self._channel.whole_index():
             found = [row(job) for job in chain(index.live(), index.recent()) if not job.is_shard]
             found.sort(key=lambda each: each.created_at or _NO_DATE)
         else:
@@ -66,7 +78,11 @@ class Jobs:
         return [each for each in reversed(found) if state in (None, each.state)]
 
     def show(self, job_id: str, *, at: int | None = None) -> JobReport:
-        """With `at`, the job as it was after that record of its log."""
+        """One job: its arguments, state, stages and result.
+
+        Args:
+            at: a record's number, for the job as it was after that record.
+        """
         log = self._catalog.view(job_id)
         if at is None:
             return self._report(log)
@@ -76,14 +92,16 @@ class Jobs:
         return self._report(log, summarize(log.state))
 
     def _report(self, log: Log, summary: Summary | None = None) -> JobReport:
-        state, call, current = log.state, ev.Call(), log.state.current_stage
+        state = log.state
+        call = ev.Call()
+        current = log.state.current_stage
         is_now = summary is None
         if is_now and state.phase == "running":
             current = current or self._stage_under_way(state)
         summary = summary or self._catalog.summary(state)
         with suppress(CorruptLog):
             call = log.created().call
-        definition = self._services.definition(state.task)
+        definition = self._definitions.get(state.task)
         masker = Masker(definition.options.redact if definition else ())
         stages = [
             StageReport(
@@ -125,18 +143,17 @@ class Jobs:
         shards = self._catalog.views(i for stage in stages if pending for i in stage.children)
         for each in (state, *(log.state for log in shards)):
             yield from (_request("refused", refusal, refusal.detail) for refusal in each.refusals)
-            notes = self._services.inbox.requests(each.id) if pending else []
-            asked = [note.request for note in notes if note.request]
+            items = self._catalog.inbox.requests(each.id) if pending else []
+            asked = [item.request for item in items if item.request]
             for action in sorted(asked, key=lambda action: action.request or ""):
                 if action.request not in each.requests and (action.request or not each.ending):
                     yield _request("pending", action)
 
     def _stage_under_way(self, state: JobState) -> str | None:
-        with suppress(Unavailable):
-            if self._services.app and (job := self._services.dispatcher.index.get(state.id)):
-                known = state.stages.get(job.progress.stage or "")
-                return None if known and known.sealed else job.progress.stage
-        return None
+        if not (job := self._channel.summary(state.id)):
+            return None
+        known = state.stages.get(job.progress.stage or "")
+        return None if known and known.sealed else job.progress.stage
 
     def fork(
         self,
@@ -148,13 +165,29 @@ class Jobs:
         reason: str = "",
         dry_run: bool = False,
     ) -> str:
-        """Start a new job that has all outputs before `unit` of `stage`, and return its id.
+        """Start a new job that has all outputs before one unit, and return its id.
 
-        That unit runs again, unless `output` takes the place of its own. The fork is durable once
-        this returns, and the original is not changed.
+        The fork is durable once this returns, and the original is not changed.
+
+        Args:
+            stage: the stage of that unit.
+            unit: its number.
+            output: JSON data to take the place of that unit's output. Without it, the unit runs
+                again.
         """
-        log, why = self._catalog.view(job_id), storable(reason)
-        return forks.fork(self._services, log, stage, unit, output, self._who, why, dry_run)
+        log = self._catalog.view(job_id)
+        why = storable(reason)
+        return forks.fork(
+            log,
+            stage,
+            unit,
+            output,
+            self._actions,
+            self._definitions,
+            who=self._who,
+            why=why,
+            dry_run=dry_run,
+        )
 
     def audit(self, job_id: str) -> AuditReport:
         """What the job, its children and its forks decided, and whether their logs are intact."""
@@ -163,20 +196,18 @@ class Jobs:
     def log(self, job_id: str, *, after: int = 0, skim: bool = False) -> Iterator[dict[str, Any]]:
         """Every record as it is stored. One that cannot be read has the kind `unreadable`.
 
-        With `skim`, most of each run of plain checkpoints is neither read nor returned.
+        Args:
+            after: the number of the last record to leave out.
+            skim: neither read nor return most of each run of plain checkpoints.
         """
-        reader = self._catalog.view(job_id).reader
-        first, last = after + 1, reader.last_seq()
-        seqs = reader.skim(first, last) if skim else []
-        skimmed = ((seq, reader.fetch(seq)) for seq in seqs)
-        for seq, data in skimmed if skim else reader.fetch_range(first, last):
-            try:
-                yield records.decode(seq, data).flat()
-            except CorruptLog as damage:
-                yield {"seq": seq, "kind": "unreadable", "at": None, "detail": str(damage)}
+        yield from self._catalog.view(job_id).reader.flat_records(after, skim=skim)
 
     def outputs(self, job_id: str, stage: str) -> Iterator[dict[str, Any]]:
-        """`{unit, key, output}` for each unit done so far, with the output as JSON data."""
+        """`{unit, key, output}` for each unit done so far, with the output as JSON data.
+
+        Args:
+            stage: the name of the stage whose units are wanted.
+        """
         log = self._catalog.view(job_id)
         if stage not in log.state.stages:
             if any(failed.place.stage == stage for failed in log.state.failed_places.values()):
@@ -198,6 +229,7 @@ class Jobs:
         return self._act(job_id, "pause", reason, dry_run)
 
     def resume(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
+        """Let a paused job go on, at its next unit."""
         return self._act(job_id, "resume", reason, dry_run)
 
     def cancel(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
@@ -207,7 +239,12 @@ class Jobs:
     def select(
         self, action: ev.Verb, *, task: str | None = None, state: State | None = None
     ) -> builtins.list[str]:
-        """The ids of the jobs that `pause`, `resume` or `cancel` is meant for, oldest first."""
+        """The ids of the jobs that an action is meant for, oldest first.
+
+        Args:
+            action: "pause", "resume" or "cancel".
+            task: take only the jobs of the task with this name.
+        """
         found = (job for job in reversed(self.recent(state)) if job.state in _STEERABLE[action])
         return [job.id for job in found if task in (None, job.task)]
 
@@ -220,9 +257,12 @@ class Jobs:
         reason: str = "",
         dry_run: bool = False,
     ) -> builtins.list[Released]:
-        """`pause`, `resume` or `cancel` several. Resumed ones go back to work in turn.
+        """Pause, resume or cancel several jobs. Resumed ones go back to work in turn.
 
-        With `state`, a job that is no longer in that state is refused.
+        Args:
+            action: "pause", "resume" or "cancel".
+            job_ids: as from `select`.
+            state: a job that is no longer in this state is refused.
         """
 
         def one(job_id: str, delay: float) -> Released:
@@ -252,20 +292,21 @@ class Jobs:
         # A pause must not start a job before its time.
         rest = ev.Wait(why=IN_TURN, seconds=delay) if delay else None
         if state.wait and state.wait.seconds and verb != "cancel":
-            rest = state.wait.model_copy(update={"seconds": max(delay, remaining(state), 0.001)})
-            rest = rest if rest.review or remaining(state) or delay else None
+            left = rules.seconds_left(state, datetime.now(UTC))
+            rest = state.wait.model_copy(update={"seconds": max(delay, left, 0.001)})
+            rest = rest if rest.review or left or delay else None
         action = ev.Action(action=verb, who=self._who, why=storable(reason), wait=rest)
         children = [log.state for log in self._catalog.views(state.open_children)]
         # Shards are part of the job, and so is a child's pause for its share of the job's budget.
         ours = [
             each for each in children if each.is_shard or (each.pause and each.pause.over_budget)
         ]
-        held = [each for each in ours if verb != "cancel" and not objection(each, action)]
+        held = [each for each in ours if verb != "cancel" and not rules.objection(each, action)]
         for child in held:
             with suppress(Refused):
-                act(self._services, child, action, dry_run=dry_run, wait=False)
-        if not (held and objection(state, action)):
-            state = act(self._services, state, action, dry_run=dry_run, wait=wait)
+                self._actions.take(child, action, dry_run=dry_run, wait=False)
+        if not (held and rules.objection(state, action)):
+            state = self._actions.take(state, action, dry_run=dry_run, wait=wait)
         return row(self._catalog.summary(state))
 
 

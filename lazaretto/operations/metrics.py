@@ -16,11 +16,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import LazarettoError
 from lazaretto.model.summary import QuarantineEntry, Summary
 from lazaretto.quarantine import listing
 from lazaretto.storage.cache.counters import BUCKETS, read_counts
-from lazaretto.tasks.services import Services
+from lazaretto.storage.cache.leases import Leases
+from lazaretto.storage.catalog import Catalog
 
 _UNFINISHED = ("queued", "running", "waiting", "paused", "quarantined")
 _COUNTERS = {
@@ -42,19 +44,22 @@ class Metrics(Collector):
 
     def __init__(self) -> None:
         self._families: list[Metric] = []
-        self._lock, self._next, self._read_at = threading.Lock(), 0.0, 0.0
+        self._lock = threading.Lock()
+        self._next = 0.0
+        self._read_at = 0.0
 
     def collect(self) -> Iterator[Metric]:
         yield from self._families
         about = "When these were last read from Redis and the store."
         yield GaugeMetricFamily("lazaretto_metrics_read_timestamp_seconds", about, self._read_at)
 
-    def refresh(self, services: Services) -> None:
+    def refresh(self, catalog: Catalog, channel: Channel) -> None:
         if time.monotonic() < self._next or not self._lock.acquire(blocking=False):
             return
         began = time.monotonic()
         try:
-            self._families, self._read_at = [*_read(services)], time.time()
+            self._families = [*_read(catalog, channel)]
+            self._read_at = time.time()
         except LazarettoError as error:
             logger.warning("The metrics are stale. %s", error)
         finally:
@@ -63,22 +68,22 @@ class Metrics(Collector):
             self._lock.release()
 
 
-def _read(services: Services) -> Iterator[Metric]:
-    catalog, index = services.catalog, listing.whole_index(services)
+def _read(catalog: Catalog, channel: Channel) -> Iterator[Metric]:
+    index = channel.whole_index()
     live = (
         index.live()
         if index
         else (catalog.summary(log.state) for log in catalog.views(catalog.ids("live")))
     )
     yield from _of_jobs([*live])
-    yield from _of_quarantine(listing.page(services, listing.Filter(), 0, None))
-    if services.app:
-        living = services.leases.census()[0]
+    yield from _of_quarantine(listing.page(catalog, channel, listing.Filter(), 0, None))
+    if cache := channel.cache():
+        living = Leases(cache).census()[0]
         about = "Supervisors with a live lease. Every worker has one."
         yield GaugeMetricFamily("lazaretto_supervisors", about, len(living))
         workers = sum(lease.pool is not None for lease in living)
         yield GaugeMetricFamily("lazaretto_workers", "Workers with a live lease.", workers)
-        yield from _of_counts(read_counts(services.cache))
+        yield from _of_counts(read_counts(cache))
 
 
 def _of_jobs(live: list[Summary]) -> Iterator[Metric]:

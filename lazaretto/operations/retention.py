@@ -5,18 +5,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from lazaretto.errors import CorruptLog, NewerFormat, Unavailable
+from lazaretto.dispatch.channel import Channel
+from lazaretto.errors import CorruptLog, NewerFormat
 from lazaretto.model import events as ev
-from lazaretto.model import records
+from lazaretto.model import records, rules
 from lazaretto.model.summary import Derived
 from lazaretto.storage.backends.base import overlapped
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key
-from lazaretto.tasks.services import Services
 
 
 class Collected(Derived):
+    """What `lazaretto gc` has deleted, and what it has kept."""
+
     deleted: list[str]
     # How many jobs were kept, by the reason.
     kept: dict[str, int]
@@ -27,10 +30,22 @@ class Collector:
     """A job goes together with its children, and only when all of them may."""
 
     def __init__(
-        self, services: Services, seconds: float, who: str, *, why: str = "", governed: bool = False
+        self,
+        catalog: Catalog,
+        channel: Channel,
+        seconds: float,
+        who: str,
+        *,
+        why: str = "",
+        governed: bool = False,
     ) -> None:
-        self._services, self._catalog, self._store = services, services.catalog, services.store
-        self._seconds, self._who, self._why, self._governed = seconds, who, why, governed
+        self._catalog = catalog
+        self._store = catalog.store
+        self._channel = channel
+        self._seconds = seconds
+        self._who = who
+        self._why = why
+        self._governed = governed
 
     def collect(self, job_ids: Iterable[str], *, dry_run: bool = False) -> Collected:
         """May be killed at any point: a job is whole or deleted, and the next call tidies up."""
@@ -78,19 +93,16 @@ class Collector:
 
     def _objection(self, log: Log) -> str | None:
         state = log.state
-        if state.phase != "finished":
-            return "unfinished"
-        if state.parked:
-            return "still listed in quarantine"
-        if state.governed and not self._governed:
-            return "governed"
+        if why := rules.why_kept(state, governed_too=self._governed):
+            return why
         return "too recent" if state.updated_at and self._is_recent(state.updated_at) else None
 
     def _is_recent(self, at: datetime) -> bool:
         return (datetime.now(UTC) - at).total_seconds() < self._seconds
 
     def _delete(self, reader: LogReader) -> None:
-        store, tombstone = self._store, reader.slot(GONE)
+        store = self._store
+        tombstone = reader.slot(GONE)
         if not reader.is_deleted():
             told = {"at": datetime.now(UTC), "who": self._who, "why": self._why}
             store.create(
@@ -105,9 +117,7 @@ class Collector:
             if b'"kind":"released"' not in (data := store.get(slot) or b"")[:160] and data != b"":
                 store.delete(slot)
             store.create(slot, b"")
-        if self._services.app:
-            with suppress(Unavailable):
-                self._services.dispatcher.index.forget(reader.job_id)
+        self._channel.forget(reader.job_id)
         # The last marker to go is the one that leads the next call here.
         for folder in ("live", "parked", "jobs"):
             store.delete(f"{folder}/{job_key(reader.job_id)}")
@@ -117,8 +127,5 @@ def _fences(reader: LogReader) -> Iterator[int]:
     """The slots that an owner who was taken for dead would write to next, were it to wake."""
     for seq, data in reader.loose_records():
         with suppress(CorruptLog, NewerFormat):
-            match records.decode(seq, data).event:
-                case ev.Requeued(lost=True) | ev.Damaged():
-                    yield seq
-                case ev.Failure(cause="worker_lost" | "outcome_unknown"):
-                    yield seq
+            if rules.is_fence(records.decode(seq, data).event):
+                yield seq

@@ -4,21 +4,24 @@ import builtins
 from datetime import datetime, timedelta
 from typing import Any
 
+from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.model.summary import Derived
 from lazaretto.model.tagged import untagged
-from lazaretto.model.triage import objection
-from lazaretto.quarantine.actions import act, whoever_runs_this
+from lazaretto.quarantine.actions import Actions
 from lazaretto.quarantine.checking import with_value
-from lazaretto.quarantine.listing import whole_index
 from lazaretto.quarantine.reports import Released
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.definition import Definitions
 
 
 class Review(Derived):
+    """A question that a job is waiting to have answered."""
+
     job_id: str
     task: str
     stage: str
@@ -33,12 +36,21 @@ class Review(Derived):
 
 
 class Reviews:
-    def __init__(self, services: Services, who: str | None = None) -> None:
-        self._services, self._who = services, who or whoever_runs_this()
+    """`lz.reviews`. The CLI and Flower call this class too."""
+
+    def __init__(
+        self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
+    ) -> None:
+        self._catalog = catalog
+        self._channel = channel
+        self._definitions = definitions
+        self._actions = Actions(catalog, channel, definitions)
+        self._who = who
 
     def list(self) -> builtins.list[Review]:
         """Oldest first."""
-        catalog, index = self._services.catalog, whole_index(self._services)
+        catalog = self._catalog
+        index = self._channel.whole_index()
         ids = (job.id for job in index.live() if job.in_review) if index else catalog.ids("live")
         found = filter(None, map(_open_review, catalog.views(ids)))
         return sorted(found, key=lambda review: review.asked_at)
@@ -52,17 +64,25 @@ class Reviews:
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Durable once this returns. With `stage`, refused if the job is at another review."""
-        log = self._services.catalog.view(job_id)
+        """Answer a job's review. The answer is durable once this returns.
+
+        Args:
+            job_id: the job's id, or a prefix that only it has.
+            value: JSON data that fits the review's `returns` and `verify`.
+            stage: with it, the call is refused if the job is at another review.
+            reason: is kept in the job's log.
+            dry_run: only check the answer.
+        """
+        log = self._catalog.view(job_id)
         review = log.state.open_review
         place = ev.Place(
             part="unit", stage=stage or (review.stage if review else None), unit=1, key="1"
         )
         action = ev.Action(action="answer", who=self._who, why=storable(reason), place=place)
-        if why_not := objection(log.state, action):
+        if why_not := rules.objection(log.state, action):
             raise Refused(why_not)
-        action, checked = with_value(self._services, log, action, value, dry_run)
-        state = act(self._services, log.state, action, dry_run=dry_run)
+        action, checked = with_value(self._definitions, log, action, value, dry_run)
+        state = self._actions.take(log.state, action, dry_run=dry_run)
         return Released(
             job_id=state.id,
             stage=place.stage,

@@ -4,7 +4,7 @@ import shlex
 
 from lazaretto.formatting.text import size, when
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine.reports import Attempt, Request
+from lazaretto.quarantine.reports import Attempt
 
 
 def pick(entry: QuarantineEntry, *, bound: bool = False) -> str:
@@ -42,13 +42,6 @@ def next_commands(entry: QuarantineEntry, command: str = "lazaretto") -> list[st
     lines = [f"{command} quarantine {verb} {chosen}" for verb in words]
     lines.append(f"{command} quarantine {verbs(entry)[0]} --fingerprint {entry.fingerprint}")
     return lines + [f"{command} cancel {_with_id(entry.job_id, [])}"] * ("cancel" in verbs(entry))
-
-
-def request_line(request: Request) -> str:
-    stage = f' stage "{request.stage}"' if request.stage else ""
-    unit = f", unit {request.unit}" if request.unit else ""
-    detail = f". {request.detail}" if request.detail else ""
-    return f"Request {request.status}: {request.action}{stage}{unit}, by {request.who}{detail}"
 
 
 def circumstances(attempt: Attempt) -> str:

@@ -5,17 +5,15 @@ import logging
 import urllib.request
 from http.client import HTTPException
 
-from celery.utils.dispatch import Signal
-
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.reports import diagnosis
+from lazaretto.signals import job_quarantined
+from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.alert_batches import AlertBatches
+from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.index import Index
 from lazaretto.storage.log.reader import LogReader
-from lazaretto.tasks.services import Services
-
-# Receivers get `sender`, the task's name, and `entry`, as in `lz.quarantine.list()`.
-job_quarantined = Signal(name="job_quarantined", providing_args={"entry"})
 
 _MOST_TRIES = 12
 
@@ -23,25 +21,31 @@ logger = logging.getLogger("lazaretto")
 
 
 class Alerts:
-    def __init__(self, services: Services) -> None:
-        self._services, self._batches = services, AlertBatches(services.cache)
+    """Sends the signal for each new entry, and the webhook for each batch of like ones."""
+
+    def __init__(self, store: Store, cache: Cache, webhook_url: str | None) -> None:
+        self._store = store
+        self._cache = cache
+        self._webhook_url = webhook_url
+        self._batches = AlertBatches(cache)
 
     def spread_news(self) -> None:
-        store, index = self._services.store, self._services.dispatcher.index
+        store = self._store
+        index = Index(self._cache)
         for entry in index.news(100):
-            # A rebuilt index takes every parked job for news, so the store has the last word.
+            # A rebuilt index takes every parked job for news, so the store says who was told.
             told = LogReader(store, entry.log_id).told_key(f"{entry.place.id} {entry.at}")
-            if not self._services.cache.turn(told, 60):
+            if not self._cache.turn(told, 60):
                 continue
             if store.get(told) is None:
-                if self._services.settings.webhook_url:
+                if self._webhook_url:
                     self._batches.add(entry)
                 job_quarantined.send(sender=entry.task, entry=entry)
                 store.create(told, b"")
             index.told(entry)
 
     def call_webhook(self) -> None:
-        url = self._services.settings.webhook_url
+        url = self._webhook_url
         while url and (alerts := self._batches.take()):
             body = json.dumps(message(alerts.first, alerts.size)).encode()
             request = urllib.request.Request(url, body, {"Content-Type": "application/json"})

@@ -8,15 +8,19 @@ from lazaretto.model import events as ev
 from lazaretto.quarantine.dry_run import Checked, DryRun
 from lazaretto.quarantine.replay import in_child
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.definition import Definition, Definitions
 from lazaretto.values.codec import Codec
 
 CHECK_SECONDS = 15
 
 
 def with_value(
-    services: Services, log: Log, action: ev.Action, value: Any, dry_run: bool, shown: Any = None
+    definitions: Definitions,
+    log: Log,
+    action: ev.Action,
+    value: Any,
+    dry_run: bool,
+    shown: Any = None,
 ) -> tuple[ev.Action, bool]:
     """`action` with `value` as its data, and whether the job's own code has checked that.
 
@@ -27,7 +31,7 @@ def with_value(
     except Rejected as error:
         raise Refused(f"The value is {error}") from None
     checked = False
-    if definition := services.definition(log.state.task):
+    if definition := definitions.get(log.state.task):
         checked = _check(definition, log, action.model_copy(update={"data": stored}))
     # A patch that was checked has been compared with the real item, which tells for certain.
     if not (checked and action.action == "patch") and (why := pasted_from(shown, stored.value)):

@@ -12,6 +12,8 @@ from lazaretto.quarantine.advice import pick
 
 @dataclass(frozen=True)
 class Choice:
+    """The `unit=`, `stage=` and `token=` of one call."""
+
     unit: int | None = None
     stage: str | None = None
     token: str | None = None

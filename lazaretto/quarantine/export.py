@@ -2,7 +2,6 @@
 
 import json
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,13 +17,15 @@ from lazaretto.model.summary import Derived
 from lazaretto.quarantine.advice import circumstances
 from lazaretto.quarantine.dry_run import DryRun
 from lazaretto.quarantine.reports import EntryReport
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 from lazaretto.storage.backends.directory import DirectoryStore
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
 from lazaretto.tasks.definition import Definition
 from lazaretto.values.annotations import type_name
+from lazaretto.values.class_names import name_of, resolve
 from lazaretto.values.codec import Codec
 
 # Nothing of the job goes into this text: all of that is data, in case.json.
@@ -43,6 +44,8 @@ def test_the_parked_unit_passes():
 
 
 class Exported(Derived):
+    """Where an export is, and whether it holds the real input."""
+
     folder: str
     about_input: str
 
@@ -145,9 +148,9 @@ def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, A
             "The step's arguments come from the log; input.json previews them.",
         )
     [item] = dry_run.args
-    name = f"{type(item).__module__}:{type(item).__qualname__}"
+    name = name_of(type(item))
     with suppress(Rejected, ImportError, AttributeError, ValueError):
-        codec = Codec(pkgutil.resolve_name(name))
+        codec = Codec(resolve(name))
         if codec.decode(data := codec.encode(item)) == item:
             return name, data, "The test runs the unit on input.json."
     return None, entry.input, f"A {type_name(item)} like this one cannot be stored, so {preview}"
@@ -156,7 +159,7 @@ def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, A
 def dry_run_of(folder: Path, case: Case, definition: Definition) -> DryRun:
     dry_run = DryRun(definition, Log(DirectoryStore(folder / "store"), case.job_id, ""), case.place)
     if case.input_type and case.place.key:
-        codec = Codec(pkgutil.resolve_name(case.input_type))
+        codec = Codec(resolve(case.input_type))
         item = codec.decode(json.loads((folder / "input.json").read_bytes()))
         dry_run.items = _Recorded(Entry(case.place.key, item, 0))
     return dry_run

@@ -1,16 +1,12 @@
 """The entries in quarantine: from Redis while its index is whole, and else from the store."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 
-from lazaretto.errors import Unavailable
+from lazaretto.dispatch.channel import Channel
 from lazaretto.model.summary import QuarantineEntry, entries
 from lazaretto.quarantine.reports import Group
-from lazaretto.storage.cache.index import Index
-from lazaretto.tasks.services import Services
-
-logger = logging.getLogger("lazaretto")
+from lazaretto.storage.catalog import Catalog
 
 
 @dataclass(frozen=True)
@@ -29,40 +25,34 @@ class Filter:
 
 
 def page(
-    services: Services, where: Filter, offset: int, limit: int | None
+    catalog: Catalog, channel: Channel, where: Filter, offset: int, limit: int | None
 ) -> list[QuarantineEntry]:
-    if index := whole_index(services):
+    if index := channel.whole_index():
         if where == Filter():
             return index.entries(None, offset, limit)
-        marks = [entry.fingerprint for entry, *_ in index.groups() if where.matches(entry)]
-        return index.entries(marks, offset, limit)
-    return _from_store(services, where)[offset:][:limit]
+        fingerprints = [entry.fingerprint for entry, *_ in index.groups() if where.matches(entry)]
+        return index.entries(fingerprints, offset, limit)
+    return _from_store(catalog, where)[offset:][:limit]
 
 
-def groups(services: Services, where: Filter) -> list[Group]:
-    if index := whole_index(services):
+def groups(catalog: Catalog, channel: Channel, where: Filter) -> list[Group]:
+    if index := channel.whole_index():
         counted = [group for group in index.groups() if where.matches(group[0])]
     else:
-        found = _from_store(services, where)
+        found = _from_store(catalog, where)
         oldest = {entry.fingerprint: entry for entry in reversed(found)}
         counts = Counter(entry.fingerprint for entry in found)
         newest = {entry.fingerprint: entry.at for entry in found}
-        counted = [(entry, counts[mark], newest[mark]) for mark, entry in oldest.items()]
+        counted = [
+            (entry, counts[fingerprint], newest[fingerprint])
+            for fingerprint, entry in oldest.items()
+        ]
     rows = (Group(**dict(entry), count=count, newest_at=at) for entry, count, at in counted)
     return sorted(rows, key=lambda group: group.at)
 
 
-def whole_index(services: Services) -> Index | None:
-    try:
-        if services.app and services.dispatcher.schedule.complete():
-            return services.dispatcher.index
-    except Unavailable as error:
-        logger.warning("Reading the store instead. %s", error)
-    return None
-
-
-def _from_store(services: Services, where: Filter) -> list[QuarantineEntry]:
+def _from_store(catalog: Catalog, where: Filter) -> list[QuarantineEntry]:
     # With no supervisor at work, a job may have been parked and never marked.
-    ids = {*services.catalog.ids("parked"), *services.catalog.ids("live")}
-    found = (entry for log in services.catalog.views(ids) for entry in entries(log.state))
+    ids = {*catalog.ids("parked"), *catalog.ids("live")}
+    found = (entry for log in catalog.views(ids) for entry in entries(log.state))
     return sorted(filter(where.matches, found), key=lambda entry: (entry.at, entry.job_id))

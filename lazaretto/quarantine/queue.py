@@ -7,16 +7,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lazaretto.dispatch.dispatcher import cancel_children
+from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.model.summary import QuarantineEntry, entries
 from lazaretto.model.tagged import untagged
-from lazaretto.model.triage import objection
-from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine import listing
-from lazaretto.quarantine.actions import IN_TURN, act, in_turn, whoever_runs_this
+from lazaretto.quarantine.actions import IN_TURN, Actions, in_turn
 from lazaretto.quarantine.advice import pick
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.choosing import Choice, last_action, meant_for
@@ -26,42 +25,63 @@ from lazaretto.quarantine.listing import Filter
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
 from lazaretto.storage.backends.base import all_names
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key, timed_name
-from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.definition import Definition, Definitions
 from lazaretto.tasks.units.patches import with_fields
 
 _ATTEMPTS_SHOWN = 50
 
 
 class Quarantine:
-    """Every `job_id` may be a prefix that only one job has; `stage` and `unit` pick an entry.
+    """`lz.quarantine`: parked jobs, and units that were set aside. The CLI and Flower call it too.
 
-    So does the `token` of an entry that was listed or shown, and then the call is refused if that
-    entry has been released since, even if the same place is parked again.
+    An action is a record in the job's log, durable once the call returns. If the job's state does
+    not allow it, the call raises `Refused`.
 
-    An action is a record in the job's log, durable once the call returns. With `dry_run` it is
-    only checked. If the job's state does not allow it, the call raises `Refused`.
+    These parameters mean the same in every method:
+        job_id: the job's id, or a prefix that only it has.
+        unit, stage: pick one of the job's entries.
+        token: picks the entry that was listed or shown with it. The call is refused if that entry
+            has been released since, even if the same place is parked again.
+        reason: is kept in the job's log.
+        dry_run: check the action, and change nothing.
     """
 
-    def __init__(self, services: Services, who: str | None = None) -> None:
-        self._services = services
-        self._who = who or whoever_runs_this()
+    def __init__(
+        self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
+    ) -> None:
+        self._catalog = catalog
+        self._channel = channel
+        self._definitions = definitions
+        self._actions = Actions(catalog, channel, definitions)
+        self._who = who
 
     def list(
         self, *, offset: int = 0, limit: int | None = None, **where: str | None
     ) -> builtins.list[QuarantineEntry]:
-        """Oldest first. Filter by `task`, `stage`, `cause` or `fingerprint`."""
-        return listing.page(self._services, Filter(**where), offset, limit)
+        """The entries, oldest first.
+
+        Args:
+            offset: how many to leave out at the start.
+            limit: the most to return.
+            **where: `task`, `stage`, `cause` or `fingerprint`, to list only those that match.
+        """
+        return listing.page(self._catalog, self._channel, Filter(**where), offset, limit)
 
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
-        """The entries of `list` that `action` is meant for: a skipped unit is only dismissed."""
+        """The entries of `list` that `action` is meant for: a skipped unit is only dismissed.
+
+        Args:
+            action: the name of an action, such as "retry".
+            **where: as for `list`.
+        """
         return meant_for(action, self.list(**where))
 
     def groups(self, **where: str | None) -> builtins.list[Group]:
         """One row for each fingerprint, oldest first. Takes the filters of `list`."""
-        return listing.groups(self._services, Filter(**where))
+        return listing.groups(self._catalog, self._channel, Filter(**where))
 
     def entry(
         self,
@@ -71,6 +91,7 @@ class Quarantine:
         stage: str | None = None,
         token: str | None = None,
     ) -> QuarantineEntry:
+        """One of a job's entries, as `list` has it."""
         return self._find(job_id, Choice(unit, stage, token))[1]
 
     def show(
@@ -81,6 +102,7 @@ class Quarantine:
         stage: str | None = None,
         token: str | None = None,
     ) -> EntryReport:
+        """One of a job's entries, with its input, the evidence of each attempt, and notes."""
         log, entry = self._find(job_id, Choice(unit, stage, token))
         attempts = [*_attempts(log, entry)]
         return EntryReport(
@@ -102,14 +124,19 @@ class Quarantine:
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Give fresh attempts, on `queue` from now on if that is given.
+        """Give fresh attempts.
 
         Without `unit` or `token` this takes all the job's entries, or all in `stage`. Of several,
         one whose cause is `outcome_unknown` is left, since it may have had its effect.
+
+        Args:
+            queue: the Celery queue for the job from now on.
         """
-        catalog, choice = self._services.catalog, Choice(unit, stage, token)
+        catalog = self._catalog
+        choice = Choice(unit, stage, token)
         job = catalog.view(job_id).state
-        found, left = catalog.summary(job).entries, []
+        found = catalog.summary(job).entries
+        left = []
         if unit is not None or token:
             chosen = [entry := choice.one(job, found)]
             if entry.shard and entry.part != "unit":  # what stopped one shard may stop them all
@@ -130,17 +157,29 @@ class Quarantine:
             raise Refused(first.refused)
         return first.model_copy(update={"others": others, "left": left})
 
+    def _release_by_id(
+        self, action: ev.Verb, job_id: str, choice: dict[str, Any], **options: Any
+    ) -> Released:
+        """What the command line and Flower do when they are given one job's id."""
+        if action == "retry":
+            options.pop("spread", None)
+            return self.retry(job_id, **choice, **options)
+        [released] = self.release(action, [self.entry(job_id, **choice)], **options)
+        if released.refused:
+            raise Refused(released.refused)
+        return released
+
     def _may_be_retried(
         self, found: builtins.list[QuarantineEntry]
     ) -> builtins.list[QuarantineEntry]:
         """Without the skipped units of stages that have finished."""
         skipping = {entry.log_id for entry in found if entry.status == "skipped"}
-        jobs = {log.state.id: log.state for log in self._services.catalog.views(skipping)}
+        jobs = {log.state.id: log.state for log in self._catalog.views(skipping)}
         return [
             entry
             for entry in found
             if entry.log_id not in jobs
-            or not objection(
+            or not rules.objection(
                 jobs[entry.log_id], ev.Action(action="retry", who="", place=entry.place)
             )
         ]
@@ -172,10 +211,12 @@ class Quarantine:
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Run the unit on a corrected input, as JSON data, under a new idempotency key.
+        """Run the unit on a corrected input, under a new idempotency key.
 
-        With `partial`, `input` has new values for some fields of the real item, by their paths,
-        as in `{"address.city": "Bern"}`. Text that was masked or shortened for show is refused.
+        Args:
+            input: JSON data. Text that was masked or shortened for show is refused.
+            partial: `input` has new values for some fields of the real item, by their paths, as in
+                `{"address.city": "Bern"}`.
         """
         log, entry = self._find(job_id, Choice(unit, stage, token))
         return self._release(log, entry, "patch", reason, dry_run, value=input, partial=partial)
@@ -191,7 +232,11 @@ class Quarantine:
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Use this output, as JSON data, if it fits the unit's return type and its `verify`."""
+        """Give the unit an output, in place of running it.
+
+        Args:
+            output: JSON data that fits the unit's return type and its `verify`.
+        """
         return self._release(
             *self._find(job_id, Choice(unit, stage, token)), "supply", reason, dry_run, value=output
         )
@@ -252,14 +297,20 @@ class Quarantine:
         reason: str = "",
         dry_run: bool = False,
     ) -> builtins.list[Released]:
-        """Take one action on entries from `list`. One that is refused does not stop the rest.
+        """Take one action on many entries. One that is refused does not stop the rest.
 
-        The jobs go back to work evenly over `spread` seconds, by default five a second, so that
-        they do not all hit whatever has just been mended.
+        Args:
+            action: the name of an action, such as "retry".
+            selection: entries from `list` or `select`.
+            value: the input for "patch", or the output for "supply".
+            partial: as for `patch`.
+            queue: as for `retry`.
+            spread: the seconds over which the jobs go back to work, so that they do not all hit
+                whatever has just been mended. By default five go back each second.
         """
 
         def one(entry: QuarantineEntry, delay: float) -> Released:
-            log = self._services.catalog.view(entry.log_id)
+            log = self._catalog.view(entry.log_id)
             if entry.token not in {each.token for each in entries(log.state)}:
                 raise Refused(f"Job {entry.job_id} was released meanwhile.{last_action(log.state)}")
             return self._release(log, entry, action, reason, dry_run, value, queue, delay, partial)
@@ -282,25 +333,36 @@ class Quarantine:
         """Keep a post-mortem with the job's failure, to be shown whenever that failure is.
 
         The job may have been released since: then it is its last parking that is meant.
+
+        Args:
+            text: the post-mortem.
         """
-        log = self._services.catalog.view(job_id)
-        if token or self._services.catalog.summary(log.state).entries:
-            mark = self._find(job_id, Choice(unit, stage, token))[1].fingerprint
-        elif not (mark := log.state.last_fingerprint):
+        log = self._catalog.view(job_id)
+        if token or self._catalog.summary(log.state).entries:
+            fingerprint = self._find(job_id, Choice(unit, stage, token))[1].fingerprint
+        elif not (fingerprint := log.state.last_fingerprint):
             raise Refused(f"Job {log.state.id} has never been in quarantine.")
         if not text.strip():
             raise Refused("The note is empty.")
         at = datetime.now(UTC)
         note = Note(
-            fingerprint=mark, job_id=log.state.id, who=self._who, at=at, text=storable(text)
+            fingerprint=fingerprint, job_id=log.state.id, who=self._who, at=at, text=storable(text)
         )
         if not dry_run:
             name = timed_name(at)
-            self._services.store.create(f"notes/{mark}/{name}", note.model_dump_json().encode())
+            self._catalog.store.create(
+                f"notes/{fingerprint}/{name}", note.model_dump_json().encode()
+            )
         return note
 
     def notes(self, fingerprint: str) -> builtins.list[Note]:
-        store, folder = self._services.store, f"notes/{job_key(fingerprint)}"
+        """The notes that are kept with one failure, oldest first.
+
+        Args:
+            fingerprint: that of an entry or a group, in full.
+        """
+        store = self._catalog.store
+        folder = f"notes/{job_key(fingerprint)}"
         stored = (store.get(f"{folder}/{name}") for name in all_names(store, folder))
         return [Note.model_validate_json(data) for data in stored if data]
 
@@ -313,7 +375,11 @@ class Quarantine:
         token: str | None = None,
         pdb: bool = False,
     ) -> Replayed:
-        """Run just the parked unit, in a child of this process. Writes nothing to the log."""
+        """Run just the parked unit, in a child of this process. Writes nothing to the log.
+
+        Args:
+            pdb: stop in the debugger at the unit's function.
+        """
         log, entry = self._find(job_id, Choice(unit, stage, token))
         return replay(DryRun(self._definition(entry), log, entry.place, pdb=pdb))
 
@@ -327,24 +393,26 @@ class Quarantine:
         token: str | None = None,
         app: str | None = None,
     ) -> Exported:
-        """Write the log, the input, a post-mortem and a failing test into a new folder.
+        """Write the log, the input, a post-mortem and a failing test into a folder.
 
-        `app` is as for `celery -A`, if importing the job's own module does not make the app.
+        Args:
+            folder: one that is new or empty.
+            app: as for `celery -A`, if importing the job's own module does not make the app.
         """
         log, entry = self._find(job_id, Choice(unit, stage, token))
-        records = Jobs(self._services).log(log.state.id)
+        records = log.reader.flat_records()
         report = self.show(job_id, token=entry.token)
         return export(self._definition(entry), log, report, records, Path(folder), app)
 
     def _definition(self, entry: QuarantineEntry) -> Definition:
-        if not (definition := self._services.definition(entry.task)):
+        if not (definition := self._definitions.get(entry.task)):
             raise Refused(
                 f"This needs the code of {entry.task}. Name its app: lazaretto -A APP ..."
             )
         return definition
 
     def _find(self, job_id: str, choice: Choice) -> tuple[Log, QuarantineEntry]:
-        catalog = self._services.catalog
+        catalog = self._catalog
         log = catalog.view(job_id)
         entry = choice.one(log.state, catalog.summary(log.state).entries)
         return log if entry.log_id == log.state.id else catalog.view(entry.log_id), entry
@@ -369,24 +437,25 @@ class Quarantine:
             queue=queue,
             wait=ev.Wait(why=IN_TURN, seconds=delay) if delay else None,
         )
-        checked, shards = False, []
+        checked = False
+        shards = []
         if verb == "restart" and entry.shard:  # the whole stage, on new shards
-            log = self._services.catalog.view(entry.job_id)
+            log = self._catalog.view(entry.job_id)
             if entry.shard not in (shards := log.state.open_children):
                 raise Refused(
                     f"Job {entry.job_id} has gone on without that shard.{last_action(log.state)}"
                 )
         if verb in ("patch", "supply"):
-            act(self._services, log.state, action, dry_run=True)
+            self._actions.take(log.state, action, dry_run=True)
             if partial:
                 value, partial = _on_top_of_earlier_patch(log, entry, value)
             action = action.model_copy(update={"partial": partial})
             shown = [[each.input, each.output] for each in _attempts(log, entry)]
-            action, checked = with_value(self._services, log, action, value, dry_run, shown)
-        state = act(self._services, log.state, action, dry_run=dry_run, wait=False)
+            action, checked = with_value(self._definitions, log, action, value, dry_run, shown)
+        state = self._actions.take(log.state, action, dry_run=dry_run, wait=False)
         if shards and not dry_run and state.phase != "running":
-            cancel_children(self._services.catalog, state.id, shards)
-            ended = (old.state for old in self._services.catalog.views(shards) if old.state.ending)
+            self._catalog.cancel_children(state.id, shards)
+            ended = (old.state for old in self._catalog.views(shards) if old.state.ending)
             self.release(
                 "dismiss", [e for old in ended for e in entries(old)], spread=0, reason=reason
             )

@@ -1,4 +1,4 @@
-"""A rehearsal in a child process, so that a segfault, a hang or a leak is reported."""
+"""A dry run in a child process, so that a segfault, a hang or a leak is reported."""
 
 import faulthandler
 import math
@@ -22,8 +22,8 @@ from lazaretto import django_db
 from lazaretto.evidence import stacks
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.events import Cause, Place
+from lazaretto.model.position import Position
 from lazaretto.quarantine.dry_run import DryRun, Replayed
-from lazaretto.tasks.run.hooks import Position
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def replay(dry_run: DryRun) -> Replayed:
 
 
 def in_child(dry_run: DryRun, work: Callable[[], T], *, seconds: float | None = None) -> T | Death:
-    """Do `work`, which performs the rehearsal, within `seconds` and the unit's own limits."""
+    """Do `work`, which performs the dry run, within `seconds` and the unit's own limits."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
     with tempfile.TemporaryFile() as dump, ours:
@@ -122,7 +122,8 @@ class _Watch:
         return None
 
     def _past_limit(self) -> Death | None:
-        position, now = self.position, time.monotonic()
+        position = self.position
+        now = time.monotonic()
         if self._seconds and now - self._began > self._seconds:
             return Death("timeout", f"It was stopped after {self._seconds:g} s.")
         if position and position.timeout and now - self._entered > position.timeout:

@@ -1,76 +1,17 @@
-"""What operators are told about jobs: the same in Python, the CLI's JSON and Flower's."""
+"""What operators are told about parked work: the same in Python, the CLI's JSON and Flower's."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.events import Cause, Evidence
 from lazaretto.model.state import State
-from lazaretto.model.summary import Derived, Progress, QuarantineEntry
-
-
-class JobRow(Derived):
-    id: str
-    task: str
-    state: State
-    units_done: int
-    result: Any = None
-    skipped: int
-    progress: Progress
-    created_at: datetime | None
-    updated_at: datetime | None
-
-
-class StageReport(Derived):
-    name: str
-    done: int
-    total: int | None
-    finished: bool
-    skipped: list[str]
-    # Its shards, or the jobs that it waits for.
-    children: list[str]
-    # What to know of its source, such as an encoding that was guessed.
-    notice: str = ""
-
-
-class Request(Derived):
-    """An action that was accepted while the job ran. One that is done is only in the log."""
-
-    status: Literal["pending", "refused"]
-    action: str
-    who: str
-    why: str
-    stage: str | None
-    unit: int | None
-    # Why it was refused.
-    detail: str = ""
-
-
-class JobReport(JobRow):
-    # Masked and shortened, like all evidence.
-    args: Any
-    kwargs: Any
-    # Why it waits, failed or was cancelled.
-    why: str
-    worker: str | None
-    queue: str | None
-    # The last record that this takes in.
-    seq: int
-    stages: list[StageReport]
-    finished_stages: list[str]
-    current_stage: str | None
-    last_output: Any
-    forked_from: str | None
-    quarantine: list[QuarantineEntry]
-    usd: float
-    parent: str | None
-    # Whether it or the jobs that it waits for can go no further without triage.
-    stuck: bool
-    # All that are pending, and the last few that were refused.
-    requests: list[Request] = []
+from lazaretto.model.summary import Derived, QuarantineEntry
 
 
 class Attempt(Evidence):
+    """One failed attempt's evidence, and the record that has it."""
+
     seq: int
     cause: Cause
     at: datetime
@@ -87,6 +28,8 @@ class Note(Derived):
 
 
 class EntryReport(QuarantineEntry):
+    """What `Quarantine.show` returns."""
+
     diagnosis: str
     input: Any
     failures: list[Attempt]
@@ -126,9 +69,7 @@ def released_meanwhile(job_id: str, action: str, dry_run: bool) -> Released:
 
 
 def diagnosis(entry: QuarantineEntry) -> str:
-    place, times = (
-        Masker().text(str(entry.place)),
-        "once" if entry.attempts == 1 else f"{entry.attempts} times",
-    )
+    place = Masker().text(str(entry.place))
+    times = "once" if entry.attempts == 1 else f"{entry.attempts} times"
     detail = " ".join(entry.detail.split())
     return f"{place[0].upper()}{place[1:]} failed {times} ({entry.cause}): {detail}"

@@ -8,7 +8,8 @@ from lazaretto.sources._pages import pages
 from lazaretto.sources._queryset import queryset
 from lazaretto.sources._s3 import S3Object, s3
 from lazaretto.sources._sql import sql
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 
 __all__ = [
     "Entry",

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from lazaretto.errors import UsageError
 from lazaretto.sources.base import Source
-from lazaretto.sources.text.cells import Habits, Typist
+from lazaretto.sources.text.cells import Habits, ModelBuilder
 from lazaretto.sources.text.layout import Layout, Wishes, find_layout, header_key
 from lazaretto.sources.text.rows import Cells, rows
 from lazaretto.sources.text.scanner import Lines
@@ -24,6 +24,8 @@ _WHOLE_FILE = ""
 
 
 class CsvOptions(TypedDict, total=False):
+    """The keywords of `csv`, for editors."""
+
     encoding: str
     delimiter: str
     header: int | Literal[False]
@@ -39,14 +41,22 @@ def csv(path: PathLike, **options: Unpack[CsvOptions]) -> Source[dict[str, str]]
 @overload
 def csv(path: PathLike, *, model: type[M], **options: Unpack[CsvOptions]) -> Source[M]: ...
 def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any) -> Source[Any]:
-    """The rows of a local or `s3://` CSV file, gzipped or not: dicts of text, or else `model`s.
+    """The rows of a CSV file: dicts of text, or else `model`s.
 
-    The encoding, the delimiter and the header's line are found, unless given. `names` replaces
-    the header, and is needed with `header=False`. `decimal` and `date_format` settle what a model
-    could read two ways. A row that is malformed, or does not fit the model, is a poison unit.
+    A row that is malformed, or does not fit the model, is a poison unit.
 
-    With `quoting=False` quotes are ordinary characters. With `True` they quote, even across lines
-    that look like rows of their own. The last `footer` rows that are not blank are no data.
+    Args:
+        path: a local path or an `s3://` URL. The file may be gzipped.
+        model: a pydantic model for each row.
+        encoding: by default it is found from the file.
+        delimiter: by default it is found from the file.
+        header: the header's line, or False for none. By default it is found.
+        names: replace the header's, and are needed with `header=False`.
+        decimal: "." or ",", where a model could read a number both ways.
+        date_format: as for `strptime`, where a model could read a date two ways.
+        quoting: with False, quotes are ordinary characters. With True they quote, even across lines
+            that look like rows of their own.
+        footer: so many of the last rows that are not blank are no data.
     """
     return Table(path, model, **options)
 
@@ -85,6 +95,8 @@ class UnfitRow(Row):
 
 
 class Table(TextSource[Any]):
+    """What `csv` returns."""
+
     kind = "csv"
 
     def __init__(
@@ -114,7 +126,7 @@ class Table(TextSource[Any]):
             raise UsageError("quoting= is True, or False if quotes are ordinary characters.")
         if type(footer) is not int or footer < 0:
             raise UsageError("footer= is the number of rows at the end that are not data.")
-        self._typist = typist = Typist(model, decimal, date_format) if model else None
+        self._typist = typist = ModelBuilder(model, decimal, date_format) if model else None
         required, known = (typist.required, typist.known) if typist else ((), ())
         self._wishes = Wishes(delimiter, header, names, required, known, quoting, footer)
         self.due = model or Row
@@ -135,7 +147,8 @@ class Table(TextSource[Any]):
         return [*layout]
 
     def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
-        layout, habits = Layout(*cursor["layout"]), dict(cursor.get("learnt", {}))
+        layout = Layout(*cursor["layout"])
+        habits = dict(cursor.get("learnt", {}))
         above = [next(lines) for _ in range(layout.header_ends if from_top else 0)]
         if above and above[-1].text.startswith('"') and above[-1].text.rstrip().endswith('"'):
             habits[_WHOLE_FILE] = ["quoted"]
@@ -157,7 +170,8 @@ class Table(TextSource[Any]):
                 yield Found(row.lines, *self._item(row, layout, habits), learnt=dict(habits))
 
     def _item(self, row: Cells, layout: Layout, habits: Habits) -> tuple[Any, str | None]:
-        names, cells = layout.names, row.cells
+        names = layout.names
+        cells = row.cells
         named = Row((name, cell) for name, cell in zip(names, cells, strict=False) if name)
         needed = _needed(names)
         unnamed = [c for at, c in enumerate(cells) if at >= len(names) or not names[at]]

@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
 from lazaretto.errors import UsageError
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 
 Parts = tuple[str, ...]
 
@@ -18,6 +19,10 @@ def files(folder: str | os.PathLike[str], pattern: str = "**/*") -> Source[Path]
 
     A file's key is its path within `folder`. A resume goes on after the last name, whatever has
     been added or removed.
+
+    Args:
+        folder: a local folder.
+        pattern: a glob within it, in which `**` stands for any depth.
     """
     return Files(Path(folder), pattern)
 
@@ -38,9 +43,12 @@ def _leads_to(is_of_kind: Callable[[], bool], *, if_denied: bool) -> bool:
 
 
 class Files(Source[Path]):
+    """What `files` returns."""
+
     # Not Path.glob: it cannot seek, and it passes over unreadable folders in silence.
     def __init__(self, folder: Path, pattern: str) -> None:
-        self._folder, self._pattern = folder.expanduser(), PurePosixPath(pattern).parts
+        self._folder = folder.expanduser()
+        self._pattern = PurePosixPath(pattern).parts
         self._reference = f"files {folder} {pattern}"
         if not self._pattern or pattern.startswith("/") or ".." in self._pattern:
             raise UsageError(f'The pattern {pattern!r} must stay within the folder, as "**/*.txt".')

@@ -16,7 +16,13 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def lines(path: PathLike, *, encoding: str | None = None, keep_blank: bool = False) -> Source[str]:
-    """The lines of a local or `s3://` file, gzipped or not, without their endings."""
+    """The lines of a file, without their endings.
+
+    Args:
+        path: a local path or an `s3://` URL. The file may be gzipped.
+        encoding: by default it is found from the file.
+        keep_blank: whether a blank line is a unit too.
+    """
     return PlainLines(path, encoding, keep_blank)
 
 
@@ -27,11 +33,19 @@ def jsonl(path: PathLike, *, model: type[M], encoding: str | None = None) -> Sou
 def jsonl(
     path: PathLike, *, model: type[BaseModel] | None = None, encoding: str | None = None
 ) -> Source[Any]:
-    """The JSON value on each line that is not blank. A line that has none is a poison unit."""
+    """The JSON value on each line that is not blank. A line that has none is a poison unit.
+
+    Args:
+        path: a local path or an `s3://` URL. The file may be gzipped.
+        model: a pydantic model for each value.
+        encoding: by default it is found from the file.
+    """
     return JsonLines(path, encoding, model)
 
 
 class PlainLines(TextSource[str]):
+    """What `lines` returns."""
+
     kind = "lines"
 
     def __init__(self, path: PathLike, encoding: str | None, keep_blank: bool) -> None:
@@ -45,11 +59,14 @@ class PlainLines(TextSource[str]):
 
 
 class JsonLines(PlainLines):
+    """What `jsonl` returns."""
+
     kind = "jsonl"
 
     def __init__(self, path: PathLike, encoding: str | None, model: type[BaseModel] | None) -> None:
         super().__init__(path, encoding, keep_blank=False)
-        self._model, self.due = model, model or Any
+        self._model = model
+        self.due = model or Any
 
     def layout(self, sample: Lines) -> None:
         first = next((line.text.strip() for line in sample if line.text.strip()), "")

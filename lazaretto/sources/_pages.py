@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 from lazaretto.sources.iterable import Positional
 from lazaretto.sources.keys import SeenKeys
 
@@ -15,18 +16,24 @@ Fetch = Callable[[Any], tuple[Iterable[T], Any]]
 
 
 def pages(fetch: Fetch[T]) -> Source[T]:
-    """The items of `fetch(token)`, which returns a page's items and the next page's token.
+    """The items of a paged API.
 
-    The first call gets None, and a token of None or "" ends it; an empty page does not. Tokens
-    must be JSON data. A resume in mid-page fetches that page again and checks its finished items:
-    give `key=` if they hold something that changes with every fetch.
+    A resume in mid-page fetches that page again and checks its finished items: give the stage
+    `key=` if they hold something that changes with every fetch.
+
+    Args:
+        fetch: `fetch(token)` returns a page's items and the next page's token, which must be JSON
+            data. The first call gets None. A token of None or "" ends it; an empty page does not.
     """
     return Pages(fetch)
 
 
 class Pages(Source[T]):
+    """What `pages` returns."""
+
     def __init__(self, fetch: Fetch[T], key: Callable[[Any], object] | None = None) -> None:
-        self._fetch, self._key = fetch, key
+        self._fetch = fetch
+        self._key = key
 
     @property
     def reference(self) -> str:
@@ -42,8 +49,11 @@ class Pages(Source[T]):
         return self._read(cursor, changed=True)
 
     def _read(self, cursor: dict[str, Any], *, changed: bool) -> Iterator[Entry[T]]:
-        token, within, number = cursor.get("token"), cursor.get("within"), cursor.get("number", 0)
-        ended, asked = cursor.get("ended", False), SeenKeys()
+        token = cursor.get("token")
+        within = cursor.get("within")
+        number = cursor.get("number", 0)
+        ended = cursor.get("ended", False)
+        asked = SeenKeys()
         while not ended:
             if asked.count(repr(token)) > 1:
                 raise UsageError(f"fetch gave the token {token!r} again, so the pages never end.")
@@ -62,7 +72,8 @@ class Pages(Source[T]):
                 key = entry.key if self._key else str(number)
                 key = f"#{number}" if self._key and entry.fault else key
                 yield replace(entry, key=key, cursor=after | {"number": number})
-            token, within = following, None
+            token = following
+            within = None
 
     def _page(self, token: Any) -> tuple[list[T], Any]:
         page = self._fetch(token)

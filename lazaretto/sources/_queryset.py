@@ -7,7 +7,8 @@ from typing import Any
 from lazaretto.django_db import drop_dead_connections
 from lazaretto.errors import UsageError
 from lazaretto.model.tagged import TAG, is_tagged
-from lazaretto.sources.base import BuiltIn, EarlierKeys, Entry, Source
+from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
+from lazaretto.sources.entry import Entry
 from lazaretto.sources.keys import LEFT_BEHIND, SeenKeys
 from lazaretto.sources.keyset import unit_key
 
@@ -66,7 +67,8 @@ class Rows(BuiltIn[Any]):
         return None if last is None else str(last[self._pager.pk.attname])
 
     def _left_behind(self, last_pk: str, seen: SeenKeys) -> Iterator[tuple[str, Any]]:
-        pager, as_pk = type(self._pager), self._pager.pk.to_python
+        pager = type(self._pager)
+        as_pk = self._pager.pk.to_python
         every = self._pager.by_primary_key().filter(pk__lte=as_pk(last_pk))
         found = pager(every, max(self._page_size, _FETCHED_BY_KEY)).after(None)
         unseen = (pk for pk, _, _ in found if unit_key(pk) not in seen)
@@ -87,6 +89,10 @@ def queryset(rows: Any, *, page_size: int = 1000) -> Source[Any]:
 
     A unit's key is its row's primary key. Units may change their rows, or take them out of the
     filter. A row that moves in the order is still given once.
+
+    Args:
+        rows: a Django queryset or manager.
+        page_size: how many rows one query fetches.
     """
     if not hasattr(rows, "all") or not hasattr(rows := rows.all(), "query"):
         raise UsageError("sources.queryset needs a queryset, such as Order.objects.all().")

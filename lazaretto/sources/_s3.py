@@ -6,22 +6,28 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lazaretto.errors import UsageError
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 
 if TYPE_CHECKING:
     from lazaretto.storage.backends.s3_client import Bucket
 
 
 def s3(url: str) -> "Source[S3Object]":
-    """The objects whose names start as `s3://bucket/prefix` does, by name.
+    """The objects under a prefix in S3, by name.
 
     An object's key is its name. A resume goes on after the last one, whatever has changed.
+
+    Args:
+        url: `s3://bucket/prefix`. The prefix need not end at a slash.
     """
     return Objects(url)
 
 
 @dataclass(frozen=True)
 class S3Object:
+    """An object that `s3` has listed. Its content is not fetched until `read()`."""
+
     bucket: str
     key: str
     size: int = 0
@@ -55,8 +61,11 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 class Objects(Source[S3Object]):
+    """What `s3` returns."""
+
     def __init__(self, url: str) -> None:
-        self._url, (self._bucket, self._prefix) = url, split_url(url)
+        self._url = url
+        (self._bucket, self._prefix) = split_url(url)
 
     @property
     def reference(self) -> str:
@@ -71,7 +80,8 @@ class Objects(Source[S3Object]):
         # Within the prefix, so that it still means something if a moved one is accepted.
         after: str | None = "" if cursor is None else self._prefix + cursor
         while after is not None:
-            asked, (found, after) = after, self._page(after)
+            asked = after
+            (found, after) = self._page(after)
             if asked and (after == asked or any(each.key == asked for each in found)):
                 raise UsageError(
                     f"The listing of {self._url} does not go on after {asked!r}, so its pages "

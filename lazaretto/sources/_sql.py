@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.sources.base import BuiltIn, EarlierKeys, Entry, Source
+from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
+from lazaretto.sources.entry import Entry
 from lazaretto.sources.keys import SeenKeys
 from lazaretto.sources.keyset import MIXED, unit_key
 from lazaretto.storage.naming import short_hash
@@ -34,10 +35,17 @@ def sql(
     params: Mapping[str, Any] | None = None,
     page_size: int = 500,
 ) -> Source[Row]:
-    """The rows of `query`, text or a SQLAlchemy `select`, as dicts, ascending by `order_by`.
+    """The rows of a query, as dicts.
 
-    Those columns must together be unique and never NULL; they are the unit's key. A resume goes on
-    after the last key, with the `params` of the first run. No transaction is held between pages.
+    A resume goes on after the last key. No transaction is held between pages.
+
+    Args:
+        engine_or_url: a SQLAlchemy engine, or its URL.
+        query: text, or a SQLAlchemy `select`.
+        order_by: the columns to ascend by. Together they must be unique and never NULL. They are
+            the unit's key.
+        params: values for the query's parameters. A resume keeps those of the first run.
+        page_size: how many rows one statement fetches.
     """
     try:
         import sqlalchemy  # noqa: F401
@@ -55,6 +63,8 @@ def sql(
 
 
 class Query(BuiltIn[Row]):
+    """What `sql` returns."""
+
     def __init__(self, engine: Any, query: Any, columns: list[str], params: Any, size: int) -> None:
         import sqlalchemy as sa
 
@@ -62,7 +72,10 @@ class Query(BuiltIn[Row]):
 
         if isinstance(engine, str | sa.URL):
             engine = sa.create_engine(engine, poolclass=sa.NullPool)
-        self._engine, self._columns, self._params, self._size = engine, columns, params, size
+        self._engine = engine
+        self._columns = columns
+        self._params = params
+        self._size = size
         self._text = " ".join(str(query).split())
         self._fixed = "" if isinstance(query, str) else short_hash(repr(query.compile().params))[:8]
         self._sql = Statements(engine.dialect.name, query, columns)
@@ -150,7 +163,8 @@ class Query(BuiltIn[Row]):
 
     def _first_look(self, connection: Any) -> dict[str, Any]:
         """Refuse an order in which rows could be lost, before any unit has run."""
-        sql, params = self._sql, self._params
+        sql = self._sql
+        params = self._params
         several = len(self._columns) > 1
         last_is_unique = several and not sql.repeated_key(connection, params, last_column=True)
         if not last_is_unique and (twice := sql.repeated_key(connection, params)):

@@ -9,7 +9,8 @@ def realign(marks: Iterable[str], count: int, last: str) -> tuple[int, str]:
     `count` items were finished, and `last` marks the last of them. If that one is still there,
     the place is after it; and else after as many items as before.
     """
-    best, total = None, 0
+    best = None
+    total = 0
     for total, mark in enumerate(marks, 1):
         if mark == last and (best is None or abs(total - count) < abs(best - count)):
             best = total

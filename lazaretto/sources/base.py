@@ -2,30 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
+from zlib import crc32
 
 from lazaretto.errors import Poison
 from lazaretto.evidence.masking import Masker
+from lazaretto.sources.entry import Entry
+from lazaretto.sources.keys import LEFT_BEHIND, SeenKeys, as_repeat, with_key
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-
-
-@dataclass(slots=True)
-class Entry(Generic[T_co]):
-    """An item, its unique `key`, and the JSON `cursor` from which the items after it are read.
-
-    An entry with a `fault` is a poison unit, for that reason, and its function is not called.
-    """
-
-    key: str
-    item: T_co
-    cursor: Any
-    fault: str | None = None
-    # The type that a patch must become, where `item` is not yet of it.
-    due: Any = Any
-    # A digest of the item, from a source in which another item can come to have this place.
-    mark: str | None = None
 
 
 class Source(ABC, Generic[T_co]):
@@ -50,9 +36,7 @@ class Source(ABC, Generic[T_co]):
 
     def keyed_by(self, key: Callable[[Any], object]) -> "Source[T_co]":
         """This source with the keys that a stage's `key=` gives."""
-        from lazaretto.sources.keys import Rekeyed  # which builds on this module
-
-        return Rekeyed(self, key)
+        return _Rekeyed(self, key)
 
     def total(self) -> int | None:
         """How many items there are, if that is cheap to find out."""
@@ -88,3 +72,44 @@ class BuiltIn(Source[T_co]):
     def notice(self, cursor: Any) -> str:
         """What operators should know of how the items up to `cursor` were read."""
         return ""
+
+
+class _Rekeyed(BuiltIn[T]):
+    """Another source, with the keys that `key=` gives."""
+
+    def __init__(self, source: Source[T], key: Callable[[Any], object]) -> None:
+        self._source = source
+        self._key = key
+        self.can_move = isinstance(source, BuiltIn) and source.can_move
+
+    @property
+    def reference(self) -> str:
+        return self._source.reference
+
+    def total(self) -> int | None:
+        return self._source.total()
+
+    def read(self, cursor: Any) -> Iterator[Entry[T]]:
+        return self._rekeyed(self._source.read(cursor))
+
+    def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
+        return self._rekeyed(self._source.read_changed(cursor))
+
+    def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T]]:
+        if not (self.can_move and isinstance(self._source, BuiltIn)):
+            return super().resume(cursor, earlier, changed=changed)
+        # The stage knows only the new keys, which mean nothing to the source.
+        entries = self._source.resume(cursor, lambda recent: (), changed=changed)
+        return self._unseen(entries, SeenKeys(earlier(recent=False)))
+
+    def _unseen(self, entries: Iterator[Entry[T]], earlier: SeenKeys) -> Iterator[Entry[T]]:
+        for entry in entries:
+            keyed = with_key(entry, self._key)
+            if keyed.key not in earlier:
+                yield keyed
+            # It is a row that has moved, or else another with the same key. A person can tell.
+            elif keyed.key != entry.key and not entry.cursor.get(LEFT_BEHIND):
+                yield as_repeat(keyed, f"{keyed.key} (again {crc32(entry.key.encode())})")
+
+    def _rekeyed(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
+        return (with_key(entry, self._key) for entry in entries)

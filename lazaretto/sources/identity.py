@@ -15,7 +15,8 @@ from lazaretto.evidence.masking import fields_of
 
 _SCALARS = (int, float, complex, Decimal, UUID, PurePath, date, time, timedelta, range, Enum)
 # An item may point at something huge that all items share.
-_PIECES, _DEPTH = 2000, 8
+_PIECES = 2000
+_DEPTH = 8
 
 
 def essence(item: object) -> bytes:

@@ -9,7 +9,8 @@ from zlib import crc32
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.sources.alignment import realign
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 from lazaretto.sources.identity import essence
 from lazaretto.sources.keys import SeenKeys, with_key
 from lazaretto.values.annotations import type_name
@@ -20,7 +21,9 @@ T = TypeVar("T")
 _NEARBY = 1000
 
 
-class Position(NamedTuple):
+class IterableCursor(NamedTuple):
+    """How many items were read, with checksums that tell whether they are still the same."""
+
     passed: int = 0
     # Of all the items that were passed, and of the last; or of their keys, under `key=`.
     digest: str = ""
@@ -30,6 +33,8 @@ class Position(NamedTuple):
 
 
 class Positional(Source[T]):
+    """A plain iterable, whose items are known only by their places."""
+
     def __init__(self, items: Iterable[T], *, again: bool = False) -> None:
         """With `again`, it will be read more than once."""
         if isinstance(items, set | frozenset):
@@ -65,21 +70,26 @@ class Positional(Source[T]):
         return len(self._items) if isinstance(self._items, Sized) else None
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
-        was, digest = Position(*cursor or ()), _digest()
-        shift, recent = was.number - was.passed, deque[bytes](maxlen=_NEARBY)
+        was = IterableCursor(*cursor or ())
+        digest = _digest()
+        shift = was.number - was.passed
+        recent = deque[bytes](maxlen=_NEARBY)
         if self._key:
             entries = self._entries(iter(self._items), digest, shift)
             last = deque(islice(entries, was.passed), maxlen=_NEARBY)
-            count, marks = last[-1].cursor[0] if last else 0, [each.mark or "" for each in last]
+            count = last[-1].cursor[0] if last else 0
+            marks = [each.mark or "" for each in last]
         elif isinstance(self._items, range):
             passed = self._items[: was.passed]
-            count, marks = len(passed), [hex(crc32(essence(n))) for n in passed[-_NEARBY:]]
+            count = len(passed)
+            marks = [hex(crc32(essence(n))) for n in passed[-_NEARBY:]]
             entries = self._entries(
                 iter(cast(Iterable[T], self._items[count:])), digest, shift, count
             )
         else:
             # In bulk, and with no entries made: a resume may have a million to pass.
-            items, count = iter(self._items), 0
+            items = iter(self._items)
+            count = 0
             while some := [*map(essence, islice(items, min(_NEARBY, was.passed - count)))]:
                 digest.update(b"".join(some))
                 recent.extend(some)
@@ -95,7 +105,7 @@ class Positional(Source[T]):
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
         if isinstance(self._items, Iterator):
             self._items = list(self._items)
-        was = Position(*cursor)
+        was = IterableCursor(*cursor)
         marks = (each.mark or "" for each in self._entries(iter(self._items), _digest(), 0))
         passed = realign(marks, was.passed, was.last)[0]
         return islice(
@@ -111,7 +121,8 @@ class Positional(Source[T]):
     def _marked(
         self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int
     ) -> Iterator[Entry[T]]:
-        key, formula = self._key, self._formula
+        key = self._key
+        formula = self._formula
         for count, item in enumerate(items, passed + 1):
             entry = Entry(str(count + shift), item, None)
             if key:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 from uuid import UUID
-from zlib import crc32
 
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
-from lazaretto.sources.base import BuiltIn, EarlierKeys, Entry, Source
+from lazaretto.sources.entry import Entry
 from lazaretto.values.annotations import type_name
 
 T = TypeVar("T")
@@ -64,44 +63,6 @@ def as_repeat(entry: Entry[T], key: str) -> Entry[T]:
 def first_key(key: str) -> str:
     """The key that `key` is a repeat of, or else `key`."""
     return re.sub(r" \(again \d+\)$", "", key)
-
-
-class Rekeyed(BuiltIn[T]):
-    def __init__(self, source: Source[T], key: Callable[[Any], object]) -> None:
-        self._source, self._key = source, key
-        self.can_move = isinstance(source, BuiltIn) and source.can_move
-
-    @property
-    def reference(self) -> str:
-        return self._source.reference
-
-    def total(self) -> int | None:
-        return self._source.total()
-
-    def read(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._rekeyed(self._source.read(cursor))
-
-    def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._rekeyed(self._source.read_changed(cursor))
-
-    def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T]]:
-        if not (self.can_move and isinstance(self._source, BuiltIn)):
-            return super().resume(cursor, earlier, changed=changed)
-        # The stage knows only the new keys, which mean nothing to the source.
-        entries = self._source.resume(cursor, lambda recent: (), changed=changed)
-        return self._unseen(entries, SeenKeys(earlier(recent=False)))
-
-    def _unseen(self, entries: Iterator[Entry[T]], earlier: SeenKeys) -> Iterator[Entry[T]]:
-        for entry in entries:
-            keyed = with_key(entry, self._key)
-            if keyed.key not in earlier:
-                yield keyed
-            # It is a row that has moved, or else another with the same key. A person can tell.
-            elif keyed.key != entry.key and not entry.cursor.get(LEFT_BEHIND):
-                yield as_repeat(keyed, f"{keyed.key} (again {crc32(entry.key.encode())})")
-
-    def _rekeyed(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
-        return (with_key(entry, self._key) for entry in entries)
 
 
 def with_key(entry: Entry[T], key: Callable[[Any], object]) -> Entry[T]:

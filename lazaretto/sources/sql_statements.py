@@ -19,6 +19,8 @@ _CHECKED_AT_ONCE = 100
 
 
 class Fetched(NamedTuple):
+    """A row, with its key as Python has it and as the database writes it."""
+
     row: dict[str, Any]
     # The values of its key, and on PostgreSQL their text.
     key: list[Any]

@@ -8,11 +8,13 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from lazaretto.errors import NewerFormat, UnknownJob
-from lazaretto.model.events import Woken
+from lazaretto.errors import NewerFormat, Refused, UnknownJob
+from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import Summary, progress, summarize, with_children
+from lazaretto.model.summary import Summary, summarize, with_children
 from lazaretto.storage.backends.base import Store, all_names, overlapped
+from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
@@ -21,8 +23,35 @@ MarkerFolder = Literal["jobs", "live", "parked"]
 
 
 class Catalog:
+    """Creates and finds the jobs of one store. It keeps no state, so any thread may use it."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.inbox = Inbox(store)
+
+    def create(self, created: ev.Created, by: str, version: str | None = None) -> Log:
+        """Accept a job: once this returns, the store alone is enough to find and run it."""
+        log = Log(self.store, created.id, by, version)
+        if not log.append(created):
+            if log.load().state.deleted:
+                raise Refused(f"The id {created.id!r} is that of a deleted job. Use a new task id.")
+            # An equal call is a duplicate, such as a chain's link that was sent twice.
+            if _as_text(first := log.created()) != _as_text(created):
+                raise Refused(
+                    f"The id {created.id!r} belongs to another call of {first.task}, for life. "
+                    "Use a new task id."
+                )
+        self.update_markers(log.state)
+        return log
+
+    def cancel_children(self, parent: str, children: list[str]) -> list[str]:
+        """Leave a request for each that has not ended, and return their ids."""
+        why = "its parent has no more use for it"
+        request = ev.Action(action="cancel", who=f"job {parent}", why=why)
+        unended = [log.state.id for log in self.views(children) if not log.state.ending]
+        for child in unended:
+            self.inbox.leave(child, request)
+        return unended
 
     def view(self, job_id: str) -> Log:
         """The log for reading, by the job's id or by a prefix that only it has."""
@@ -85,7 +114,8 @@ class Catalog:
 
     def update_markers(self, state: JobState) -> None:
         """Bring the markers in line with the log. An unfinished job always keeps `live`."""
-        key, content = job_key(state.id), state.id.encode()
+        key = job_key(state.id)
+        content = state.id.encode()
         if state.owner is None and not state.deleted:
             self.store.create(f"live/{key}", content)
             self.store.create(f"jobs/{key}", content)
@@ -120,20 +150,16 @@ class Catalog:
             return number_of(last) or 0, None if self.has_ended(holder) else holder
         return 0, None
 
-    def end_of_wait(self, state: JobState) -> Woken | None:
+    def end_of_wait(self, state: JobState) -> ev.Woken | None:
         """What wakes a job that waits for other jobs, if that wait is over."""
-        wait = state.wait
-        if not (wait and wait.children):
-            return Woken() if wait and wait.job and self.has_ended(wait.job) else None
-        stage = state.stages[wait.children]
-        if not stage.sharded:  # from the last, which is the likeliest to be still at work
-            return Woken() if all(map(self.has_ended, reversed(stage.children))) else None
-        shards = [log.state for log in self.views(stage.children)]
-        outcomes = {shard.ending and shard.ending.outcome for shard in shards}
-        if None in outcomes and outcomes <= {None, "succeeded"}:
-            return None
-        return Woken(done=sum(progress(shard).done for shard in shards))
+        return rules.others_have_ended(
+            state, self.has_ended, lambda ids: (log.state for log in self.views(ids))
+        )
 
     def has_ended(self, job_id: str) -> bool:
         state = Log(self.store, job_id, by="").view().state
         return state.seq == 0 or state.ending is not None
+
+
+def _as_text(created: ev.Created) -> str:
+    return repr((created.task, created.call.args, created.call.kwargs, created.call.exact))

@@ -1,4 +1,4 @@
-"""Durable notes to supervisors: look at this job, and perhaps pause or cancel it.
+"""Durable messages to supervisors: look at this job, and perhaps pause or cancel it.
 
 An operator cannot outrun a busy worker to the next slot of a log, and may have no Redis at all.
 """
@@ -17,6 +17,8 @@ _LISTED = 50
 
 
 class InboxItem(Value):
+    """A reminder to look at a job, or with `request` an operator's action on it."""
+
     name: str
     job_id: str
     request: Action | None = None
@@ -28,14 +30,16 @@ class InboxItem(Value):
 
 
 class Inbox:
+    """Lives in the store, so that it outlasts Redis."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def leave(self, job_id: str, request: Action | None = None) -> InboxItem:
         name = f"{job_key(job_id)}.{uuid.uuid4().hex}"
-        note = InboxItem(name=name, job_id=job_id, request=request)
-        self._store.create(f"inbox/{name}", note.model_dump_json().encode())
-        return note
+        item = InboxItem(name=name, job_id=job_id, request=request)
+        self._store.create(f"inbox/{name}", item.model_dump_json().encode())
+        return item
 
     def leave_first(self, job_id: str, request: Action, occasion: int) -> bool:
         """Leave the one request that responds to a record. False if another is there."""
@@ -45,14 +49,14 @@ class Inbox:
         return self._store.create(f"inbox/{name}", data) or self._store.get(f"inbox/{name}") == data
 
     def request_about(self, job_id: str, occasion: int) -> Action | None:
-        notes = self._read(iter([_name_about(job_id, occasion)]))
-        return next((note.request for note in notes), None)
+        items = self._read(iter([_name_about(job_id, occasion)]))
+        return next((item.request for item in items), None)
 
-    def holds(self, note: InboxItem) -> bool:
-        return note in self._read(iter([note.name]))
+    def holds(self, item: InboxItem) -> bool:
+        return item in self._read(iter([item.name]))
 
-    def remove(self, note: InboxItem) -> None:
-        self._store.delete(f"inbox/{note.name}")
+    def remove(self, item: InboxItem) -> None:
+        self._store.delete(f"inbox/{item.name}")
 
     def all(self) -> Iterator[InboxItem]:
         return self._read(all_names(self._store, "inbox"))
@@ -64,7 +68,7 @@ class Inbox:
             listed = self._store.names("inbox", after=max([prefix, *names[-1:]]), limit=_LISTED)
             names += (ours := [name for name in listed if name.startswith(prefix)])
             if len(ours) < _LISTED:
-                return [note for note in self._read(iter(names)) if note.request]
+                return [item for item in self._read(iter(names)) if item.request]
 
     def _read(self, names: Iterator[str]) -> Iterator[InboxItem]:
         for name in names:

@@ -4,18 +4,25 @@ import functools
 import hashlib
 import inspect
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from celery import Celery
+
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.model import rules
-from lazaretto.model.events import Call, Claimed, Ended, Owner
+from lazaretto.model.events import Call, Claimed, Ended, Event, Owner
+from lazaretto.storage.backends.base import Store
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.ownership import claim
 from lazaretto.tasks.run.run import Run
 from lazaretto.values.arguments import ArgumentChanges, arguments
 from lazaretto.values.codec import Codec
@@ -23,12 +30,15 @@ from lazaretto.values.codec import Codec
 
 @dataclass
 class Definition:
+    """What `@lz.job` keeps of a function. Every way of running a job goes through it."""
+
     fn: Callable[..., Any]
     options: JobOptions
     version: str | None = field(init=False)
 
     def __post_init__(self) -> None:
-        fn, name = self.fn, self.fn.__name__
+        fn = self.fn
+        name = self.fn.__name__
         kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
         if any(kind(fn) for kind in kinds):
             raise UsageError(f"Job {name} must be a plain function, without async or yield.")
@@ -44,20 +54,34 @@ class Definition:
         codec = Codec.for_output(self.fn)
         return Codec() if "Outputs" in codec.name else codec
 
-    def claim(self, owner: Owner, backoff_seconds: float) -> Claimed:
-        policy, governed = self.options.policy(backoff_seconds), bool(self.options.governance)
-        return Claimed(owner=owner, policy=policy, governed=governed)
+    def claim(
+        self, log: Log, owner: Owner, backoff: float = 0, dispatch: int | None = None
+    ) -> bool:
+        """Make `owner` the job's owner, with the policy that this code has."""
+        policy = self.options.policy(backoff)
+        claimed = Claimed(owner=owner, policy=policy, governed=bool(self.options.governance))
+        return claim(log, claimed, dispatch)
+
+    def run(self, log: Log, hooks: Hooks, backoff: float, work: Callable[[Run], Event]) -> Run:
+        """Do one run of a job that we have claimed, as far as its final record."""
+        run = Run(log, self.options, hooks, backoff)
+        run.execute(work)
+        return run
+
+    def run_here(self, log: Log, hooks: Hooks) -> Run:
+        """Claim a job that no worker competes for, and run its function once, with no backoff."""
+        self.claim(log, local_owner(log))
+        return self.run(log, hooks, 0, lambda run: self.call(run, log.created().call))
 
     def call(self, run: Run, call: Call, changes: ArgumentChanges | None = None) -> Ended:
-        """Run the function from the top."""
-        stages = run.origin.state.stages.values()
-        if run.state.is_shard and not any(run.state.id in stage.children for stage in stages):
-            return Ended(outcome="cancelled", why="Its stage has been restarted without it.")
+        """Call the function from the top. `changes` are what a base class made to the arguments."""
+        if dropped := rules.shard_dropped(run.state, run.job_log.state):
+            return dropped
         if why := rules.goes_nowhere(run.state):
             raise UsageError(why)
         bound = arguments(self.fn, call, changes)
         result = self.fn(Job(run), *bound.args, **bound.kwargs)
-        run.go_on()
+        run.owned.unwind_if_suspended()
         if run.state.parent and run.state.is_shard:
             raise UsageError(
                 f'The job no longer comes to its sharded stage "{run.state.parent.stage}".'
@@ -77,6 +101,31 @@ class Definition:
         bound.apply_defaults()
         name = Codec().encode(exclusive(*bound.args, **bound.kwargs))
         return json.dumps([task, name], sort_keys=True)
+
+
+class Definitions:
+    """The jobs whose code this process has: those of an app, or none."""
+
+    def __init__(self, *apps: Celery) -> None:
+        self._apps = apps
+
+    def get(self, task: str) -> Definition | None:
+        found = (getattr(app.tasks.get(task), "_definition", None) for app in self._apps)
+        return next(filter(None, found), None)
+
+    def version_of(self, task: str) -> str | None:
+        return definition.version if (definition := self.get(task)) else None
+
+    def load_log(self, store: Store, job_id: str, by: str) -> Log:
+        """The job's log for writing, whose new records name the version of its code here."""
+        log = Log(store, job_id, by).load()
+        log.version = self.version_of(log.state.task)
+        return log
+
+
+def local_owner(log: Log) -> Owner:
+    """This process as the owner of a job, where there is no worker and so no lease."""
+    return Owner(lease="", run="", worker=log.by, pid=os.getpid())
 
 
 @functools.cache

@@ -38,7 +38,8 @@ class Job:
     """
 
     def __init__(self, run: Run) -> None:
-        self._run, self._stages = run, Stages(run)
+        self._run = run
+        self._stages = Stages(run)
 
     @property
     def id(self) -> str:
@@ -48,8 +49,8 @@ class Job:
     @property
     def created_at(self) -> datetime:
         """When the job was accepted, in UTC. The same on every run."""
-        assert self._run.origin.state.created_at
-        return self._run.origin.state.created_at
+        assert self._run.job_log.state.created_at
+        return self._run.job_log.state.created_at
 
     @overload
     def map(
@@ -107,6 +108,22 @@ class Job:
 
         Each output is in the store before the next unit starts. After SIGKILL, only the calls
         that were running run again, and with `checkpoint="auto"` those since the last checkpoint.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            fn: a plain or `async` function.
+            items: any iterable, or one of `lazaretto.sources`, in which a resume can seek.
+            key: `key(item)`, unique in the stage. By default the source's key, or else the
+                position.
+            setup: called once in a process. `fn` gets its value as the last argument.
+            batch_size: `fn` takes a list of up to so many items, and returns an output for each.
+            concurrency: how many calls are made at once, on threads or on an event loop.
+            shards: how many child jobs share the units, on any workers.
+            returns: the type of one output, in place of the function's return annotation.
+            verify: `verify(output)`. A false result uses an attempt.
+            migrate: turns a stored output of an old shape into the new one.
+            **options: those of `Lazaretto.job` from `max_attempts` to `idempotent`, for this stage
+                alone.
         """
         return self._stages.map(name, fn, items, options)
 
@@ -141,6 +158,12 @@ class Job:
 
         Once this has returned, `fn` is not called again, whatever is killed, unless it is to
         share a checkpoint by `checkpoint="auto"`. A step that was skipped returns None.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            fn: a plain or `async` function.
+            *args: for `fn`. Keywords are options, so give `fn` its own with `partial`.
+            **options: as for `map`, but for `key`, `batch_size`, `concurrency` and `shards`.
         """
         return self._stages.step(name, fn, args, options)
 
@@ -154,27 +177,49 @@ class Job:
     ) -> Out:
         """Do `state = fn(state)` until `until(state)` holds, and return the last state.
 
-        Each turn is a unit, and a resume reads only the last state. After `max_turns`, by default
-        100, the job is parked.
+        Each turn is a unit, saved before the next starts. A resume reads only the last state.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            fn: makes the next state from the last.
+            state: the first one.
+            until: says whether a state is the last.
+            max_turns: after so many the job is parked. By default 100.
+            label: `label(state)` names a turn, in its unit's key.
+            **options: as for `step`.
         """
         last: Out = self._stages.loop(name, fn, state, until, options)
         return last
 
     def review(self, name: str, payload: Any, **options: Unpack[_Review]) -> Any:
-        """Free the worker until a person has seen `payload` and answered, and return the answer.
+        """Free the worker until a person has answered, and return the answer.
 
-        Question and answer are in the store, and outlast workers and Redis. The answer must fit
-        `returns` and `verify`. After `timeout`, it is `default`.
+        Question and answer are in the store, and outlast workers and Redis.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            payload: what the person is shown. It is stored as an output is.
+            timeout: how long to wait, as seconds or a `timedelta`. By default for ever.
+            default: the answer after `timeout`.
+            **options: as for `step`. The answer must fit `returns` and `verify`.
         """
         return self._stages.review(name, payload, options)
 
     def delegate(
         self, name: str, child: Callable[[*Args], Out], *args: *Args, **options: Unpack[_Delegation]
     ) -> Out:
-        """Run the job `child` with `args`, free the worker meanwhile, and return its result.
+        """Run another job, free the worker meanwhile, and return that job's result.
 
         The child is started exactly once, whatever is killed. If it fails, this raises
-        `UnitFailed`. `steps` and `uses_tools` say how much care the work needs.
+        `UnitFailed`.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            child: a job of the same app.
+            *args: the child's arguments.
+            steps: about how many the child takes. Up to 2, it is run inside this job as one step.
+            uses_tools: it has effects, so it is a job of its own however few its `steps`.
+            **options: as for `step`.
         """
         result: Out = self._stages.delegate(name, child, args, options, single=True)
         return result
@@ -186,6 +231,13 @@ class Job:
         items: Iterable[Item],
         **options: Unpack[_Delegation],
     ) -> list[Out]:
-        """As `delegate`, with one child for each item, side by side. The results are in order."""
+        """As `delegate`, with one child for each item, side by side. The results are in order.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            child: a job of the same app, which takes one item.
+            items: any iterable.
+            **options: as for `delegate`.
+        """
         results: list[Out] = self._stages.delegate(name, child, items, options, single=False)
         return results

@@ -19,14 +19,20 @@ from pydantic import (
 )
 
 from lazaretto.errors import UsageError
-from lazaretto.model.events import OnPoison, Policy
+from lazaretto.model.events import OnPoison, Parent, Policy
 
 ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """What redoing work costs. With `human`, it takes a person's time, and is always saved."""
+    """What redoing work costs.
+
+    Attributes:
+        ms: milliseconds.
+        usd: dollars.
+        human: it takes a person's time, and so is always saved.
+    """
 
     ms: float | None = None
     usd: float | None = None
@@ -60,6 +66,8 @@ def checked_amount(subject: str, amount: object) -> float:
 
 
 class SharedOptions(TypedDict, total=False):
+    """For editors: what a job and a stage both take. `Lazaretto.job` describes each."""
+
     max_attempts: int
     on_poison: OnPoison
     max_poisoned: int | str
@@ -75,12 +83,16 @@ class SharedOptions(TypedDict, total=False):
 
 
 class StepOptions(SharedOptions, total=False):
+    """For editors: the options of `Job.step`."""
+
     returns: Any
     verify: Callable[[Any], object]
     migrate: Callable[[Any], object]
 
 
 class MapOptions(StepOptions, total=False):
+    """For editors: the options of `Job.map`."""
+
     concurrency: int
     shards: int
 
@@ -148,12 +160,24 @@ class Shared(BaseModel):
 
 
 class JobOptions(Shared):
+    """The checked options of `@lz.job`."""
+
     exclusive: bool | Callable[..., object] = False
     on_conflict: Literal["wait", "skip"] = "wait"
     version: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     redact: Callable[[str], str] | Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
     governance: InstanceOf[Governance] | None = None
     max_cost_usd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+
+    def for_child(self, parent: Parent) -> Self:
+        """These options for a run as the child of `parent`, whose stage has a say."""
+        caps = filter(None, (self.max_cost_usd, parent.max_cost_usd))
+        changes = {
+            "checkpoint": "auto" if parent.short else self.checkpoint,
+            "idempotent": self.idempotent and not parent.once,
+            "max_cost_usd": min(caps, default=None),
+        }
+        return self.model_copy(update=changes)
 
     def for_stage(self, name: str, given: Mapping[str, Any], kind: type["S"]) -> "S":
         inherited = {field: getattr(self, field) for field in Shared.model_fields}
@@ -169,6 +193,8 @@ class JobOptions(Shared):
 
 
 class StageOptions(Shared):
+    """The checked options of one stage, with the job's filled in."""
+
     key: Callable[[Any], object] | None = None
     batch_size: int | None = Field(default=None, ge=1, le=100_000, strict=True)
     returns: Any = None
@@ -185,16 +211,22 @@ class StageOptions(Shared):
 
 
 class LoopOptions(StageOptions):
+    """Those of `Job.loop`."""
+
     max_turns: int = Field(default=100, ge=1, strict=True)
     label: Callable[[Any], object] | None = None
 
 
 class ReviewOptions(StageOptions):
+    """Those of `Job.review`."""
+
     timeout: Seconds | None = None
     default: Any = None
 
 
 class DelegateOptions(StageOptions):
+    """Those of `Job.delegate` and `Job.delegate_map`."""
+
     steps: int | None = Field(default=None, ge=1, strict=True)
     uses_tools: bool = Field(default=False, strict=True)
     # `idempotent=False` is for the child's units to keep to. The hand-off itself is safe to repeat.

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from lazaretto.errors import CorruptLog, Rejected
 from lazaretto.model.events import Place
 from lazaretto.model.tagged import untagged
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 from lazaretto.storage.log.rows import rows
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.run import Run
@@ -26,7 +27,10 @@ class Outputs(Source[T]):
     def __init__(
         self, run: Run, log: Log, stage: str, codec: Codec, migrate: Callable[[Any], object] | None
     ) -> None:
-        self._run, self._log, self._stage, self._codec = run, log, stage, codec
+        self._run = run
+        self._log = log
+        self._stage = stage
+        self._codec = codec
         self._migrate = migrate
 
     def __len__(self) -> int:
@@ -60,7 +64,7 @@ class Outputs(Source[T]):
 
     def _only(self) -> T | None:
         """A step's output. One that has only just run need not be read back, and may be unsaved."""
-        fresh = self._run.unsaved[-1] if self._run.unsaved else self._run.last_saved
+        fresh = self._run.checkpoints.latest
         if not (fresh and fresh.stage == self._stage and fresh.units and not fresh.units[0].blob):
             return next(iter(self), None)
         unit = fresh.units[0]
@@ -87,4 +91,4 @@ class Outputs(Source[T]):
             except Rejected as error:
                 raise Rejected(f"migrate= returned {error} {misfit}") from None
         except Exception as error:
-            self._run.give_up(Place(part="output", stage=self._stage), error)
+            self._run.fail_at(Place(part="output", stage=self._stage), error)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -15,6 +15,7 @@ from lazaretto.model.events import Access, Audit, Decision
 from lazaretto.tasks.options import Governance, checked_amount
 from lazaretto.values.codec import Codec
 
+# What a unit has said of itself: dollars spent, a decision or an access.
 Declaration = float | Decision | Access
 
 _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
@@ -22,6 +23,16 @@ _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
 
 @dataclass(slots=True)
 class Unit:
+    """What `current_unit()` returns.
+
+    Attributes:
+        job_id: the job's Celery task id.
+        stage: the stage's name.
+        number: the unit's place in its stage, from 1.
+        key: the text that tells it from the stage's other units.
+        attempt: 1, and one more for each failure that was charged to it.
+    """
+
     job_id: str
     stage: str
     number: int
@@ -48,13 +59,20 @@ class Unit:
         """Add to what this attempt has cost. It counts in place of the stage's `Cost(usd=)`.
 
         It is stored with the unit's checkpoint or failure, so SIGKILL in mid-unit loses it.
+
+        Args:
+            usd: dollars, not negative.
         """
         self._declarations.append(checked_amount("spent(usd=)", usd))
 
     def decided(self, decision: str, *, inputs: Any, step: str | None = None) -> None:
-        """Put a decision into the audit trail. Of its `inputs`, only a hash is kept.
+        """Put a decision into the audit trail. It is stored as `spent` is.
 
-        That is the SHA-256 of their JSON, with keys sorted and no spaces. Stored as `spent` is.
+        Args:
+            decision: what was decided.
+            inputs: what it rests on. Only the SHA-256 of their JSON is kept, with keys sorted and
+                no spaces.
+            step: a name for this point in the work. By default the stage's.
         """
         step = self.stage if step is None else step
         _require_text("A decision", decision=decision, step=step)
@@ -74,7 +92,13 @@ class Unit:
         )
 
     def accessed(self, source: str, mode: Literal["read", "write"], ids: Iterable[object]) -> None:
-        """Put the use of a data source's records into the audit trail. Stored as `spent` is."""
+        """Put the use of a data source's records into the audit trail. Stored as `spent` is.
+
+        Args:
+            source: its name or URL. Credentials are masked.
+            mode: "read" or "write".
+            ids: those of the records, or [] for none.
+        """
         _require_text("An access", source=source)
         if mode not in ("read", "write"):
             raise Rejected(f'An access is incomplete: its mode is "read" or "write", not {mode!r}.')
@@ -98,14 +122,14 @@ def _require_text(subject: str, **fields: object) -> None:
             raise Rejected(f"{subject} is incomplete: its {name} must be text, not {value!r}.")
 
 
-def usd_in(notes: Iterable[Declaration]) -> float | None:
-    amounts = [note for note in notes if isinstance(note, float)]
+def usd_in(declarations: Iterable[Declaration]) -> float | None:
+    amounts = [each for each in declarations if isinstance(each, float)]
     return sum(amounts) if amounts else None
 
 
-def audit_of(notes: list[Declaration], governance: Governance | None) -> Audit | None:
-    decisions = [note for note in notes if isinstance(note, Decision)]
-    accesses = [note for note in notes if isinstance(note, Access)]
+def audit_of(declarations: Sequence[Declaration], governance: Governance | None) -> Audit | None:
+    decisions = [each for each in declarations if isinstance(each, Decision)]
+    accesses = [each for each in declarations if isinstance(each, Access)]
     if not (governance or decisions or accesses):
         return None
     return Audit(

@@ -46,7 +46,8 @@ def annotation_of(fn: Callable[..., Any], name: str) -> Any:
 
 def members(annotation: Any) -> list[Any]:
     """The types that a value may have: those of a union, or else the one. Without `Annotated`."""
-    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    args = typing.get_args(annotation)
     if origin is Annotated:
         return members(args[0])
     if origin in (typing.Union, types.UnionType):

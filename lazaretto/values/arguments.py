@@ -153,7 +153,8 @@ def _parameter(fn: Callable[..., Any], slot: Slot) -> tuple[str, Codec | None]:
 
 
 def _is_json(annotation: Any) -> bool:
-    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    args = typing.get_args(annotation)
     if origin in (dict, Mapping) and args and args[0] not in (str, Any):
         return False
     return all(map(_is_json, args)) if origin in _JSON_HOLDERS else annotation in _JSON_TYPES

@@ -20,6 +20,8 @@ _BASES = (str, int, float, bytes, dict, list, tuple, datetime, date, timedelta)
 
 
 class Difference(NamedTuple):
+    """The first place at which two values differ."""
+
     path: str
     was: str
     now: str
@@ -144,7 +146,8 @@ def _is_another_number(given: Any, converted: Any) -> bool:
         return False
     text = str(given).strip()
     try:
-        was, now = Decimal(text), Decimal(str(converted))
+        was = Decimal(text)
+        now = Decimal(str(converted))
     except InvalidOperation:
         return True
     padded = re.match(r"0\d", text)  # a postcode or an account number

@@ -12,7 +12,6 @@ positions such as `/0/2`:
 """
 
 import base64
-import pkgutil
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +25,7 @@ from pydantic import BaseModel, PydanticUserError
 from pydantic_core import to_json
 
 from lazaretto.values.annotations import field_types, members, parts, type_name
+from lazaretto.values.class_names import name_of, resolve
 from lazaretto.values.comparing import base_of, difference
 from lazaretto.values.fields import assemble, has_fields, private_fields, public_fields
 
@@ -83,7 +83,8 @@ class Writer:
         return self.write_tagged(value, declared, path)
 
     def write_tagged(self, value: Any, declared: Any, path: str = "") -> Any:
-        kind, tags_before = base_of(value), len(self.tags)
+        kind = base_of(value)
+        tags_before = len(self.tags)
         if kind in _AS_THEY_ARE:
             self.tags[path] = "json"
             return value
@@ -118,7 +119,7 @@ class Writer:
 
     def _write_instance(self, value: Any, kind: type, path: str) -> tuple[Any, Any]:
         with suppress(ValueError):
-            return ["class", _name_of(kind)], self._annotation(kind).write_unchanged(value)
+            return ["class", name_of(kind)], self._annotation(kind).write_unchanged(value)
         if not has_fields(kind):
             secret = "Secret" in kind.__name__
             fault = "would be stored as stars" if secret else "cannot be stored"
@@ -137,14 +138,15 @@ class Writer:
             for name, each in private_fields(value).items()
             if name not in fresh or difference(each, fresh[name])
         }
-        return ["fields", _name_of(kind), private], data
+        return ["fields", name_of(kind), private], data
 
 
 class Reader:
     """The inverse of `Writer`. Raises `ValueError` for data that today's types do not fit."""
 
     def __init__(self, annotation: Callable[[Any], Annotation], tags: Tags) -> None:
-        self._annotation, self._tags = annotation, tags
+        self._annotation = annotation
+        self._tags = tags
 
     def read(self, data: Any, declared: Any, path: str = "") -> Any:
         if path not in self._tags:
@@ -200,7 +202,8 @@ def _item_type(declared: Any, container: type, place: Any) -> Any:
     choices = [each for each in members(declared) if each is not type(None)]
     if len(choices) != 1:
         return Any
-    origin, args = typing.get_origin(choices[0]), typing.get_args(choices[0])
+    origin = typing.get_origin(choices[0])
+    args = typing.get_args(choices[0])
     if container is dict and hasattr(choices[0], "__required_keys__") and not origin:
         return field_types(choices[0]).get(place, Any)
     if not (isinstance(origin, type) and issubclass(container, origin) and args):
@@ -210,13 +213,9 @@ def _item_type(declared: Any, container: type, place: Any) -> Any:
     return args[-1] if container is dict else args[0]
 
 
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
 def _class_named(name: str, declared: Any) -> type:
     for kind in _candidates(name, declared):
-        if _name_of(kind) == name:
+        if name_of(kind) == name:
             return kind
     raise ValueError(f"the class {name} cannot be found")
 
@@ -227,7 +226,7 @@ def _candidates(name: str, declared: Any) -> Iterator[type]:
     yield from named
     with suppress(ImportError, AttributeError, ValueError):
         # `Box[int]` is a subclass of `Box`.
-        if isinstance(found := pkgutil.resolve_name(name.partition("[")[0]), type):
+        if isinstance(found := resolve(name.partition("[")[0]), type):
             yield found
             named.append(found)
     for kind in named:

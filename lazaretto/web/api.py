@@ -67,6 +67,8 @@ class Change(BaseModel):
 
 
 class Api(Handler):
+    """The base of every JSON route."""
+
     def change(self) -> Change:
         is_form = "x-www-form" in self.request.headers.get("Content-Type", "")
         try:
@@ -80,9 +82,13 @@ class Api(Handler):
             raise Problem(400, f"{where}: {problem['msg']}.") from None
 
 
-class Queue(Api):
+class QuarantineList(Api):
+    """GET the entries of the quarantine, or its groups."""
+
     async def get(self) -> None:
-        where, offset, limit = self.filters(), self.number("offset") or 0, self.number("limit")
+        where = self.filters()
+        offset = self.number("offset") or 0
+        limit = self.number("limit")
         if self.text("group") in (None, "0", "false"):
             self.send_json(
                 await self.call(lambda q, _: q.list(offset=offset, limit=limit, **where))
@@ -91,13 +97,17 @@ class Queue(Api):
             self.send_json((await self.call(lambda q, _: q.groups(**where)))[offset:][:limit])
 
 
-class Entry(Api):
+class QuarantineDetail(Api):
+    """GET one entry, with its evidence."""
+
     async def get(self, job_id: str) -> None:
         choice = self.choice()
         self.send_json(await self.call(lambda queue, _: queue.show(job_id, **choice)))
 
 
 class Release(Api):
+    """POST an action or a note on one entry."""
+
     async def post(self, job_id: str, verb: Any) -> None:
         change = self.change()
         if verb == "note":
@@ -105,24 +115,18 @@ class Release(Api):
             self.send_json(await self.call(lambda q, _: q.note(job_id, change.text, **given)))
             return
         options = change.for_release(verb)
-        if verb == "retry":
-            del options["spread"]
-            self.send_json(
-                await self.call(lambda q, _: q.retry(job_id, **change.choice, **options))
-            )
-            return
-        [released] = await self.call(
-            lambda queue, _: queue.release(verb, [queue.entry(job_id, **change.choice)], **options)
+        self.send_json(
+            await self.call(lambda q, _: q._release_by_id(verb, job_id, change.choice, **options))
         )
-        if released.refused:
-            raise Problem(409, released.refused)
-        self.send_json(released)
 
 
 class Selection(Api):
+    """POST an action on many entries."""
+
     async def post(self, verb: Any) -> None:
         change = self.change()
-        options, where = change.for_release(verb), change.model_dump(include={*FILTERS})
+        options = change.for_release(verb)
+        where = change.model_dump(include={*FILTERS})
         if not (change.all or any(where.values()) or change.tokens is not None):
             raise Problem(400, f"Choose with {', '.join(FILTERS)} or all.")
 
@@ -160,6 +164,8 @@ def _preview(verb: str, count: int, things: tuple[str, str], body: Any) -> dict[
 
 
 class SteerAll(Api):
+    """POST a pause, resume or cancel of many jobs."""
+
     async def post(self, verb: Any) -> None:
         change = self.change()
         given = change.model_dump(include={"reason", "dry_run", "state"})
@@ -185,35 +191,50 @@ def chosen_state(handler: Handler) -> Any:
     return state
 
 
-class Jobs(Api):
+class JobList(Api):
+    """GET the list of jobs."""
+
     async def get(self) -> None:
-        state, offset, limit = chosen_state(self), self.number("offset"), self.number("limit")
+        state = chosen_state(self)
+        offset = self.number("offset")
+        limit = self.number("limit")
         self.send_json((await self.call(lambda _, jobs: jobs.recent(state)))[offset:][:limit])
 
 
-class Job(Api):
+class JobDetail(Api):
+    """GET one job."""
+
     async def get(self, job_id: str) -> None:
         self.send_json(await self.call(lambda _, jobs: jobs.show(job_id)))
 
 
-class Log(Api):
+class JobLog(Api):
+    """GET a job's records."""
+
     async def get(self, job_id: str) -> None:
-        after, limit = self.number("after") or 0, self.number("limit") or 1000
+        after = self.number("after") or 0
+        limit = self.number("limit") or 1000
         self.send_json(await self.call(lambda _, j: [*islice(j.log(job_id, after=after), limit)]))
 
 
 class Steer(Api):
+    """POST a pause, resume or cancel of one job."""
+
     async def post(self, job_id: str, verb: str) -> None:
         given = self.change().model_dump(include={"reason", "dry_run"})
         self.send_json(await self.call(lambda _, jobs: getattr(jobs, verb)(job_id, **given)))
 
 
-class Reviews(Api):
+class ReviewList(Api):
+    """GET the open reviews."""
+
     async def get(self) -> None:
         self.send_json(await self.call_reviews(lambda reviews: reviews.list()))
 
 
 class Answer(Api):
+    """POST the answer to a review."""
+
     async def post(self, job_id: str) -> None:
         change = self.change()
         if "value" not in change.model_fields_set:

@@ -13,10 +13,10 @@ from tornado import ioloop, web
 
 from lazaretto import errors
 from lazaretto.formatting.text import as_json
+from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.queue import Quarantine
-from lazaretto.tasks.services import Services
 
 T = TypeVar("T")
 
@@ -40,8 +40,10 @@ class Problem(web.HTTPError):
 
 
 class Handler(BaseHandler):  # type: ignore[misc]
-    def initialize(self, services: Callable[[Celery], Services]) -> None:
-        self._services = services
+    """The base of our pages and JSON routes. It runs in Flower's process."""
+
+    def initialize(self, client: Callable[[Celery], Client]) -> None:
+        self._client = client
 
     def set_default_headers(self) -> None:
         """Not Flower's, which can open every response to other sites."""
@@ -97,17 +99,17 @@ class Handler(BaseHandler):  # type: ignore[misc]
         return f"{self.request.remote_ip} (Flower, no login)"
 
     async def call(self, work: Callable[[Quarantine, Jobs], T]) -> T:
-        return await self._off_the_loop(lambda *given: work(Quarantine(*given), Jobs(*given)))
+        return await self._off_the_loop(lambda client: work(client.quarantine, client.jobs))
 
     async def call_reviews(self, work: Callable[[Reviews], T]) -> T:
-        return await self._off_the_loop(lambda *given: work(Reviews(*given)))
+        return await self._off_the_loop(lambda client: work(client.reviews))
 
-    async def _off_the_loop(self, work: Callable[[Services, str], T]) -> T:
+    async def _off_the_loop(self, work: Callable[[Client], T]) -> T:
         """All that touches the store or Redis goes through here."""
         who = self._who()
 
         def blocking() -> T:
-            return work(self._services(self.capp), who)
+            return work(self._client(self.capp).acting_as(who))
 
         try:
             return await ioloop.IOLoop.current().run_in_executor(_THREADS, blocking)

@@ -8,19 +8,22 @@ import prometheus_client
 from celery import Celery
 from flower.views import monitor
 
+from lazaretto.operations.client import Client
 from lazaretto.operations.metrics import Metrics
-from lazaretto.tasks.services import Services
 
 _WAIT_FOR_FRESH = 2
 
-_metrics, _thread = Metrics(), ThreadPoolExecutor(1, "lazaretto-metrics")
+_metrics = Metrics()
+_thread = ThreadPoolExecutor(1, "lazaretto-metrics")
 
 
 class Scrape(monitor.Metrics):  # type: ignore[misc]
+    """Takes the place of Flower's handler, and adds to its answer."""
+
     _reading: "asyncio.Future[None] | None" = None
 
-    def initialize(self, services: Callable[[Celery], Services]) -> None:
-        self._services = services
+    def initialize(self, client: Callable[[Celery], Client]) -> None:
+        self._client = client
 
     async def get(self) -> None:
         if not Scrape._reading:
@@ -32,4 +35,5 @@ class Scrape(monitor.Metrics):  # type: ignore[misc]
         await super().get()
 
     def _refresh(self) -> None:
-        _metrics.refresh(self._services(self.capp))
+        client = self._client(self.capp)
+        _metrics.refresh(client.catalog, client.channel)

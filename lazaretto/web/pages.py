@@ -13,6 +13,7 @@ from lazaretto.model.events import Cause
 from lazaretto.model.state import State
 from lazaretto.model.summary import ENDINGS
 from lazaretto.operations import jobs
+from lazaretto.operations.reports import request_line
 from lazaretto.quarantine import advice, queue
 from lazaretto.quarantine.choosing import Choice
 from lazaretto.web.api import chosen_state
@@ -31,6 +32,8 @@ _ASSETS = {path.name: path.read_bytes() for path in (Path(__file__).parent / "st
 
 
 class Page(Handler):
+    """The base of every page."""
+
     def get_template_namespace(self) -> dict[str, Any]:
         namespace: dict[str, Any] = super().get_template_namespace()
         return namespace | {
@@ -41,6 +44,7 @@ class Page(Handler):
             "as_text": text.as_text,
             "when": text.when,
             "advice": advice,
+            "request_line": request_line,
             "badge": lambda state: _BADGES.get(state, "text-bg-secondary"),
             "refused": self.changes_refused(),
             "page_size": PAGE,
@@ -60,9 +64,12 @@ class Page(Handler):
         self.render("lazaretto_problem.html", problem=text)
 
 
-class Queue(Page):
+class QuarantineList(Page):
+    """The quarantine."""
+
     async def get(self) -> None:
-        where, offset = self.filters(), self.number("offset") or 0
+        where = self.filters()
+        offset = self.number("offset") or 0
 
         def read(quarantine: queue.Quarantine, _: jobs.Jobs) -> dict[str, Any]:
             groups = quarantine.groups(**where)
@@ -74,7 +81,9 @@ class Queue(Page):
         self.render("lazaretto_queue.html", where=where, offset=offset, causes=causes, **found)
 
 
-class Entry(Page):
+class QuarantineDetail(Page):
+    """One entry, with its evidence and its actions."""
+
     async def get(self, job_id: str) -> None:
         choice = self.choice()
 
@@ -96,9 +105,12 @@ class Entry(Page):
             self.redirect(self.link("jobs", found["job"].id))
 
 
-class Jobs(Page):
+class JobList(Page):
+    """The list of jobs."""
+
     async def get(self) -> None:
-        state, offset = chosen_state(self), self.number("offset") or 0
+        state = chosen_state(self)
+        offset = self.number("offset") or 0
         rows = await self.call(lambda _, all_jobs: all_jobs.recent(state))
         self.render(
             "lazaretto_jobs.html",
@@ -111,7 +123,9 @@ class Jobs(Page):
         )
 
 
-class Job(Page):
+class JobDetail(Page):
+    """One job, with its timeline."""
+
     async def get(self, job_id: str) -> None:
         def read(_: queue.Quarantine, all_jobs: jobs.Jobs) -> dict[str, Any]:
             job = all_jobs.show(job_id)
@@ -123,9 +137,12 @@ class Job(Page):
         self.render(name, **await self.call(read))
 
 
-class Reviews(Page):
+class ReviewList(Page):
+    """The open reviews."""
+
     async def get(self) -> None:
-        offset, found = self.number("offset") or 0, await self.call_reviews(lambda r: r.list())
+        offset = self.number("offset") or 0
+        found = await self.call_reviews(lambda r: r.list())
         shown = found[offset:][:PAGE]
         self.render(
             "lazaretto_reviews.html", reviews=shown, total=len(found), offset=offset, where={}
@@ -133,6 +150,8 @@ class Reviews(Page):
 
 
 class Asset(Handler):
+    """Our script and our style sheet."""
+
     def get(self, name: str) -> None:
         self.set_header("Content-Type", "text/css" if name.endswith("css") else "text/javascript")
         self.finish(_ASSETS[name])

@@ -5,16 +5,17 @@ import functools
 from celery import Celery
 
 from lazaretto import settings
-from lazaretto.tasks.services import Services
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.urls import open_store
 from lazaretto.web import routes
 
 
 @functools.cache
-def _services(app: Celery) -> Services:
+def _client(app: Celery) -> Client:
     if lz := getattr(app, "lazaretto", None):
-        services: Services = lz._services
-        return services
-    return Services(settings.resolve({}, app.conf), None)
+        client: Client = lz._client
+        return client
+    return Client.on_store(open_store(settings.resolve({}, app.conf).store_url()))
 
 
-routes.install(_services)
+routes.install(_client)

@@ -8,29 +8,29 @@ from flower import urls
 from tornado import template
 from tornado.web import url
 
-from lazaretto.tasks.services import Services
+from lazaretto.operations.client import Client
 from lazaretto.web import api, metrics, pages
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _ID = "([^/]+)"
 _ROUTES = {
-    "quarantine": ("/quarantine/?", pages.Queue),
-    "entry": (f"/quarantine/{_ID}", pages.Entry),
-    "jobs": ("/jobs/?", pages.Jobs),
-    "job": (f"/jobs/{_ID}", pages.Job),
-    "reviews": ("/reviews/?", pages.Reviews),
+    "quarantine": ("/quarantine/?", pages.QuarantineList),
+    "entry": (f"/quarantine/{_ID}", pages.QuarantineDetail),
+    "jobs": ("/jobs/?", pages.JobList),
+    "job": (f"/jobs/{_ID}", pages.JobDetail),
+    "reviews": ("/reviews/?", pages.ReviewList),
     "metrics": ("/metrics", metrics.Scrape),
     "asset": (r"/lazaretto/(lazaretto\.(?:css|js))", pages.Asset),
-    "api-quarantine": ("/api/lazaretto/quarantine", api.Queue),
-    "api-entry": (f"/api/lazaretto/quarantine/{_ID}", api.Entry),
+    "api-quarantine": ("/api/lazaretto/quarantine", api.QuarantineList),
+    "api-entry": (f"/api/lazaretto/quarantine/{_ID}", api.QuarantineDetail),
     "api-release": (f"/api/lazaretto/quarantine/{_ID}/([a-z]+)", api.Release),
     "api-selection": ("/api/lazaretto/selection/([a-z]+)", api.Selection),
     "api-steer-all": ("/api/lazaretto/selection/jobs/(pause|resume|cancel)", api.SteerAll),
-    "api-reviews": ("/api/lazaretto/reviews", api.Reviews),
+    "api-reviews": ("/api/lazaretto/reviews", api.ReviewList),
     "api-answer": (f"/api/lazaretto/reviews/{_ID}/answer", api.Answer),
-    "api-jobs": ("/api/lazaretto/jobs", api.Jobs),
-    "api-job": (f"/api/lazaretto/jobs/{_ID}", api.Job),
-    "api-log": (f"/api/lazaretto/jobs/{_ID}/log", api.Log),
+    "api-jobs": ("/api/lazaretto/jobs", api.JobList),
+    "api-job": (f"/api/lazaretto/jobs/{_ID}", api.JobDetail),
+    "api-log": (f"/api/lazaretto/jobs/{_ID}/log", api.JobLog),
     "api-steer": (f"/api/lazaretto/jobs/{_ID}/(pause|resume|cancel)", api.Steer),
 }
 
@@ -46,13 +46,13 @@ class _Templates(template.Loader):
         return template.Template(text, name=name, loader=self)
 
 
-def install(services: Callable[[Celery], Services]) -> None:
+def install(client: Callable[[Celery], Client]) -> None:
     """Must run before Flower's application is made. The first call is the one that counts."""
     if isinstance(urls.settings.get("template_loader"), _Templates):
         return
     urls.settings["template_loader"] = _Templates(urls.settings["template_path"])
     # As `url` objects, because a tuple loses its arguments under --url-prefix.
     urls.handlers[:0] = [
-        url(pattern, handler, {"services": services}, f"lazaretto-{name}")
+        url(pattern, handler, {"client": client}, f"lazaretto-{name}")
         for name, (pattern, handler) in _ROUTES.items()
     ]

@@ -27,6 +27,8 @@ class Shape(NamedTuple):
 
 @dataclass
 class Timeline:
+    """What the template draws."""
+
     lanes: dict[str, list[Shape]] = field(default_factory=dict)
     start: str = ""
     end: str = ""

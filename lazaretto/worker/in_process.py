@@ -3,42 +3,51 @@
 There is no worker and no quarantine, and the log lives in memory.
 """
 
-import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from celery import Celery
 
 from lazaretto.dispatch.delivery import error_for_celery
-from lazaretto.dispatch.dispatcher import cancel_children, create
 from lazaretto.errors import UnitFailed
-from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.operations.requests import carry_out_requests
+from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.definition import Definitions, local_owner
 from lazaretto.tasks.run.hooks import Hooks
-from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.services import Services
 
 
 class InProcessWorker:
     """Stands in for worker and supervisor, with only a store. Children run one after another."""
 
-    def __init__(self, services: Services, hooks: Callable[[], Hooks] = Hooks) -> None:
-        self._services, self._hooks = services, hooks
-        self.sleep: Callable[[float], object] = time.sleep
+    def __init__(
+        self,
+        catalog: Catalog,
+        app: Celery,
+        *,
+        hooks: Callable[[], Hooks] = Hooks,
+        sleep: Callable[[float], object] = time.sleep,
+        answered: Container[str] = (),
+    ) -> None:
+        """The reviews in `answered` are about to get an answer, and are not to time out."""
+        self._catalog = catalog
+        self._definitions = Definitions(app)
+        self._hooks = hooks
+        self._sleep = sleep
+        self._answered = answered
+        # The last exception that has ended a run.
         self.error: BaseException | None = None
-        # The reviews that somebody is about to answer, and that are not to time out.
-        self.answers: set[str] = set()
 
     def drive(self, job_id: str) -> Log:
         """Run a job until it ends, or until only a person could move it."""
         while True:
-            log = self._services.log(job_id, "in-process")
-            carry_out_requests(log, self._services.inbox)
-            self._services.catalog.update_markers(log.state)
+            log = self._definitions.load_log(self._catalog.store, job_id, "in-process")
+            carry_out_requests(log, self._catalog.inbox)
+            self._catalog.update_markers(log.state)
             if log.state.phase == "queued":
                 self._run(log)
                 self._see_to_requests()
@@ -46,20 +55,21 @@ class InProcessWorker:
                 return log
 
     def _see_to_requests(self) -> None:
-        for note in [*self._services.inbox.all()]:
-            if note.request:
-                self.drive(note.job_id)
-            self._services.inbox.remove(note)
+        for item in [*self._catalog.inbox.all()]:
+            if item.request:
+                self.drive(item.job_id)
+            self._catalog.inbox.remove(item)
 
     def _outwait(self, log: Log) -> bool:
-        state, catalog = log.state, self._services.catalog
+        state = log.state
+        catalog = self._catalog
         assert state.wait
         if not state.wait.children:
             if state.is_shard and catalog.view(state.public_id).state.phase == "queued":
                 return False
-            if state.wait.review in self.answers:
+            if state.wait.review in self._answered:
                 return False
-            self.sleep(0 if state.wait.review else state.wait.seconds or 0)
+            self._sleep(0 if state.wait.review else state.wait.seconds or 0)
             return state.wait.seconds is not None and log.append(ev.Woken(review=state.wait.review))
         for child in state.stages[state.wait.children].children:
             self.drive(child)
@@ -68,31 +78,29 @@ class InProcessWorker:
         return log.update(catalog.end_of_wait) is not None
 
     def _run(self, log: Log) -> None:
-        definition = self._services.definition(log.state.task)
+        definition = self._definitions.get(log.state.task)
         assert definition
-        owner = ev.Owner(lease="", run="", worker="in-process", pid=os.getpid())
-        log.append(definition.claim(owner, 0))
-        if not log.state.ending:
-            masker = Masker(definition.options.redact)
-            run = Run(log, definition.options, 0, self._hooks(), masker)
-            run.attempt(lambda: definition.call(run, log.created().call))
-            run.conclude()
+        if log.state.ending:
+            definition.claim(log, local_owner(log))
+        else:
+            run = definition.run_here(log, self._hooks())
             self.error = run.error or self.error
-            if run.owns and not log.state.ending:  # it had no last word, as after a death
-                log.append(rules.release(log.state, "it crashed"))
+            if run.owned.is_ours and not log.state.ending:  # it has no final record, as if killed
+                log.append(rules.cut_short(log.state, "it crashed"))
         if log.state.ending:
             log.append(ev.Delivered())
-            cancel_children(self._services.catalog, log.state.id, log.state.open_children)
+            self._catalog.cancel_children(log.state.id, log.state.open_children)
 
 
 def run_eagerly(app: Celery, created: ev.Created) -> Any:
     """The job's result, as JSON data."""
-    services = Services.in_memory(app)
-    create(services.catalog, created, "in-process")
-    log = (runner := InProcessWorker(services)).drive(created.id)
+    catalog = Catalog(MemoryStore())
+    catalog.create(created, "in-process")
+    worker = InProcessWorker(catalog, app)
+    log = worker.drive(created.id)
     if not (ending := log.state.ending):
-        for entry in services.catalog.summary(log.state).entries:
-            raise UnitFailed(f"Job {entry.job_id}, {entry.place}: {entry.detail}") from runner.error
+        for entry in catalog.summary(log.state).entries:
+            raise UnitFailed(f"Job {entry.job_id}, {entry.place}: {entry.detail}") from worker.error
         why = log.state.wait.why if log.state.wait else log.state.last_action
         raise UnitFailed(f"Job {created.id} is {log.state.name} ({why}), which needs a worker.")
     if ending.outcome != "succeeded":

@@ -43,9 +43,11 @@ def lines_of(job_id: str, place: Callable[[], Place | None]) -> Iterator[None]:
 
 
 def _label(record: logging.LogRecord) -> bool:
-    fields, job = about(None), _job.get(None)
+    fields = about(None)
+    job = _job.get(None)
     if job and not hasattr(record, "job_id"):
-        unit, place = running.get(None), job[1]()
+        unit = running.get(None)
+        place = job[1]()
         stage = place.stage if place and place.part != "code" else None
         fields = {"job_id": job[0], "stage": stage, "unit": None}
         if unit:
@@ -55,7 +57,8 @@ def _label(record: logging.LogRecord) -> bool:
         except Exception:
             return True  # for the handler to report, as it would without us
         told = " ".join(f"{n.removesuffix('_id')}={v}" for n, v in fields.items() if v is not None)
-        record.msg, record.args = f"[{plain(told)}] {message}", None
+        record.msg = f"[{plain(told)}] {message}"
+        record.args = None
     for name, value in fields.items():
         vars(record).setdefault(name, value)
     return True

@@ -36,7 +36,7 @@ class StoreThenSend(Task):  # type: ignore[misc]
         created = self._describe(args, kwargs, task_id, options)
         if not self.app.current_worker_task:
             # Celery would wait long for a Redis without which we cannot accept the job anyway.
-            self._services().dispatcher.schedule.ping()
+            self.app.lazaretto._wiring.dispatcher.cache.ping()
         accepted = False
 
         def accept(message: Message) -> None:
@@ -57,7 +57,7 @@ class StoreThenSend(Task):  # type: ignore[misc]
 
     def _accept(self, created: Created, message: Message) -> None:
         try:
-            dispatcher = self._services().dispatcher
+            dispatcher = self.app.lazaretto._wiring.dispatcher
             dispatcher.enqueue(created, anon_nodename(), self._definition.version, message)
         except Unavailable:
             # The message alone would not bring such arguments back as they are.
@@ -70,7 +70,8 @@ class StoreThenSend(Task):  # type: ignore[misc]
 
 def _with_context(created: Created, message: Message) -> Created:
     """`created` with what the app has added to the message on its way, or changed in it."""
-    options, queue = dict(created.call.options), created.queue
+    options = dict(created.call.options)
+    queue = created.queue
     try:
         options["headers"] = complete_headers(to_data(message.own_headers))
         args, kwargs = _arguments(created.call, message)

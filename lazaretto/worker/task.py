@@ -1,11 +1,10 @@
-"""A job as a Celery task."""
+"""A job as a Celery task. What only runs jobs is imported when one is run: a sender needs none."""
 
 import functools
 import inspect
 import logging
 import time
 import uuid
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from celery import Celery, Task
@@ -16,17 +15,13 @@ from lazaretto.dispatch.delivery import error_for_celery, result_for_celery
 from lazaretto.dispatch.message import describe
 from lazaretto.model.events import Created
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.services import Services
 from lazaretto.values.arguments import without_job
-from lazaretto.worker.in_process import run_eagerly
-from lazaretto.worker.ipc.folder import Ticket
-from lazaretto.worker.pool.execution import Execution
+from lazaretto.worker.ipc.folder import TICKET, Ticket
 from lazaretto.worker.sending import StoreThenSend
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-TICKET = "lazaretto_ticket"
 
 logger = logging.getLogger("lazaretto")
 
@@ -45,7 +40,6 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     Request = "lazaretto.worker.main.request:JobRequest"
     _definition: Definition
-    _services: Callable[[], Services]
 
     if TYPE_CHECKING:
 
@@ -63,14 +57,14 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
         return describe(self, job_id, args, kwargs, merged)
 
 
-def register(
-    app: Celery, definition: Definition, services: Callable[[], Services], options: dict[str, Any]
-) -> Any:
+def register(app: Celery, definition: Definition, options: dict[str, Any]) -> Any:
     @functools.wraps(definition.fn)
     def run(task: JobTask[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Taken, so that a job which calls itself does not pass for a second delivery.
         if ticket := task.request.__dict__.pop(TICKET, None):
             return _run_in_worker(task, Ticket.model_validate(ticket), args, kwargs)
+        from lazaretto.worker.in_process import run_eagerly
+
         job_id = task.request.id if task.request.is_eager else str(uuid.uuid4())
         data = run_eagerly(app, describe(task, job_id, args, kwargs, {}))
         if task.request.is_eager:
@@ -86,7 +80,6 @@ def register(
         "bind": True,
         "shared": False,
         "_definition": definition,
-        "_services": staticmethod(services),
     }
     return app.task(**options | _OURS_TO_DECIDE | ours)(run)
 
@@ -94,10 +87,14 @@ def register(
 def _run_in_worker(
     task: JobTask[..., Any], ticket: Ticket, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    from lazaretto.worker.pool.execution import Execution
+
     # Celery's tracer goes on to fire signals, hooks and events, but has nothing left to send.
     requests = [each for each in task.request_stack.stack if each.id == ticket.job_id]
     try:
-        execution = Execution(task, task._definition, task._services(), ticket, args, kwargs)
+        wiring = task.app.lazaretto._wiring
+        backoff = wiring.settings.retry_backoff_seconds
+        execution = Execution(task, wiring.dispatcher, backoff, ticket, args, kwargs)
         execution.perform()
     except Exception:
         # A full disk, say. The job is not at fault, and the monitor sends its message again.

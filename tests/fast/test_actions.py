@@ -12,7 +12,6 @@ from pydantic import BaseModel
 
 from lazaretto import Poison, sources
 from lazaretto.errors import Refused
-from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine import checking
 from lazaretto.tasks.units.patches import as_typed
 
@@ -123,7 +122,7 @@ def test_one_cell_of_a_row_that_does_not_fit_its_model_can_be_patched(lz, write)
 
 
 @pytest.mark.parametrize(
-    ("trouble", "message"),
+    ("failed", "message"),
     [(lambda: ctypes.string_at(0), "SIGSEGV"), (lambda: time.sleep(60), "stopped after 1 s")],
 )
 def test_a_check_that_crashes_or_hangs_only_refuses(lz, monkeypatch, failed, message):
@@ -151,13 +150,12 @@ class Verdict(BaseModel):
 def test_an_answer_with_an_unknown_field_is_refused(lz, answer, field, with_code):
     bench = Bench(lz, lambda job: job.review("sign", None, returns=Verdict).approved)
     bench.run()
-    reviews = Reviews(bench.services)
+    reviews = bench.reviews
     if with_code:
         with pytest.raises(Refused, match=field):
             reviews.answer("job", answer)
     else:
-        bench.services.code = None
-        reviews.answer("job", answer)
+        bench.client_without_code.reviews.answer("job", answer)
         assert bench.run().state == "waiting"
         assert field in reviews.list()[0].refused
     reviews.answer("job", {"approved": False})

@@ -19,7 +19,6 @@ from lazaretto import (
     sources,
 )
 from lazaretto.model import records
-from lazaretto.operations.reviews import Reviews
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.worker.in_process import InProcessWorker
 
@@ -32,7 +31,7 @@ def kinds(bench, job="job"):
 
 
 def finished(bench, job_id):
-    InProcessWorker(bench.services).drive(job_id)
+    InProcessWorker(bench.catalog, bench.task.app).drive(job_id)
     return bench.jobs.show(job_id)
 
 
@@ -62,11 +61,11 @@ def test_a_growing_conversation_takes_little_room_and_few_reads_to_resume(lz):
 
         bench = Bench(lz, body, name=f"job{turns}")
         assert bench.result() == turns
-        return bench, sum(len(data) for _, data in bench.services.store.objects())
+        return bench, sum(len(data) for _, data in bench.store.objects())
 
     (_, small), (bench, large) = room(127), room(511)
     assert large < 6 * small, "the square would be 16 times"
-    store, read = bench.services.store, []
+    store, read = bench.store, []
     get, store.get = store.get, lambda key: read.append(key) or get(key)
     assert len(bench.jobs.show("job").last_output) > 0
     assert sum("/values/" in key for key in read) <= 9
@@ -137,7 +136,7 @@ class Verdict(BaseModel):
 @pytest.mark.parametrize("with_code", [True, False])
 def test_a_review_takes_one_answer_of_the_right_type(lz, with_code):
     bench = Bench(lz, lambda job: job.review("sign", {"sum": 5}, returns=Verdict).approved)
-    reviews = Reviews(bench.services, "ann")
+    reviews = bench.client.acting_as("ann").reviews
     assert (bench.run().state, bench.run().current_stage) == ("waiting", "sign")
     [review] = reviews.list()
     assert (review.payload, review.answer_schema["required"]) == ({"sum": 5}, ["approved"])
@@ -145,8 +144,7 @@ def test_a_review_takes_one_answer_of_the_right_type(lz, with_code):
         with pytest.raises(LazarettoError, match="approved: Field required"):
             reviews.answer("job", {})
     else:
-        bench.services.code = None
-        assert not reviews.answer("job", {}).checked
+        assert not bench.client_without_code.reviews.answer("job", {}).checked
         assert bench.run().state == "waiting"
         assert "approved: Field required" in reviews.list()[0].refused
     with pytest.raises(LazarettoError, match="no such review"):
@@ -277,7 +275,7 @@ def test_an_output_of_an_old_shape_parks_until_it_has_a_migration(lz):
     bench = Bench(lz, body)
     bench.run()
     options["returns"] = Verdict
-    Reviews(bench.services).answer("job", True)
+    bench.reviews.answer("job", True)
     entry = bench.parked()
     assert (entry.cause, entry.stage) == ("rejected", "old")
     assert "{ok: str}" in entry.detail and "Verdict {approved: bool}" in entry.detail
@@ -312,8 +310,8 @@ def test_a_fork_redoes_only_what_follows_and_outlives_its_original(
     ran.clear()
     fork = bench.jobs.fork("job", stage, unit=unit, **{"output": 99} if replace else {})
     assert [*bench.jobs.log("job")] == log
-    for job_id in {*bench.services.catalog.ids("jobs")} - {fork}:
-        LogReader(bench.services.store, job_id).erase()
+    for job_id in {*bench.catalog.ids("jobs")} - {fork}:
+        LogReader(bench.store, job_id).erase()
     result = [99 if replace and n == unit else n for n in range(1, 21)]
     assert finished(bench, fork).result == result
     redone = [(stage, n) for n in range(unit + replace, 21)] + [("b", n) for n in result] * (
@@ -360,11 +358,11 @@ def test_a_fork_may_replace_a_turn_an_answer_or_a_childs_result(lz):
 def test_a_fork_that_is_refused_leaves_nothing(lz, given, message):
     bench = pipeline(lz, [], [1, 2, 3])
     bench.result()
-    before = bench.services.store.objects()
+    before = bench.store.objects()
     bench.jobs.fork("job", "b", output=1, dry_run=True)
     with pytest.raises(LazarettoError, match=message):
         bench.jobs.fork("job", **given)
-    assert bench.services.store.objects() == before
+    assert bench.store.objects() == before
 
 
 def test_a_job_is_shown_as_it_was_at_any_record(lz):
@@ -392,7 +390,7 @@ def test_every_checkpoint_carries_the_governance_and_the_audit_finds_a_forged_on
     assert made[0].detail["inputs_sha256"] == hashlib.sha256(b'{"n":1}').hexdigest()
     assert audit.intact
 
-    store, slot = bench.services.store, LogReader(None, "job").slot(3)
+    store, slot = bench.store, LogReader(None, "job").slot(3)
     forged = records.wrap(records.body_of(store.get(slot)).replace(b"kept", b"lost"))
     store.delete(slot)
     store.create(slot, forged)
@@ -449,7 +447,7 @@ def test_a_fork_goes_by_the_order_of_the_code_after_a_deploy(lz):
     bench = Bench(lz, body)
     bench.run()
     names.insert(1, "b")
-    Reviews(bench.services).answer("job", True)
+    bench.reviews.answer("job", True)
     bench.result()
     for stage, redone in {"c": ["c"], "b": ["b", "c"]}.items():
         ran.clear()
@@ -463,8 +461,7 @@ def test_an_answer_is_kept_when_a_deploy_puts_another_review_first(lz):
     for answer in ("by boss", "by legal"):
         bench.run()
         names[:] = ["legal", "boss"] if answer == "by boss" else names
-        bench.services.code = None
-        Reviews(bench.services).answer("job", answer)
+        bench.client_without_code.reviews.answer("job", answer)
     assert bench.result() == ["by legal", "by boss"]
 
 

@@ -14,7 +14,7 @@ from lazaretto import Cost, Fail, LazarettoError, RetryLater, UnitFailed, curren
 from lazaretto.operations.costs import costs
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.checkpoint_policy import CheckpointPolicy
-from lazaretto.tasks.units import concurrent_runner as crew
+from lazaretto.tasks.units import concurrent_runner
 
 AUTO = {"checkpoint": "auto", "checkpoint_after": Cost(ms=10**7)}
 WAYS = [
@@ -176,7 +176,7 @@ def test_a_job_with_async_units_can_be_called_from_async_code(lz):
 
 
 def test_the_others_get_only_so_far_past_a_slow_unit(lz, monkeypatch):
-    monkeypatch.setattr(crew, "MOST_AHEAD", 50)
+    monkeypatch.setattr(concurrent_runner, "MOST_AHEAD", 50)
     started, reached = [], threading.Event()
 
     def unit(n):
@@ -298,11 +298,11 @@ def test_costs_are_read_from_the_logs(lz):
 
     bench = Bench(lz, body)
     assert bench.run().usd == 2
-    dear, cheap = costs(bench.services.catalog, "job", 10, 0.05).stages
+    dear, cheap = costs(bench.catalog, "job", 10, 0.05).stages
     assert (dear.units, dear.usd, dear.failure_rate, dear.best_checkpoint) == (3, 2, 0.25, "each")
     assert (cheap.units, cheap.checkpoints, cheap.best_checkpoint) == (5000, 1, "auto")
     with pytest.raises(LazarettoError, match="There are: inline"):
-        costs(bench.services.catalog, "nothing", 10, 0.05)
+        costs(bench.catalog, "nothing", 10, 0.05)
 
 
 def test_the_rest_of_an_iterator_follows_a_sharded_part_of_it(lz):

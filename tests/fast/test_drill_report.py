@@ -12,10 +12,10 @@ def trace(script):
     for at, word in enumerate(script.split()):
         number = word.lstrip("!b")
         if not number.isdigit():
-            seen.append(Seen(what="scene", part=word, at=at))
+            seen.append(Seen(what="move", part=word, at=at))
             continue
         facts = {"log": "b" if word[0] == "b" else "a", "numbers": [number], "units": [number]}
-        seen.append(Seen(what="scene", part="unit", at=at))
+        seen.append(Seen(what="move", part="unit", at=at))
         seen.append(Seen(what="kill" if word[0] == "!" else "start", at=at, **facts))
         seen += [Seen(what="end", at=at + 0.9, **facts)] * (word[0] != "!")
     return seen

@@ -102,20 +102,20 @@ def test_credentials_in_a_key_are_not_shown(lz):
 def test_damage_that_no_worker_has_met_can_be_released(lz):
     bench = Bench(lz, lambda job: job.map("m", lambda n: 1 // n, [1, 1, 0]), max_attempts=1)
     bench.parked()
-    bench.services.store.delete(bench.services.log("job", "").reader.slot(3))
+    bench.store.delete(bench.log("").reader.slot(3))
     assert bench.queue.entry("job").cause == "corrupt_log"
     assert not bench.queue.release("retry", bench.queue.list())[0].refused
     assert bench.parked().unit == 3
 
 
 def test_a_job_that_keeps_shutting_its_worker_down_is_parked_in_the_end(lz):
-    log = Bench(lz, int).services.log("job", "test")
+    log = Bench(lz, int).log("test")
     for deaths in itertools.count(1):  # noqa: B007
         log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="w", pid=0)))
         log.append(rules.worker_lost(log.state, 0, was_stopping=True))
         if log.state.parked:
             break
-    assert deaths == rules.FREE_SHUTDOWNS + 4
+    assert deaths == rules.deaths.FREE_SHUTDOWNS + 4
 
 
 def test_an_output_past_the_limit_is_refused_at_once(lz):
@@ -164,8 +164,7 @@ def test_an_order_is_not_carried_out_on_the_row_that_took_the_bad_ones_place(lz,
     bench = on_lines(lz, tmp_path / "in", "aBcd")
     bench.parked()
     (tmp_path / "in").write_text("a\nc\nd\n")
-    bench.services.code = None
-    bench.queue.release(verb, bench.queue.list(), value="b")
+    bench.client_without_code.quarantine.release(verb, bench.queue.list(), value="b")
     assert (bench.parked().cause, bench.parked().input) == ("source_changed", "c")
     bench.queue.retry("job")
     assert bench.result() == "acd"

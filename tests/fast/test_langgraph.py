@@ -12,7 +12,6 @@ from langgraph.managed import RemainingSteps
 from langgraph.types import Command, Send, interrupt
 
 from lazaretto.contrib.langgraph import LazarettoSaver, run_graph
-from lazaretto.operations.reviews import Reviews
 
 
 def test_the_saver_conforms(tmp_path):
@@ -90,9 +89,9 @@ def test_interrupts_become_reviews(lz):
     graph = graph_of(ran := [], "ab ac ad de", special, interrupt_before=["e"])
     bench, asked = as_bench(lz, graph), []
     while bench.run().state == "waiting":
-        [review] = Reviews(bench.services).list()
+        [review] = bench.reviews.list()
         asked.append(review.payload)
-        Reviews(bench.services).answer("job", str(review.payload).upper())
+        bench.reviews.answer("job", str(review.payload).upper())
     assert asked == ["b1", "b2", "c1", {"after": [], "before": ["e"]}]
     assert bench.result() == {"seen": ["a", "B1B2", "C1", "d", "e"]}
     assert (ran.count("d"), ran.count("b"), ran.count("c")) == (1, 3, 2)
@@ -110,7 +109,7 @@ def test_sends_subgraphs_and_async_nodes(lz):
     builder.add_conditional_edges(START, lambda _: [Send("square", n) for n in (1, 2, 3)])
     bench = as_bench(lz, builder.add_edge("square", "inner").compile())
     assert bench.run().state == "waiting"
-    Reviews(bench.services).answer("job", "!")
+    bench.reviews.answer("job", "!")
     assert (bench.result()["seen"], ran) == ([1, 4, 9, 1, 4, 9, "x", "!"], [1, 2, 3, *"xyy"])
 
 
@@ -133,7 +132,7 @@ def test_a_subgraph_that_is_compiled_to_stop_asks_first(lz):
     inner = graph_of(ran := [], "xy", interrupt_before=["y"])
     bench = as_bench(lz, StateGraph(State).add_node("in", inner).add_edge(START, "in").compile())
     assert (bench.run().state, ran) == ("waiting", ["x"])
-    Reviews(bench.services).answer("job", None)
+    bench.reviews.answer("job", None)
     assert (bench.result(), ran) == ({"seen": ["x", "y"]}, ["x", "y"])
 
 

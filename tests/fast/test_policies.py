@@ -68,7 +68,7 @@ def test_skipped_units_stay_listed_until_dismissed(lz):
         bench.queue.dismiss("job", unit=unit)
     report = bench.jobs.show("job")
     assert (report.state, report.skipped, report.stages[0].skipped) == ("succeeded", 2, ["2", "4"])
-    assert bench.queue.list() == bench.services.store.names("parked") == []
+    assert bench.queue.list() == bench.store.names("parked") == []
 
 
 @pytest.mark.parametrize("policy", ["skip", "defer"])

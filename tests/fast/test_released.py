@@ -9,11 +9,9 @@ from released.surface import surface
 
 from lazaretto import LazarettoError
 from lazaretto.model import rules
-from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.reviews import Reviews
-from lazaretto.quarantine.queue import Quarantine
-from lazaretto.settings import Settings
-from lazaretto.tasks.services import Services
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.log.writer import Log
 from lazaretto.worker.in_process import InProcessWorker
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -46,15 +44,11 @@ def test_a_released_store_opens_whole_and_resumes(archive, tmp_path):
         for member in packed:
             (path := tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(packed.extractfile(member).read())
-    services = Services(Settings(store=tmp_path.as_uri()), None)
-    services.code = code.app
-    jobs, queue, reviews, runner = (
-        Jobs(services),
-        Quarantine(services),
-        Reviews(services),
-        InProcessWorker(services),
-    )
-    runner.sleep = lambda seconds: None
+    client = Client.on_store(open_store(tmp_path.as_uri())).with_code(code.app)
+    jobs = client.jobs
+    queue = client.quarantine
+    reviews = client.reviews
+    runner = InProcessWorker(client.catalog, code.app, sleep=lambda seconds: None)
 
     ours = [job.id for job in jobs.list() if job.task == "everything"]
     assert [jobs.show(state).state for state in STATES] == [*STATES]
@@ -65,7 +59,9 @@ def test_a_released_store_opens_whole_and_resumes(archive, tmp_path):
         jobs.show("deleted")
 
     code.ran.clear()
-    services.log("running", "test").update(lambda s: rules.worker_lost(s, 0, was_stopping=False))
+    Log(client.catalog.store, "running", "test").load().update(
+        lambda s: rules.worker_lost(s, 0, was_stopping=False)
+    )
     jobs.resume("paused")
     queue.release("retry", queue.list())
     for job_id in {*ours} - {"succeeded", "failed", "cancelled"}:

@@ -4,23 +4,21 @@ import pytest
 from inline import Bench
 
 from lazaretto import Governance, LazarettoError, settings
-from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.operations.retention import Collector
-from lazaretto.operations.reviews import Reviews
 from lazaretto.storage.log.writer import Log
 
 CLAIM = ev.Claimed(owner=ev.Owner(lease="", run="", worker="w", pid=1))
 
 
 def collect(bench, seconds=0, *, dry_run=False, **options):
-    collector = Collector(bench.services, seconds, "test", **options)
-    return collector.collect(bench.services.catalog.ids("jobs"), dry_run=dry_run)
+    collector = Collector(bench.catalog, bench.client.channel, seconds, "test", **options)
+    return collector.collect(bench.catalog.ids("jobs"), dry_run=dry_run)
 
 
 def keys(bench):
-    return sorted(key for key, _ in bench.services.store.objects())
+    return sorted(key for key, _ in bench.store.objects())
 
 
 def busy(lz):
@@ -39,7 +37,7 @@ def test_a_family_goes_together_and_only_once_it_is_finished_and_old(lz):
     bench = busy(lz)
     bench.run()
     assert collect(bench).kept == {"unfinished": 1, "part of a job that is kept": 3}
-    Reviews(bench.services).answer("job", 1)
+    bench.reviews.answer("job", 1)
     bench.result()
     before = keys(bench)
     assert (collect(bench, 60).deleted, len(collect(bench, dry_run=True).deleted)) == ([], 4)
@@ -67,8 +65,8 @@ def test_governed_jobs_listed_units_and_notes_stay(lz):
 def test_a_collection_may_die_before_any_of_its_writes(lz):
     bench = busy(lz)
     bench.run()
-    Reviews(bench.services).answer("job", 1)
-    result, store = bench.result(), bench.services.store
+    bench.reviews.answer("job", 1)
+    result, store = bench.result(), bench.store
     delete, left = store.delete, [0]
 
     def mortal(*doomed):
@@ -92,7 +90,7 @@ def test_a_collection_may_die_before_any_of_its_writes(lz):
 @pytest.mark.parametrize("losses", [1, 2])
 def test_neither_a_late_message_nor_a_stale_worker_brings_a_deleted_job_back(lz, losses):
     bench = Bench(lz, lambda job: job.step("s", int))
-    store = bench.services.store
+    store = bench.store
     about_to_claim, owners = Log(store, "job", "w").load(), []
     for _ in range(losses):
         owners.append(Log(store, "job", "w").load())
@@ -105,10 +103,10 @@ def test_neither_a_late_message_nor_a_stale_worker_brings_a_deleted_job_back(lz,
     assert not about_to_claim.append(CLAIM)
     for owner in owners:
         assert owner.update(lambda _: ev.Checkpoint(stage="s", cursor=ev.Cursor(unit=1))) is None
-        bench.services.catalog.update_markers(owner.state)
+        bench.catalog.update_markers(owner.state)
     with pytest.raises(LazarettoError, match="deleted job"):
-        create(bench.services.catalog, ev.Created(id="job", task=bench.task.name), "late")
-    assert not rules.claimable(bench.services.log("job", "w").state, 1)
+        bench.catalog.create(ev.Created(id="job", task=bench.task.name), "late")
+    assert not rules.claimable(bench.log("w").state, 1)
     assert keys(bench) == before
 
 

@@ -20,7 +20,6 @@ from hypothesis.stateful import (
 )
 
 from lazaretto import current_unit
-from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.operations.requests import take_action
@@ -30,7 +29,7 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.run.hooks import Hooks
-from lazaretto.tasks.run.run import Run, Suspended
+from lazaretto.tasks.run.ownership import Suspended
 
 UNITS, CAP = 4, 2
 
@@ -83,9 +82,7 @@ class Worker:
             self._run(log, definition, lambda run: ev.Delivered())
 
     def _run(self, log, definition, work):
-        run = Run(log, definition.options, 0, Hooks(), Masker())
-        run.attempt(lambda: work(run))
-        run.conclude()
+        definition.run(log, Hooks(), 0, work)
 
     def _job(self, job):
         return job.step("list", list, job.map("square", self._unit, range(1, UNITS + 1)))
@@ -266,6 +263,6 @@ def test_without_the_cap_they_do_not(monkeypatch):
     def never_park(*args, **options):
         return charge(*args, **options).model_copy(update={"verdict": "retry"})
 
-    monkeypatch.setattr(rules, "charge", never_park)
+    monkeypatch.setattr(rules.exceptions, "charge", never_park)
     with pytest.raises(AssertionError, match="the cap was passed"):
         explore(World, 1000)

@@ -23,7 +23,7 @@ def load(_):
 
 def signs(bench):
     bench.run()
-    found = symptoms.check_logs(bench.services, 10)
+    found = symptoms.check_logs(bench.catalog, bench.client.channel, 10)
     return {
         each.check for each in found if each.level != "ok" and each.advice and each.jobs == ["job"]
     }
@@ -44,7 +44,7 @@ def test_a_job_that_has_resumed_well_shows_none(lz, tries):
 def test_checkpoints_that_nothing_has_resumed_from(lz):
     bench = Bench(lz, lambda job: job.step("a", int))
     assert signs(bench) == {"never_resumed"}
-    bench.services.store.create(symptoms.drill_key(bench.task.name), b"")
+    bench.store.create(symptoms.drill_key(bench.task.name), b"")
     assert signs(bench) == set()
 
 

@@ -20,7 +20,7 @@ class Real(models.FloatField):
         return "real"
 
 
-class MarkerFolder(models.Model):
+class Shelf(models.Model):
     id = models.UUIDField(primary_key=True)
 
     class Meta:
@@ -38,7 +38,7 @@ class Item(models.Model):
     took = models.DurationField(default=timedelta)
     at = models.DateTimeField(default=datetime(2024, 1, 1, tzinfo=UTC))
     facts = models.JSONField(default=dict)
-    folder = models.ForeignKey(MarkerFolder, models.CASCADE)
+    shelf = models.ForeignKey(Shelf, models.CASCADE)
     updated = models.DateTimeField(auto_now=True)
 
     class Meta:
@@ -62,8 +62,8 @@ VALUES = {
 
 @pytest.fixture
 def fill(tables):
-    tables(MarkerFolder, Item)
-    MarkerFolder.objects.bulk_create(MarkerFolder(id=each) for each in VALUES["shelf_id"])
+    tables(Shelf, Item)
+    Shelf.objects.bulk_create(Shelf(id=each) for each in VALUES["shelf_id"])
 
     def fill(count):
         chance = random.Random(count)
@@ -174,9 +174,9 @@ def test_a_cursor_of_the_first_release_goes_on(fill):
 
 def test_a_join_that_gives_one_row_with_several_values_is_refused(fill):
     fill(9)
-    assert len([*sources.queryset(MarkerFolder.objects.filter(item__id__gt=0), page_size=2)]) == 2
+    assert len([*sources.queryset(Shelf.objects.filter(item__id__gt=0), page_size=2)]) == 2
     with pytest.raises(LazarettoError, match="A join gives several rows"):
-        list(sources.queryset(MarkerFolder.objects.annotate(item_id=models.F("item__id"))))
+        list(sources.queryset(Shelf.objects.annotate(item_id=models.F("item__id"))))
 
 
 @pytest.mark.skipif(connection.vendor != "postgresql", reason="it reads PostgreSQL's plans")

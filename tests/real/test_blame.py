@@ -27,7 +27,7 @@ def test_sigterm_finishes_the_unit_and_hands_over(cluster):
 
 def too_short_a_grace(cluster, worker):
     worker.process.terminate()
-    leases = cluster.lz._services.leases
+    leases = cluster.lz._wiring.dispatcher.leases
     wait_for(lambda: any(lease.stopping for lease in leases.census()[0]))
     worker.kill()
 

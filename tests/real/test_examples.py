@@ -10,10 +10,8 @@ import sqlalchemy as sa
 from PIL import Image
 from servers import wait_for
 
-from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.reviews import Reviews
-from lazaretto.settings import Settings
-from lazaretto.tasks.services import Services
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.urls import open_store
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -92,10 +90,11 @@ def killed_midway(here, trace, *command):
     here.start("run", *command)
     wait_for(lambda: len(calls()) >= 3, 120)
     here.kill_all()
-    jobs = Jobs(services := Services(Settings(store=here.store), None))
+    client = Client.on_store(open_store(here.store))
+    jobs = client.jobs
     [job] = jobs.list()
     assert job.state == "running"
-    return here.start("run", *command), job.id, calls, jobs, Reviews(services)
+    return here.start("run", *command), job.id, calls, jobs, client.reviews
 
 
 @pytest.mark.long

@@ -153,7 +153,7 @@ def test_one_bad_row_in_a_batch_is_found_and_poisoned_alone(cluster, plan):
     [entry] = cluster.json("quarantine", "list")
     assert (entry["unit"], entry["attempts"], entry["status"]) == (bad, 3, "skipped")
     cluster.redis.client.flushall()
-    wait_for(cluster.lz._services.dispatcher.schedule.complete)
+    wait_for(cluster.lz._wiring.dispatcher.rebuild.complete)
     cluster.cli("quarantine", "dismiss", "--all", "--yes")
     assert (cluster.lz.quarantine.list(), cluster.lz.jobs.show(job.id).skipped) == ([], 1)
 

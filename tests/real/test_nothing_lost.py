@@ -37,7 +37,7 @@ def test_jobs_that_a_dead_worker_had_prefetched_start_elsewhere(cluster):
     first = cluster.start(1, {"1": "hold*1"})
     cluster.wait_for_unit(1)
     jobs = [cluster.start(2), cluster.start(2), cluster.shop.app.send_task("shop.squares", (2,))]
-    leases = cluster.lz._services.leases
+    leases = cluster.lz._wiring.dispatcher.leases
     wait_for(lambda: len(leases.census()[0][0].held) == 4)
     doomed.kill()
     cluster.start_worker()
@@ -115,7 +115,7 @@ def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
     wait_for(lambda: set(cluster.callbacks()) == {job.id for job in jobs})
     assert max(Counter(cluster.callbacks()).values()) <= 2
     assert len(cluster.traced("died")) > 40
-    wait_for(lambda: not list(cluster.lz._services.catalog.ids("live")))
+    wait_for(lambda: not list(cluster.lz._wiring.dispatcher.catalog.ids("live")))
 
 
 @pytest.mark.long

@@ -78,7 +78,7 @@ def test_shards_run_on_one_slot_and_a_poison_unit_holds_up_only_its_own(cluster)
     doomed = cluster.start(30, {"1": "hold"}, shards=2)
     cluster.wait_for_unit(1, doomed)
     cluster.lz.jobs.cancel(doomed.id)
-    wait_for(lambda: not [*cluster.lz._services.catalog.ids("live")])
+    wait_for(lambda: not [*cluster.lz._wiring.dispatcher.catalog.ids("live")])
     assert (doomed.state, cluster.units(doomed)) == ("REVOKED", [1])
 
     [square, _] = cluster.json("costs", "squares")["stages"]
@@ -91,7 +91,7 @@ def test_a_long_log_is_packed_with_one_write_a_unit_and_resumes_from_its_segment
     assert job.get(120) == expected(600)
     assert runs(cluster, job) == Counter([*range(1, 601), 258])
     cluster.delivered(job)
-    store, home = cluster.lz._services.store, f"logs/{job.id}"
+    store, home = cluster.lz._client.catalog.store, f"logs/{job.id}"
     wait_for(lambda: len(store.names(f"{home}/records")) < 120)
     assert len(store.names(f"{home}/segments")) == 2
     writes = sum(method == "PUT" and "/records/" in path for method, path in proxy.requests)

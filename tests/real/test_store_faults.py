@@ -63,7 +63,7 @@ def test_a_log_in_a_newer_format_is_left_alone(cluster, minio):
     worker = cluster.start_worker()
     assert cluster.start(3).get(60) == expected(3)
     assert "is left for another worker" in worker.output
-    assert LogReader(cluster.lz._services.store, job.id).last_seq() == 2
+    assert LogReader(cluster.lz._client.catalog.store, job.id).last_seq() == 2
     assert (job.state, cluster.units(job)) == ("PENDING", [])
     assert "Upgrade Lazaretto" in cluster.cli("show", job.id, expect=1).stderr
     assert len(cluster.json("jobs")) == 1

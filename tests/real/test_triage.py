@@ -218,10 +218,8 @@ def test_a_burst_is_one_message_retried_and_a_failing_webhook_holds_nothing_up(c
     assert not any("s3cr3t" in worker.output for worker in workers)
 
     cluster.redis.client.flushall()
-    services = cluster.lz._services
-    wait_for(
-        lambda: services.dispatcher.schedule.complete() and not services.dispatcher.index.news(1)
-    )
+    dispatcher = cluster.lz._wiring.dispatcher
+    wait_for(lambda: dispatcher.rebuild.complete() and not dispatcher.index.news(1))
     assert sorted(each["job"] for each in cluster.traced("signal")) == sorted(j.id for j in jobs)
 
 

@@ -12,6 +12,7 @@ from lazaretto.contrib import langgraph
 from lazaretto.local.drill_report import DrillReport
 from lazaretto.model import events, state, summary
 from lazaretto.operations import audit, costs, doctor, jobs, retention, reviews
+from lazaretto.operations.reports import JobReport, Request, StageReport
 from lazaretto.quarantine import queue, reports
 from lazaretto.settings import Settings
 from lazaretto.tasks import options
@@ -19,11 +20,11 @@ from lazaretto.tasks.unit import Unit
 from lazaretto.web import routes
 
 REPORTS = (
-    *(reports.JobReport, reports.StageReport, reports.EntryReport, reports.Attempt, reports.Group),
+    *(JobReport, StageReport, reports.EntryReport, reports.Attempt, reports.Group),
     *(
         reports.Note,
         reports.Released,
-        reports.Request,
+        Request,
         summary.Progress,
         reviews.Review,
         doctor.Finding,

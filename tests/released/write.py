@@ -10,13 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
-from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.client import Client
 from lazaretto.operations.retention import Collector
-from lazaretto.operations.reviews import Reviews
-from lazaretto.quarantine.queue import Quarantine
-from lazaretto.tasks.services import Services
+from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.worker.in_process import InProcessWorker
 
 HERE = Path(__file__).parent
@@ -28,24 +25,24 @@ def interrupt_at_a_wait(seconds):
 
 
 def write(code):
-    services = Services.in_memory(code.app)
-    jobs, runner = Jobs(services, "operator"), InProcessWorker(services)
-    runner.sleep = interrupt_at_a_wait
+    client = Client.on_store(MemoryStore()).with_code(code.app).acting_as("operator")
+    jobs = client.jobs
+    runner = InProcessWorker(client.catalog, code.app, sleep=interrupt_at_a_wait)
     code.faults.update(code.FAULTS)
 
     def start(name, *, run=True):
         call = ev.Call(args=[270 if name == "running" else 3])
-        create(services.catalog, ev.Created(id=name, task="everything", call=call), "client", "1")
+        client.catalog.create(ev.Created(id=name, task="everything", call=call), "client", "1")
         with suppress(KeyboardInterrupt):
             runner.drive(name) if run else None
 
     def finish(name):
         start(name)
-        Reviews(services, "operator").answer(name, True)
+        client.reviews.answer(name, True)
         runner.drive(name)
 
     finish("deleted")
-    Collector(services, 0, "operator", governed=True).collect(["deleted"])
+    Collector(client.catalog, client.channel, 0, "operator", governed=True).collect(["deleted"])
     finish("succeeded")
     for name in (
         "quarantined",
@@ -63,8 +60,8 @@ def write(code):
     jobs.cancel("cancelled")
     runner.drive("cancelled")
     jobs.fork("succeeded", "auto", unit=20)
-    Quarantine(services, "operator").note("quarantined", "Seen before.")
-    return services.store.objects()
+    client.quarantine.note("quarantined", "Seen before.")
+    return client.catalog.store.objects()
 
 
 if __name__ == "__main__":

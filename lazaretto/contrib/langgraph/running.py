@@ -24,7 +24,8 @@ from lazaretto.tasks.units import awaiting
 
 Graph = Pregel[Any, Any, Any, Any]
 
-_START, _HANDLED = "__start__", "__error_source_node__"
+_START = "__start__"
+_HANDLED = "__error_source_node__"
 _NOT_A_RESULT = ("__interrupt__", "__resume__", "__error__")
 
 
@@ -86,7 +87,8 @@ class _OneNode(LazarettoSaver):
     """
 
     def __init__(self, objects: dict[str, str], serde: Any = None) -> None:
-        self.memory, self.held = MemoryStore(), set[str]()
+        self.memory = MemoryStore()
+        self.held = set[str]()
         self._failed: str | None = None
         for key, text in objects.items():
             self.memory.create(key, text.encode())
@@ -122,7 +124,9 @@ class _OneNode(LazarettoSaver):
 
 class _Driver:
     def __init__(self, graph: Graph, config: RunnableConfig, context: Any, input: Any) -> None:
-        self._graph, self._context, self._input = graph, context, input
+        self._graph = graph
+        self._context = context
+        self._input = input
         # The same thread in a fork, which inherits the objects under that name.
         self._config: RunnableConfig = {
             **config,
@@ -180,7 +184,8 @@ class _Driver:
         return tasks, [task for task in tasks if task.id not in done]
 
     def _next(self, saver: _OneNode, was: str | None, ran: list[str]) -> _Turn:
-        now, left = saver.get_tuple(self._config), self._tasks(saver)[1]
+        now = saver.get_tuple(self._config)
+        left = self._tasks(saver)[1]
         assert now
         task = min(left, key=lambda each: bool(each.interrupts), default=None)
         ask: list[Any] = [task.interrupts[0].value] if task and task.interrupts else []
@@ -197,7 +202,8 @@ class _Driver:
 
     def _static_stop(self, ran: list[str], coming: list[str]) -> list[Any]:
         """For a graph that was compiled with `interrupt_before` or `interrupt_after`."""
-        after, before = self._graph.interrupt_after_nodes, self._graph.interrupt_before_nodes
+        after = self._graph.interrupt_after_nodes
+        before = self._graph.interrupt_before_nodes
         stop = {
             "after": [node for node in ran if after == "*" or node in after],
             "before": [node for node in coming if before == "*" or node in before],

@@ -67,7 +67,8 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
 
     def get_tuple(self, config: RunnableConfig) -> base.CheckpointTuple | None:
         thread, space = _place(config)
-        folder, wanted = _folder(thread, space, "checkpoints"), base.get_checkpoint_id(config)
+        folder = _folder(thread, space, "checkpoints")
+        wanted = base.get_checkpoint_id(config)
         start = f"{_backwards(wanted)}." if wanted else ""
         found = self._store.names(folder, after=start, limit=1)
         return self._read(thread, space, found[0]) if found and found[0].startswith(start) else None
@@ -81,7 +82,8 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         limit: int | None = None,
     ) -> Iterator[base.CheckpointTuple]:
         given = config["configurable"] if config else {}
-        only, newer = given.get("checkpoint_id"), base.get_checkpoint_id(before) if before else None
+        only = given.get("checkpoint_id")
+        newer = base.get_checkpoint_id(before) if before else None
         threads = (
             [str(given["thread_id"])] if "thread_id" in given else self._texts("graphs/threads")
         )
@@ -142,7 +144,8 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         return [data.decode() for data in found if data is not None]
 
     def _add(self, folder: str, name: str, fields: dict[str, Any]) -> None:
-        data, number = json.dumps(fields, ensure_ascii=False).encode(), 1
+        data = json.dumps(fields, ensure_ascii=False).encode()
+        number = 1
         while not self._store.create(f"{folder}/{name}.{newest_first(number)}", data):
             newest = self._store.names(folder, after=f"{name}.", limit=1)
             number = (
@@ -168,14 +171,17 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         )
 
     def _writes(self, folder: str, checkpoint_id: str) -> builtins.list[base.PendingWrite]:
-        start, keys = f"{short_hash(checkpoint_id)}.", builtins.list[str]()
-        after, more = start, True
+        start = f"{short_hash(checkpoint_id)}."
+        keys = builtins.list[str]()
+        after = start
+        more = True
         while more:
             page = [
                 *takewhile(lambda n: n.startswith(start), self._store.names(folder, after=after))
             ]
             keys += (f"{folder}/{name}" for name in page)
-            after, more = page[-1] if page else "", len(page) == PAGE
+            after = page[-1] if page else ""
+            more = len(page) == PAGE
         found: dict[tuple[str, int], tuple[str, str, Any]] = {}
         for call in map(
             json.loads, builtins.filter(None, overlapped(self._store, self._store.get, keys[::-1]))

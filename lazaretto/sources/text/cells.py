@@ -37,11 +37,15 @@ def misfit(error: ValidationError) -> str:
     return f"does not fit {error.title}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
 
 
-class Typist:
+class ModelBuilder:
+    """Builds a model from each row, and remembers each column's way of writing."""
+
     def __init__(
         self, model: type[BaseModel], decimal: Literal[".", ","] | None, date_format: str | None
     ) -> None:
-        self._model, self._decimal, self._date_format = model, decimal, date_format
+        self._model = model
+        self._decimal = decimal
+        self._date_format = date_format
         self._fields: dict[str, tuple[str, FieldInfo]] = {}
         # For each field that must have a column, the headers that would do.
         self.required: list[set[str]] = []
@@ -120,7 +124,8 @@ _WHOLE = {int, types.NoneType}
 
 
 def _kinds(annotation: Any) -> set[Any]:
-    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    args = typing.get_args(annotation)
     if origin is typing.Annotated:
         return _kinds(args[0])
     if origin in (typing.Union, types.UnionType):
@@ -164,9 +169,12 @@ def _moment(text: str, date_format: str | None) -> Reading:
     advice = 'Say how to read it, as in date_format="%d/%m/%Y"'
     habit = None
     if found := _YEAR_FIRST.fullmatch(text):
-        year, month, day = int(found[1]), int(found[3]), int(found[4])
+        year = int(found[1])
+        month = int(found[3])
+        day = int(found[4])
     elif found := _DAY_AND_MONTH.fullmatch(text):
-        year, (month, day) = int(found[4]), sorted([int(found[1]), int(found[3])])
+        year = int(found[4])
+        (month, day) = sorted([int(found[1]), int(found[3])])
         if month != day <= 12:
             raise Unclear(f"could have the day or the month first. {advice}")
         if month != day:

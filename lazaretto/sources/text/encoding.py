@@ -8,7 +8,7 @@ from lazaretto.errors import UsageError
 WESTERN = "western"
 WINDOWS_1252 = "Windows-1252"
 
-_MARKS = (
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF8, "utf-8"),
@@ -36,9 +36,9 @@ def detect(sample: bytes, given: str | None, name: str) -> tuple[str, int]:
     for start, what in _NOT_TEXT.items():
         if sample.startswith(start):
             raise UsageError(f"{name} is {what}. Save it as text, plain or gzipped.")
-    for mark, encoding in _MARKS:
-        if sample.startswith(mark):
-            return encoding, len(mark)
+    for bom, encoding in _BOMS:
+        if sample.startswith(bom):
+            return encoding, len(bom)
     if given:
         try:
             found = codecs.lookup(given).name

@@ -11,10 +11,13 @@ from lazaretto.sources.text.rows import Cells, looks_like_data, rows
 from lazaretto.sources.text.scanner import Line, Lines
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_LINES, _SAMPLE_SIZE = 200, 2**18
+_SAMPLE_LINES = 200
+_SAMPLE_SIZE = 2**18
 
 
 class Layout(NamedTuple):
+    """How a CSV file is cut into columns, and where its data begins."""
+
     delimiter: str
     spaced: bool
     # Rows that end at or before this line are not data.
@@ -42,9 +45,12 @@ def header_key(name: str) -> str:
 
 def find_layout(lines: Lines, wishes: Wishes, file: str) -> Layout:
     sample = _sample(lines, wishes.header or 0)
-    delimiter, skipped = wishes.delimiter, 0
+    delimiter = wishes.delimiter
+    skipped = 0
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?[,;\t]*[\r\n]*', sample[0].text, re.I)):
-        delimiter, skipped, sample = delimiter or hint[1], 1, sample[1:]
+        delimiter = delimiter or hint[1]
+        skipped = 1
+        sample = sample[1:]
     sample = [line for line in sample if line.end.line >= (wishes.header or 0)]
     if wishes.footer and next(lines, None) is None:  # the sample reaches the end of the file
         filled = [at for at, line in enumerate(sample) if line.text.strip(" ,;|\t\r\n\x1a")]
@@ -68,11 +74,14 @@ def find_layout(lines: Lines, wishes: Wishes, file: str) -> Layout:
 
 
 def _sample(lines: Lines, first: int) -> list[Line]:
-    sample, size, counted = [], 0, 0
+    sample = []
+    size = 0
+    counted = 0
     for line in lines:
         sample.append(line)
         if line.end.line >= first and line.text.strip():
-            size, counted = size + len(line.text), counted + 1
+            size = size + len(line.text)
+            counted = counted + 1
         if counted >= _SAMPLE_LINES or (size > _SAMPLE_SIZE and counted > 5):
             break
     return sample
@@ -136,7 +145,8 @@ def _header_row(table: list[Cells], wishes: Wishes, file: str) -> int:
     # A title has one cell, the first. In a file of one column so has every row.
     first = next((at for at, row in enumerate(table) if "".join(row.cells[1:]).strip()), 0)
     if first and 2 * agreeing < len(table) - first:
-        first, width = 0, 1
+        first = 0
+        width = 1
     wide = next((at for at, row in enumerate(table) if len(row.cells) >= width), first)
     spills = any("".join(row.cells[len(table[first].cells) :]).strip() for row in table[wide:])
     # After a title with a delimiter in it, or else after a header that lacks a name.
@@ -174,7 +184,8 @@ def _unclear(one: Cells, other: Cells, file: str) -> UsageError:
 
 
 def _names(header: Cells, below: list[Cells], file: str) -> list[str]:
-    names, line = [header_key(cell) for cell in header.cells], header.lines[0].end.line
+    names = [header_key(cell) for cell in header.cells]
+    line = header.lines[0].end.line
     advice = "Name every column with names=[...]"
     for name, times in Counter(names).items():
         if name and times > 1:

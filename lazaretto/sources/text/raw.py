@@ -22,7 +22,8 @@ class _Local:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise UsageError(f"{path} is not a plain file, so it could not be read again.")
         self._file = io.FileIO(path)
-        self.size, self.stamp = os.fstat(self._file.fileno()).st_size, self._stamp()
+        self.size = os.fstat(self._file.fileno()).st_size
+        self.stamp = self._stamp()
 
     def _stamp(self) -> str:
         # With ctime, which unlike mtime cannot be set back.
@@ -56,12 +57,14 @@ class _Remote:
                 if status == 403:
                     raise PermissionError(f"Access to {url} is denied, or it is missing.") from None
                 raise
-        self.size, self.stamp = found["ContentLength"], found["ETag"]
+        self.size = found["ContentLength"]
+        self.stamp = found["ETag"]
 
     def block(self, offset: int, *, watched: bool) -> bytes:
         if offset >= self.size:
             return b""
-        client, span = self._bucket.client, f"bytes={offset}-{offset + _BLOCK - 1}"
+        client = self._bucket.client
+        span = f"bytes={offset}-{offset + _BLOCK - 1}"
         with self._bucket.errors():
             try:
                 return client.get_object(
@@ -80,8 +83,11 @@ class _Blocks(io.RawIOBase):
     """Keeps a block itself: a text reader goes round a `BufferedReader` 8 KiB at a time."""
 
     def __init__(self, origin: _Local | _Remote) -> None:
-        self._origin, self.watched = origin, False
-        self._at, self._start, self._block = 0, 0, b""
+        self._origin = origin
+        self.watched = False
+        self._at = 0
+        self._start = 0
+        self._block = b""
 
     def readable(self) -> bool:
         return True
@@ -95,7 +101,8 @@ class _Blocks(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self._start <= self._at < self._start + len(self._block):
-            self._start, self._block = self._at, self._origin.block(self._at, watched=self.watched)
+            self._start = self._at
+            self._block = self._origin.block(self._at, watched=self.watched)
         data = self._block[self._at - self._start : self._at - self._start + len(buffer)]
         buffer[: len(data)] = data
         self._at += len(data)
@@ -108,7 +115,8 @@ class RawFile:
     def __init__(self, path: str) -> None:
         is_remote = path.startswith("s3://")
         self._origin = _Remote(path) if is_remote else _Local(os.path.expanduser(path))
-        self.size, self.stamp = self._origin.size, self._origin.stamp
+        self.size = self._origin.size
+        self.stamp = self._origin.stamp
         self._blocks = _Blocks(self._origin)
 
     @cached_property

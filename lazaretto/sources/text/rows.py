@@ -16,6 +16,8 @@ _NO_QUOTING = "If quotes are ordinary characters in this file, give quoting=Fals
 
 
 class Cells(NamedTuple):
+    """One CSV row: its lines, and its cells or what is wrong with it."""
+
     lines: list[Line]
     cells: list[str]
     fault: str | None = None

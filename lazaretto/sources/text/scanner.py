@@ -21,6 +21,8 @@ class Spot(NamedTuple):
 
 
 class Line(NamedTuple):
+    """One line as text, and where it ends in the file."""
+
     text: str
     end: Spot
     fault: str | None = None
@@ -30,7 +32,8 @@ class Lines:
     """Any of LF, CRLF and CR ends a line, and is kept."""
 
     def __init__(self, stream: BinaryIO, encoding: str, start: Spot) -> None:
-        self._encoding, self._transport = encoding, encodings.transport(encoding)
+        self._encoding = encoding
+        self._transport = encodings.transport(encoding)
         self._text = io.TextIOWrapper(stream, self._transport, "surrogatepass", newline="")
         self._spot = start
         # Whether some line so far was not UTF-8, and was taken for Windows-1252.
@@ -48,7 +51,8 @@ class Lines:
         if self._spot.open and len(raw) > LONGEST_LINE:
             while self._spot.open and self._piece():
                 pass
-            raw, fault = raw[:400], f"is longer than the limit of {LONGEST_LINE // 2**20} MiB."
+            raw = raw[:400]
+            fault = f"is longer than the limit of {LONGEST_LINE // 2**20} MiB."
         self._spot = self._spot._replace(line=self._spot.line + 1)
         text, undecodable, guessed = encodings.decode(raw, self._encoding)
         self.guessed = self.guessed or guessed
@@ -78,5 +82,6 @@ def checksum(stream: BinaryIO, length: int) -> int | None:
     while length:
         if not (data := stream.read(min(length, 2**20))):
             return None
-        crc, length = zlib.crc32(data, crc), length - len(data)
+        crc = zlib.crc32(data, crc)
+        length = length - len(data)
     return crc

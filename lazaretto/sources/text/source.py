@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.sources.alignment import realign
-from lazaretto.sources.base import BuiltIn, Entry
+from lazaretto.sources.base import BuiltIn
+from lazaretto.sources.entry import Entry
 from lazaretto.sources.identity import identity
 from lazaretto.sources.text import encoding as encodings
 from lazaretto.sources.text.raw import RawFile, Touched
@@ -48,7 +49,8 @@ class TextSource(BuiltIn[T]):
     due: Any = Any
 
     def __init__(self, path: PathLike, encoding: str | None) -> None:
-        self._path, self._encoding = os.fspath(path), encoding
+        self._path = os.fspath(path)
+        self._encoding = encoding
         self.name = storable(os.path.basename(self._path))
         self._has_warned = False
 
@@ -130,7 +132,8 @@ class TextSource(BuiltIn[T]):
         file.bytes.seek(spot.offset)
         lines = Lines(file.bytes, cursor["encoding"], spot)
         for found in self.parse(lines, cursor, from_top=from_top):
-            first, end = found.lines[0].end.line, found.lines[-1].end
+            first = found.lines[0].end.line
+            end = found.lines[-1].end
             number = cursor.get("number", 0) + 1
             cursor = cursor | {
                 "spot": [*end],
@@ -152,13 +155,13 @@ class TextSource(BuiltIn[T]):
 
     def _survey(self, file: RawFile) -> dict[str, Any]:
         sample = file.bytes.read(_SAMPLE)
-        encoding, mark = encodings.detect(sample, self._encoding, self.name)
-        start = Spot(mark, zlib.crc32(sample[:mark]))
-        file.bytes.seek(mark)
+        encoding, bom = encodings.detect(sample, self._encoding, self.name)
+        start = Spot(bom, zlib.crc32(sample[:bom]))
+        file.bytes.seek(bom)
         first_lines = Lines(file.bytes, encoding, start)
         layout = self.layout(first_lines)
         first_lines.let_go()
         found = {"encoding": encoding, "layout": layout, "stamp": file.stamp}
-        if not (mark or self._encoding) and encodings.transport(encoding) != "latin-1":
+        if not (bom or self._encoding) and encodings.transport(encoding) != "latin-1":
             found["guessed"] = encoding
         return found | {"spot": [*start], "passed": 0}

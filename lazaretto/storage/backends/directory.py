@@ -11,7 +11,10 @@ from lazaretto.storage.backends.base import PAGE
 
 
 class DirectoryStore:
-    overlap, packs = 1, True
+    """The `Store` for `file://`."""
+
+    overlap = 1
+    packs = True
 
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()

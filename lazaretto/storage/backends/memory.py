@@ -4,8 +4,11 @@ from lazaretto.storage.backends.base import PAGE
 
 
 class MemoryStore:
+    """A `Store` in memory."""
+
     url = "memory:"
-    overlap, packs = 1, True
+    overlap = 1
+    packs = True
 
     def __init__(self) -> None:
         self._objects: dict[str, tuple[bytes]] = {}

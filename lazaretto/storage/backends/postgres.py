@@ -31,8 +31,11 @@ _PATIENCE = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle"
 
 
 class PostgresStore:
+    """The `Store` for `postgresql://`."""
+
     # Records stay as rows, where SQL can read them.
-    overlap, packs = 4, False
+    overlap = 4
+    packs = False
 
     def __init__(self, url: str) -> None:
         address, _, query = url.partition("://")[2].partition("?")
@@ -51,7 +54,8 @@ class PostgresStore:
         if not re.fullmatch(r"\w{1,63}(\.\w{1,63})?", table):
             raise ConfigError(f"The store's table must be a name or schema.name, not {table!r}.")
         self._table = sql.Identifier(*table.split("."))
-        host, port = self._given.get("host", ""), self._given.get("port", 5432)
+        host = self._given.get("host", "")
+        port = self._given.get("port", 5432)
         self.url = f"postgresql://{host}:{port}/{self._given.get('dbname', '')}?table={table}"
         # By process. A fork must neither use its parent's connections nor close them.
         self._idle: dict[int, list[Connection]] = {}

@@ -4,9 +4,14 @@ from lazaretto.storage.backends.base import PAGE, Store
 
 
 class PrefixedStore:
+    """A `Store` of another store's keys under one prefix."""
+
     def __init__(self, store: Store, folder: str) -> None:
-        self._store, self._prefix = store, f"{folder}/"
-        self.url, self.overlap, self.packs = f"{store.url}/{folder}", store.overlap, store.packs
+        self._store = store
+        self._prefix = f"{folder}/"
+        self.url = f"{store.url}/{folder}"
+        self.overlap = store.overlap
+        self.packs = store.packs
 
     def create(self, key: str, data: bytes) -> bool:
         return self._store.create(self._prefix + key, data)

@@ -9,14 +9,21 @@ T = TypeVar("T")
 
 
 class Retrier(Protocol):
+    """Makes a call until it goes through."""
+
     def __call__(self, call: Callable[[], T]) -> T:
         """Repeat `call` for as long as it raises `Unavailable`."""
 
 
 class RetryingStore:
+    """A `Store` that hands each of another store's calls to a `Retrier`."""
+
     def __init__(self, store: Store, retrying: Retrier) -> None:
-        self._store, self._retrying = store, retrying
-        self.url, self.overlap, self.packs = store.url, store.overlap, store.packs
+        self._store = store
+        self._retrying = retrying
+        self.url = store.url
+        self.overlap = store.overlap
+        self.packs = store.packs
 
     def create(self, key: str, data: bytes) -> bool:
         return self._retrying(lambda: self._store.create(key, data))

@@ -11,7 +11,10 @@ from lazaretto.storage.backends.s3_client import Bucket
 
 
 class S3Store:
-    overlap, packs = 8, True
+    """The `Store` for `s3://`."""
+
+    overlap = 8
+    packs = True
 
     def __init__(self, bucket: str, prefix: str) -> None:
         self._prefix = f"{prefix}/" if prefix else ""

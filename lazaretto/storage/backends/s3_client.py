@@ -20,9 +20,12 @@ _KEYS_HINT = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the machine'
 
 
 class Bucket:
+    """One bucket's boto3 client, made anew in each process."""
+
     def __init__(self, name: str, subject: str) -> None:
         """`subject` is how errors name it."""
-        self.name, self._subject = name, subject
+        self.name = name
+        self._subject = subject
         self._session: boto3.Session | None = None
         self._clients: dict[int, S3Client] = {}
         self._locks: dict[int, threading.Lock] = {}

@@ -12,37 +12,43 @@ _SENDING_SECONDS = 60
 
 
 class AlertBatch(NamedTuple):
+    """What one webhook message tells of."""
+
     first: QuarantineEntry
     size: int
     tries: int
 
 
 class AlertBatches:
+    """The batches that are gathering or due. Supervisors add to them and take them."""
+
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._due = cache, cache.key("bursts")
+        self._cache = cache
+        self._due = cache.key("bursts")
 
     def add(self, entry: QuarantineEntry) -> None:
-        mark, due = entry.fingerprint, self._cache.now() + _GATHER_SECONDS
+        fingerprint = entry.fingerprint
+        due = self._cache.now() + _GATHER_SECONDS
         with self._cache.redis() as client, client.pipeline() as batch:
-            batch.rpush(self._cache.key("burst", mark), entry.model_dump_json())
-            batch.zadd(self._due, {mark: due}, nx=True).execute()
+            batch.rpush(self._cache.key("burst", fingerprint), entry.model_dump_json())
+            batch.zadd(self._due, {fingerprint: due}, nx=True).execute()
 
     def take(self) -> AlertBatch | None:
         with self._cache.redis() as client:
-            while marks := self._cache.take(self._due, 1, _SENDING_SECONDS):
-                if alerts := self._open(marks[0]):
+            while fingerprints := self._cache.take(self._due, 1, _SENDING_SECONDS):
+                if alerts := self._open(fingerprints[0]):
                     return alerts
-                client.zrem(self._due, marks[0])
-                if client.exists(self._cache.key("burst", marks[0])):  # added just now
-                    client.zadd(self._due, {marks[0]: 0})
+                client.zrem(self._due, fingerprints[0])
+                if client.exists(self._cache.key("burst", fingerprints[0])):  # added just now
+                    client.zadd(self._due, {fingerprints[0]: 0})
         return None
 
-    def _open(self, mark: str) -> AlertBatch | None:
-        key = self._cache.key("burst", mark)
+    def _open(self, fingerprint: str) -> AlertBatch | None:
+        key = self._cache.key("burst", fingerprint)
         with self._cache.redis() as client:
             if not (first := client.lindex(key, 0)):
                 return None
-            tries = client.incr(self._cache.key("burst-tries", mark))
+            tries = client.incr(self._cache.key("burst-tries", fingerprint))
             return AlertBatch(QuarantineEntry.model_validate_json(first), client.llen(key), tries)
 
     def retry(self, alerts: AlertBatch, seconds: float) -> None:
@@ -50,8 +56,8 @@ class AlertBatches:
             client.zadd(self._due, {alerts.first.fingerprint: self._cache.now() + seconds})
 
     def done(self, alerts: AlertBatch) -> None:
-        mark = alerts.first.fingerprint
+        fingerprint = alerts.first.fingerprint
         self.retry(alerts, _QUIET_SECONDS)
         with self._cache.redis() as client, client.pipeline() as batch:
-            batch.ltrim(self._cache.key("burst", mark), alerts.size, -1)
-            batch.delete(self._cache.key("burst-tries", mark)).execute()
+            batch.ltrim(self._cache.key("burst", fingerprint), alerts.size, -1)
+            batch.delete(self._cache.key("burst-tries", fingerprint)).execute()

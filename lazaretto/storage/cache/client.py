@@ -1,8 +1,9 @@
 """Our corner of Redis. All that is kept there can be rebuilt from the store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import redis
@@ -21,12 +22,26 @@ return items
 """
 
 
+class RedisAddress(NamedTuple):
+    """What redis-py needs to connect."""
+
+    url: str
+    # For the client, such as TLS settings.
+    options: dict[str, Any]
+
+
 class Cache:
-    def __init__(self, url: str, store_url: str, **options: Any) -> None:
+    """A Redis client, and the prefix of one store's keys. `address` is asked at the first use."""
+
+    def __init__(self, address: Callable[[], RedisAddress], store_url: str) -> None:
+        self._find_address = address
         self._prefix = f"lazaretto:{short_hash(store_url)[:12]}:"
+
+    @cached_property
+    def _client(self) -> "redis.Redis":
+        url, options = self._find_address()
         try:
-            self._address = (parts := urlsplit(url)).netloc.rpartition("@")[2] or parts.path
-            self._client = redis.Redis.from_url(
+            return redis.Redis.from_url(
                 _in_redis_dialect(url),
                 decode_responses=True,
                 socket_timeout=3,
@@ -50,10 +65,16 @@ class Cache:
             yield self._client
         except redis.RedisError as error:
             reason = str(error).rstrip(".").rpartition(". ")[2]
+            parts = urlsplit(self._find_address().url)
+            where = parts.netloc.rpartition("@")[2] or parts.path
             raise Unavailable(
-                f"Redis at {self._address} is unreachable or refuses us ({reason}). "
+                f"Redis at {where} is unreachable or refuses us ({reason}). "
                 "Start it, or correct the broker URL or LAZARETTO_REDIS_URL."
             ) from error
+
+    def ping(self) -> None:
+        with self.redis() as client:
+            client.ping()
 
     def now(self) -> float:
         """The one clock that due times are compared on."""

@@ -34,7 +34,8 @@ class Tally:
         self._counts[name, "sum"] += seconds
 
     def take(self) -> dict[str, float]:
-        counts, self._counts = self._counts, defaultdict(float)
+        counts = self._counts
+        self._counts = defaultdict(float)
         return {series(name, self._task, label): n for (name, label), n in counts.items()}
 
 

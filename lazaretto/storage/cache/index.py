@@ -16,12 +16,17 @@ _RECENT_SECONDS = 7 * 86400
 
 
 class Index:
+    """Written after a change of a log, and never trusted over the log."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._live, self._recent = cache.key("live"), cache.key("recent")
-        self._owners, self._news = cache.key("owners"), cache.key("news")
+        self._live = cache.key("live")
+        self._recent = cache.key("recent")
+        self._owners = cache.key("owners")
+        self._news = cache.key("news")
         self._queue = cache.key("queue")
-        self._entries, self._fingerprints = cache.key("entries"), cache.key("fingerprints")
+        self._entries = cache.key("entries")
+        self._fingerprints = cache.key("fingerprints")
 
     def put(self, summary: Summary) -> Summary | None:
         """Store a summary, unless a later one is there. Returns the one that was there."""
@@ -147,7 +152,8 @@ class Index:
         """A page of the entries with these fingerprints, or of all, oldest first."""
         keys = [self._queue] if fingerprints is None else [*map(self._group, fingerprints)]
         # In one list we can go straight to the page. Several have to be merged up to it.
-        first, last = offset if len(keys) == 1 else 0, -1 if limit is None else offset + limit
+        first = offset if len(keys) == 1 else 0
+        last = -1 if limit is None else offset + limit
         with self._cache.redis() as client, client.pipeline() as batch:
             for key in keys:
                 batch.zrange(key, first, last, withscores=True)

@@ -16,6 +16,8 @@ class Lease(Derived):
 
 
 class Leases:
+    """Each monitor renews its own lease, and supervisors read them all."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         # A lease's content outlives its sign of life: it is needed after the worker's death.

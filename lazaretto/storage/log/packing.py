@@ -21,7 +21,8 @@ class Packer:
     """Works for a log's owner, who hands it each record, so that it need not read them back."""
 
     def __init__(self, reader: LogReader, *, in_background: bool) -> None:
-        self._history, self._in_background = reader, in_background
+        self._history = reader
+        self._in_background = in_background
         self._written: dict[int, bytes] = {}
         self._packed: int | None = None
         self._seen = -1
@@ -36,7 +37,8 @@ class Packer:
         # have ended between two runs, so a run that begins early in the next one looks too.
         below = segments.block_of(seq) - 1
         if below > self._seen and (self._seen >= 0 or seq % segments.RECORDS < _FRESH):
-            written, self._written = self._written, {seq: data}
+            written = self._written
+            self._written = {seq: data}
             if below and self._history.store.packs:
                 self._start("packing", partial(self._pack, below, written))
         self._seen = below

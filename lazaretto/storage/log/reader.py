@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -29,7 +30,8 @@ class LogReader:
     """
 
     def __init__(self, store: Store, job_id: str) -> None:
-        self.store, self.job_id = store, job_id
+        self.store = store
+        self.job_id = job_id
         self._home = f"logs/{job_key(job_id)}"
         self.values = Values(store, f"{self._home}/values")
         self._unpacked: tuple[int, Block] = 0, ()
@@ -124,6 +126,20 @@ class LogReader:
             for seq, data in self.fetch_range(*span):
                 yield records.decode(seq, data)
 
+    def flat_records(self, after: int = 0, *, skim: bool = False) -> Iterator[dict[str, Any]]:
+        """The records after one, for people. One that is damaged has the kind `unreadable`."""
+        last = self.last_seq()
+        if skim:
+            found: Iterator[tuple[int, bytes | None]]
+            found = ((seq, self.fetch(seq)) for seq in self.skim(after + 1, last))
+        else:
+            found = self.fetch_range(after + 1, last)
+        for seq, data in found:
+            try:
+                yield records.decode(seq, data).flat()
+            except CorruptLog as damage:
+                yield {"seq": seq, "kind": "unreadable", "at": None, "detail": str(damage)}
+
     def skim(self, first: int, last: int) -> list[int]:
         """The numbers from `first` to `last`, less the insides of runs of plain checkpoints."""
         found = []
@@ -166,7 +182,8 @@ class LogReader:
         if seq == GONE:
             return JobState.tombstone(self.job_id, GONE), 0
         ends: list[int] = []
-        start, state = seq, None
+        start = seq
+        state = None
         # A snapshot only saves reads. If one is lost, the one before it serves.
         while state is None:
             ends.append(start)

@@ -19,6 +19,8 @@ After = Sequence[int]
 
 
 class Row(NamedTuple):
+    """One unit's outcome, and where in the log it is."""
+
     unit: int
     key: str
     output: Any
@@ -80,14 +82,16 @@ def latest(log: Log, name: str) -> Settled | Span | None:
 
 
 def _pieces(reader: LogReader, state: JobState, name: str, after: After) -> Iterator[_Piece]:
-    stage, passed = state.stages[name], after[1]
+    stage = state.stages[name]
+    passed = after[1]
     if stage.first == stage.last:
         found: Iterable[Record] = [_shared_record(reader, stage.last)]
     else:
         found = reader.scan(state, max(stage.first, after[0]), stage.last)
     for seq, part in ((record.seq, part) for record in found for part in parts_of(record, name)):
         for unit in (unit for unit in part.units if unit.unit > passed):
-            late, passed = stage.late.get(unit.unit), unit.unit
+            late = stage.late.get(unit.unit)
+            passed = unit.unit
             yield _Piece(
                 seq, late or seq, parts_of(reader.read(late), name)[0].units[0] if late else unit
             )
@@ -111,5 +115,6 @@ def _groups(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
         size += piece.stored.size * (32 if isinstance(piece.stored, Span) else 1)
         if not size or size >= _AHEAD or len(group) == 32:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     yield group

@@ -28,7 +28,8 @@ def seqs_of(block: int) -> range:
 
 
 def pack(block: Sequence[bytes | None]) -> bytes:
-    lines, before = [], None
+    lines = []
+    before = None
     for data in block:
         line = b"+" + records.body_of(data).replace(_link(before), _IMPLIED, 1) if data else b""
         if data is not None and (b"\n" in line or _restore(line, before) != data):

@@ -16,8 +16,10 @@ from lazaretto.model.tagged import holds_tag, is_tagged
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.log.segments import decompress
 
-INLINE_BYTES, _INLINE_STATE_BYTES = 32 * 1024, 1024
-_LIKE, _NAME_ENDS = b"like ", 69
+INLINE_BYTES = 32 * 1024
+_INLINE_STATE_BYTES = 1024
+_LIKE = b"like "
+_NAME_ENDS = 69
 _LONGEST_CHAIN = 200
 
 # Names and JSON: a whole value first, then each one that rests on the one before it.
@@ -25,8 +27,11 @@ Chain = list[tuple[str, bytes]]
 
 
 class Values:
+    """Stores and reads one job's values, in its records or beside them."""
+
     def __init__(self, store: Store, folder: str) -> None:
-        self._store, self._folder = store, folder
+        self._store = store
+        self._folder = folder
         self._shared: tuple[str, list[Any]] = "", []
 
     def keep(self, value: Any) -> Stored:
@@ -66,7 +71,8 @@ class Values:
         if name in known:
             del chain[known.index(name) + 1 :]
             return kept
-        key, frame = f"{self._folder}/{name}", _compressed(data, chain)
+        key = f"{self._folder}/{name}"
+        frame = _compressed(data, chain)
         if not self._store.create(key, frame):
             if stored := self.chain(name):  # which may rest on other states than ours would
                 chain[:] = stored

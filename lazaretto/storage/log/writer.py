@@ -20,12 +20,22 @@ _CATCH_UP = 16
 
 
 class Log:
-    """One writer's view of a log, for use by one thread."""
+    """One view of a job's log, for use by one thread. Any process may have one.
+
+    Attributes:
+        state: the job as of the last record that this view has seen.
+        reader: reads records and stored values.
+        by: who is named as the writer of new records.
+        version: that of the job's code, which new records carry.
+        packer: packs the records that this view has written.
+        write_seconds: how long the last write took.
+    """
 
     def __init__(self, store: Store, job_id: str, by: str, version: str | None = None) -> None:
         self.reader = LogReader(store, job_id)
         self.state = JobState(id=job_id)
-        self.by, self.version = by, version
+        self.by = by
+        self.version = version
         self._snapshot = self._claimed = 0
         self.packer = Packer(self.reader, in_background=False)
         self.write_seconds = 0.0
@@ -133,7 +143,8 @@ class Log:
 
     def _write(self, record: Record) -> bool:
         data = records.encode(record)
-        store, slot = self.reader.store, self.reader.slot(record.seq)
+        store = self.reader.store
+        slot = self.reader.slot(record.seq)
         began = time.monotonic()
         # The client may have retried a write whose reply was lost, so the occupant can be ours.
         ours = store.create(slot, data) or self.reader.fetch(record.seq) == data

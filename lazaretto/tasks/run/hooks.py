@@ -2,70 +2,50 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazaretto.model.events import Evidence, Place, Policy, Value
-from lazaretto.model.summary import Progress
-
-if TYPE_CHECKING:
-    from lazaretto.tasks.run.run import Run
-
-
-class Position(Value):
-    """Where a run is: all that is needed to charge its death to the right place."""
-
-    place: Place
-    policy: Policy
-    # The log's last record when the run came here.
-    seq: int = 0
-    input: Any = None
-    strayed: bool = False
-    timeout: float | None = None
-    memory: int | None = None
-    progress: Progress = Progress()
-    shard_of: str | None = None
-    # Other work is unsaved or under way, so a death here is charged to nobody yet.
-    shared: bool = False
-    # It stands for many units. Which of them the run is at is in the witness's counters.
-    counting: bool = False
-
-
-# What each counter holds, written at far less cost than a scene: the first unit that is running
-# or else 0, the last that the source was asked for, and when that first one began, in
-# milliseconds of the monotonic clock, or 0 if it has only just.
-RUNNING, REACHED, BEGAN = range(3)
+from lazaretto.model.events import Evidence, Place
+from lazaretto.model.position import Position
+from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog
 
 
 class Hooks:
-    """Sees nothing and never interrupts. A worker has a flight recorder in its place."""
+    """The points at which a run can be watched or steered. These defaults do neither.
 
-    # Whether it must see every unit, alone and with all before it saved.
+    A worker's pool process, a dry run, a drill and `lazaretto.testing` each have a subclass.
+    """
+
+    # Whether every unit must run alone, with all before it saved.
     watches_each_unit = False
     # Whether the run is that of a child inside a step of its parent.
     inline = False
 
     def __init__(self) -> None:
+        # See `RUNNING`, `REACHED` and `BEGAN`.
         self.counters = memoryview(bytearray(24)).cast("q")
 
-    def enter(self, position: Position) -> None:
-        """The run is now at `scene`."""
+    def started(self, owned: OwnedLog) -> None:
+        """A run begins. A hook can end it by `owned.suspend`."""
 
-    def stand_in(self, stage: str, items: Iterable[Any]) -> Iterable[Any]:
+    def moved(self, position: Position) -> None:
+        """The run is now at `position`."""
+
+    def items_for(self, stage: str, items: Iterable[Any]) -> Iterable[Any]:
         """The items that a map is really to run on."""
         return items
 
-    def watched(self, run: "Run", fn: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """The function that a stage is really to call."""
         return fn
 
     def found(self, args: tuple[Any, ...]) -> None:
-        """The next unit has these arguments. Its set-up has not run yet."""
+        """The next unit, which runs alone, has these arguments. Its set-up has not run yet."""
 
-    def call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return fn(*args)
-
-    def progressed(self) -> None:
+    def saved(self) -> None:
         """The run has written a checkpoint."""
+
+    def unwound(self, final_record: FinalRecord) -> None:
+        """The job function has been left, and this is about to be written."""
 
     def interruption(self, before: Place) -> str | None:
         """Why the run should give the job up before this unit, if it should."""
@@ -76,7 +56,7 @@ class Hooks:
         return False
 
     def complete(self, evidence: Evidence) -> Evidence:
-        """Add what was measured at the current scene."""
+        """Add what was measured at the current position."""
         return evidence
 
 

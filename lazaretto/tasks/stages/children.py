@@ -7,8 +7,8 @@ import json
 import uuid
 from collections.abc import Callable
 
-from lazaretto.dispatch.dispatcher import create
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
@@ -27,19 +27,18 @@ def await_children(
     run: Run, stage: str, why: str, describe: Callable[[int, str], ev.Created]
 ) -> list[Log]:
     """Their logs, once the wait is over. Until then this frees the worker, which sends them."""
-    catalog, ids = Catalog(run.log.reader.store), run.state.stages[stage].children
+    catalog = Catalog(run.log.reader.store)
+    ids = run.state.stages[stage].children
 
     def start(number: int) -> Log:
         log = Log(catalog.store, ids[number], run.log.by).view()
         if not log.state.seq:
-            return create(catalog, describe(number, ids[number]), run.log.by, run.log.version)
+            return catalog.create(describe(number, ids[number]), run.log.by, run.log.version)
         if log.state.seq == 1:  # we may have died before its markers were written
             catalog.update_markers(log.state)
         return log
 
     logs = [*overlapped(catalog.store, start, range(len(ids)))]
-    outcomes = {log.state.ending and log.state.ending.outcome for log in logs}
-    gone_wrong = run.state.stages[stage].sharded and not outcomes <= {None, "succeeded"}
-    if None in outcomes and not gone_wrong:
+    if rules.must_await((log.state for log in logs), sharded=run.state.stages[stage].sharded):
         run.suspend(ev.Waiting(wait=ev.Wait(why=why, children=stage)))
     return logs

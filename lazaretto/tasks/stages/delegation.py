@@ -1,16 +1,15 @@
 """`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from lazaretto.dispatch.message import context_of
 from lazaretto.errors import ChildFailed, CorruptLog, UsageError
-from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.model.parts import Ending
-from lazaretto.sources.base import Entry
+from lazaretto.sources.entry import Entry
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import DelegateOptions
@@ -18,13 +17,12 @@ from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages.children import await_children, child_ids
 from lazaretto.tasks.unit import Unit, current_unit
-from lazaretto.tasks.units.buffer import CheckpointBuffer, Origin
+from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.feed import Pending
-from lazaretto.tasks.units.runners import Exact
-
-if TYPE_CHECKING:
-    from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.units.pending import Pending
+from lazaretto.tasks.units.runners import EachSavedRunner
+from lazaretto.tasks.units.unit_loop import buffer_for
+from lazaretto.values.codec import Codec
 
 MOST_CHILDREN = 10_000
 NOT_INLINE = (
@@ -34,11 +32,20 @@ NOT_INLINE = (
 Args = tuple[Any, ...]
 
 
+class ChildDefinition(Protocol):
+    """What a parent needs of its child's `Definition`."""
+
+    @property
+    def codec(self) -> Codec: ...
+
+    def run_here(self, log: Log, hooks: Hooks) -> Run: ...
+
+
 class Child(Protocol):
     """What `@lz.job` makes."""
 
     name: str
-    _definition: "Definition"
+    _definition: ChildDefinition
 
     def _describe(
         self, args: Any, kwargs: Any, job_id: str, options: dict[str, Any]
@@ -53,56 +60,58 @@ def run_delegation(
     caller: Caller,
     options: DelegateOptions,
 ) -> None:
-    origin = Origin("step" if caller.is_step else "children")
-    ledger = CheckpointBuffer(run, name, options, origin)
+    """Start a child for each of `calls`, free the worker until all have ended, and take results."""
+    reference = "step" if caller.is_step else "children"
     if not (name in run.state.stages and run.state.stages[name].spawned):
-        with run.at(ev.Place(part="source", stage=name, unit=1), options):
-            every = [*islice(calls, MOST_CHILDREN + 1)]
-            if len(every) > MOST_CHILDREN:
-                raise UsageError(f'Stage "{name}" has over {MOST_CHILDREN} children. Use shards=.')
-        origin.total = len(every)
-        _take_orders(run, name, every, caller, ledger, options)
-        if not every[ledger.passed :]:
-            return run.save(ledger.close(sealed=True))
-        ledger.save()
-        _hand_over(run, name, child, every, ledger.passed, options)
-    run.move(ev.Place(part="source", stage=name, unit=ledger.passed + 1), options)
-    with run.charging(options):
-        spawned = run.log.reader.read(seq := run.state.stages[name].spawned).event
+        every = _all_calls(run, name, calls, options)
+        buffer = buffer_for(run, name, options, SourceFacts(reference, len(every)))
+        # A fork may begin with an output that was given by hand.
+        first = _pending(name, buffer.passed + 1, ())
+        if first.number <= len(every) and _is_settled_by_hand(run, first):
+            first.alone = True
+            buffer.add_call(EachSavedRunner(run, caller, buffer, options).settle([first]))
+        if not every[buffer.passed :]:
+            buffer.seal(total=len(every))
+            return
+        buffer.save()
+        _hand_over(run, name, child, every, buffer.passed, options)
+
+    stage = run.state.stages[name]
+    with run.at(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options):
+        spawned = run.log.reader.read(stage.spawned).event
         assert isinstance(spawned, ev.Spawned) and spawned.calls and spawned.total
-        firsts = run.log.reader.values.read(spawned.calls, seq)
+        firsts = run.log.reader.values.read(spawned.calls, stage.spawned)
     why = f'stage "{name}" waits for {len(firsts)} of {child.name}'
-    logs = await_children(
-        run, name, why, lambda number, _: ev.Created.model_validate(firsts[number])
-    )
-    origin.total = spawned.total
+    logs = await_children(run, name, why, lambda n, _: ev.Created.model_validate(firsts[n]))
+
+    buffer = buffer_for(run, name, options, SourceFacts(reference, spawned.total))
     for number, log in enumerate(logs, spawned.total - len(logs) + 1):
-        if number > ledger.passed:
-            _take_in(
-                run,
-                Pending(name, number, Entry(str(number), (log.state.id,), number)),
-                log,
-                caller,
-                ledger,
-                options,
-            )
-    return run.save(ledger.close(sealed=True))
+        if number <= buffer.passed:
+            continue
+        pending = _pending(name, number, (log.state.id,))
+        if _is_settled_by_hand(run, pending):
+            pending.alone = True
+            EachSavedRunner(run, caller, buffer, options).take([pending])
+        else:
+            _take_result(run, pending, log, caller, buffer)
+    buffer.seal()
 
 
-def _take_orders(
-    run: Run,
-    name: str,
-    calls: list[Args],
-    caller: Caller,
-    ledger: CheckpointBuffer,
-    options: DelegateOptions,
-) -> None:
-    """A fork may begin with an output that was given by hand."""
-    number = ledger.passed + 1
-    pending = Pending(name, number, Entry(str(number), (), number), alone=True)
+def _all_calls(run: Run, name: str, calls: Iterable[Args], options: DelegateOptions) -> list[Args]:
+    with run.at(ev.Place(part="source", stage=name, unit=1), options):
+        every = [*islice(calls, MOST_CHILDREN + 1)]
+        if len(every) > MOST_CHILDREN:
+            raise UsageError(f'Stage "{name}" has over {MOST_CHILDREN} children. Use shards=.')
+    return every
+
+
+def _pending(stage: str, number: int, item: Args) -> Pending:
+    return Pending(stage, number, Entry(str(number), item, number))
+
+
+def _is_settled_by_hand(run: Run, pending: Pending) -> bool:
     order = run.state.failures_at(pending.place).order
-    if order and order.action in ("supply", "skip") and number <= len(calls):
-        Exact(run, caller, ledger, options).settle([pending])
+    return order is not None and order.action in ("supply", "skip")
 
 
 def _hand_over(
@@ -111,7 +120,8 @@ def _hand_over(
     place = ev.Place(part="source", stage=name, unit=done + 1)
     run.before_unit(place)
     ids = child_ids(run, name, len(calls))[done:]
-    cap, state = run.options.max_cost_usd, run.state
+    cap = run.options.max_cost_usd
+    state = run.state
     parent = ev.Parent(
         id=state.id,
         stage=name,
@@ -129,10 +139,10 @@ def _hand_over(
         each.model_copy(update={"parent": parent}).model_dump(exclude_defaults=True)
         for each in firsts
     ]
-    run.append(
+    run.owned.append(
         ev.Spawned(
             stage=name,
-            after=run.previous,
+            after=run.checkpoints.previous_stage,
             children=ids,
             total=len(calls),
             calls=run.log.reader.values.keep(data),
@@ -147,38 +157,27 @@ def _first_record(child: Child, args: Args, job_id: str, options: dict[str, Any]
         raise UsageError(f"The arguments do not fit {child.name}: {error}.") from None
 
 
-def _take_in(
-    run: Run,
-    pending: Pending,
-    child: Log,
-    caller: Caller,
-    ledger: CheckpointBuffer,
-    options: DelegateOptions,
+def _take_result(
+    run: Run, pending: Pending, child: Log, caller: Caller, buffer: CheckpointBuffer
 ) -> None:
-    ending, unit = child.state.ending, caller.unit([pending])
+    ending = child.state.ending
     assert ending
-    unit.spent(usd=child.state.usd)
-    order = run.state.failures_at(pending.place).order
-    if order and order.action in ("supply", "skip"):
-        pending.alone = True
-        return Exact(run, caller, ledger, options).take([pending])
+    call = caller.prepare([pending])
+    call.unit.spent(usd=child.state.usd)
     try:
         if ending.outcome != "succeeded":
             raise ChildFailed(_failed(f"job {child.state.id}", ending))
         data = child.reader.values.read(ending.result, child.state.progressed)
-        output, size = caller.delegated(pending, data)
+        output, _ = caller.check(pending, caller.codec.decode(data))
     except Exception as error:
-        ledger.save()
-        problem = (
-            UsageError(f"In job {child.state.id}: {error}")
-            if isinstance(error, CorruptLog)
-            else error
-        )
-        caller.blame([pending], unit, problem, 0)
-    ledger.add(pending.number, pending.entry.key, output, size)
-    ledger.charge(unit, 0)
-    ledger.passed = pending.number
-    return ledger.save() if ledger.full or run.state.failures_at(pending.place).failures else None
+        buffer.save()
+        in_child = isinstance(error, CorruptLog)
+        call.error = UsageError(f"In job {child.state.id}: {error}") if in_child else error
+        caller.blame(call)
+    buffer.add_copy(pending.number, pending.entry.key, output)
+    buffer.add_cost(call)
+    if buffer.is_full or run.state.failures_at(pending.place).failures:
+        buffer.save()
 
 
 def _failed(child: str, ending: Ending) -> str:
@@ -202,14 +201,12 @@ def inline(child: Child) -> Callable[..., Any]:
         log.append(created)
         try:
             while not log.state.ending:
-                log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="inline", pid=0)))
-                run = Run(log, definition.options, 0, _Inline(), Masker(definition.options.redact))
-                run.attempt(partial(definition.call, run, created.call))
-                run.conclude()
-                if not (log.state.ending or _copes(run)):
+                run = definition.run_here(log, _Inline())
+                copes = rules.inline_child_copes(run.owned.final_record, run.tracker.position)
+                if not (log.state.ending or copes):
                     raise run.error or UsageError(NOT_INLINE)
         finally:
-            _pass_on_notes(log, unit)
+            _pass_on_declarations(log, unit)
         if log.state.ending.outcome != "succeeded":
             raise ChildFailed(_failed(child.name, log.state.ending))
         return definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
@@ -217,18 +214,7 @@ def inline(child: Child) -> Callable[..., Any]:
     return call
 
 
-def _copes(run: Run) -> bool:
-    """Whether the child's own options deal with its failure. Any other is the parent's step's."""
-    word, position = run.last_word, run.position
-    if isinstance(word, ev.Requeued):
-        return word.split is not None
-    by_policy = position.place.part == "unit" and position.policy.on_poison in ("skip", "raise")
-    return isinstance(word, ev.Failure) and (
-        word.verdict == "raise" or (by_policy and word.verdict != "park")
-    )
-
-
-def _pass_on_notes(log: Log, unit: Unit) -> None:
+def _pass_on_declarations(log: Log, unit: Unit) -> None:
     unit._declarations += [log.state.usd] if log.state.usd else []
     for record in log.reader.scan(log.state, 1, log.state.seq):
         for part in ev.spendings(record.event):

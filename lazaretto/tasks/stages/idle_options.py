@@ -1,7 +1,6 @@
 """Warning of an option that a stage accepts, but that does nothing in a stage of its kind."""
 
 import inspect
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -65,7 +64,9 @@ def _idle(
 
 def _depth_of_job() -> int:
     """So that the warning points at the line of the job, and is shown once for each such line."""
-    frame, depth = inspect.currentframe(), 0
-    while frame and frame.f_code.co_filename.startswith(PACKAGE + os.sep):
-        frame, depth = frame.f_back, depth + 1
+    frame = inspect.currentframe()
+    depth = 0
+    while frame and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+        depth = depth + 1
     return depth

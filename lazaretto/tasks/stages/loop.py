@@ -7,20 +7,23 @@ from pydantic_core import from_json
 
 from lazaretto.errors import CorruptLog, Poison
 from lazaretto.evidence.masking import storable
-from lazaretto.model.events import Settled
-from lazaretto.sources.base import Entry, Source
+from lazaretto.model.events import Settled, Stored
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 from lazaretto.storage.log.rows import latest
 from lazaretto.storage.log.values import Chain
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import LoopOptions
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.units.buffer import CheckpointBuffer
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.feed import Feed
-from lazaretto.tasks.units.runners import Exact
+from lazaretto.tasks.units.runners import EachSavedRunner
+from lazaretto.tasks.units.unit_loop import buffer_for
 
 
 class Turns(Source[Any]):
+    """Yields the state before each turn, for as long as `until` does not hold."""
+
     def __init__(
         self,
         first: Any,
@@ -28,10 +31,13 @@ class Turns(Source[Any]):
         options: LoopOptions,
         decode: Callable[[Any, int], Any],
     ) -> None:
-        self._first, self._until, self._options, self._decode = first, until, options, decode
+        self._first = first
+        self._until = until
+        self._options = options
+        self._decode = decode
         # The last turn that has an output, with that output as JSON data.
-        self.last: tuple[int, Any] | None = None
-        self.chain: Chain = []
+        self._last: tuple[int, Any] | None = None
+        self._chain: Chain = []
 
     @property
     def reference(self) -> str:
@@ -42,42 +48,53 @@ class Turns(Source[Any]):
         try:
             if isinstance(unit := latest(log, name), Settled):
                 values = log.reader.values
-                self.chain = values.chain(unit.blob)
+                self._chain = values.chain(unit.blob)
                 seq = log.state.stages[name].latest
-                self.last = (
+                self._last = (
                     unit.unit,
-                    from_json(self.chain[-1][1]) if self.chain else values.read(unit, seq),
+                    from_json(self._chain[-1][1]) if self._chain else values.read(unit, seq),
                 )
         except CorruptLog as damage:
             run.found_damage(log, damage)
 
+    def keep(self, log: Log, turn: int, output: Any) -> Stored:
+        """Store a turn's output, which is the next turn's state."""
+        stored = log.reader.values.keep_state(output, turn, self._chain)
+        self._last = turn, output
+        return stored
+
     @property
     def state(self) -> Any:
         """A copy of its own for each reader, since a turn or `until` may change it in place."""
-        return self._decode(self.last[1], self.last[0]) if self.last else self._first
+        return self._decode(self._last[1], self._last[0]) if self._last else self._first
 
     def read(self, cursor: Any) -> Iterator[Entry[Any]]:
-        turn, most, label = cursor or 0, self._options.max_turns, self._options.label
+        turn = cursor or 0
+        most = self._options.max_turns
+        label = self._options.label
         while not self._until(self.state):
             if turn >= most:
                 raise Poison(
                     f"The loop has had its {most} turns, and until= does not hold yet. Raise "
                     "max_turns= and retry, or cancel the job."
                 )
-            turn, state = turn + 1, self.state
+            turn = turn + 1
+            state = self.state
             key = f"{storable(str(label(state)))[:200]}#{turn}" if label else str(turn)
             yield Entry(key, state, turn)
 
 
 def run_turns(run: Run, name: str, turns: Turns, caller: Caller, options: LoopOptions) -> None:
     feed = Feed(run, name, turns, options)
-    ledger = CheckpointBuffer(run, name, options, feed)
+    buffer = buffer_for(run, name, options, feed)
+    runner = EachSavedRunner(run, caller, buffer, options)
     for pending in feed:
-        Exact(run, caller, ledger, options).settle([pending])
-        if not isinstance(output := ledger.outputs[-1], Settled):
-            stored = run.log.reader.values.keep_state(output, pending.number, turns.chain)
-            ledger.outputs[-1] = Settled(unit=pending.number, key=pending.entry.key, **vars(stored))
-            turns.last = pending.number, output
-        run.save_in_time(ledger.close(), options, now=pending.alone)
-    feed.total = feed.reached
-    run.save(ledger.close(sealed=True))
+        call = runner.settle([pending])
+        if not isinstance(output := call.outputs[0][0], Settled):
+            stored = turns.keep(run.log, pending.number, output)
+            call.outputs = [
+                (Settled(unit=pending.number, key=pending.entry.key, **vars(stored)), 0)
+            ]
+        buffer.add_call(call)
+        run.checkpoints.save_in_time(buffer.take(), options, now=pending.alone)
+    buffer.seal()

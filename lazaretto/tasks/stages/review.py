@@ -4,19 +4,22 @@ from typing import Any, NoReturn
 
 from lazaretto.errors import Rejected, Unverified, UsageError
 from lazaretto.model import events as ev
-from lazaretto.sources.base import Entry
+from lazaretto.sources.entry import Entry
 from lazaretto.tasks.options import ReviewOptions
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.units.buffer import CheckpointBuffer, Origin
+from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.feed import Pending
+from lazaretto.tasks.units.pending import Pending
+from lazaretto.tasks.units.unit_loop import buffer_for
 from lazaretto.values.codec import Codec
 
 
 def run_review(run: Run, name: str, payload: Any, caller: Caller, options: ReviewOptions) -> None:
-    pending, reader = Pending(name, 1, Entry("1", payload, 1)), run.log.reader
+    pending = Pending(name, 1, Entry("1", payload, 1))
+    reader = run.log.reader
     run.before_unit(pending.place)
-    with run.at(pending.place, options, payload):
+    run.tracker.move(pending.place, options, payload)
+    with run.charging(options):
         default = _default(name, caller.codec, options)
         review = run.state.review_of(name)
         if not (review and review.answered):
@@ -26,14 +29,15 @@ def run_review(run: Run, name: str, payload: Any, caller: Caller, options: Revie
             answer = reader.read(review.answered).event
             assert isinstance(answer, ev.Action) and answer.data
             try:
-                data, _ = caller.given(pending, reader.values.read(answer.data, review.answered))
+                given = reader.values.read(answer.data, review.answered)
+                data, _ = caller.check(pending, caller.codec.decode_given(given))
             except (Rejected, Unverified) as error:
                 _ask(run, name, payload, caller.codec, options, f"The answer is refused: {error}")
         elif options.timeout is None:  # a deploy has taken it away
             _ask(run, name, payload, caller.codec, options)
-    ledger = CheckpointBuffer(run, name, options, Origin("step", 1))
-    ledger.copy(1, "1", data)
-    run.save(ledger.close(sealed=True))
+    buffer = buffer_for(run, name, options, SourceFacts("step", 1))
+    buffer.add_copy(1, "1", data)
+    buffer.seal()
 
 
 def _default(name: str, codec: Codec, options: ReviewOptions) -> Any:
@@ -48,7 +52,8 @@ def _default(name: str, codec: Codec, options: ReviewOptions) -> Any:
 def _ask(
     run: Run, name: str, payload: Any, codec: Codec, options: ReviewOptions, refused: str = ""
 ) -> NoReturn:
-    reader, review = run.log.reader, run.state.review_of(name)
+    reader = run.log.reader
+    review = run.state.review_of(name)
     asked = reader.read(review.asked).event if review else None
     if isinstance(asked, ev.Waiting) and asked.question:  # somebody may be looking at that one
         stored = asked.question.payload

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from lazaretto.dispatch.dispatcher import cancel_children
 from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import CorruptLog, RetryLater, SourceChanged
 from lazaretto.model import events as ev
@@ -20,8 +19,9 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages.children import await_children, child_ids
-from lazaretto.tasks.units.buffer import CheckpointBuffer, Origin
+from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.feed import Feed
+from lazaretto.tasks.units.unit_loop import buffer_for
 
 MERGED = "shards"
 # Keys go to shards by their checksums, so that none is lost or doubled if the source changes
@@ -32,8 +32,9 @@ _DEALT = 1000
 def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions) -> None:
     if name not in run.state.stages:
         _deal(run, Feed(run, name, items, options), options.shards)
-    run.move(ev.Place(part="source", stage=name, unit=1), options)
-    count, created = len(run.state.stages[name].children), run.log.created()
+    run.tracker.move(ev.Place(part="source", stage=name, unit=1), options)
+    count = len(run.state.stages[name].children)
+    created = run.log.created()
     sending = routing_of(created, run.state.queue) | {
         "ignore_result": True,
         "parent_id": run.state.id,
@@ -58,7 +59,7 @@ def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions
 def keys_of_shard(run: Run) -> Callable[[str], bool]:
     parent = run.state.parent
     assert parent
-    plan = _plan(run.origin, parent.stage)
+    plan = _plan(run.job_log, parent.stage)
     count = len(plan.children)
     dealt = {checksum: turn for turn, checksum in enumerate(plan.dealt)}
 
@@ -72,26 +73,26 @@ def keys_of_shard(run: Run) -> Callable[[str], bool]:
 
 def poisoned_elsewhere(run: Run, stage: str) -> int:
     """How much of the stage's `max_poisoned` the other shards have used by now."""
-    others = {*run.origin.state.stages[stage].children} - {run.state.id}
+    others = {*run.job_log.state.stages[stage].children} - {run.state.id}
     logs = Catalog(run.log.reader.store).views(others)
     return sum(each.fate != "park" for log in logs for each in log.state.parked)
 
 
 def wait_for_parent(run: Run, name: str) -> NoReturn:
     """A deploy has added a stage before the sharded one. It is the parent's to run, once."""
-    Inbox(run.log.reader.store).leave(run.origin.state.id)
-    run.origin.update(lambda s: ev.Woken() if s.phase == "waiting" else None)
+    Inbox(run.log.reader.store).leave(run.job_log.state.id)
+    run.job_log.update(lambda s: ev.Woken() if s.phase == "waiting" else None)
     why = f'it needs stage "{name}", which its parent has not run'
-    run.give_up(ev.Place(part="code", stage=name), RetryLater(why))
+    run.fail_at(ev.Place(part="code", stage=name), RetryLater(why))
 
 
 def _deal(run: Run, feed: Feed, shards: int) -> None:
     entries = feed.first_entries(_DEALT)
-    run.save()
-    run.append(
+    run.checkpoints.save()
+    run.owned.append(
         ev.Spawned(
             stage=feed.stage,
-            after=run.previous,
+            after=run.checkpoints.previous_stage,
             children=child_ids(run, feed.stage, max(1, min(shards, len(entries)))),
             total=len(entries) if len(entries) < _DEALT else feed.total,
             sharded=True,
@@ -111,7 +112,7 @@ def _share_their_fate(run: Run, shards: list[Log]) -> None:
     wrong = [log for log in shards if log.state.ending and log.state.name != "succeeded"]
     if not wrong:
         return
-    cancel_children(Catalog(run.log.reader.store), run.state.id, [log.state.id for log in shards])
+    Catalog(run.log.reader.store).cancel_children(run.state.id, [log.state.id for log in shards])
     log = min(wrong, key=lambda each: each.state.name == "cancelled")
     ending = log.state.ending
     assert ending
@@ -135,22 +136,26 @@ def _check_agreement(run: Run, name: str, shards: list[Log]) -> None:
 
 
 def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> None:
-    origin = Origin(MERGED, run.state.stages[name].total, copied=True)
-    ledger = CheckpointBuffer(run, name, options.model_copy(update={"concurrency": 1}), origin)
-    ledger.position = places = [*(ledger.position or [[0, 0]] * len(shards))]
+    source = SourceFacts(MERGED, run.state.stages[name].total, copied=True)
+    buffer = buffer_for(run, name, options.model_copy(update={"concurrency": 1}), source)
+    # The stage's cursor says how far each shard's log has been read.
+    read_to = [*(buffer.cursor or [[0, 0]] * len(shards))]
+    buffer.move_cursor(buffer.passed, read_to)
     try:
-        for shard, row in merged(shards, name, [*places]):
-            if ledger.full or (row.outcome != "done" and ledger.size):
-                ledger.save()
-                run.before_unit(run.position.place)
-                run.show_progress()
-                run.move(run.position.place, options)
+        for shard, row in merged(shards, name, [*read_to]):
+            if buffer.is_full or (row.outcome != "done" and buffer.has_outputs):
+                buffer.save()
+                place = run.tracker.position.place
+                run.before_unit(place)
+                run.tracker.refresh_progress()
+                run.tracker.move(place, options)
+            read_to[shard] = [row.at, row.unit]
             # Two shards can have given one number out, if rows came or went between their readings.
-            number, places[shard] = max(row.unit, ledger.passed + 1), [row.at, row.unit]
-            ledger.copy(number, row.key, row.output, skipped=row.outcome != "done")
+            number = max(row.unit, buffer.passed + 1)
+            buffer.add_copy(number, row.key, row.output, skipped=row.outcome != "done")
     except CorruptLog as damage:
         raise SourceChanged(f"A shard's log is damaged. {damage} Restart the stage.") from None
-    origin.total = ledger.passed
-    spent = sum(log.state.usd for log in shards)
-    notice = max(log.state.stages[name].notice for log in shards)
-    run.save(ledger.close(sealed=True).model_copy(update={"usd": spent, "notice": notice}))
+    buffer.seal(
+        usd=sum(log.state.usd for log in shards),
+        notice=max(log.state.stages[name].notice for log in shards),
+    )

@@ -10,7 +10,8 @@ from lazaretto.errors import UnitFailed, UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.model.events import Ended, Place
 from lazaretto.model.state import JobState
-from lazaretto.sources.base import Entry, Source
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.run import Run
@@ -20,7 +21,7 @@ from lazaretto.tasks.stages.loop import Turns, run_turns
 from lazaretto.tasks.stages.review import run_review
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.feed import Feed
-from lazaretto.tasks.units.unit_loop import run_stage, run_step
+from lazaretto.tasks.units.unit_loop import run_map, run_step
 
 Given = Mapping[str, Any]
 
@@ -47,8 +48,10 @@ class _Arguments(Source[tuple[Any, ...]]):
 
 
 class Stages:
+    """Does the work behind the methods of one run's `Job`."""
+
     def __init__(self, run: Run) -> None:
-        self._run, run.previous = run, ""
+        self._run = run
         self._names: set[str] = set()
         self._inside: str | None = None
 
@@ -58,10 +61,8 @@ class Stages:
         run = self._run
         options = self._begin(name, fn, "map", given, StageOptions, refused=())
         self._warn(name, "units", given, options)
-        caller, items = (
-            Caller(run, name, fn, options, is_step=False),
-            run.hooks.stand_in(name, items),
-        )
+        caller = Caller(run, name, fn, options, is_step=False)
+        items = run.hooks.items_for(name, items)
 
         def work() -> None:
             known = run.state.stages.get(name)
@@ -71,7 +72,7 @@ class Stages:
             ):
                 shards.run_sharded(run, name, items, options)
             else:
-                run_stage(run, Feed(run, name, items, options), caller, options)
+                run_map(run, Feed(run, name, items, options), caller, options)
 
         if run.state.parent and run.state.is_shard and run.state.parent.stage == name:
             self._be_a_shard(
@@ -101,8 +102,8 @@ class Stages:
             options = options.model_copy(update={"on_poison": "park"})
         caller = Caller(run, name, fn, options, is_step=False)
         turns = Turns(state, until, options, self._outputs(caller, options)._decode)
-        run.move(Place(part="output", stage=name), run.options)
-        turns.recall(run, run.origin, name)
+        run.tracker.move(Place(part="output", stage=name), run.options)
+        turns.recall(run, run.job_log, name)
         self._finish(name, options, lambda: run_turns(run, name, turns, caller, options))
         return self._read(name, lambda: turns.state)
 
@@ -130,12 +131,13 @@ class Stages:
             raise UsageError(
                 f'Stage "{name}" can only delegate to a job: give it an @lz.job itself.'
             )
-        fn, definition = delegation.inline(child), child._definition
+        fn = delegation.inline(child)
+        definition = child._definition
         given = {"returns": definition.codec.annotation, **given}
         options = self._begin(
             name, fn, "step" if single else "map", given, DelegateOptions, (*_OF_A_MAP, "setup")
         )
-        known = run.origin.state.stages.get(name)
+        known = run.job_log.state.stages.get(name)
         # Inline, a child has no log to keep its units from running twice or to name its authority.
         plain = definition.options.idempotent and options.idempotent
         plain = plain and definition.options.governance in (None, run.options.governance)
@@ -154,7 +156,7 @@ class Stages:
             elif single:
                 self._call_once(caller, calls, options)
             else:
-                run_stage(run, Feed(run, name, calls, options), caller, options)
+                run_map(run, Feed(run, name, calls, options), caller, options)
 
         self._finish(name, options, work)
         if isinstance(calls, islice | takewhile):
@@ -168,14 +170,15 @@ class Stages:
         )
 
     def _be_a_shard(self, feed: Feed, caller: Caller, options: StageOptions) -> NoReturn:
-        run, known = self._run, self._run.state.stages.get(feed.stage)
+        run = self._run
+        known = self._run.state.stages.get(feed.stage)
         # It is for the parent's run of the job's code to meet the exception.
         if why := _raised(run.state, feed.stage):
             run.suspend(Ended(outcome="failed", why=why, unit_failed=True))
         if options.on_poison in ("defer", "skip"):
-            run.poisoned_elsewhere = shards.poisoned_elsewhere(run, feed.stage)
+            run.tracker.share_max_poisoned(shards.poisoned_elsewhere(run, feed.stage))
         if not (known and known.sealed):
-            self._work_on(feed.stage, options, lambda: run_stage(run, feed, caller, options))
+            self._work_on(feed.stage, options, lambda: run_map(run, feed, caller, options))
         run.suspend(Ended(outcome="succeeded"))
 
     def _begin(
@@ -188,7 +191,7 @@ class Stages:
         refused: tuple[str, ...] = _OF_A_MAP,
     ) -> S:
         run = self._run
-        run.go_on()
+        run.owned.unwind_if_suspended()
         self._check(name, fn, kind)
         for option in given.keys() & refused:
             raise UsageError(f'Stage "{name}" has no {option}=. To pass one on, use a partial.')
@@ -216,7 +219,7 @@ class Stages:
             )
         if name in self._names:
             raise UsageError(f'The stage name "{name}" is used twice. To repeat, {_PLAIN_LOOP}.')
-        known = self._run.origin.state.stages.get(name)
+        known = self._run.job_log.state.stages.get(name)
         if known and known.cursor.source and known.kind != kind:
             raise UsageError(
                 f'Stage "{name}" was a {known.kind} and is now a {kind}. Give it a new name.'
@@ -225,10 +228,10 @@ class Stages:
     def _finish(self, name: str, options: StageOptions, work: Callable[[], object]) -> None:
         """Do `work` unless the stage is finished already."""
         run = self._run
-        if why := _raised(run.origin.state, name):
+        if why := _raised(run.job_log.state, name):
             self._leave(name)
             raise UnitFailed(why)
-        known = run.origin.state.stages.get(name)
+        known = run.job_log.state.stages.get(name)
         if known and known.sealed:
             return
         if run.state.is_shard:
@@ -238,7 +241,7 @@ class Stages:
     def _work_on(self, name: str, options: StageOptions, work: Callable[[], object]) -> None:
         run = self._run
         if not options.shares_checkpoints or (run.state.split and run.state.split.stage == name):
-            run.save()
+            run.checkpoints.save()
         self._inside = name
         try:
             work()
@@ -246,7 +249,7 @@ class Stages:
             self._inside = None
 
     def _outputs(self, caller: Caller, options: StageOptions) -> Outputs[Any]:
-        return Outputs(self._run, self._run.origin, caller.stage, caller.codec, options.migrate)
+        return Outputs(self._run, self._run.job_log, caller.stage, caller.codec, options.migrate)
 
     def _read(self, name: str, read: Callable[[], Any]) -> Any:
         with self._run.at(Place(part="output", stage=name), self._run.options):
@@ -255,12 +258,9 @@ class Stages:
         return output
 
     def _leave(self, name: str) -> None:
-        if name in self._run.state.stages or any(
-            each.stage == name for each in self._run.unsaved[-1:]
-        ):
-            self._run.previous = name
-        self._run.show_progress()
-        self._run.move(Place(part="code", stage=name), self._run.options)
+        self._run.checkpoints.leave_stage(name)
+        self._run.tracker.refresh_progress()
+        self._run.tracker.move(Place(part="code", stage=name), self._run.options)
 
 
 def _by_hand() -> None:

@@ -21,7 +21,8 @@ _own = threading.local()
 
 def _loop() -> asyncio.AbstractEventLoop:
     if getattr(_own, "pid", None) != os.getpid():
-        _own.pid, _own.loop = os.getpid(), asyncio.new_event_loop()
+        _own.pid = os.getpid()
+        _own.loop = asyncio.new_event_loop()
     loop: asyncio.AbstractEventLoop = _own.loop
     return loop
 
@@ -41,7 +42,9 @@ class Background:
     """This thread's loop, run by another thread from its first use until `close`."""
 
     def __init__(self) -> None:
-        self._loop, self._lock, self._closed = _loop(), threading.Lock(), False
+        self._loop = _loop()
+        self._lock = threading.Lock()
+        self._closed = False
         self._thread: threading.Thread | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._in_task = current_task_elsewhere()

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from lazaretto.model.events import Place
-from lazaretto.tasks.units.feed import Pending
+from lazaretto.tasks.units.pending import Pending
 
 
 def batches(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
@@ -24,8 +23,3 @@ def _several(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
                 batch = []
     if batch:
         yield batch
-
-
-def place_of(batch: list[Pending]) -> Place:
-    first = batch[0].place
-    return first if len(batch) == 1 else first.model_copy(update={"last": batch[-1].number})

@@ -7,24 +7,28 @@ from pydantic_core import from_json, to_json
 
 from lazaretto.model.events import Checkpoint, Cursor, Place, Settled, Span
 from lazaretto.model.tagged import is_tagged
-from lazaretto.tasks.options import StageOptions
+from lazaretto.sources.entry import Entry
+from lazaretto.tasks.options import Governance, StageOptions
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
-from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.unit import Declaration, Unit, audit_of, usd_in
+from lazaretto.tasks.run.checkpoints import CheckpointWriter
+from lazaretto.tasks.unit import Declaration, audit_of, usd_in
+from lazaretto.tasks.units.pending import Call, Pending
 
 # Up to this many units are listed one by one, and more go into a span.
-_LISTED = 8
-# When a checkpoint is written whatever the work has cost. A list stays in its record.
-MOST_BYTES, _MOST_UNITS = 8 * 2**20, 100_000
+_MOST_LISTED = 8
+# When a checkpoint is written whatever the work has cost. A list stays inside its record.
+_MOST_UNITS = 100_000
+_MOST_BYTES = 8 * 2**20
 _MOST_LISTED_BYTES = 256 * 2**10
 
 
 @dataclass
-class Origin:
-    """Where a stage's units come from, as far as its checkpoints tell."""
+class SourceFacts:
+    """What a checkpoint says of where its units came from."""
 
     reference: str = ""
     total: int | None = None
+    # Their outputs are those of another job: a shard, or the original of a fork.
     copied: bool = False
 
     def notice(self) -> str:
@@ -33,125 +37,217 @@ class Origin:
 
 
 class CheckpointBuffer:
-    def __init__(self, run: Run, stage: str, options: StageOptions, origin: Origin) -> None:
-        self._run, self._stage, self._options, self._origin = run, stage, options, origin
-        known = run.state.stages.get(stage)
-        # The cursor as it will be once all this is saved.
-        self._began = known.cursor if known else Cursor()
-        self.passed, self.position = self._began.unit, self._began.position
-        self._streak = self._after_plain = 0
+    """Gathers the outcomes of one stage's units, in order, until they are saved.
+
+    Only the thread that runs the job uses it.
+    """
+
+    def __init__(
+        self,
+        writer: CheckpointWriter,
+        stage: str,
+        options: StageOptions,
+        source: SourceFacts,
+        governance: Governance | None = None,
+    ) -> None:
+        known = writer.log.state.stages.get(stage)
+        self._writer = writer
+        self._log = writer.log
+        self._stage = stage
+        self._options = options
+        self._source = source
+        self._governance = governance
+        self._has_prices = bool(options.cost.ms or options.cost.usd or options.batch_size)
+        # The stage's cursor as it was stored, and as it will be once all this is saved.
+        self._stored_cursor = known.cursor if known else Cursor()
+        self._passed = self._stored_cursor.unit
+        self._cursor = self._stored_cursor.position
+        # See `Checkpoint.streak`. The streak goes on if the log's last record is this one.
+        self._streak = 0
+        self._last_plain_seq = 0
         self._clear()
 
     def _clear(self) -> None:
-        self.numbers: list[int] = []
-        self.keys: list[str] = []
-        # JSON data, or the whole of what is to be stored where there is more to it than that.
-        self.outputs: list[Any] = []
-        self.early: list[Settled] = []
-        self._declarations: list[Declaration] = []
-        self.size = self.worked = 0
-        self.seconds = self._usd = 0.0
-        self._listed = self._options.concurrency > 1
-
-    def add(self, number: int, key: str, output: Any, size: int) -> None:
-        self.numbers.append(number)
-        self.keys.append(key)
-        self.outputs.append(output)
-        self.size += size
-
-    def add_settled(self, unit: Settled, size: int = 0) -> None:
-        self.add(unit.unit, unit.key, unit, size)
-        self._listed = True
-
-    def copy(self, number: int, key: str, output: Any, *, skipped: bool = False) -> None:
-        """Add the next of many outcomes that another job has come to."""
-        self.passed = number
-        if skipped:
-            self.add_settled(Settled(unit=number, key=key, outcome="skipped"))
-        else:
-            self.add(number, key, output, len(to_json(output)))
-
-    def charge(self, unit: Unit, seconds: float) -> None:
-        """Count what a call that went well has cost."""
-        cost, cadence, count = self._options.cost, self._run.cadence, len(unit.batch)
-        if (usd := usd_in(unit._declarations)) is None:
-            usd = (cost.usd or 0) * count
-        self._declarations += (note for note in unit._declarations if not isinstance(note, float))
-        self.worked, self.seconds, self._usd = (
-            self.worked + count,
-            self.seconds + seconds,
-            self._usd + usd,
-        )
-        cadence.declared_ms += (cost.ms or 0) * count
-        cadence.usd += usd
+        self._numbers: list[int] = []
+        self._keys: list[str] = []
+        # JSON data, or a whole `Settled` where there is more to store than that.
+        self._outputs: list[Any] = []
+        self._early: list[Settled] = []
+        self._must_list = self._options.concurrency > 1
+        self._bytes = 0
+        # What the calls behind these outcomes have cost and declared.
+        self._units_called = 0
+        self._seconds = 0.0
+        self._usd = 0.0
+        self._audited: list[Declaration] = []
 
     @property
-    def full(self) -> bool:
-        if len(self._declarations) >= CAREFUL_UNITS:
+    def passed(self) -> int:
+        """The number of the last unit that has an outcome, saved or not, as have all before it."""
+        return self._passed
+
+    @property
+    def cursor(self) -> Any:
+        """The source's own cursor after that unit."""
+        return self._cursor
+
+    @property
+    def count(self) -> int:
+        """How many units in order are unsaved."""
+        return len(self._numbers)
+
+    @property
+    def has_outputs(self) -> bool:
+        return self._bytes > 0
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a crash now would have a call made again."""
+        return self._units_called > 0
+
+    @property
+    def is_full(self) -> bool:
+        if len(self._audited) >= CAREFUL_UNITS:
             return True
-        few = self._listed or self._run.state.suspect
-        if len(self.numbers) + len(self.early) >= (CAREFUL_UNITS if few else _MOST_UNITS):
+        few = self._must_list or self._log.state.suspect
+        if len(self._numbers) + len(self._early) >= (CAREFUL_UNITS if few else _MOST_UNITS):
             return True
-        return self.size >= (_MOST_LISTED_BYTES if self._listed else MOST_BYTES)
+        return self._bytes >= (_MOST_LISTED_BYTES if self._must_list else _MOST_BYTES)
+
+    def add_call(self, call: Call) -> bool:
+        """Add the outcomes and the cost of the next call in order.
+
+        Returns whether that may have made a checkpoint due, other than by time or by count.
+        """
+        if self._has_prices or call.unit._declarations or not call.made:
+            if call.made:
+                self.add_cost(call)
+            for pending, output in zip(call.batch, call.outputs, strict=True):
+                self.add(pending, *output)
+            return True
+        output, size = call.outputs[0]
+        self.add(call.batch[0], output, size)
+        self._units_called += 1
+        self._seconds += call.seconds
+        return self._bytes >= _MOST_BYTES
+
+    def add(self, pending: Pending, output: Any, size: int = 0) -> None:
+        """Add the outcome of the next unit in order, or of one that was set aside."""
+        self._numbers.append(pending.number)
+        self._keys.append(pending.entry.key)
+        self._outputs.append(output)
+        self._bytes += size
+        if type(output) is Settled:
+            self._must_list = True
+        if not pending.late:
+            self._passed = pending.number
+            self._cursor = pending.entry.cursor
+
+    def add_early(self, unit: Settled, size: int) -> None:
+        """Add a unit that is done before its turn. It is to be added again when that comes."""
+        self._early.append(unit)
+        self._bytes += size
+
+    def add_copy(self, number: int, key: str, output: Any, *, skipped: bool = False) -> None:
+        """Add the next outcome that came from elsewhere than this stage's source and function."""
+        if skipped:
+            output = Settled(unit=number, key=key, outcome="skipped")
+        size = 0 if type(output) is Settled else len(to_json(output))
+        self.add(Pending(self._stage, number, Entry(key, None, self._cursor)), output, size)
+
+    def add_cost(self, call: Call) -> None:
+        """Count what a call that went well has cost."""
+        cost = self._options.cost
+        count = len(call.batch)
+        declarations = call.unit._declarations
+        if (usd := usd_in(declarations)) is None:
+            usd = (cost.usd or 0) * count
+        self._audited += [each for each in declarations if not isinstance(each, float)]
+        self._units_called += count
+        self._seconds += call.seconds
+        self._usd += usd
+        self._writer.policy.spent((cost.ms or 0) * count, usd)
+
+    def move_cursor(self, passed: int, cursor: Any) -> None:
+        """Go past units that have no outcome here, such as those of other shards."""
+        self._passed = passed
+        self._cursor = cursor
 
     def save(self, split: Place | None = None) -> None:
         """Once this returns, all that was added survives any crash, and so do earlier steps."""
-        self._run.save(self.close(split=split) if self.numbers or self.early or split else None)
+        anything = self._numbers or self._early or split
+        self._writer.save(self.take(split=split) if anything else None)
 
-    def close(self, *, sealed: bool = False, split: Place | None = None) -> Checkpoint:
-        """The checkpoint for all that was added, which the caller has to save."""
-        run, options = self._run, self._options
-        units, span = self._rows()
-        set_aside = sum(unit.outcome != "done" for unit in units)
-        run.cadence.worked(self.worked + set_aside, self.seconds)
-        known, notice = run.state.stages.get(self._stage), self._origin.notice()
-        notice = "" if known and known.notice == notice else notice
-        settled = not (set_aside or sealed or run.unsaved or notice)
-        plain = settled and self.numbers[-1:] == [self.passed]
-        self._streak = self._streak + 1 if plain and run.state.seq == self._after_plain else 0
-        self._after_plain = run.state.seq + 1 if plain else 0
+    def seal(self, **changes: Any) -> None:
+        """Save the rest, and finish the stage at the unit that was passed last."""
+        checkpoint = self.take(sealed=True)
+        self._writer.save(checkpoint.model_copy(update={"total": self._passed, **changes}))
+
+    def take(self, *, sealed: bool = False, split: Place | None = None) -> Checkpoint:
+        """Empty the buffer into a checkpoint, which the caller has to save."""
+        state = self._log.state
+        writer = self._writer
+        known = state.stages.get(self._stage)
+        units, span = self._rows(has_early=bool(known and known.early))
+        set_aside = len(units) - [unit.outcome for unit in units].count("done")
+        writer.policy.worked(self._units_called + set_aside, self._seconds)
+        notice = self._source.notice()
+        if known and known.notice == notice:
+            notice = ""
+        self._count_streak(plain=not (set_aside or sealed or writer.unsaved or notice))
         # A map is saved whole when it ends, so no run can have got past that with work unsaved.
-        goes_on = self._origin.reference in ("step", "loop") or not sealed
-        cursor = Cursor(
-            unit=self.passed,
-            source=self._origin.reference,
-            position=from_json(to_json(self.position)),
-            marked=is_tagged(self.position),
-        )
+        goes_on = self._source.reference in ("step", "loop") or not sealed
+        audited = self._audited or self._governance
         checkpoint = Checkpoint(
             stage=self._stage,
-            after=None if self._stage in run.state.stages else run.previous,
+            after=None if known else writer.previous_stage,
             units=units,
             span=span,
-            early=[unit for unit in self.early if unit.unit > self.passed],
-            cursor=self._began if self._began.skip and self._began.unit == self.passed else cursor,
-            total=self._origin.total,
+            early=[unit for unit in self._early if unit.unit > self._passed],
+            cursor=self._cursor_to_store(),
+            total=self._source.total,
             sealed=sealed,
             streak=self._streak,
-            ms=float(f"{self.seconds * 1000:.3g}"),
+            ms=float(f"{self._seconds * 1000:.3g}"),
             usd=self._usd,
-            audit=audit_of(self._declarations, run.options.governance),
-            copied=self._origin.copied,
+            audit=audit_of(self._audited, self._governance) if audited else None,
+            copied=self._source.copied,
             split=split,
             notice=notice,
-            wary=run.state.suspect and goes_on and run.cadence.within_reach(options),
+            wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
         )
         self._clear()
         return checkpoint
 
-    def _rows(self) -> tuple[list[Settled], Span | None]:
-        numbers, keys, keep = self.numbers, self.keys, self._run.log.reader.values.keep
-        known = self._run.state.stages.get(self._stage)
-        if self._listed or len(numbers) <= _LISTED or (known and known.early):
-            rows = zip(numbers, keys, self.outputs, strict=True)
+    def _count_streak(self, *, plain: bool) -> None:
+        seq = self._log.state.seq
+        plain = plain and self._numbers[-1:] == [self._passed]
+        self._streak = self._streak + 1 if plain and seq == self._last_plain_seq else 0
+        self._last_plain_seq = seq + 1 if plain else 0
+
+    def _cursor_to_store(self) -> Cursor:
+        if self._stored_cursor.skip and self._stored_cursor.unit == self._passed:
+            return self._stored_cursor  # that of a fork, which has not got beyond it
+        return Cursor(
+            unit=self._passed,
+            source=self._source.reference,
+            position=from_json(to_json(self._cursor)),
+            marked=is_tagged(self._cursor),
+        )
+
+    def _rows(self, *, has_early: bool) -> tuple[list[Settled], Span | None]:
+        numbers = self._numbers
+        keep = self._log.reader.values.keep
+        if self._must_list or has_early or len(numbers) <= _MOST_LISTED:
+            rows = zip(numbers, self._keys, self._outputs, strict=True)
             return [
-                out if isinstance(out, Settled) else Settled(unit=n, key=key, **vars(keep(out)))
+                out if type(out) is Settled else Settled(unit=n, key=key, **vars(keep(out)))
                 for n, key, out in rows
             ], None
-        columns: dict[str, Any] = {"outputs": self.outputs}
+        columns: dict[str, Any] = {"outputs": self._outputs}
         if numbers[-1] - numbers[0] >= len(numbers):
             columns["units"] = numbers
-        if keys != [*map(str, numbers)]:
-            columns["keys"] = keys
+        if self._keys != [*map(str, numbers)]:
+            columns["keys"] = self._keys
         span = Span(first=numbers[0], last=numbers[-1], count=len(numbers), **vars(keep(columns)))
         return [], span

@@ -3,30 +3,33 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lazaretto.sources.base import Entry
+from lazaretto.sources.entry import Entry
 from lazaretto.sources.keys import SeenKeys, as_repeat, first_key
 from lazaretto.storage.log.rows import rows
-from lazaretto.tasks.run.run import Run
+from lazaretto.storage.log.writer import Log
 
 # Reading every checkpoint would make a resume as long as the job is old.
-_RECORDS_RECALLED, _UNITS_RECALLED = 1000, 100_000
+_RECORDS_RECALLED = 1000
+_UNITS_RECALLED = 100_000
 
 
-def earlier_keys(run: Run, name: str, *, recent: bool) -> Iterator[str]:
+def earlier_keys(log: Log, name: str, *, recent: bool) -> Iterator[str]:
     """Of the units that the stage has saved."""
-    if not (stage := run.state.stages.get(name)):
+    if not (stage := log.state.stages.get(name)):
         return
     each = max(1, stage.done // (stage.last - stage.first + 1))
     first = stage.last - min(_RECORDS_RECALLED, max(1, _UNITS_RECALLED // each)) if recent else 0
-    yield from (row.key for row in rows(run.log, name, (first, 0), outputs=False))
+    yield from (row.key for row in rows(log, name, (first, 0), outputs=False))
 
 
 class Repeats:
-    def __init__(self, run: Run, name: str, *, counting: bool) -> None:
-        failed_places = run.state.failed_units(name)
+    """Makes a poison unit of an entry whose key the stage has had."""
+
+    def __init__(self, log: Log, name: str, *, counting: bool) -> None:
+        failed_places = log.state.failed_units(name)
         self._failed_as = {each.place.unit: each.place.key for each in failed_places}
         self._set_aside = {each.place.key for each in failed_places if each.before}
-        self._seen = SeenKeys(earlier_keys(run, name, recent=True)) if counting else None
+        self._seen = SeenKeys(earlier_keys(log, name, recent=True)) if counting else None
         self.possible = counting or bool(failed_places)
 
     def checked(self, entry: Entry[Any], number: int) -> Entry[Any]:

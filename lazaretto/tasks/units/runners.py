@@ -1,4 +1,4 @@
-"""The ways of running a stage's units one after another."""
+"""The ways of making a stage's calls one after another."""
 
 from abc import ABC, abstractmethod
 from time import monotonic
@@ -6,137 +6,130 @@ from time import monotonic
 from lazaretto.model.events import Settled
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
-from lazaretto.tasks.run.hooks import RUNNING
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.unit import running
-from lazaretto.tasks.units.buffer import MOST_BYTES, CheckpointBuffer
+from lazaretto.tasks.units.buffer import CheckpointBuffer
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.feed import Pending
+from lazaretto.tasks.units.orders import carry_out_orders
+from lazaretto.tasks.units.pending import Call, Pending
 
 # Between units that are quicker than this, nothing is looked at but the clock.
-_GLANCE = 0.01
+_LOOK_EVERY = 0.01
 
 
-class Lane(ABC):
+class Runner(ABC):
+    """Decides when a stage's calls are made, and when their outcomes are saved."""
+
     def __init__(
-        self, run: Run, caller: Caller, ledger: CheckpointBuffer, options: StageOptions
+        self, run: Run, caller: Caller, buffer: CheckpointBuffer, options: StageOptions
     ) -> None:
-        self._run, self._caller, self._ledger, self._options = run, caller, ledger, options
+        self._run = run
+        self._caller = caller
+        self._buffer = buffer
+        self._options = options
 
     @abstractmethod
     def take(self, batch: list[Pending]) -> None:
-        """See to one call. Its outcomes reach the ledger in order, now or later."""
+        """See to one call. Its outcomes reach the buffer in order, now or later."""
 
     def finish(self) -> None:
-        """Wait for all that was taken, and charge any of it that has failed."""
+        """Wait for all that was taken, and blame any of it that has failed."""
         return
 
     def wind_up(self) -> None:
         """Leave no work under way or unsaved."""
         self.finish()
-        if self._ledger.worked or self._run.unsaved:
-            self._ledger.save()
+        if self._buffer.has_work or self._run.checkpoints.unsaved:
+            self._buffer.save()
 
     def close(self) -> None:
+        """The stage is being left, whether or not it is finished."""
         return
-
-    def _enter(self, pending: Pending, outcome: Settled | object, size: int = 0) -> None:
-        ledger = self._ledger
-        if isinstance(outcome, Settled):
-            ledger.add_settled(outcome, size)
-        else:
-            ledger.add(pending.number, pending.entry.key, outcome, size)
-        if not pending.late:
-            ledger.passed, ledger.position = pending.number, pending.entry.cursor
 
     def _pass(self, pending: Pending) -> None:
         """For a unit that an earlier run did ahead of its turn."""
-        self._enter(pending, pending.saved, size_of(pending.saved))
-        if self._ledger.full:
-            self._ledger.save()
+        self._buffer.add(pending, pending.saved, size_of(pending.saved))
+        if self._buffer.is_full:
+            self._buffer.save()
 
 
-class Exact(Lane):
-    """Each call has a scene and a checkpoint of its own."""
+class EachSavedRunner(Runner):
+    """Each call has a position and a checkpoint of its own.
+
+    This is the default, and how a unit that must run alone is run in any stage.
+    """
 
     def take(self, batch: list[Pending]) -> None:
         if batch[0].saved:
             self._pass(batch[0])
         else:
-            self.settle(batch)
-            self._ledger.save()
+            self._buffer.add_call(self.settle(batch))
+            self._buffer.save()
 
-    def settle(self, batch: list[Pending]) -> None:
-        if batch[0].alone:
-            self._run.save()
-        self._run.before_unit(batch[0].place)
-        unit = self._caller.unit(batch)
-        outcomes = self._caller.settle(batch, unit)
-        if called := self._caller.seconds:
-            self._ledger.charge(unit, called)
-        for pending, outcome in zip(batch, outcomes, strict=True):
-            self._enter(pending, *outcome)
+    def settle(self, batch: list[Pending]) -> Call:
+        """The call, with its outputs. If it fails, the run ends here."""
+        run = self._run
+        caller = self._caller
+        first = batch[0]
+        if first.alone:
+            run.checkpoints.save()
+        run.before_unit(first.place)
+        call = caller.prepare(batch)
+        if first.alone:
+            carry_out_orders(run, caller, call)
+        if not call.outputs:
+            run.hooks.found(call.args)
+            if self._options.setup:
+                caller.setup.have_ready(first)
+            caller.announce(call, once=not self._options.idempotent)
+            caller.make(call)
+            if call.error is not None:
+                caller.blame(call)
+        if first.landmark and not isinstance(output := call.outputs[0][0], Settled):
+            stored = vars(run.log.reader.values.keep(output))
+            unit = Settled(unit=first.number, key=first.entry.key, **stored, mark=first.landmark)
+            call.outputs = [(unit, 0)]
+        return call
 
 
-class Brisk(Lane):
-    """Calls share a scene and a checkpoint. All here is on the path of a unit of a microsecond."""
+class SharedCheckpointRunner(Runner):
+    """For `checkpoint="auto"`: calls share a position and a checkpoint.
 
-    def __init__(
-        self, run: Run, caller: Caller, ledger: CheckpointBuffer, options: StageOptions
-    ) -> None:
-        super().__init__(run, caller, ledger, options)
-        self._counters, self._batched = run.hooks.counters, bool(options.batch_size)
-        self._priced = bool(options.cost.ms or options.cost.usd or options.batch_size)
-        self._glance_at, self._last = 0.0, 0
+    All of `take` is on the path of a unit that may itself last a microsecond.
+    """
+
+    # When, and at which unit, to look again for a request to stop or a checkpoint that is due.
+    _look_at_time = 0.0
+    _look_at_unit = 0
 
     def take(self, batch: list[Pending]) -> None:
-        first, caller, ledger = batch[0], self._caller, self._ledger
+        first = batch[0]
         if first.saved:
-            return self._pass(first)
-        if not self._glance_at:
-            self._prepare(first)
-        unit, counters = caller.unit(batch), self._counters
-        counters[RUNNING] = first.number
-        token, began = running.set(unit), monotonic()
-        try:
-            if self._batched:
-                outputs = caller.outputs(batch)
-            else:
-                output, size = caller.output(first)
-        except BaseException as error:
-            caller.blame(batch, unit, error, monotonic() - began)
-        finally:
-            running.reset(token)
-            counters[RUNNING] = 0
-        now = monotonic()
-        if self._batched:
-            for pending, outcome in zip(batch, outputs, strict=True):
-                self._enter(pending, *outcome)
-        else:
-            ledger.numbers.append(first.number)
-            ledger.keys.append(unit.key)
-            ledger.outputs.append(output)
-            ledger.size += size
-            ledger.passed, ledger.position = first.number, first.entry.cursor
-        if self._priced or unit._declarations:
-            ledger.charge(unit, now - began)
-        else:
-            ledger.worked += 1
-            ledger.seconds += now - began
-            if now < self._glance_at and ledger.size < MOST_BYTES and first.number < self._last:
-                return None
-        self._glance_at = 0
-        if ledger.full or self._run.cadence.due(self._options):
-            ledger.save()
-        return None
+            self._pass(first)
+            return
+        if not self._look_at_time:
+            self._begin_stretch(first)
+        tracker = self._run.tracker
+        call = self._caller.prepare(batch)
+        tracker.count_running(first.number)
+        self._caller.make(call)
+        if call.error is not None:
+            self._caller.blame(call)
+        tracker.count_running(0)
+        if (
+            self._buffer.add_call(call)
+            or call.began + call.seconds >= self._look_at_time
+            or first.number >= self._look_at_unit
+        ):
+            self._look_at_time = 0
+            if self._buffer.is_full or self._run.checkpoints.policy.due(self._options):
+                self._buffer.save()
 
-    def _prepare(self, first: Pending) -> None:
+    def _begin_stretch(self, first: Pending) -> None:
         self._run.before_unit(first.place)
-        self._caller.set_up(first)
-        if not self._run.counting:
-            self._run.count_from(first.stage, first.number, None, self._options)
-        self._glance_at = monotonic() + _GLANCE
-        self._last = first.number + CAREFUL_UNITS - 1 - len(self._ledger.numbers) % CAREFUL_UNITS
+        self._caller.setup.have_ready(first)
+        self._run.tracker.count_from(first.stage, first.number, None, self._options)
+        self._look_at_time = monotonic() + _LOOK_EVERY
+        self._look_at_unit = first.number + CAREFUL_UNITS - 1 - self._buffer.count % CAREFUL_UNITS
 
 
 def size_of(unit: Settled | None) -> int:

@@ -1,4 +1,4 @@
-"""The unit loop."""
+"""The unit loop. A unit goes one way: from the feed, through a call, to the buffer and the log."""
 
 from contextlib import closing
 
@@ -6,54 +6,57 @@ from lazaretto.model import rules
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.batching import batches
-from lazaretto.tasks.units.buffer import CheckpointBuffer
+from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.concurrent_runner import Crew
+from lazaretto.tasks.units.concurrent_runner import ConcurrentRunner
 from lazaretto.tasks.units.feed import Feed
-from lazaretto.tasks.units.runners import Brisk, Exact, Lane
+from lazaretto.tasks.units.runners import EachSavedRunner, Runner, SharedCheckpointRunner
 
 
-def run_stage(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
+def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
     """Settle every unit that the feed has, then seal the stage."""
-    ledger = CheckpointBuffer(run, feed.stage, options, feed)
-    exact = Exact(run, caller, ledger, options)
-    usual = _lane_for(options)(run, caller, ledger, options)
+    buffer = buffer_for(run, feed.stage, options, feed)
+    usual = _runner_for(options)(run, caller, buffer, options)
+    alone = EachSavedRunner(run, caller, buffer, options)
     with closing(usual), run.winding_up_by(usual.wind_up):
         for batch in batches(feed, options.batch_size or 1):
             if batch[0].alone and not batch[0].saved:
                 usual.finish()
-                ledger.save()
-                exact.take(batch)
+                buffer.save()
+                alone.take(batch)
             else:
                 usual.take(batch)
         usual.finish()
-    _seal(run, feed, ledger, options)
-
-
-def _seal(run: Run, feed: Feed, ledger: CheckpointBuffer, options: StageOptions) -> None:
-    ledger.passed, ledger.position = feed.reached, feed.position
-    if parked := rules.unsealable(
-        run.state, feed.stage, options.policy(0, feed.reached, run.poisoned_elsewhere)
-    ):
-        ledger.save()
-        run.suspend(parked)
-    feed.total = feed.reached
-    run.save(ledger.close(sealed=True))
+    _seal(run, feed, buffer, options)
 
 
 def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
     """A step is sealed with its one unit, and if it is cheap, saved with whatever comes next."""
-    ledger = CheckpointBuffer(run, feed.stage, options, feed)
+    buffer = buffer_for(run, feed.stage, options, feed)
     for pending in feed:
-        Exact(run, caller, ledger, options).settle([pending])
-        if pending.late or run.state.failures_at(pending.place).fate:
-            ledger.save()
-        else:
-            return run.save_in_time(ledger.close(sealed=True), options, now=pending.alone)
-    return _seal(run, feed, ledger, options)
+        buffer.add_call(EachSavedRunner(run, caller, buffer, options).settle([pending]))
+        if not (pending.late or run.state.failures_at(pending.place).fate):
+            run.checkpoints.save_in_time(buffer.take(sealed=True), options, now=pending.alone)
+            return
+        buffer.save()
+    _seal(run, feed, buffer, options)
 
 
-def _lane_for(options: StageOptions) -> type[Lane]:
+def buffer_for(
+    run: Run, stage: str, options: StageOptions, source: SourceFacts
+) -> CheckpointBuffer:
+    return CheckpointBuffer(run.checkpoints, stage, options, source, run.options.governance)
+
+
+def _runner_for(options: StageOptions) -> type[Runner]:
     if options.concurrency > 1:
-        return Crew
-    return Brisk if options.shares_checkpoints else Exact
+        return ConcurrentRunner
+    return SharedCheckpointRunner if options.shares_checkpoints else EachSavedRunner
+
+
+def _seal(run: Run, feed: Feed, buffer: CheckpointBuffer, options: StageOptions) -> None:
+    buffer.move_cursor(feed.reached, feed.cursor)
+    if parked := rules.unsealable(run.state, feed.stage, run.tracker.policy(options, feed.reached)):
+        buffer.save()
+        run.suspend(parked)
+    buffer.seal()

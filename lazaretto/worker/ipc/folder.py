@@ -21,8 +21,10 @@ from typing import IO
 
 from pydantic import BaseModel, ValidationError
 
+# The field of a Celery request in which its ticket goes from the main process to the pool.
+TICKET = "lazaretto_ticket"
 _PREFIX = "lazaretto-worker-"
-_FOLDERS = ("held", "runs", "stacks", "over", "revoked")
+_KINDS = ("held", "runs", "stacks", "over", "revoked")
 
 
 class Ticket(BaseModel):
@@ -32,7 +34,7 @@ class Ticket(BaseModel):
     job_id: str
     task: str
     dispatch: int
-    shared: str
+    folder: str
     lease: str
     worker: str
     main_pid: int
@@ -44,6 +46,8 @@ class Ticket(BaseModel):
 
 
 class WorkerFolder:
+    """The main process makes and removes it. The monitor and the pool processes open it."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._stopping = str(self.path / "stopping")
@@ -52,11 +56,11 @@ class WorkerFolder:
     @classmethod
     def create(cls) -> "WorkerFolder":
         _remove_abandoned()
-        shared = cls(tempfile.mkdtemp(prefix=_PREFIX))
-        shared._in_use = shared.lock("in-use")
-        for folder in _FOLDERS:
-            (shared.path / folder).mkdir()
-        return shared
+        folder = cls(tempfile.mkdtemp(prefix=_PREFIX))
+        folder._in_use = folder.lock("in-use")
+        for kind in _KINDS:
+            (folder.path / kind).mkdir()
+        return folder
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -85,12 +89,12 @@ class WorkerFolder:
             return None
         return file
 
-    def tokens(self, folder: str) -> list[str]:
-        return os.listdir(self.path / folder)
+    def tokens(self, kind: str) -> list[str]:
+        return os.listdir(self.path / kind)
 
-    def read(self, folder: str, token: str) -> Ticket | None:
+    def read(self, kind: str, token: str) -> Ticket | None:
         with suppress(FileNotFoundError, ValidationError):
-            return Ticket.model_validate_json((self.path / folder / token).read_bytes())
+            return Ticket.model_validate_json((self.path / kind / token).read_bytes())
         return None
 
     def hold(self, ticket: Ticket) -> None:
@@ -101,20 +105,20 @@ class WorkerFolder:
             self._write("over", ticket.token, ticket.model_dump_json())
 
     def clear(self, token: str) -> None:
-        for folder in ("held", "runs", "stacks", "over"):
-            (self.path / folder / token).unlink(missing_ok=True)
+        for kind in ("held", "runs", "stacks", "over"):
+            (self.path / kind / token).unlink(missing_ok=True)
 
     def report_revoked(self, ids: list[str]) -> None:
         self._write("revoked", uuid.uuid4().hex, json.dumps(ids))
 
-    def _write(self, folder: str, name: str, text: str) -> None:
+    def _write(self, kind: str, name: str, text: str) -> None:
         draft = self.path / f"draft-{uuid.uuid4().hex}"
         draft.write_text(text, encoding="utf-8")
-        draft.rename(self.path / folder / name)
+        draft.rename(self.path / kind / name)
 
 
 def _remove_abandoned() -> None:
-    """A worker that was killed outright leaves its desk behind."""
+    """A worker that was killed outright leaves its folder behind."""
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             found = path.lstat()

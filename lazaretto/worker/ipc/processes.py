@@ -15,8 +15,11 @@ DUMP_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else signal.SIGUSR2
 
 
 class ProcessTree:
+    """Lets a watcher measure, freeze and kill a run with all that it has started."""
+
     def __init__(self, pid: int, token: str) -> None:
-        self._pid, self._token = pid, token
+        self._pid = pid
+        self._token = token
         self._head: psutil.Process | None = None
         self._descendants: set[psutil.Process] = set()
         with suppress(psutil.Error):

@@ -10,18 +10,20 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
-from lazaretto.tasks.run.hooks import Position
+from lazaretto.model.position import Position
 from lazaretto.worker.ipc.folder import WorkerFolder
 
-LINES, LINE_LENGTH = 20, 300
-_LINE_BYTES, _POSITION_BYTES = 4 * LINE_LENGTH + 200, 128 * 1024
+LINES = 20
+LINE_LENGTH = 300
+_LINE_BYTES = 4 * LINE_LENGTH + 200
+_POSITION_BYTES = 128 * 1024
 
 
 class _Header(ctypes.Structure):
     _fields_ = (
         # Written by the run.
         ("pid", ctypes.c_int64),
-        ("scenes", ctypes.c_uint64),
+        ("positions", ctypes.c_uint64),
         ("since", ctypes.c_double),
         ("lines", ctypes.c_uint64),
         ("aside", ctypes.c_int64),  # waiting for the store, which is not the unit's time
@@ -30,7 +32,7 @@ class _Header(ctypes.Structure):
         # Written by the monitor.
         ("asked", ctypes.c_bool),
         ("peak", ctypes.c_uint64),
-        ("peak_scene", ctypes.c_uint64),
+        ("peak_position", ctypes.c_uint64),
     )
 
 
@@ -40,10 +42,12 @@ _SIZE = _POSITIONS_AT + 2 * _POSITION_BYTES
 
 
 class Slot:
-    def __init__(self, shared: WorkerFolder, token: str, *, create: bool = False) -> None:
-        path = shared.path / "runs" / token
-        self.stack_path = shared.path / "stacks" / token
-        draft = shared.path / f"draft-{token}"
+    """The pool process of a run creates and writes it, and the monitor reads it."""
+
+    def __init__(self, folder: WorkerFolder, token: str, *, create: bool = False) -> None:
+        path = folder.path / "runs" / token
+        self.stack_path = folder.path / "stacks" / token
+        draft = folder.path / f"draft-{token}"
         self._file = (draft if create else path).open("w+b" if create else "r+b")
         if create:
             # Written out, because touching a hole of a full disk would be a SIGBUS.
@@ -53,7 +57,8 @@ class Slot:
         self.header = _Header.from_buffer(self._map)
         self.counters = memoryview(self._map)[_Header.counters.offset :][:24].cast("q")
         if create:
-            self.header.pid, self.header.since = os.getpid(), time.monotonic()
+            self.header.pid = os.getpid()
+            self.header.since = time.monotonic()
             draft.rename(path)
 
     def __del__(self) -> None:
@@ -68,7 +73,7 @@ class Slot:
         self.header.positions = number
 
     def position(self) -> tuple[int, Position | None]:
-        """The current scene and its number. None before the first, or while they fly past."""
+        """The current position and its number. None before the first, or while they fly past."""
         number = self.header.positions
         data = self._get(_POSITIONS_AT + number % 2 * _POSITION_BYTES)
         try:
@@ -90,7 +95,7 @@ class Slot:
 
     @property
     def peak(self) -> int:
-        """The most memory that the monitor saw in use at the current scene."""
+        """The most memory that the monitor saw in use at the current position."""
         return int(self.header.peak) if self.header.peak_position == self.header.positions else 0
 
     @contextmanager

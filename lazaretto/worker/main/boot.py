@@ -1,58 +1,34 @@
 """The steps that put Lazaretto into every `celery worker` of an app."""
 
 import atexit
+import importlib
 import logging
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
-from celery import Celery, bootsteps, signals
+from celery import bootsteps, signals
 from celery.utils.functional import maybe_list
 from celery.worker.control import Panel
 
-from lazaretto.errors import ConfigError, LazarettoError, Unavailable
-from lazaretto.storage.backends.urls import probe
-from lazaretto.tasks.services import Services
+from lazaretto.errors import LazarettoError
 from lazaretto.worker.log_lines import label_lines
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
+from lazaretto.worker.wiring import Wiring, check_servers
 
-_START_UP_PATIENCE = 3
+# Imported before the pool forks, so that no pool process has to.
+importlib.import_module("lazaretto.worker.pool.execution")
 
 logger = logging.getLogger("lazaretto")
 
 
-def install(app: Celery, services: Callable[[], Services]) -> None:
-    step = type("Lazaretto", (_WorkerStep,), {"services": staticmethod(services)})
-    app.steps["worker"].add(step)
-    app.steps["consumer"].add(_ConsumerStep)
-
-
-def check_set_up(services: Services) -> None:
-    """Wait for servers that are starting too, but not for long unless Celery was told to."""
-    assert services.app
-    forever = services.app.conf.broker_connection_retry_on_startup
-    deadline = time.monotonic() + _START_UP_PATIENCE
-    while True:
-        try:
-            probe(services.store)
-            services.cache.now()
-        except Unavailable as error:
-            if isinstance(error, ConfigError) or (time.monotonic() > deadline and not forever):
-                raise
-            if forever:
-                logger.warning("Lazaretto waits to start. %s", error)
-            time.sleep(2 if forever else 0.5)
-        else:
-            return
-
-
-class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    services: Callable[[], Services]
+class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Checks the set-up, and starts the monitor process before the pool."""
 
     def __init__(self, worker: Any, **options: Any) -> None:
         try:
-            check_set_up(self.services())
+            wiring: Wiring = worker.app.lazaretto._wiring
+            check_servers(wiring.dispatcher)
         except LazarettoError as error:
             print(f"Error: {error}", file=sys.__stderr__)
             raise SystemExit(1) from None
@@ -65,7 +41,7 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 "worker_lost, without a stack. The prefork pool lacks none of this.",
                 pool,
             )
-        self._tracker = worker.app.lazaretto_tracker = MessageTracker(worker, self.services(), pool)
+        self._tracker = worker.app.lazaretto_tracker = MessageTracker(worker, wiring, pool)
         label_lines()
         # Now, while this process has no connections or pool for the monitor to inherit.
         self._tracker.start_monitor()
@@ -76,7 +52,7 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             Panel.data[command] = _also_cancelling(Panel.data[command])
 
     def close(self, *args: Any, **kwargs: Any) -> None:
-        self._tracker.shared.announce_stop()
+        self._tracker.folder.announce_stop()
 
     def _after_pool(self, **kwargs: Any) -> None:
         self._tracker.close()
@@ -88,7 +64,7 @@ def _also_cancelling(command: Callable[..., Any]) -> Callable[..., Any]:
 
     def revoke(state: Any, **arguments: Any) -> Any:
         if tracker := getattr(state.app, "lazaretto_tracker", None):
-            tracker.shared.report_revoked([str(each) for each in maybe_list(arguments["task_id"])])
+            tracker.folder.report_revoked([str(each) for each in maybe_list(arguments["task_id"])])
         return command(state, **arguments)
 
     revoke.stock = command  # type: ignore[attr-defined]
@@ -108,7 +84,9 @@ def _survive_lost_connection(channel: Any) -> None:
     channel.qos.restore_unacked = restore_if_connected
 
 
-class _ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
+class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Runs the message tracker on the consumer's timer, for as long as that is connected."""
+
     requires = ("celery.worker.consumer.tasks:Tasks",)
     _timer: Any = None
 

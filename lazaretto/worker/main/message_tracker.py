@@ -11,13 +11,12 @@ from typing import Any
 from celery import Celery, Task
 from celery.app.task import Context
 
-from lazaretto.dispatch.dispatcher import create
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import LazarettoError, Unavailable
 from lazaretto.storage.cache.leases import Lease
-from lazaretto.tasks.services import Services
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.monitor.process import run_monitor
+from lazaretto.worker.wiring import Wiring
 
 logger = logging.getLogger("lazaretto")
 
@@ -28,14 +27,21 @@ def tracker_of(app: Celery) -> "MessageTracker":
 
 
 class MessageTracker:
-    def __init__(self, worker: Any, services: Services, pool: str) -> None:
-        self._worker, self._services = worker, services
-        self._pid, self._monitor = os.getpid(), 0
+    """Keeps track of the job messages that the worker holds, and keeps its monitor process alive.
+
+    It gives each message a ticket in the worker's folder, and reports there what the pool did.
+    """
+
+    def __init__(self, worker: Any, wiring: Wiring, pool: str) -> None:
+        self._worker = worker
+        self._wiring = wiring
+        self._pid = os.getpid()
+        self._monitor = 0
         self._requests: dict[str, Any] = {}
         self._store_down_until = 0.0
         self.lease = Lease(id=uuid.uuid4().hex, worker=worker.hostname, pool=pool)
         self.time_limits = worker.time_limit, worker.soft_time_limit
-        self.shared = WorkerFolder.create()
+        self.folder = WorkerFolder.create()
 
     def start_monitor(self) -> None:
         for stream in (sys.__stdout__, sys.__stderr__):
@@ -44,7 +50,7 @@ class MessageTracker:
         self._monitor = os.fork()
         if self._monitor == 0:
             try:
-                run_monitor(self._services, self.shared, self.lease, self._pid)
+                run_monitor(self._wiring, self.folder, self.lease, self._pid)
             except BaseException:
                 logger.exception("The monitor failed")
             finally:
@@ -53,13 +59,13 @@ class MessageTracker:
     def close(self) -> None:
         """Let the monitor record what became of the last runs, before a container ends it."""
         if os.getpid() == self._pid and self._monitor:
-            self.shared.announce_stop()
+            self.folder.announce_stop()
             with suppress(OSError):
-                (self.shared.path / "closed").touch()
+                (self.folder.path / "closed").touch()
             with suppress(ChildProcessError):
                 os.waitpid(self._monitor, 0)
             self._monitor = 0
-            self.shared.remove()
+            self.folder.remove()
 
     def tick(self) -> None:
         # The pool itself can take five seconds to notice a death and replace the process.
@@ -79,10 +85,11 @@ class MessageTracker:
         if time.monotonic() < self._store_down_until:
             return False
         try:
-            created, version = describe_request(task, request), self._services.version_of(task.name)
-            log = create(self._services.catalog, created, self.lease.worker, version)
+            created = describe_request(task, request)
+            version = task._definition.version
+            log = self._wiring.dispatcher.catalog.create(created, self.lease.worker, version)
         except Unavailable:
-            self._store_down_until = time.monotonic() + 3 * self._services.settings.lease_seconds
+            self._store_down_until = time.monotonic() + 3 * self._wiring.settings.lease_seconds
             return False
         except LazarettoError:
             return False
@@ -94,31 +101,31 @@ class MessageTracker:
             job_id=request.id,
             task=request.type,
             dispatch=dispatch,
-            shared=str(self.shared.path),
+            folder=str(self.folder.path),
             lease=self.lease.id,
             worker=self.lease.worker,
             main_pid=self._pid,
             time_limit=time_limit,
         )
-        self.shared.hold(ticket)
+        self.folder.hold(ticket)
         self._requests[ticket.token] = request
         return ticket
 
     def holds(self, request: Any) -> bool:
         """False once the run has ended in good order, or the monitor has seen to its death."""
-        return (self.shared.path / "held" / str(request.ticket.token)).exists()
+        return (self.folder.path / "held" / str(request.ticket.token)).exists()
 
     def finish(self, request: Any) -> None:
         if self._requests.pop(request.ticket.token, None):
             request.ticket.exit_code = request.process.exitcode if request.process else None
             request.let_go(cleanly=request.ticket.exit_code is None and not self.holds(request))
-            self.shared.report_over(request.ticket)
+            self.folder.report_over(request.ticket)
 
     def drop_unstarted(self) -> None:
         """Celery forgets what it had prefetched when it loses or closes its connection."""
         for token, request in list(self._requests.items()):
             if not request.ticket.started:
-                self.shared.report_over(self._requests.pop(token).ticket)
+                self.folder.report_over(self._requests.pop(token).ticket)
 
     def pool_process(self, pid: int) -> Any:
         processes = getattr(getattr(self._worker.pool, "_pool", None), "_pool", ())

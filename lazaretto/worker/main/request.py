@@ -12,8 +12,8 @@ from celery.worker import state as worker_state
 from celery.worker.request import Request
 
 from lazaretto.dispatch.headers import DISPATCH_HEADER
+from lazaretto.worker.ipc.folder import TICKET
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
-from lazaretto.worker.task import TICKET
 
 # The pool has no way to say "no limit" where the worker has a default.
 _NEVER = 365 * 86400
@@ -24,6 +24,8 @@ def _shortest(*limits: Sequence[float | None]) -> float | None:
 
 
 class JobRequest(Request):  # type: ignore[misc]
+    """Celery's `Request`, changed so that a death or a time limit does not end the task."""
+
     time_limits: Sequence[float | None]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -51,11 +53,11 @@ class JobRequest(Request):  # type: ignore[misc]
         self.request_dict[TICKET]["revoked"] = True
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
-        self._tracker.shared.report_revoked([self.id])
+        self._tracker.folder.report_revoked([self.id])
 
     def cancel(self, pool: Any, signal: Any = None, emit_retry: bool = True) -> None:
         """Celery calls this in a cold shutdown."""
-        self._tracker.shared.announce_stop()
+        self._tracker.folder.announce_stop()
         if self.process:
             pool.terminate_job(self.worker_pid, 9)
 

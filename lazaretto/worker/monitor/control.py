@@ -1,79 +1,67 @@
-"""News between this worker's runs and the rest of the world."""
+"""Stopping this worker's runs when they are paused, cancelled, revoked or replaced."""
 
 import json
 import time
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
+from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import NewerFormat, UnknownJob
+from lazaretto.operations.requests import REVOKE
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.log.reader import LogReader
-from lazaretto.tasks.services import Services
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.monitor.watchdog import Stop, Watch, Watchdog
-from lazaretto.worker.pool.execution import REVOKE
+from lazaretto.worker.monitor.watchdog import Watch, Watchdog
 
 # A run that goes from unit to unit finds out at its next checkpoint that it was replaced.
 _QUIET_SECONDS = 1.0
 
 
-class Liaison:
-    def __init__(self, services: Services, shared: WorkerFolder, watchdog: Watchdog) -> None:
-        self._services, self._shared, self._watchdog = services, shared, watchdog
+class RunControl:
+    """Brings the outside world's reasons to stop to the runs of one worker."""
 
-    def _running(self) -> list[Watch]:
-        watches = self._watchdog.watches.values()
-        return [w for w in watches if w.position and not (w.died_at or w.slot.header.closed)]
+    def __init__(self, dispatcher: Dispatcher, folder: WorkerFolder, watchdog: Watchdog) -> None:
+        self._dispatcher = dispatcher
+        self._catalog = dispatcher.catalog
+        self._folder = folder
+        self._watchdog = watchdog
+        # The last record at which each run was seen to be its job's owner.
+        self._owner_at: WeakKeyDictionary[Watch, int] = WeakKeyDictionary()
 
     def pass_on_requests(self) -> None:
-        schedule = self._services.dispatcher.schedule
-        for watch in self._running():
+        requests = self._dispatcher.stop_requests
+        for watch in self._watchdog.running():
             if watch.position and watch.position.place.part == "delivery":
                 continue  # of the very cancellation that was asked for, perhaps
-            if schedule.asked(watch.ticket.job_id, "kill"):
+            if requests.asked(watch.ticket.job_id, "kill"):
                 watch.slot.header.asked = True
-                watch.order = Stop("it is being cancelled")
-            if schedule.asked(watch.ticket.job_id, "yield"):
+                watch.stop("it is being cancelled")
+            if requests.asked(watch.ticket.job_id, "yield"):
                 watch.slot.header.asked = True
-
-    def report_progress(self) -> None:
-        """From here and not from the unit loop, which would have nothing to say in a long unit."""
-        for watch in self._running():
-            position, ticket = watch.position, watch.ticket
-            if position and position.progress != watch.shown and position.place.part != "delivery":
-                dispatcher = self._services.dispatcher
-                with watch.slot.locked():
-                    if not watch.slot.header.closed:
-                        dispatcher.index.put_progress(ticket.job_id, position.progress)
-                        if position.shard_of:
-                            dispatcher.show_shards(position.shard_of)
-                        else:
-                            dispatcher.results.show_progress(
-                                ticket.job_id, ticket.task, position.progress
-                            )
-                watch.shown = position.progress
 
     def stop_the_fenced(self) -> None:
         """Asks the store, not Redis: a worker that lost its lease may well be cut off from that."""
-        for watch in self._running():
+        for watch in self._watchdog.running():
             if not watch.position or time.monotonic() - watch.slot.header.since < _QUIET_SECONDS:
                 continue
-            job_id, known = watch.ticket.job_id, max(watch.position.seq, watch.log_checked)
-            if LogReader(self._services.store, job_id).fetch(known + 1):
+            job_id = watch.ticket.job_id
+            known = max(watch.position.seq, self._owner_at.get(watch, 0))
+            if LogReader(self._catalog.store, job_id).fetch(known + 1):
                 with suppress(NewerFormat, UnknownJob):
-                    state = self._services.catalog.view(job_id).state
+                    state = self._catalog.view(job_id).state
                     if state.held_by(watch.ticket.token):
-                        watch.log_checked = state.seq
+                        self._owner_at[watch] = state.seq
                         continue
-                watch.order = Stop("another worker has the job")
+                watch.stop("another worker has the job")
 
     def cancel_the_revoked(self) -> None:
-        services, dispatcher = self._services, self._services.dispatcher
-        for name in self._shared.tokens("revoked"):
-            path = self._shared.path / "revoked" / name
-            indexed = dispatcher.schedule.complete()
+        dispatcher = self._dispatcher
+        for name in self._folder.tokens("revoked"):
+            path = self._folder.path / "revoked" / name
+            indexed = dispatcher.rebuild.complete()
             for job_id in json.loads(path.read_bytes()):
                 # Most revoked ids are those of plain tasks, and every worker hears of each.
-                if dispatcher.index.get(job_id) if indexed else services.catalog.exists(job_id):
-                    services.inbox.leave(job_id, REVOKE)
+                if dispatcher.index.get(job_id) if indexed else self._catalog.exists(job_id):
+                    self._catalog.inbox.leave(job_id, REVOKE)
                     dispatcher.schedule.add(Due("request", job_id), 0)
             path.unlink()

@@ -1,4 +1,4 @@
-"""Finding out why a run ended without a last word, and recording it."""
+"""Finding out why a run ended without a final record, and recording it."""
 
 import logging
 import random
@@ -7,15 +7,16 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import NewerFormat
 from lazaretto.evidence import stacks
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.position import REACHED, RUNNING
 from lazaretto.model.state import JobState
 from lazaretto.operations.requests import carry_out_requests
-from lazaretto.tasks.run.hooks import REACHED, RUNNING, Position
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.definition import Definitions
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.log_lines import about
 from lazaretto.worker.monitor.watchdog import Watch, Watchdog
@@ -30,33 +31,55 @@ logger = logging.getLogger("lazaretto")
 
 
 class CrashRecorder:
-    def __init__(self, services: Services, shared: WorkerFolder, watchdog: Watchdog) -> None:
-        self._services, self._shared, self._watchdog = services, shared, watchdog
-        self.main_lost = False
+    """Writes the record that a dead pool process could not, from what it left in its slot."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, folder: WorkerFolder, watchdog: Watchdog, backoff: float
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._definitions = Definitions(dispatcher.app)
+        self._folder = folder
+        self._watchdog = watchdog
+        self._backoff = backoff
+        self._worker_is_lost = False
+
+    def leave_to_supervisors(self) -> None:
+        """The whole worker has died, and no single run is to be charged for that from here."""
+        self._worker_is_lost = True
 
     def tick(self) -> None:
         watches = self._watchdog.watches
-        for token in {*self._shared.tokens("over"), *watches}:
-            watch, over = watches.get(token), self._shared.read("over", token)
-            if watch and self._ripe(watch, over):
+        for token in {*self._folder.tokens("over"), *watches}:
+            watch = watches.get(token)
+            over = self._folder.read("over", token)
+            if watch and self._is_known_enough(watch, over):
                 if watch.died_at:
-                    watch.family.end_descendants()
-                self._hold(watch.ticket, watch, over)
-            elif over and token not in self._shared.tokens("runs"):
-                self._hold(over, None, over)
-            elif over and not watch and not self._shared.read("held", token):
-                self._shared.clear(token)
+                    watch.processes.end_descendants()
+                self._record(watch.ticket, watch, over)
+            elif over and token not in self._folder.tokens("runs"):
+                self._record(over, None, over)
+            elif over and not watch and not self._folder.read("held", token):
+                self._folder.clear(token)
 
-    def _ripe(self, watch: Watch, over: Ticket | None) -> bool:
+    def _is_known_enough(self, watch: Watch, over: Ticket | None) -> bool:
         if not watch.died_at:
             return bool(over and over.started and watch.slot.header.closed and not over.exit_code)
-        waited, code = time.monotonic() - watch.died_at, _exit_code(watch, over)
+        waited = time.monotonic() - watch.died_at
+        code = _exit_code(watch, over)
         if watch.stopped or code not in _ENDED_FROM_OUTSIDE:
             return True
         return waited > (_WAIT_FOR_STATUS if code is None else _WAIT_FOR_THE_REST)
 
-    def _hold(self, ticket: Ticket, watch: Watch | None, over: Ticket | None) -> None:
-        services, code = self._services, _exit_code(watch, over)
+    def _record(self, ticket: Ticket, watch: Watch | None, over: Ticket | None) -> None:
+        if self._worker_is_lost:
+            return
+        if self._folder.read("held", ticket.token):
+            with suppress(NewerFormat):
+                self._append_verdict(ticket, watch, _exit_code(watch, over))
+        self._folder.clear(ticket.token)
+
+    def _append_verdict(self, ticket: Ticket, watch: Watch | None, code: int | None) -> None:
+        dispatcher = self._dispatcher
         ran = watch is not None or code is not None
 
         def decide(state: JobState) -> ev.Event | None:
@@ -64,70 +87,48 @@ class CrashRecorder:
                 return self._verdict(state, ticket, watch, code)
             return None
 
-        if self.main_lost:
-            return
-        if not self._shared.read("held", ticket.token):
-            self._shared.clear(ticket.token)
-            return
-        with suppress(NewerFormat):
-            log = services.log(ticket.job_id, ticket.worker)
-            if isinstance(event := log.update(decide), ev.Failure):
-                detail = event.evidence.detail
-                logger.warning(
-                    "Job %s crashed at %s: %s",
-                    ticket.job_id,
-                    Masker().text(str(event.place)),
-                    detail,
-                    extra=about(ticket.job_id, event.place),
-                )
-            elif isinstance(event, ev.Requeued):
-                why, fields = Masker().text(event.why), about(ticket.job_id, event.split)
-                logger.info("Job %s goes on uncharged: %r", ticket.job_id, why, extra=fields)
-            if log.state.seq:
-                with services.dispatcher.schedule.guard(ticket.job_id):
-                    if rules.claimable(log.state, ticket.dispatch):
-                        services.dispatcher.schedule.forget_sent(ticket.job_id)
-                    carry_out_requests(log, services.inbox)
-                    services.dispatcher.sync(log)
-        self._shared.clear(ticket.token)
+        log = self._definitions.load_log(dispatcher.catalog.store, ticket.job_id, ticket.worker)
+        _log_verdict(ticket.job_id, log.update(decide))
+        if log.state.seq:
+            with dispatcher.schedule.guard(ticket.job_id):
+                if rules.claimable(log.state, ticket.dispatch):
+                    dispatcher.sent.forget(ticket.job_id)
+                carry_out_requests(log, dispatcher.catalog.inbox)
+                dispatcher.sync(log)
 
     def _verdict(
         self, state: JobState, ticket: Ticket, watch: Watch | None, code: int | None
     ) -> ev.Event:
-        stop = watch.stopped if watch else None
-        if stop and not stop.cause:
-            return rules.release(state, stop.why)
+        if watch and watch.stopped and not watch.stopped.cause:
+            return rules.cut_short(state, watch.stopped.why)
         cause, facts = _cause(watch, code)
-        # A process manager may well stop the whole worker because of a kill for memory.
-        deploy = (
-            self._shared.stopping
-            and code in _ENDED_FROM_OUTSIDE
-            and cause in ("signal", "exit", "exception")
-        )
-        if deploy and rules.shutdowns_are_free(state):
-            return ev.Requeued(why=f"worker {ticket.worker} was ended while it shut down")
-        place, policy, strayed = rules.outside_units(state), state.policy, False
-        if definition := self._services.definition(ticket.task):
+        policy = state.policy
+        if definition := self._definitions.get(ticket.task):
             facts["version"] = definition.version
-            policy = definition.options.policy(self._services.settings.retry_backoff_seconds)
+            policy = definition.options.policy(self._backoff)
         if watch:
             facts |= _measurements(watch)
-            position = watch.slot.position()[1]
-            if position and position.shared:
-                return rules.unclear(state, _suspects(watch, position), facts["detail"].rstrip("."))
-            # It may have died after the unit's checkpoint, before it could say so.
-            if position and position.seq >= state.progressed:
-                place, policy, facts["input"] = position.place, position.policy, position.input
-                strayed = position.strayed
-        evidence = ev.Evidence(worker=ticket.worker, **facts)
-        return rules.charge(state, place, cause, evidence, policy, random.random(), strayed=strayed)
+        death = rules.Death(
+            cause=cause,
+            evidence=ev.Evidence(worker=ticket.worker, **facts),
+            position=watch.slot.position()[1] if watch else None,
+            running=watch.slot.counters[RUNNING] if watch else 0,
+            reached=watch.slot.counters[REACHED] if watch else 0,
+            at_shutdown=self._folder.stopping and code in _ENDED_FROM_OUTSIDE,
+        )
+        return rules.process_died(state, death, policy, random.random())
 
 
-def _suspects(watch: Watch, position: Position) -> ev.Place:
-    if not position.counting:
-        return position.place
-    first, last = watch.slot.counters[RUNNING], watch.slot.counters[REACHED]
-    return position.place.model_copy(update={"unit": first or last, "last": max(first, last)})
+def _log_verdict(job_id: str, event: ev.Event | None) -> None:
+    if isinstance(event, ev.Failure):
+        place = Masker().text(str(event.place))
+        fields = about(job_id, event.place)
+        logger.warning(
+            "Job %s crashed at %s: %s", job_id, place, event.evidence.detail, extra=fields
+        )
+    elif isinstance(event, ev.Requeued):
+        why = Masker().text(event.why)
+        logger.info("Job %s goes on uncharged: %r", job_id, why, extra=about(job_id, event.split))
 
 
 def _exit_code(watch: Watch | None, over: Ticket | None) -> int | None:

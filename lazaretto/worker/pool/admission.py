@@ -9,8 +9,10 @@ from lazaretto.worker.ipc.folder import WorkerFolder
 
 
 class Admission:
-    def __init__(self, shared: WorkerFolder) -> None:
-        self._shared = shared
+    """A pool process's turn to run a job, while a suspect may be running on its worker."""
+
+    def __init__(self, folder: WorkerFolder) -> None:
+        self._folder = folder
         self._locks: list[IO[bytes]] = []
 
     def admit(self, state: JobState) -> bool:
@@ -32,6 +34,6 @@ class Admission:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
     def _take(self, name: str, *, shared: bool = False) -> bool:
-        if lock := self._shared.lock(name, shared=shared):
+        if lock := self._folder.lock(name, shared=shared):
             self._locks.append(lock)
         return lock is not None

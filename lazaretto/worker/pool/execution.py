@@ -9,68 +9,77 @@ from typing import Any
 from celery import Task
 
 from lazaretto.dispatch.delivery import deliver, result_for_celery
-from lazaretto.dispatch.dispatcher import create
-from lazaretto.dispatch.headers import DISPATCH_HEADER
+from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import NewerFormat, Unavailable, UsageError
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
-from lazaretto.operations.requests import carry_out_requests, take_action
+from lazaretto.operations.requests import REVOKE, carry_out_requests, take_action
 from lazaretto.storage.backends.retrying import RetryingStore
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.run.run import Run, Suspended
-from lazaretto.tasks.services import Services
-from lazaretto.values.arguments import ArgumentChanges
-from lazaretto.values.comparing import difference
+from lazaretto.tasks.run.ownership import Suspended
+from lazaretto.tasks.run.run import Run
 from lazaretto.worker.ipc.folder import Ticket
 from lazaretto.worker.log_lines import about
 from lazaretto.worker.pool.admission import Admission
+from lazaretto.worker.pool.argument_changes import argument_changes
 from lazaretto.worker.pool.recorder import Recorder
 from lazaretto.worker.pool.run_metrics import RunMetrics
-
-REVOKE = ev.Action(action="cancel", who="Celery", why="the task was revoked")
 
 logger = logging.getLogger("lazaretto")
 
 
 class Execution:
+    """One message in a pool process. Every step outwaits an outage of the store or of Redis.
+
+    Attributes:
+        delivered: whether this process has handed the job's ending to Celery.
+        result: the job's result for Celery, if it has.
+        refusal: why a message that was sent by name could not be stored.
+    """
+
+    # A drill's worker puts a subclass here.
     recorder_class = Recorder
 
     def __init__(
         self,
         task: Task,
-        definition: Definition,
-        services: Services,
+        dispatcher: Dispatcher,
+        backoff: float,
         ticket: Ticket,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        self._args, self._kwargs = args, kwargs
-        self._task, self._definition, self._ticket = task, definition, ticket
-        self._services, self._dispatcher = services, services.dispatcher
-        self._lease = services.settings.lease_seconds
-        self._masker = Masker(definition.options.redact)
-        self._recorder = self.recorder_class(ticket, definition.version, self._masker, self._lease)
-        self._admission = Admission(self._recorder.shared)
-        self._recorder.on_progress = self._past_a_unit
-        store = RetryingStore(services.store, self._recorder.retrying)
-        self._catalog, self._inbox = Catalog(store), Inbox(store)
-        self._log = Log(store, ticket.job_id, ticket.worker, definition.version)
-        # On the plain store: a wait for an outage there must not stop a unit's clock.
-        self._log.packer = Packer(LogReader(services.store, ticket.job_id), in_background=True)
-        self._metrics = RunMetrics(services.cache, ticket.task)
-        self._first_run = False
+        definition: Definition = task._definition
         self.delivered = False
-        self.refusal: UsageError | None = None
         self.result: Any = None
+        self.refusal: UsageError | None = None
+        self._task = task
+        self._definition = definition
+        self._dispatcher = dispatcher
+        self._backoff = backoff
+        self._ticket = ticket
+        self._args = args
+        self._kwargs = kwargs
+        self._first_run = False
+        self._masker = Masker(definition.options.redact)
+        self._recorder = self.recorder_class(
+            ticket, definition.version, self._masker, dispatcher.lease_seconds, self._past_a_unit
+        )
+        self._admission = Admission(self._recorder.folder)
+        self._metrics = RunMetrics(dispatcher.cache, ticket.task)
+        store = dispatcher.catalog.store
+        self._catalog = Catalog(RetryingStore(store, self._recorder.retrying))
+        self._log = Log(self._catalog.store, ticket.job_id, ticket.worker, definition.version)
+        # On the plain store: a wait for an outage there must not stop a unit's clock.
+        self._log.packer = Packer(LogReader(store, ticket.job_id), in_background=True)
 
     @property
     def state(self) -> JobState:
@@ -98,7 +107,7 @@ class Execution:
                 self._admission.release()
                 self._recorder.close()
         if not self.state.held_by(self._ticket.token):
-            self._recorder.shared.clear(self._ticket.token)
+            self._recorder.folder.clear(self._ticket.token)
 
     def _past_a_unit(self) -> None:
         self._metrics.saved(self.state, self._log.write_seconds)
@@ -113,10 +122,10 @@ class Execution:
         return self._recorder.retrying(once)
 
     def _claim(self) -> bool:
-        log, ticket = self._log, self._ticket
+        log = self._log
+        ticket = self._ticket
         if not log.load().state.seq:
-            create(
-                self._catalog,
+            self._catalog.create(
                 describe_request(self._task, self._task.request),
                 ticket.worker,
                 log.version,
@@ -125,29 +134,24 @@ class Execution:
         if ticket.revoked:
             take_action(log, REVOKE)
         if rules.claimable(self.state, ticket.dispatch):
-            carry_out_requests(log, self._inbox)
+            carry_out_requests(log, self._catalog.inbox)
         if rules.claimable(self.state, ticket.dispatch):
             if self._recorder.stopping() or not self._admission.admit(self.state):
                 self._dispatcher.schedule.add(Due(f"turned-{ticket.token}", ticket.job_id), 1)
-                self._dispatcher.schedule.forget_sent(ticket.job_id)
+                self._dispatcher.sent.forget(ticket.job_id)
                 return False
-            if not self._services.leases.alive(ticket.lease):
+            if not self._dispatcher.leases.alive(ticket.lease):
                 raise Unavailable("This worker has no lease yet.")
-            self._first_run, interrupted_at = not self.state.started, self.state.interrupted_at
-            if log.update(
-                lambda s: self._claimed() if rules.claimable(s, ticket.dispatch) else None
-            ):
+            self._first_run = not self.state.started
+            interrupted_at = self.state.interrupted_at
+            owner = ev.Owner(
+                lease=ticket.lease, run=ticket.token, worker=ticket.worker, pid=os.getpid()
+            )
+            if self._definition.claim(log, owner, self._backoff, ticket.dispatch):
                 self._metrics.claimed(self.state, interrupted_at)
                 logger.info("Claimed, with %d units done", self.state.units_done)
         self._dispatcher.sync(log)
         return self.state.held_by(ticket.token)
-
-    def _claimed(self) -> ev.Claimed:
-        ticket, backoff = self._ticket, self._services.settings.retry_backoff_seconds
-        owner = ev.Owner(
-            lease=ticket.lease, run=ticket.token, worker=ticket.worker, pid=os.getpid()
-        )
-        return self._definition.claim(owner, backoff)
 
     def _work(self) -> None:
         if not self.state.ending:
@@ -157,51 +161,29 @@ class Execution:
             self.delivered = self.state.phase == "finished"
 
     def _run(self, work: Callable[[Run], ev.Event]) -> None:
-        backoff = self._services.settings.retry_backoff_seconds
-        run = Run(self._log, self._definition.options, backoff, self._recorder, self._masker)
-        run.attempt(lambda: work(run))
-        if not isinstance(run.last_word, ev.Ended):
-            self._recorder.close()
-        run.conclude()
-        if isinstance(word := run.last_word, ev.Failure):
+        run = self._definition.run(self._log, self._recorder, self._backoff, work)
+        if isinstance(failure := run.owned.final_record, ev.Failure):
             logger.warning(
                 "Job %s failed at %s: %r",
                 self.state.id,
-                self._masker.text(str(word.place)),
-                word.evidence.detail,
-                extra=about(self.state.id, word.place),
+                self._masker.text(str(failure.place)),
+                failure.evidence.detail,
+                extra=about(self.state.id, failure.place),
             )
 
     def _call(self, run: Run) -> ev.Event:
-        call, state = self._log.created().call, self.state
-        if self._first_run and state.expires and datetime.now(UTC) > state.expires:
-            return ev.Ended(outcome="cancelled", why="It expired before it could start.")
-        if state.parent and self._catalog.has_ended(state.parent.id):
-            return ev.Ended(
-                outcome="cancelled", why=f"Its parent, job {state.parent.id}, has ended."
-            )
-        changes = self._argument_changes(call)
+        call = self._log.created().call
+        state = self.state
+        parent_ended = state.parent is not None and self._catalog.has_ended(state.parent.id)
+        if ended := rules.no_longer_wanted(
+            state, datetime.now(UTC), first_run=self._first_run, parent_ended=parent_ended
+        ):
+            return ended
+        changes = argument_changes(call, self._task.request, self._args, self._kwargs)
         turn = None if state.is_shard else self._definition.turn(state.task, call, changes)
         if turn and (holder := self._catalog.take_turn(turn, state.id)):
-            why = f"it is exclusive, and job {holder} has not ended"
-            if self._definition.options.on_conflict == "skip":
-                return ev.Ended(outcome="cancelled", why=f"Skipped: {why}.")
-            return ev.Waiting(wait=ev.Wait(why=why, job=holder))
+            return rules.turn_is_taken(holder, skip=self._definition.options.on_conflict == "skip")
         return self._definition.call(run, call, changes)
-
-    def _argument_changes(self, call: ev.Call) -> ArgumentChanges:
-        request = self._task.request
-        # A message that we did not send may be another call under the same id.
-        sent = call.kwargs if request.get(DISPATCH_HEADER) else request.kwargs or {}
-        added = {name: value for name, value in self._kwargs.items() if name not in sent}
-        added |= _changed(request.kwargs or {}, self._kwargs)
-        removed = sent.keys() - self._kwargs.keys()
-        received, now = (dict(enumerate(each or ())) for each in (request.args, self._args))
-        replaced = _changed(received, now)
-        if not replaced and len(received) == len(now):
-            return ArgumentChanges(added, removed)
-        beyond = {slot: now[slot] for slot in range(min(len(call.args), len(received)), len(now))}
-        return ArgumentChanges(added, removed, len(now), replaced | beyond)
 
     def _deliver(self, run: Run) -> ev.Event:
         ending = self.state.ending
@@ -216,14 +198,6 @@ class Execution:
 
     def _hand_on(self) -> bool:
         if not self.state.ending:
-            carry_out_requests(self._log, self._inbox)
+            carry_out_requests(self._log, self._catalog.inbox)
         self._dispatcher.sync(self._log)
         return True
-
-
-def _changed(before: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
-    return {
-        slot: value
-        for slot, value in now.items()
-        if slot in before and value is not before[slot] and difference(before[slot], value)
-    }

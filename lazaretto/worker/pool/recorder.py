@@ -1,4 +1,4 @@
-"""The flight recorder, in the process that runs the job."""
+"""The hooks of a run in a worker: they leave behind all that is needed to explain its death."""
 
 import faulthandler
 import logging
@@ -15,9 +15,10 @@ import psutil
 
 from lazaretto.errors import Unavailable
 from lazaretto.evidence.masking import Masker
-from lazaretto.model.events import Evidence, Place
-from lazaretto.tasks.run.hooks import Hooks, Position
-from lazaretto.tasks.run.run import Suspended
+from lazaretto.model.events import Ended, Evidence, Place
+from lazaretto.model.position import Position
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.ownership import FinalRecord, Suspended
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.ipc.processes import DUMP_SIGNAL, RUN_VARIABLE
 from lazaretto.worker.ipc.slot import LINE_LENGTH, Slot
@@ -31,7 +32,8 @@ logger = logging.getLogger("lazaretto")
 class _LastLines(logging.Handler):
     def __init__(self, slot: Slot, masker: Masker) -> None:
         super().__init__()
-        self._slot, self._masker = slot, masker
+        self._slot = slot
+        self._masker = masker
         self._last: logging.LogRecord | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -47,16 +49,31 @@ class _LastLines(logging.Handler):
 
 
 class Recorder(Hooks):
-    def __init__(self, ticket: Ticket, version: str | None, masker: Masker, grace: float) -> None:
-        self._ticket, self._version, self._masker, self._grace = ticket, version, masker, grace
-        self.shared = WorkerFolder(ticket.shared)
-        self._slot = Slot(self.shared, ticket.token, create=True)
+    """Writes where a run is, and its last log lines, to its slot, for the monitor to read."""
+
+    def __init__(
+        self,
+        ticket: Ticket,
+        version: str | None,
+        masker: Masker,
+        grace: float,
+        on_save: Callable[[], object],
+    ) -> None:
+        """`grace` is how long an outage is outwaited once the worker is shutting down."""
+        self._ticket = ticket
+        self._version = version
+        self._masker = masker
+        self._grace = grace
+        self.folder = WorkerFolder(ticket.folder)
+        self._slot = Slot(self.folder, ticket.token, create=True)
         self.counters = self._slot.counters
         self._slot.header.peak = psutil.Process().memory_info().rss
-        self._began, self._progressed = time.monotonic(), False
-        self._lock, self._gave_up = threading.Lock(), False
+        self._began = time.monotonic()
+        self._progressed = False
+        self._lock = threading.Lock()
+        self._gave_up = False
         self._place: Place | None = None
-        self.on_progress: Callable[[], object] = lambda: None
+        self._on_save = on_save
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -89,21 +106,25 @@ class Recorder(Hooks):
         faulthandler.register(DUMP_SIGNAL, file, chain=True)
         undo.callback(faulthandler.unregister, DUMP_SIGNAL)
 
-    def enter(self, position: Position) -> None:
+    def moved(self, position: Position) -> None:
         self._place = position.place
         self._slot.write_position(position)
+
+    def unwound(self, final_record: FinalRecord) -> None:
+        if not isinstance(final_record, Ended):  # after which the same process delivers
+            self.close()
 
     def close(self) -> None:
         """From now on the monitor neither stops this process nor reports its progress."""
         with self._slot.locked():
             self._slot.header.closed = True
 
-    def progressed(self) -> None:
+    def saved(self) -> None:
         self._progressed = True
-        self.on_progress()
+        self._on_save()
 
     def stopping(self) -> bool:
-        return self.shared.stopping
+        return self.folder.stopping
 
     def interruption(self, before: Place) -> str | None:
         limit = self._ticket.time_limit
@@ -129,7 +150,8 @@ class Recorder(Hooks):
         """Outwait an outage, off the unit's clock. A shutdown ends the wait after a grace."""
         self._step_aside(1)
         try:
-            pause, deadline = 0.1, float("inf")
+            pause = 0.1
+            deadline = float("inf")
             while not self._gave_up:
                 try:
                     return call()

@@ -14,9 +14,13 @@ _EVERY = 1.0
 
 
 class RunMetrics:
+    """One run's counters, in its pool process."""
+
     def __init__(self, cache: Cache, task: str) -> None:
-        self._cache, self._tally = cache, Tally(task)
-        self._units, self._sent_at = 0, 0.0
+        self._cache = cache
+        self._tally = Tally(task)
+        self._units = 0
+        self._sent_at = 0.0
 
     def claimed(self, state: JobState, interrupted_at: datetime | None) -> None:
         self._units = state.units_done

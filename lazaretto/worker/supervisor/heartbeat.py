@@ -9,12 +9,17 @@ from lazaretto.storage.cache.leases import Lease, Leases
 
 
 class Heartbeat:
+    """Each monitor has one, and so has a supervisor that runs with no worker."""
+
     def __init__(self, leases: Leases, seconds: float, current: Callable[[], Lease]) -> None:
-        self._leases, self._seconds, self._current = leases, seconds, current
+        self._leases = leases
+        self._seconds = seconds
+        self._current = current
         self._renewed: Lease | None = None
         self._last = time.monotonic()
         self._steady_since = -math.inf
-        self._lock, self._ended = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._ended = False
 
     def beat(self) -> None:
         """Renews five times a lease, and at once when what it says has changed."""
@@ -32,7 +37,8 @@ class Heartbeat:
         now = time.monotonic()
         if self._steady_since > now or now - self._last > self._seconds / 2:
             self._steady_since = now
-        self._renewed, self._last = lease, now
+        self._renewed = lease
+        self._last = now
 
     def end(self) -> None:
         """Give the lease up now, so that nobody has to wait for it to run out."""

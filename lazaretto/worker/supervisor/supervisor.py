@@ -8,6 +8,8 @@ import random
 import time
 from itertools import chain
 
+from lazaretto.dispatch.channel import RedisChannel
+from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import NewerFormat, Unavailable
 from lazaretto.formatting.records import describe
 from lazaretto.formatting.text import plain
@@ -17,38 +19,53 @@ from lazaretto.model.state import JobState
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.operations.retention import Collector
 from lazaretto.quarantine.alerts import Alerts
+from lazaretto.settings import Settings
 from lazaretto.storage.cache.schedule import Due
-from lazaretto.tasks.services import Services
+from lazaretto.tasks.definition import Definitions
 from lazaretto.worker.log_lines import about
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.resends import Resends
 
 _BATCH = 10
-_SWEPT_AT_ONCE, _COLLECTED_AT_ONCE = 3, 100
+_SWEPT_AT_ONCE = 3
+_COLLECTED_AT_ONCE = 100
 
 logger = logging.getLogger("lazaretto")
 
 
 class Supervisor:
-    def __init__(self, services: Services, heartbeat: Heartbeat, name: str) -> None:
-        self._services, self._heartbeat, self._name = services, heartbeat, name
-        self._dispatcher, self._schedule = services.dispatcher, services.dispatcher.schedule
-        self._lease, self._turn = services.settings.lease_seconds, services.cache.turn
-        self._notes_seen: dict[str, float] = {}
+    """Repeats each of its methods on a thread of its own, for as long as the process lives."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, settings: Settings, heartbeat: Heartbeat, name: str
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._catalog = dispatcher.catalog
+        self._schedule = dispatcher.schedule
+        self._rebuild = dispatcher.rebuild
+        self._leases = dispatcher.leases
+        self._turn = dispatcher.cache.turn
+        self._definitions = Definitions(dispatcher.app)
+        self._settings = settings
+        self._lease = settings.lease_seconds
+        self._heartbeat = heartbeat
+        self._name = name
+        # When each item of the inbox was first seen.
+        self._first_seen: dict[str, float] = {}
 
     def start(self) -> None:
         repeat(self.see_to_due, 0.1)
         repeat(self.take_census, 0.25)
         repeat(self.rebuild, 0.5)
         repeat(self.read_inbox, 0.5)
-        repeat(Resends(self._services, self._name).check, 0.5)
+        repeat(Resends(self._dispatcher, self._name).check, 0.5)
         repeat(self.keep_results, 0.25)
         repeat(self.sweep, self._lease)
         repeat(self.collect_old_jobs, 1)
-        alerts = Alerts(self._services)
+        alerts = Alerts(self._catalog.store, self._dispatcher.cache, self._settings.webhook_url)
         repeat(alerts.spread_news, 0.5)
-        if self._services.settings.webhook_url:
+        if self._settings.webhook_url:
             repeat(alerts.call_webhook, 0.5)
 
     def examine(self, job_id: str, tag: str = "") -> bool:
@@ -65,7 +82,7 @@ class Supervisor:
         return True
 
     def _examine(self, job_id: str, tag: str) -> None:
-        log = self._services.log(job_id, self._name)
+        log = self._definitions.load_log(self._catalog.store, job_id, self._name)
         if not log.state.seq:
             self._dispatcher.index.disown(job_id)
             return
@@ -74,31 +91,27 @@ class Supervisor:
             logger.info(
                 "Job %s: %s", job_id, told, extra=about(job_id, getattr(event, "place", None))
             )
-        for note in carry_out_requests(log, self._services.inbox):
-            assert note.request
-            self._schedule.ask(job_id, "kill" if note.request.action == "cancel" else "yield")
+        for item in carry_out_requests(log, self._catalog.inbox):
+            assert item.request
+            self._dispatcher.stop_requests.ask(
+                job_id, "kill" if item.request.action == "cancel" else "yield"
+            )
         self._dispatcher.sync(log)
 
     def _decide(self, state: JobState, tag: str) -> ev.Event | None:
-        leases = self._services.leases
         if state.phase == "running" and state.owner:
-            if leases.alive(state.owner.lease) or not self._may_judge():
+            if self._leases.alive(state.owner.lease) or not self._may_judge():
                 return None
-            last = leases.find(state.owner.lease)
-            return rules.worker_lost(
-                state, random.random(), was_stopping=bool(last and last.stopping)
-            )
-        if state.phase == "waiting" and state.wait:
-            timed_out = tag == str(state.since)
-            return (
-                ev.Woken(review=state.wait.review)
-                if timed_out
-                else self._services.catalog.end_of_wait(state)
-            )
+            last = self._leases.find(state.owner.lease)
+            was_stopping = bool(last and last.stopping)
+            return rules.worker_lost(state, random.random(), was_stopping=was_stopping)
+        if state.phase == "waiting":
+            began = int(tag) if tag.isdecimal() else None
+            return rules.time_is_up(state, began) or self._catalog.end_of_wait(state)
         return None
 
     def _may_judge(self) -> bool:
-        return self._heartbeat.steady() and not self._schedule.in_grace()
+        return self._heartbeat.steady() and not self._rebuild.in_grace()
 
     def see_to_due(self) -> None:
         while batch := self._schedule.take(_BATCH):
@@ -111,7 +124,7 @@ class Supervisor:
             return
         # Owners first: a lease is always older than the claims under it.
         owners = self._dispatcher.index.owners()
-        living, dead = self._services.leases.census()
+        living, dead = self._leases.census()
         alive = {lease.id for lease in living}
         orphans = {job_id for job_id, lease in owners.items() if lease not in alive}
         if not (orphans or dead) or not self._may_judge():
@@ -122,20 +135,20 @@ class Supervisor:
                 self._dispatcher.index.disown(job_id)
         for lease in dead:
             for job_id in set(lease.held) - orphans:
-                self._schedule.forget_sent(job_id)
+                self._dispatcher.sent.forget(job_id)
                 if not self.examine(job_id):
                     self._leave_for_later(job_id)
-            self._services.leases.forget(lease)
+            self._leases.forget(lease)
 
     def rebuild(self) -> None:
         """After Redis has lost its data, find every unfinished job again."""
-        if not self._schedule.intact() and self._turn("rebuild", self._lease / 2):
-            catalog = self._services.catalog
-            self._schedule.rebuild(chain(catalog.ids("live"), catalog.ids("parked")))
-        while batch := self._schedule.unread(1):
+        if not self._rebuild.intact() and self._turn("rebuild", self._lease / 2):
+            catalog = self._catalog
+            self._rebuild.begin(chain(catalog.ids("live"), catalog.ids("parked")))
+        while batch := self._rebuild.unread(1):
             if not self.examine(batch[0]):
                 self._leave_for_later(batch[0])
-            self._schedule.mark_read(batch[0])
+            self._rebuild.done(batch[0])
 
     def _leave_for_later(self, job_id: str) -> None:
         self._schedule.add(Due("later", job_id), self._lease)
@@ -143,35 +156,33 @@ class Supervisor:
     def read_inbox(self) -> None:
         if not self._turn("inbox", self._lease / 2):
             return
-        now, seen = time.monotonic(), {}
-        for note in list(self._services.inbox.all()):
-            seen[note.name] = self._notes_seen.get(note.name, now)
-            # A plain note is left before its writer appends, so one look may be too early.
-            old = now - seen[note.name] > self._lease
-            if self.examine(note.job_id) and old and not note.request:
-                self._services.inbox.remove(note)
-        self._notes_seen = seen
+        now = time.monotonic()
+        seen = {}
+        for item in list(self._catalog.inbox.all()):
+            seen[item.name] = self._first_seen.get(item.name, now)
+            # A reminder is left before its writer appends, so one look may be too early.
+            old = now - seen[item.name] > self._lease
+            if self.examine(item.job_id) and old and not item.request:
+                self._catalog.inbox.remove(item)
+        self._first_seen = seen
 
     def sweep(self) -> None:
         """A last net, under all the others. It costs the same however many jobs there are."""
         if self._turn("sweep", 3 * self._lease):
-            ids = self._services.catalog.page(
-                "live", self._schedule.bookmark("live"), _SWEPT_AT_ONCE
-            )
+            ids = self._catalog.page("live", self._schedule.bookmark("live"), _SWEPT_AT_ONCE)
             for job_id in ids:
                 self.examine(job_id)
             self._schedule.set_bookmark("live", ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
 
     def collect_old_jobs(self) -> None:
         """A page of jobs at a time, and on at once only for as long as pages are worth it."""
-        retention = self._services.settings.retention
+        retention = self._settings.retention
         if not (retention and self._turn("retention", min(60, max(1, retention / 10)))):
             return
-        collector, worthwhile = Collector(self._services, retention, self._name), True
+        collector = Collector(self._catalog, RedisChannel(self._dispatcher), retention, self._name)
+        worthwhile = True
         while worthwhile:
-            ids = self._services.catalog.page(
-                "jobs", self._schedule.bookmark("jobs"), _COLLECTED_AT_ONCE
-            )
+            ids = self._catalog.page("jobs", self._schedule.bookmark("jobs"), _COLLECTED_AT_ONCE)
             self._schedule.set_bookmark("jobs", ids[-1] if len(ids) == _COLLECTED_AT_ONCE else "")
             worthwhile = len(collector.collect(ids).deleted) >= _COLLECTED_AT_ONCE / 10
 

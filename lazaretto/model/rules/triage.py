@@ -37,7 +37,8 @@ def objection(state: JobState, action: Action) -> str | None:
     if action.request and action.request in state.requests:
         return f"{job} has had this request already."
     if action.action == "answer":
-        review, stage = state.open_review, action.place and action.place.stage
+        review = state.open_review
+        stage = action.place and action.place.stage
         if review and review.stage == stage:
             return None
         if state.review and state.review.timed_out:
@@ -57,7 +58,9 @@ def objection(state: JobState, action: Action) -> str | None:
 
 
 def _objection_at(state: JobState, action: Action, place: Place) -> str | None:
-    job, failed, verb = f"Job {state.id}", state.failures_at(place), action.action
+    job = f"Job {state.id}"
+    failed = state.failures_at(place)
+    verb = action.action
     stage = state.stages.get(place.stage or "")
     if verb == "restart" and stage and stage.sharded and not (stage.sealed or state.ending):
         return None  # for what one of its shards has parked

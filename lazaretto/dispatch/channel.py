@@ -1,0 +1,92 @@
+"""How an operator's process reaches the workers: by Redis and the broker, or by the store alone."""
+
+import logging
+from contextlib import suppress
+
+from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.errors import Unavailable
+from lazaretto.model.events import Created
+from lazaretto.model.summary import Summary
+from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.index import Index
+from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log.writer import Log
+
+logger = logging.getLogger("lazaretto")
+
+
+class Channel:
+    """With only the store, changes are left in its inbox, and supervisors do the rest."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def enqueue(self, created: Created, by: str, version: str | None) -> None:
+        """Store a new job, and have it sent to a worker."""
+        self._catalog.create(created, by, version)
+        self._catalog.inbox.leave(created.id)
+
+    def sync(self, log: Log) -> bool:
+        """Do what the log's last record implies. False if a supervisor has to do the rest."""
+        self._catalog.update_markers(log.state)
+        return False
+
+    def hurry(self, job_id: str) -> None:
+        """Have a supervisor look at the job's requests now, and not on its next round."""
+
+    def forget(self, job_id: str) -> None:
+        """Take a job that has been deleted out of the lists."""
+
+    def summary(self, job_id: str) -> Summary | None:
+        """The latest that the job's worker has reported, which may be newer than its log."""
+        return None
+
+    def whole_index(self) -> Index | None:
+        """The index in Redis, if it can be reached and knows every unfinished job."""
+        return None
+
+    def cache(self) -> Cache | None:
+        return None
+
+
+class RedisChannel(Channel):
+    """With the app's Redis and broker. While those are away it falls back on the store."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher.catalog)
+        self._dispatcher = dispatcher
+
+    def enqueue(self, created: Created, by: str, version: str | None) -> None:
+        self._dispatcher.enqueue(created, by, version)
+
+    def sync(self, log: Log) -> bool:
+        try:
+            self._dispatcher.sync(log)
+        except Unavailable as error:
+            logger.warning("Recorded; job %s will go on after the outage. %s", log.state.id, error)
+            return False
+        return True
+
+    def hurry(self, job_id: str) -> None:
+        with suppress(Unavailable):
+            self._dispatcher.schedule.add(Due("request", job_id), 0)
+
+    def forget(self, job_id: str) -> None:
+        with suppress(Unavailable):
+            self._dispatcher.index.forget(job_id)
+
+    def summary(self, job_id: str) -> Summary | None:
+        with suppress(Unavailable):
+            return self._dispatcher.index.get(job_id)
+        return None
+
+    def whole_index(self) -> Index | None:
+        try:
+            return self._dispatcher.index if self._dispatcher.rebuild.complete() else None
+        except Unavailable as error:
+            logger.warning("Reading the store instead. %s", error)
+            return None
+
+    def cache(self) -> Cache:
+        return self._dispatcher.cache

@@ -1,0 +1,38 @@
+"""Where in its job a run is."""
+
+from typing import Any
+
+from lazaretto.model.events import Place, Policy, Value
+from lazaretto.model.summary import Progress
+
+
+class Position(Value):
+    """All that is needed to charge a failure or a death to the right place.
+
+    A run publishes one before it does anything new. In a worker it goes to the run's slot, where
+    the monitor process can read it even after a kill.
+    """
+
+    place: Place
+    policy: Policy
+    # The log's last record when the run came here.
+    seq: int = 0
+    # The unit's input, masked and shortened.
+    input: Any = None
+    # The run has not come to the stage in which the run before it failed.
+    strayed: bool = False
+    # The unit's limits, in seconds and bytes.
+    timeout: float | None = None
+    memory: int | None = None
+    progress: Progress = Progress()
+    shard_of: str | None = None
+    # Other work is unsaved or under way, so a death here is charged to nobody yet.
+    shared: bool = False
+    # It stands for many units, and the counters say which of them the run is at.
+    counting: bool = False
+
+
+# The counters, which cost far less to write than a position. They hold the first unit that is
+# running, or else 0; the last unit that the source was asked for; and when that first one began,
+# in milliseconds of the monotonic clock, or 0 if it has only just.
+RUNNING, REACHED, BEGAN = range(3)

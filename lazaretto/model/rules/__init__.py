@@ -1,0 +1,72 @@
+"""Every decision about a job, as a pure function from its state to the next record.
+
+Workers, supervisors, the command line and Flower all call these, and none has a copy. The caller
+passes in what a rule cannot know: the time as `now`, and a random number from 0 to 1 as `luck`.
+"""
+
+from lazaretto.model.rules.attempts import (
+    backoff,
+    charge,
+    goes_nowhere,
+    mid_effect,
+    put_off,
+    unsealable,
+)
+from lazaretto.model.rules.deaths import Death, cut_short, on_last_chance, process_died, worker_lost
+from lazaretto.model.rules.exceptions import (
+    Raised,
+    deciding_member,
+    exception_raised,
+    is_put_off,
+    members_of,
+)
+from lazaretto.model.rules.retention import is_fence, why_kept
+from lazaretto.model.rules.running import (
+    claimable,
+    inline_child_copes,
+    needs_intent,
+    no_longer_wanted,
+    over_budget,
+    shard_dropped,
+    turn_is_taken,
+)
+from lazaretto.model.rules.setups import needs_new_setup
+from lazaretto.model.rules.triage import objection, occasion, reply, stale_objection
+from lazaretto.model.rules.waiting import must_await, others_have_ended, seconds_left, time_is_up
+
+__all__ = [
+    "Death",
+    "Raised",
+    "backoff",
+    "charge",
+    "claimable",
+    "cut_short",
+    "deciding_member",
+    "exception_raised",
+    "goes_nowhere",
+    "inline_child_copes",
+    "is_fence",
+    "is_put_off",
+    "members_of",
+    "mid_effect",
+    "must_await",
+    "needs_intent",
+    "needs_new_setup",
+    "no_longer_wanted",
+    "objection",
+    "occasion",
+    "on_last_chance",
+    "others_have_ended",
+    "over_budget",
+    "process_died",
+    "put_off",
+    "reply",
+    "seconds_left",
+    "shard_dropped",
+    "stale_objection",
+    "time_is_up",
+    "turn_is_taken",
+    "unsealable",
+    "why_kept",
+    "worker_lost",
+]

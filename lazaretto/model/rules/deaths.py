@@ -1,0 +1,122 @@
+"""What it means for a job when its process, or its whole worker, dies."""
+
+from dataclasses import dataclass
+
+from lazaretto.model import events as ev
+from lazaretto.model.position import Position
+from lazaretto.model.rules.attempts import charge, mid_effect
+from lazaretto.model.state import JobState
+
+FREE_SHUTDOWNS = 25
+
+
+@dataclass(frozen=True)
+class Death:
+    """What a worker's monitor has found out about a run that ended without a final record."""
+
+    cause: ev.Cause
+    evidence: ev.Evidence
+    # The last position that the run published, and the units that its counters then named.
+    position: Position | None = None
+    running: int = 0
+    reached: int = 0
+    # It ended as a deploy would end it, while its worker was shutting down.
+    at_shutdown: bool = False
+
+
+def process_died(
+    state: JobState, death: Death, policy: ev.Policy, luck: float
+) -> ev.Requeued | ev.Failure:
+    """`policy` is the job's own, which holds if the run was in no stage."""
+    # A process manager may well stop the whole worker because of a kill for memory.
+    deploy = death.at_shutdown and death.cause in ("signal", "exit", "exception")
+    if deploy and shutdowns_are_free(state):
+        return ev.Requeued(why=f"worker {death.evidence.worker} was ended while it shut down")
+    position = death.position
+    if position and position.shared:
+        return _beside_unsaved_work(state, _suspects(death, position), death.evidence.detail)
+    # It may have died after the unit's checkpoint, before it could publish its next position.
+    if not position or position.seq < state.progressed:
+        position = Position(place=_outside_units(state), policy=policy)
+    evidence = death.evidence.model_copy(update={"input": position.input})
+    return charge(
+        state,
+        position.place,
+        death.cause,
+        evidence,
+        position.policy,
+        luck,
+        strayed=position.strayed,
+    )
+
+
+def _suspects(death: Death, position: Position) -> ev.Place:
+    if not position.counting:
+        return position.place
+    units = {"unit": death.running or death.reached, "last": max(death.running, death.reached)}
+    return position.place.model_copy(update=units)
+
+
+def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Requeued:
+    """The first such death uses no attempt. The units at `place` then run one at a time."""
+    why = f"it died at {place}, beside unsaved work ({detail.rstrip('.')}), so that is run alone"
+    # If the last such death led nowhere, care must begin with the very next unit.
+    suspect = bool(state.split and state.releases)
+    return ev.Requeued(why=why, split=place, died=True, suspect=suspect)
+
+
+def cut_short(state: JobState, why: str, *, suspect: bool = False) -> ev.Requeued | ev.Failure:
+    """Take the job from an owner that was stopped through no fault of the job's."""
+    if not (state.intent and state.intent.once):
+        return ev.Requeued(why=why, suspect=suspect, died=suspect)
+    worker = state.owner.worker if state.owner else None
+    evidence = ev.Evidence(
+        detail=f"It was cut short: {why}.", worker=worker, input=state.intent.input
+    )
+    return charge(state, state.intent.place, "outcome_unknown", evidence, state.intent.policy, 0)
+
+
+def shutdowns_are_free(state: JobState) -> bool:
+    """So many, with no unit finished between them, are no deploys: the job is their cause."""
+    return state.releases < FREE_SHUTDOWNS and not mid_effect(state)
+
+
+def _outside_units(state: JobState) -> ev.Place:
+    """Where a job is when all that is known is that it is in no unit."""
+    return ev.Place(part="delivery") if state.ending else ev.Place(part="code", stage=state.stage)
+
+
+def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Requeued | ev.Failure:
+    """The owner's lease ran out. Any job on that worker may be why, or none.
+
+    So the first loss uses no attempt, and makes the job a suspect. A suspect's next one is charged.
+    """
+    verdict = _verdict_on_loss(state, luck, was_stopping)
+    return (
+        verdict.model_copy(update={"lost": True}) if isinstance(verdict, ev.Requeued) else verdict
+    )
+
+
+def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Requeued | ev.Failure:
+    assert state.owner
+    worker = state.owner.worker
+    if was_stopping and shutdowns_are_free(state):
+        return ev.Requeued(why=f"worker {worker} was ended while it shut down")
+    if not state.suspect or mid_effect(state):
+        return cut_short(state, f"worker {worker} was lost", suspect=True)
+    intent = state.intent or ev.Intent(place=_outside_units(state), policy=state.policy)
+    evidence = ev.Evidence(
+        detail=f"The whole worker {worker} was lost, again with the job at this place.",
+        worker=worker,
+        input=intent.input,
+    )
+    return charge(state, intent.place, "worker_lost", evidence, intent.policy, luck)
+
+
+def on_last_chance(state: JobState) -> bool:
+    """Whether one more lost worker could park this job."""
+    return state.suspect and any(
+        failed.cause == "worker_lost" and failed.attempts + 1 >= state.policy.max_attempts
+        for failed in state.failed_places.values()
+        if not failed.fate
+    )

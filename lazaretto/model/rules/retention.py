@@ -1,0 +1,23 @@
+"""Which old jobs may be deleted, and what must stay of them."""
+
+from lazaretto.model import events as ev
+from lazaretto.model.state import JobState
+
+
+def why_kept(state: JobState, *, governed_too: bool) -> str | None:
+    """Why the job may not be deleted, however old it is."""
+    if state.phase != "finished":
+        return "unfinished"
+    if state.parked:
+        return "still listed in quarantine"
+    return "governed" if state.governed and not governed_too else None
+
+
+def is_fence(event: ev.Event) -> bool:
+    """Whether its slot is the next one of an owner who was taken for dead, and may yet wake."""
+    match event:
+        case ev.Requeued(lost=True) | ev.Damaged():
+            return True
+        case ev.Failure(cause="worker_lost" | "outcome_unknown"):
+            return True
+    return False

@@ -1,0 +1,48 @@
+"""When a job that has freed its worker is woken."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from lazaretto.model import events as ev
+from lazaretto.model.state import JobState
+from lazaretto.model.summary import progress
+
+
+def seconds_left(state: JobState, now: datetime) -> float:
+    """What is left of the job's wait. A wrong clock can shorten it or restart it, no more."""
+    if not (state.wait and state.wait.seconds and state.since_at):
+        return 0
+    passed = (now - state.since_at).total_seconds()
+    return min(state.wait.seconds, max(0, state.wait.seconds - passed))
+
+
+def time_is_up(state: JobState, began: int | None) -> ev.Woken | None:
+    """The timer of the wait that record `began` started has run out. That wait may be long over."""
+    if state.phase == "waiting" and state.wait and state.since == began:
+        return ev.Woken(review=state.wait.review)
+    return None
+
+
+def others_have_ended(
+    state: JobState,
+    has_ended: Callable[[str], bool],
+    states_of: Callable[[list[str]], Iterable[JobState]],
+) -> ev.Woken | None:
+    """What wakes a job that waits for other jobs. The functions look those up, by their ids."""
+    wait = state.wait
+    if not (wait and wait.children):
+        return ev.Woken() if wait and wait.job and has_ended(wait.job) else None
+    stage = state.stages[wait.children]
+    if not stage.sharded:  # from the last, which is the likeliest to be still at work
+        return ev.Woken() if all(map(has_ended, reversed(stage.children))) else None
+    shards = [*states_of(stage.children)]
+    if must_await(shards, sharded=True):
+        return None
+    return ev.Woken(done=sum(progress(shard).done for shard in shards))
+
+
+def must_await(children: Iterable[JobState], *, sharded: bool) -> bool:
+    """A stage waits for all its children, but not for other shards once one has gone wrong."""
+    outcomes = {child.ending and child.ending.outcome for child in children}
+    gone_wrong = sharded and not outcomes <= {None, "succeeded"}
+    return None in outcomes and not gone_wrong

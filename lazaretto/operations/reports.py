@@ -1,0 +1,81 @@
+"""What operators are told about jobs: the same in Python, the CLI's JSON and Flower's."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from lazaretto.model.state import State
+from lazaretto.model.summary import Derived, Progress, QuarantineEntry
+
+
+class JobRow(Derived):
+    """One job in a list."""
+
+    id: str
+    task: str
+    state: State
+    units_done: int
+    result: Any = None
+    skipped: int
+    progress: Progress
+    created_at: datetime | None
+    updated_at: datetime | None
+
+
+class StageReport(Derived):
+    """One stage of a `JobReport`."""
+
+    name: str
+    done: int
+    total: int | None
+    finished: bool
+    skipped: list[str]
+    # Its shards, or the jobs that it waits for.
+    children: list[str]
+    # What to know of its source, such as an encoding that was guessed.
+    notice: str = ""
+
+
+class Request(Derived):
+    """An action that was accepted while the job ran. One that is done is only in the log."""
+
+    status: Literal["pending", "refused"]
+    action: str
+    who: str
+    why: str
+    stage: str | None
+    unit: int | None
+    # Why it was refused.
+    detail: str = ""
+
+
+class JobReport(JobRow):
+    """What `Jobs.show` returns."""
+
+    # Masked and shortened, like all evidence.
+    args: Any
+    kwargs: Any
+    # Why it waits, failed or was cancelled.
+    why: str
+    worker: str | None
+    queue: str | None
+    # The last record that this takes in.
+    seq: int
+    stages: list[StageReport]
+    finished_stages: list[str]
+    current_stage: str | None
+    last_output: Any
+    forked_from: str | None
+    quarantine: list[QuarantineEntry]
+    usd: float
+    parent: str | None
+    # Whether it or the jobs that it waits for can go no further without triage.
+    stuck: bool
+    # All that are pending, and the last few that were refused.
+    requests: list[Request] = []
+
+
+def request_line(request: Request) -> str:
+    stage = f' stage "{request.stage}"' if request.stage else ""
+    unit = f", unit {request.unit}" if request.unit else ""
+    detail = f". {request.detail}" if request.detail else ""
+    return f"Request {request.status}: {request.action}{stage}{unit}, by {request.who}{detail}"

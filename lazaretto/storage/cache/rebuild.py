@@ -1,0 +1,63 @@
+"""Noticing that Redis has lost our keys, and having all unfinished jobs read again."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+
+from redis import ResponseError, WatchError
+
+from lazaretto.storage.cache.client import Cache
+
+
+class Rebuild:
+    """How far supervisors have come in filling Redis from the store."""
+
+    def __init__(self, cache: Cache, lease_seconds: float) -> None:
+        self._cache = cache
+        self._lease = lease_seconds
+        self._unread = cache.key("unread")
+
+    def intact(self) -> bool:
+        """False if Redis has restarted or lost our keys since the last `begin`."""
+        with self._cache.redis() as client:
+            return bool(client.get(self._cache.key("epoch")) == self._server())
+
+    def complete(self) -> bool:
+        """Whether the indexes know of every job that is not finished."""
+        with self._cache.redis() as client:
+            return self.intact() and not client.exists(self._unread)
+
+    def begin(self, job_ids: Iterable[str]) -> None:
+        """Have the logs of these jobs read again."""
+        server = self._server()
+        pending = iter(job_ids)
+        flag = self._cache.key("rebuilding")
+        with self._cache.redis() as client, client.pipeline() as last, suppress(WatchError):
+            # If Redis is emptied again meanwhile, the watch fails and another round starts over.
+            client.set(flag, 1, nx=True)
+            last.watch(flag)
+            while batch := list(islice(pending, 1000)):
+                client.sadd(self._unread, *batch)
+            last.multi()
+            last.set(self._cache.key("epoch"), server)
+            last.set(self._cache.key("grace"), 1, px=int(self._lease * 1000))
+            last.delete(flag).execute()
+
+    def in_grace(self) -> bool:
+        """Whether workers may not yet have had the time to tell a new Redis that they live."""
+        with self._cache.redis() as client:
+            return not self.intact() or bool(client.exists(self._cache.key("grace")))
+
+    def unread(self, limit: int) -> list[str]:
+        with self._cache.redis() as client:
+            return list(client.srandmember(self._unread, limit))
+
+    def done(self, job_id: str) -> None:
+        with self._cache.redis() as client:
+            client.srem(self._unread, job_id)
+
+    def _server(self) -> str:
+        # Changes at a restart or failover, after which our keys may be there but out of date.
+        with self._cache.redis() as client, suppress(ResponseError):
+            return str(client.info("server").get("run_id"))
+        return "unknown"

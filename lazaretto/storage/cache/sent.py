@@ -1,0 +1,45 @@
+"""The messages that are on their way, so that one that is lost can be sent again."""
+
+from lazaretto.model.summary import Derived
+from lazaretto.storage.cache.client import Cache
+
+
+class Sent(Derived):
+    """A message that the broker has confirmed, and no worker has claimed yet."""
+
+    job_id: str
+    dispatch: int
+    queue: str | None
+    at: float
+    resends: int = 0
+
+
+class SentMessages:
+    """Has the latest message of each queued job, and when a supervisor is to look for it."""
+
+    def __init__(self, cache: Cache, lease_seconds: float) -> None:
+        self._cache = cache
+        self._lease = lease_seconds
+        self._sent = cache.key("sent")
+        self._sent_due = cache.key("sent-due")
+
+    def get(self, job_id: str) -> Sent | None:
+        with self._cache.redis() as client:
+            found = client.hget(self._sent, job_id)
+        return Sent.model_validate_json(found) if found else None
+
+    def watch(self, sent: Sent, until: float) -> None:
+        with self._cache.redis() as client, client.pipeline() as batch:
+            batch.hset(self._sent, sent.job_id, sent.model_dump_json())
+            batch.zadd(self._sent_due, {sent.job_id: until})
+            batch.execute()
+
+    def forget(self, job_id: str) -> None:
+        with self._cache.redis() as client, client.pipeline() as batch:
+            batch.hdel(self._sent, job_id).zrem(self._sent_due, job_id).execute()
+
+    def take(self, limit: int) -> list[Sent]:
+        ids = self._cache.take(self._sent_due, limit, self._lease)
+        with self._cache.redis() as client:
+            found = client.hmget(self._sent, ids) if ids else []
+        return [Sent.model_validate_json(each) for each in found if each]

@@ -1,0 +1,77 @@
+"""Writing a run's checkpoints."""
+
+from lazaretto.model.events import Checkpoint
+from lazaretto.tasks.options import Shared
+from lazaretto.tasks.run.checkpoint_policy import CheckpointPolicy
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.ownership import OwnedLog
+
+# These keep a record that steps share small.
+_MOST_STEPS = 250
+_LARGE_STEP_BYTES = 4096
+
+
+class CheckpointWriter:
+    """Writes the checkpoints of one run's stages. Those of cheap steps wait to share a record.
+
+    Attributes:
+        log: the log that they go to.
+        policy: says when one is due.
+        unsaved: the steps that wait.
+        previous_stage: the last stage that the job's code has come through, or "" for none. It is
+            None if no code is running, as when a fork is being copied.
+    """
+
+    def __init__(self, owned: OwnedLog, hooks: Hooks, previous_stage: str | None = "") -> None:
+        self.log = owned.log
+        self.policy = CheckpointPolicy(self.log.write_seconds, self.log.state.cleared)
+        self.unsaved: tuple[Checkpoint, ...] = ()
+        self.previous_stage = previous_stage
+        self._owned = owned
+        self._hooks = hooks
+        self._last_saved: Checkpoint | None = None
+        self._setup_seconds = 0.0
+
+    @property
+    def latest(self) -> Checkpoint | None:
+        """The last checkpoint of this run, saved or not."""
+        return self.unsaved[-1] if self.unsaved else self._last_saved
+
+    def save(self, checkpoint: Checkpoint | None = None) -> None:
+        """Write the steps that are unsaved, and `checkpoint`, as one record."""
+        parts = [*self.unsaved, checkpoint] if checkpoint else [*self.unsaved]
+        if not parts:
+            return
+        of_the_record = {
+            "steps": parts[:-1],
+            "write_ms": float(f"{self.log.write_seconds * 1000:.2g}"),
+            "setup_ms": round(self._setup_seconds * 1000),
+        }
+        self._owned.append(parts[-1].model_copy(update=of_the_record))
+        self.unsaved = ()
+        self._last_saved = parts[-1]
+        self._setup_seconds = 0
+        self.policy.saved(self.log.write_seconds)
+        self._hooks.saved()
+
+    def save_in_time(self, step: Checkpoint, options: Shared, *, now: bool = False) -> None:
+        """Let `step` wait for a later record, if it is small and `options` allow that."""
+        self.unsaved += (step,)
+        state = self.log.state
+        large = (
+            len(self.unsaved) >= _MOST_STEPS
+            or any(unit.blob for unit in step.units)
+            or len(step.model_dump_json()) > _LARGE_STEP_BYTES
+        )
+        under_suspicion = state.suspect or (state.split and state.split.stage == step.stage)
+        needs_care = now or under_suspicion or self._hooks.watches_each_unit
+        if large or needs_care or self.policy.due(options):
+            self.save()
+
+    def add_setup_time(self, seconds: float) -> None:
+        self._setup_seconds += seconds
+
+    def leave_stage(self, name: str) -> None:
+        """The job's code has come through this stage. One without a checkpoint does not count."""
+        if name in self.log.state.stages or (self.unsaved and self.unsaved[-1].stage == name):
+            self.previous_stage = name

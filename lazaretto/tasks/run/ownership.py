@@ -1,0 +1,81 @@
+"""Owning a job's log: claiming it, writing to it while it is ours, and giving it up."""
+
+from typing import NoReturn
+
+from lazaretto.errors import CorruptLog
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.state import JobState
+from lazaretto.storage.log.writer import Log
+
+# What ends a run: an event, damage that parks the job, or None if the job is no longer ours.
+FinalRecord = ev.Event | CorruptLog | None
+
+
+class Suspended(BaseException):
+    """Unwinds the job function. Not an `Exception`, so that the job cannot catch it by accident."""
+
+
+def claim(log: Log, claimed: ev.Claimed, dispatch: int | None = None) -> bool:
+    """Become the job's owner. With a message's `dispatch`, only if the job is queued for that."""
+
+    def if_claimable(state: JobState) -> ev.Claimed | None:
+        return claimed if dispatch is None or rules.claimable(state, dispatch) else None
+
+    return log.update(if_claimable) is not None
+
+
+class OwnedLog:
+    """A log that this process has claimed. A run makes all its writes through it.
+
+    Attributes:
+        log: the log itself, for reading.
+        suspended: whether the run has been told to stop.
+        final_record: what it is to write when it has.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.suspended = False
+        self.final_record: FinalRecord = None
+        self._claimed_at = log.state.since
+
+    @property
+    def is_ours(self) -> bool:
+        state = self.log.state
+        return state.phase == "running" and state.since == self._claimed_at
+
+    def append(self, event: ev.Event) -> None:
+        """Add to the log, or unwind if the job is no longer ours."""
+        if self.suspended or not self._append_if_ours(event):
+            self.suspend(None)
+
+    def suspend(self, final_record: FinalRecord) -> NoReturn:
+        """Unwind the job function. Of several calls, the first one's record counts."""
+        if not self.suspended:
+            self.suspended = True
+            self.final_record = final_record
+        raise Suspended
+
+    def unwind_if_suspended(self) -> None:
+        """For a job whose code has swallowed `Suspended`."""
+        if self.suspended:
+            raise Suspended
+
+    def give_up(self) -> None:
+        """Write the final record.
+
+        This is done only once the job function has unwound, so that its `finally` blocks never
+        overlap the next run.
+        """
+        if isinstance(self.final_record, CorruptLog):
+            self.log.park_damaged(self.final_record)
+        elif self.final_record:
+            self._append_if_ours(self.final_record)
+
+    def _append_if_ours(self, event: ev.Event) -> bool:
+        while self.is_ours:
+            if self.log.append(event):
+                return True
+            self.log.catch_up()
+        return False

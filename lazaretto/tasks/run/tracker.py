@@ -1,0 +1,134 @@
+"""Tracking where a run is."""
+
+from lazaretto.evidence.masking import Masker
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.position import BEGAN, REACHED, RUNNING, Position
+from lazaretto.model.summary import progress
+from lazaretto.tasks.options import Shared
+from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
+from lazaretto.tasks.run.checkpoints import CheckpointWriter
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.ownership import OwnedLog
+
+_NO_INPUT = object()
+# Until a source's size is known, its first few rows would make any share look large.
+_ASSUMED_UNITS = 1000
+
+
+class PositionTracker:
+    """Publishes a run's position before each thing that it does, so that a death can be blamed.
+
+    A unit that is called alone gets a position of its own. Units that share a call, a checkpoint
+    or a process share one position, and only counters say which of them is running.
+    """
+
+    def __init__(
+        self,
+        owned: OwnedLog,
+        checkpoints: CheckpointWriter,
+        hooks: Hooks,
+        masker: Masker,
+        policy: ev.Policy,
+    ) -> None:
+        """`policy` is the job's own."""
+        self.position = Position(place=ev.Place(part="code"), policy=policy)
+        self._owned = owned
+        self._log = owned.log
+        self._checkpoints = checkpoints
+        self._hooks = hooks
+        self._counters = hooks.counters
+        self._masker = masker
+        self._progress = progress(self._log.state)
+        self._strayed = self._log.state.failed_in is not None
+        self._poisoned_elsewhere = 0
+        # The options and the number of units that the position's policy was made for.
+        self._policy_for: tuple[Shared | None, int] = None, 0
+        # For a position that counts units: the log's last record then. Another makes it stale.
+        self._counting_since: int | None = None
+
+    def move(
+        self,
+        place: ev.Place,
+        options: Shared,
+        item: object = _NO_INPUT,
+        *,
+        once: bool = False,
+        counting: bool = False,
+    ) -> None:
+        """Say that the run is at `place`. With `once`, what it does there must not happen twice."""
+        if self._owned.suspended:
+            self._owned.suspend(None)
+        state = self._log.state
+        units = self.units_expected
+        policy = self.position.policy
+        if self._policy_for[0] is not options or self._policy_for[1] != units:
+            policy = self.policy(options, units)
+            self._policy_for = options, units
+        self._strayed = self._strayed and place.stage != state.failed_in
+        shown = None if item is _NO_INPUT else self._masker.preview(item)
+        if rules.needs_intent(state, place, once=once):
+            self._owned.append(ev.Intent(place=place, policy=policy, input=shown, once=once))
+        in_unit = place.part == "unit"
+        self.position = Position(
+            place=place,
+            policy=policy,
+            seq=state.seq,
+            input=shown,
+            strayed=bool(place.stage) and self._strayed,
+            timeout=options.unit_timeout if in_unit else None,
+            memory=options.unit_memory if in_unit else None,
+            progress=self._progress,
+            shard_of=state.parent.id if state.parent and state.is_shard else None,
+            shared=counting or bool(self._checkpoints.unsaved),
+            counting=counting,
+        )
+        self._counting_since = state.seq if counting else None
+        self._hooks.moved(self.position)
+
+    def move_to_source(self, stage: str, number: int, total: int | None, options: Shared) -> None:
+        """Say that the run reads the stage's source, for unit `number`."""
+        self._progress = progress(self._log.state, stage, total)
+        self.move(ev.Place(part="source", stage=stage, unit=number), options)
+
+    def count_from(self, stage: str, number: int, total: int | None, options: Shared) -> None:
+        """Have a position that stands for the units from `number` on, unless there is one."""
+        if self._counting_since == self._log.state.seq:
+            return
+        known = self._progress.total if self._progress.stage == stage else None
+        self._progress = progress(self._log.state, stage, total or known)
+        place = ev.Place(part="unit", stage=stage, unit=number, last=number + CAREFUL_UNITS - 1)
+        self.move(place, options, counting=True)
+
+    def count_reading(self, stage: str, number: int, total: int | None, options: Shared) -> None:
+        """As `move_to_source`, by the counters."""
+        self._counters[REACHED] = number
+        if self._counting_since != self._log.state.seq:
+            self.count_from(stage, number, total, options)
+
+    def count_running(self, number: int) -> None:
+        """Say which unit is running, or 0 for none."""
+        self._counters[RUNNING] = number
+
+    def count_oldest(self, number: int, began: float) -> None:
+        """As `count_running`, for the oldest of several. Any thread may call this."""
+        self._counters[BEGAN] = int(began * 1000)
+        self._counters[RUNNING] = number
+
+    def refresh_progress(self) -> None:
+        """Have the next position count what the log holds now."""
+        self._progress = progress(self._log.state)
+
+    @property
+    def units_expected(self) -> int:
+        """The size of the current stage, as far as it is known."""
+        return self._progress.total or max(self._progress.done, _ASSUMED_UNITS)
+
+    def policy(self, options: Shared, units: int) -> ev.Policy:
+        """The policy of a stage that has these options and so many units."""
+        backoff = self.position.policy.backoff_seconds
+        return options.policy(backoff, units, self._poisoned_elsewhere)
+
+    def share_max_poisoned(self, used: int) -> None:
+        """For a shard: the others have `used` so much of the stage's `max_poisoned`."""
+        self._poisoned_elsewhere = used

@@ -1,0 +1,1 @@
+"""Only keeps a stored name working. The sources are in `lazaretto.sources`."""

@@ -1,0 +1,35 @@
+"""Reading a source that anyone may have written, and holding its entries to the contract."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from lazaretto.errors import UsageError
+from lazaretto.evidence.masking import storable
+from lazaretto.sources.base import Source
+from lazaretto.sources.entry import Entry
+
+_LONGEST_KEY = 2000
+
+
+def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[Entry[Any]]:
+    """With `changed`, an operator has accepted that the source differs from its checkpoint."""
+    if changed and cursor is not None:
+        return iter(source.read_changed(cursor))
+    return iter(source.read(cursor))
+
+
+def checked(entry: Entry[Any]) -> Entry[Any]:
+    """With its key fit to store, and its cursor as a resume would see it."""
+    if not isinstance(entry, Entry) or not isinstance(entry.key, str) or entry.cursor is None:
+        raise UsageError("A source must yield Entry(key, item, cursor), with a text key.")
+    if len(entry.key) > _LONGEST_KEY:
+        raise UsageError(f"A key may have {_LONGEST_KEY} characters; this has {len(entry.key)}.")
+    try:
+        cursor = from_json(to_json(entry.cursor))
+    except PydanticSerializationError:
+        cursor = None
+    if cursor != entry.cursor:
+        raise UsageError("A source's cursor must be JSON data: text, numbers, lists and dicts.")
+    return Entry(storable(entry.key), entry.item, cursor, entry.fault, entry.due, entry.mark)

@@ -1,0 +1,67 @@
+"""What an operator or `on_poison=` has decided for a unit that failed."""
+
+from typing import Any
+
+from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified
+from lazaretto.model.events import Settled
+from lazaretto.model.parts import PlaceFailures
+from lazaretto.model.tagged import untagged
+from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.patches import patched, refuse_shown_text, with_fields
+from lazaretto.tasks.units.pending import Call, Output, Pending
+from lazaretto.tasks.units.set_aside import GONE
+
+_REPLACED = (
+    "The item at this place is not the one that failed here, so what was decided for that one was "
+    "not done. Retry runs it as it is now."
+)
+
+
+def carry_out_orders(run: Run, caller: Caller, call: Call) -> None:
+    """Give the call its outputs, if it is not to be made, or else any patched arguments."""
+    [pending] = call.batch
+    failed = run.state.failures_at(pending.place)
+    order = failed.order and failed.order.action
+    is_other_item = failed.failures and pending.place.mark not in (None, failed.mark)
+    if (order or failed.fate) and is_other_item:
+        with caller.in_place_of(call):
+            raise SourceChanged(_REPLACED)
+    if failed.fate == "defer":
+        call.outputs = [(Settled(unit=pending.number, key=call.unit.key, outcome="deferred"), 0)]
+    elif failed.fate == "skip" or order in ("skip", "dismiss"):
+        call.outputs = [(Settled(unit=pending.number, key=call.unit.key, outcome="skipped"), 0)]
+    elif order or pending.entry.fault:
+        with caller.in_place_of(call):
+            _use_given_value(run, caller, call, failed)
+
+
+def _use_given_value(run: Run, caller: Caller, call: Call, failed: PlaceFailures) -> None:
+    entry = call.batch[0].entry
+    order = failed.order
+    if not (order and order.data):
+        raise SourceChanged(GONE) if entry.fault is GONE else Poison(entry.fault)
+    data = run.log.reader.values.read(order.data, failed.ordered)
+    if order.action == "supply":
+        call.outputs = [_supplied(caller, call.batch[0], data)]
+        return
+    if order.partial and entry.fault is GONE:
+        raise SourceChanged(GONE)
+    data = untagged(data)
+    refuse_shown_text(data, call.args, run.masker)
+    if order.partial:
+        call.args = with_fields(call.args, data, entry.due)
+    else:
+        fn = _unannotated if caller.is_batched else caller.fn
+        call.args = patched(fn, call.args, data, entry.due)
+
+
+def _supplied(caller: Caller, pending: Pending, data: Any) -> Output:
+    try:
+        return caller.check(pending, caller.codec.decode_given(data))
+    except (Rejected, Unverified) as error:
+        raise Rejected(f"The supplied output is refused: {error}") from None
+
+
+def _unannotated(*items: Any) -> None:
+    """Stands for a batch's function in a patch, whose input is one item and not a list."""

@@ -1,0 +1,85 @@
+"""A unit that has no outcome yet, and a call that is to give it one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from lazaretto.model.events import Place, Settled
+from lazaretto.sources.entry import Entry
+from lazaretto.tasks.unit import Unit, running
+
+# An output as JSON data, or else the whole of what is to be stored; and its size in bytes.
+Output = tuple[Any, int]
+
+
+@dataclass(slots=True)
+class Pending:
+    """An item of the source, with its number in the stage and what the log knows of it."""
+
+    stage: str
+    number: int
+    entry: Entry[Any]
+    # It has failed, or may be why something did: nothing else is to be under way or unsaved.
+    alone: bool = False
+    # It was set aside, and the cursor is past it.
+    late: bool = False
+    # It follows units that were set aside, and this checksum of its item helps to find those.
+    landmark: str | None = None
+    # It was done ahead of its turn, by an earlier run.
+    saved: Settled | None = None
+    _place: Place | None = None
+
+    @property
+    def place(self) -> Place:
+        if self._place is None:
+            mark = None if self.late else self.entry.mark
+            key = self.entry.key
+            self._place = Place(part="unit", stage=self.stage, unit=self.number, key=key, mark=mark)
+        return self._place
+
+
+class Call:
+    """One call of a stage's function: for one unit or, under `batch_size`, for several.
+
+    Inside `with call:` it is the current unit, and an exception becomes its `error`. So a failure
+    is an outcome like any other, on whichever thread it happens, until a runner has it blamed.
+
+    Attributes:
+        batch: its units.
+        unit: what `current_unit()` gives.
+        args: the items of its units, or the arguments of a step.
+        outputs: one for each unit, once it has gone well.
+        began: when it was entered, on the monotonic clock.
+        announced: whether it has a position of its own.
+        made: whether the function was really called. An operator may have given the output.
+    """
+
+    outputs: Sequence[Output] = ()
+    error: BaseException | None = None
+    began = 0.0
+    seconds = 0.0
+    announced = False
+    made = False
+
+    def __init__(self, batch: list[Pending], unit: Unit, args: tuple[Any, ...]) -> None:
+        self.batch = batch
+        self.unit = unit
+        self.args = args
+
+    def __enter__(self) -> None:
+        self._token = running.set(self.unit)
+        self.began = monotonic()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self.seconds = monotonic() - self.began
+        self.error = error
+        running.reset(self._token)
+        return True
+
+    @property
+    def place(self) -> Place:
+        first = self.batch[0].place
+        if len(self.batch) == 1:
+            return first
+        return first.model_copy(update={"last": self.batch[-1].number})

@@ -1,0 +1,69 @@
+"""One app's connections, made from its settings."""
+
+import logging
+import ssl
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from celery import Celery
+
+from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.errors import ConfigError, Unavailable
+from lazaretto.settings import Settings
+from lazaretto.storage.backends.base import Store
+from lazaretto.storage.backends.urls import probe
+from lazaretto.storage.cache.client import Cache, RedisAddress
+from lazaretto.storage.catalog import Catalog
+
+_START_UP_PATIENCE = 3
+
+logger = logging.getLogger("lazaretto")
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What an app's `Lazaretto` gives to the entry point of each of a worker's processes."""
+
+    settings: Settings
+    dispatcher: Dispatcher
+
+
+def connect(app: Celery, settings: Settings, store: Store, only_queue: str | None = None) -> Wiring:
+    """Makes no request yet. See `Dispatcher` for `only_queue`."""
+    cache = Cache(partial(_redis_address, app, settings), store.url)
+    dispatcher = Dispatcher(app, Catalog(store), cache, settings.lease_seconds, only_queue)
+    return Wiring(settings, dispatcher)
+
+
+def check_servers(dispatcher: Dispatcher) -> None:
+    """Wait for servers that are starting too, but not for long unless Celery was told to."""
+    forever = dispatcher.app.conf.broker_connection_retry_on_startup
+    deadline = time.monotonic() + _START_UP_PATIENCE
+    while True:
+        try:
+            probe(dispatcher.catalog.store)
+            dispatcher.cache.now()
+        except Unavailable as error:
+            if isinstance(error, ConfigError) or (time.monotonic() > deadline and not forever):
+                raise
+            if forever:
+                logger.warning("Lazaretto waits to start. %s", error)
+            time.sleep(2 if forever else 0.5)
+        else:
+            return
+
+
+def _redis_address(app: Celery, settings: Settings) -> RedisAddress:
+    if settings.redis_url:
+        return RedisAddress(settings.redis_url, {})
+    broker = app.conf.broker_write_url
+    if not isinstance(broker, str) or not broker.startswith("redis") or ";" in broker:
+        raise ConfigError(
+            "Leases need Redis, and the broker is not one Redis server. Set "
+            "LAZARETTO_REDIS_URL=redis://host:6379/0, or pass redis_url= to Lazaretto()."
+        )
+    if isinstance(use_ssl := app.conf.broker_use_ssl, dict):
+        secure = broker.replace("redis://", "rediss://", 1)
+        return RedisAddress(secure, {"ssl_cert_reqs": ssl.CERT_REQUIRED} | use_ssl)
+    return RedisAddress(broker, {})
