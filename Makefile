@@ -23,13 +23,13 @@ lint: .venv/ready
 FAULTS ?= 500
 SEED ?= 1
 chaos: .venv/ready
-	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)
+	$(BIN)/python tests/support/chaos.py --faults $(FAULTS) --seed $(SEED)
 
 bench: .venv/ready .venv/peers/ready
-	PYTHONPATH=tests $(BIN)/python benchmarks/units.py .venv/peers/bin/python
-	PYTHONPATH=tests $(BIN)/python benchmarks/scale.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/quarantine.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/csv_resume.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/units.py .venv/peers/bin/python
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/scale.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/quarantine.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/csv_resume.py
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

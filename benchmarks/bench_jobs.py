@@ -6,7 +6,7 @@ import signal
 import time
 from functools import partial
 
-from shop import folder, trace
+from faults import folder, trace
 from shop_app import app
 
 lz = app.lazaretto

@@ -41,11 +41,44 @@ def postgres():
 
 @pytest.fixture
 def cluster(tmp_path, minio):
+    """A cluster of the test's own, with no worker yet. The test may break any part of it."""
     cluster = Cluster(tmp_path, minio.url)
     yield cluster
     cluster.close()
     for worker in cluster.workers:
         print(f"--- {worker.name}\n{worker.output[-6000:]}")
+
+
+@pytest.fixture(scope="session")
+def spare_clusters():
+    spare = []
+    yield spare
+    for cluster in spare:
+        cluster.close()
+
+
+@pytest.fixture
+def shared(spare_clusters, tmp_path_factory, minio):
+    """A cluster with one worker of one slot and no jobs, which later tests use again.
+
+    Units may crash, but the test must leave the worker, Redis and the settings as they are.
+    """
+    if spare_clusters:
+        cluster = spare_clusters.pop()
+    else:
+        cluster = Cluster(tmp_path_factory.mktemp("shared"), minio.url)
+        cluster.start_worker()
+    os.environ["AWS_ENDPOINT_URL"] = minio.url
+    yield cluster
+    [worker] = cluster.workers
+    print(f"--- {worker.name}\n{worker.output[-6000:]}")
+    try:
+        assert worker.alive
+        cluster.clear()
+    except BaseException:
+        cluster.close()
+        raise
+    spare_clusters.append(cluster)
 
 
 @pytest.fixture

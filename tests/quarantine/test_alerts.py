@@ -1,0 +1,67 @@
+"""Who is told of a parking, and that hostile text stays text."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from cluster import HOSTILE
+from servers import wait_for
+from shop import expected
+
+
+class Hook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.calls.append((self.server.status, body))
+        self.send_response(self.server.status)
+        self.end_headers()
+
+
+@pytest.fixture
+def hook(cluster):
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        server.calls, server.status = [], 200
+        cluster.given["webhook_url"] = f"http://127.0.0.1:{server.server_port}/s3cr3t"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_burst_is_one_message_retried_and_a_failing_webhook_holds_nothing_up(cluster, hook):
+    hook.status = 500
+    workers = [cluster.start_worker() for _ in range(2)]
+    jobs = cluster.park(5)
+    wait_for(lambda: hook.calls and len(cluster.traced("signal")) == 5)
+    assert cluster.start(2).get(60) == expected(2)
+    hook.status = 200
+    [body] = wait_for(lambda: [body for status, body in hook.calls if status == 200])
+    assert body["text"].startswith("5 jobs were parked in quarantine: shop.squares")
+    assert not any("s3cr3t" in worker.output for worker in workers)
+
+    cluster.redis.client.flushall()
+    dispatcher = cluster.dispatcher
+    wait_for(lambda: dispatcher.rebuild.complete() and not dispatcher.index.news(1))
+    assert sorted(each["job"] for each in cluster.traced("signal")) == sorted(j.id for j in jobs)
+
+
+def test_hostile_text_stays_text_in_the_terminal_the_webhook_and_the_export(cluster, hook):
+    cluster.start_worker()
+    cluster.parked(job := cluster.shop.hostile.apply_async((HOSTILE,), task_id=HOSTILE))
+    commands = [("jobs",), ("quarantine", "list"), ("quarantine", "list", "--group")]
+    commands += [("show", job.id), ("log", job.id), ("quarantine", "show", job.id)]
+    for command in commands:
+        shown = cluster.in_terminal(*command)
+        assert "[bold]x[/]" in shown, command
+        assert "\x1b[31m [bold]" not in shown
+        assert "\u202e" not in shown
+
+    [(_, body)] = wait_for(lambda: hook.calls)
+    assert "&lt;!here&gt;" in body["text"]
+    assert not set("<\x1b") & set(body["text"])
+
+    cluster.cli_process("quarantine", "export", job.id, "case")
+    [test] = (cluster.folder / "case").glob("test_*.py")
+    assert "onerror" not in test.read_text()
+    assert "````text" in (cluster.folder / "case/postmortem.md").read_text()
+    assert "(exception): ValueError" in cluster.run_exported_test("case").stdout

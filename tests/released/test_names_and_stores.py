@@ -1,0 +1,82 @@
+"""What was released keeps working: its names, and the stores that it wrote."""
+
+import tarfile
+from pathlib import Path
+
+import pytest
+from released import jobs as code
+from released.surface import surface
+
+from lazaretto import LazarettoError
+from lazaretto.model import rules
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.log.writer import Log
+from lazaretto.worker.in_process import InProcessWorker
+
+RELEASED = Path(__file__).parent
+STATES = (
+    "queued",
+    "running",
+    "waiting",
+    "paused",
+    "quarantined",
+    "succeeded",
+    "failed",
+    "cancelled",
+)
+
+
+def test_every_public_name_argument_and_flag_is_still_there_and_is_listed():
+    listed, found = {*(RELEASED / "surface.txt").read_text().splitlines()}, {*surface()}
+    assert sorted(listed - found) == [], "a released program may depend on these"
+    assert sorted(found - listed) == [], "add these to surface.txt, if they are meant to be public"
+
+
+def expected(units):
+    sums = [f"{units * (units + 1) / 8:.2f}", "205.00", "5.25", "5.25"]
+    return {"sums": sums, "large": 40_000, "notes": 7, "children": [2, 4], "signed": True}
+
+
+@pytest.mark.parametrize("archive", sorted(RELEASED.glob("*.tar.gz")), ids=lambda path: path.name)
+def test_a_released_store_opens_whole_and_resumes(archive, tmp_path):
+    with tarfile.open(archive) as packed:
+        for member in packed:
+            (path := tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(packed.extractfile(member).read())
+    client = Client.on_store(open_store(tmp_path.as_uri())).with_code(code.app)
+    jobs = client.jobs
+    queue = client.quarantine
+    reviews = client.reviews
+    runner = InProcessWorker(client.catalog, code.app, sleep=lambda seconds: None)
+
+    ours = [job.id for job in jobs.list() if job.task == "everything"]
+    assert [jobs.show(state).state for state in STATES] == [*STATES]
+    assert all(jobs.audit(job_id).intact for job_id in ours)
+    assert jobs.show("succeeded").result == expected(3)
+    assert queue.show("quarantined").notes[0].text == "Seen before."
+    with pytest.raises(LazarettoError, match="has been deleted"):
+        jobs.show("deleted")
+
+    code.ran.clear()
+    Log(client.catalog.store, "running", "test").load().update(
+        lambda s: rules.worker_lost(s, 0, was_stopping=False)
+    )
+    jobs.resume("paused")
+    queue.release("retry", queue.list())
+    for job_id in {*ours} - {"succeeded", "failed", "cancelled"}:
+        runner.drive(job_id)
+        reviews.answer(job_id, True)
+        runner.drive(job_id)
+        assert jobs.show(job_id).result == expected(270 if job_id == "running" else 3)
+
+    def ran(job_id, stage):
+        return sorted(n for job, name, n in code.ran if (job, name) == (job_id, stage))
+
+    assert (len(ours), ran("running", "each"), ran("waiting", "each")) == (
+        11,
+        [*range(260, 271)],
+        [2, 3],
+    )
+    assert (ran("deferred", "shards"), ran("reviewed", "each")) == ([3], [])
+    assert 3 not in ran("quarantined", "together")

@@ -1,0 +1,130 @@
+"""Our pages in the real Flower, in a browser."""
+
+import os
+import shutil
+
+import pytest
+from cluster import HOSTILE
+from faults import fault, hold, poison, segfault, value_error
+from playwright.sync_api import expect, sync_playwright
+from servers import wait_for
+from shop import add_up, expected
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("Chromium is not on PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
+        page.problems = []
+        page.on("pageerror", lambda error: page.problems.append(error))
+        page.on("request", lambda r: "//127.0.0.1:" in r.url or page.problems.append(r.url))
+        page.on("dialog", lambda d: d.accept() if d.type == "confirm" else page.problems.append(d))
+        yield page
+        browser.close()
+    assert page.problems == []
+
+
+@pytest.mark.long
+def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page):
+    cluster.start_worker(slots=2)
+    crashed = cluster.start(6, {4: fault(segfault), 6: fault(hold)})
+    group = [cluster.start(n, {n: fault(value_error)}, max_attempts=1) for n in (2, 3, 4)]
+    hostile = cluster.shop.hostile.apply_async((HOSTILE,), task_id=HOSTILE + "/?#")
+    base = cluster.start_flower("--url-prefix=ops", LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    wait_for(lambda: len(cluster.lz.quarantine.list()) == 5)
+
+    page.goto(f"{base}/ops/")
+    page.get_by_role("link", name="Quarantine").click()
+    expect(page.locator("#groups tbody tr")).to_have_count(3)
+    page.get_by_role("link", name=crashed.id).click()
+    expect(page.locator("#attempts details[open]")).to_contain_text("ctypes.string_at(0)")
+    page.locator("#value").fill('"many"')
+    page.get_by_role("button", name="Supply the output").click()
+    expect(page.locator("[data-outcome]").first).to_contain_text("does not fit int")
+    page.locator("#value").fill("17")
+    page.get_by_label("Reason").fill("by hand")
+    page.get_by_role("button", name="Supply the output").click()
+    expect(page.locator("#units-done")).to_have_text("5")
+    cluster.set("go")
+    expect(page.locator("#state")).to_have_text("succeeded")
+    expect(page.locator("#result")).to_have_text(str(add_up([1, 4, 9, 17, 25, 36])))
+    expect(page.locator(".lz-timeline circle.lz-failure")).to_have_count(3)
+    assert cluster.records(crashed, "action")[0]["why"] == "by hand"
+
+    cluster.set("fixed")
+    page.get_by_role("link", name="Quarantine").click()
+    page.locator("#groups tr", has_text="bad input").get_by_text("Retry all").click()
+    expect(page.locator("#entries tbody tr")).to_have_count(1)
+    assert [job.get(60) for job in group] == [expected(n) for n in (2, 3, 4)]
+
+    page.locator("#entries a").click()
+    expect(page.locator("#diagnosis")).to_contain_text("<img src=x onerror=alert(1)> \\x1b[31m")
+    page.get_by_role("button", name="Skip").click()
+    expect(page.locator("#state")).to_have_text("succeeded")
+    page.get_by_role("link", name="Jobs").click()
+    expect(page.locator("#jobs tbody tr")).to_have_count(5)
+    assert page.locator("main img").count() == 0
+    assert hostile.get(60) is None
+
+    waiting = [cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(2)]
+    page.reload()
+    for button, state in {"Pause all": "paused", "Resume all": "waiting"}.items():
+        page.get_by_text("Pause, resume or cancel several").click()
+        page.get_by_role("button", name=button).click()
+        expect(page.locator("#jobs .badge", has_text=state)).to_have_count(2)
+    assert 500 < cluster.records(waiting[0], "action")[-1]["wait"]["seconds"] < 600
+
+    asking = cluster.shop.asking.delay(HOSTILE)
+    for name, press in {"words": "Answer", "sign": "Yes"}.items():
+        wait_for(lambda name=name: [each.stage for each in cluster.lz.reviews.list()] == [name])
+        page.get_by_role("link", name="Reviews").click()
+        expect(page.locator("[data-review] pre").first).to_contain_text("<img src=x")
+        page.get_by_label("The answer, as JSON").fill('"fine"')
+        with page.expect_navigation():
+            page.get_by_role("button", name=press).click()
+    assert asking.get(60) == ["fine", True]
+
+
+@pytest.mark.long
+def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
+    cluster.start_worker(slots=2)
+    base = cluster.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    questions, outcome = [], page.locator("[data-last-outcome]")
+    page.on("dialog", lambda dialog: questions.append(dialog.message))
+
+    paused, *others = (cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(4))
+    cluster.lz.jobs.pause(paused.id)
+    page.goto(f"{base}/jobs?state=paused")
+    cluster.lz.jobs.pause(others[0].id)
+    page.get_by_text("Pause, resume or cancel").click()
+    page.get_by_role("button", name="Cancel").click()
+    expect(outcome).to_contain_text("1 done, 0 refused")
+    states = [cluster.state(job) for job in (paused, *others)]
+    assert states == ["cancelled", "paused", "waiting", "waiting"]
+
+    shown = [cluster.start(1, {1: fault(poison)}) for _ in range(2)]
+    wait_for(lambda: len(cluster.lz.quarantine.list()) == 2)
+    page.goto(f"{base}/quarantine")
+    cluster.parked(late := cluster.start(1, {1: fault(poison)}))
+    page.locator("#groups").get_by_role("button", name="Cancel").click()
+    expect(outcome).to_contain_text("2 done, 0 refused")
+    assert [cluster.state(job) for job in (*shown, late)] == [*["cancelled"] * 2, "quarantined"]
+    assert questions == ["This will cancel 1 job.", "This will cancel 2 jobs."]
+
+    cluster.parked(job := cluster.shop.two_steps.delay())
+    page.goto(f"{base}/quarantine/{job.id}")
+    page.locator("#value").fill('"meant for enrich"')
+    cluster.lz.quarantine.skip(job.id)
+    assert cluster.parked(job).stage == "pay"
+    page.get_by_role("button", name="Skip").click()
+    expect(page.locator("[data-outcome]").first).to_contain_text("skip, by")
+    page.get_by_role("link", name="Jobs").click()
+    page.go_back()
+    assert "meant for enrich" not in page.evaluate("document.querySelector('#value')?.value || ''")
+    assert cluster.lz.quarantine.show(job.id).stage == "pay"

@@ -1,0 +1,151 @@
+"""Our routes in the real Flower, over HTTP."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from cluster import CELERY
+from faults import fault, hold, poison
+from servers import wait_for
+
+LOGIN = ("ann", "pw")
+
+
+def routes(job):
+    api = ["quarantine", f"quarantine/{job.id}", "jobs", f"jobs/{job.id}", f"jobs/{job.id}/log"]
+    pages = [
+        "quarantine",
+        f"quarantine/{job.id}",
+        "jobs",
+        f"jobs/{job.id}",
+        "lazaretto/lazaretto.js",
+        "reviews",
+    ]
+    api.append("reviews")
+    changes = [f"quarantine/{job.id}/skip", f"quarantine/{job.id}/note", f"jobs/{job.id}/cancel"]
+    return (
+        [*pages, *(f"api/lazaretto/{path}" for path in api)],
+        [
+            f"api/lazaretto/{path}"
+            for path in (
+                *changes,
+                "selection/retry",
+                "selection/jobs/cancel",
+                f"reviews/{job.id}/answer",
+            )
+        ],
+    )
+
+
+def post(base, path, auth=None, headers=(), **body):
+    token = requests.get(f"{base}/api/lazaretto/jobs", auth=auth).cookies.get("_xsrf", "")
+    headers = {"X-XSRFToken": token, "Cookie": f"_xsrf={token}", **dict(headers)}
+    return requests.post(f"{base}/{path}", json=body, auth=auth, headers=headers)
+
+
+@pytest.fixture
+def job(cluster):
+    cluster.start_worker("-E")
+    cluster.parked(job := cluster.start(3, {2: fault(poison)}))
+    return job
+
+
+def test_every_route_honours_the_login_the_prefix_and_xsrf_from_flowerconfig(cluster, job):
+    config = cluster.folder / "flowerconfig.py"
+    config.write_text("import lazaretto.web.plugin\n")
+    options = [f"--conf={config}", "--basic-auth=ann:pw", "--url-prefix=ops", "--address=127.0.0.1"]
+    base = cluster.start_flower(*options, command=CELERY) + "/ops"
+    reads, changes = routes(job)
+    for path in reads:
+        assert requests.get(f"{base}/{path}").status_code == 401, path
+        assert requests.get(f"{base}/{path}", auth=LOGIN).status_code == 200, path
+    for path in changes:
+        assert post(base, path).status_code == 401
+        assert "XSRF" in requests.post(f"{base}/{path}", json={}, auth=LOGIN).json()["error"]
+        assert requests.get(f"{base}/{path}", auth=LOGIN).status_code == 405
+    assert 'href="/ops/quarantine"' in requests.get(f"{base}/workers", auth=LOGIN).text
+    listed = requests.get(f"{base}/api/lazaretto/quarantine", auth=LOGIN).json()
+    assert listed == cluster.json("quarantine", "list")
+    assert requests.get(f"{base}/api/lazaretto/jobs/nope", auth=LOGIN).status_code == 404
+    assert post(base, changes[0], LOGIN, unit="x").status_code == 400
+    assert post(base, "api/lazaretto/selection/skip", LOGIN).status_code == 400
+    assert not cluster.records(job, "action")
+
+    assert post(base, changes[0], LOGIN, reason="a & b").status_code == 200
+    assert post(base, changes[0], LOGIN).status_code == 409
+    [record] = cluster.records(job, "action")
+    assert (record["who"], record["why"]) == ("ann (Flower)", "a & b")
+
+
+def test_changes_are_refused_when_read_only_or_with_no_login(cluster, job):
+    allowed = {"LAZARETTO_FLOWER_ALLOW_CHANGES": "true"}
+    cases = [
+        (cluster.start_flower("--read-only", **allowed), {}, "read-only"),
+        (cluster.start_flower(), {}, "--basic-auth"),
+        (cluster.start_flower(**allowed), {"Host": "evil.example"}, "only at http://127.0.0.1"),
+    ]
+    for base, headers, message in cases:
+        for path in routes(job)[1]:
+            answer = post(base, path, headers=headers)
+            assert (answer.status_code, message in answer.json()["error"]) == (403, True)
+    assert "data-post" not in requests.get(f"{cases[0][0]}/quarantine/{job.id}").text
+    assert not cluster.records(job, "action")
+
+
+def test_a_login_by_oauth_guards_every_route_too(cluster, job):
+    provider = "--auth-provider=flower.views.auth.GithubLoginHandler"
+    base = cluster.start_flower("--auth=.*@example.org", provider)
+    for path in routes(job)[0]:
+        answer = requests.get(f"{base}/{path}", allow_redirects=False)
+        assert answer.status_code == (403 if "api/" in path else 302)
+
+
+def test_a_store_that_hangs_does_not_block_flower(cluster, proxy, job):
+    base, asked, answer = cluster.start_flower(), threading.Event(), threading.Event()
+    proxy.fault = lambda method, path: "slow" in path and (asked.set() or answer.wait(60)) and None
+    with ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(requests.get, f"{base}/jobs/slow")
+        assert asked.wait(60)
+        assert requests.get(f"{base}/healthcheck").text == "OK"
+        assert not slow.done()
+        answer.set()
+    assert slow.result().status_code == 404
+
+
+def test_flowers_own_task_list_shows_a_parked_job_and_then_its_release(cluster):
+    base = cluster.start_flower(FLOWER_UNAUTHENTICATED_API="true")
+    worker = cluster.start_worker("-E")
+    wait_for(lambda: requests.get(f"{base}/api/workers?status=1").json())
+    job = cluster.start(3, {1: fault(poison, times=1), 2: fault(hold)})
+
+    def shown():
+        return requests.get(f"{base}/api/tasks").json().get(job.id, {}).get("state")
+
+    wait_for(lambda: shown() == "QUARANTINED")
+    cluster.lz.quarantine.retry(job.id)
+    wait_for(lambda: shown() == "STARTED")
+    cluster.set("go")
+    wait_for(lambda: shown() == "SUCCESS")
+    assert list(requests.get(f"{base}/api/workers?status=1").json()) == [worker.name]
+    assert "Access-Control-Allow-Origin" not in requests.get(f"{base}/quarantine").headers
+
+
+def test_a_check_that_crashes_leaves_flower_up(shared):
+    shared.parked(job := shared.shop.fragile_check.delay())
+    base = shared.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    refused = post(base, f"api/lazaretto/quarantine/{job.id}/supply", output=0)
+    assert (refused.status_code, "SIGSEGV" in refused.json()["error"]) == (409, True)
+    assert post(base, f"api/lazaretto/quarantine/{job.id}/supply", output=5).ok
+    assert job.get(60) == 5
+
+
+def test_routes_pick_an_entry_by_stage_and_refuse_a_stale_token(shared):
+    base = shared.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    (job := shared.shop.two_maps.delay()).get(60)
+    path = f"api/lazaretto/quarantine/{job.id}"
+    assert requests.get(f"{base}/{path}?unit=1").status_code == 409
+    entry = requests.get(f"{base}/{path}?unit=1&stage=second").json()
+    assert entry == shared.json("quarantine", "show", job.id, "--unit=1", "--stage=second")
+    codes = [post(base, f"{path}/dismiss", token=entry["token"]).status_code for _ in range(2)]
+    assert (codes, [each.stage for each in shared.lz.quarantine.list()]) == ([200, 409], ["first"])

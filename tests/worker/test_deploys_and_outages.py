@@ -1,0 +1,122 @@
+"""Deploys, outages and bad neighbours park nobody."""
+
+import signal
+
+import pytest
+from cases import long
+from faults import (
+    fault,
+    hold,
+    kill_worker,
+)
+from servers import wait_for
+from shop import expected
+
+from lazaretto.storage.cache.leases import Lease
+
+
+def test_sigterm_finishes_the_unit_and_hands_over(cluster):
+    worker = cluster.start_worker()
+    job = cluster.start(10, {4: fault(hold)}, max_attempts=1)
+    cluster.wait_for_unit(4)
+    worker.process.terminate()
+    wait_for(lambda: "Warm shutdown" in worker.output)
+    wait_for(lambda: list(cluster.folder.glob("lazaretto-worker-*/stopping")))
+    cluster.set("go")
+    assert worker.process.wait(60) == 0
+    assert cluster.units() == [1, 2, 3, 4]
+    assert not list(cluster.folder.glob("lazaretto-worker-*"))
+
+    cluster.start_worker()
+    assert job.get(60) == expected(10)
+    assert cluster.units() == list(range(1, 11))
+
+
+def too_short_a_grace(cluster, worker):
+    worker.process.terminate()
+    leases = cluster.dispatcher.leases
+    wait_for(lambda: any(lease.stopping for lease in leases.census()[0]))
+    worker.kill()
+
+
+@pytest.mark.parametrize(
+    "deploy",
+    [
+        too_short_a_grace,
+        long(lambda cluster, worker: worker.process.send_signal(signal.SIGQUIT), id="SIGQUIT"),
+        long(lambda cluster, worker: worker.signal(signal.SIGTERM), id="SIGTERM to the group"),
+    ],
+)
+def test_a_rough_deploy_uses_no_attempt(cluster, deploy):
+    job = cluster.start(4, {2: fault(hold)}, max_attempts=1)
+    for deploys in (1, 2):
+        worker = cluster.start_worker()
+        cluster.wait_for_unit(2, times=deploys)
+        deploy(cluster, worker)
+        worker.process.wait(60)
+    cluster.set("go")
+    cluster.start_worker()
+    assert job.get(60) == expected(4)
+    assert cluster.units() == [1, 2, 2, 2, 3, 4]
+    assert not [record for record in cluster.records(job, "released") if record.get("suspect")]
+
+
+def test_a_unit_that_kills_whole_workers_is_parked_and_its_neighbour_is_not(cluster):
+    worker = cluster.start_worker(slots=2)
+    slow = cluster.start(12, pace=1, max_attempts=1)
+    cluster.wait_for_unit(1, slow)
+    killer = cluster.start(3, {2: fault(kill_worker)})
+    while cluster.state(killer) != "quarantined":
+        wait_for(lambda w=worker: not w.alive or cluster.state(killer) == "quarantined")
+        worker = worker if worker.alive else cluster.start_worker(slots=2)
+
+    entry = cluster.parked(killer)
+    assert (entry.cause, entry.unit, entry.input, entry.attempts) == ("worker_lost", 2, 2, 3)
+    assert cluster.units(killer) == [1, 2, 2, 2, 2]
+    assert slow.get(60) == expected(12)
+    assert not cluster.records(slow, "failure")
+
+
+def test_jobs_wait_out_a_store_outage(cluster, proxy):
+    worker = cluster.start_worker()
+    job = cluster.start(6, {3: fault(hold)}, max_attempts=1, unit_timeout=4)
+    cluster.wait_for_unit(3)
+    proxy.fault = lambda method, path: "down"
+    cluster.set("go")
+    wait_for(lambda: worker.output.count(f"Job {job.id} waits") >= 2)
+    proxy.fault = lambda method, path: None
+    assert job.get(60) == expected(6)
+    assert cluster.units() == [1, 2, 3, 4, 5, 6]
+
+
+def test_redis_coming_back_does_not_look_like_every_worker_dying(cluster):
+    workers = [cluster.start_worker("--prefetch-multiplier", 1).ready() for _ in range(2)]
+    jobs = [cluster.start(3, {2: fault(hold)}) for _ in workers]
+    cluster.wait_for_unit(2, times=2)
+    cluster.redis.signal(signal.SIGSTOP)
+    wait_for(lambda: all("unreachable" in worker.output for worker in workers))
+    cluster.redis.signal(signal.SIGCONT)
+    # Supervisors clear a dead lease away only once they are judging again.
+    leases = cluster.dispatcher.leases
+    leases.renew(Lease(id="decoy", worker="nobody"), 0)
+    wait_for(lambda: not leases.find("decoy"))
+    cluster.set("go")
+    for job in jobs:
+        assert job.get(60) == expected(3)
+        assert len(cluster.records(job, "claimed")) == 1
+
+
+def test_a_result_waits_out_a_redis_outage(cluster):
+    worker = cluster.start_worker()
+    link = cluster.shop.callback.s(name="link")
+    job = cluster.shop.squares.apply_async((3, {3: fault(hold)}), link=link)
+    cluster.wait_for_unit(3)
+    cluster.redis.kill()
+    cluster.set("go")
+    wait_for(lambda: f"Job {job.id} waits" in worker.output)
+    cluster.redis.start()
+    cluster.delivered(job)
+    assert job.get(60) == expected(3)
+    cluster.drain()
+    assert cluster.callbacks() == ["link"]
+    assert not cluster.records(job, "failure")
