@@ -12,7 +12,7 @@ test: MARKS = not long
 test-long: MARKS = long
 test test-long: .venv/ready
 	$(BIN)/python -m compileall -q lazaretto tests
-	$(BIN)/python -m pytest -n 3 --dist worksteal -m "$(MARKS)"
+	$(BIN)/python -m pytest -n 4 --dist worksteal -m "$(MARKS)"
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -12,6 +12,11 @@ from lazaretto import Lazaretto
 isolate_environment()
 
 
+def pytest_collection_modifyitems(items):
+    # Together and last, so that no shared worker idles beside the other tests.
+    items.sort(key=lambda item: "shared" in item.fixturenames)
+
+
 @pytest.fixture(autouse=True)
 def safe_environment():
     yield

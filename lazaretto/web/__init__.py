@@ -1,1 +1,1 @@
-"""Quarantine and Jobs in Flower: a thin face over the calls of `quarantine/`."""
+"""Quarantine and Jobs in Flower: a thin face over `quarantine/` and `operations/`."""

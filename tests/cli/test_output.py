@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 
+import pytest
 from cluster import LAZARETTO
 
 
@@ -20,6 +21,7 @@ def test_outputs_as_csv_hold_no_formula(shared, tmp_path):
     assert cells == ["'=1+1", "' @x", "'-5", "-5", 'a,"b"\n', '{"k": "é"}', ""]
 
 
+@pytest.mark.long
 def test_ids_complete_in_the_shell_and_a_closed_pipe_is_no_error(shared):
     shared.start(800, task_id="abc-1").get(120)
     environment = os.environ | shared.environment

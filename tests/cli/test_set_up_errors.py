@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from cases import long
 from cluster import CELERY
 
 from lazaretto import LazarettoError
@@ -16,7 +17,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", ["no store", long("missing bucket"), long("wrong keys"), long("no Redis")]
+)
 def test_the_worker_and_the_command_line_say_what_is_wrong(cluster, fault):
     given, environment, message = FAULTS[fault]
     cluster.given |= given
@@ -50,10 +53,9 @@ def test_an_unknown_id_or_task_or_wrong_arguments(cluster):
         assert message in line
 
 
-def test_it_is_also_a_celery_command(cluster, monkeypatch):
-    for name, value in cluster.environment.items():
+def test_it_is_also_a_celery_command(shared, monkeypatch):
+    for name, value in shared.environment.items():
         monkeypatch.setenv(name, value)
     job_id = subprocess.check_output([*CELERY, "lazaretto", "enqueue", "squares", "3"], text=True)
-    cluster.start_worker()
-    job = cluster.json("watch", job_id.strip())
+    job = shared.json("watch", job_id.strip())
     assert job.items() >= {"task": "shop.squares", "units_done": 4, "result": 36}.items()

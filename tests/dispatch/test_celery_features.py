@@ -87,6 +87,7 @@ def test_a_resume_keeps_to_the_jobs_queue(cluster):
     assert routed.get(60) == named.get(60) == expected(2)
 
 
+@pytest.mark.long
 def test_beat_starts_jobs(cluster):
     entry = {"task": "shop.squares", "schedule": 1, "args": [2]}
     cluster.given["conf"] = {"beat_schedule": {"often": entry}}
@@ -143,11 +144,11 @@ def test_a_callback_that_cannot_be_called_holds_up_neither_the_result_nor_the_ot
     assert shared.callbacks() == ["link"]
 
 
-def test_a_message_by_name_that_cannot_be_stored_fails_once(cluster):
-    worker = cluster.start_worker()
-    sent = cluster.shop.app.send_task("shop.words", ["caf\udce9"])
+def test_a_message_by_name_that_cannot_be_stored_fails_once(shared):
+    [worker] = shared.workers
+    sent = shared.shop.app.send_task("shop.words", ["caf\udce9"])
     assert "cannot be stored" in str(sent.get(60, propagate=False))
-    cluster.drain()
+    shared.drain()
     assert worker.output.count(f"[{sent.id}] received") == 1
 
 

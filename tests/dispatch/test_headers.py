@@ -1,20 +1,30 @@
 """A job sees what a plain task in the same app sees."""
 
-from contextlib import contextmanager
+import os
+from contextlib import closing, contextmanager
 
 import pytest
 import tenants
 from celery_once import AlreadyQueued
+from cluster import Cluster
 from faults import fault, poison, retry_later, sigkill, value_error
 from servers import wait_for
 
 CALLER = {"by_caller": "request-7"}
 
 
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, minio):
+    """One for all the tests here, which leave its worker up."""
+    with closing(Cluster(tmp_path_factory.mktemp("tenants"), minio.url)) as cluster:
+        cluster.module = tenants
+        cluster.start_worker(C_FORCE_ROOT="1")
+        yield cluster
+
+
 @pytest.fixture
 def app(cluster):
-    cluster.module = tenants
-    cluster.start_worker(C_FORCE_ROOT="1")
+    os.environ["AWS_ENDPOINT_URL"] = cluster.endpoint
     return cluster.shop
 
 

@@ -8,35 +8,34 @@ from lazaretto.local.drill_report import observe
 from lazaretto.local.drill_worker import Seen
 
 
-def trace(script):
-    """`3` is a call of unit 3, `!3` the kill in it, `b3` one in another log, and a word a scene."""
-    seen = []
-    for at, word in enumerate(script.split()):
-        number = word.lstrip("!b")
-        if not number.isdigit():
-            seen.append(Seen(what="move", part=word, at=at))
-            continue
-        facts = {"log": "b" if word[0] == "b" else "a", "numbers": [number], "units": [number]}
-        seen.append(Seen(what="move", part="unit", at=at))
-        seen.append(Seen(what="kill" if word[0] == "!" else "start", at=at, **facts))
-        seen += [Seen(what="end", at=at + 0.9, **facts)] * (word[0] != "!")
-    return seen
+def move(part):
+    return [{"what": "move", "part": part}]
+
+
+def call(number, *, log="a", killed=False):
+    facts = {"log": log, "numbers": [number], "units": [str(number)]}
+    events = ["kill"] if killed else ["start", "end"]
+    return move("unit") + [{"what": what, **facts} for what in events]
+
+
+KILLED_AT_3 = call(1) + call(2) + call(3, killed=True)
 
 
 @pytest.mark.parametrize(
-    ("script", "problem"),
+    ("events", "problem"),
     [
-        ("1 2 !3 3 4 idle", None),
-        ("1 2 !3 b9 3 4 idle", None),
-        ("code idle", "No unit ran"),
-        ("1 2 !3 1 2 3 idle", "2 units ran again"),
-        ("1 2 !3 4 idle", "not where the job was"),
-        ("1 2 !3 code 3 idle", "outside any stage"),
-        ("1 2 !3 source 3 idle", "in the source"),
+        (KILLED_AT_3 + call(3) + call(4), None),
+        (KILLED_AT_3 + call(9, log="b") + call(3) + call(4), None),
+        (move("code"), "No unit ran"),
+        (KILLED_AT_3 + call(1) + call(2) + call(3), "2 units ran again"),
+        (KILLED_AT_3 + call(4), "not where the job was"),
+        (KILLED_AT_3 + move("code") + call(3), "outside any stage"),
+        (KILLED_AT_3 + move("source") + call(3), "in the source"),
     ],
 )
-def test_a_drill_judges_by_what_ran(script, problem):
-    problems = observe(trace(script), {"1", "2"})["problems"]
+def test_a_drill_judges_by_what_ran(events, problem):
+    seen = [Seen(at=second, **facts) for second, facts in enumerate(events + move("idle"))]
+    problems = observe(seen, {"1", "2"})["problems"]
     assert [problem in each for each in problems] == [True] * bool(problem)
 
 

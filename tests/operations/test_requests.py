@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cases import long
 from faults import fault, give_up, hold, poison, sigkill
 from servers import wait_for
 from shop import add_up, expected
@@ -13,7 +14,7 @@ def requests_of(cluster, job):
     return [(each.action, each.status) for each in cluster.lz.jobs.show(job.id).requests]
 
 
-@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("killed", [False, long(True)])
 def test_of_actions_on_one_deferred_unit_of_a_running_job_one_is_accepted(cluster, killed):
     worker = cluster.start_worker()
     job = cluster.start(4, {1: fault(poison), 3: fault(hold)}, on_poison="defer")

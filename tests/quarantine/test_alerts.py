@@ -45,6 +45,7 @@ def test_a_burst_is_one_message_retried_and_a_failing_webhook_holds_nothing_up(c
     assert sorted(each["job"] for each in cluster.traced("signal")) == sorted(j.id for j in jobs)
 
 
+@pytest.mark.long
 def test_hostile_text_stays_text_in_the_terminal_the_webhook_and_the_export(cluster, hook):
     cluster.start_worker()
     cluster.parked(job := cluster.shop.hostile.apply_async((HOSTILE,), task_id=HOSTILE))

@@ -5,6 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cases import long
 from cluster import LAZARETTO
 from faults import fault, key_error, poison, segfault
 from servers import wait_for
@@ -13,7 +14,7 @@ from shop import add_up, expected
 from lazaretto.errors import Refused
 
 
-@pytest.mark.parametrize("redis", ["with its index", "from the store alone"])
+@pytest.mark.parametrize("redis", ["with its index", long("from the store alone")])
 def test_one_bug_is_one_row_and_the_queue_is_oldest_first(cluster, redis):
     worker = cluster.start_worker()
     jobs = [*cluster.park(4), *cluster.park(2, key_error), *cluster.park(1, segfault)]
@@ -73,22 +74,21 @@ def test_patch_runs_the_unit_on_a_new_input_under_a_new_idempotency_key(shared):
     assert (before["n"], after["n"], before["key"] != after["key"]) == (2, 2, True)
 
 
-def test_supply_is_checked_against_the_type_and_verify_here_and_by_the_worker(cluster):
-    cluster.start_worker()
-    cluster.parked(job := cluster.start(3, {2: fault(poison)}, verify=True))
+def test_supply_is_checked_against_the_type_and_verify_here_and_by_the_worker(shared):
+    shared.parked(job := shared.start(3, {2: fault(poison)}, verify=True))
     for output, message in {'"x"': "does not fit int", "-1": "verify= turned"}.items():
-        refused = cluster.cli("quarantine", "supply", job.id, "--output", output, expect=1)
+        refused = shared.cli("quarantine", "supply", job.id, "--output", output, expect=1)
         assert message in refused.stderr
-    assert not cluster.records(job, "action")
+    assert not shared.records(job, "action")
 
-    without_code = os.environ | cluster.environment | {"LAZARETTO_STORE": cluster.given["store"]}
+    without_code = os.environ | shared.environment | {"LAZARETTO_STORE": shared.given["store"]}
     command = [*LAZARETTO, "quarantine", "supply", job.id, "--output", "-1"]
     assert "its worker will" in subprocess.check_output(command, env=without_code, text=True)
-    wait_for(lambda: len(cluster.records(job, "failure")) == 2)
-    assert cluster.parked(job).cause == "rejected"
+    wait_for(lambda: len(shared.records(job, "failure")) == 2)
+    assert shared.parked(job).cause == "rejected"
 
-    cluster.cli("quarantine", "supply", job.id, "--output", 7)
-    assert (job.get(60), cluster.units()) == (add_up([1, 7, 9]), [1, 2, 3])
+    shared.cli("quarantine", "supply", job.id, "--output", 7)
+    assert (job.get(60), shared.units()) == (add_up([1, 7, 9]), [1, 2, 3])
 
 
 def test_of_operators_acting_at_once_one_wins_and_the_others_are_told(cluster):
@@ -110,12 +110,11 @@ def test_of_operators_acting_at_once_one_wins_and_the_others_are_told(cluster):
     assert all(f"{record['action']}, by {record['who']}" in told for told in outcomes)
 
 
-def test_a_note_is_shown_the_next_time_that_failure_appears(cluster):
-    cluster.start_worker()
-    [first] = cluster.park(1)
-    cluster.lz.quarantine.skip(first.id)
+def test_a_note_is_shown_the_next_time_that_failure_appears(shared):
+    [first] = shared.park(1)
+    shared.lz.quarantine.skip(first.id)
     first.get(60)
-    cluster.cli("quarantine", "note", first.id, "Ask the supplier for a new file.")
-    [_, same], [other] = cluster.park(2), cluster.park(1, key_error)
-    assert "Ask the supplier" in cluster.cli("quarantine", "show", same.id).stdout
-    assert cluster.lz.quarantine.show(other.id).notes == []
+    shared.cli("quarantine", "note", first.id, "Ask the supplier for a new file.")
+    [_, same], [other] = shared.park(2), shared.park(1, key_error)
+    assert "Ask the supplier" in shared.cli("quarantine", "show", same.id).stdout
+    assert shared.lz.quarantine.show(other.id).notes == []

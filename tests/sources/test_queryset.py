@@ -8,13 +8,12 @@ from urllib.parse import urlsplit
 
 import pytest
 from cases import long
-from cluster import NO_PLUGINS
 
 
 @pytest.mark.parametrize("database", ["sqlite", long("postgresql")])
 def test_querysets(request, database):
     port = urlsplit(request.getfixturevalue("postgres").url).port if database != "sqlite" else ""
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent / "querysets"]
-    environment = os.environ | {"QUERYSET_DATABASE": str(port)} | NO_PLUGINS
+    environment = os.environ | {"QUERYSET_DATABASE": str(port)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -21,6 +21,7 @@ def put(cluster, minio):
     return put
 
 
+@pytest.mark.long
 def test_files_in_s3_with_a_crash_at_every_row(cluster, put):
     cluster.start_worker(slots=2)
     packed = cluster.shop.from_source.delay("jsonl", [put("a.gz", gzip.compress(b"1\n[2]\n"))])

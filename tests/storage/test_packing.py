@@ -135,6 +135,7 @@ def test_a_segment_keeps_damaged_records_as_they_are(odd):
     assert segments.unpack(segments.pack(block)) == block
 
 
+@pytest.mark.long
 def test_a_long_log_is_packed_with_one_write_a_unit_and_resumes_from_its_segments(cluster, proxy):
     cluster.start_worker()
     job = cluster.start(600, {258: fault(sigkill, times=1)})

@@ -26,7 +26,7 @@ from lazaretto.local.stack import free_port
 HOSTILE = '<img src=x onerror=alert(1)> \x1b[31m [bold]x[/] """ ``` <!here> $(id) \u202e'
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-# For a pytest of its own, which would take seconds to load those that are installed.
+# For the pytest of an export, which would take seconds to load those that are installed.
 NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 LAZARETTO = [sys.executable, "-m", "lazaretto"]
 CELERY = [sys.executable, "-m", "celery", "-A", "shop_app"]

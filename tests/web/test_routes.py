@@ -45,17 +45,16 @@ def post(base, path, auth=None, headers=(), **body):
 
 
 @pytest.fixture
-def job(cluster):
-    cluster.start_worker("-E")
-    cluster.parked(job := cluster.start(3, {2: fault(poison)}))
+def job(shared):
+    shared.parked(job := shared.start(3, {2: fault(poison)}))
     return job
 
 
-def test_every_route_honours_the_login_the_prefix_and_xsrf_from_flowerconfig(cluster, job):
-    config = cluster.folder / "flowerconfig.py"
+def test_every_route_honours_the_login_the_prefix_and_xsrf_from_flowerconfig(shared, job):
+    config = shared.folder / "flowerconfig.py"
     config.write_text("import lazaretto.web.plugin\n")
     options = [f"--conf={config}", "--basic-auth=ann:pw", "--url-prefix=ops", "--address=127.0.0.1"]
-    base = cluster.start_flower(*options, command=CELERY) + "/ops"
+    base = shared.start_flower(*options, command=CELERY) + "/ops"
     reads, changes = routes(job)
     for path in reads:
         assert requests.get(f"{base}/{path}").status_code == 401, path
@@ -66,42 +65,42 @@ def test_every_route_honours_the_login_the_prefix_and_xsrf_from_flowerconfig(clu
         assert requests.get(f"{base}/{path}", auth=LOGIN).status_code == 405
     assert 'href="/ops/quarantine"' in requests.get(f"{base}/workers", auth=LOGIN).text
     listed = requests.get(f"{base}/api/lazaretto/quarantine", auth=LOGIN).json()
-    assert listed == cluster.json("quarantine", "list")
+    assert listed == shared.json("quarantine", "list")
     assert requests.get(f"{base}/api/lazaretto/jobs/nope", auth=LOGIN).status_code == 404
     assert post(base, changes[0], LOGIN, unit="x").status_code == 400
     assert post(base, "api/lazaretto/selection/skip", LOGIN).status_code == 400
-    assert not cluster.records(job, "action")
+    assert not shared.records(job, "action")
 
     assert post(base, changes[0], LOGIN, reason="a & b").status_code == 200
     assert post(base, changes[0], LOGIN).status_code == 409
-    [record] = cluster.records(job, "action")
+    [record] = shared.records(job, "action")
     assert (record["who"], record["why"]) == ("ann (Flower)", "a & b")
 
 
-def test_changes_are_refused_when_read_only_or_with_no_login(cluster, job):
+def test_changes_are_refused_when_read_only_or_with_no_login(shared, job):
     allowed = {"LAZARETTO_FLOWER_ALLOW_CHANGES": "true"}
     cases = [
-        (cluster.start_flower("--read-only", **allowed), {}, "read-only"),
-        (cluster.start_flower(), {}, "--basic-auth"),
-        (cluster.start_flower(**allowed), {"Host": "evil.example"}, "only at http://127.0.0.1"),
+        (shared.start_flower("--read-only", **allowed), {}, "read-only"),
+        (shared.start_flower(), {}, "--basic-auth"),
+        (shared.start_flower(**allowed), {"Host": "evil.example"}, "only at http://127.0.0.1"),
     ]
     for base, headers, message in cases:
         for path in routes(job)[1]:
             answer = post(base, path, headers=headers)
             assert (answer.status_code, message in answer.json()["error"]) == (403, True)
     assert "data-post" not in requests.get(f"{cases[0][0]}/quarantine/{job.id}").text
-    assert not cluster.records(job, "action")
+    assert not shared.records(job, "action")
 
 
-def test_a_login_by_oauth_guards_every_route_too(cluster, job):
+def test_a_login_by_oauth_guards_every_route_too(shared, job):
     provider = "--auth-provider=flower.views.auth.GithubLoginHandler"
-    base = cluster.start_flower("--auth=.*@example.org", provider)
+    base = shared.start_flower("--auth=.*@example.org", provider)
     for path in routes(job)[0]:
         answer = requests.get(f"{base}/{path}", allow_redirects=False)
         assert answer.status_code == (403 if "api/" in path else 302)
 
 
-def test_a_store_that_hangs_does_not_block_flower(cluster, proxy, job):
+def test_a_store_that_hangs_does_not_block_flower(cluster, proxy):
     base, asked, answer = cluster.start_flower(), threading.Event(), threading.Event()
     proxy.fault = lambda method, path: "slow" in path and (asked.set() or answer.wait(60)) and None
     with ThreadPoolExecutor(1) as threads:
@@ -113,6 +112,7 @@ def test_a_store_that_hangs_does_not_block_flower(cluster, proxy, job):
     assert slow.result().status_code == 404
 
 
+@pytest.mark.long
 def test_flowers_own_task_list_shows_a_parked_job_and_then_its_release(cluster):
     base = cluster.start_flower(FLOWER_UNAUTHENTICATED_API="true")
     worker = cluster.start_worker("-E")

@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-from cases import long
 from faults import fault, hold, hold_the_gil, poison, segfault, value_error
 from servers import is_gone, wait_for
 from shop import expected
@@ -30,6 +29,7 @@ def test_a_frozen_worker_that_wakes_adds_nothing_and_its_unit_is_stopped(cluster
     assert frozen.alive
 
 
+@pytest.mark.long
 def test_a_woken_unit_that_finishes_at_once_cannot_checkpoint(cluster):
     frozen = cluster.start_worker()
     job = cluster.start(5, {3: fault(hold, times=1)})
@@ -80,6 +80,7 @@ def test_celerys_own_redelivery_settings_change_nothing(cluster):
     wait_for(lambda: not cluster.redis.client.hlen("unacked"))
 
 
+@pytest.mark.long
 def test_a_unit_that_holds_the_gil_past_the_lease_keeps_its_job(cluster):
     for _ in range(2):
         cluster.start_worker().ready()
@@ -88,6 +89,7 @@ def test_a_unit_that_holds_the_gil_past_the_lease_keeps_its_job(cluster):
     assert cluster.units() == [1, 2]
 
 
+@pytest.mark.long
 def test_several_supervisors_give_one_verdict(cluster):
     doomed = cluster.start_worker(slots=2)
     jobs = [cluster.start(3, {2: fault(hold, times=1)}) for _ in range(2)]
@@ -101,7 +103,8 @@ def test_several_supervisors_give_one_verdict(cluster):
         assert len(cluster.records(job, "released")) == 1
 
 
-@pytest.mark.parametrize("pool", ["threads", long("solo")])
+@pytest.mark.parametrize("pool", ["threads", "solo"])
+@pytest.mark.long
 def test_other_pools_resume_too_and_say_what_they_lack(cluster, pool):
     worker = cluster.start_worker("--pool", pool)
     job = cluster.start(4, {2: fault(value_error, times=1), 3: fault(segfault, times=1)})

@@ -37,15 +37,14 @@ def test_being_put_off_uses_no_attempt_until_retry_for_is_spent(shared):
     assert "retry_for" in shared.parked(endless).detail
 
 
-def test_an_exclusive_job_waits_for_a_parked_one(cluster):
-    cluster.start_worker(slots=2)
-    first = cluster.shop.nightly.delay(2, {2: fault(poison)})
-    cluster.parked(first)
-    second = cluster.shop.app.send_task("nightly", (2,))
-    wait_for(lambda: len(cluster.lz.jobs.list("waiting")) == 1)
-    assert first.id in cluster.lz.jobs.show(second.id).why
-    assert cluster.units(second) == []
-    cluster.lz.quarantine.skip(first.id)
+def test_an_exclusive_job_waits_for_a_parked_one(shared):
+    first = shared.shop.nightly.delay(2, {2: fault(poison)})
+    shared.parked(first)
+    second = shared.shop.app.send_task("nightly", (2,))
+    wait_for(lambda: len(shared.lz.jobs.list("waiting")) == 1)
+    assert first.id in shared.lz.jobs.show(second.id).why
+    assert shared.units(second) == []
+    shared.lz.quarantine.skip(first.id)
     assert (first.get(60), second.get(60)) == (expected(1), expected(2))
 
 

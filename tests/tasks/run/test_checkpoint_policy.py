@@ -59,9 +59,9 @@ def test_cheap_steps_are_saved_before_a_unit_that_is_not_cheap_and_before_a_wait
 
 
 def test_a_slow_store_stretches_the_window_and_one_outage_does_not():
-    options, cadence = StageOptions(checkpoint="auto"), CheckpointPolicy(0.001)
-    cadence.saved(120)
-    assert cadence.window(options) == 0.5
+    options, policy = StageOptions(checkpoint="auto"), CheckpointPolicy(0.001)
+    policy.saved(120)
+    assert policy.window(options) == 0.5
     for _ in range(3):
-        cadence.saved(0.03)
-    assert 0.03 / cadence.window(options) < 0.02
+        policy.saved(0.03)
+    assert 0.03 / policy.window(options) < 0.02

@@ -9,9 +9,11 @@ from servers import wait_for
 from shop import expected
 
 
-@pytest.mark.parametrize("crash", [segfault, long(kill_worker)])
-def test_one_bad_row_in_a_batch_is_found_and_poisoned_alone(cluster, crash):
-    size, bad = (1000, 1437) if crash is segfault else (20, 27)
+@pytest.mark.parametrize(
+    ("crash", "size", "bad"),
+    [(segfault, 20, 27), long(segfault, 1000, 1437), long(kill_worker, 20, 27)],
+)
+def test_one_bad_row_in_a_batch_is_found_and_poisoned_alone(cluster, crash, size, bad):
     job = cluster.shop.batched.delay(3 * size, bad, fault(crash), batch_size=size, on_poison="skip")
     worker = cluster.start_worker()
     while wait_for(lambda w=worker: job.ready() or not w.alive, 150) and not job.ready():
@@ -69,6 +71,7 @@ def test_what_was_done_past_a_slow_unit_survives_the_worker(cluster):
     assert cluster.starts(job) == Counter([*range(1, 301), 3])
 
 
+@pytest.mark.long
 def test_a_unit_that_takes_the_worker_down_is_found_among_unsaved_ones(cluster):
     job = cluster.start(60, {40: fault(kill_worker)}, max_attempts=1, **AUTO)
     for _ in range(2):

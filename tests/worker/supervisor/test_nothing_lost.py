@@ -63,8 +63,8 @@ def wait_for_a_look_at(cluster, job):
 
 
 def test_a_long_backlog_is_not_mistaken_for_loss(cluster):
-    cluster.start_worker()
     jobs = [cluster.start(1, {1: fault(hold)}), *(cluster.start(1) for _ in range(20))]
+    cluster.start_worker()
     cluster.wait_for_unit(1)
     for _ in range(2):
         wait_for_a_look_at(cluster, jobs[-1])
@@ -148,6 +148,7 @@ def test_the_command_line_may_die_after_any_write(cluster):
     wait_for(lambda: [entry.job_id for entry in cluster.lz.quarantine.list()] == [jobs[0].id])
 
 
+@pytest.mark.long
 def test_any_text_serves_as_an_id(cluster):
     cluster.start_worker(slots=2)
     ids = ["../../up", "a b/ü?#%\n", "Case", "case", "x" * 3000, "~", "1 2"]
