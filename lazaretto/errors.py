@@ -16,8 +16,11 @@ class Fail(Exception):
 class RetryLater(Exception):
     """Not this unit's fault: free the worker and try again, using no attempt.
 
-    Without `after` the wait doubles each time. A unit that has been put off for longer than
-    `retry_for` is parked.
+    A unit that has been put off for longer than `retry_for` is parked.
+
+    Args:
+        why: the reason, for whoever looks at the job.
+        after: the wait, in seconds or as a timedelta. By default it doubles each time.
     """
 
     def __init__(

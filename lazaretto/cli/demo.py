@@ -22,7 +22,7 @@ from lazaretto.errors import LazarettoError
 from lazaretto.evidence.masking import storable
 from lazaretto.formatting.text import as_text
 from lazaretto.local.home import Home
-from lazaretto.local.stack import Stack
+from lazaretto.local.stack import LocalStack
 from lazaretto.model.summary import Summary, summarize
 
 _MOST_FILES = 600
@@ -91,7 +91,7 @@ class _Demo:
         self._client.submit(created)
         self._log = self._client.catalog.view(created.id)
 
-        with Stack(self._home, f"{demo_job.__name__}:app", tell) as self._stack:
+        with LocalStack(self._home, f"{demo_job.__name__}:app", tell) as self._stack:
             self._heading(f"1. A job compresses {len(self._names)} files in {self._root}")
             self._stack.start_worker()
             self._until(lambda state: state.claimed and state.progress.units_done >= kill_at - 1)

@@ -15,7 +15,7 @@ from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job
 from lazaretto.cli.output import print_json, say, tell
 from lazaretto.local import targets
 from lazaretto.local.home import Home
-from lazaretto.local.stack import Stack
+from lazaretto.local.stack import LocalStack
 
 port_option = click.option(
     "--port",
@@ -50,7 +50,7 @@ def dev(context: Context, port: int, as_json: bool) -> None:
         home.remember("target", str(Path(target).resolve()) if target.endswith(".py") else target)
     else:
         tell("No app is named, so the worker has no jobs. Name yours: lazaretto -A tasks dev")
-    with suppress(KeyboardInterrupt), Stack(home, target, tell) as stack:
+    with suppress(KeyboardInterrupt), LocalStack(home, target, tell) as stack:
         stack.start_worker(quiet=False)
         flower = stack.start_flower(port)
         if as_json:
@@ -100,7 +100,7 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
         log = client.catalog.view(created.id)
     try:
         if not following.at_rest(client.catalog.summary(log.state)):
-            with Stack(home, target, tell, only=log.state.id) as stack:
+            with LocalStack(home, target, tell, only=log.state.id) as stack:
                 stack.start_worker()
                 flower = stack.start_flower(port)
                 tell(f"Job {log.state.id}. Flower: {flower}. Output: {home.path / 'worker.log'}")

@@ -17,7 +17,7 @@ _MASKER = Masker()
 _FATES = {"park": "parked", "defer": "deferred", "skip": "skipped", "raise": "raised in the job"}
 
 
-class Line(NamedTuple):
+class RecordLine(NamedTuple):
     """One record in words, or a run of checkpoints."""
 
     seq: str
@@ -26,7 +26,7 @@ class Line(NamedTuple):
     text: str
 
 
-def lines(log: Iterable[Flat], *, fold: bool) -> Iterator[Line]:
+def lines(log: Iterable[Flat], *, fold: bool) -> Iterator[RecordLine]:
     """With `fold`, each run of plain checkpoints is one line."""
     for stage, run in groupby(log, _plain_stage if fold else lambda _: None):
         if stage is None:
@@ -35,16 +35,16 @@ def lines(log: Iterable[Flat], *, fold: bool) -> Iterator[Line]:
             yield _folded(stage, run)
 
 
-def _line(record: Flat) -> Line:
-    return Line(str(record["seq"]), record["at"], record["kind"], describe(record))
+def _line(record: Flat) -> RecordLine:
+    return RecordLine(str(record["seq"]), record["at"], record["kind"], describe(record))
 
 
-def _folded(stage: str, run: Iterator[Flat]) -> Line:
+def _folded(stage: str, run: Iterator[Flat]) -> RecordLine:
     first = next(run)
     for last in deque(run, maxlen=1):
         span = f"units {_numbers(first)[0]} to {_numbers(last)[-1]}"
         seqs = f"{first['seq']}-{last['seq']}"
-        return Line(seqs, last["at"], "checkpoint", f'stage "{stage}", {span}')
+        return RecordLine(seqs, last["at"], "checkpoint", f'stage "{stage}", {span}')
     return _line(first)
 
 

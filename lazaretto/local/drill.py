@@ -15,7 +15,7 @@ from lazaretto.errors import LazarettoError, Refused
 from lazaretto.local.drill_report import DrillReport, observe
 from lazaretto.local.drill_worker import Plan, Trace, first_after
 from lazaretto.local.home import Home
-from lazaretto.local.stack import Stack
+from lazaretto.local.stack import LocalStack
 from lazaretto.model import events as ev
 from lazaretto.operations.client import Client
 from lazaretto.operations.forks import UNCHANGED
@@ -60,7 +60,7 @@ class Drill:
             if turn and (holder := real.catalog.turn_holder(turn)):
                 raise Refused(f"{created.task} is exclusive, and job {holder} has not ended.")
         try:
-            with Stack(
+            with LocalStack(
                 self._home, self._target, self._say, drill=self._name, borrows=self._borrows
             ) as self._stack:
                 return self._drill(created, plan, compare)

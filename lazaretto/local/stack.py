@@ -36,7 +36,7 @@ def free_port(wanted: int = 0) -> int:
         return int(probe.getsockname()[1])
 
 
-class Stack:
+class LocalStack:
     """Use it in a `with` block. Nothing that it starts outlives this process, even by SIGKILL."""
 
     def __init__(

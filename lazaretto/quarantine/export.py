@@ -171,7 +171,7 @@ def _fenced(text: str) -> str:
     return f"{fence}text\n{plain(text.rstrip(), lines=True)}\n{fence}"
 
 
-def _postmortem(entry: EntryReport, about_input: str, told: list[log_text.Line]) -> str:
+def _postmortem(entry: EntryReport, about_input: str, told: list[log_text.RecordLine]) -> str:
     facts = f"Job: {entry.job_id}\nTask: {entry.task}\nParked: {when(entry.at)}"
     parts = [
         f"# Post-mortem of failure {entry.fingerprint}",

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Death:
+class NoResult:
     """How a child ended that gave no result, and where the job then was."""
 
     cause: Cause
@@ -46,7 +46,9 @@ def replay(dry_run: DryRun) -> Replayed:
     return Replayed(passed=False, cause=outcome.cause, detail=detail, stack=outcome.stack)
 
 
-def in_child(dry_run: DryRun, work: Callable[[], T], *, seconds: float | None = None) -> T | Death:
+def in_child(
+    dry_run: DryRun, work: Callable[[], T], *, seconds: float | None = None
+) -> T | NoResult:
     """Do `work`, which performs the dry run, within `seconds` and the unit's own limits."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
@@ -66,10 +68,10 @@ def in_child(dry_run: DryRun, work: Callable[[], T], *, seconds: float | None = 
         dump.seek(0)
         stack = Masker().text(stacks.of_dump(dump.read().decode(errors="replace")).text, 10_000)
     if outcome is None and code < 0:
-        outcome = Death("signal", f"Its process was killed by {stacks.signal_name(-code)}.")
+        outcome = NoResult("signal", f"Its process was killed by {stacks.signal_name(-code)}.")
     elif outcome is None:
-        outcome = Death("exit", f"Its process exited with code {code}.")
-    if isinstance(outcome, Death):
+        outcome = NoResult("exit", f"Its process exited with code {code}.")
+    if isinstance(outcome, NoResult):
         outcome.place = watch.position.place if watch.position else None
         outcome.stack = stack
     return outcome  # type: ignore[no-any-return]
@@ -106,7 +108,7 @@ class _Watch:
         self.position: Position | None = None
 
     def until_it_ends(self, child: "Connection[Any, Any]") -> Any:
-        """Its result; a `Death` if we stopped it; or None if it ended with nothing to say."""
+        """Its result; a `NoResult` if we stopped it; or None if it ended with nothing to say."""
         with suppress(EOFError, psutil.Error):
             while child.poll() or self._process.status() != psutil.STATUS_ZOMBIE:
                 if child.poll(0.05):
@@ -121,14 +123,14 @@ class _Watch:
                     return death
         return None
 
-    def _past_limit(self) -> Death | None:
+    def _past_limit(self) -> NoResult | None:
         position = self.position
         now = time.monotonic()
         if self._seconds and now - self._began > self._seconds:
-            return Death("timeout", f"It was stopped after {self._seconds:g} s.")
+            return NoResult("timeout", f"It was stopped after {self._seconds:g} s.")
         if position and position.timeout and now - self._entered > position.timeout:
             detail = f"It was stopped after its unit_timeout of {position.timeout:g} s."
-            return Death("timeout", detail)
+            return NoResult("timeout", detail)
         if position and position.memory and self._process.memory_info().rss > position.memory:
-            return Death("out_of_memory", "It was stopped at its unit_memory.")
+            return NoResult("out_of_memory", "It was stopped at its unit_memory.")
         return None

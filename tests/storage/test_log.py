@@ -7,6 +7,7 @@ from lazaretto.errors import NewerFormat
 from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.log.reader import snapshot_of
 from lazaretto.storage.log.writer import Log
 
 
@@ -60,6 +61,15 @@ def test_lost_snapshots_cost_only_time():
         store.delete(f"logs/job/snapshots/{name}")
     store.create("logs/job/snapshots/192", b"rubbish")
     assert reopened(log).load().state == log.state
+
+
+def test_a_snapshot_has_its_failures_under_the_name_that_format_1_gave_them(lz):
+    bench = Bench(lz, lambda job: job.map("m", lambda n: 1 // n, [1, 0]), max_attempts=1)
+    bench.parked()
+    state = bench.log().state
+    stored = records.unseal(snapshot_of(state))
+    assert len(stored["troubles"]) == 1
+    assert type(state).model_validate(stored).failed_places == state.failed_places
 
 
 def test_every_changed_byte_is_noticed():

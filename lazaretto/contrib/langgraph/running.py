@@ -53,6 +53,16 @@ def run_graph(
 
     Each node is a unit, with its name in its key; a subgraph is one node. After SIGKILL only the
     node that was running runs again. An interrupt is a review, whose answer `interrupt()` returns.
+
+    Args:
+        job: the job that the graph runs in.
+        name: the stage's name: unique in the job, and the same on every run.
+        graph: a compiled graph. Its state is kept in the job's log.
+        input: as for `graph.invoke`.
+        config: as for `graph.invoke`.
+        context: as for `graph.invoke`.
+        max_turns: how many nodes may run between two interrupts.
+        **options: a stage's options, as for `Job.loop`.
     """
     if not isinstance(graph, Pregel):
         raise UsageError(f'Stage "{name}" needs a compiled graph: call .compile() on the builder.')

@@ -26,7 +26,12 @@ from lazaretto.storage.naming import job_key, newest_first, number_of, short_has
 
 
 class LazarettoSaver(base.BaseCheckpointSaver[int]):
-    """A checkpointer on `s3://`, `file://` or `postgresql://`. Each call is durable on return."""
+    """A checkpointer on `s3://`, `file://` or `postgresql://`. Each call is durable on return.
+
+    Args:
+        store_url: where the checkpoints are kept.
+        serde: LangGraph's serializer, in place of its default.
+    """
 
     def __init__(self, store_url: str | Store, *, serde: SerializerProtocol | None = None) -> None:
         super().__init__(serde=serde)

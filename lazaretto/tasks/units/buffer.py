@@ -12,7 +12,7 @@ from lazaretto.tasks.options import Governance, StageOptions
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
-from lazaretto.tasks.units.pending import Call, Pending
+from lazaretto.tasks.units.pending import Pending, UnitCall
 
 # Up to this many units are listed one by one, and more go into a span.
 _MOST_LISTED = 8
@@ -114,7 +114,7 @@ class CheckpointBuffer:
             return True
         return self._bytes >= (_MOST_LISTED_BYTES if self._must_list else _MOST_BYTES)
 
-    def add_call(self, call: Call) -> bool:
+    def add_call(self, call: UnitCall) -> bool:
         """Add the outcomes and the cost of the next call in order.
 
         Returns whether that may have made a checkpoint due, other than by time or by count.
@@ -155,7 +155,7 @@ class CheckpointBuffer:
         size = 0 if type(output) is Settled else len(to_json(output))
         self.add(Pending(self._stage, number, Entry(key, None, self._cursor)), output, size)
 
-    def add_cost(self, call: Call) -> None:
+    def add_cost(self, call: UnitCall) -> None:
         """Count what a call that went well has cost."""
         cost = self._options.cost
         count = len(call.batch)

@@ -15,7 +15,7 @@ from lazaretto.tasks.run.failures import CallFacts
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import Declaration, Unit, usd_in
 from lazaretto.tasks.units import awaiting
-from lazaretto.tasks.units.pending import Call, Output, Pending
+from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.setups import StageSetup
 from lazaretto.values.annotations import type_name
 from lazaretto.values.codec import Codec
@@ -49,7 +49,7 @@ class Caller:
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)
 
-    def prepare(self, batch: list[Pending]) -> Call:
+    def prepare(self, batch: list[Pending]) -> UnitCall:
         """The call for these units. Nothing is run yet."""
         first = batch[0]
         unit = Unit(self._job_id, self.stage, first.number, first.entry.key, 1, self._edition)
@@ -58,21 +58,21 @@ class Caller:
             unit.attempt = failed.attempts + 1
             unit._edition = failed.patched or self._edition
         if len(batch) == 1:
-            return Call(batch, unit, first.entry.item if self.is_step else (first.entry.item,))
+            return UnitCall(batch, unit, first.entry.item if self.is_step else (first.entry.item,))
         shared = self._edition, (), unit._declarations
         unit._batch = tuple(
             Unit(self._job_id, self.stage, each.number, each.entry.key, 1, *shared)
             for each in batch
         )
-        return Call(batch, unit, tuple(each.entry.item for each in batch))
+        return UnitCall(batch, unit, tuple(each.entry.item for each in batch))
 
-    def announce(self, call: Call, *, once: bool = False) -> None:
+    def announce(self, call: UnitCall, *, once: bool = False) -> None:
         """Give the call a position of its own. With `once`, it must not be made twice."""
         shown = call.args[0] if len(call.args) == 1 else call.args
         self._run.tracker.move(call.place, self._options, shown, once=once)
         call.announced = True
 
-    def make(self, call: Call, wait: Callable[[Awaitable[Any]], Any] = awaiting.wait) -> None:
+    def make(self, call: UnitCall, wait: Callable[[Awaitable[Any]], Any] = awaiting.wait) -> None:
         """Give the call its outputs or its error. `wait` awaits what an `async def` returns."""
         with call:
             returned = self._invoke(call)
@@ -80,19 +80,19 @@ class Caller:
                 returned = wait(returned)
             call.outputs = self._outputs(call.batch, returned)
 
-    async def make_async(self, call: Call) -> None:
+    async def make_async(self, call: UnitCall) -> None:
         """As `make`, on an event loop that runs other calls too."""
         with call:
             call.outputs = self._outputs(call.batch, await self._invoke(call))
 
-    def _invoke(self, call: Call) -> Any:
+    def _invoke(self, call: UnitCall) -> Any:
         call.made = True
         if self.is_batched:
             return self._wrapped([*call.args], *self.setup.args)
         return self._wrapped(*call.args, *self.setup.args)
 
     @contextmanager
-    def in_place_of(self, call: Call) -> Iterator[None]:
+    def in_place_of(self, call: UnitCall) -> Iterator[None]:
         """For work that stands in for the function, and whose failure is charged to the unit."""
         self.announce(call)
         with call:
@@ -100,7 +100,7 @@ class Caller:
         if call.error is not None:
             self.blame(call)
 
-    def blame(self, call: Call, others: Sequence[Call] = ()) -> NoReturn:
+    def blame(self, call: UnitCall, others: Sequence[UnitCall] = ()) -> NoReturn:
         """End the run for the call's error. `others` failed beside it, and use no attempt."""
         assert call.error is not None
         seconds = None
@@ -115,10 +115,10 @@ class Caller:
         )
         self._run.fail(call.error, self._options, facts)
 
-    def is_put_off(self, call: Call) -> bool:
+    def is_put_off(self, call: UnitCall) -> bool:
         return rules.is_put_off(self._run.state, call.error, self._options.transient)
 
-    def _wasted(self, call: Call) -> list[Declaration]:
+    def _wasted(self, call: UnitCall) -> list[Declaration]:
         """What a failed call has declared. If it named no cost, it has cost the stage's price."""
         declarations = call.unit._declarations
         price = self._options.cost.usd

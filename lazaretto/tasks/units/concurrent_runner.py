@@ -14,7 +14,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.awaiting import Background
 from lazaretto.tasks.units.buffer import CheckpointBuffer
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.pending import Call, Pending
+from lazaretto.tasks.units.pending import Pending, UnitCall
 from lazaretto.tasks.units.runners import Runner, size_of
 from lazaretto.tasks.units.task_context import current_task_elsewhere
 
@@ -37,15 +37,15 @@ class ConcurrentRunner(Runner):
     ) -> None:
         super().__init__(run, caller, buffer, options)
         # The calls that the cursor has not passed, in order; and their units and stored bytes.
-        self._unpassed: deque[Call] = deque()
+        self._unpassed: deque[UnitCall] = deque()
         self._units_ahead = 0
         self._bytes_ahead = 0
         # Of those, the ones that are done, with their outputs as they are stored.
-        self._done: dict[Call, list[tuple[Settled, int]]] = {}
-        self._failed: list[Call] = []
+        self._done: dict[UnitCall, list[tuple[Settled, int]]] = {}
+        self._failed: list[UnitCall] = []
         # How many were started and have not been taken from `_ended`.
         self._busy = 0
-        self._ended: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[UnitCall] = queue.SimpleQueue()
         self._gathered_at = monotonic()
         # When each running call began, by its first unit, oldest first. Calls remove themselves.
         self._running: dict[int, float] = {}
@@ -104,7 +104,7 @@ class ConcurrentRunner(Runner):
             and self._bytes_ahead < _MOST_BYTES_AHEAD
         )
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: UnitCall) -> None:
         self._run.tracker.count_from(self._caller.stage, call.unit.number, None, self._options)
         self._busy += 1
         with self._running_lock:
@@ -115,7 +115,7 @@ class ConcurrentRunner(Runner):
         else:
             self._threads.submit(contextvars.copy_context().run, self._make_on_thread, call)
 
-    def _make_on_thread(self, call: Call) -> None:
+    def _make_on_thread(self, call: UnitCall) -> None:
         with call:
             django_db.drop_dead_connections()
         if call.error is None:
@@ -123,11 +123,11 @@ class ConcurrentRunner(Runner):
                 self._caller.make(call, self._background.wait)
         self._end(call)
 
-    async def _make_on_loop(self, call: Call) -> None:
+    async def _make_on_loop(self, call: UnitCall) -> None:
         await self._caller.make_async(call)
         self._end(call)
 
-    def _end(self, call: Call) -> None:
+    def _end(self, call: UnitCall) -> None:
         if call.error is None:  # Its items may be large, and its turn far off.
             call.args = ()
             for pending in call.batch:
@@ -159,7 +159,7 @@ class ConcurrentRunner(Runner):
             self._save()
         self._gathered_at = monotonic()
 
-    def _next_to_end(self) -> Call:
+    def _next_to_end(self) -> UnitCall:
         while True:
             try:
                 return self._ended.get(timeout=0.1)
@@ -168,7 +168,7 @@ class ConcurrentRunner(Runner):
                 if self._buffer.has_work and self._run.checkpoints.policy.due(self._options):
                     self._save()
 
-    def _stored_outputs(self, call: Call) -> list[tuple[Settled, int]]:
+    def _stored_outputs(self, call: UnitCall) -> list[tuple[Settled, int]]:
         """Each with the size that it takes in a record. Large ones leave memory here."""
         kept = self._run.log.reader.values.keep_all([output for output, _ in call.outputs])
         units = []

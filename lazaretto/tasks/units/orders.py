@@ -9,7 +9,7 @@ from lazaretto.model.tagged import untagged
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.patches import patched, refuse_shown_text, with_fields
-from lazaretto.tasks.units.pending import Call, Output, Pending
+from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.set_aside import GONE
 
 _REPLACED = (
@@ -18,7 +18,7 @@ _REPLACED = (
 )
 
 
-def carry_out_orders(run: Run, caller: Caller, call: Call) -> None:
+def carry_out_orders(run: Run, caller: Caller, call: UnitCall) -> None:
     """Give the call its outputs, if it is not to be made, or else any patched arguments."""
     [pending] = call.batch
     failed = run.state.failures_at(pending.place)
@@ -36,7 +36,7 @@ def carry_out_orders(run: Run, caller: Caller, call: Call) -> None:
             _use_given_value(run, caller, call, failed)
 
 
-def _use_given_value(run: Run, caller: Caller, call: Call, failed: PlaceFailures) -> None:
+def _use_given_value(run: Run, caller: Caller, call: UnitCall, failed: PlaceFailures) -> None:
     entry = call.batch[0].entry
     order = failed.order
     if not (order and order.data):

@@ -39,7 +39,7 @@ class Pending:
         return self._place
 
 
-class Call:
+class UnitCall:
     """One call of a stage's function: for one unit or, under `batch_size`, for several.
 
     Inside `with call:` it is the current unit, and an exception becomes its `error`. So a failure

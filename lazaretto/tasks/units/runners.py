@@ -10,7 +10,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.buffer import CheckpointBuffer
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.orders import carry_out_orders
-from lazaretto.tasks.units.pending import Call, Pending
+from lazaretto.tasks.units.pending import Pending, UnitCall
 
 # Between units that are quicker than this, nothing is looked at but the clock.
 _LOOK_EVERY = 0.01
@@ -65,7 +65,7 @@ class EachSavedRunner(Runner):
             self._buffer.add_call(self.settle(batch))
             self._buffer.save()
 
-    def settle(self, batch: list[Pending]) -> Call:
+    def settle(self, batch: list[Pending]) -> UnitCall:
         """The call, with its outputs. If it fails, the run ends here."""
         run = self._run
         caller = self._caller
