@@ -21,7 +21,7 @@ _DEPTH = 8
 
 def essence(item: object) -> bytes:
     """A few bytes that stand for `item`, and show where they end. Quick for the commonest."""
-    if type(item) is int and -(2**128) < item < 2**128:
+    if type(item) is int and item.bit_length() <= 128:
         return b"i%x;" % item
     if type(item) is str and len(item) < 200 and item.isascii():
         return b"s%d:%s" % (len(item), item.encode())

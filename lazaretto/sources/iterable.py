@@ -124,14 +124,15 @@ class Positional(Source[T]):
         key = self._key
         formula = self._formula
         for count, item in enumerate(items, passed + 1):
-            entry = Entry(str(count + shift), item, None)
+            number = count + shift
+            entry = Entry(f"{number}", item, None)
             if key:
                 entry = with_key(entry, key)
             data = essence((entry.fault or entry.key) if key else item)
             if not formula:
                 digest.update(data)
             entry.mark = mark = hex(crc32(data))
-            entry.cursor = [count, formula or digest.hexdigest(), mark, count + shift]
+            entry.cursor = [count, formula or digest.hexdigest(), mark, number]
             yield entry
 
 

@@ -89,7 +89,7 @@ class Caller:
         call.made = True
         if self.is_batched:
             return self._wrapped([*call.args], *self.setup.args)
-        return self._wrapped(*call.args, *self.setup.args)
+        return self._wrapped(*(call.args + self.setup.args))
 
     @contextmanager
     def in_place_of(self, call: UnitCall) -> Iterator[None]:

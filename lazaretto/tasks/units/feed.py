@@ -97,13 +97,12 @@ class Feed(SourceFacts):
 
     def _after_cursor(self, entries: Iterator[Entry[Any]]) -> Iterator[Pending]:
         # These are locals because the loop is on the path of every unit.
-        log = self._run.log
         tracker = self._run.tracker
         stage = self.stage
         options = self._options
         mine = self._mine
         split = self._split
-        may_need_care = bool(split or self._run.hooks.watches_each_unit)
+        may_need_care = bool(split or self._run.hooks.watches_each_unit or self._run.state.suspect)
         failed_keys = {each.place.key for each in self._failed_units}
         after_failed = self.reached in {each.place.unit for each in self._failed_units}
         early = dict(self._known.early)
@@ -111,7 +110,7 @@ class Feed(SourceFacts):
         in_bulk = in_bulk and self.reference not in ("step", "loop")
         while True:
             number = self.reached + 1
-            alone = (may_need_care or log.state.suspect) and self._must_run_alone(number)
+            alone = may_need_care and self._must_run_alone(number)
             if alone:
                 self._run.wind_up()
             if alone or not in_bulk:
