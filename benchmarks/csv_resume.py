@@ -15,7 +15,6 @@ from pathlib import Path
 from measuring import compare
 
 from lazaretto import Poison, sources
-from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.quarantine.dry_run import DryRun
 from lazaretto.storage.backends.directory import DirectoryStore
@@ -23,7 +22,6 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.run.hooks import Hooks
-from lazaretto.tasks.run.run import Run
 
 
 def unit(rows):
@@ -42,10 +40,7 @@ def run_until_parked(path):
     log = Log(DirectoryStore(Path(tempfile.mkdtemp(dir=path.parent, prefix=path.stem))), "job", "")
     log.append(ev.Created(id="job", task="bench"))
     while not log.state.parked:
-        log.append(ev.Claimed(owner=ev.Owner(lease="", run="", worker="", pid=0)))
-        run = Run(log, JobOptions(), 0, Hooks(), Masker())
-        run.attempt(partial(job_on(path).call, run, ev.Call()))
-        run.conclude()
+        job_on(path).run_here(log, Hooks())
 
 
 def peak_mebibytes(path):

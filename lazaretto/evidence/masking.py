@@ -48,7 +48,8 @@ class Masker:
         self._field = re.compile(words, re.IGNORECASE)
         self._pair = re.compile(rf"((?:{words})[\w-]{{0,40}}){_VALUE}", re.IGNORECASE)
         self._seen: set[str] = set()
-        self._nodes = self._characters = 0
+        self._nodes = 0
+        self._characters = 0
         # The texts in the last preview that are not what the value really holds there.
         self.stand_ins: set[str] = set()
 

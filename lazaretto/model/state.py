@@ -482,7 +482,8 @@ class JobState(Folded):
         self.voids.append((event.sound, self.seq))
         for failed in self.parked:
             if failed.fate == "park":
-                failed.fate = failed.parked_at = None
+                failed.fate = None
+                failed.parked_at = None
         place = ev.Place(part="log")
         found = fingerprint(self.task, place, "corrupt_log", ev.Evidence(detail=event.detail))
         self._poison(self._charge(place, "corrupt_log", event.detail, found), "park")
@@ -533,7 +534,8 @@ class JobState(Folded):
                 self._requeue(event.wait)
 
     def _order(self, failed: PlaceFailures, event: ev.Action) -> None:
-        failed.attempts = failed.put_off = 0
+        failed.attempts = 0
+        failed.put_off = 0
         self.detours = 0
         self.detour_seconds = 0
         failed.put_off_seconds = 0

@@ -123,7 +123,8 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
     stage = state.stages.get(name or "")
     if total is None and stage:
         total = stage.total
-    done = unmerged = 0
+    done = 0
+    unmerged = 0
     if stage and state.is_shard:  # its cursor passes the other shards' units too
         done = stage.done + len(stage.skipped) + len(stage.early)
     elif stage:

@@ -1,4 +1,4 @@
-"""Every decision about a job, as a pure function from its state to the next record.
+"""Every decision about a job's state, as a pure function from that state to the next record.
 
 Workers, supervisors, the command line and Flower all call these, and none has a copy. The caller
 passes in what a rule cannot know: the time as `now`, and a random number from 0 to 1 as `luck`.

@@ -36,7 +36,8 @@ class Log:
         self.state = JobState(id=job_id)
         self.by = by
         self.version = version
-        self._snapshot = self._claimed = 0
+        self._snapshot = 0
+        self._claimed = 0
         self.packer = Packer(self.reader, in_background=False)
         self.write_seconds = 0.0
 

@@ -35,7 +35,8 @@ class JobRequest(Request):  # type: ignore[misc]
         self._stored = isinstance(dispatch, int) or self._tracker.adopt(self.task, self._context)
         # The log keeps both. A message held for its ETA would also crash the worker when
         # Redis restarts.
-        self._expires = self._eta = None
+        self._expires = None
+        self._eta = None
         of_task = self.task.time_limit, self.task.soft_time_limit
         limit = _shortest(self.time_limits) or _shortest(of_task, self._tracker.time_limits)
         if limit:
