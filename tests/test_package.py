@@ -66,7 +66,7 @@ def test_nothing_is_imported_that_only_development_installs():
     ("program", "absent"),
     [
         ("import lazaretto", {"celery", "pydantic"}),
-        ("from lazaretto import *", {"flower", "lazaretto.cli", "rich", "boto3"}),
+        ("from lazaretto import *", {"flower", "lazaretto.cli", "rich", "boto3", "redis"}),
         ("from lazaretto import *", {"lazaretto.operations", "lazaretto.worker.monitor"}),
         (
             "from lazaretto.cli.main import lazaretto; lazaretto(['-h'], standalone_mode=False)",

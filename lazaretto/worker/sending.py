@@ -10,7 +10,6 @@ from celery.utils.nodenames import anon_nodename
 
 from lazaretto.dispatch.headers import Interceptor, Message, complete_headers
 from lazaretto.dispatch.message import serializer_of
-from lazaretto.dispatch.results import outages
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.model.events import Call, Created
 from lazaretto.values.arguments import from_data, to_data
@@ -29,6 +28,8 @@ class StoreThenSend(Task):  # type: ignore[misc]
         *more: Any,
         **options: Any,
     ) -> AsyncResult:
+        from lazaretto.dispatch.results import outages  # It imports redis, which is slow to load.
+
         options |= zip(("producer", "link", "link_error", "shadow"), more, strict=False)
         if self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, task_id, **options)

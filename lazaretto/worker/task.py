@@ -11,7 +11,6 @@ from celery import Celery, Task
 from celery.exceptions import Ignore
 from celery.result import AsyncResult
 
-from lazaretto.dispatch.delivery import error_for_celery, result_for_celery
 from lazaretto.dispatch.message import describe
 from lazaretto.model.events import Created
 from lazaretto.tasks.definition import Definition
@@ -63,6 +62,7 @@ def register(app: Celery, definition: Definition, options: dict[str, Any]) -> An
         # Taken, so that a job which calls itself does not pass for a second delivery.
         if ticket := task.request.__dict__.pop(TICKET, None):
             return _run_in_worker(task, Ticket.model_validate(ticket), args, kwargs)
+        from lazaretto.dispatch.delivery import result_for_celery
         from lazaretto.worker.in_process import run_eagerly
 
         job_id = task.request.id if task.request.is_eager else str(uuid.uuid4())
@@ -87,6 +87,7 @@ def register(app: Celery, definition: Definition, options: dict[str, Any]) -> An
 def _run_in_worker(
     task: JobTask[..., Any], ticket: Ticket, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    from lazaretto.dispatch.delivery import error_for_celery
     from lazaretto.worker.pool.execution import Execution
 
     # Celery's tracer goes on to fire signals, hooks and events, but has nothing left to send.
