@@ -14,6 +14,7 @@ from typing import Any
 from celery import Celery
 
 from lazaretto.errors import Rejected, UsageError
+from lazaretto.evidence.masking import Masker
 from lazaretto.model import rules
 from lazaretto.model.events import Call, Claimed, Ended, Event, Owner
 from lazaretto.storage.backends.base import Store
@@ -62,16 +63,19 @@ class Definition:
         claimed = Claimed(owner=owner, policy=policy, governed=bool(self.options.governance))
         return claim(log, claimed, dispatch)
 
-    def run(self, log: Log, hooks: Hooks, backoff: float, work: Callable[[Run], Event]) -> Run:
+    def run(
+        self, log: Log, hooks: Hooks, backoff: float, masker: Masker, work: Callable[[Run], Event]
+    ) -> Run:
         """Do one run of a job that we have claimed, as far as its final record."""
-        run = Run(log, self.options, hooks, backoff)
+        run = Run(log, self.options, hooks, backoff, masker)
         run.execute(work)
         return run
 
     def run_here(self, log: Log, hooks: Hooks) -> Run:
         """Claim a job that no worker competes for, and run its function once, with no backoff."""
         self.claim(log, local_owner(log))
-        return self.run(log, hooks, 0, lambda run: self.call(run, log.created().call))
+        masker = Masker(self.options.redact)
+        return self.run(log, hooks, 0, masker, lambda run: self.call(run, log.created().call))
 
     def call(self, run: Run, call: Call, changes: ArgumentChanges | None = None) -> Ended:
         """Call the function from the top. `changes` are what a base class made to the arguments."""

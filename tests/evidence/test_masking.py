@@ -71,5 +71,6 @@ def test_secrets_never_reach_the_log_and_evidence_is_small(shared):
     entry = shared.parked(job := shared.shop.secrets.delay())
     log = json.dumps(shared.records(job), default=str)
     assert not [secret for secret in ("hunter22", "078-05-1120", "swordfish") if secret in log]
+    assert entry.failures[0].logs[-1] == "WARNING trying *** for ***"
     assert len(log) < 10_000
     assert (entry.input["name"], entry.failures[0].version) == ("Ann", "v7")

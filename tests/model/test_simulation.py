@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 )
 
 from lazaretto import current_unit
+from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.operations.requests import take_action
@@ -82,7 +83,7 @@ class Worker:
             self._run(log, definition, lambda run: ev.Delivered())
 
     def _run(self, log, definition, work):
-        definition.run(log, Hooks(), 0, work)
+        definition.run(log, Hooks(), 0, Masker(), work)
 
     def _job(self, job):
         return job.step("list", list, job.map("square", self._unit, range(1, UNITS + 1)))

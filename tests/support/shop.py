@@ -4,6 +4,7 @@ A job's `faults` has one `fault()` for each unit that is to go wrong, by the uni
 """
 
 import asyncio
+import logging
 import os
 import threading
 import time
@@ -152,6 +153,7 @@ def outside_units(job, where, planned):
 
 
 def read_row(row):
+    logging.getLogger("shop").warning("trying %s for %s", row["password"], row["ssn"])
     raise ValueError(f"cannot log in with {row['password']} as {row['ssn']}")
 
 

@@ -35,15 +35,18 @@ class Run:
         owned: owns the log, and holds the final record.
         checkpoints: writes checkpoints.
         tracker: publishes where the run is.
+        masker: learns the secrets in each unit's input. Whoever keeps log lines must use this one.
         error: the exception that has ended the run, if one has.
         identity: stands for this run in whatever outlives it.
     """
 
-    def __init__(self, log: Log, options: JobOptions, hooks: Hooks, backoff: float) -> None:
+    def __init__(
+        self, log: Log, options: JobOptions, hooks: Hooks, backoff: float, masker: Masker
+    ) -> None:
         self.log = log
         self.options = options.for_child(log.state.parent) if log.state.parent else options
         self.hooks = hooks
-        self.masker = Masker(options.redact)
+        self.masker = masker
         self.owned = OwnedLog(log)
         self.checkpoints = CheckpointWriter(self.owned, hooks)
         self.tracker = PositionTracker(

@@ -161,7 +161,7 @@ class Execution:
             self.delivered = self.state.phase == "finished"
 
     def _run(self, work: Callable[[Run], ev.Event]) -> None:
-        run = self._definition.run(self._log, self._recorder, self._backoff, work)
+        run = self._definition.run(self._log, self._recorder, self._backoff, self._masker, work)
         if isinstance(failure := run.owned.final_record, ev.Failure):
             logger.warning(
                 "Job %s failed at %s: %r",
