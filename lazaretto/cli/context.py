@@ -53,9 +53,8 @@ class Context:
     @cached_property
     def client(self) -> Client:
         if self.home:
-            return (
-                self.home.client().with_code(self._given.app) if self._given else self.home.client()
-            )
+            local = self.home.client()
+            return local.with_code(self._given.app) if self._given else local
         if self._given:
             return self._given._client
         return Client.on_store(open_store(self._settings.store_url()))

@@ -135,7 +135,7 @@ class LocalStack:
             self._environment[f"CELERY_{name}"] = self.redis_url
 
     def start_worker(self, *, quiet: bool = True) -> None:
-        self._workers_started = self._workers_started + 1
+        self._workers_started += 1
         self._quiet = quiet
         self._describe()
         options = ["--concurrency=2", "--pool=prefork", "--loglevel=INFO", "--task-events"]

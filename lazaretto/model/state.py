@@ -267,7 +267,7 @@ class JobState(Folded):
                 self._failure(event)
             case ev.Requeued():
                 self.suspect = self.suspect or event.suspect
-                self.releases = self.releases + 1
+                self.releases += 1
                 self.split = event.split or self.split
                 self.cleared = 0 if event.suspect else self.cleared
                 if event.split:
@@ -376,7 +376,7 @@ class JobState(Folded):
         for unit in event.units:
             self._settle(event.stage, stage, unit)
         if event.span:
-            stage.done = stage.done + event.span.count
+            stage.done += event.span.count
             stage.latest = self.seq
         stage.early.update((unit.key, self.seq) for unit in event.early)
         if any(each and each.marked for each in (*event.units, *event.early, event.span)):
@@ -419,7 +419,7 @@ class JobState(Folded):
     def _settle(self, name: str, stage: Stage, unit: ev.Settled) -> None:
         stage.early.pop(unit.key, None)
         if unit.outcome == "done":
-            stage.done = stage.done + 1
+            stage.done += 1
             stage.latest = self.seq
             if unit.unit <= stage.cursor.unit:
                 stage.late[unit.unit] = self.seq

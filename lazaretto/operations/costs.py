@@ -105,21 +105,21 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
                     tally = tallies[_family(part.stage)]
                     stored = [*part.units, *part.early, *filter(None, [part.span])]
                     tally.bytes += size * share + sum(each.size for each in stored)
-                    tally.checkpoints = tally.checkpoints + share
-                    tally.crashes = tally.crashes + unplaced
+                    tally.checkpoints += share
+                    tally.crashes += unplaced
                     tally.writes.append(event.write_ms)
                     unplaced = 0
                     if not part.copied:
                         tally.units += sum(unit.outcome == "done" for unit in part.units)
                         tally.units += part.span.count if part.span else 0
-                        tally.ms = tally.ms + part.ms
-                        tally.usd = tally.usd + part.usd
+                        tally.ms += part.ms
+                        tally.usd += part.usd
             case ev.Failure() if event.verdict == "raise" and event.place.stage in sharded:
                 continue  # a copy of a shard's
             case ev.Failure():
                 tally = tallies[_family(event.place.stage)]
-                tally.failures = tally.failures + 1
-                tally.usd = tally.usd + event.usd
+                tally.failures += 1
+                tally.usd += event.usd
                 tally.crashes += event.cause not in ("exception", "rejected", "source_changed")
             case ev.Waiting(place=ev.Place(stage=stage)):
                 tallies[_family(stage)].usd += event.usd

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import events as ev
@@ -18,12 +17,10 @@ from lazaretto.model.tagged import untagged
 from lazaretto.operations import forks
 from lazaretto.operations.audit import AuditReport, audit
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
-from lazaretto.quarantine.actions import IN_TURN, Actions, in_turn
+from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.reports import Released
-from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import latest, merged, rows
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.definition import Definitions
 from lazaretto.values.arguments import from_data
 
 _STEERABLE = {
@@ -41,7 +38,7 @@ def row(summary: Summary, result: Any = None) -> JobRow:
     )
 
 
-class Jobs:
+class Jobs(OperatorCalls):
     """`lz.jobs`: every job in the store. The CLI and Flower call this class too.
 
     These parameters mean the same in every method:
@@ -50,15 +47,6 @@ class Jobs:
         reason: is kept in the job's log.
         dry_run: check the action, and change nothing.
     """
-
-    def __init__(
-        self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
-    ) -> None:
-        self._catalog = catalog
-        self._channel = channel
-        self._definitions = definitions
-        self._actions = Actions(catalog, channel, definitions)
-        self._who = who
 
     def list(self, state: State | None = None) -> list[JobRow]:
         """Oldest first. Reads the log of every job that may be in `state`."""

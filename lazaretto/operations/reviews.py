@@ -4,19 +4,16 @@ import builtins
 from datetime import datetime, timedelta
 from typing import Any
 
-from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.summary import Derived
 from lazaretto.model.tagged import untagged
-from lazaretto.quarantine.actions import Actions
+from lazaretto.quarantine.actions import OperatorCalls
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.reports import Released
-from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.definition import Definitions
 
 
 class Review(Derived):
@@ -35,17 +32,8 @@ class Review(Derived):
     refused: str
 
 
-class Reviews:
+class Reviews(OperatorCalls):
     """`lz.reviews`. The CLI and Flower call this class too."""
-
-    def __init__(
-        self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
-    ) -> None:
-        self._catalog = catalog
-        self._channel = channel
-        self._definitions = definitions
-        self._actions = Actions(catalog, channel, definitions)
-        self._who = who
 
     def list(self) -> builtins.list[Review]:
         """Oldest first."""

@@ -100,6 +100,19 @@ class Actions:
         return log.state
 
 
+class OperatorCalls:
+    """What `Jobs`, `Quarantine` and `Reviews` all work with. `who` is named in their actions."""
+
+    def __init__(
+        self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
+    ) -> None:
+        self._catalog = catalog
+        self._channel = channel
+        self._definitions = definitions
+        self._actions = Actions(catalog, channel, definitions)
+        self._who = who
+
+
 def in_turn(
     selection: Sequence[T],
     one: Callable[[T, float], R],

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import events as ev
@@ -15,7 +14,7 @@ from lazaretto.model import rules
 from lazaretto.model.summary import QuarantineEntry, entries
 from lazaretto.model.tagged import untagged
 from lazaretto.quarantine import listing
-from lazaretto.quarantine.actions import IN_TURN, Actions, in_turn
+from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.advice import pick
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.choosing import Choice, last_action, meant_for
@@ -25,16 +24,15 @@ from lazaretto.quarantine.listing import Filter
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
 from lazaretto.storage.backends.base import all_names
-from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key, timed_name
-from lazaretto.tasks.definition import Definition, Definitions
+from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.units.patches import with_fields
 
 _ATTEMPTS_SHOWN = 50
 
 
-class Quarantine:
+class Quarantine(OperatorCalls):
     """`lz.quarantine`: parked jobs, and units that were set aside. The CLI and Flower call it too.
 
     An action is a record in the job's log, durable once the call returns. If the job's state does
@@ -48,15 +46,6 @@ class Quarantine:
         reason: is kept in the job's log.
         dry_run: check the action, and change nothing.
     """
-
-    def __init__(
-        self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
-    ) -> None:
-        self._catalog = catalog
-        self._channel = channel
-        self._definitions = definitions
-        self._actions = Actions(catalog, channel, definitions)
-        self._who = who
 
     def list(
         self, *, offset: int = 0, limit: int | None = None, **where: str | None

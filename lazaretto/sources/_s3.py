@@ -65,7 +65,7 @@ class Objects(Source[S3Object]):
 
     def __init__(self, url: str) -> None:
         self._url = url
-        (self._bucket, self._prefix) = split_url(url)
+        self._bucket, self._prefix = split_url(url)
 
     @property
     def reference(self) -> str:
@@ -81,7 +81,7 @@ class Objects(Source[S3Object]):
         after: str | None = "" if cursor is None else self._prefix + cursor
         while after is not None:
             asked = after
-            (found, after) = self._page(after)
+            found, after = self._page(after)
             if asked and (after == asked or any(each.key == asked for each in found)):
                 raise UsageError(
                     f"The listing of {self._url} does not go on after {asked!r}, so its pages "

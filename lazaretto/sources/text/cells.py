@@ -174,7 +174,7 @@ def _moment(text: str, date_format: str | None) -> Reading:
         day = int(found[4])
     elif found := _DAY_AND_MONTH.fullmatch(text):
         year = int(found[4])
-        (month, day) = sorted([int(found[1]), int(found[3])])
+        month, day = sorted([int(found[1]), int(found[3])])
         if month != day <= 12:
             raise Unclear(f"could have the day or the month first. {advice}")
         if month != day:

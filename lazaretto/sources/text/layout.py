@@ -80,8 +80,8 @@ def _sample(lines: Lines, first: int) -> list[Line]:
     for line in lines:
         sample.append(line)
         if line.end.line >= first and line.text.strip():
-            size = size + len(line.text)
-            counted = counted + 1
+            size += len(line.text)
+            counted += 1
         if counted >= _SAMPLE_LINES or (size > _SAMPLE_SIZE and counted > 5):
             break
     return sample

@@ -83,5 +83,5 @@ def checksum(stream: BinaryIO, length: int) -> int | None:
         if not (data := stream.read(min(length, 2**20))):
             return None
         crc = zlib.crc32(data, crc)
-        length = length - len(data)
+        length -= len(data)
     return crc

@@ -56,8 +56,8 @@ class CheckpointPolicy:
         self.usd = 0
 
     def worked(self, units: int, seconds: float) -> None:
-        self._units = self._units + units
-        self._seconds = self._seconds + seconds
+        self._units += units
+        self._seconds += seconds
 
     def within_reach(self, options: StageOptions) -> bool:
         """Whether the run before this one could have got as far without saving."""

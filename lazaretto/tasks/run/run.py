@@ -80,8 +80,7 @@ class Run:
 
     def before_unit(self, place: ev.Place) -> None:
         """End the run here if it was asked to, or has spent its budget."""
-        if self.owned.suspended:
-            raise Suspended
+        self.owned.unwind_if_suspended()
         if why := self.hooks.interruption(place):
             self.suspend(ev.Requeued(why=why))
         django_db.drop_dead_connections()

@@ -57,8 +57,7 @@ class PositionTracker:
         counting: bool = False,
     ) -> None:
         """Say that the run is at `place`. With `once`, what it does there must not happen twice."""
-        if self._owned.suspended:
-            self._owned.suspend(None)
+        self._owned.unwind_if_suspended()
         state = self._log.state
         units = self.units_expected
         policy = self.position.policy

@@ -68,5 +68,5 @@ def _depth_of_job() -> int:
     depth = 0
     while frame and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
-        depth = depth + 1
+        depth += 1
     return depth

@@ -78,7 +78,7 @@ class Turns(Source[Any]):
                     f"The loop has had its {most} turns, and until= does not hold yet. Raise "
                     "max_turns= and retry, or cancel the job."
                 )
-            turn = turn + 1
+            turn += 1
             state = self.state
             key = f"{storable(str(label(state)))[:200]}#{turn}" if label else str(turn)
             yield Entry(key, state, turn)
