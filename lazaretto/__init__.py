@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from lazaretto import sources
     from lazaretto.app import Lazaretto, shared_job
     from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
-    from lazaretto.signals import job_quarantined
+    from lazaretto.signals import job_quarantined, unit_failed
     from lazaretto.tasks.job import Job
+    from lazaretto.tasks.limit import Limit
     from lazaretto.tasks.options import Cost, Governance
     from lazaretto.tasks.outputs import Outputs
     from lazaretto.tasks.unit import current_unit
@@ -20,6 +21,7 @@ __all__ = [
     "Job",
     "Lazaretto",
     "LazarettoError",
+    "Limit",
     "Outputs",
     "Poison",
     "RetryLater",
@@ -28,6 +30,7 @@ __all__ = [
     "job_quarantined",
     "shared_job",
     "sources",
+    "unit_failed",
 ]
 
 # Each name is imported when it is first used. Every `celery` command and every pytest run imports
@@ -39,6 +42,7 @@ _DEFINED_IN = {
     "Job": "tasks.job",
     "Lazaretto": "app",
     "LazarettoError": "errors",
+    "Limit": "tasks.limit",
     "Outputs": "tasks.outputs",
     "Poison": "errors",
     "RetryLater": "errors",
@@ -46,6 +50,7 @@ _DEFINED_IN = {
     "current_unit": "tasks.unit",
     "job_quarantined": "signals",
     "shared_job": "app",
+    "unit_failed": "signals",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -14,6 +14,7 @@ from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison
 from lazaretto.tasks.definition import Definition, Definitions
 from lazaretto.tasks.job import Job
+from lazaretto.tasks.limit import Limit
 from lazaretto.tasks.options import Cost, ExceptionTypes, Governance, split_job_options
 from lazaretto.worker.task import JobTask, register
 
@@ -133,6 +134,7 @@ class Lazaretto:
         checkpoint: Literal["each", "auto"] = "each",
         checkpoint_after: Cost = ...,
         cost: Cost = ...,
+        limit: Limit | Sequence[Limit] | None = None,
         idempotent: bool = True,
         exclusive: bool | Callable[..., object] = False,
         on_conflict: Literal["wait", "skip"] = "wait",
@@ -160,6 +162,7 @@ class Lazaretto:
             checkpoint: "each" saves every unit. "auto" lets cheap ones share a checkpoint.
             checkpoint_after: how much work may go unsaved under "auto".
             cost: what redoing one unit costs.
+            limit: one `Limit` or several, which every call of a unit waits for.
             idempotent: with False, a unit is never run twice unless a person says so.
             exclusive: True, or a function of the arguments: one such job at a time.
             on_conflict: whether a second exclusive job is to "wait" or "skip".

@@ -14,23 +14,31 @@ class Fail(Exception):
 
 
 class RetryLater(Exception):
-    """Not this unit's fault: free the worker and try again, using no attempt.
+    """Not this unit's fault: try it again later, using no attempt.
 
-    A unit that has been put off for longer than `retry_for` is parked.
+    A long wait frees the worker. A unit that has been put off for longer than `retry_for` is
+    poisoned.
 
     Args:
         why: the reason, for whoever looks at the job.
-        after: the wait, in seconds or as a timedelta. By default it doubles each time.
+        after: the wait, in seconds or as a timedelta. By default it doubles each time. Under a
+            `Limit`, a wait that is given here pauses all who use that limit.
+        alone: only this unit is to wait, and not the others under its limits.
     """
 
     def __init__(
-        self, why: str | float | timedelta = "", *, after: float | timedelta | None = None
+        self,
+        why: str | float | timedelta = "",
+        *,
+        after: float | timedelta | None = None,
+        alone: bool = False,
     ) -> None:
         if isinstance(why, int | float | timedelta):  # RetryLater(60) can only mean one thing
             after = why
             why = ""
         super().__init__(why)
         self.after = after.total_seconds() if isinstance(after, timedelta) else after
+        self.alone = alone
 
 
 # Raised by Lazaretto. Each message is one line that names the thing, the fault and the way out.

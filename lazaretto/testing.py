@@ -20,6 +20,7 @@ from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.run.clock import SkippingClock
 from lazaretto.tasks.run.hooks import Hooks, between
 from lazaretto.tasks.run.ownership import OwnedLog
 from lazaretto.tasks.unit import current_unit
@@ -101,7 +102,7 @@ def run_job(
     log = Log(client.catalog.store, _JOB_ID, "test")
     log.append(job._describe(args, kwargs, _JOB_ID, {}), at=_CREATED_AT)
     worker = InProcessWorker(
-        client.catalog, job.app, hooks=lambda: hooks, sleep=lambda seconds: None, answered=answers
+        client.catalog, job.app, hooks=lambda: hooks, clock=SkippingClock(), answered=answers
     )
     worker.drive(_JOB_ID)
     reviews = client.reviews

@@ -24,6 +24,7 @@ _COMMANDS = {
     "fork": ("agents", "Start a new job from a stage or unit of another."),
     "gc": ("operations", "Delete old finished jobs, with their outputs."),
     "jobs": ("jobs", "List jobs, oldest first."),
+    "limits": ("limits", "Show how shared limits are used, or change one."),
     "log": ("jobs", "Print a job's log."),
     "outputs": ("jobs", "Print a stage's outputs so far."),
     "pause": ("actions", "Pause a job after its current unit."),

@@ -11,6 +11,7 @@ from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.writer import Log
 
 logger = logging.getLogger("lazaretto")
@@ -47,6 +48,9 @@ class Channel:
         return None
 
     def cache(self) -> Cache | None:
+        return None
+
+    def limits(self) -> RedisLimits | None:
         return None
 
 
@@ -90,3 +94,6 @@ class RedisChannel(Channel):
 
     def cache(self) -> Cache:
         return self._dispatcher.cache
+
+    def limits(self) -> RedisLimits:
+        return self._dispatcher.limits

@@ -22,6 +22,7 @@ from lazaretto.storage.cache.schedule import Due, Schedule
 from lazaretto.storage.cache.sent import Sent, SentMessages
 from lazaretto.storage.cache.stop_requests import StopRequests
 from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
 from lazaretto.values.arguments import from_data
@@ -35,7 +36,7 @@ class Dispatcher:
     """Makes all that follows from a job's log agree with it, and sends the job's messages.
 
     Attributes:
-        schedule, sent, index, rebuild, stop_requests, leases: the parts of Redis, by their jobs.
+        schedule, sent, index, rebuild, stop_requests, leases, limits: the parts of Redis.
         results: Celery's result backend.
     """
 
@@ -58,6 +59,7 @@ class Dispatcher:
         self.rebuild = Rebuild(cache, lease_seconds)
         self.stop_requests = StopRequests(cache, lease_seconds)
         self.leases = Leases(cache)
+        self.limits = RedisLimits(cache, self.rebuild, catalog.store)
         self.results = Results(app)
         self._only_queue = only_queue
 

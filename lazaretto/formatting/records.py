@@ -49,10 +49,13 @@ def _folded(stage: str, run: Iterator[Flat]) -> RecordLine:
 
 
 def _numbers(checkpoint: Flat) -> list[int]:
-    if span := checkpoint.get("span"):
-        return [span["first"], span["last"]]
-    units = [*checkpoint.get("units", []), *checkpoint.get("early", [])]
-    return sorted(unit["unit"] for unit in units)
+    """Of the units of its own stage, in all the checkpoints that share its record."""
+    numbers = set()
+    for part in (*checkpoint.get("steps", []), checkpoint):
+        if part["stage"] == checkpoint["stage"]:
+            numbers |= {part["span"]["first"], part["span"]["last"]} if "span" in part else set()
+            numbers |= {unit["unit"] for unit in (*part.get("units", []), *part.get("early", []))}
+    return sorted(numbers)
 
 
 def _plain_stage(record: Flat) -> str | None:
@@ -91,17 +94,24 @@ def _describe(record: Flat) -> str:
             return (
                 f"{place}, {record['cause']}: {record['evidence']['detail'].rstrip('.')}{verdict}"
             )
+        case "halved":
+            return f"{record['why']}, and is tried again in halves; no attempt used"
+        case "second_try":
+            return f"{place} gets one more attempt, now that an outage is over"
         case "released":
             return f"{record['why']}; no attempt used"
         case "waiting":
             seconds = record["wait"].get("seconds")
-            return str(record["wait"]["why"]) + (f"; for {seconds:g} s" if seconds else "")
+            whose = f"{place} is put off: " if "in_place" in record else ""
+            return f"{whose}{record['wait']['why']}" + (f"; for {seconds:g} s" if seconds else "")
         case "action" if record["action"] == "answer" and place:
             data = record["data"]
             answer = "a large value" if "blob" in data else _shown(data)[:200]
             return f'answer to "{place.stage}": {answer}, by {record["who"]}{why}'
         case "action" | "refused":
-            asked = f"{record['action']}{f' {place}' if place else ''}, by {record['who']}{why}"
+            more = f" and {len(record['more'])} more" if "more" in record else ""
+            where = f" {place}{more}" if place else ""
+            asked = f"{record['action']}{where}, by {record['who']}{why}"
             return asked if record["kind"] == "action" else f"{asked}; not done: {record['detail']}"
         case "parked":
             return str(record["why"])
@@ -139,11 +149,8 @@ def _then(record: Flat) -> str:
 
 
 def _checkpoint(record: Flat) -> str:
-    parts = (
-        [f"steps {', '.join(step['stage'] for step in steps)}"]
-        if (steps := record.get("steps"))
-        else []
-    )
+    steps = [step["stage"] for step in record.get("steps", []) if step["stage"] != record["stage"]]
+    parts = [f"steps {', '.join(steps)}"] if steps else []
     if len(numbers := _numbers(record)) > 1 or "early" in record:
         parts.append(f'stage "{record["stage"]}", units {numbers[0]} to {numbers[-1]}')
     for unit in record.get("units", []) if len(numbers) == 1 else ():

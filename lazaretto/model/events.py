@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
 Cause = Literal[
     "exception",
@@ -129,6 +129,8 @@ class Wait(Value):
     children: str | None = None
     # The stage whose answer ends it sooner.
     review: str | None = None
+    # The limit that holds the job back. A change of that limit ends the wait.
+    limit: str | None = None
 
 
 class Parent(Value):
@@ -246,6 +248,15 @@ class Spending(Value):
     audit: Audit | None = None
 
 
+class Setback(Spending):
+    """A call that went wrong. Many alike, with no success between them, are an outage."""
+
+    # Its fingerprint, if it was recorded in place and an outage could be its cause.
+    like: str = ""
+    # The unit had failed before, while others went well. So it is no sign of an outage.
+    again: bool = False
+
+
 class Evidence(Value):
     """What is kept of one failed attempt, with secrets masked."""
 
@@ -301,6 +312,107 @@ class Intent(Value):
     once: bool = False
 
 
+class Spawned(Value):
+    """A stage is handed to child jobs. Their logs are created after this record."""
+
+    kind: Literal["spawned"] = "spawned"
+    stage: str
+    after: str | None = None
+    children: list[str]
+    total: int | None = None
+    sharded: bool = False
+    # The checksums of the first keys, which are dealt to the shards in turn.
+    dealt: list[int] = []
+    # An item's place is all that tells it from another, so every shard must see the same source.
+    positional: bool = False
+    # For a delegation: the first record of each child.
+    calls: Stored | None = None
+
+
+class Failure(Setback):
+    """One charged attempt together with its verdict, so that no crash can part the two."""
+
+    kind: Literal["failure"] = "failure"
+    place: Place
+    cause: Cause
+    evidence: Evidence
+    fingerprint: str
+    verdict: Literal["retry"] | OnPoison
+    # The run never came to the stage in which the one before it had failed.
+    strayed: bool = False
+    wait: Wait | None = None
+    queue: str | None = None
+    # Other units that are not idempotent, and that the same death has cut short.
+    beside: list["Failure"] = []
+
+
+class Requeued(Spending):
+    """The job left its owner and nothing was charged. A `suspect` goes on carefully.
+
+    One of the units of `split` may be why. They are to run one at a time, with nothing unsaved.
+    """
+
+    kind: Literal["released"] = "released"
+    why: str
+    suspect: bool = False
+    # Its process or its worker died, and what was unsaved is lost.
+    died: bool = False
+    # Its worker fell silent, and may yet be running.
+    lost: bool = False
+    split: Place | None = None
+    # The stage that has unwound the job, so that a unit of it gets a fresh start.
+    stage: str | None = None
+
+
+class Parked(Value):
+    """A stage is through its source, and cannot be sealed until units set aside are seen to."""
+
+    kind: Literal["parked"] = "parked"
+    why: str
+
+
+class Waiting(Setback):
+    """The job frees its worker or, in place, a unit is put off.
+
+    `lost` seconds count against the `retry_for` of `place`.
+    """
+
+    kind: Literal["waiting"] = "waiting"
+    wait: Wait
+    place: Place | None = None
+    lost: float = 0
+    question: Question | None = None
+    # The stage in which nothing can run for now, where no single place is why.
+    stage: str | None = None
+
+
+class Halved(Setback):
+    """A batch has raised, and is tried again in two halves. No attempt is used."""
+
+    kind: Literal["halved"] = "halved"
+    place: Place
+    why: str
+
+
+class SecondTry(Value):
+    """A unit that was set aside during an outage is released for one more attempt."""
+
+    kind: Literal["second_try"] = "second_try"
+    place: Place
+
+
+def _with_kind(event: Any) -> dict[str, Any]:
+    return {"kind": event.kind, **event.model_dump(exclude_defaults=True)}
+
+
+# What an owner records of a unit without giving the job up.
+InPlace = Annotated[
+    Failure | Waiting | Halved | SecondTry | Intent,
+    Field(discriminator="kind"),
+    PlainSerializer(_with_kind),
+]
+
+
 class Checkpoint(Spending):
     """Outcomes of units of one stage, and the cursor from which the stage goes on."""
 
@@ -322,7 +434,7 @@ class Checkpoint(Spending):
     ms: float = 0
     write_ms: float = 0
     setup_ms: float = 0
-    # Steps and turns that were finished before these units, and share their record.
+    # Checkpoints that come before this one and share its record: of steps, turns or this stage.
     steps: list["Checkpoint"] = []
     # Units that failed beside the one that is about to be charged, and are to run alone.
     split: Place | None = None
@@ -332,75 +444,18 @@ class Checkpoint(Spending):
     copied: bool = False
     # Said once in a stage: what operators should know of its source, such as a guessed encoding.
     notice: str = ""
+    # What happened to units of this stage before these outcomes. The owner stays the owner.
+    in_place: list[InPlace] = []
 
     @property
     def parts(self) -> list["Checkpoint"]:
         return [*self.steps, self]
 
-
-class Spawned(Value):
-    """A stage is handed to child jobs. Their logs are created after this record."""
-
-    kind: Literal["spawned"] = "spawned"
-    stage: str
-    after: str | None = None
-    children: list[str]
-    total: int | None = None
-    sharded: bool = False
-    # The checksums of the first keys, which are dealt to the shards in turn.
-    dealt: list[int] = []
-    # An item's place is all that tells it from another, so every shard must see the same source.
-    positional: bool = False
-    # For a delegation: the first record of each child.
-    calls: Stored | None = None
-
-
-class Failure(Spending):
-    """One charged attempt together with its verdict, so that no crash can part the two."""
-
-    kind: Literal["failure"] = "failure"
-    place: Place
-    cause: Cause
-    evidence: Evidence
-    fingerprint: str
-    verdict: Literal["retry"] | OnPoison
-    # The run never came to the stage in which the one before it had failed.
-    strayed: bool = False
-    wait: Wait | None = None
-    queue: str | None = None
-
-
-class Requeued(Spending):
-    """The job left its owner and nothing was charged. A `suspect` goes on carefully.
-
-    One of the units of `split` may be why. They are to run one at a time, with nothing unsaved.
-    """
-
-    kind: Literal["released"] = "released"
-    why: str
-    suspect: bool = False
-    # Its process or its worker died, and what was unsaved is lost.
-    died: bool = False
-    # Its worker fell silent, and may yet be running.
-    lost: bool = False
-    split: Place | None = None
-
-
-class Parked(Value):
-    """A stage is through its source, and cannot be sealed until units set aside are seen to."""
-
-    kind: Literal["parked"] = "parked"
-    why: str
-
-
-class Waiting(Spending):
-    """The job frees its worker. `lost` seconds count against the `retry_for` of `place`."""
-
-    kind: Literal["waiting"] = "waiting"
-    wait: Wait
-    place: Place | None = None
-    lost: float = 0
-    question: Question | None = None
+    @property
+    def only_in_place(self) -> bool:
+        """Whether it settles nothing, and so is no progress."""
+        settles = self.units or self.span or self.early or self.sealed
+        return bool(self.in_place) and not settles
 
 
 class Woken(Value):
@@ -430,6 +485,12 @@ class Action(Value):
     over_budget: bool = False
     # A patch whose data has new values for some fields of the input, by their paths.
     partial: bool = False
+    # More places that the same was done to.
+    more: list[Place] = []
+
+    @property
+    def places(self) -> list[Place]:
+        return [self.place, *self.more] if self.place else []
 
 
 class Refusal(Value):
@@ -492,5 +553,26 @@ Event = Annotated[
 
 def spendings(event: Event) -> Sequence[Spending]:
     if isinstance(event, Checkpoint):
-        return event.parts
+        found = (each for part in event.parts for each in (*part.in_place, part))
+        return [each for each in found if isinstance(each, Spending)]
     return [event] if isinstance(event, Spending) else []
+
+
+def within(event: Event) -> Sequence[Event | InPlace]:
+    """All that one record tells of, in order: the events that it holds, and itself."""
+    if isinstance(event, Failure):
+        return [event, *event.beside]
+    if not isinstance(event, Checkpoint):
+        return [event]
+    held = [each for part in event.parts for each in part.in_place]
+    return held if all(part.only_in_place for part in event.parts) else [*held, event]
+
+
+def failures_in(event: Event) -> list[Failure]:
+    return [each for each in within(event) if isinstance(each, Failure)]
+
+
+def raised_in(event: Event) -> Failure:
+    """Of a record that has a failure which the job's code is to meet: that, to be copied."""
+    failure = next(each for each in failures_in(event) if each.verdict == "raise")
+    return failure.model_copy(update={"beside": []})

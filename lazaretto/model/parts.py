@@ -86,6 +86,18 @@ class PlaceFailures(Folded):
     ordered: int = 0
     # The record that patched its input, which gives it a new idempotency key.
     patched: int = 0
+    # When the wait after its last attempt is over, if that was recorded in place.
+    due_at: datetime | None = None
+    # It was set aside during an outage, and has been given its one more attempt.
+    second_try: bool = False
+
+
+class Streak(Folded):
+    """Units that have failed alike since the job's last success."""
+
+    # By `Place.id`, each with whether it is a sign of an outage; and how many of them are.
+    units: dict[str, bool] = {}
+    signs: int = 0
 
 
 class Ending(Folded):

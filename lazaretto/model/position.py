@@ -32,7 +32,9 @@ class Position(Value):
     counting: bool = False
 
 
-# The counters, which cost far less to write than a position. They hold the first unit that is
-# running, or else 0; the last unit that the source was asked for; and when that first one began,
-# in milliseconds of the monotonic clock, or 0 if it has only just.
-RUNNING, REACHED, BEGAN = range(3)
+# The counters, which cost far less to write than a position. They hold the unit that has been
+# running longest, or else 0; the last unit that the source was asked for; when that oldest one
+# began, in milliseconds of the monotonic clock, or 0 if it has only just; and of several that are
+# running, the lowest.
+RUNNING, REACHED, BEGAN, LOWEST = range(4)
+COUNTER_BYTES = 32

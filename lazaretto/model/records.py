@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from lazaretto.errors import CorruptLog, NewerFormat
-from lazaretto.model.events import Damaged, Event, Value
+from lazaretto.model.events import Checkpoint, Damaged, Event, Value, within
 
 FORMAT = 1
 
@@ -44,6 +44,24 @@ class Record(Value):
         fields = self.model_dump(exclude_defaults=True)
         event = fields.pop("event")
         return {"seq": self.seq, "kind": self.event.kind, **fields, **event}
+
+    def lines(self) -> list[dict[str, Any]]:
+        """As `flat`, for people: each event that the record holds is one of its own.
+
+        Those that left the job with its owner have `in_place`.
+        """
+        events = within(self.event)
+        if len(events) == 1 and events[0] is self.event:
+            return [self.flat()]
+        header = self.model_dump(exclude_defaults=True, exclude={"event"})
+        held = {"beside": True, "in_place": True, "steps": {"__all__": {"in_place"}}}
+        found = []
+        for event in events:
+            fields = event.model_dump(exclude_defaults=True, exclude=held)  # type: ignore[arg-type]
+            if isinstance(self.event, Checkpoint) and event is not self.event:
+                fields["in_place"] = True
+            found.append({"seq": self.seq, "kind": event.kind, **header, **fields})
+        return found
 
 
 _HEADER = Record.model_fields.keys() - {"event"}

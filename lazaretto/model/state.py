@@ -1,14 +1,16 @@
 """A job's state: the fold of its records."""
 
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Literal, Self
 
 from pydantic import Field
 
 from lazaretto.model import events as ev
+from lazaretto.model.failure_index import FailureIndex
 from lazaretto.model.fingerprint import fingerprint
-from lazaretto.model.parts import Ending, Folded, PlaceFailures, Review, Stage
+from lazaretto.model.parts import Ending, Folded, PlaceFailures, Review, Stage, Streak
 from lazaretto.model.records import Record
 
 Phase = Literal["queued", "running", "waiting", "paused", "quarantined", "finished"]
@@ -19,6 +21,8 @@ State = Literal[
 
 # A skipped unit stays listed, and what was raised in a job is raised in its forks too.
 _OUTLIVE_THE_JOB = ("skip", "raise")
+# A wait may be of any length, and a date cannot.
+_AGES = 1e10
 
 
 class JobState(Folded):
@@ -81,6 +85,8 @@ class JobState(Folded):
     detour_seconds: float = 0
     # The place that the owner has announced, and has not yet got past.
     intent: ev.Intent | None = None
+    # Units that are not idempotent, run side by side and have no outcome yet, by `Place.id`.
+    intents: dict[str, ev.Intent] = {}
 
     # ---- Its work.
     # Every stage that has a record, by name, in the order of the job's code.
@@ -114,10 +120,12 @@ class JobState(Folded):
     failures: dict[str, int] = {}
     # When it last lost its owner, until it has another.
     interrupted_at: datetime | None = None
-    # The record of the last checkpoint, or of the ending.
+    # The record of the last checkpoint, even one that settled nothing, or of the ending.
     progressed: int = 0
     # The places that it has not got past, by `Place.id`.
     failed_places: dict[str, PlaceFailures] = Field(default={}, alias="troubles")
+    # The units that have failed in place since the last success, by their failures' fingerprints.
+    streaks: dict[str, Streak] = {}
     # Known once the job function is through. The job is `finished` when Celery has been told.
     ending: Ending | None = None
     # The last few requests that were carried out or refused, so that none is taken twice.
@@ -194,6 +202,16 @@ class JobState(Folded):
     def parked(self) -> list[PlaceFailures]:
         return [failed for failed in self.failed_places.values() if failed.parked_at]
 
+    @cached_property
+    def failure_index(self) -> FailureIndex:
+        return FailureIndex(self.failed_places.values())
+
+    @property
+    def open_intents(self) -> list[ev.Intent]:
+        """Of the units that must not run twice, and have been started and have no outcome."""
+        alone = [self.intent] if self.intent and self.intent.once else []
+        return [*alone, *self.intents.values()]
+
     def failed_units(self, stage: str) -> list[PlaceFailures]:
         """Those of its units, in order."""
         found = (
@@ -251,9 +269,13 @@ class JobState(Folded):
                 self.intent = event
             case ev.Checkpoint():
                 for part in event.parts:
-                    self._checkpoint(part)
-                wary = event.wary or self._is_inserted_step(event.stage)
-                self.suspect = self.suspect and (wary or self.split is not None)
+                    for each in part.in_place:
+                        self._in_place(each)
+                    if not part.only_in_place:
+                        self._checkpoint(part)
+                if self.suspect and not all(part.only_in_place for part in event.parts):
+                    wary = event.wary or self._is_inserted_step(event.stage)
+                    self.suspect = wary or self.split is not None
                 self.split = event.split or self.split
             case ev.Spawned():
                 stage = self._stage(event.stage, event.after)
@@ -270,8 +292,8 @@ class JobState(Folded):
                 self.releases += 1
                 self.split = event.split or self.split
                 self.cleared = 0 if event.suspect else self.cleared
-                if event.split:
-                    self._stop_in(event.split.stage)
+                if event.split or event.stage:
+                    self._stop_in(event.split.stage if event.split else event.stage)
                 elif self.stage and not self.stages[self.stage].sealed:
                     self._stop_in(self.stage)
                 self._requeue()
@@ -280,16 +302,14 @@ class JobState(Folded):
             case ev.Waiting():
                 self.started = bool(self.stages or not event.wait.job)
                 stopped_in = event.place.stage if event.place else event.wait.children
-                self._stop_in(stopped_in or event.wait.review, event.lost)
+                self._stop_in(stopped_in or event.wait.review or event.stage, event.lost)
                 if event.question and event.wait.review:
                     if self.review and self.review.answered:
                         self.reviews_passed[self.review.stage] = self.review
                     self.reviews_passed.pop(event.wait.review, None)
                     self.review = Review(stage=event.wait.review, asked=self.seq)
                 if event.place:
-                    failed = self._keep(event.place)
-                    failed.put_off += 1
-                    failed.put_off_seconds += event.lost
+                    self._put_off(event.place, event.lost)
                 self._requeue(event.wait)
             case ev.Woken():
                 if self.review and not self.review.answered and event.review:
@@ -297,6 +317,7 @@ class JobState(Folded):
                     self.review.timed_out = True
                 if event.done and self.wait and self.wait.children:
                     self.stages[self.wait.children].done_by_shards = event.done
+                self._count_wait_as_over(record.at)
                 self._requeue()
             case ev.Action():
                 self._action(event)
@@ -352,11 +373,13 @@ class JobState(Folded):
         return name != next(reversed(self.stages))
 
     def _is_inserted_step(self, name: str) -> bool:
-        return self._is_inserted(name) and self.stages[name].kind == "step"
+        stage = self.stages.get(name)
+        return stage is not None and self._is_inserted(name) and stage.kind == "step"
 
     def _keep(self, place: ev.Place) -> PlaceFailures:
         failed = self.failed_places.setdefault(place.id, PlaceFailures(place=place))
         failed.place = place
+        self.failure_index.update(failed)
         return failed
 
     def _stage(self, name: str, after: str | None) -> Stage:
@@ -378,13 +401,18 @@ class JobState(Folded):
         if event.span:
             stage.done += event.span.count
             stage.latest = self.seq
+            self._forget_within(event.stage, event.span)
         stage.early.update((unit.key, self.seq) for unit in event.early)
+        for unit in (*event.units, *event.early) if self.intents else ():
+            self.intents.pop(ev.Place(part="unit", stage=event.stage, key=unit.key).id, None)
         if any(each and each.marked for each in (*event.units, *event.early, event.span)):
             stage.marked = True
         if event.sealed:
             stage.early = {}
             stage.children = stage.children if stage.sharded else []
         self.units_done += (fresh := stage.done + len(stage.early) - before)
+        if self.streaks and (fresh > 0 or event.sealed):
+            self.streaks = {}
         if self.suspect:
             self.cleared += fresh + sum(unit.outcome != "done" for unit in event.units)
         self.reviews_passed.pop(event.stage, None)
@@ -406,15 +434,25 @@ class JobState(Folded):
             self.split = None if event.sealed or event.cursor.unit >= (split.last or 0) else split
         # Places that are not units are passed again on every resume. If merely passing one
         # cleared its count, two of them could take turns at failing for ever.
-        if self.failed_places and self._is_inserted(event.stage):
+        others = self.failure_index.outside_units.values() if self.failed_places else ()
+        if others and self._is_inserted(event.stage):
             # Nor does a checkpoint clear a place that lies after it. A stage whose name is new on
             # every run would do that for ever.
             passed = {None, *self._stages_up_to(event.stage)}
-            self._forget(lambda each: each.place.part != "unit" and each.place.stage in passed)
-        elif self.failed_places:
-            self._forget(lambda failed: failed.place.part != "unit")
+            self._forget(lambda each: each.place.stage in passed, others)
+        elif others:
+            self._forget(lambda each: True, others)
         if event.sealed:  # what is left but a skipped unit has gone from the source
             self._forget(lambda each: each.place.stage == event.stage and each.fate != "skip")
+
+    def _forget_within(self, name: str, span: ev.Span) -> None:
+        def is_done(failed: PlaceFailures) -> bool:
+            return (
+                failed.place.stage == name and span.first <= (failed.place.unit or 0) <= span.last
+            )
+
+        if self.failed_places:
+            self._forget(is_done, self.failure_index.unsettled.values())
 
     def _settle(self, name: str, stage: Stage, unit: ev.Settled) -> None:
         stage.early.pop(unit.key, None)
@@ -426,24 +464,75 @@ class JobState(Folded):
                 stage.skipped.pop(unit.key, None)
         elif unit.outcome == "skipped":
             stage.skipped[unit.key] = unit.unit
-        for hole in self.failed_units(name) if unit.mark else ():
-            if hole.before and hole.place.unit and unit.mark and not hole.landmark:
-                hole.landmark = unit.unit - hole.place.unit, unit.mark
         if not self.failed_places:
             return
+        index = self.failure_index
+        if unit.mark:
+            for hole in [*index.without_landmark[name].values()]:
+                hole.landmark = unit.unit - (hole.place.unit or 0), unit.mark
+                index.update(hole)
         place = ev.Place(part="unit", stage=name, key=unit.key)
         if failed := self.failed_places.get(place.id):
             if failed.fate:
                 failed.before = failed.before or stage.cursor
                 # Rows that came or went since it failed have given it another number.
                 failed.place = failed.place.model_copy(update={"unit": unit.unit})
+                index.update(failed)
             else:
-                del self.failed_places[place.id]
+                self._drop(failed)
 
-    def _forget(self, which: Callable[[PlaceFailures], bool]) -> None:
-        self.failed_places = {
-            name: each for name, each in self.failed_places.items() if not which(each)
-        }
+    def _forget(
+        self, which: Callable[[PlaceFailures], bool], among: Iterable[PlaceFailures] | None = None
+    ) -> None:
+        for failed in [*filter(which, self.failed_places.values() if among is None else among)]:
+            self._drop(failed)
+
+    def _drop(self, failed: PlaceFailures) -> None:
+        self.failure_index.update(failed, gone=True)
+        del self.failed_places[failed.place.id]
+
+    def _in_place(self, event: ev.InPlace) -> None:
+        """Only what concerns the unit itself: the job is no further, and has the same owner."""
+        self.progressed = self.seq
+        self.intent = None
+        assert event.place and self.updated_at
+        name = event.place.id
+        if isinstance(event, ev.Intent):
+            self.intents[name] = event
+            return
+        if isinstance(event, ev.SecondTry):
+            self._release(failed := self.failed_places[name])
+            failed.second_try = True
+            return
+        if isinstance(event, ev.Failure):
+            self._charge_for(event)
+        elif isinstance(event, ev.Waiting):
+            self._put_off(event.place, event.lost)
+        if not isinstance(event, ev.Halved) and event.wait and event.wait.seconds:
+            due_at = self.updated_at + timedelta(seconds=min(event.wait.seconds, _AGES))
+            self.failed_places[name].due_at = due_at
+        if (
+            event.like
+            and name not in (streak := self.streaks.setdefault(event.like, Streak())).units
+        ):
+            streak.units[name] = not event.again
+            streak.signs += not event.again
+
+    def _put_off(self, place: ev.Place, lost: float) -> None:
+        failed = self._keep(place)
+        failed.put_off += 1
+        failed.put_off_seconds += lost
+        failed.due_at = None
+        self.intents.pop(place.id, None)
+
+    def _count_wait_as_over(self, now: datetime) -> None:
+        """The units' own waits lose all of the job's, even if this record's clock is behind."""
+        if not (self.wait and self.wait.seconds and self.since_at) or self.wait.limit:
+            return
+        early = self.since_at + timedelta(seconds=min(self.wait.seconds, _AGES)) - now
+        for failed in self.failure_index.unsettled.values():
+            if failed.due_at and early > timedelta():
+                failed.due_at -= early
 
     def _charge(self, place: ev.Place, cause: ev.Cause, detail: str, found: str) -> PlaceFailures:
         """Count a failed attempt, whose fingerprint is `found`."""
@@ -454,9 +543,22 @@ class JobState(Folded):
         failed.cause = cause
         failed.detail = detail
         failed.fingerprint = found
+        failed.due_at = None
+        self.intents.pop(place.id, None)
         return failed
 
     def _failure(self, event: ev.Failure) -> None:
+        for each in (*event.beside, event):
+            self._charge_for(each)
+        self.queue = event.queue or self.queue
+        self.failed_in = event.place.stage
+        self.strays = self.strays + 1 if event.strayed else 0
+        if self.failure_index.holding:
+            self._enter("quarantined")
+        else:
+            self._requeue(event.wait)
+
+    def _charge_for(self, event: ev.Failure) -> None:
         failed = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
         failed.mark = event.place.mark or failed.mark
         if event.verdict == "raise":  # its stage will never get past the units of a split
@@ -470,31 +572,29 @@ class JobState(Folded):
                 # Whatever was done ahead was done for items that are no longer at those places.
                 self.units_done -= len(stage.early)
                 stage.early = {}
-        self.queue = event.queue or self.queue
-        self.failed_in = event.place.stage
-        self.strays = self.strays + 1 if event.strayed else 0
         if event.verdict != "retry":
             self._poison(failed, event.verdict)
-        if event.verdict != "park":
-            self._requeue(event.wait)
 
     def _damaged(self, event: ev.Damaged) -> None:
         self.voids.append((event.sound, self.seq))
-        for failed in self.parked:
-            if failed.fate == "park":
-                failed.fate = None
-                failed.parked_at = None
+        for failed in [*self.failure_index.holding.values()]:
+            self._release(failed)
         place = ev.Place(part="log")
         found = fingerprint(self.task, place, "corrupt_log", ev.Evidence(detail=event.detail))
         self._poison(self._charge(place, "corrupt_log", event.detail, found), "park")
+        self._enter("quarantined")
 
     def _poison(self, failed: PlaceFailures, fate: ev.OnPoison) -> None:
         failed.fate = fate
         if fate != "raise":
             failed.parked_at = self.updated_at
             self.last_fingerprint = failed.fingerprint
-        if fate == "park":
-            self._enter("quarantined")
+        self.failure_index.update(failed)
+
+    def _release(self, failed: PlaceFailures) -> None:
+        failed.fate = None
+        failed.parked_at = None
+        self.failure_index.update(failed)
 
     def _action(self, event: ev.Action) -> None:
         self.last_action = f"{event.action}, by {event.who}"
@@ -527,9 +627,10 @@ class JobState(Folded):
             if event.action == "restart" and event.place.stage:
                 self._restart(event.place.stage)
             else:
-                self._order(self._keep(event.place), event)
+                for place in event.places:
+                    self._order(self._keep(place), event)
             self.queue = event.queue or self.queue
-            free = self.phase == "quarantined" and all(each.fate != "park" for each in self.parked)
+            free = self.phase == "quarantined" and not self.failure_index.holding
             if free or (self.wait and self.wait.children and self.wait.children not in self.stages):
                 self._requeue(event.wait)
 
@@ -539,17 +640,17 @@ class JobState(Folded):
         self.detours = 0
         self.detour_seconds = 0
         failed.put_off_seconds = 0
-        failed.fate = None
-        failed.parked_at = None
+        failed.second_try = False
+        self._release(failed)
         if event.action == "dismiss" and failed.before:
-            del self.failed_places[failed.place.id]
+            self._drop(failed)
         elif event.action == "accept":
             stage = self.stages[failed.place.stage or ""]
             stage.accepted = True
             stage.misaligned = True
             stage.total = None
         elif event.action != "retry":
-            failed.order = event
+            failed.order = event.model_copy(update={"place": failed.place, "more": []})
             failed.ordered = self.seq
         elif failed.order and failed.order.action != "patch":
             failed.order = None
@@ -562,6 +663,8 @@ class JobState(Folded):
         self.restarts[name] = self.seq
         self.stage = next(reversed(self.stages), None)
         self.split = None
+        self.streaks = {}
+        self.intents = {}
         self._forget(lambda failed: failed.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
@@ -569,6 +672,8 @@ class JobState(Folded):
         self.ending = ending
         self.suspect = False
         self.intent = None
+        self.intents = {}
+        self.streaks = {}
         self.review = None
         kept = ("raise",) if ending.outcome == "cancelled" else _OUTLIVE_THE_JOB
         self._forget(lambda failed: failed.fate not in kept)

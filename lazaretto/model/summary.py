@@ -83,6 +83,7 @@ class Summary(Derived):
     entries: list[QuarantineEntry]
     claimed: bool = False
     in_review: bool = False
+    waits_for_limit: str | None = None
     failures: dict[str, int] = {}
     queue: str | None = None
     parent: Parent | None = None
@@ -100,7 +101,7 @@ ENDINGS = ("succeeded", "failed", "cancelled")
 _STATUS: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
 
 
-def _entry(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
+def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
     fields: dict[str, Any] = failed.model_dump(
         include={"cause", "attempts", "fingerprint", "detail"}
     )
@@ -115,7 +116,7 @@ def _entry(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
 def entries(state: JobState) -> list[QuarantineEntry]:
     """The one that holds the job up comes first."""
     parked = sorted(state.parked, key=lambda failed: failed.fate != "park")
-    return [_entry(state, failed) for failed in parked]
+    return [entry_of(state, failed) for failed in parked]
 
 
 def progress(state: JobState, name: str | None = None, total: int | None = None) -> Progress:
@@ -133,7 +134,7 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
     return Progress(units_done=state.units_done + unmerged, stage=name, done=done, total=total)
 
 
-def summarize(state: JobState) -> Summary:
+def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
     return Summary(
         id=state.id,
         task=state.task,
@@ -147,10 +148,11 @@ def summarize(state: JobState) -> Summary:
         groups=state.groups,
         progress=progress(state),
         skipped=sum(len(stage.skipped) for stage in state.stages.values()),
-        entries=entries(state),
-        failures=state.failures,
+        entries=entries(state) if with_entries else [],
+        failures=dict(state.failures),
         queue=state.queue,
         in_review=state.open_review is not None,
+        waits_for_limit=state.wait.limit if state.wait else None,
         claimed=state.owner is not None,
         parent=state.parent,
         children=[

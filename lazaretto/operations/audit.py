@@ -15,7 +15,7 @@ from lazaretto.model.summary import Derived
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
-_TOLD = (ev.Created, ev.Action, ev.Refusal, ev.Spawned, ev.Failure, ev.Ended, ev.Damaged)
+_TOLD = ("created", "action", "refused", "spawned", "failure", "second_try", "ended", "damaged")
 
 
 class Happening(Derived):
@@ -130,7 +130,6 @@ def _check_origin(catalog: Catalog, log: Log) -> Iterator[str]:
 
 def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Happening]:
     event = record.event
-    flat = record.flat()
     common: dict[str, Any] = {
         "job_id": job_id,
         "seq": record.seq,
@@ -162,9 +161,10 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
         for made in part.audit.decisions:
             text = f"{made.step}: {made.decision} (inputs {made.inputs_sha256[:12]})"
             yield Happening(**facts, at=made.at, kind="decision", text=text, detail=dict(made))
-    if isinstance(event, _TOLD) or flat.keys() & {"question", "review"}:
-        detail = flat if isinstance(event, ev.Action) else {}
-        yield Happening(**common, at=record.at, kind=event.kind, text=describe(flat), detail=detail)
+    for flat in record.lines():
+        if (kind := flat["kind"]) in _TOLD or flat.keys() & {"question", "review"}:
+            detail = flat if kind == "action" else {}
+            yield Happening(**common, at=record.at, kind=kind, text=describe(flat), detail=detail)
 
 
 def _in_order(trace: list[Happening]) -> list[Happening]:

@@ -96,8 +96,9 @@ def _family(stage: str | None) -> str:
 def _count(log: Log, tallies: dict[str, _Tally]) -> None:
     unplaced = 0
     sharded = {name for name, stage in log.state.stages.items() if stage.sharded}
-    for record in log.reader.scan(log.state, 1, log.state.seq):
-        match event := record.event:
+    found = log.reader.scan(log.state, 1, log.state.seq)
+    for record, event in ((each, event) for each in found for event in ev.within(each.event)):
+        match event:
             case ev.Checkpoint():
                 share = 1 / len(event.parts)
                 size = len(records.encode(record))
@@ -121,7 +122,7 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
                 tally.failures += 1
                 tally.usd += event.usd
                 tally.crashes += event.cause not in ("exception", "rejected", "source_changed")
-            case ev.Waiting(place=ev.Place(stage=stage)):
+            case ev.Waiting(place=ev.Place(stage=stage)) | ev.Halved(place=ev.Place(stage=stage)):
                 tallies[_family(stage)].usd += event.usd
             case ev.Ended() if event.usd:
                 tallies[_family(event.stage)].usd += event.usd

@@ -118,10 +118,10 @@ def _runs(log: Log) -> list[_Run]:
         if isinstance(record.event, ev.Claimed) and record.event.owner.pid:  # a fork's has none
             runs.append(_Run(record))
         elif runs and not runs[-1].end and not isinstance(record.event, ev.Intent | ev.Spawned):
-            if isinstance(record.event, ev.Checkpoint):
-                runs[-1].saved.append(record)
-            else:
+            if not isinstance(record.event, ev.Checkpoint):
                 runs[-1].end = record
+            elif not all(part.only_in_place for part in record.event.parts):
+                runs[-1].saved.append(record)
     return runs
 
 

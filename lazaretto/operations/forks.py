@@ -121,7 +121,8 @@ def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
     # What the job's code has met as `UnitFailed` on its way here, it must meet again.
     for failed in state.failed_places.values():
         if failed.fate == "raise" and failed.place.stage != stage and failed.failures[-1] < here:
-            new.append(old.reader.read(failed.failures[-1]).event.model_copy(update={"usd": 0}))
+            raised = ev.raised_in(old.reader.read(failed.failures[-1]).event)
+            new.append(raised.model_copy(update={"usd": 0}))
 
 
 def _first_record_of(state: JobState, stage: str) -> int:

@@ -3,19 +3,24 @@
 import json
 import logging
 import urllib.request
+from collections import defaultdict
+from functools import lru_cache
 from http.client import HTTPException
 
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.signals import job_quarantined
-from lazaretto.storage.backends.base import Store
+from lazaretto.storage.backends.base import Store, all_names
 from lazaretto.storage.cache.alert_batches import AlertBatches
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.log.reader import LogReader
+from lazaretto.storage.naming import short_hash
 
 _MOST_TRIES = 12
+_NEWS_AT_ONCE = 500
+_SEVERAL = "several-"
 
 logger = logging.getLogger("lazaretto")
 
@@ -28,21 +33,43 @@ class Alerts:
         self._cache = cache
         self._webhook_url = webhook_url
         self._batches = AlertBatches(cache)
+        self._listed_in = lru_cache(1000)(self._read_list)
 
     def spread_news(self) -> None:
-        store = self._store
         index = Index(self._cache)
-        for entry in index.news(100):
-            # A rebuilt index takes every parked job for news, so the store says who was told.
-            told = LogReader(store, entry.log_id).told_key(f"{entry.place.id} {entry.at}")
-            if not self._cache.turn(told, 60):
-                continue
-            if store.get(told) is None:
-                if self._webhook_url:
-                    self._batches.add(entry)
-                job_quarantined.send(sender=entry.task, entry=entry)
-                store.create(told, b"")
-            index.told(entry)
+        by_log = defaultdict(list)
+        for entry in index.news(_NEWS_AT_ONCE):
+            by_log[entry.log_id].append(entry)
+        for log_id, entries in by_log.items():
+            folder = LogReader(self._store, log_id).told_folder
+            named = {short_hash(f"{entry.place.id} {entry.at}"): entry for entry in entries}
+            ours = {
+                name: e for name, e in named.items() if self._cache.turn(f"{folder}/{name}", 60)
+            }
+            if ours:
+                self._tell(folder, ours)
+                index.told([*ours.values()])
+
+    def _tell(self, folder: str, entries: dict[str, QuarantineEntry]) -> None:
+        """A rebuilt index takes every parked job for news, so the store says who was told.
+
+        There an object is named after one entry, or lists several that were told of together.
+        """
+        told = set(all_names(self._store, folder))
+        for name in [name for name in told if name.startswith(_SEVERAL)]:
+            told.update(self._listed_in(f"{folder}/{name}"))
+        new = [name for name in entries if name not in told]
+        for entry in map(entries.__getitem__, new):
+            if self._webhook_url:
+                self._batches.add(entry)
+            job_quarantined.send(sender=entry.task, entry=entry)
+        if len(new) == 1:
+            self._store.create(f"{folder}/{new[0]}", b"")
+        elif listed := " ".join(new):
+            self._store.create(f"{folder}/{_SEVERAL}{short_hash(listed)}", listed.encode())
+
+    def _read_list(self, key: str) -> list[str]:
+        return (self._store.get(key) or b"").decode().split()
 
     def call_webhook(self) -> None:
         url = self._webhook_url

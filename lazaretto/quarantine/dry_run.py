@@ -47,6 +47,7 @@ class DryRun(Hooks):
     """
 
     watches_each_unit = True
+    retries_in_place = False
 
     def __init__(
         self, definition: Definition, log: Log, place: ev.Place, *, pdb: bool = False
@@ -138,6 +139,9 @@ class DryRun(Hooks):
             raise Refused("You left the debugger.") from None
         finally:
             sys.settrace(None)
+
+    def charged(self, log: Log, failure: ev.Failure, error: BaseException | None) -> None:
+        """It is no attempt, and nobody is told."""
 
     def saved(self) -> None:
         self._passed = self._next is not None and self._next.id == self._place.id

@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lazaretto.model.tagged import untagged
 from lazaretto.quarantine import listing
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.advice import pick
+from lazaretto.quarantine.bulk import gone_meanwhile, grouped, release_together
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.choosing import Choice, last_action, meant_for
 from lazaretto.quarantine.dry_run import DryRun, Replayed
@@ -298,16 +300,27 @@ class Quarantine(OperatorCalls):
                 whatever has just been mended. By default five go back each second.
         """
 
-        def one(entry: QuarantineEntry, delay: float) -> Released:
-            log = self._catalog.view(entry.log_id)
-            if entry.token not in {each.token for each in entries(log.state)}:
-                raise Refused(f"Job {entry.job_id} was released meanwhile.{last_action(log.state)}")
-            return self._release(log, entry, action, reason, dry_run, value, queue, delay, partial)
+        def one(group: builtins.list[QuarantineEntry], delay: float) -> builtins.list[Released]:
+            log = self._catalog.view(group[0].log_id)
+            if len(group) > 1:
+                shared = self._action(action, group[0], reason, queue, delay)
+                return release_together(self._actions, log.state, group, shared, dry_run)
+            [entry] = group
+            if why_not := gone_meanwhile(log.state, entry):
+                raise Refused(why_not)
+            return [
+                self._release(log, entry, action, reason, dry_run, value, queue, delay, partial)
+            ]
 
-        def refused(entry: QuarantineEntry, why: str) -> Released:
-            return Released(**dict(entry), action=action, dry_run=dry_run, refused=why)
+        def refused(group: builtins.list[QuarantineEntry], why: str) -> builtins.list[Released]:
+            return [Released(**dict(e), action=action, dry_run=dry_run, refused=why) for e in group]
 
-        return in_turn(selection, one, refused, spread)
+        places = grouped(action, selection)
+        groups = [[selection[place] for place in each] for each in places]
+        results = dict(
+            zip(chain(*places), chain(*in_turn(groups, one, refused, spread)), strict=True)
+        )
+        return [results[place] for place in range(len(selection))]
 
     def note(
         self,
@@ -406,6 +419,18 @@ class Quarantine(OperatorCalls):
         entry = choice.one(log.state, catalog.summary(log.state).entries)
         return log if entry.log_id == log.state.id else catalog.view(entry.log_id), entry
 
+    def _action(
+        self, verb: ev.Verb, entry: QuarantineEntry, reason: str, queue: str | None, delay: float
+    ) -> ev.Action:
+        return ev.Action(
+            action=verb,
+            who=self._who,
+            why=storable(reason),
+            place=None if verb == "cancel" else entry.place,
+            queue=queue,
+            wait=ev.Wait(why=IN_TURN, seconds=delay) if delay else None,
+        )
+
     def _release(
         self,
         log: Log,
@@ -418,14 +443,7 @@ class Quarantine(OperatorCalls):
         delay: float = 0,
         partial: bool = False,
     ) -> Released:
-        action = ev.Action(
-            action=verb,
-            who=self._who,
-            why=storable(reason),
-            place=None if verb == "cancel" else entry.place,
-            queue=queue,
-            wait=ev.Wait(why=IN_TURN, seconds=delay) if delay else None,
-        )
+        action = self._action(verb, entry, reason, queue, delay)
         checked = False
         shards = []
         if verb == "restart" and entry.shard:  # the whole stage, on new shards
@@ -483,5 +501,6 @@ def _attempts(log: Log, entry: QuarantineEntry) -> Iterator[Attempt]:
     for seq in log.state.failures_at(entry.place).failures[-_ATTEMPTS_SHOWN:]:
         with suppress(CorruptLog):
             record = log.reader.read(seq)
-            if isinstance(failure := record.event, ev.Failure):
-                yield Attempt(**dict(failure.evidence), seq=seq, cause=failure.cause, at=record.at)
+            for each in ev.failures_in(record.event):
+                if each.place.id == entry.place.id:
+                    yield Attempt(**dict(each.evidence), seq=seq, cause=each.cause, at=record.at)

@@ -17,6 +17,9 @@ T_co = TypeVar("T_co", covariant=True)
 class Source(ABC, Generic[T_co]):
     """Items that can be read again from a cursor, by another process on another day."""
 
+    # Whether each item is made anew from stored data, so that a copy of it is as good.
+    _makes_rows = False
+
     @property
     def reference(self) -> str:
         """The kind of source and then the input. It is kept with the cursor, credentials masked."""
@@ -64,6 +67,7 @@ class BuiltIn(Source[T_co]):
 
     # Whether an item can move to another place in the order while a stage runs.
     can_move = False
+    _makes_rows = True
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T_co]]:
         """As `read` or `read_changed`, for a stage, which knows what it has had."""

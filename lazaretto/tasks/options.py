@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -20,6 +21,7 @@ from pydantic import (
 
 from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison, Parent, Policy
+from lazaretto.tasks.limit import Limit
 
 ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
 
@@ -79,6 +81,7 @@ class SharedOptions(TypedDict, total=False):
     checkpoint: Literal["each", "auto"]
     checkpoint_after: Cost
     cost: Cost
+    limit: Limit | Sequence[Limit] | None
     idempotent: bool
 
 
@@ -102,7 +105,13 @@ def _seconds(value: Any) -> Any:
 
 
 def _several(value: Any) -> Any:
-    return (value,) if isinstance(value, type | str) else value or ()
+    return (value,) if isinstance(value, type | str | Limit) else value or ()
+
+
+def _distinct(limits: tuple[Limit, ...]) -> tuple[Limit, ...]:
+    if len({limit.name for limit in limits}) < len(limits):
+        raise ValueError("two of them have one name. Give a rate and concurrent= to one Limit")
+    return limits
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
@@ -125,6 +134,9 @@ class Shared(BaseModel):
     checkpoint: Literal["each", "auto"] = "each"
     checkpoint_after: InstanceOf[Cost] = Cost()
     cost: InstanceOf[Cost] = Cost()
+    limit: Annotated[
+        tuple[InstanceOf[Limit], ...], BeforeValidator(_several), AfterValidator(_distinct)
+    ] = ()
     idempotent: bool = Field(default=True, strict=True)
 
     @property
@@ -184,10 +196,10 @@ class JobOptions(Shared):
         if not given.get("idempotent", True):  # leave to run again has to be given to this stage
             inherited["transient"] = ()
         options = kind.checked(f'Stage "{name}"', inherited | dict(given))
-        if not options.idempotent and options.at_once > 1:
+        if not options.idempotent and (options.batch_size or 1) > 1:
             raise UsageError(
-                f'Stage "{name}" is not idempotent, so it cannot have batch_size= or concurrency=: '
-                "after a crash its units would have to run again. Use shards= to go faster."
+                f'Stage "{name}" is not idempotent, so it cannot have batch_size=: to find a bad '
+                "item, the others would have to run again. Use shards= or concurrency= instead."
             )
         return options
 

@@ -24,6 +24,8 @@ class Outputs(Source[T]):
     Skipped units are left out, so pair outputs with inputs by `items()`, not by `zip`.
     """
 
+    _makes_rows = True
+
     def __init__(
         self, run: Run, log: Log, stage: str, codec: Codec, migrate: Callable[[Any], object] | None
     ) -> None:

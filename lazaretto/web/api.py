@@ -1,6 +1,7 @@
 """JSON under `/api/lazaretto/`, shaped as the command line's `--json`."""
 
-from itertools import islice
+from collections.abc import Iterator
+from itertools import groupby, islice
 from typing import Any, Literal, get_args
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
@@ -214,7 +215,9 @@ class JobLog(Api):
     async def get(self, job_id: str) -> None:
         after = self.number("after") or 0
         limit = self.number("limit") or 1000
-        self.send_json(await self.call(lambda _, j: [*islice(j.log(job_id, after=after), limit)]))
+        self.send_json(
+            await self.call(lambda _, j: _whole_records(j.log(job_id, after=after), limit))
+        )
 
 
 class Steer(Api):
@@ -241,3 +244,9 @@ class Answer(Api):
             raise Problem(400, "answer needs value.")
         given = change.model_dump(include={"reason", "dry_run", "stage"})
         self.send_json(await self.call_reviews(lambda r: r.answer(job_id, change.value, **given)))
+
+
+def _whole_records(lines: Iterator[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+    """A page ends between two records, since the next one is asked for by a record's number."""
+    records = islice(groupby(lines, lambda line: line["seq"]), limit)
+    return [line for _, record in records for line in record]

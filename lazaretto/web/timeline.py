@@ -66,7 +66,7 @@ def timeline(records: list[dict[str, Any]], now: datetime) -> Timeline:
 def _owner_after(owner: str, record: dict[str, Any]) -> str:
     if record["kind"] == "claimed":
         return str(record["owner"]["worker"])
-    return owner if record["kind"] in _OWNERS_OWN else ""
+    return owner if record["kind"] in _OWNERS_OWN or "in_place" in record else ""
 
 
 def _idle_kind(record: dict[str, Any]) -> str:

@@ -3,7 +3,6 @@
 There is no worker and no quarantine, and the log lives in memory.
 """
 
-import time
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -16,8 +15,10 @@ from lazaretto.model import rules
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.limits.base import MemoryLimits
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions, local_owner
+from lazaretto.tasks.run.clock import Clock
 from lazaretto.tasks.run.hooks import Hooks
 
 
@@ -30,14 +31,18 @@ class InProcessWorker:
         app: Celery,
         *,
         hooks: Callable[[], Hooks] = Hooks,
-        sleep: Callable[[float], object] = time.sleep,
+        clock: Clock | None = None,
         answered: Container[str] = (),
     ) -> None:
-        """The reviews in `answered` are about to get an answer, and are not to time out."""
+        """The reviews in `answered` are about to get an answer, and are not to time out.
+
+        With a `clock` of their own, the jobs have limits of their own too.
+        """
         self._catalog = catalog
         self._definitions = Definitions(app)
         self._hooks = hooks
-        self._sleep = sleep
+        self._clock = clock or Hooks.clock
+        self._limits = MemoryLimits(clock.now) if clock else Hooks.limits
         self._answered = answered
         # The last exception that has ended a run.
         self.error: BaseException | None = None
@@ -69,7 +74,7 @@ class InProcessWorker:
                 return False
             if state.wait.review in self._answered:
                 return False
-            self._sleep(0 if state.wait.review else state.wait.seconds or 0)
+            self._clock.sleep(0 if state.wait.review else state.wait.seconds or 0)
             return state.wait.seconds is not None and log.append(ev.Woken(review=state.wait.review))
         for child in state.stages[state.wait.children].children:
             self.drive(child)
@@ -83,7 +88,10 @@ class InProcessWorker:
         if log.state.ending:
             definition.claim(log, local_owner(log))
         else:
-            run = definition.run_here(log, self._hooks())
+            hooks = self._hooks()
+            hooks.clock = self._clock
+            hooks.limits = self._limits
+            run = definition.run_here(log, hooks)
             self.error = run.error or self.error
             if run.owned.is_ours and not log.state.ending:  # it has no final record, as if killed
                 log.append(rules.cut_short(log.state, "it crashed"))

@@ -32,7 +32,7 @@ from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import Suspended
 
-UNITS, CAP = 4, 2
+UNITS, CAP = 4, 3
 
 
 class Worker:
@@ -186,12 +186,12 @@ class World(RuleBasedStateMachine):
                 assert record.by == owner, "a stale worker wrote"
             else:
                 owner = record.by if event.kind == "claimed" else None
-            if event.kind == "failure":
-                failures[event.place.id] += 1
-                assert failures[event.place.id] <= CAP, "the cap was passed"
-                fair = event.place.unit in self.ever_poison if event.cause == "exception" else lost
+            for each in ev.failures_in(event):
+                failures[each.place.id] += 1
+                assert failures[each.place.id] <= CAP, "the cap was passed"
+                fair = each.place.unit in self.ever_poison if each.cause == "exception" else lost
                 assert fair, "a healthy place was charged"
-            if event.kind == "checkpoint":
+            if event.kind == "checkpoint" and not event.only_in_place:
                 failures, lost = Counter(), 0
             if event.kind == "action" and event.place:
                 del failures[event.place.id]

@@ -56,7 +56,9 @@ def test_stage_names_that_change(lz, tries):
     names = count()
     bench = Bench(
         lz,
-        lambda job: len(job.map(f"m{next(names)}", lambda n: n and once(OSError, tries), [0, 1])),
+        lambda job: len(
+            job.map(f"m{next(names)}", lambda n: n and once(MemoryError, tries), [0, 1])
+        ),
     )
     assert signs(bench) == {"resumes_from_zero", "never_resumed"}
 
@@ -64,7 +66,7 @@ def test_stage_names_that_change(lz, tries):
 def test_slow_code_before_the_stages(lz, tries):
     def body(job):
         time.sleep(1.1)
-        job.map("m", lambda n: n and once(OSError, tries), [0, 1])
+        job.map("m", lambda n: n and once(MemoryError, tries), [0, 1])
 
     assert signs(Bench(lz, body)) == {"costly_resumes"}
 
@@ -77,6 +79,8 @@ def test_a_slow_set_up_and_a_raised_first_step_are_no_signs(lz, tries):
     def body(job):
         with suppress(UnitFailed):
             job.step("a", lambda: 1 // 0, on_poison="raise", max_attempts=1)
-        job.map("m", lambda n, _: n and once(OSError, tries), [0, 1], setup=partial(load, object()))
+        job.map(
+            "m", lambda n, _: n and once(MemoryError, tries), [0, 1], setup=partial(load, object())
+        )
 
     assert signs(Bench(lz, body)) == set()

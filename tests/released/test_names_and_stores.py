@@ -12,6 +12,7 @@ from lazaretto.model import rules
 from lazaretto.operations.client import Client
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.run.clock import SkippingClock
 from lazaretto.worker.in_process import InProcessWorker
 
 RELEASED = Path(__file__).parent
@@ -48,7 +49,7 @@ def test_a_released_store_opens_whole_and_resumes(archive, tmp_path):
     jobs = client.jobs
     queue = client.quarantine
     reviews = client.reviews
-    runner = InProcessWorker(client.catalog, code.app, sleep=lambda seconds: None)
+    runner = InProcessWorker(client.catalog, code.app, clock=SkippingClock())
 
     ours = [job.id for job in jobs.list() if job.task == "everything"]
     assert [jobs.show(state).state for state in STATES] == [*STATES]

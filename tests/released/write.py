@@ -14,20 +14,23 @@ from lazaretto.model import events as ev
 from lazaretto.operations.client import Client
 from lazaretto.operations.retention import Collector
 from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.tasks.run.clock import SkippingClock
 from lazaretto.worker.in_process import InProcessWorker
 
 HERE = Path(__file__).parent
 
 
-def interrupt_at_a_wait(seconds):
-    if seconds > 60:
-        raise KeyboardInterrupt
+class InterruptingAtAWait(SkippingClock):
+    def sleep(self, seconds):
+        if seconds > 60:
+            raise KeyboardInterrupt
+        super().sleep(seconds)
 
 
 def write(code):
     client = Client.on_store(MemoryStore()).with_code(code.app).acting_as("operator")
     jobs = client.jobs
-    runner = InProcessWorker(client.catalog, code.app, sleep=interrupt_at_a_wait)
+    runner = InProcessWorker(client.catalog, code.app, clock=InterruptingAtAWait())
     code.faults.update(code.FAULTS)
 
     def start(name, *, run=True):

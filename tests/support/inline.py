@@ -8,6 +8,7 @@ from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import snapshot_of
 from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.run.clock import SkippingClock
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.worker.in_process import InProcessWorker
 
@@ -61,7 +62,7 @@ class Bench:
     def run(self, job_id="job"):
         """Until it ends or is parked. Returns its report."""
         worker = InProcessWorker(
-            self.catalog, self.task.app, hooks=self._hooks, sleep=lambda seconds: None
+            self.catalog, self.task.app, hooks=self._hooks, clock=SkippingClock()
         )
         log = worker.drive(job_id)
         # A snapshot that does not load is passed over in silence, so it is checked here.

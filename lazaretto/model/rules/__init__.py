@@ -7,12 +7,21 @@ passes in what a rule cannot know: the time as `now`, and a random number from 0
 from lazaretto.model.rules.attempts import (
     backoff,
     charge,
+    fate_of,
     goes_nowhere,
+    is_last_attempt,
     mid_effect,
     put_off,
     unsealable,
 )
-from lazaretto.model.rules.deaths import Death, cut_short, on_last_chance, process_died, worker_lost
+from lazaretto.model.rules.deaths import (
+    Death,
+    cut_short,
+    on_last_chance,
+    process_died,
+    shutdowns_are_free,
+    worker_lost,
+)
 from lazaretto.model.rules.exceptions import (
     Raised,
     deciding_member,
@@ -30,11 +39,21 @@ from lazaretto.model.rules.running import (
     shard_dropped,
     turn_is_taken,
 )
+from lazaretto.model.rules.setbacks import (
+    LONGEST_IDLE,
+    free_worker,
+    in_place,
+    may_be_outage,
+    may_run_beside_others,
+    outages,
+    second_tries,
+)
 from lazaretto.model.rules.setups import needs_new_setup
 from lazaretto.model.rules.triage import objection, occasion, reply, stale_objection
 from lazaretto.model.rules.waiting import must_await, others_have_ended, seconds_left, time_is_up
 
 __all__ = [
+    "LONGEST_IDLE",
     "Death",
     "Raised",
     "backoff",
@@ -43,10 +62,16 @@ __all__ = [
     "cut_short",
     "deciding_member",
     "exception_raised",
+    "fate_of",
+    "free_worker",
     "goes_nowhere",
+    "in_place",
     "inline_child_copes",
     "is_fence",
+    "is_last_attempt",
     "is_put_off",
+    "may_be_outage",
+    "may_run_beside_others",
     "members_of",
     "mid_effect",
     "must_await",
@@ -57,12 +82,15 @@ __all__ = [
     "occasion",
     "on_last_chance",
     "others_have_ended",
+    "outages",
     "over_budget",
     "process_died",
     "put_off",
     "reply",
+    "second_tries",
     "seconds_left",
     "shard_dropped",
+    "shutdowns_are_free",
     "stale_objection",
     "time_is_up",
     "turn_is_taken",

@@ -8,9 +8,10 @@ LONGEST_BACKOFF = 300.0
 # Time put off is what ends a run of RetryLater, so each one has to take some.
 SHORTEST_PUT_OFF = 0.1
 MOST_DETOURS = 5
+ONE_AT_A_TIME = ", so its units run one at a time"
 _CHANGING_NAMES = "do stage names change from run to run?"
 # The causes after which the unit's process is alive, and knows how the call ended.
-_IN_GOOD_ORDER = ("exception", "rejected")
+IN_GOOD_ORDER = ("exception", "rejected")
 _UNKNOWN = (
     "The unit is not idempotent, and may or may not have had its effect. Find out, then supply "
     "its output or retry it."
@@ -36,11 +37,11 @@ def charge(
 ) -> ev.Failure | ev.Requeued:
     """Charge one attempt to `place`. `hopeless` means that another one would not help."""
     if place.last:
-        why = f"the batch of {place} failed ({evidence.detail}), so its units run one at a time"
-        return ev.Requeued(why=why, split=place, died=cause not in _IN_GOOD_ORDER)
+        why = f"the batch of {place} failed ({evidence.detail}){ONE_AT_A_TIME}"
+        return ev.Requeued(why=why, split=place, died=cause not in IN_GOOD_ORDER)
     if mid_effect(state):
         hopeless = True
-        if cause not in _IN_GOOD_ORDER:
+        if cause not in IN_GOOD_ORDER:
             detail = f"{evidence.detail} {_UNKNOWN}"
             cause = "outcome_unknown"
             evidence = evidence.model_copy(update={"detail": detail})
@@ -72,7 +73,7 @@ def charge(
 
 def mid_effect(state: JobState) -> bool:
     """Whether a unit that must not run twice has been started, and has no outcome."""
-    return state.intent is not None and state.intent.once
+    return bool(state.intents) or (state.intent is not None and state.intent.once)
 
 
 def fate_of(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
@@ -80,7 +81,7 @@ def fate_of(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
     if place.part != "unit" or not place.stage:
         return "park"
     if policy.on_poison in ("defer", "skip"):
-        set_aside = sum(bool(each.parked_at) for each in state.failed_units(place.stage))
+        set_aside = len(state.failure_index.parked[place.stage])
         return policy.on_poison if set_aside < policy.max_poisoned else "park"
     return policy.on_poison
 

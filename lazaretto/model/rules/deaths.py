@@ -16,7 +16,8 @@ class Death:
 
     cause: ev.Cause
     evidence: ev.Evidence
-    # The last position that the run published, and the units that its counters then named.
+    # The last position that the run published; the lowest unit that was running then, by its
+    # counters; and the last that was read.
     position: Position | None = None
     running: int = 0
     reached: int = 0
@@ -28,6 +29,8 @@ def process_died(
     state: JobState, death: Death, policy: ev.Policy, luck: float
 ) -> ev.Requeued | ev.Failure:
     """`policy` is the job's own, which holds if the run was in no stage."""
+    if state.intents:
+        return _all_unknown(state, death.evidence)
     # A process manager may well stop the whole worker because of a kill for memory.
     deploy = death.at_shutdown and death.cause in ("signal", "exit", "exception")
     if deploy and shutdowns_are_free(state):
@@ -67,13 +70,21 @@ def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Re
 
 def cut_short(state: JobState, why: str, *, suspect: bool = False) -> ev.Requeued | ev.Failure:
     """Take the job from an owner that was stopped through no fault of the job's."""
-    if not (state.intent and state.intent.once):
+    if not mid_effect(state):
         return ev.Requeued(why=why, suspect=suspect, died=suspect)
     worker = state.owner.worker if state.owner else None
-    evidence = ev.Evidence(
-        detail=f"It was cut short: {why}.", worker=worker, input=state.intent.input
-    )
-    return charge(state, state.intent.place, "outcome_unknown", evidence, state.intent.policy, 0)
+    return _all_unknown(state, ev.Evidence(detail=f"It was cut short: {why}.", worker=worker))
+
+
+def _all_unknown(state: JobState, evidence: ev.Evidence) -> ev.Failure:
+    """One record for every unit that must not run twice, and was under way."""
+    failures = []
+    for intent in state.open_intents:
+        own = evidence.model_copy(update={"input": intent.input})
+        failure = charge(state, intent.place, "outcome_unknown", own, intent.policy, 0)
+        assert isinstance(failure, ev.Failure)
+        failures.append(failure)
+    return failures[0].model_copy(update={"beside": failures[1:]})
 
 
 def shutdowns_are_free(state: JobState) -> bool:

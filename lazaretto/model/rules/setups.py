@@ -1,6 +1,7 @@
 """When a `setup=` value is made anew. One that has died must not poison a unit."""
 
 import re
+from itertools import islice
 
 from lazaretto.model import events as ev
 from lazaretto.model.rules.attempts import fate_of, is_last_attempt, mid_effect
@@ -8,6 +9,7 @@ from lazaretto.model.state import JobState
 
 # A dead connection may raise what `transient=` names. An outage does too, so the gaps grow.
 _RENEW_AFTER_WAITS = (2, 8, 32, 128)
+_POISONED_RECALLED = 100
 
 
 def needs_new_setup(
@@ -47,7 +49,8 @@ def _may_blame_setup(state: JobState, place: ev.Place, policy: ev.Policy, failur
     """
     if fate_of(state, place, policy) not in ("defer", "skip"):
         return True
-    poisoned = [each for each in state.failed_units(place.stage or "") if each.parked_at]
+    parked = state.failure_index.parked[place.stage].values()
+    poisoned = [*islice(reversed(parked), _POISONED_RECALLED)]
     if any(each.place.unit == (place.unit or 0) - 1 for each in poisoned):
         return True
     return all(_wording(each.detail) != _wording(failure) for each in poisoned)

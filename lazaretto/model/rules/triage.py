@@ -8,8 +8,8 @@ def occasion(state: JobState, action: Action) -> int:
     """The record that `action` responds to: a failure or a question. 0 for the job as a whole."""
     if action.action == "answer":
         return state.review.asked if state.review else 0
-    failures = state.failures_at(action.place).failures if action.place else []
-    return failures[-1] if failures else 0
+    last = (seq for place in action.places for seq in state.failures_at(place).failures[-1:])
+    return max(last, default=0)
 
 
 def stale_objection(state: JobState, action: Action, seen: int) -> str | None:
@@ -46,7 +46,8 @@ def objection(state: JobState, action: Action) -> str | None:
         last = f" The last action on it: {state.last_action}." if state.last_action else ""
         return f"{job} is {state.name}, and waits for no such review.{last}"
     if action.place:
-        return _objection_at(state, action, action.place)
+        objections = (_objection_at(state, action, place) for place in action.places)
+        return next(filter(None, objections), None)
     if state.ending and (state.phase, action.action) != ("quarantined", "cancel"):
         return f"{job} has already {state.ending.outcome.replace('cancelled', 'been cancelled')}."
     if action.action == "resume" and state.phase != "paused":

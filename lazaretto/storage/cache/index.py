@@ -2,7 +2,8 @@
 
 import heapq
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -41,22 +42,32 @@ class Index:
             self._file(batch, summary)
             for name, amount in _increases(old, summary) if old else ():
                 batch.hincrbyfloat(self._cache.key(COUNTERS), name, amount)
-            for entry in old.entries if old else []:
-                batch.hdel(self._entries, _name(entry))
-                for line in (self._queue, self._group(entry.fingerprint)):
-                    batch.zrem(line, _name(entry))
-            for entry in summary.entries:
-                batch.hset(self._entries, _name(entry), entry.model_dump_json())
-                for line in (self._queue, self._group(entry.fingerprint)):
-                    batch.zadd(line, {_name(entry): entry.at.timestamp()})
-                batch.sadd(self._fingerprints, entry.fingerprint)
-                if not old or entry not in old.entries:
-                    batch.sadd(self._news, entry.model_dump_json())
+            before = {entry.model_dump_json(): entry for entry in old.entries} if old else {}
+            after = {entry.model_dump_json(): entry for entry in summary.entries}
+            self._remove_entries(batch, [before[text] for text in before.keys() - after.keys()])
+            self._add_entries(batch, {text: after[text] for text in after.keys() - before.keys()})
             return old
 
         with self._cache.redis() as client:
             was: Summary | None = client.transaction(change, key, value_from_callable=True)
         return was
+
+    def _remove_entries(self, batch: Any, entries: list[QuarantineEntry]) -> None:
+        for fingerprint, group in _by_fingerprint(entries).items():
+            names = [*map(_name, group)]
+            batch.hdel(self._entries, *names)
+            batch.zrem(self._queue, *names).zrem(self._group(fingerprint), *names)
+
+    def _add_entries(self, batch: Any, entries: dict[str, QuarantineEntry]) -> None:
+        """Each comes with its JSON."""
+        if not entries:
+            return
+        batch.hset(self._entries, mapping={_name(each): text for text, each in entries.items()})
+        batch.sadd(self._news, *entries)
+        for fingerprint, group in _by_fingerprint(entries.values()).items():
+            times = {_name(entry): entry.at.timestamp() for entry in group}
+            batch.zadd(self._queue, times).zadd(self._group(fingerprint), times)
+            batch.sadd(self._fingerprints, fingerprint)
 
     def forget(self, job_id: str) -> None:
         with self._cache.redis() as client, client.pipeline() as batch:
@@ -71,9 +82,9 @@ class Index:
                 for e in client.srandmember(self._news, limit)
             ]
 
-    def told(self, entry: QuarantineEntry) -> None:
+    def told(self, entries: list[QuarantineEntry]) -> None:
         with self._cache.redis() as client:
-            client.srem(self._news, entry.model_dump_json())
+            client.srem(self._news, *(entry.model_dump_json() for entry in entries))
 
     def _file(self, batch: Any, summary: Summary) -> None:
         created = {summary.id: summary.created_at.timestamp() if summary.created_at else 0}
@@ -175,6 +186,13 @@ def _increases(old: Summary, new: Summary) -> Iterator[tuple[str, int]]:
             yield series("failures", new.task, cause), more
     if new.phase == "finished" != old.phase and not new.is_shard:
         yield series("ended", new.task, new.state), 1
+
+
+def _by_fingerprint(entries: Iterable[QuarantineEntry]) -> dict[str, list[QuarantineEntry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[entry.fingerprint].append(entry)
+    return groups
 
 
 def _name(entry: QuarantineEntry) -> str:

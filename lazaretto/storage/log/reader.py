@@ -14,7 +14,7 @@ from lazaretto.model.state import JobState
 from lazaretto.storage.backends.base import Store, all_names, overlapped
 from lazaretto.storage.log import segments
 from lazaretto.storage.log.values import Values
-from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
+from lazaretto.storage.naming import job_key, newest_first, number_of
 
 _FETCH_BACK = 64
 # The slot of a deleted job's tombstone. It is the highest, so the listing for the last finds it.
@@ -136,7 +136,7 @@ class LogReader:
             found = self.fetch_range(after + 1, last)
         for seq, data in found:
             try:
-                yield records.decode(seq, data).flat()
+                yield from records.decode(seq, data).lines()
             except CorruptLog as damage:
                 yield {"seq": seq, "kind": "unreadable", "at": None, "detail": str(damage)}
 
@@ -152,9 +152,10 @@ class LogReader:
             last -= step
         return found[::-1]
 
-    def told_key(self, news: str) -> str:
-        """Where it is noted that people were told of `news`, whatever Redis forgets."""
-        return f"{self._home}/told/{short_hash(news)}"
+    @property
+    def told_folder(self) -> str:
+        """Where it is noted which parkings people were told of, whatever Redis forgets."""
+        return f"{self._home}/told"
 
     def add_fork(self, fork_id: str) -> None:
         self.store.create(f"{self._home}/forks/{fork_id}", b"")

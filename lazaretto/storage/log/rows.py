@@ -77,8 +77,8 @@ def latest(log: Log, name: str) -> Settled | Span | None:
     if not (stage and stage.latest):
         return None
     parts = parts_of(_shared_record(log.reader, stage.latest), name)
-    done = [unit for part in parts for unit in part.units if unit.outcome == "done"]
-    return parts[-1].span or done[-1]
+    held = (each for part in parts for each in (*part.units, part.span) if each)
+    return [each for each in held if isinstance(each, Span) or each.outcome == "done"][-1]
 
 
 def _pieces(reader: LogReader, state: JobState, name: str, after: After) -> Iterator[_Piece]:

@@ -34,10 +34,10 @@ class Values:
         self._folder = folder
         self._shared: tuple[str, list[Any]] = "", []
 
-    def keep(self, value: Any) -> Stored:
-        """Make a JSON value fit for a record. A large one is durable when this returns."""
+    def keep(self, value: Any, room: int = INLINE_BYTES) -> Stored:
+        """Make a JSON value fit for a record. One above `room` is durable when this returns."""
         data = to_json(value)
-        if len(data) > INLINE_BYTES:
+        if len(data) > room:
             return self._put(data, [])
         return Stored(value=value, marked=holds_tag(data))
 

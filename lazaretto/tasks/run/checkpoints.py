@@ -1,6 +1,6 @@
 """Writing a run's checkpoints."""
 
-from lazaretto.model.events import Checkpoint
+from lazaretto.model.events import Checkpoint, Failure
 from lazaretto.tasks.options import Shared
 from lazaretto.tasks.run.checkpoint_policy import CheckpointPolicy
 from lazaretto.tasks.run.hooks import Hooks
@@ -17,7 +17,7 @@ class CheckpointWriter:
     Attributes:
         log: the log that they go to.
         policy: says when one is due.
-        unsaved: the steps that wait.
+        unsaved: the checkpoints that wait.
         previous_stage: the last stage that the job's code has come through, or "" for none. It is
             None if no code is running, as when a fork is being copied.
     """
@@ -31,6 +31,7 @@ class CheckpointWriter:
         self._hooks = hooks
         self._last_saved: Checkpoint | None = None
         self._setup_seconds = 0.0
+        self._untold: list[tuple[Failure, BaseException | None]] = []
 
     @property
     def latest(self) -> Checkpoint | None:
@@ -52,11 +53,29 @@ class CheckpointWriter:
         self._last_saved = parts[-1]
         self._setup_seconds = 0
         self.policy.saved(self.log.write_seconds)
-        self._hooks.saved()
+        self._tell(parts)
+
+    def _tell(self, parts: list[Checkpoint]) -> None:
+        if not all(part.only_in_place for part in parts):
+            self._hooks.saved()
+        if in_place := [event for part in parts for event in part.in_place]:
+            self._hooks.recorded(self.log.state, in_place)
+            untold = self._untold
+            self._untold = []
+            for failure, error in untold:
+                self._hooks.charged(self.log, failure, error)
+
+    def hold(self, checkpoint: Checkpoint) -> None:
+        """Let `checkpoint` share the next record."""
+        self.unsaved += (checkpoint,)
+
+    def tell_once_saved(self, failure: Failure, error: BaseException | None) -> None:
+        """For a failure that is recorded in place, by the next record."""
+        self._untold.append((failure, error))
 
     def save_in_time(self, step: Checkpoint, options: Shared, *, now: bool = False) -> None:
         """Let `step` wait for a later record, if it is small and `options` allow that."""
-        self.unsaved += (step,)
+        self.hold(step)
         state = self.log.state
         large = (
             len(self.unsaved) >= _MOST_STEPS

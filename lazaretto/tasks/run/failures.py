@@ -9,6 +9,7 @@ from lazaretto.evidence import stacks
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.fingerprint import fingerprint
 from lazaretto.model.position import Position
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import Governance, Shared
@@ -28,7 +29,7 @@ class CallFacts(NamedTuple):
 
 
 class FailureReporter:
-    """Turns an exception in a run into that run's final record."""
+    """Turns an exception in a run into the record that would end that run."""
 
     def __init__(
         self, log: Log, hooks: Hooks, masker: Masker, governance: Governance | None
@@ -40,11 +41,12 @@ class FailureReporter:
 
     def record_for(
         self, error: BaseException, position: Position, options: Shared, call: CallFacts
-    ) -> ev.Event | errors.CorruptLog:
+    ) -> tuple[ev.Event | errors.CorruptLog, str]:
+        """The record, and the fingerprint that the error has even if it uses no attempt."""
         state = self._log.state
         deciding = rules.deciding_member(state, error, options.transient)
         if isinstance(deciding, errors.CorruptLog):
-            return deciding
+            return deciding, ""
         evidence = self._evidence(error, deciding, position)
         if call.seconds is not None:
             evidence = evidence.model_copy(update={"seconds": round(call.seconds, 3)})
@@ -59,10 +61,10 @@ class FailureReporter:
             on_old_setup=call.on_old_setup,
         )
         event = rules.exception_raised(state, raised, random.random())
-        if not call.declarations:
-            return event
-        audit = audit_of(call.declarations, self._governance)
-        return event.model_copy(update={"usd": usd_in(call.declarations) or 0, "audit": audit})
+        if call.declarations:
+            audit = audit_of(call.declarations, self._governance)
+            event = event.model_copy(update={"usd": usd_in(call.declarations) or 0, "audit": audit})
+        return event, fingerprint(state.task, position.place, "exception", evidence)
 
     def _evidence(
         self, error: BaseException, deciding: BaseException, position: Position

@@ -1,11 +1,18 @@
 """What a run tells the process around it, and asks of it."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import CoroutineType
 from typing import Any
 
-from lazaretto.model.events import Evidence, Place
-from lazaretto.model.position import Position
+from lazaretto.model.events import Evidence, Failure, InPlace, Place
+from lazaretto.model.limits import User
+from lazaretto.model.position import COUNTER_BYTES, Position
+from lazaretto.model.state import JobState
+from lazaretto.storage.limits.base import Limits, MemoryLimits
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.run.clock import Clock
+from lazaretto.tasks.run.notifying import send_unit_failed
 from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog
 
 
@@ -19,10 +26,15 @@ class Hooks:
     watches_each_unit = False
     # Whether the run is that of a child inside a step of its parent.
     inline = False
+    # Whether a unit that raises may be dealt with where the run stands, without ending it.
+    retries_in_place = True
+    clock = Clock()
+    # Without a worker, the jobs of one process share them.
+    limits: Limits = MemoryLimits(clock.now)
 
     def __init__(self) -> None:
-        # See `RUNNING`, `REACHED` and `BEGAN`.
-        self.counters = memoryview(bytearray(24)).cast("q")
+        # See `RUNNING`, `REACHED`, `BEGAN` and `LOWEST`.
+        self.counters = memoryview(bytearray(COUNTER_BYTES)).cast("q")
 
     def started(self, owned: OwnedLog) -> None:
         """A run begins. A hook can end it by `owned.suspend`."""
@@ -42,7 +54,22 @@ class Hooks:
         """The next unit, which runs alone, has these arguments. Its set-up has not run yet."""
 
     def saved(self) -> None:
-        """The run has written a checkpoint."""
+        """The run has written a checkpoint that settles something."""
+
+    def recorded(self, state: JobState, events: Sequence[InPlace]) -> None:
+        """The run has written these, and is still the job's owner."""
+
+    def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
+        """The run has written this failure, in place or as its final record."""
+        send_unit_failed(log, failure, error)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Around a wait in which no unit runs, and which no time limit is to count."""
+        return nullcontext()
+
+    def limit_user(self, state: JobState) -> User:
+        """Who holds the permits of this run."""
+        return User(job=state.public_id, log=state.id, claim=state.since)
 
     def unwound(self, final_record: FinalRecord) -> None:
         """The job function has been left, and this is about to be written."""

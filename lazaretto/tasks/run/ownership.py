@@ -62,16 +62,16 @@ class OwnedLog:
         if self.suspended:
             raise Suspended
 
-    def give_up(self) -> None:
-        """Write the final record.
+    def give_up(self) -> bool:
+        """Write the final record. False if there is none, or the job is no longer ours.
 
         This is done only once the job function has unwound, so that its `finally` blocks never
         overlap the next run.
         """
         if isinstance(self.final_record, CorruptLog):
             self.log.park_damaged(self.final_record)
-        elif self.final_record:
-            self._append_if_ours(self.final_record)
+            return True
+        return self.final_record is not None and self._append_if_ours(self.final_record)
 
     def _append_if_ours(self, event: ev.Event) -> bool:
         while self.is_ours:

@@ -12,6 +12,8 @@ from lazaretto import django_db, errors
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.limits import Delay
+from lazaretto.model.position import Position
 from lazaretto.model.state import JobState
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import JobOptions, Shared
@@ -23,6 +25,8 @@ from lazaretto.tasks.run.tracker import PositionTracker
 
 _NOT_FAILURES = (Suspended, KeyboardInterrupt, WorkerShutdown, WorkerTerminate)
 _NO_CALL = CallFacts()
+# How often a run that waits looks for a reason to stop.
+_LOOK_EVERY = 0.1
 
 
 class Run:
@@ -76,7 +80,9 @@ class Run:
         with suppress(Suspended), self.at(place, self.options):
             self.suspend(work(self))
         self.hooks.unwound(self.owned.final_record)
-        self.owned.give_up()
+        final_record = self.owned.final_record
+        if self.owned.give_up() and isinstance(final_record, ev.Failure):
+            self.hooks.charged(self.log, final_record, self.error)
 
     def before_unit(self, place: ev.Place) -> None:
         """End the run here if it was asked to, or has spent its budget."""
@@ -90,6 +96,15 @@ class Run:
                 self.state, self.job_log.state, unsaved, cap, self.log.by
             ):
                 self.suspend(pause)
+
+    def wait(self, place: ev.Place, options: Shared, delay: Delay) -> None:
+        """Nothing runs, and the unit at `place` cannot start: doze, or free the worker."""
+        self.before_unit(place)
+        if delay.seconds > rules.LONGEST_IDLE and not self.hooks.inline:
+            self.suspend(rules.free_worker(place, delay))
+        self.tracker.move_to_wait(place, options)
+        with self.hooks.waiting():
+            self.hooks.clock.sleep(min(delay.ask_in, _LOOK_EVERY))
 
     @contextmanager
     def winding_up_by(self, wind_up: Callable[[], object]) -> Iterator[None]:
@@ -126,7 +141,19 @@ class Run:
         position = self.tracker.position
         if not isinstance(error, errors.CorruptLog):
             self.wind_up()  # first, since a verdict rests on what the log holds
-        self.suspend(self._failures.record_for(error, position, options, call))
+        self.suspend(self._failures.record_for(error, position, options, call)[0])
+
+    def judge(
+        self, error: BaseException, position: Position, options: Shared, call: CallFacts
+    ) -> tuple[ev.Event | None, str]:
+        """The record that `error` would end the run with, and its fingerprint. Nothing is written.
+
+        There is no record for what is not a failure of the job's.
+        """
+        if isinstance(error, _NOT_FAILURES):
+            return None, ""
+        record, fingerprint = self._failures.record_for(error, position, options, call)
+        return None if isinstance(record, errors.CorruptLog) else record, fingerprint
 
     @contextmanager
     def charging(self, options: Shared) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """Tracking where a run is."""
 
+from collections.abc import Callable
+
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.model.position import BEGAN, REACHED, RUNNING, Position
+from lazaretto.model.position import BEGAN, LOWEST, REACHED, RUNNING, Position
 from lazaretto.model.summary import progress
 from lazaretto.tasks.options import Shared
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
@@ -42,10 +44,12 @@ class PositionTracker:
         self._progress = progress(self._log.state)
         self._strayed = self._log.state.failed_in is not None
         self._poisoned_elsewhere = 0
+        self._count_elsewhere: Callable[[int], int] | None = None
         # The options and the number of units that the position's policy was made for.
         self._policy_for: tuple[Shared | None, int] = None, 0
         # For a position that counts units: the log's last record then. Another makes it stale.
         self._counting_since: int | None = None
+        self._waiting_since: int | None = None
 
     def move(
         self,
@@ -55,6 +59,7 @@ class PositionTracker:
         *,
         once: bool = False,
         counting: bool = False,
+        waiting: bool = False,
     ) -> None:
         """Say that the run is at `place`. With `once`, what it does there must not happen twice."""
         self._owned.unwind_if_suspended()
@@ -66,9 +71,9 @@ class PositionTracker:
             self._policy_for = options, units
         self._strayed = self._strayed and place.stage != state.failed_in
         shown = None if item is _NO_INPUT else self._masker.preview(item)
-        if rules.needs_intent(state, place, once=once):
+        if not waiting and rules.needs_intent(state, place, once=once):
             self._owned.append(ev.Intent(place=place, policy=policy, input=shown, once=once))
-        in_unit = place.part == "unit"
+        in_unit = place.part == "unit" and not waiting
         self.position = Position(
             place=place,
             policy=policy,
@@ -79,11 +84,30 @@ class PositionTracker:
             memory=options.unit_memory if in_unit else None,
             progress=self._progress,
             shard_of=state.parent.id if state.parent and state.is_shard else None,
-            shared=counting or bool(self._checkpoints.unsaved),
+            shared=counting or waiting or bool(self._checkpoints.unsaved),
             counting=counting,
         )
         self._counting_since = state.seq if counting else None
+        self._waiting_since = state.seq if waiting else None
         self._hooks.moved(self.position)
+
+    def position_at(
+        self, place: ev.Place, options: Shared, item: object, also_poisoned: int = 0
+    ) -> Position:
+        """For judging a call where the run stands. It is not published."""
+        used = self._poisoned_elsewhere + also_poisoned
+        policy = options.policy(self.position.policy.backoff_seconds, self.units_expected, used)
+        return Position(place=place, policy=policy, input=self._masker.preview(item))
+
+    def move_to_wait(self, place: ev.Place, options: Shared) -> None:
+        """Say that the run only waits to start the unit at `place`, which a death is not due to."""
+        state = self._log.state
+        if self._waiting_since == state.seq:
+            return
+        if rules.shutdowns_are_free(state):
+            self.move(place.model_copy(update={"last": place.unit}), options, waiting=True)
+        else:
+            self.move(ev.Place(part="code", stage=state.stage), options)
 
     def move_to_source(self, stage: str, number: int, total: int | None, options: Shared) -> None:
         """Say that the run reads the stage's source, for unit `number`."""
@@ -109,10 +133,11 @@ class PositionTracker:
         """Say which unit is running, or 0 for none."""
         self._counters[RUNNING] = number
 
-    def count_oldest(self, number: int, began: float) -> None:
-        """As `count_running`, for the oldest of several. Any thread may call this."""
+    def count_several(self, oldest: int, began: float, lowest: int) -> None:
+        """As `count_running`, for calls at once. Any thread may call this."""
         self._counters[BEGAN] = int(began * 1000)
-        self._counters[RUNNING] = number
+        self._counters[RUNNING] = oldest
+        self._counters[LOWEST] = lowest
 
     def refresh_progress(self) -> None:
         """Have the next position count what the log holds now."""
@@ -128,6 +153,16 @@ class PositionTracker:
         backoff = self.position.policy.backoff_seconds
         return options.policy(backoff, units, self._poisoned_elsewhere)
 
-    def share_max_poisoned(self, used: int) -> None:
-        """For a shard: the others have `used` so much of the stage's `max_poisoned`."""
-        self._poisoned_elsewhere = used
+    def share_max_poisoned(self, count: Callable[[int], int], options: Shared) -> None:
+        """For a shard: `count(max_poisoned)` says how much of that the others have used."""
+        self._count_elsewhere = count
+        self.recount_poisoned(options)
+
+    def recount_poisoned(self, options: Shared) -> None:
+        """Bring a shard's policy up to date, before a verdict."""
+        if self._count_elsewhere:
+            most = options.policy(0, self.units_expected).max_poisoned
+            self._poisoned_elsewhere = self._count_elsewhere(most)
+            self._policy_for = None, 0
+            policy = self.policy(options, self.units_expected)
+            self.position = self.position.model_copy(update={"policy": policy})

@@ -1,6 +1,7 @@
 """`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, Protocol
 
@@ -8,7 +9,9 @@ from lazaretto.dispatch.message import context_of
 from lazaretto.errors import ChildFailed, CorruptLog, UsageError
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.limits import User
 from lazaretto.model.parts import Ending
+from lazaretto.model.state import JobState
 from lazaretto.sources.entry import Entry
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
@@ -19,8 +22,8 @@ from lazaretto.tasks.stages.children import await_children, child_ids
 from lazaretto.tasks.unit import Unit, current_unit
 from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.direct_calls import settle
 from lazaretto.tasks.units.pending import Pending
-from lazaretto.tasks.units.runners import EachSavedRunner
 from lazaretto.tasks.units.unit_loop import buffer_for
 from lazaretto.values.codec import Codec
 
@@ -69,7 +72,7 @@ def run_delegation(
         first = _pending(name, buffer.passed + 1, ())
         if first.number <= len(every) and _is_settled_by_hand(run, first):
             first.alone = True
-            buffer.add_call(EachSavedRunner(run, caller, buffer, options).settle([first]))
+            buffer.add_call(settle(run, caller, first, options))
         if not every[buffer.passed :]:
             buffer.seal(total=len(every))
             return
@@ -91,7 +94,8 @@ def run_delegation(
         pending = _pending(name, number, (log.state.id,))
         if _is_settled_by_hand(run, pending):
             pending.alone = True
-            EachSavedRunner(run, caller, buffer, options).take([pending])
+            buffer.add_call(settle(run, caller, pending, options))
+            buffer.save()
         else:
             _take_result(run, pending, log, caller, buffer)
     buffer.seal()
@@ -187,10 +191,28 @@ def _failed(child: str, ending: Ending) -> str:
 
 
 class _Inline(Hooks):
+    """A failure of the child is one of its parent's step, and its permits are its parent's."""
+
     inline = True
+    retries_in_place = False
+
+    def __init__(self, parent: Run) -> None:
+        super().__init__()
+        self.clock = parent.hooks.clock
+        self.limits = parent.hooks.limits
+        self._parent = parent
+
+    def limit_user(self, state: JobState) -> User:
+        return self._parent.hooks.limit_user(self._parent.state)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self._parent.hooks.waiting()
+
+    def charged(self, log: Log, failure: ev.Failure, error: BaseException | None) -> None:
+        return
 
 
-def inline(child: Child) -> Callable[..., Any]:
+def inline(parent: Run, child: Child) -> Callable[..., Any]:
     """The child as a plain function. Its stages' checkpoints last only as long as the call."""
     definition = child._definition
 
@@ -201,7 +223,7 @@ def inline(child: Child) -> Callable[..., Any]:
         log.append(created)
         try:
             while not log.state.ending:
-                run = definition.run_here(log, _Inline())
+                run = definition.run_here(log, _Inline(parent))
                 copes = rules.inline_child_copes(run.owned.final_record, run.tracker.position)
                 if not (log.state.ending or copes):
                     raise run.error or UsageError(NOT_INLINE)

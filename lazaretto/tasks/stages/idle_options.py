@@ -8,14 +8,15 @@ from typing import Any, Literal
 from lazaretto.evidence.stacks import PACKAGE
 from lazaretto.tasks.options import StageOptions
 
-Kind = Literal["units", "loop", "review", "children"]
+Kind = Literal["units", "loop", "review", "inline", "children"]
 
 _OF_RUNNING = (
     *("max_attempts", "on_poison", "max_poisoned", "transient", "retry_for", "unit_timeout"),
-    *("unit_memory", "escalate_to", "checkpoint", "checkpoint_after", "cost"),
+    *("unit_memory", "escalate_to", "checkpoint", "checkpoint_after", "cost", "limit"),
 )
 _REASONS: dict[Kind, dict[str, str]] = {
     "units": {},
+    "inline": {"limit": "the calls are the child's, so give it to the child's @lz.job"},
     "loop": dict.fromkeys(
         ("on_poison", "max_poisoned"),
         "a turn cannot be set aside, since the next one needs its output",

@@ -16,8 +16,8 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import LoopOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.direct_calls import settle
 from lazaretto.tasks.units.feed import Feed
-from lazaretto.tasks.units.runners import EachSavedRunner
 from lazaretto.tasks.units.unit_loop import buffer_for
 
 
@@ -87,9 +87,8 @@ class Turns(Source[Any]):
 def run_turns(run: Run, name: str, turns: Turns, caller: Caller, options: LoopOptions) -> None:
     feed = Feed(run, name, turns, options)
     buffer = buffer_for(run, name, options, feed)
-    runner = EachSavedRunner(run, caller, buffer, options)
     for pending in feed:
-        call = runner.settle([pending])
+        call = settle(run, caller, pending, options)
         if not isinstance(output := call.outputs[0][0], Settled):
             stored = turns.keep(run.log, pending.number, output)
             call.outputs = [

@@ -4,6 +4,8 @@ A shard is a child job that runs the same function. Earlier stages answer from t
 and of the sharded one it runs its own keys. Then the parent merges the outputs into its own log.
 """
 
+import math
+import time
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -27,6 +29,7 @@ MERGED = "shards"
 # Keys go to shards by their checksums, so that none is lost or doubled if the source changes
 # between two shards' readings. That is even only for many, so the first are dealt out in turn.
 _DEALT = 1000
+_RECOUNT_SECONDS = 5.0
 
 
 def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions) -> None:
@@ -71,11 +74,29 @@ def keys_of_shard(run: Run) -> Callable[[str], bool]:
     return mine
 
 
-def poisoned_elsewhere(run: Run, stage: str) -> int:
-    """How much of the stage's `max_poisoned` the other shards have used by now."""
-    others = {*run.job_log.state.stages[stage].children} - {run.state.id}
-    logs = Catalog(run.log.reader.store).views(others)
-    return sum(each.fate != "park" for log in logs for each in log.state.parked)
+class PoisonedElsewhere:
+    """For one shard's run: how much of the stage's `max_poisoned` the other shards have used."""
+
+    def __init__(self, run: Run, stage: str) -> None:
+        self._run = run
+        self._stage = stage
+        self._shards = run.job_log.state.stages[stage].children
+        # What the others and this shard had used when their logs were last read, and when that was.
+        self._theirs = 0
+        self._ours = 0
+        self._read_at = -math.inf
+
+    def count(self, most: int) -> int:
+        """Their logs are read again once this shard has used its share of what was left."""
+        ours = len(self._run.state.failure_index.parked[self._stage])
+        left = most - self._theirs - self._ours
+        has_used_share = (ours + 1 - self._ours) * len(self._shards) > left
+        if has_used_share or time.monotonic() - self._read_at > _RECOUNT_SECONDS:
+            logs = Catalog(self._run.log.reader.store).views({*self._shards} - {self._run.state.id})
+            self._theirs = sum(each.fate != "park" for log in logs for each in log.state.parked)
+            self._ours = ours
+            self._read_at = time.monotonic()
+        return self._theirs
 
 
 def wait_for_parent(run: Run, name: str) -> NoReturn:
@@ -118,7 +139,7 @@ def _share_their_fate(run: Run, shards: list[Log]) -> None:
     assert ending
     # In our own log, so that every resume raises it, and later shards do too.
     if ending.unit_failed and log.state.last_raised:
-        failure = log.reader.read(log.state.last_raised).event
+        failure = ev.raised_in(log.reader.read(log.state.last_raised).event)
         run.suspend(failure.model_copy(update={"usd": sum(each.state.usd for each in shards)}))
     run.suspend(ev.Ended(outcome=ending.outcome, why=ending.why, unit_failed=ending.unit_failed))
 

@@ -131,7 +131,7 @@ class Stages:
             raise UsageError(
                 f'Stage "{name}" can only delegate to a job: give it an @lz.job itself.'
             )
-        fn = delegation.inline(child)
+        fn = delegation.inline(run, child)
         definition = child._definition
         given = {"returns": definition.codec.annotation, **given}
         options = self._begin(
@@ -142,7 +142,9 @@ class Stages:
         plain = definition.options.idempotent and options.idempotent
         plain = plain and definition.options.governance in (None, run.options.governance)
         here = options.route == "inline" and plain and not (known and known.spawned)
-        self._warn(name, "units" if here else "children", given, options)
+        self._warn(name, "inline" if here else "children", given, options)
+        # The calls are the child's, which has limits of its own.
+        options = options.model_copy(update={"limit": ()})
         if not here:
             options._once = not options.idempotent
             fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
@@ -176,7 +178,7 @@ class Stages:
         if why := _raised(run.state, feed.stage):
             run.suspend(Ended(outcome="failed", why=why, unit_failed=True))
         if options.on_poison in ("defer", "skip"):
-            run.tracker.share_max_poisoned(shards.poisoned_elsewhere(run, feed.stage))
+            run.tracker.share_max_poisoned(shards.PoisonedElsewhere(run, feed.stage).count, options)
         if not (known and known.sealed):
             self._work_on(feed.stage, options, lambda: run_map(run, feed, caller, options))
         run.suspend(Ended(outcome="succeeded"))

@@ -13,7 +13,7 @@ def batches(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
 def _several(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
     batch: list[Pending] = []
     for pending in feed:
-        if pending.alone or pending.saved:
+        if pending.alone or pending.has_history or pending.saved:
             yield from [batch, [pending]] if batch else [[pending]]
             batch = []
         else:

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from lazaretto.model.events import Checkpoint, Cursor, Place, Settled, Span
+from lazaretto.model.events import Checkpoint, Cursor, InPlace, Place, Settled, Span
 from lazaretto.model.tagged import is_tagged
 from lazaretto.sources.entry import Entry
+from lazaretto.storage.log.values import INLINE_BYTES
 from lazaretto.tasks.options import Governance, StageOptions
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
@@ -20,6 +21,7 @@ _MOST_LISTED = 8
 _MOST_UNITS = 100_000
 _MOST_BYTES = 8 * 2**20
 _MOST_LISTED_BYTES = 256 * 2**10
+_MOST_PARTS = 250
 
 
 @dataclass
@@ -73,10 +75,12 @@ class CheckpointBuffer:
         # JSON data, or a whole `Settled` where there is more to store than that.
         self._outputs: list[Any] = []
         self._early: list[Settled] = []
+        self._in_place: list[InPlace] = []
         self._must_list = self._options.concurrency > 1
         self._bytes = 0
         # What the calls behind these outcomes have cost and declared.
         self._units_called = 0
+        self._units_retried = 0
         self._seconds = 0.0
         self._usd = 0.0
         self._audited: list[Declaration] = []
@@ -103,11 +107,11 @@ class CheckpointBuffer:
     @property
     def has_work(self) -> bool:
         """Whether a crash now would have a call made again."""
-        return self._units_called > 0
+        return bool(self._units_called or self._in_place or self._writer.unsaved)
 
     @property
     def is_full(self) -> bool:
-        if len(self._audited) >= CAREFUL_UNITS:
+        if len(self._audited) >= CAREFUL_UNITS or len(self._writer.unsaved) >= _MOST_PARTS:
             return True
         few = self._must_list or self._log.state.suspect
         if len(self._numbers) + len(self._early) >= (CAREFUL_UNITS if few else _MOST_UNITS):
@@ -148,6 +152,16 @@ class CheckpointBuffer:
         self._early.append(unit)
         self._bytes += size
 
+    def add_in_place(self, event: InPlace) -> None:
+        """Add what has happened to a unit, after all that is here, without settling it."""
+        if self._numbers or self._early:
+            self.end_part()
+        self._in_place.append(event)
+
+    def end_part(self) -> None:
+        """Make a checkpoint of what is here, which shares the next record."""
+        self._writer.hold(self.take(room=_MOST_LISTED_BYTES))
+
     def add_copy(self, number: int, key: str, output: Any, *, skipped: bool = False) -> None:
         """Add the next outcome that came from elsewhere than this stage's source and function."""
         if skipped:
@@ -164,6 +178,8 @@ class CheckpointBuffer:
             usd = (cost.usd or 0) * count
         self._audited += [each for each in declarations if not isinstance(each, float)]
         self._units_called += count
+        # It was waiting, and so not among the units that a lost worker may have been running.
+        self._units_retried += call.batch[0].has_history and self._options.concurrency > 1
         self._seconds += call.seconds
         self._usd += usd
         self._writer.policy.spent((cost.ms or 0) * count, usd)
@@ -175,7 +191,7 @@ class CheckpointBuffer:
 
     def save(self, split: Place | None = None) -> None:
         """Once this returns, all that was added survives any crash, and so do earlier steps."""
-        anything = self._numbers or self._early or split
+        anything = self._numbers or self._early or self._in_place or split
         self._writer.save(self.take(split=split) if anything else None)
 
     def seal(self, **changes: Any) -> None:
@@ -183,18 +199,24 @@ class CheckpointBuffer:
         checkpoint = self.take(sealed=True)
         self._writer.save(checkpoint.model_copy(update={"total": self._passed, **changes}))
 
-    def take(self, *, sealed: bool = False, split: Place | None = None) -> Checkpoint:
-        """Empty the buffer into a checkpoint, which the caller has to save."""
+    def take(
+        self, *, sealed: bool = False, split: Place | None = None, room: int = INLINE_BYTES
+    ) -> Checkpoint:
+        """Empty the buffer into a checkpoint, which the caller has to save.
+
+        A span of up to `room` bytes stays inside it.
+        """
         state = self._log.state
         writer = self._writer
         known = state.stages.get(self._stage)
-        units, span = self._rows(has_early=bool(known and known.early))
+        units, span = self._rows(room, has_early=bool(known and known.early))
         set_aside = len(units) - [unit.outcome for unit in units].count("done")
-        writer.policy.worked(self._units_called + set_aside, self._seconds)
+        writer.policy.worked(self._units_called - self._units_retried + set_aside, self._seconds)
         notice = self._source.notice()
         if known and known.notice == notice:
             notice = ""
-        self._count_streak(plain=not (set_aside or sealed or writer.unsaved or notice))
+        odd = set_aside or sealed or writer.unsaved or notice or self._in_place
+        self._count_streak(plain=not odd)
         # A map is saved whole when it ends, so no run can have got past that with work unsaved.
         goes_on = self._source.reference in ("step", "loop") or not sealed
         audited = self._audited or self._governance
@@ -214,6 +236,7 @@ class CheckpointBuffer:
             copied=self._source.copied,
             split=split,
             notice=notice,
+            in_place=self._in_place,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
         )
         self._clear()
@@ -235,7 +258,7 @@ class CheckpointBuffer:
             marked=is_tagged(self._cursor),
         )
 
-    def _rows(self, *, has_early: bool) -> tuple[list[Settled], Span | None]:
+    def _rows(self, room: int, *, has_early: bool) -> tuple[list[Settled], Span | None]:
         numbers = self._numbers
         keep = self._log.reader.values.keep
         if self._must_list or has_early or len(numbers) <= _MOST_LISTED:
@@ -249,5 +272,5 @@ class CheckpointBuffer:
             columns["units"] = numbers
         if self._keys != [*map(str, numbers)]:
             columns["keys"] = self._keys
-        span = Span(first=numbers[0], last=numbers[-1], count=len(numbers), **vars(keep(columns)))
-        return [], span
+        stored = vars(keep(columns, room))
+        return [], Span(first=numbers[0], last=numbers[-1], count=len(numbers), **stored)

@@ -1,14 +1,14 @@
 """Calling a stage's function, checking what it returns, and blaming what it raises."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from itertools import islice
 from types import CoroutineType
 from typing import Any, NoReturn
 
 from lazaretto.errors import Rejected, Unverified, UsageError
 from lazaretto.model import rules
+from lazaretto.model.events import Event, Intent
 from lazaretto.model.tagged import untagged
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.failures import CallFacts
@@ -16,6 +16,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import Declaration, Unit, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
+from lazaretto.tasks.units.pristine import NO_COPY
 from lazaretto.tasks.units.setups import StageSetup
 from lazaretto.values.annotations import type_name
 from lazaretto.values.codec import Codec
@@ -24,7 +25,7 @@ from lazaretto.values.codec import Codec
 class Caller:
     """Calls `fn(item)`, `fn([items])` or, for a step, whose item is its arguments, `fn(*item)`.
 
-    Every runner goes the same way: `prepare`, `make`, and `blame` if the call has an error. Only
+    Every call goes the same way: `prepare`, `make`, and `judge` or `blame` if it has an error. Only
     `make` and `make_async` may be used on another thread than the job's.
 
     Attributes:
@@ -53,7 +54,7 @@ class Caller:
         """The call for these units. Nothing is run yet."""
         first = batch[0]
         unit = Unit(self._job_id, self.stage, first.number, first.entry.key, 1, self._edition)
-        if first.alone:
+        if first.alone or first.has_history:
             failed = self._run.state.failures_at(first.place)
             unit.attempt = failed.attempts + 1
             unit._edition = failed.patched or self._edition
@@ -68,9 +69,17 @@ class Caller:
 
     def announce(self, call: UnitCall, *, once: bool = False) -> None:
         """Give the call a position of its own. With `once`, it must not be made twice."""
-        shown = call.args[0] if len(call.args) == 1 else call.args
-        self._run.tracker.move(call.place, self._options, shown, once=once)
+        self._run.tracker.move(call.place, self._options, _input_of(call), once=once)
         call.announced = True
+
+    def intent_of(self, call: UnitCall) -> Intent:
+        """For a call that runs beside others, and must not be made twice."""
+        position = self._run.tracker.position_at(call.place, self._options, _input_of(call))
+        return Intent(place=call.place, policy=position.policy, input=position.input, once=True)
+
+    def items_of(self, call: UnitCall) -> list[Any]:
+        """One for each unit. That of a step is its argument, or the tuple of several."""
+        return [call.args] if self.is_step and len(call.args) != 1 else [*call.args]
 
     def make(self, call: UnitCall, wait: Callable[[Awaitable[Any]], Any] = awaiting.wait) -> None:
         """Give the call its outputs or its error. `wait` awaits what an `async def` returns."""
@@ -91,29 +100,34 @@ class Caller:
             return self._wrapped([*call.args], *self.setup.args)
         return self._wrapped(*(call.args + self.setup.args))
 
-    @contextmanager
-    def in_place_of(self, call: UnitCall) -> Iterator[None]:
-        """For work that stands in for the function, and whose failure is charged to the unit."""
-        self.announce(call)
-        with call:
-            yield
-        if call.error is not None:
-            self.blame(call)
+    def judge(self, call: UnitCall, *, also_poisoned: int = 0) -> Event | None:
+        """The record with which the call's error would end the run, if it is a failure.
+
+        `also_poisoned` units have been set aside that the log does not know of yet.
+        """
+        assert call.error is not None
+        tracker = self._run.tracker
+        tracker.recount_poisoned(self._options)
+        position = tracker.position_at(call.place, self._options, _input_of(call), also_poisoned)
+        facts = self._facts(call)._replace(seconds=call.seconds)
+        verdict, call.fingerprint = self._run.judge(call.error, position, self._options, facts)
+        return verdict
 
     def blame(self, call: UnitCall, others: Sequence[UnitCall] = ()) -> NoReturn:
         """End the run for the call's error. `others` failed beside it, and use no attempt."""
         assert call.error is not None
-        seconds = None
+        facts = self._facts(call, others)
         if not call.announced:
-            seconds = call.seconds
+            facts = facts._replace(seconds=call.seconds)
             self._run.wind_up()
             self.announce(call)
-        facts = CallFacts(
+        self._run.fail(call.error, self._options, facts)
+
+    def _facts(self, call: UnitCall, others: Sequence[UnitCall] = ()) -> CallFacts:
+        return CallFacts(
             declarations=[each for failed in (*others, call) for each in self._wasted(failed)],
-            seconds=seconds,
             on_old_setup=call.made and self.setup.is_old_for(call.batch[0]),
         )
-        self._run.fail(call.error, self._options, facts)
 
     def is_put_off(self, call: UnitCall) -> bool:
         return rules.is_put_off(self._run.state, call.error, self._options.transient)
@@ -153,6 +167,18 @@ class Caller:
             raise Unverified(why, untagged(data)) from error
         if not passed:
             raise Unverified("verify= turned the output down.", untagged(data))
+
+
+def _input_of(call: UnitCall) -> Any:
+    """As evidence shows it: as the call got it, and not as the call has left it."""
+    args = call.args
+    if (
+        call.made
+        and not call.is_patched
+        and all(each.pristine is not NO_COPY for each in call.batch)
+    ):
+        args = tuple(each.pristine for each in call.batch)
+    return args[0] if len(args) == 1 else args
 
 
 def _codec_for(fn: Callable[..., Any], options: StageOptions) -> Codec:

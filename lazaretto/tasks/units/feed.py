@@ -9,8 +9,9 @@ from typing import Any
 
 from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker
+from lazaretto.model import rules
 from lazaretto.model.events import Settled
-from lazaretto.model.parts import Stage
+from lazaretto.model.parts import PlaceFailures, Stage
 from lazaretto.sources.base import BuiltIn, Source
 from lazaretto.sources.entry import Entry
 from lazaretto.sources.iterable import Positional
@@ -21,8 +22,9 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.entries import checked, read_from
 from lazaretto.tasks.units.pending import Pending
+from lazaretto.tasks.units.pristine import NO_COPY, pristine
 from lazaretto.tasks.units.repeats import Repeats, earlier_keys
-from lazaretto.tasks.units.set_aside import find_again
+from lazaretto.tasks.units.set_aside import Finder
 
 _MOVED = (
     "A unit at this place was done ahead of its turn, and the item here is now another. Retry runs "
@@ -66,6 +68,10 @@ class Feed(SourceFacts):
     def notice(self) -> str:
         return self._items.notice(self.cursor) if isinstance(self._items, BuiltIn) else ""
 
+    @property
+    def _makes_rows(self) -> bool:
+        return isinstance(self._items, Source) and self._items._makes_rows
+
     def first_entries(self, count: int) -> list[Entry[Any]]:
         """Only a look: none of them is settled."""
         with self._in_source():
@@ -85,13 +91,17 @@ class Feed(SourceFacts):
             is_iterable = isinstance(source, Positional)
             counting = bool(self._options.key) and not is_iterable
             repeats = Repeats(self._run.log, self.stage, counting=counting)
+        finder = Finder(source, self.reached, changed=self._known.accepted)
         for failed in released:
             with self._in_source():
-                found = find_again(source, failed, self.reached, changed=self._known.accepted)
-            yield [Pending(self.stage, failed.place.unit or 0, found, alone=True, late=True)]
+                found = finder.find(failed)
+            pending = Pending(self.stage, failed.place.unit or 0, found, alone=True, late=True)
+            if self.reference != "step":
+                pending.pristine = pristine(found.item, is_row=self._makes_rows)
+            yield [pending]
         if self._options.key or not is_iterable:
             entries = map(checked, entries)
-        if repeats.possible:
+        if repeats.possible or not is_iterable:
             entries = (repeats.checked(entry, self.reached + 1) for entry in entries)
         yield self._after_cursor(entries)
 
@@ -103,11 +113,12 @@ class Feed(SourceFacts):
         mine = self._mine
         split = self._split
         may_need_care = bool(split or self._run.hooks.watches_each_unit or self._run.state.suspect)
-        failed_keys = {each.place.key for each in self._failed_units}
-        after_failed = self.reached in {each.place.unit for each in self._failed_units}
+        failed_by_key = {each.place.key: each for each in self._failed_units}
         early = dict(self._known.early)
         in_bulk = options.shares_checkpoints or options.at_once > 1 or mine is not None
-        in_bulk = in_bulk and self.reference not in ("step", "loop")
+        is_map = self.reference not in ("step", "loop")
+        in_bulk = in_bulk and is_map
+        is_row = self._makes_rows
         while True:
             number = self.reached + 1
             alone = may_need_care and self._must_run_alone(number)
@@ -133,13 +144,22 @@ class Feed(SourceFacts):
             if mine and not mine(entry.key):
                 continue
             pending = Pending(stage, number, entry, alone)
-            if after_failed or entry.fault or entry.key in failed_keys:
-                pending.alone = True
-                pending.landmark = entry.mark if after_failed else None
-                after_failed = entry.key in failed_keys
+            if is_map:
+                pending.pristine = pristine(entry.item, is_row=is_row)
+            if entry.fault or entry.key in failed_by_key:
+                failed = failed_by_key.get(entry.key)
+                pending.has_history = True
+                pending.alone |= not is_map or not (
+                    failed is None or self._may_overlap(failed, pending)
+                )
             if early and entry.key in early:
                 pending.saved = self._done_ahead(pending, early.pop(entry.key))
             yield pending
+
+    def _may_overlap(self, failed: PlaceFailures, pending: Pending) -> bool:
+        """An item that cannot be copied ends the run if it fails again, and all beside it too."""
+        has_copy = pending.pristine is not NO_COPY or failed.fate is not None
+        return has_copy and rules.may_run_beside_others(failed)
 
     def _must_run_alone(self, number: int) -> bool:
         run = self._run
@@ -195,7 +215,7 @@ class Feed(SourceFacts):
             self._run.wind_up()
             self._run.tracker.move(pending.place, self._options, pending.entry.item)
             self._run.fail(SourceChanged(_MOVED), self._options)
-        return unit.model_copy(update={"unit": pending.number, "mark": pending.landmark})
+        return unit.model_copy(update={"unit": pending.number, "mark": None})
 
 
 def _early_units(reader: LogReader, stage: str, seq: int) -> dict[str, Settled]:

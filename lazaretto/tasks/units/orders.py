@@ -1,9 +1,9 @@
 """What an operator or `on_poison=` has decided for a unit that failed."""
 
-from typing import Any
+from typing import Any, Literal
 
 from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified
-from lazaretto.model.events import Settled
+from lazaretto.model.events import OnPoison, Settled
 from lazaretto.model.parts import PlaceFailures
 from lazaretto.model.tagged import untagged
 from lazaretto.tasks.run.run import Run
@@ -19,21 +19,31 @@ _REPLACED = (
 
 
 def carry_out_orders(run: Run, caller: Caller, call: UnitCall) -> None:
-    """Give the call its outputs, if it is not to be made, or else any patched arguments."""
-    [pending] = call.batch
+    """Give the call its outcome, if it is not to be made, or else any patched arguments."""
+    pending = call.batch[0]
     failed = run.state.failures_at(pending.place)
     order = failed.order and failed.order.action
     is_other_item = failed.failures and pending.place.mark not in (None, failed.mark)
     if (order or failed.fate) and is_other_item:
-        with caller.in_place_of(call):
+        with call:
             raise SourceChanged(_REPLACED)
-    if failed.fate == "defer":
-        call.outputs = [(Settled(unit=pending.number, key=call.unit.key, outcome="deferred"), 0)]
-    elif failed.fate == "skip" or order in ("skip", "dismiss"):
-        call.outputs = [(Settled(unit=pending.number, key=call.unit.key, outcome="skipped"), 0)]
+    elif failed.fate in ("defer", "skip") or order in ("skip", "dismiss"):
+        leave_out(call, failed.fate or "skip")
     elif order or pending.entry.fault:
-        with caller.in_place_of(call):
+        if pending.alone:  # checking what was given runs the job's own code
+            caller.announce(call)
+        with call:
             _use_given_value(run, caller, call, failed)
+
+
+def leave_out(call: UnitCall, fate: OnPoison | Literal["retry"]) -> None:
+    """Give the call of a poisoned unit the outcome with which its stage goes on."""
+    outcome: Literal["deferred", "skipped"] = "deferred" if fate == "defer" else "skipped"
+    call.outputs = [(Settled(unit=call.unit.number, key=call.unit.key, outcome=outcome), 0)]
+
+
+def is_left_out(call: UnitCall) -> bool:
+    return type(call.outputs[0][0]) is Settled
 
 
 def _use_given_value(run: Run, caller: Caller, call: UnitCall, failed: PlaceFailures) -> None:
@@ -48,6 +58,7 @@ def _use_given_value(run: Run, caller: Caller, call: UnitCall, failed: PlaceFail
     if order.partial and entry.fault is GONE:
         raise SourceChanged(GONE)
     data = untagged(data)
+    call.is_patched = True
     refuse_shown_text(data, call.args, run.masker)
     if order.partial:
         call.args = with_fields(call.args, data, entry.due)

@@ -8,6 +8,7 @@ from typing import Any
 from lazaretto.model.events import Place, Settled
 from lazaretto.sources.entry import Entry
 from lazaretto.tasks.unit import Unit, running
+from lazaretto.tasks.units.pristine import NO_COPY
 
 # An output as JSON data, or else the whole of what is to be stored; and its size in bytes.
 Output = tuple[Any, int]
@@ -20,12 +21,16 @@ class Pending:
     stage: str
     number: int
     entry: Entry[Any]
-    # It has failed, or may be why something did: nothing else is to be under way or unsaved.
+    # It may be why a process died, or has an order: nothing else is to be under way or unsaved.
     alone: bool = False
     # It was set aside, and the cursor is past it.
     late: bool = False
-    # It follows units that were set aside, and this checksum of its item helps to find those.
-    landmark: str | None = None
+    # It has failed before, or its source has found fault with it.
+    has_history: bool = False
+    # Its item as the source gave it.
+    pristine: Any = NO_COPY
+    # Its outcome and the stored size of that, while it waits for those before it to be settled.
+    outcome: tuple[Settled, int] | None = None
     # It was done ahead of its turn, by an earlier run.
     saved: Settled | None = None
     _place: Place | None = None
@@ -43,7 +48,7 @@ class UnitCall:
     """One call of a stage's function: for one unit or, under `batch_size`, for several.
 
     Inside `with call:` it is the current unit, and an exception becomes its `error`. So a failure
-    is an outcome like any other, on whichever thread it happens, until a runner has it blamed.
+    is an outcome like any other, on whichever thread it happens, until it is judged.
 
     Attributes:
         batch: its units.
@@ -53,6 +58,14 @@ class UnitCall:
         began: when it was entered, on the monotonic clock.
         announced: whether it has a position of its own.
         made: whether the function was really called. An operator may have given the output.
+        fingerprint: that of its error, once that has been judged.
+        due, waits_for: until when it is to wait, on the run's clock, and why.
+        is_ready: all that comes before it has been done, but for being admitted by its limits.
+        weights: what it counts towards each of those.
+        pauses: once they have admitted it, the pause of each that it is a probe for, or 0.
+        is_patched: its arguments are an operator's, and not the source's.
+        is_half: it is part of a batch that has raised.
+        has_failed_here, was_put_off: what came of the call before it, in this run.
     """
 
     outputs: Sequence[Output] = ()
@@ -61,6 +74,16 @@ class UnitCall:
     seconds = 0.0
     announced = False
     made = False
+    fingerprint = ""
+    due = 0.0
+    waits_for = ""
+    is_ready = False
+    weights: Sequence[float] = ()
+    pauses: Sequence[int] = ()
+    is_patched = False
+    is_half = False
+    has_failed_here = False
+    was_put_off = False
 
     def __init__(self, batch: list[Pending], unit: Unit, args: tuple[Any, ...]) -> None:
         self.batch = batch

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lazaretto.model.events import Place
 from lazaretto.sources.entry import Entry
 from lazaretto.sources.keys import SeenKeys, as_repeat, first_key
 from lazaretto.storage.log.rows import rows
@@ -28,7 +29,10 @@ class Repeats:
     def __init__(self, log: Log, name: str, *, counting: bool) -> None:
         failed_places = log.state.failed_units(name)
         self._failed_as = {each.place.unit: each.place.key for each in failed_places}
+        self._log = log
+        self._stage = name
         self._set_aside = {each.place.key for each in failed_places if each.before}
+        self._known_keys = {each.place.key for each in failed_places}
         self._seen = SeenKeys(earlier_keys(log, name, recent=True)) if counting else None
         self.possible = counting or bool(failed_places)
 
@@ -37,6 +41,12 @@ class Repeats:
         known = self._failed_as.get(number)
         if known and first_key(known) == entry.key != known:
             return as_repeat(entry, known)
-        if seen or entry.key in self._set_aside:
+        if seen or entry.key in self._set_aside or self._has_failed_before(entry.key):
             return as_repeat(entry, f"{entry.key} (again {number})")
         return entry
+
+    def _has_failed_before(self, key: str) -> bool:
+        """Whether a unit that this run has read has failed under that key."""
+        if not (failed_places := self._log.state.failed_places) or key in self._known_keys:
+            return False
+        return Place(part="unit", stage=self._stage, key=key).id in failed_places

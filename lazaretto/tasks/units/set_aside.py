@@ -8,18 +8,55 @@ from typing import Any
 from lazaretto.model.parts import PlaceFailures
 from lazaretto.sources.base import BuiltIn, Source
 from lazaretto.sources.entry import Entry
+from lazaretto.sources.iterable import Positional
 from lazaretto.sources.keys import as_repeat, first_key
 from lazaretto.tasks.units.entries import checked, read_from
 
 GONE = "This unit cannot be found where it was in the source. Patch, supply or skip it."
 # How far past its old place it is looked for.
 _SEARCH = 10_000
+# Up to so many entries are read past, where the source could also seek.
+_READ_ON = 200
 
 
-def find_again(
+class Finder:
+    """Finds a stage's released units in order, in one pass over a source that has not changed."""
+
+    def __init__(self, source: Source[Any], reached: int, *, changed: bool) -> None:
+        """The stage's cursor is at unit `reached`."""
+        self._source = source
+        self._reached = reached
+        self._changed = changed
+        # A reading that has come as far as this unit.
+        self._entries: Iterator[Entry[Any]] = iter(())
+        self._passed: int | None = None
+
+    def find(self, failed: PlaceFailures) -> Entry[Any]:
+        """Its entry, or one whose fault is `GONE`."""
+        found = self._read_on(failed)
+        return found or _search(self._source, failed, self._reached, changed=self._changed)
+
+    def _read_on(self, failed: PlaceFailures) -> Entry[Any] | None:
+        before = failed.before
+        number = failed.place.unit or 0
+        assert before
+        if self._changed or before.skip or number <= before.unit:
+            return None
+        # An iterable has no way to its cursor but from its start.
+        near = self._reached if isinstance(self._source, Positional) else _READ_ON
+        if self._passed is None or not 0 <= before.unit - self._passed <= near:
+            self._entries = read_from(self._source, before.position, changed=False)
+            self._passed = before.unit
+        entry = next(islice(self._entries, number - self._passed - 1, None), None)
+        entry = entry and checked(entry)
+        is_it = entry and (entry.key, entry.mark) == (failed.place.key, failed.mark)
+        self._passed = number if is_it else None
+        return entry if is_it else None
+
+
+def _search(
     source: Source[Any], failed: PlaceFailures, reached: int, *, changed: bool
 ) -> Entry[Any]:
-    """Its entry, or one whose fault is `GONE`. The stage's cursor is at unit `reached`."""
     assert failed.before and failed.place.key is not None
     key = failed.place.key
     gone = Entry(key, None, 0, fault=GONE)

@@ -8,25 +8,21 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.batching import batches
 from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.concurrent_runner import ConcurrentRunner
+from lazaretto.tasks.units.direct_calls import settle
 from lazaretto.tasks.units.feed import Feed
-from lazaretto.tasks.units.runners import EachSavedRunner, Runner, SharedCheckpointRunner
+from lazaretto.tasks.units.scheduler import Scheduler
 
 
 def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
     """Settle every unit that the feed has, then seal the stage."""
     buffer = buffer_for(run, feed.stage, options, feed)
-    usual = _runner_for(options)(run, caller, buffer, options)
-    alone = EachSavedRunner(run, caller, buffer, options)
-    with closing(usual), run.winding_up_by(usual.wind_up):
+    if run.state.intents:
+        run.suspend(rules.cut_short(run.state, "its run ended before it had an outcome"))
+    scheduler = Scheduler(run, caller, buffer, options)
+    with closing(scheduler), run.winding_up_by(scheduler.wind_up):
         for batch in batches(feed, options.batch_size or 1):
-            if batch[0].alone and not batch[0].saved:
-                usual.finish()
-                buffer.save()
-                alone.take(batch)
-            else:
-                usual.take(batch)
-        usual.finish()
+            scheduler.take(batch)
+        scheduler.finish()
     _seal(run, feed, buffer, options)
 
 
@@ -34,7 +30,7 @@ def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> Non
     """A step is sealed with its one unit, and if it is cheap, saved with whatever comes next."""
     buffer = buffer_for(run, feed.stage, options, feed)
     for pending in feed:
-        buffer.add_call(EachSavedRunner(run, caller, buffer, options).settle([pending]))
+        buffer.add_call(settle(run, caller, pending, options))
         if not (pending.late or run.state.failures_at(pending.place).fate):
             run.checkpoints.save_in_time(buffer.take(sealed=True), options, now=pending.alone)
             return
@@ -46,12 +42,6 @@ def buffer_for(
     run: Run, stage: str, options: StageOptions, source: SourceFacts
 ) -> CheckpointBuffer:
     return CheckpointBuffer(run.checkpoints, stage, options, source, run.options.governance)
-
-
-def _runner_for(options: StageOptions) -> type[Runner]:
-    if options.concurrency > 1:
-        return ConcurrentRunner
-    return SharedCheckpointRunner if options.shares_checkpoints else EachSavedRunner
 
 
 def _seal(run: Run, feed: Feed, buffer: CheckpointBuffer, options: StageOptions) -> None:

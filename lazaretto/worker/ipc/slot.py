@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
-from lazaretto.model.position import Position
+from lazaretto.model.position import COUNTER_BYTES, Position
 from lazaretto.worker.ipc.folder import WorkerFolder
 
 LINES = 20
@@ -28,7 +28,7 @@ class _Header(ctypes.Structure):
         ("lines", ctypes.c_uint64),
         ("aside", ctypes.c_int64),  # waiting for the store, which is not the unit's time
         ("closed", ctypes.c_bool),  # out of the job's code for good
-        ("counters", ctypes.c_int64 * 3),
+        ("counters", ctypes.c_int64 * (COUNTER_BYTES // 8)),
         # Written by the monitor.
         ("asked", ctypes.c_bool),
         ("peak", ctypes.c_uint64),
@@ -55,7 +55,7 @@ class Slot:
             self._file.flush()
         self._map = mmap.mmap(self._file.fileno(), _SIZE)
         self.header = _Header.from_buffer(self._map)
-        self.counters = memoryview(self._map)[_Header.counters.offset :][:24].cast("q")
+        self.counters = memoryview(self._map)[_Header.counters.offset :][:COUNTER_BYTES].cast("q")
         if create:
             self.header.pid = os.getpid()
             self.header.since = time.monotonic()

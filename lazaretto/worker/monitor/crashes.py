@@ -13,10 +13,11 @@ from lazaretto.evidence import stacks
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.model.position import REACHED, RUNNING
+from lazaretto.model.position import LOWEST, REACHED, RUNNING
 from lazaretto.model.state import JobState
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.tasks.definition import Definitions
+from lazaretto.tasks.run.notifying import send_unit_failed
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.log_lines import about
 from lazaretto.worker.monitor.watchdog import Watch, Watchdog
@@ -88,7 +89,9 @@ class CrashRecorder:
             return None
 
         log = self._definitions.load_log(dispatcher.catalog.store, ticket.job_id, ticket.worker)
-        _log_verdict(ticket.job_id, log.update(decide))
+        _log_verdict(ticket.job_id, event := log.update(decide))
+        if isinstance(event, ev.Failure):
+            send_unit_failed(log, event)
         if log.state.seq:
             with dispatcher.schedule.guard(ticket.job_id):
                 if rules.claimable(log.state, ticket.dispatch):
@@ -112,7 +115,7 @@ class CrashRecorder:
             cause=cause,
             evidence=ev.Evidence(worker=ticket.worker, **facts),
             position=watch.slot.position()[1] if watch else None,
-            running=watch.slot.counters[RUNNING] if watch else 0,
+            running=(watch.slot.counters[LOWEST] or watch.slot.counters[RUNNING]) if watch else 0,
             reached=watch.slot.counters[REACHED] if watch else 0,
             at_shutdown=self._folder.stopping and code in _ENDED_FROM_OUTSIDE,
         )

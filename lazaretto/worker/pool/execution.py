@@ -27,9 +27,9 @@ from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.run.ownership import Suspended
 from lazaretto.tasks.run.run import Run
 from lazaretto.worker.ipc.folder import Ticket
-from lazaretto.worker.log_lines import about
 from lazaretto.worker.pool.admission import Admission
 from lazaretto.worker.pool.argument_changes import argument_changes
+from lazaretto.worker.pool.entry_publisher import EntryPublisher
 from lazaretto.worker.pool.recorder import Recorder
 from lazaretto.worker.pool.run_metrics import RunMetrics
 
@@ -70,9 +70,16 @@ class Execution:
         self._kwargs = kwargs
         self._first_run = False
         self._masker = Masker(definition.options.redact)
+        self._entries = EntryPublisher(dispatcher.index)
         self._recorder = self.recorder_class(
-            ticket, definition.version, self._masker, dispatcher.lease_seconds, self._past_a_unit
+            ticket,
+            definition.version,
+            self._masker,
+            dispatcher.lease_seconds,
+            self._past_a_unit,
+            self._entries,
         )
+        self._recorder.limits = dispatcher.limits
         self._admission = Admission(self._recorder.folder)
         self._metrics = RunMetrics(dispatcher.cache, ticket.task)
         store = dispatcher.catalog.store
@@ -105,6 +112,7 @@ class Execution:
                 return
             finally:
                 self._admission.release()
+                self._entries.close()
                 self._recorder.close()
         if not self.state.held_by(self._ticket.token):
             self._recorder.folder.clear(self._ticket.token)
@@ -161,15 +169,7 @@ class Execution:
             self.delivered = self.state.phase == "finished"
 
     def _run(self, work: Callable[[Run], ev.Event]) -> None:
-        run = self._definition.run(self._log, self._recorder, self._backoff, self._masker, work)
-        if isinstance(failure := run.owned.final_record, ev.Failure):
-            logger.warning(
-                "Job %s failed at %s: %r",
-                self.state.id,
-                self._masker.text(str(failure.place)),
-                failure.evidence.detail,
-                extra=about(self.state.id, failure.place),
-            )
+        self._definition.run(self._log, self._recorder, self._backoff, self._masker, work)
 
     def _call(self, run: Run) -> ev.Event:
         call = self._log.created().call

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
@@ -15,14 +15,17 @@ import psutil
 
 from lazaretto.errors import Unavailable
 from lazaretto.evidence.masking import Masker
-from lazaretto.model.events import Ended, Evidence, Place
+from lazaretto.model.events import Ended, Evidence, Failure, InPlace, Place
 from lazaretto.model.position import Position
+from lazaretto.model.state import JobState
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import FinalRecord, Suspended
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.ipc.processes import DUMP_SIGNAL, RUN_VARIABLE
 from lazaretto.worker.ipc.slot import LINE_LENGTH, Slot
-from lazaretto.worker.log_lines import LOGGERS, bare_message, lines_of
+from lazaretto.worker.log_lines import LOGGERS, about, bare_message, lines_of
+from lazaretto.worker.pool.entry_publisher import EntryPublisher
 
 T = TypeVar("T")
 
@@ -37,7 +40,8 @@ class _LastLines(logging.Handler):
         self._last: logging.LogRecord | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record is self._last:  # it has passed two of the loggers that we listen to
+        # It may have passed two of the loggers that we listen to, or tell of an earlier failure.
+        if record is self._last or hasattr(record, "lazaretto_failure"):
             return
         self._last = record
         try:
@@ -58,6 +62,7 @@ class Recorder(Hooks):
         masker: Masker,
         grace: float,
         on_save: Callable[[], object],
+        entries: EntryPublisher,
     ) -> None:
         """`grace` is how long an outage is outwaited once the worker is shutting down."""
         self._ticket = ticket
@@ -74,6 +79,7 @@ class Recorder(Hooks):
         self._gave_up = False
         self._place: Place | None = None
         self._on_save = on_save
+        self._entries = entries
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -122,6 +128,28 @@ class Recorder(Hooks):
     def saved(self) -> None:
         self._progressed = True
         self._on_save()
+
+    def recorded(self, state: JobState, events: Sequence[InPlace]) -> None:
+        self._entries.note(state, events)
+
+    def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
+        job_id = self._ticket.job_id
+        logger.warning(
+            "Job %s failed at %s: %r",
+            job_id,
+            self._masker.text(str(failure.place)),
+            failure.evidence.detail,
+            extra=about(job_id, failure.place) | {"lazaretto_failure": True},
+        )
+        super().charged(log, failure, error)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._step_aside(1)
+        try:
+            yield
+        finally:
+            self._step_aside(-1)
 
     def stopping(self) -> bool:
         return self.folder.stopping

@@ -22,6 +22,7 @@ from lazaretto.quarantine.alerts import Alerts
 from lazaretto.settings import Settings
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.tasks.definition import Definitions
+from lazaretto.tasks.run.notifying import send_unit_failed
 from lazaretto.worker.log_lines import about
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
@@ -91,6 +92,8 @@ class Supervisor:
             logger.info(
                 "Job %s: %s", job_id, told, extra=about(job_id, getattr(event, "place", None))
             )
+            if isinstance(event, ev.Failure):
+                send_unit_failed(log, event)
         for item in carry_out_requests(log, self._catalog.inbox):
             assert item.request
             self._dispatcher.stop_requests.ask(

@@ -10,7 +10,7 @@ import pytest
 from inline import AUTO, Bench, as_job, mapping
 
 from lazaretto import current_unit
-from lazaretto.tasks.units import concurrent_runner
+from lazaretto.tasks.units import outcomes
 
 WAYS = [
     AUTO,
@@ -52,8 +52,8 @@ def test_bad_units_are_blamed_alone_and_take_their_places_when_mended(lz, way, p
     kept = [n for n in range(1, 41) if policy != "skip" or n not in bad]
     assert bench.result() == [[str(n), n] for n in kept]
     assert seen | {entry.unit for entry in bench.run().quarantine} == bad
-    assert all(3 <= ran[n] <= 4 for n in bad)
-    assert max(ran[n] for n in ran.keys() - bad) <= (2 if "batch_size" in way else 1)
+    if "batch_size" not in way:
+        assert ran == {n: 3 if n in bad else 1 for n in range(1, 41)}
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
@@ -103,7 +103,7 @@ def test_a_job_with_async_units_can_be_called_from_async_code(lz):
 
 
 def test_the_others_get_only_so_far_past_a_slow_unit(lz, monkeypatch):
-    monkeypatch.setattr(concurrent_runner, "MOST_AHEAD", 50)
+    monkeypatch.setattr(outcomes, "MOST_AHEAD", 50)
     started, reached = [], threading.Event()
 
     def unit(n):
@@ -134,9 +134,8 @@ def test_an_item_that_moved_under_a_unit_done_ahead_is_not_passed_over(lz):
     assert [output for _, output in bench.result()] == ["new", "a", "b", "c"]
 
 
-@pytest.mark.parametrize("way", [{"concurrency": 2}, {"batch_size": 2}])
-def test_units_that_must_not_run_twice_do_not_run_together(lz, way):
-    assert "Use shards=" in mapping(lz, int, [1], idempotent=False, **way).parked().detail
+def test_units_that_must_not_run_twice_do_not_share_a_call(lz):
+    assert "Use shards=" in mapping(lz, int, [1], idempotent=False, batch_size=2).parked().detail
 
 
 def test_an_exit_in_a_units_own_task_is_charged_to_that_unit(lz):

@@ -1,0 +1,96 @@
+"""`limits` and `limits set`."""
+
+from datetime import UTC, datetime
+
+import click
+
+from lazaretto.cli.context import Context, json_option, with_context
+from lazaretto.cli.output import print_json, table, tell
+from lazaretto.operations.limits import LimitCalls, LimitReport
+
+
+def _calls(context: Context) -> LimitCalls:
+    client = context.client
+    return LimitCalls(client.catalog, client.channel, client.who)
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@with_context
+def limits(context: Context, as_json: bool) -> None:
+    """Show the limits that jobs share: what they allow, their use, and any pause."""
+    if click.get_current_context().invoked_subcommand:
+        return
+    found = _calls(context).list()
+    if as_json:
+        print_json(found)
+    elif found:
+        _show(found)
+    else:
+        tell("No limit has been used or set.")
+    if not context.wiring:
+        tell("Use and pauses are in Redis. To see them, name your app: lazaretto -A APP limits")
+
+
+@limits.command("set")
+@click.argument("name")
+@click.option("--rate", metavar="R", help="Such as 40/s, 90000/min or 5/h.")
+@click.option("--concurrent", type=int, metavar="N", help="How many calls at once.")
+@click.option("--reset", is_flag=True, help="Go back to what the code gives.")
+@click.option("--dry-run", is_flag=True, help="Show the result, and change nothing.")
+@click.option("-y", "--yes", is_flag=True, expose_value=False, hidden=True)
+@json_option
+@with_context
+def set_limit(
+    context: Context,
+    name: str,
+    rate: str | None,
+    concurrent: int | None,
+    reset: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Change a limit, for running jobs too. It outranks the code until you --reset it."""
+    report = _calls(context).set(
+        name, rate=rate, concurrent=concurrent, reset=reset, dry_run=dry_run
+    )
+    if as_json:
+        print_json(report)
+        return
+    _show([report])
+    if context.wiring and not (report.declared.rate or report.declared.concurrent):
+        tell("No job has lately used a limit of that name. Check it with: lazaretto limits")
+
+
+def _show(found: list[LimitReport]) -> None:
+    headings = "name", "rate", "used a second", "concurrent", "in use", "jobs waiting", "note"
+    rows = (
+        (
+            each.name,
+            each.rate,
+            f"{each.used_per_second:g}",
+            each.concurrent,
+            each.in_use,
+            each.waiting_jobs,
+            "; ".join(filter(None, (_pause(each), _override(each)))),
+        )
+        for each in found
+    )
+    table(headings, rows)
+
+
+def _pause(limit: LimitReport) -> str:
+    if not limit.paused_until:
+        return ""
+    left = (limit.paused_until - datetime.now(UTC)).total_seconds()
+    until = f"for {left:.0f} s more" if left > 0 else "until a probe succeeds"
+    return f"paused {until}: {limit.pause_reason}"
+
+
+def _override(limit: LimitReport) -> str:
+    if not limit.set_by:
+        return ""
+    declared = limit.declared
+    in_code = [declared.rate, declared.concurrent and f"{declared.concurrent} at once"]
+    told = " and ".join(str(each) for each in in_code if each)
+    return f"set by {limit.set_by}" + (f", where the code has {told}" if told else "")

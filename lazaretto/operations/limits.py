@@ -1,0 +1,140 @@
+"""Seeing how limits are used, and changing them while jobs run."""
+
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from lazaretto.dispatch.channel import Channel
+from lazaretto.errors import Unavailable, UsageError
+from lazaretto.model import events as ev
+from lazaretto.model.limits import (
+    USE_SECONDS,
+    Bounds,
+    LimitState,
+    Setting,
+    checked_concurrent,
+    checked_name,
+    per_second,
+)
+from lazaretto.model.state import JobState
+from lazaretto.model.summary import Derived
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.limits.base import Limits
+from lazaretto.storage.limits.settings import LimitSettings
+from lazaretto.storage.log.writer import Log
+
+
+class LimitReport(Derived):
+    """One row of `lazaretto limits`."""
+
+    name: str
+    # What is in force; what the code gave when the limit was last used; and who has changed that.
+    rate: str | None
+    concurrent: int | None
+    declared: Bounds
+    set_by: str | None
+    # The calls that are under way, and the jobs that wait on a worker for their turn.
+    in_use: int = 0
+    waiting_jobs: int = 0
+    # Calls, or their weight, over the last ten seconds.
+    used_per_second: float = 0
+    # It stays paused after `paused_until`, until a probe has succeeded.
+    paused: bool = False
+    paused_until: datetime | None = None
+    pause_reason: str = ""
+
+
+class LimitCalls:
+    """What the command line does with limits. Without Redis it knows only what was set."""
+
+    def __init__(self, catalog: Catalog, channel: Channel, who: str) -> None:
+        self._catalog = catalog
+        self._channel = channel
+        self._settings = LimitSettings(catalog.store)
+        self._shared = channel.limits()
+        self._who = who
+
+    def list(self) -> list[LimitReport]:
+        """Those that were used in the last week, or have ever been set."""
+        used = self._shared.names() if self._shared else []
+        return [
+            self._report(name, self._settings.get(name))
+            for name in sorted({*used, *self._settings.names()})
+        ]
+
+    def set(
+        self,
+        name: str,
+        *,
+        rate: str | None = None,
+        concurrent: int | None = None,
+        reset: bool = False,
+        dry_run: bool = False,
+    ) -> LimitReport:
+        """What is not given stays as it is or, with `reset`, goes back to what the code gives."""
+        checked_name(name)
+        if rate is None and concurrent is None and not reset:
+            raise UsageError("Give --rate, --concurrent or --reset, as in --rate 40/s.")
+        if rate is not None:
+            per_second(rate)
+        if concurrent is not None:
+            checked_concurrent(concurrent)
+
+        def decide(old: Setting) -> Setting:
+            kept = Setting() if reset else old
+            return Setting(
+                rate=rate or kept.rate,
+                concurrent=concurrent or kept.concurrent,
+                number=old.number + 1,
+                who=self._who,
+            )
+
+        if dry_run:
+            return self._report(name, decide(self._settings.get(name)))
+        setting = self._settings.change(name, decide)
+        if self._shared:
+            with suppress(Unavailable):  # its users look in the store every few seconds
+                self._shared.change(
+                    [name], lambda states, now: states[0].take_setting(setting, now)
+                )
+                self._wake_those_waiting_for(name)
+                return self._report(name, setting)
+        return _report(LimitState(name=name, setting=setting), 0, None)
+
+    def _report(self, name: str, setting: Setting) -> LimitReport:
+        state, now = self._shared.read(name) if self._shared else (LimitState(name=name), 0)
+        return _report(state.model_copy(update={"setting": setting}), now, self._shared)
+
+    def _wake_those_waiting_for(self, name: str) -> None:
+        index = self._channel.whole_index()
+        waiting = [job.id for job in index.live() if job.waits_for_limit == name] if index else []
+        for job_id in waiting:
+            reminder = self._catalog.inbox.leave(job_id)
+            log = Log(self._catalog.store, job_id, self._who).load()
+            log.update(partial(_woken_by_change_of, name))
+            if self._channel.sync(log):
+                self._catalog.inbox.remove(reminder)
+
+
+def _woken_by_change_of(name: str, state: JobState) -> ev.Woken | None:
+    is_waiting = state.phase == "waiting" and state.wait and state.wait.limit == name
+    return ev.Woken() if is_waiting else None
+
+
+def _report(state: LimitState, now: float, shared: Limits | None) -> LimitReport:
+    users = [user for user in state.users.values() if shared and not shared.has_ended(user)]
+    recent = (used for at, used in state.use.items() if int(now) - USE_SECONDS <= at < int(now))
+    left = timedelta(seconds=state.paused_until - now)
+    return LimitReport(
+        name=state.name,
+        rate=state.rate,
+        concurrent=state.concurrent,
+        declared=state.declared,
+        set_by=state.setting.who if state.setting.rate or state.setting.concurrent else None,
+        in_use=sum(user.calls for user in users),
+        waiting_jobs=len({user.job for user in users if user.in_line_until > now}),
+        used_per_second=round(sum(recent) / USE_SECONDS, 2),
+        paused=bool(state.pause),
+        paused_until=datetime.now(UTC) + left if state.pause else None,
+        pause_reason=state.pause_why if state.pause else "",
+    )

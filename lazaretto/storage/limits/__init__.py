@@ -1,0 +1,1 @@
+"""Where the state of limits is kept, and what operators have set for them."""

@@ -1,0 +1,26 @@
+"""The time that a run's waits are measured in."""
+
+import time
+
+
+class Clock:
+    """Real time."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+class SkippingClock(Clock):
+    """For tests of jobs: a sleep takes no time, and moves the clock on."""
+
+    def __init__(self) -> None:
+        self._skipped = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() + self._skipped
+
+    def sleep(self, seconds: float) -> None:
+        self._skipped += seconds

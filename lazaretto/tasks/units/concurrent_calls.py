@@ -1,0 +1,85 @@
+"""Making several of a stage's calls at once, on threads or on an event loop."""
+
+import contextvars
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from time import monotonic
+
+from lazaretto import django_db
+from lazaretto.tasks.run.tracker import PositionTracker
+from lazaretto.tasks.units.awaiting import Background
+from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.pending import UnitCall
+from lazaretto.tasks.units.task_context import current_task_elsewhere
+
+
+class ConcurrentCalls:
+    """For `concurrency=`. Only the calls leave the job's thread, which starts and collects them.
+
+    Attributes:
+        busy: the calls that were started, and have not been collected.
+    """
+
+    def __init__(self, tracker: PositionTracker, caller: Caller, concurrency: int) -> None:
+        self.busy: set[UnitCall] = set()
+        self._tracker = tracker
+        self._caller = caller
+        self._ended: queue.SimpleQueue[UnitCall] = queue.SimpleQueue()
+        # When each running call began, by its first unit, oldest first. Calls remove themselves.
+        self._running: dict[int, float] = {}
+        self._running_lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(concurrency, "lazaretto-unit")
+        self._background = Background()
+        self._in_task = current_task_elsewhere()
+
+    def start(self, call: UnitCall) -> None:
+        self.busy.add(call)
+        with self._running_lock:
+            self._running[call.unit.number] = monotonic()
+            self._publish()
+        if self._caller.is_async:
+            self._background.start(self._make_on_loop(call))
+        else:
+            self._threads.submit(contextvars.copy_context().run, self._make_on_thread, call)
+
+    @property
+    def have_ended(self) -> bool:
+        return not self._ended.empty()
+
+    def collect(self, timeout: float) -> list[UnitCall]:
+        """All that have ended, once one has or the time is up."""
+        calls = []
+        with suppress(queue.Empty):
+            calls.append(self._ended.get(timeout=timeout))
+        calls += [self._ended.get() for _ in range(self._ended.qsize())]
+        self.busy.difference_update(calls)
+        return calls
+
+    def close(self) -> None:
+        """No call outlives its stage. If the job is another's by now, the monitor ends the wait."""
+        self._background.close()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _make_on_thread(self, call: UnitCall) -> None:
+        with call:
+            django_db.drop_dead_connections()
+        if call.error is None:
+            with self._in_task():
+                self._caller.make(call, self._background.wait)
+        self._end(call)
+
+    async def _make_on_loop(self, call: UnitCall) -> None:
+        await self._caller.make_async(call)
+        self._end(call)
+
+    def _end(self, call: UnitCall) -> None:
+        with self._running_lock:
+            del self._running[call.unit.number]
+            self._publish()
+        self._ended.put(call)
+
+    def _publish(self) -> None:
+        oldest, began = next(iter(self._running.items()), (0, 0))
+        self._tracker.count_several(oldest, began, min(self._running, default=0))

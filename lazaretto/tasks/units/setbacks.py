@@ -1,0 +1,261 @@
+"""What becomes of a map's calls that have raised: a wait, two halves, poison, or the run's end."""
+
+from datetime import UTC, datetime
+
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.units.backlog import Backlog
+from lazaretto.tasks.units.buffer import CheckpointBuffer
+from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.orders import leave_out
+from lazaretto.tasks.units.outcomes import Outcomes
+from lazaretto.tasks.units.pending import Pending, UnitCall
+from lazaretto.tasks.units.pristine import NO_COPY, pristine
+
+# The items of units that an outage may have poisoned are kept, up to so many.
+_MOST_KEPT = 10_000
+
+
+class Setbacks:
+    """Owned by a `Scheduler`. It adds to the buffer, which is saved before any unit starts again.
+
+    Attributes:
+        ends_run: whether something has happened after which no more calls may start.
+        outages: the streaks of failures that may not be their units' fault.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        caller: Caller,
+        buffer: CheckpointBuffer,
+        options: StageOptions,
+        backlog: Backlog,
+        outcomes: Outcomes,
+    ) -> None:
+        self.ends_run = False
+        self.outages = rules.outages(run.state, options.concurrency)
+        self._run = run
+        self._caller = caller
+        self._buffer = buffer
+        self._options = options
+        self._backlog = backlog
+        self._outcomes = outcomes
+        # The calls that cannot be got over in place, and any other reason to unwind the job.
+        self._fatal: list[UnitCall] = []
+        self._why_unwind = ""
+        # The fingerprints that have poisoned a unit though the job had just been unwound.
+        parked = run.state.failure_index.parked[caller.stage].values()
+        self._proven = {failed.fingerprint for failed in parked}
+        self._newly_poisoned = 0
+        # Units that were poisoned since the last success, by `Place.id`.
+        self._poisoned: dict[str, Pending] = {}
+
+    def recall(self, call: UnitCall) -> None:
+        """For the first call in this run of a unit that has failed before."""
+        first = call.batch[0]
+        failed = self._run.state.failures_at(first.place)
+        if failed.fate:
+            self._keep_item(first)
+        elif failed.due_at and (left := (failed.due_at - datetime.now(UTC)).total_seconds()) > 0:
+            call.due = self._run.hooks.clock.now() + left
+            call.waits_for = "its next attempt"
+        if not failed.fate and self._needs_new_setup(first):
+            first.alone = True
+
+    def handle(self, call: UnitCall) -> bool:
+        """True if the call now has its outputs, as that of a unit which is set aside."""
+        assert call.error is not None
+        if not (event := self._judge(call)):
+            self._fatal.append(call)
+            self.ends_run = True
+            return False
+        self._record(event, call)
+        call.batch[0].has_history = True
+        if isinstance(event, ev.Halved):
+            middle = (len(call.batch) + 1) // 2
+            for half in (call.batch[:middle], call.batch[middle:]):
+                self._again(half).is_half = True
+        elif isinstance(event, ev.Waiting) or event.verdict == "retry":
+            self._again(call.batch, event)
+        else:
+            self._set_aside(call, event)
+        return bool(call.outputs)
+
+    def _record(self, event: ev.Failure | ev.Waiting | ev.Halved, call: UnitCall) -> None:
+        self._buffer.add_in_place(event)
+        if isinstance(event, ev.Failure):
+            self._run.checkpoints.tell_once_saved(event, call.error)
+
+    def _judge(self, call: UnitCall) -> ev.Failure | ev.Waiting | ev.Halved | None:
+        """What to record in place, or None if the call has to end the run."""
+        error = call.error
+        options = self._options
+        if not (isinstance(error, Exception) and self._run.hooks.retries_in_place):
+            return None
+        verdict = self._caller.judge(call, also_poisoned=self._newly_poisoned)
+        has_copy = all(pending.pristine is not NO_COPY for pending in call.batch)
+        if not (verdict and (event := rules.in_place(verdict, has_copy=has_copy))):
+            return None
+        deciding = rules.deciding_member(self._run.state, error, options.transient)
+        may_be_outage = rules.may_be_outage(deciding)
+        if options.concurrency == 1 and not isinstance(event, ev.Halved):
+            if event.wait and (event.wait.seconds or 0) > rules.LONGEST_IDLE:
+                return None
+            # The next unit has no attempt to spare for finding what this one has left broken.
+            if isinstance(event, ev.Failure) and may_be_outage and not options.idempotent:
+                return None
+        failed = self._run.state.failures_at(call.batch[0].place)
+        if not may_be_outage or failed.second_try:
+            return event
+        in_order = options.concurrency == 1 or call.batch[0].alone
+        again = bool(failed.failures or failed.put_off or call.is_half) and not in_order
+        return event.model_copy(update={"like": call.fingerprint, "again": again})
+
+    def _again(
+        self, batch: list[Pending], after: ev.Failure | ev.Waiting | None = None
+    ) -> UnitCall:
+        for pending in batch:
+            pending.entry.item = pristine(pending.pristine, is_row=True)
+        call = self._caller.prepare(batch)
+        if after:
+            call.has_failed_here = True
+            call.unit.attempt += isinstance(after, ev.Failure)
+            call.was_put_off = isinstance(after, ev.Waiting)
+        if after and after.wait and after.wait.seconds:
+            call.due = self._run.hooks.clock.now() + after.wait.seconds
+            call.waits_for = after.wait.why
+        self._backlog.add(call)
+        return call
+
+    def _set_aside(self, call: UnitCall, failure: ev.Failure) -> None:
+        leave_out(call, failure.verdict)
+        self._newly_poisoned += 1
+        if failure.like:
+            self._keep_item(call.batch[0])
+        # With one attempt there was no unwinding before it. An outage is when one is called for.
+        if self._options.max_attempts > 1 and self._options.idempotent:
+            self._proven.add(failure.fingerprint)
+        elif failure.like in self.outages and failure.like not in self._proven:
+            self._unwind("many units have failed alike, so the job starts afresh")
+
+    def _keep_item(self, pending: Pending) -> None:
+        if pending.pristine is not NO_COPY and len(self._poisoned) < _MOST_KEPT:
+            self._poisoned[pending.place.id] = pending
+
+    def succeeded(self) -> bool:
+        """A unit is done. True if that has ended an outage, which must be saved at once."""
+        poisoned = self._poisoned
+        if poisoned:
+            self._poisoned = {}
+        if not self.outages:
+            return False
+        if self._options.idempotent:
+            for event in rules.second_tries(self._run.state, self._options.concurrency):
+                self._try_once_more(event, poisoned.get(event.place.id))
+        return True
+
+    def _try_once_more(self, event: ev.SecondTry, pending: Pending | None) -> None:
+        self._buffer.add_in_place(event)
+        if pending:
+            self._outcomes.take_back(pending)
+            self._again([pending])
+        elif self._run.state.failures_at(event.place).before:
+            self._unwind("an outage is over, and the units that it poisoned are read again")
+
+    def saved(self) -> None:
+        """The log now has all that was added here."""
+        self._newly_poisoned = 0
+        self.outages = rules.outages(self._run.state, self._options.concurrency)
+
+    def is_in_outage(self, call: UnitCall) -> bool:
+        name = call.batch[0].place.id
+        return any(name in streak.units for streak in self.outages.values())
+
+    def may_park(self, call: UnitCall) -> bool:
+        """Whether it is a retry whose failure would park the job. Only one of those can count."""
+        if call.unit.attempt == 1:
+            return False
+        state = self._run.state
+        place = call.batch[0].place
+        policy = self._policy()
+        ends_stage = rules.fate_of(state, place, policy) in ("park", "raise")
+        return ends_stage and rules.is_last_attempt(state, place, policy)
+
+    def unwinds_before(self, call: UnitCall) -> bool:
+        """Programs rely on an unwinding to reopen what the job's own code has opened."""
+        if not call.has_failed_here:
+            return False
+        first = call.batch[0]
+        state = self._run.state
+        is_last = rules.is_last_attempt(state, first.place, self._policy())
+        failed = state.failures_at(first.place)
+        is_new = (failed.failures or failed.put_off_seconds >= self._options.retry_for) and (
+            failed.fingerprint not in self._proven
+        )
+        if is_last and is_new:
+            self._unwind(f"{first.place} is to have its last attempt after a fresh start")
+        elif self._needs_new_setup(first):
+            self._unwind(f"{first.place} is run again on a new setup= value")
+        return self.ends_run
+
+    def _needs_new_setup(self, pending: Pending) -> bool:
+        options = self._options
+        return bool(options.setup) and rules.needs_new_setup(
+            self._run.state,
+            pending.place,
+            self._policy(),
+            idempotent=True,  # otherwise it is new in each run anyway
+            has_transient=bool(options.transient),
+        )
+
+    def _policy(self) -> ev.Policy:
+        tracker = self._run.tracker
+        return tracker.policy(self._options, tracker.units_expected)
+
+    def _unwind(self, why: str) -> None:
+        self._why_unwind = why
+        self.ends_run = True
+
+    def end_run(self) -> None:
+        """Do so if `ends_run`. No call may be under way."""
+        fatal = sorted(self._fatal, key=lambda call: call.unit.number)
+        why = self._why_unwind
+        self._fatal = []
+        self._why_unwind = ""
+        if fatal and self._options.idempotent:
+            self._blame_first(*fatal)
+        elif fatal:
+            self._blame_all(fatal)
+        elif why:
+            self._buffer.save()
+            self._run.suspend(ev.Requeued(why=why, stage=self._caller.stage))
+
+    def _blame_first(self, first: UnitCall, *others: UnitCall) -> None:
+        """The others use no attempt, and are run alone next."""
+        split = None
+        if hard := [call for call in others if not self._caller.is_put_off(call)]:
+            last = hard[-1].batch[-1].number
+            split = ev.Place(
+                part="unit", stage=self._caller.stage, unit=hard[0].unit.number, last=last
+            )
+        self._buffer.save(split)
+        self._caller.blame(first, others)
+
+    def _blame_all(self, calls: list[UnitCall]) -> None:
+        """None of them may run again unasked, so each is recorded. The gravest ends the run."""
+        verdicts = {call: self._caller.judge(call) for call in calls}
+        gravest = min(calls, key=lambda call: _mildness(verdicts[call]))
+        for call, verdict in verdicts.items():
+            if call is not gravest and isinstance(verdict, ev.Failure | ev.Waiting):
+                self._record(verdict, call)
+        self._buffer.save()
+        self._caller.blame(gravest)
+
+
+def _mildness(verdict: ev.Event | None) -> int:
+    if isinstance(verdict, ev.Failure):
+        return 1 + ("park", "raise", "defer", "skip", "retry").index(verdict.verdict)
+    return 6 if isinstance(verdict, ev.Waiting | ev.Requeued) else 0
