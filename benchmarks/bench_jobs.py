@@ -1,13 +1,16 @@
 """What the benchmarks' workers run, beside the tests' app. Each job times its own stage."""
 
+import asyncio
 import os
 import resource
 import signal
 import time
 from functools import partial
 
-from faults import folder, trace
+from faults import folder, is_set, trace
 from shop_app import app
+
+import lazaretto
 
 lz = app.lazaretto
 
@@ -53,6 +56,55 @@ def timed(job, unit, units, seconds=0, **options):
 @lz.job(name="dying")
 def dying(job, done, **options):
     job.map("work", partial(die_once, done + 1, job.id), range(1, done + 2), **options)
+
+
+async def fail_one_in_twenty(number: int) -> int:
+    await asyncio.sleep(0.2)
+    if number % 20 == 0 and lazaretto.current_unit().attempt == 1:
+        raise ConnectionError("try again")
+    return number
+
+
+@lz.job(name="flaky")
+def flaky(job, calls):
+    trace("run", job=job.id)
+    job.map("work", fail_one_in_twenty, range(1, calls + 1), concurrency=32)
+
+
+@lz.job(name="bad_rows")
+def bad_rows(job, count, every, poison=True, **options):
+    is_mended = is_set(job.id)
+
+    def rows():
+        trace("read", job=job.id)
+        yield from map(row, range(1, count + 1))
+
+    def check(item):
+        if every and item["id"] % every == 0 and not is_mended:
+            raise (lazaretto.Poison if poison else ValueError)(f"row {item['id']} is bad")
+        return item
+
+    job.map("work", check, rows(), max_poisoned=count, **options)
+
+
+@lz.job(name="bad_batch")
+def bad_batch(job, size, bad):
+    def check(numbers):
+        trace("batch", job=job.id)
+        if bad in numbers:
+            raise ValueError("a bad row")
+
+    job.map("work", check, range(1, size + 1), batch_size=size, on_poison="skip")
+
+
+@lz.job(name="limited")
+def limited(job, calls, concurrency):
+    def call(number):
+        trace("unit", job=job.id, n=number)
+        time.sleep(0.05)
+
+    limit = lazaretto.Limit("bench", rate="40/s")
+    job.map("work", call, range(calls), concurrency=concurrency, limit=limit)
 
 
 @app.task(name="one_unit")

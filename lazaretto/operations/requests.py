@@ -15,13 +15,15 @@ def take_action(log: Log, action: Action) -> bool:
     return log.state.phase != "running" or rules.objection(log.state, action) is not None
 
 
-def carry_out_requests(log: Log, inbox: Inbox) -> list[InboxItem]:
+def carry_out_requests(
+    log: Log, inbox: Inbox, items: list[InboxItem] | None = None
+) -> list[InboxItem]:
     """Carry out this job's requests, and return those that have to wait for its owner.
 
-    The caller syncs the job afterwards, under a guard.
+    The caller may have read them already, as `items`. It syncs the job afterwards, under a guard.
     """
     waiting = []
-    for item in inbox.requests(log.state.id):
+    for item in inbox.requests(log.state.id) if items is None else items:
         assert item.request
         # An operator's has an id. Those of Celery and of a parent come in copies, and have none.
         if item.request.request:

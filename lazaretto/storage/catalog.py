@@ -5,7 +5,8 @@ Markers are empty but for the job's id: `jobs/` for every job, `live/` for those
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Literal
 
 from lazaretto.errors import NewerFormat, Refused, UnknownJob
@@ -13,7 +14,7 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary, summarize, with_children
-from lazaretto.storage.backends.base import Store, all_names, overlapped
+from lazaretto.storage.backends.base import Store, all_names, at_once, overlapped
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.writer import Log
@@ -32,17 +33,23 @@ class Catalog:
     def create(self, created: ev.Created, by: str, version: str | None = None) -> Log:
         """Accept a job: once this returns, the store alone is enough to find and run it."""
         log = Log(self.store, created.id, by, version)
-        if not log.append(created):
-            if log.load().state.deleted:
-                raise Refused(f"The id {created.id!r} is that of a deleted job. Use a new task id.")
-            # An equal call is a duplicate, such as a chain's link that was sent twice.
-            if _as_text(first := log.created()) != _as_text(created):
-                raise Refused(
-                    f"The id {created.id!r} belongs to another call of {first.task}, for life. "
-                    "Use a new task id."
-                )
+        if log.append(created, then=self._first_markers(created.id)):
+            return log
+        if log.load().state.deleted:
+            self.store.delete(*(f"{folder}/{job_key(created.id)}" for folder in ("live", "jobs")))
+            raise Refused(f"The id {created.id!r} is that of a deleted job. Use a new task id.")
+        # An equal call is a duplicate, such as a chain's link that was sent twice.
+        if _as_text(first := log.created()) != _as_text(created):
+            raise Refused(
+                f"The id {created.id!r} belongs to another call of {first.task}, for life. "
+                "Use a new task id."
+            )
         self.update_markers(log.state)
         return log
+
+    def _first_markers(self, job_id: str) -> list[Callable[[], object]]:
+        keys = (f"{folder}/{job_key(job_id)}" for folder in ("live", "jobs"))
+        return [partial(self.store.create, key, job_id.encode()) for key in keys]
 
     def cancel_children(self, parent: str, children: list[str]) -> list[str]:
         """Leave a request for each that has not ended, and return their ids."""
@@ -117,13 +124,12 @@ class Catalog:
         key = job_key(state.id)
         content = state.id.encode()
         if state.owner is None and not state.deleted:
-            self.store.create(f"live/{key}", content)
-            self.store.create(f"jobs/{key}", content)
+            at_once(self.store, *self._first_markers(state.id))
         if state.phase == "quarantined":  # as a finished job can be, by damage
             self.store.create(f"live/{key}", content)
         if state.parked:
             self.store.create(f"parked/{key}", content)
-        elif state.seq > 1 and state.phase != "running":
+        elif state.last_fingerprint and state.phase != "running":  # it was parked once
             self.store.delete(f"parked/{key}")
         if state.phase == "finished":
             self.store.delete(f"live/{key}")

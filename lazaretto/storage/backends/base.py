@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,6 +21,10 @@ class Store(Protocol):
     @property
     def overlap(self) -> int:
         """How many reads are worth making at once."""
+
+    @property
+    def burst(self) -> int:
+        """How many small reads are worth making at once, when a job is waiting for them."""
 
     @property
     def packs(self) -> bool:
@@ -50,14 +54,26 @@ def all_names(store: Store, folder: str) -> Iterator[str]:
         after = page[-1]
 
 
-def overlapped(store: Store, read: Callable[[T], R], keys: Iterable[T]) -> Iterator[R]:
+def at_once(store: Store, *calls: Callable[[], Any]) -> list[Any]:
+    """What each call returns. Where that pays, their requests share one round trip."""
+    if store.overlap == 1 or len(calls) == 1:
+        return [call() for call in calls]
+    with ThreadPoolExecutor(len(calls) - 1) as threads:
+        others = [threads.submit(call) for call in calls[1:]]
+        return [calls[0](), *(each.result() for each in others)]
+
+
+def overlapped(
+    store: Store, read: Callable[[T], R], keys: Iterable[T], *, urgent: bool = False
+) -> Iterator[R]:
     """`map(read, keys)`, fetching a bounded number ahead where the store rewards that."""
     pending = iter(keys)
-    while batch := list(islice(pending, store.overlap * 4)):
-        if store.overlap == 1 or len(batch) < 3:
+    width = store.burst if urgent else store.overlap
+    while batch := list(islice(pending, width * 4)):
+        if width == 1 or len(batch) < (2 if urgent else 3):
             yield from map(read, batch)
             continue
         # No thread outlives a batch: the caller is often a unit, which is free to fork.
-        with ThreadPoolExecutor(store.overlap) as threads:
+        with ThreadPoolExecutor(width) as threads:
             results = threads.map(read, batch)
         yield from results

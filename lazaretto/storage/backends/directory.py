@@ -14,6 +14,7 @@ class DirectoryStore:
     """The `Store` for `file://`."""
 
     overlap = 1
+    burst = 1
     packs = True
 
     def __init__(self, root: Path) -> None:

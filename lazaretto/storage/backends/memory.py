@@ -8,6 +8,7 @@ class MemoryStore:
 
     url = "memory:"
     overlap = 1
+    burst = 1
     packs = True
 
     def __init__(self) -> None:

@@ -35,6 +35,7 @@ class PostgresStore:
 
     # Records stay as rows, where SQL can read them.
     overlap = 4
+    burst = 4
     packs = False
 
     def __init__(self, url: str) -> None:

@@ -11,6 +11,7 @@ class PrefixedStore:
         self._prefix = f"{folder}/"
         self.url = f"{store.url}/{folder}"
         self.overlap = store.overlap
+        self.burst = store.burst
         self.packs = store.packs
 
     def create(self, key: str, data: bytes) -> bool:

@@ -23,6 +23,7 @@ class RetryingStore:
         self._retrying = retrying
         self.url = store.url
         self.overlap = store.overlap
+        self.burst = store.burst
         self.packs = store.packs
 
     def create(self, key: str, data: bytes) -> bool:

@@ -14,6 +14,7 @@ class S3Store:
     """The `Store` for `s3://`."""
 
     overlap = 8
+    burst = 65
     packs = True
 
     def __init__(self, bucket: str, prefix: str) -> None:

@@ -45,7 +45,7 @@ class Bucket:
             connect_timeout=3,
             read_timeout=10,
             retries={"mode": "standard", "total_max_attempts": 3},
-            max_pool_connections=32,
+            max_pool_connections=80,
             # Each takes a share of every checkpoint's time, and our objects have checksums inside.
             parameter_validation=False,
             request_checksum_calculation="when_required",

@@ -11,12 +11,14 @@ from lazaretto.model import records
 from lazaretto.model.events import Checkpoint
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.storage.backends.base import Store, all_names, overlapped
+from lazaretto.storage.backends.base import Store, all_names, at_once, overlapped
 from lazaretto.storage.log import segments
 from lazaretto.storage.log.values import Values
 from lazaretto.storage.naming import job_key, newest_first, number_of
 
 _FETCH_BACK = 64
+_MOST_KEPT = 80
+_LARGEST_KEPT = 64 * 2**10
 # The slot of a deleted job's tombstone. It is the highest, so the listing for the last finds it.
 GONE = 10**12 - 1
 Block = Sequence[bytes | None]
@@ -35,6 +37,8 @@ class LogReader:
         self._home = f"logs/{job_key(job_id)}"
         self.values = Values(store, f"{self._home}/values")
         self._unpacked: tuple[int, Block] = 0, ()
+        # The first record and the last few small ones, which a run would otherwise read again.
+        self._kept: dict[int, bytes] = {}
 
     def slot(self, seq: int) -> str:
         return f"{self._home}/records/{newest_first(seq)}"
@@ -69,7 +73,20 @@ class LogReader:
         block = self._in_hand(number) or self._unpack(number, self._segment(number))
         return block[(seq - 1) % segments.RECORDS] if block else None
 
+    def keep(self, seq: int, data: bytes | None) -> None:
+        """For a record that is known to be in the log."""
+        if data and (seq == 1 or len(data) <= _LARGEST_KEPT):
+            self._kept[seq] = data
+        if seq - _MOST_KEPT > 1:
+            self._kept.pop(seq - _MOST_KEPT, None)
+
+    def forget(self) -> None:
+        """Have every record read from the store again."""
+        self._kept = {}
+
     def fetch(self, seq: int) -> bytes | None:
+        if seq in self._kept:
+            return self._kept[seq]
         if self._in_hand(segments.block_of(seq)):
             return self.packed(seq)
         data = self.loose(seq)
@@ -79,9 +96,11 @@ class LogReader:
     def read(self, seq: int) -> Record:
         return records.decode(seq, self.fetch(seq))
 
-    def fetch_range(self, first: int, last: int) -> Iterator[tuple[int, bytes | None]]:
-        if first >= last:
-            yield from [(first, self.fetch(first))] if first == last else ()
+    def fetch_range(
+        self, first: int, last: int, *, urgent: bool = False
+    ) -> Iterator[tuple[int, bytes | None]]:
+        if first >= last or all(map(self._kept.__contains__, range(first, last + 1))):
+            yield from ((seq, self.fetch(seq)) for seq in range(first, last + 1))
             return
         numbers = range(segments.block_of(first), segments.block_of(last) + 1)
         # A short stretch is most often the end of the log, which no segment holds.
@@ -90,10 +109,13 @@ class LogReader:
             whole = segments.seqs_of(number)
             seqs = range(max(first, whole[0]), min(last, whole[-1]) + 1)
             if not (block := self._in_hand(number) or self._unpack(number, segment)):
-                found = [*overlapped(self.store, self.loose, seqs)]
+                found = [*overlapped(self.store, self._kept_or_loose, seqs, urgent=urgent)]
                 if not all(data and records.is_mid_run(data) for data in found):
                     block = self._unpack(number, self._segment(number))
             yield from zip(seqs, block[seqs[0] - whole[0] :] if block else found, strict=False)
+
+    def _kept_or_loose(self, seq: int) -> bytes | None:
+        return self._kept.get(seq) or self.loose(seq)
 
     def _segment_key(self, number: int) -> str:
         return f"{self._home}/segments/{newest_first(number)}"
@@ -178,10 +200,14 @@ class LogReader:
                 if data is not None:
                     other.create(key, data)
 
-    def state_at(self, seq: int) -> tuple[JobState, int]:
-        """The state after record `seq`, and the snapshot that the next record may point to."""
+    def state_at(self, seq: int, *, urgent: bool = False) -> tuple[JobState, int]:
+        """The state after record `seq`, and the snapshot that the next record may point to.
+
+        With `urgent` a job is waiting for it, so all that will be needed is asked for at once.
+        """
         if seq == GONE:
             return JobState.tombstone(self.job_id, GONE), 0
+        snapshots = self._read_ahead(seq) if urgent and seq else {}
         ends: list[int] = []
         start = seq
         state = None
@@ -189,13 +215,30 @@ class LogReader:
         while state is None:
             ends.append(start)
             start = self.read(start).snapshot if start else 0
-            state = self._snapshot(start)
+            state = snapshots.get(start) or self._snapshot(start)
         for end in reversed(ends):
             for record, digest in reversed(list(self._back(end, state.seq))):
                 if record.prev != state.hash:
                     raise CorruptLog(record.follows or 1, "is not the one that the next follows")
                 state.apply(record, digest)
         return state, start
+
+    def _read_ahead(self, last: int) -> dict[int, JobState | None]:
+        """Keep the first record and those after the snapshot that `last` seems to point to."""
+        start = 0
+        if last > _FETCH_BACK:
+            with suppress(CorruptLog):
+                start = records.decode(last, self.loose(last)).snapshot
+        first = max(start + 1, last - _FETCH_BACK)
+        recent, snapshot, created = at_once(
+            self.store,
+            lambda: [*self.fetch_range(first, last, urgent=True)],
+            lambda: self._snapshot(start),
+            lambda: self._kept_or_loose(1) if first > 1 else None,
+        )
+        for seq, data in (*recent, (1, created)):
+            self.keep(seq, data)
+        return {start: snapshot}
 
     def _back(self, seq: int, stop: int) -> Iterator[tuple[Record, str]]:
         """Backwards, because only a later record can say that earlier ones are void."""

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Self
 
 from lazaretto.errors import CorruptLog
@@ -11,12 +12,14 @@ from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.storage.backends.base import Store
+from lazaretto.storage.backends.base import Store, at_once
 from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import GONE, LogReader, snapshot_of
 
 SNAPSHOT_EVERY = 64
 _CATCH_UP = 16
+
+Calls = Sequence[Callable[[], object]]
 
 
 class Log:
@@ -41,12 +44,21 @@ class Log:
         self.packer = Packer(self.reader, in_background=False)
         self.write_seconds = 0.0
 
-    def load(self) -> Self:
-        """Read the log in order to write to it. If it is damaged, this parks the job."""
+    def load(self, *, is_new: bool = False) -> Self:
+        """Read the log in order to write to it. If it is damaged, this parks the job.
+
+        `is_new` says that it probably has only its first record, which saves a round trip.
+        """
+        reader = self.reader
         while True:
-            last = self.reader.last_seq()
+            reader.forget()
+            if is_new:
+                last, first = at_once(reader.store, reader.last_seq, partial(reader.loose, 1))
+                reader.keep(1, first)
+            else:
+                last = reader.last_seq()
             try:
-                self.state, self._snapshot = self.reader.state_at(last)
+                self.state, self._snapshot = reader.state_at(last, urgent=True)
             except CorruptLog as damage:
                 if not self._write(self._damaged(damage, last)):
                     continue
@@ -54,6 +66,7 @@ class Log:
 
     def view(self) -> Self:
         """Read the log and write nothing. Damage shows as it will once a worker has met it."""
+        self.reader.forget()
         last = self.reader.last_seq()
         try:
             self.state, self._snapshot = self.reader.state_at(last)
@@ -69,8 +82,9 @@ class Log:
         if (start := self.state.seq) == GONE:
             return False
         for _ in range(_CATCH_UP):
-            # Only a record that follows one of a run can have lost its slot to packing.
-            fetch = self.reader.fetch if self.state.phase == "running" else self.reader.loose
+            # Only a record that follows one of another's run can have lost its slot to packing.
+            is_anothers = self.state.phase == "running" and self.state.since != self._claimed
+            fetch = self.reader.fetch if is_anothers else self.reader.loose
             data = fetch(self.state.seq + 1)
             if data is None:
                 return self.state.seq != start
@@ -84,10 +98,11 @@ class Log:
         (reload or self.load)()
         return True
 
-    def append(self, event: ev.Event, *, at: datetime | None = None) -> bool:
+    def append(self, event: ev.Event, *, at: datetime | None = None, then: Calls = ()) -> bool:
         """Add `event` straight after the state that we know. False if another was first.
 
-        Once this returns True, the event survives any crash.
+        Once this returns True, the event survives any crash. The calls in `then` are made once it
+        is written, in the round trip that checks the write. That may yet find the job deleted.
         """
         if self.state.deleted:
             return False
@@ -98,7 +113,7 @@ class Log:
         if self.state.seq - self._snapshot >= max(SNAPSHOT_EVERY, size // 4):
             self.packer.snapshot(self.state.seq, snapshot_of(self.state))
             self._snapshot = self.state.seq
-        return self._write(self._record(self.state.seq + 1, event, at))
+        return self._write(self._record(self.state.seq + 1, event, at), then)
 
     def update(self, decide: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
         """Append what `decide` returns, asking it again whenever another writer was first."""
@@ -122,6 +137,7 @@ class Log:
 
     def _damaged(self, damage: CorruptLog, last: int) -> Record:
         """Go back to the last sound state, and make the record that says so."""
+        self.reader.forget()
         while True:
             try:
                 self.state, self._snapshot = self.reader.state_at(damage.seq - 1)
@@ -142,7 +158,7 @@ class Log:
             event=event,
         )
 
-    def _write(self, record: Record) -> bool:
+    def _write(self, record: Record, then: Calls = ()) -> bool:
         data = records.encode(record)
         store = self.reader.store
         slot = self.reader.slot(record.seq)
@@ -152,19 +168,21 @@ class Log:
         self.write_seconds = time.monotonic() - began
         running = self.state.phase == "running"
         owner = running and self.state.since == self._claimed
-        # Deleting a job frees all its slots but those that fence an owner.
-        if not (ours and owner) and self.reader.is_deleted():
-            store.delete(*[slot] * ours)
-            self.state = JobState.tombstone(self.state.id, GONE)
-            return False
-        if not ours:
-            return False
         # The slot may have been free only because the owner's checkpoint in it has been packed.
-        exposed = isinstance(record.event, ev.Damaged) or (running and not owner)
-        if exposed and (packed := self.reader.packed(record.seq)) and packed != data:
-            store.delete(slot)
-            return False
+        exposed = ours and (isinstance(record.event, ev.Damaged) or (running and not owner))
+        if exposed or not (ours and owner):
+            # Deleting a job frees all its slots but those that fence an owner.
+            checks = [self.reader.is_deleted, *[partial(self.reader.packed, record.seq)] * exposed]
+            is_deleted, *found = at_once(store, *checks, *(then if ours else ()))
+            is_stray = exposed and found[0] not in (None, data)
+            if ours and (is_deleted or is_stray):
+                store.delete(slot)
+            if is_deleted:
+                self.state = JobState.tombstone(self.state.id, GONE)
+            if is_deleted or is_stray or not ours:
+                return False
         self._accept(record, data)
+        self.reader.keep(record.seq, data)
         if isinstance(record.event, ev.Claimed):
             self._claimed = record.seq
         if self._claimed and not exposed:

@@ -5,6 +5,7 @@ import random
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from lazaretto.dispatch.dispatcher import Dispatcher
@@ -16,6 +17,7 @@ from lazaretto.model import rules
 from lazaretto.model.position import LOWEST, REACHED, RUNNING
 from lazaretto.model.state import JobState
 from lazaretto.operations.requests import carry_out_requests
+from lazaretto.storage.backends.base import at_once
 from lazaretto.tasks.definition import Definitions
 from lazaretto.tasks.run.notifying import send_unit_failed
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
@@ -88,7 +90,10 @@ class CrashRecorder:
                 return self._verdict(state, ticket, watch, code)
             return None
 
-        log = self._definitions.load_log(dispatcher.catalog.store, ticket.job_id, ticket.worker)
+        store = dispatcher.catalog.store
+        inbox = dispatcher.catalog.inbox
+        load = partial(self._definitions.load_log, store, ticket.job_id, ticket.worker)
+        log, requests = at_once(store, load, partial(inbox.requests, ticket.job_id))
         _log_verdict(ticket.job_id, event := log.update(decide))
         if isinstance(event, ev.Failure):
             send_unit_failed(log, event)
@@ -96,7 +101,7 @@ class CrashRecorder:
             with dispatcher.schedule.guard(ticket.job_id):
                 if rules.claimable(log.state, ticket.dispatch):
                     dispatcher.sent.forget(ticket.job_id)
-                carry_out_requests(log, dispatcher.catalog.inbox)
+                carry_out_requests(log, inbox, requests)
                 dispatcher.sync(log)
 
     def _verdict(

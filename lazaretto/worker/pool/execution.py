@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from celery import Task
@@ -17,6 +18,7 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.operations.requests import REVOKE, carry_out_requests, take_action
+from lazaretto.storage.backends.base import at_once
 from lazaretto.storage.backends.retrying import RetryingStore
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
@@ -132,7 +134,10 @@ class Execution:
     def _claim(self) -> bool:
         log = self._log
         ticket = self._ticket
-        if not log.load().state.seq:
+        inbox = self._catalog.inbox
+        load = partial(log.load, is_new=ticket.dispatch <= 1)
+        _, requests = at_once(self._catalog.store, load, partial(inbox.requests, ticket.job_id))
+        if not self.state.seq:
             self._catalog.create(
                 describe_request(self._task, self._task.request),
                 ticket.worker,
@@ -142,7 +147,7 @@ class Execution:
         if ticket.revoked:
             take_action(log, REVOKE)
         if rules.claimable(self.state, ticket.dispatch):
-            carry_out_requests(log, self._catalog.inbox)
+            carry_out_requests(log, inbox, requests)
         if rules.claimable(self.state, ticket.dispatch):
             if self._recorder.stopping() or not self._admission.admit(self.state):
                 self._dispatcher.schedule.add(Due(f"turned-{ticket.token}", ticket.job_id), 1)
@@ -158,6 +163,10 @@ class Execution:
             if self._definition.claim(log, owner, self._backoff, ticket.dispatch):
                 self._metrics.claimed(self.state, interrupted_at)
                 logger.info("Claimed, with %d units done", self.state.units_done)
+                # If the job is taken from us meanwhile, the run's end puts all this right.
+                self._catalog.update_markers(self.state)
+                self._dispatcher.announce(log)
+                return True
         self._dispatcher.sync(log)
         return self.state.held_by(ticket.token)
 
