@@ -146,7 +146,7 @@ def round_trips(make):
     def one_unit():
         far(FAR)
         began = time.time()
-        job = rig.shop.one_map.delay()
+        job = rig.shop.one_unit.delay()
         sent = time.time()
         job.get(60)
         time.sleep(6 * FAR)  # for all that follows the result

@@ -3,13 +3,17 @@
 import re
 import shutil
 import sqlite3
+import subprocess
+import sys
+from collections import Counter
 
 import pytest
 import sqlalchemy as sa
 from cluster import ROOT
 from PIL import Image
-from servers import wait_for
+from servers import listens, wait_for
 
+from lazaretto.local.stack import free_port
 from lazaretto.operations.client import Client
 from lazaretto.storage.backends.urls import open_store
 
@@ -138,3 +142,24 @@ def test_the_autogen_team_goes_on_with_its_next_speaker(here):
     assert (process.wait(90), jobs.show(job_id).result) == (0, "Still warm.")
     turns = [f"{'writer' if n % 2 else 'critic'}-{n}" for n in range(1, 7)]
     assert ([*dict.fromkeys(calls())], len(calls()) <= 7) == (turns, True)
+
+
+@pytest.mark.long
+def test_enrich_gets_every_row_that_the_provider_has_with_no_retry_loop(here):
+    port = free_port()
+    with open(here.path / "provider.log", "w") as log:
+        command = [sys.executable, EXAMPLES / "enrich_server.py", str(port)]
+        server = subprocess.Popen(command, stderr=log)
+    try:
+        wait_for(lambda: listens(port))
+        job = here.json("run", f"{EXAMPLES}/enrich.py:enrich", f"http://127.0.0.1:{port}", 3000)
+    finally:
+        server.kill()
+        server.wait()
+    assert job["result"] == {"enriched": 2997, "skipped": ["404", "777", "1999"]}
+    replies = re.findall(
+        r'/companies/(\d+) HTTP/1.1" (\d+)', (here.path / "provider.log").read_text()
+    )
+    statuses = Counter(status for _, status in replies)
+    assert (statuses["200"], statuses["422"]) == (2997, 2)
+    assert statuses["500"] > 30 > statuses["429"] >= 2

@@ -26,14 +26,14 @@ class Row:
 
 
 def run_with_a_change(lz, before, after, **options):
-    """Stumbles at the third unit, and meets `after` when it runs again."""
+    """Stumbles at the third unit, and meets `after` when it starts afresh for its last attempt."""
     inputs, started = iter([before, after]), []
 
     def unit(item):
         started.append(item)
         assert len(started) != 3
 
-    as_job(lz, lambda job: job.map("m", unit, next(inputs), **options))()
+    as_job(lz, lambda job: job.map("m", unit, next(inputs), **options), max_attempts=2)()
     return started
 
 

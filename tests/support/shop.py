@@ -34,6 +34,7 @@ from pydantic import BaseModel
 from lazaretto import (
     Cost,
     Lazaretto,
+    Limit,
     RetryLater,
     current_unit,
     job_quarantined,
@@ -78,11 +79,17 @@ def squares(job, units, faults=None, pace=0, **options):
         options["verify"] = lambda output: output >= 0
     if options.pop("transient", None):
         options["transient"] = ConnectionError
+    if "limit" in options:
+        options["limit"] = Limit(**options["limit"])
     if "checkpoint_after" in options:
         options["checkpoint_after"] = Cost(ms=options["checkpoint_after"])
     fn = square_later if options.pop("awaited", None) else square
     outputs = job.map("square", partial(fn, faults or {}, pace), range(1, units + 1), **options)
     return job.step("add", add_up, outputs)
+
+
+def one_unit(job):
+    return [*job.map("square", abs, [1])]
 
 
 class Invoice(BaseModel):
@@ -283,6 +290,7 @@ def build(broker, redis_url, conf=(), **settings):
     for fn in (
         squares,
         steps,
+        one_unit,
         delegating,
         two_steps,
         two_maps,

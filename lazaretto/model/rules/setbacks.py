@@ -16,14 +16,14 @@ _MOST_SIGNS = 20
 Setback = ev.Failure | ev.Waiting | ev.Halved
 
 
-def in_place(verdict: ev.Event, *, has_copy: bool) -> Setback | None:
+def in_place(verdict: ev.Event, *, has_copy: bool, is_batch: bool) -> Setback | None:
     """What the owner records of a call that has raised, or None if that must end the run.
 
     `verdict` is the record that would end it. With `has_copy`, the items can be given again as
     the source gave them.
     """
     match verdict:
-        case ev.Requeued(split=ev.Place(last=int()) as batch, died=False) if has_copy:
+        case ev.Requeued(split=ev.Place() as batch, died=False) if has_copy and is_batch:
             why = verdict.why.removesuffix(ONE_AT_A_TIME)
             return ev.Halved(place=batch, why=why, usd=verdict.usd, audit=verdict.audit)
         case ev.Failure(verdict="skip" | "defer") if verdict.cause in IN_GOOD_ORDER:

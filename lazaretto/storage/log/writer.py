@@ -172,8 +172,9 @@ class Log:
         exposed = ours and (isinstance(record.event, ev.Damaged) or (running and not owner))
         if exposed or not (ours and owner):
             # Deleting a job frees all its slots but those that fence an owner.
-            checks = [self.reader.is_deleted, *[partial(self.reader.packed, record.seq)] * exposed]
-            is_deleted, *found = at_once(store, *checks, *(then if ours else ()))
+            packed: Calls = [partial(self.reader.packed, record.seq)] if exposed else []
+            also = then if ours else ()
+            is_deleted, *found = at_once(store, self.reader.is_deleted, *packed, *also)
             is_stray = exposed and found[0] not in (None, data)
             if ours and (is_deleted or is_stray):
                 store.delete(slot)

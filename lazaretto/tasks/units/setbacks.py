@@ -97,7 +97,9 @@ class Setbacks:
             return None
         verdict = self._caller.judge(call, also_poisoned=self._newly_poisoned)
         has_copy = all(pending.pristine is not NO_COPY for pending in call.batch)
-        if not (verdict and (event := rules.in_place(verdict, has_copy=has_copy))):
+        is_batch = len(call.batch) > 1
+        event = verdict and rules.in_place(verdict, has_copy=has_copy, is_batch=is_batch)
+        if not event:
             return None
         deciding = rules.deciding_member(self._run.state, error, options.transient)
         may_be_outage = rules.may_be_outage(deciding)

@@ -147,7 +147,9 @@ def test_a_failed_batch_is_halved_and_only_the_bad_item_is_poisoned(lz, restless
     assert (entry.unit, entry.input, entry.attempts) == (5, 5, 1)
     bench.queue.patch("job", 50)
     assert bench.result() == [*"1234", "50", *"6789", "10"]
-    assert calls == [[1, 2, 3], [4, 5, 6], [4, 5], [4], [5], [50], [6, 7, 8], [9, 10]]
+    # A resume makes whole batches again.
+    halves = [[5, 6, 7], [5, 6]] * restless
+    assert calls == [[1, 2, 3], [4, 5, 6], [4, 5], [4], *halves, [5], [50], [6, 7, 8], [9, 10]]
     assert len(keys) == 11 == len({key for _, key in keys})
 
 
