@@ -14,6 +14,8 @@ from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.pending import UnitCall
 from lazaretto.tasks.units.task_context import current_task_elsewhere
 
+_LONGEST_GAP = 0.01
+
 
 class ConcurrentCalls:
     """For `concurrency=`. Only the calls leave the job's thread, which starts and collects them.
@@ -48,11 +50,19 @@ class ConcurrentCalls:
     def have_ended(self) -> bool:
         return not self._ended.empty()
 
-    def collect(self, timeout: float) -> list[UnitCall]:
-        """All that have ended, once one has or the time is up."""
+    def collect(self, timeout: float, write_seconds: float) -> list[UnitCall]:
+        """All that have ended, once one has or the time is up.
+
+        A call that just misses a write waits for all of it, and then for its own. So while calls
+        keep ending, they are waited for, for a part of the time that the write will take.
+        """
         calls = []
         with suppress(queue.Empty):
             calls.append(self._ended.get(timeout=timeout))
+            gap = min(write_seconds / 8, _LONGEST_GAP)
+            deadline = monotonic() + 4 * gap
+            while len(calls) < len(self.busy) and monotonic() < deadline:
+                calls.append(self._ended.get(timeout=gap))
         calls += [self._ended.get() for _ in range(self._ended.qsize())]
         self.busy.difference_update(calls)
         return calls

@@ -238,7 +238,8 @@ class Scheduler:
 
     def _gather(self, timeout: float) -> None:
         assert self._concurrent
-        if calls := self._concurrent.collect(timeout):
+        write_seconds = 0 if self._options.shares_checkpoints else self._run.log.write_seconds
+        if calls := self._concurrent.collect(timeout, write_seconds):
             self._run.owned.unwind_if_suspended()
             self._ended(calls)
             self._gathered_at = monotonic()
