@@ -23,6 +23,10 @@ def row(number: int) -> dict[str, int | str]:
     return {"id": number, "name": f"customer {number * 7919 % 100_003}", "score": number * 31 % 997}
 
 
+def untyped_row(number):
+    return row(number)
+
+
 def wait(seconds, number: int) -> int:
     time.sleep(seconds)
     return number
@@ -50,7 +54,8 @@ def timed(job, unit, units, seconds=0, **options):
     began = time.perf_counter()
     job.map("work", fn, range(1, units + 1), **options)
     seconds = time.perf_counter() - began
-    return {"seconds": seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"seconds": seconds, "peak": peak, "code": lazaretto.__file__}
 
 
 @lz.job(name="dying")

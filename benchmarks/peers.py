@@ -1,6 +1,6 @@
-"""A no-op step in DBOS or LangGraph, on SQLite with their defaults. Prints milliseconds a step.
+"""A no-op step in DBOS or LangGraph, with their defaults. Prints milliseconds a step.
 
-Run by `units.py`, in the environment that has the peers.
+Run by `units.py`, in the environment that has the peers, with a peer's name and its database.
 """
 
 import sqlite3
@@ -11,10 +11,10 @@ from typing import TypedDict
 STEPS = 500
 
 
-def dbos(path):
+def dbos(url):
     from dbos import DBOS
 
-    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "ERROR"})
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
 
     @DBOS.step()
     def nothing(number):

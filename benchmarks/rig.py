@@ -1,20 +1,37 @@
 """Real workers for the benchmarks, on a directory, on MinIO, or on MinIO behind a delay."""
 
 import statistics
+import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
-from cluster import HERE, Cluster
+import bare_app
+from cluster import HERE, ROOT, Cluster
 from proxy import Proxy
 from servers import Minio, isolate_environment
 
+FIRST_RELEASE = "77d506b"
+
 
 class Rig(Cluster):
+    code = ROOT
+
     @property
     def environment(self):
-        return super().environment | {"PYTHONPATH": f"{HERE}:{Path(__file__).parent}"}
+        return super().environment | {"PYTHONPATH": f"{self.code}:{HERE}:{Path(__file__).parent}"}
+
+    def with_first_release(self):
+        """One worker that runs the code of that release, out of the repository's history."""
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "lazaretto"], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=self.folder, check=True)
+        self.code = self.folder
+        self.module = bare_app
+        with chdir(self.folder):  # Celery looks in the working folder first
+            self.with_workers()
+        assert Path(self.timed("nothing", 1)["code"]).is_relative_to(self.folder)
+        return self
 
     def with_workers(self, count=1, *options):
         for _ in range(count):

@@ -1,4 +1,7 @@
-"""What a unit costs, beside a bare PUT and the peers. The argument is the peers' Python."""
+"""What a unit costs, beside a bare write and the peers.
+
+The first argument is the peers' Python. Any others name the parts to run.
+"""
 
 import subprocess
 import sys
@@ -10,13 +13,14 @@ from pathlib import Path
 from botocore import handlers
 from measuring import milliseconds
 from rig import interleaved, report, rigs, spread
-from servers import BUCKET
+from servers import BUCKET, Postgres
 
 from lazaretto.storage.backends.directory import DirectoryStore
+from lazaretto.storage.backends.postgres import PostgresStore
 
 
-def peer(name, folder):
-    command = [sys.argv[1], Path(__file__).with_name("peers.py"), name, folder / uuid.uuid4().hex]
+def peer(name, database):
+    command = [sys.argv[1], Path(__file__).with_name("peers.py"), name, database]
     return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
 
 
@@ -30,10 +34,14 @@ def bare_put(client, count=1000):
     return milliseconds(put) / count
 
 
-def bare_file(folder, count=1000):
-    """The least that a durable record in a file of its own can cost."""
-    store = DirectoryStore(folder / uuid.uuid4().hex)
-    return milliseconds(lambda: [store.create(f"f/{n}", b"x" * 500) for n in range(count)]) / count
+def bare_write(store, count=1000):
+    home = uuid.uuid4().hex
+
+    def write():
+        for n in range(count):
+            store.create(f"{home}/{n}", b"x" * 500)
+
+    return milliseconds(write) / count
 
 
 def plain_tasks(rig, count=1000):
@@ -52,21 +60,49 @@ def no_op_units(make):
         7,
         put=partial(bare_put, s3.minio.client),
         each_minio=partial(per_unit, s3, 1000),
-        dbos=partial(peer, "dbos", local.folder),
-        file=partial(bare_file, local.folder),
+        dbos=lambda: peer("dbos", f"sqlite:///{local.folder}/{uuid.uuid4()}"),
+        file=partial(bare_write, DirectoryStore(local.folder / "bare")),
         each_directory=partial(per_unit, local, 2000),
         auto_directory=partial(per_unit, local, 300_000, checkpoint="auto"),
         auto_minio=partial(per_unit, s3, 300_000, checkpoint="auto"),
         auto_with_dicts=partial(per_unit, s3, 100_000, "row", checkpoint="auto"),
-        langgraph=partial(peer, "langgraph", local.folder),
+        langgraph=lambda: peer("langgraph", local.folder / uuid.uuid4().hex),
         celery=partial(plain_tasks, local),
     )
     for name, samples in ms.items():
         print(f"| {name}, ms a unit | {spread(samples)} |")
-    report("each on MinIO / bare PUT", ms["each_minio"], ms["put"], "at most 1.15")
-    report("DBOS / each on a directory", ms["dbos"], ms["each_directory"], "at least 4")
-    report("DBOS / a bare file", ms["dbos"], ms["file"], "")
+    report("each on MinIO / bare PUT", ms["each_minio"], ms["put"], "at most 1.1")
+    report("each on a directory / a bare file", ms["each_directory"], ms["file"], "at most 1.4")
+    report("DBOS / each on a directory", ms["dbos"], ms["each_directory"], "")
     report("DBOS / auto on MinIO", ms["dbos"], ms["auto_minio"], "at least 300")
+    report("DBOS / auto on MinIO, with dicts", ms["dbos"], ms["auto_with_dicts"], "")
+
+
+def on_postgres(make):
+    server = Postgres(syncs=True)
+    try:
+        url = server.url.replace("+psycopg", "")
+        rig = make("directory")
+        rig.given["store"] = url
+        rig.with_workers()
+        ms = interleaved(
+            7,
+            dbos=partial(peer, "dbos", url),
+            each=partial(per_unit, rig, 2000),
+            row=partial(bare_write, PostgresStore(url)),
+        )
+    finally:
+        server.stop()
+    report("DBOS / each, on one PostgreSQL", ms["dbos"], ms["each"], "at least 2.5")
+    report("DBOS / a bare row", ms["dbos"], ms["row"], "")
+
+
+def against_first_release(make):
+    old, new = make("minio").with_first_release(), make("minio").with_workers()
+    for unit, target in {"row": "at least 2", "untyped_row": "at least 2", "nothing": ""}.items():
+        auto = partial(per_unit, units=100_000, unit=unit, checkpoint="auto")
+        ms = interleaved(7, old=partial(auto, old), new=partial(auto, new))
+        report(f"auto, {unit}: the first release / this one", ms["old"], ms["new"], target)
 
 
 def requests_a_unit(make):
@@ -96,6 +132,7 @@ def slow_store(make):
 
 
 if __name__ == "__main__":
-    for part in (no_op_units, requests_a_unit, slow_store):
-        with rigs() as make:
-            part(make)
+    for part in (no_op_units, on_postgres, against_first_release, requests_a_unit, slow_store):
+        if part.__name__ in (sys.argv[2:] or [part.__name__]):
+            with rigs() as make:
+                part(make)

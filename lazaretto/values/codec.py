@@ -29,6 +29,7 @@ from lazaretto.values import exact
 from lazaretto.values.annotations import annotation_of, members, parts, type_name, unwrap
 from lazaretto.values.comparing import LossError, difference, without_loss
 from lazaretto.values.fields import has_fields
+from lazaretto.values.plain import copier_for
 from lazaretto.values.unknown import unknown_fields
 
 _EXACT = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
@@ -56,6 +57,7 @@ class Codec:
         self.annotation = annotation = Any if annotation is object else annotation
         # Values of these types are their own JSON data, which spares pydantic's round trip.
         self._plain = frozenset(t for t in _PLAIN if annotation is t or annotation is Any)
+        self._copy_plain = copier_for(annotation)
 
     @classmethod
     def for_output(cls, fn: Callable[..., Any]) -> "Codec":
@@ -130,6 +132,8 @@ class Codec:
                     return value, 8
             elif len(value) < 2**20 and value.isascii():
                 return value, len(value)
+        elif self._copy_plain and (copied := self._copy_plain(value)):
+            return copied
         if isinstance(value, str | bytes):
             _check_size(value, len(value))
         try:

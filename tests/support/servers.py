@@ -138,7 +138,7 @@ class RabbitMq(Server):
 
 
 class Postgres(Server):
-    def __init__(self):
+    def __init__(self, *, syncs=False):
         self.folder, port = Path(tempfile.mkdtemp(prefix="lazaretto-postgres-")), free_port()
         # PostgreSQL refuses to run as root, and no other user may look into root's cache.
         cache = self.folder if os.geteuid() == 0 else None
@@ -149,7 +149,7 @@ class Postgres(Server):
         data = self.folder / "data"
         initdb = [programs_in / "initdb", "-D", data, "-U", "test", "-A", "trust", "--no-sync"]
         subprocess.run([*as_other_user, *initdb], check=True, capture_output=True, cwd=self.folder)
-        options = ["-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        options = ["-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-c", f"fsync={syncs}"]
         self.launch([*as_other_user, programs_in / "postgres", *options], self.folder / "log")
         self.url = f"postgresql+psycopg://test@127.0.0.1:{port}/postgres"
         wait_for(lambda: "ready to accept" in (self.folder / "log").read_text())

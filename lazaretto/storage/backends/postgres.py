@@ -17,7 +17,8 @@ try:
 except ImportError:
     raise ConfigError("A PostgreSQL store needs: pip install 'lazaretto[postgres]'") from None
 
-Connection = psycopg.Connection[tuple[Any, ...]]
+# Each has a connection of its own. A new cursor for each statement would add a tenth to a write.
+Cursor = psycopg.Cursor[tuple[Any, ...]]
 
 _TABLE = """
 CREATE TABLE IF NOT EXISTS {} (
@@ -27,6 +28,7 @@ CREATE TABLE IF NOT EXISTS {} (
 _DURABLY = """
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') = 'off'"""
+_INSERT = "INSERT INTO {} VALUES (%s, %s, %s) ON CONFLICT DO NOTHING"
 _PATIENCE = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 10}
 
 
@@ -54,16 +56,15 @@ class PostgresStore:
             ) from None
         if not re.fullmatch(r"\w{1,63}(\.\w{1,63})?", table):
             raise ConfigError(f"The store's table must be a name or schema.name, not {table!r}.")
-        self._table = sql.Identifier(*table.split("."))
+        self._table = sql.Identifier(*table.split(".")).as_string()
         host = self._given.get("host", "")
         port = self._given.get("port", 5432)
         self.url = f"postgresql://{host}:{port}/{self._given.get('dbname', '')}?table={table}"
         # By process. A fork must neither use its parent's connections nor close them.
-        self._idle: dict[int, list[Connection]] = {}
+        self._idle: dict[int, list[Cursor]] = {}
 
     def create(self, key: str, data: bytes) -> bool:
-        insert = "INSERT INTO {} VALUES (%s, %s, %s) ON CONFLICT DO NOTHING RETURNING true"
-        return bool(self._run(insert, (*_split(key), data)))
+        return bool(self._run(_INSERT, (*_split(key), data)))
 
     def get(self, key: str) -> bytes | None:
         found = self._run("SELECT data FROM {} WHERE folder = %s AND name = %s", _split(key))
@@ -80,15 +81,13 @@ class PostgresStore:
         return [name for (name,) in self._run(select, (folder, after, limit))]
 
     def _run(self, statement: str, values: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """The rows that were selected, or an empty one for each that was inserted."""
         idle = self._idle.setdefault(os.getpid(), [])
         try:
             # One that has lain idle may have been closed by the server meanwhile.
             with suppress(IndexError, psycopg.OperationalError):
                 return self._execute(idle.pop(), idle, statement, values)
-            # No prepared statements, which a pooler in transaction mode would lose.
-            fresh = psycopg.connect(autocommit=True, prepare_threshold=None, **self._given)
-            fresh.execute(_DURABLY)
-            return self._execute(fresh, idle, statement, values)
+            return self._execute(self._connect(), idle, statement, values)
         except psycopg.Error as error:
             reason = str(error).splitlines()[0].rpartition("failed: ")[2]
             refused = isinstance(error, psycopg.ProgrammingError) or re.search(
@@ -97,26 +96,40 @@ class PostgresStore:
             kind = Misconfigured if refused else Unavailable
             raise kind(f"The store {self.url} cannot be used: {reason}.") from error
 
+    def _connect(self) -> Cursor:
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._given)
+        connection.execute(_DURABLY)
+        # A pooler in transaction mode would lose prepared statements. It makes up a process id.
+        backend = connection.execute("SELECT pg_backend_pid()").fetchone()
+        if backend == (connection.info.backend_pid,):
+            connection.prepare_threshold = 0
+        return connection.cursor(binary=True)
+
     def _execute(
-        self, connection: Connection, idle: list[Connection], statement: str, values: Sequence[Any]
+        self, cursor: Cursor, idle: list[Cursor], statement: str, values: Sequence[Any]
     ) -> list[tuple[Any, ...]]:
-        query = sql.SQL(statement).format(self._table)
+        query = statement.format(self._table).encode()
+        is_insert = statement is _INSERT
+        connection = cursor.connection
         try:
             try:
-                cursor = connection.execute(query, values, binary=True)
+                cursor.execute(query, values, prepare=is_insert)
             except errors.UndefinedTable:
                 # IF NOT EXISTS is no help against another process doing the same just now.
                 with suppress(
                     errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject
                 ):
-                    connection.execute(sql.SQL(_TABLE).format(self._table))
-                cursor = connection.execute(query, values, binary=True)
-            found = cursor.fetchall() if cursor.description else []
+                    connection.execute(_TABLE.format(self._table).encode())
+                cursor.execute(query, values, prepare=False)
+            if is_insert:
+                found: list[tuple[Any, ...]] = [()] * cursor.rowcount
+            else:
+                found = cursor.fetchall() if cursor.description else []
         except BaseException:
             connection.close()
             raise
         if len(idle) < self.overlap:
-            idle.append(connection)
+            idle.append(cursor)
         else:
             connection.close()
         return found

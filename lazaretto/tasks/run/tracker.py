@@ -129,12 +129,8 @@ class PositionTracker:
         if self._counting_since != self._log.state.seq:
             self.count_from(stage, number, total, options)
 
-    def count_running(self, number: int) -> None:
-        """Say which unit is running, or 0 for none."""
-        self._counters[RUNNING] = number
-
     def count_several(self, oldest: int, began: float, lowest: int) -> None:
-        """As `count_running`, for calls at once. Any thread may call this."""
+        """Say which of several calls have been running longest. Any thread may call this."""
         self._counters[BEGAN] = int(began * 1000)
         self._counters[RUNNING] = oldest
         self._counters[LOWEST] = lowest

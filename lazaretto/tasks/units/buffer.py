@@ -13,7 +13,7 @@ from lazaretto.tasks.options import Governance, StageOptions
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
-from lazaretto.tasks.units.pending import Pending, UnitCall
+from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 
 # Up to this many units are listed one by one, and more go into a span.
 _MOST_LISTED = 8
@@ -59,7 +59,6 @@ class CheckpointBuffer:
         self._options = options
         self._source = source
         self._governance = governance
-        self._has_prices = bool(options.cost.ms or options.cost.usd or options.batch_size)
         # The stage's cursor as it was stored, and as it will be once all this is saved.
         self._stored_cursor = known.cursor if known else Cursor()
         self._passed = self._stored_cursor.unit
@@ -118,21 +117,24 @@ class CheckpointBuffer:
             return True
         return self._bytes >= (_MOST_LISTED_BYTES if self._must_list else _MOST_BYTES)
 
-    def add_call(self, call: UnitCall) -> bool:
-        """Add the outcomes and the cost of the next call in order.
+    def add_call(self, call: UnitCall) -> None:
+        """Add the outcomes and the cost of the next call in order."""
+        if call.made:
+            self.add_cost(call)
+        for pending, output in zip(call.batch, call.outputs, strict=True):
+            self.add(pending, *output)
 
-        Returns whether that may have made a checkpoint due, other than by time or by count.
-        """
-        if self._has_prices or call.unit._declarations or not call.made:
-            if call.made:
-                self.add_cost(call)
-            for pending, output in zip(call.batch, call.outputs, strict=True):
-                self.add(pending, *output)
-            return True
-        output, size = call.outputs[0]
-        self.add(call.batch[0], output, size)
+    def add_plain(self, pending: Pending, output: Output, seconds: float) -> bool:
+        """As `add_call`, for one unit that has cost only time. True if the buffer is too large."""
+        entry = pending.entry
+        self._numbers.append(pending.number)
+        self._keys.append(entry.key)
+        self._outputs.append(output[0])
+        self._bytes += output[1]
+        self._passed = pending.number
+        self._cursor = entry.cursor
         self._units_called += 1
-        self._seconds += call.seconds
+        self._seconds += seconds
         return self._bytes >= _MOST_BYTES
 
     def add(self, pending: Pending, output: Any, size: int = 0) -> None:
@@ -236,6 +238,7 @@ class CheckpointBuffer:
             copied=self._source.copied,
             split=split,
             notice=notice,
+            steps=[],  # given, because pydantic would make a deep copy of the default
             in_place=self._in_place,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
         )
@@ -270,7 +273,7 @@ class CheckpointBuffer:
         columns: dict[str, Any] = {"outputs": self._outputs}
         if numbers[-1] - numbers[0] >= len(numbers):
             columns["units"] = numbers
-        if self._keys != [*map(str, numbers)]:
+        if self._keys != [f"{number}" for number in numbers]:
             columns["keys"] = self._keys
         stored = vars(keep(columns, room))
         return [], Span(first=numbers[0], last=numbers[-1], count=len(numbers), **stored)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from itertools import islice
+from time import monotonic
 from types import CoroutineType
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ from lazaretto.model.tagged import untagged
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.failures import CallFacts
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.unit import Declaration, Unit, usd_in
+from lazaretto.tasks.unit import Declaration, Unit, running, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.pristine import NO_COPY
@@ -88,6 +89,31 @@ class Caller:
             if type(returned) is CoroutineType:
                 returned = wait(returned)
             call.outputs = self._outputs(call.batch, returned)
+
+    def make_first(self, pending: Pending) -> UnitCall | tuple[Output, float, float]:
+        """As `prepare` and `make`, for the first attempt of a map's unit that is in no batch.
+
+        If there is no more to say than its output, when it began and when it ended, it returns
+        just those. A `UnitCall` would add a quarter to the time of a unit that does little.
+        """
+        item = pending.entry.item
+        unit = Unit(self._job_id, self.stage, pending.number, pending.entry.key, 1, self._edition)
+        token = running.set(unit)
+        began = monotonic()
+        output = error = None
+        try:
+            returned = self._wrapped(item, *self.setup.args)
+            if type(returned) is CoroutineType:
+                returned = awaiting.wait(returned)
+            output = self.check(pending, returned)
+        except BaseException as raised:
+            error = raised
+        running.reset(token)
+        if output and not unit._declarations:
+            return output, began, monotonic()
+        call = UnitCall([pending], unit, (item,))
+        call.was_made([output] if output else (), error, began)
+        return call
 
     async def make_async(self, call: UnitCall) -> None:
         """As `make`, on an event loop that runs other calls too."""

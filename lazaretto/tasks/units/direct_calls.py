@@ -3,6 +3,7 @@
 from contextlib import closing
 from time import monotonic
 
+from lazaretto.model.position import RUNNING
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
 from lazaretto.tasks.run.run import Run
@@ -67,7 +68,7 @@ def make_announced(caller: Caller, call: UnitCall, options: StageOptions) -> Non
 class SharingCalls:
     """For `checkpoint="auto"`, one call at a time: they share a position and a checkpoint.
 
-    All of `make` and `add` is on the path of a unit that may itself last a microsecond.
+    All of `settle_new` is on the path of a unit that may itself last a microsecond.
     """
 
     def __init__(
@@ -77,7 +78,8 @@ class SharingCalls:
         self._caller = caller
         self._buffer = buffer
         self._options = options
-        self._count_running = run.tracker.count_running
+        self._counters = run.hooks.counters
+        self._costs_only_time = not (options.cost.ms or options.cost.usd or options.batch_size)
         # When, and at which unit, to look again for a request to stop or a checkpoint that is due.
         self._look_at_time = 0.0
         self._look_at_unit = 0
@@ -86,20 +88,40 @@ class SharingCalls:
         first = call.batch[0]
         if not self._look_at_time:
             self._begin_stretch(first)
-        self._count_running(first.number)
+        self._counters[RUNNING] = first.number
         self._caller.make(call)
-        self._count_running(0)
+        self._counters[RUNNING] = 0
 
-    def add(self, call: UnitCall) -> None:
-        """For a call that went well, and whose outputs need nothing but the buffer."""
-        if (
-            self._buffer.add_call(call)
-            or call.began + call.seconds >= self._look_at_time
-            or call.unit.number >= self._look_at_unit
-        ):
-            self._look_at_time = 0
-            if self._buffer.is_full or self._run.checkpoints.policy.due(self._options):
-                self._buffer.save()
+    def settle_new(self, batch: list[Pending]) -> UnitCall | None:
+        """Call units that have no history, and add their outputs. Returns the call if it raised."""
+        if not self._costs_only_time:
+            self.make(call := self._caller.prepare(batch))
+            return self._add(call)
+        pending = batch[0]
+        if not self._look_at_time:
+            self._begin_stretch(pending)
+        self._counters[RUNNING] = pending.number
+        made = self._caller.make_first(pending)
+        self._counters[RUNNING] = 0
+        if isinstance(made, UnitCall):
+            return self._add(made)
+        output, began, ended = made
+        is_large = self._buffer.add_plain(pending, output, ended - began)
+        if is_large or ended >= self._look_at_time or pending.number >= self._look_at_unit:
+            self._save_if_due()
+        return None
+
+    def _add(self, call: UnitCall) -> UnitCall | None:
+        if call.error is not None:
+            return call
+        self._buffer.add_call(call)
+        self._save_if_due()
+        return None
+
+    def _save_if_due(self) -> None:
+        self.end_stretch()
+        if self._buffer.is_full or self._run.checkpoints.policy.due(self._options):
+            self._buffer.save()
 
     def end_stretch(self) -> None:
         """Something else has happened since the last call, so the next looks at everything."""

@@ -55,7 +55,6 @@ class UnitCall:
         unit: what `current_unit()` gives.
         args: the items of its units, or the arguments of a step.
         outputs: one for each unit, once it has gone well.
-        began: when it was entered, on the monotonic clock.
         announced: whether it has a position of its own.
         made: whether the function was really called. An operator may have given the output.
         fingerprint: that of its error, once that has been judged.
@@ -70,7 +69,6 @@ class UnitCall:
 
     outputs: Sequence[Output] = ()
     error: BaseException | None = None
-    began = 0.0
     seconds = 0.0
     announced = False
     made = False
@@ -92,13 +90,20 @@ class UnitCall:
 
     def __enter__(self) -> None:
         self._token = running.set(self.unit)
-        self.began = monotonic()
+        self._began = monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.seconds = monotonic() - self.began
+        self.seconds = monotonic() - self._began
         self.error = error
         running.reset(self._token)
         return True
+
+    def was_made(self, outputs: Sequence[Output], error: BaseException | None, at: float) -> None:
+        """For a call that began `at` that time, outside any `with`, and has just ended."""
+        self.made = True
+        self.outputs = outputs
+        self.error = error
+        self.seconds = monotonic() - at
 
     @property
     def place(self) -> Place:

@@ -60,14 +60,12 @@ class Scheduler:
             self._is_simple = False
             self._work(to_the_end=False)
             return
-        call = self._caller.prepare(batch)
         if self._is_simple and not (first.alone or first.has_history):
-            self._sharing.make(call)
-            if call.error is None:
-                self._sharing.add(call)
+            if not (failed := self._sharing.settle_new(batch)):
                 return
-            self._ended([call])
+            self._ended([failed])
         else:
+            call = self._caller.prepare(batch)
             self._outcomes.expect(batch)
             if first.has_history:
                 self._setbacks.recall(call)

@@ -1,0 +1,72 @@
+"""Values that are their own JSON data, and so need no round trip through pydantic."""
+
+import typing
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Any
+
+from lazaretto.model.tagged import TAG
+
+_SCALARS = frozenset((int, float, bool, str, NoneType))
+# Larger values gain nothing from this, and are left to the checks of size and depth.
+_MOST_ITEMS = 64
+_DEEPEST = 3
+_LARGEST = 2**16
+_BYTES_AN_ITEM = 12
+
+# Gives the copy, with about how many bytes its JSON has.
+Copier = Callable[[Any], tuple[Any, int] | None]
+
+
+def copier_for(annotation: Any, depth: int = _DEEPEST) -> Copier | None:
+    """Copies a small dict or list of JSON data that fits the annotation exactly.
+
+    For any other value it returns None. An annotation that names more than JSON's own types, or has
+    a validator, has no copier.
+    """
+    kind = typing.get_origin(annotation) or annotation
+    *keys, member = typing.get_args(annotation) or (Any,)
+    if not depth or kind not in (Any, dict, list) or keys not in ([], [str], [Any]):
+        return None
+    is_union = typing.get_origin(member) in (typing.Union, UnionType)
+    members = typing.get_args(member) if is_union else (NoneType if member is None else member,)
+    if all(isinstance(each, type) and each in _SCALARS for each in members):
+        return _copier(kind, frozenset(members), None)
+    if member is Any:
+        return _copier(kind, _SCALARS, copier_for(Any, depth - 1))
+    inner = copier_for(member, depth - 1)
+    return _copier(kind, frozenset(), inner) if inner else None
+
+
+def _copier(container: Any, scalars: frozenset[object], inner: Copier | None) -> Copier:
+    takes_dicts = container is not list
+    takes_lists = container is not dict
+
+    def copy(value: Any) -> tuple[Any, int] | None:
+        is_dict = type(value) is dict
+        if not (takes_dicts if is_dict else takes_lists and type(value) is list):
+            return None
+        if len(value) > _MOST_ITEMS or (is_dict and TAG in value):
+            return None
+        data = value.copy()
+        size = 0
+        for key, each in value.items() if is_dict else enumerate(value):
+            if is_dict:
+                if type(key) is not str or not key.isascii():
+                    return None
+                size += len(key)
+            if (kind := type(each)) not in scalars:
+                if not (inner and (copied := inner(each))):
+                    return None
+                data[key] = copied[0]
+                size += copied[1]
+            elif kind is str:
+                # Text that is printable has no half of a surrogate pair, which JSON cannot hold.
+                if not (each.isascii() or each.isprintable()):
+                    return None
+                size += len(each)
+            elif kind is int and each.bit_length() > 64:
+                return None
+        return (data, size + _BYTES_AN_ITEM * len(data) + 2) if size < _LARGEST else None
+
+    return copy
