@@ -51,17 +51,20 @@ class Scheduler:
         self._gathered_at = monotonic()
         # Whether a new unit needs nothing but a call and a place in the buffer.
         self._is_simple = False
+        self._settle_new = (
+            self._sharing.settle_new if options.shares_checkpoints else self._save_new
+        )
 
     def take(self, batch: list[Pending]) -> None:
         """See to the next units of the feed. Returns when there is room for more."""
         first = batch[0]
         if first.saved:
             self._outcomes.add_saved(first, first.saved)
-            self._is_simple = False
             self._work(to_the_end=False)
+            self._is_simple = False
             return
         if self._is_simple and not (first.alone or first.has_history):
-            if not (failed := self._sharing.settle_new(batch)):
+            if not (failed := self._settle_new(batch)):
                 return
             self._ended([failed])
         else:
@@ -71,6 +74,17 @@ class Scheduler:
                 self._setbacks.recall(call)
             self._backlog.add(call)
         self._work(to_the_end=False)
+
+    def _save_new(self, batch: list[Pending]) -> UnitCall | None:
+        """As `SharingCalls.settle_new`, with a position and a checkpoint of their own."""
+        call = self._caller.prepare(batch)
+        get_ready(self._run, self._caller, call)
+        make_announced(self._caller, call, self._options)
+        if call.error is not None:
+            return call
+        self._buffer.add_call(call)
+        self._buffer.save()
+        return None
 
     def finish(self) -> None:
         """Settle all that was taken."""
@@ -111,8 +125,11 @@ class Scheduler:
                 self._gather(min(delay.ask_in, _LOOK_EVERY) if delay else _LOOK_EVERY)
             elif delay:
                 self._wait(delay)
-        self._is_simple = self._shares_one_at_a_time and not (
-            self._gate or self._setbacks.outages or self._outcomes.wants_landmark
+        self._is_simple = not (
+            self._concurrent
+            or self._gate
+            or self._setbacks.outages
+            or self._outcomes.wants_landmark
         )
 
     @property
