@@ -127,7 +127,8 @@ def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
         assert (saved, cluster.units(job)) == ([1, 2, 1], [1, 2, 2])
     wait_for(lambda: set(cluster.callbacks()) == {job.id for job in jobs})
     assert max(Counter(cluster.callbacks()).values()) <= 2
-    assert len(cluster.traced("died")) > 40
+    # How many writes a job makes depends on timing, so the last few jobs may end unharmed.
+    assert len(cluster.traced("died")) > max(25, 0.7 * len(jobs))
     wait_for(lambda: not list(cluster.dispatcher.catalog.ids("live")))
 
 
