@@ -1,13 +1,13 @@
 """A log in words, for the terminal and for Flower."""
 
 import json
-from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.unit_ranges import UnitRanges
 from lazaretto.model.events import Place
 from lazaretto.model.tagged import untagged
 
@@ -41,29 +41,45 @@ def _line(record: Flat) -> RecordLine:
 
 def _folded(stage: str, run: Iterator[Flat]) -> RecordLine:
     first = next(run)
-    for last in deque(run, maxlen=1):
-        span = f"units {_numbers(first)[0]} to {_numbers(last)[-1]}"
-        seqs = f"{first['seq']}-{last['seq']}"
-        return RecordLine(seqs, last["at"], "checkpoint", f'stage "{stage}", {span}')
-    return _line(first)
+    units = UnitRanges()
+    for last in chain([first], run):
+        _add_units(units, last)
+    if last is first:
+        return _line(first)
+    seqs = f"{first['seq']}-{last['seq']}"
+    return RecordLine(seqs, last["at"], "checkpoint", f'stage "{stage}", {units}')
 
 
-def _numbers(checkpoint: Flat) -> list[int]:
-    """Of the units of its own stage, in all the checkpoints that share its record."""
-    numbers = set()
-    for part in (*checkpoint.get("steps", []), checkpoint):
-        if part["stage"] == checkpoint["stage"]:
-            numbers |= {part["span"]["first"], part["span"]["last"]} if "span" in part else set()
-            numbers |= {unit["unit"] for unit in (*part.get("units", []), *part.get("early", []))}
-    return sorted(numbers)
+def _parts(checkpoint: Flat) -> list[Flat]:
+    """The checkpoints of its own stage that share its record."""
+    parts = *checkpoint.get("steps", []), checkpoint
+    return [part for part in parts if part["stage"] == checkpoint["stage"]]
+
+
+def _listed(checkpoint: Flat) -> list[Flat]:
+    parts = _parts(checkpoint)
+    return [unit for part in parts for unit in (*part.get("units", []), *part.get("early", []))]
+
+
+def _spans(checkpoint: Flat) -> list[tuple[int, int]]:
+    """The first and last unit of each span, and of each listed unit."""
+    spans = [part["span"] for part in _parts(checkpoint) if "span" in part]
+    return [(span["first"], span["last"]) for span in spans] + [
+        (unit["unit"], unit["unit"]) for unit in _listed(checkpoint)
+    ]
+
+
+def _add_units(units: UnitRanges, checkpoint: Flat) -> None:
+    for first, last in _spans(checkpoint):
+        units.add(first, last)
 
 
 def _plain_stage(record: Flat) -> str | None:
     if record["kind"] != "checkpoint" or record.keys() & {"sealed", "steps", "notice"}:
         return None
-    numbers = _numbers(record)
+    spans = _spans(record)
     odd = any("outcome" in unit for unit in record.get("units", []))
-    plain = numbers and not odd and numbers[-1] >= record["cursor"].get("unit", 0)
+    plain = spans and not odd and max(spans)[1] >= record["cursor"].get("unit", 0)
     return record["stage"] if plain else None
 
 
@@ -97,7 +113,7 @@ def _describe(record: Flat) -> str:
         case "halved":
             return f"{record['why']}, and is tried again in halves; no attempt used"
         case "second_try":
-            return f"{place} gets one more attempt, now that an outage is over"
+            return f"{place} gets one more attempt, since an outage may be why it failed"
         case "released":
             return f"{record['why']}; no attempt used"
         case "waiting":
@@ -151,9 +167,11 @@ def _then(record: Flat) -> str:
 def _checkpoint(record: Flat) -> str:
     steps = [step["stage"] for step in record.get("steps", []) if step["stage"] != record["stage"]]
     parts = [f"steps {', '.join(steps)}"] if steps else []
-    if len(numbers := _numbers(record)) > 1 or "early" in record:
-        parts.append(f'stage "{record["stage"]}", units {numbers[0]} to {numbers[-1]}')
-    for unit in record.get("units", []) if len(numbers) == 1 else ():
+    _add_units(numbers := UnitRanges(), record)
+    listed = _listed(record)
+    if len(numbers) > 1 or (numbers and not listed):
+        parts.append(f'stage "{record["stage"]}", {numbers}')
+    for unit in listed[-1:] if len(numbers) == 1 else ():
         place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
         output = "a large value" if "blob" in unit else _shown(unit)
         parts.append(f"{place}: {unit.get('outcome', output[:60])}")

@@ -137,7 +137,7 @@ class Quarantine(OperatorCalls):
             chosen = self._may_be_retried([e for e in chosen if e.cause != "outcome_unknown"])
         if not chosen:
             raise Refused(
-                " ".join(left[:10])
+                "; ".join(left[:10])
                 or f"Job {job.id} has gone on without its entries, so they can only be dismissed."
             )
         # What holds the job up comes last, so that a worker finds them all released.

@@ -62,7 +62,8 @@ def _suspects(death: Death, position: Position) -> ev.Place:
 
 def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Requeued:
     """The first such death uses no attempt. The units at `place` then run one at a time."""
-    why = f"it died at {place}, beside unsaved work ({detail.rstrip('.')}), so that is run alone"
+    detail = detail.rstrip(".")
+    why = f"it died at {place}, in a wait or beside other work ({detail}), so that is run alone"
     # If the last such death led nowhere, care must begin with the very next unit.
     suspect = bool(state.split and state.releases)
     return ev.Requeued(why=why, split=place, died=True, suspect=suspect)
