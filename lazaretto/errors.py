@@ -21,8 +21,9 @@ class RetryLater(Exception):
 
     Args:
         why: the reason, for whoever looks at the job.
-        after: the wait, in seconds or as a timedelta. By default it doubles each time. Under a
-            `Limit`, a wait that is given here pauses all who use that limit.
+        after: the wait, in seconds or as a timedelta. Seconds may be text, as in a `Retry-After`
+            header. By default it doubles each time. Under a `Limit`, a wait that is given here
+            pauses all who use that limit.
         alone: only this unit is to wait, and not the others under its limits.
     """
 
@@ -30,14 +31,16 @@ class RetryLater(Exception):
         self,
         why: str | float | timedelta = "",
         *,
-        after: float | timedelta | None = None,
+        after: float | str | timedelta | None = None,
         alone: bool = False,
     ) -> None:
         if isinstance(why, int | float | timedelta):  # RetryLater(60) can only mean one thing
             after = why
             why = ""
         super().__init__(why)
-        self.after = after.total_seconds() if isinstance(after, timedelta) else after
+        if isinstance(after, timedelta):
+            after = after.total_seconds()
+        self.after = None if after is None else float(after)
         self.alone = alone
 
 

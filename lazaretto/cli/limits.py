@@ -72,7 +72,7 @@ def _show(found: list[LimitReport]) -> None:
             each.concurrent,
             each.in_use,
             each.waiting_jobs,
-            "; ".join(filter(None, (_pause(each), _override(each)))),
+            "; ".join(filter(None, (_pause(each), _next_call(each), _override(each)))),
         )
         for each in found
     )
@@ -85,6 +85,11 @@ def _pause(limit: LimitReport) -> str:
     left = (limit.paused_until - datetime.now(UTC)).total_seconds()
     until = f"for {left:.0f} s more" if left > 0 else "until a probe succeeds"
     return f"paused {until}: {limit.pause_reason}"
+
+
+def _next_call(limit: LimitReport) -> str:
+    seconds = limit.next_call_seconds
+    return f"the next call is in {seconds:.0f} s" if seconds > 1 else ""
 
 
 def _override(limit: LimitReport) -> str:

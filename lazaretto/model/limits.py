@@ -136,7 +136,10 @@ class LimitState(BaseModel):
         self.users.pop(user_id, None)
 
     def take_setting(self, setting: Setting | None, now: float) -> None:
-        """A change ends a pause, but for its probe. None if the store could not be read."""
+        """A change ends a pause, but for its probe, and a reset forgives what heavy calls owe.
+
+        `setting` is None if the store could not be read.
+        """
         self.setting_read_at = now
         if not setting or setting.number <= self.setting.number:
             return
@@ -145,6 +148,8 @@ class LimitState(BaseModel):
         self.paused_until = min(self.paused_until, now)
         if before and self.next_at > now:  # what was borrowed is paid back at the new rate
             owed = (self.next_at - now) * per_second(before)
+            if not (setting.rate or setting.concurrent):
+                owed = min(owed, 1)
             self.next_at = now + (owed / per_second(self.rate) if self.rate else 0)
 
     def delay(self, user_id: str, now: float, *, was_put_off: bool) -> Delay | None:

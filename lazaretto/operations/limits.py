@@ -1,5 +1,6 @@
 """Seeing how limits are used, and changing them while jobs run."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -17,7 +18,7 @@ from lazaretto.model.limits import (
     per_second,
 )
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import Derived
+from lazaretto.model.summary import Derived, Summary
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.base import Limits
 from lazaretto.storage.limits.settings import LimitSettings
@@ -33,9 +34,11 @@ class LimitReport(Derived):
     concurrent: int | None
     declared: Bounds
     set_by: str | None
-    # The calls that are under way, and the jobs that wait on a worker for their turn.
+    # The calls that are under way, and the jobs that wait for their turn, on a worker or not.
     in_use: int = 0
     waiting_jobs: int = 0
+    # How long the rate holds up the next call.
+    next_call_seconds: float = 0
     # Calls, or their weight, over the last ten seconds.
     used_per_second: float = 0
     # It stays paused after `paused_until`, until a probe has succeeded.
@@ -57,8 +60,9 @@ class LimitCalls:
     def list(self) -> list[LimitReport]:
         """Those that were used in the last week, or have ever been set."""
         used = self._shared.names() if self._shared else []
+        waiting = self._waiting()
         return [
-            self._report(name, self._settings.get(name))
+            self._report(name, self._settings.get(name), waiting)
             for name in sorted({*used, *self._settings.names()})
         ]
 
@@ -90,7 +94,7 @@ class LimitCalls:
             )
 
         if dry_run:
-            return self._report(name, decide(self._settings.get(name)))
+            return self._report(name, decide(self._settings.get(name)), self._waiting())
         setting = self._settings.change(name, decide)
         if self._shared:
             with suppress(Unavailable):  # its users look in the store every few seconds
@@ -98,17 +102,20 @@ class LimitCalls:
                     [name], lambda states, now: states[0].take_setting(setting, now)
                 )
                 self._wake_those_waiting_for(name)
-                return self._report(name, setting)
-        return _report(LimitState(name=name, setting=setting), 0, None)
+                return self._report(name, setting, ())
+        return _report(LimitState(name=name, setting=setting), 0, None, ())
 
-    def _report(self, name: str, setting: Setting) -> LimitReport:
+    def _waiting(self) -> Sequence[Summary]:
+        """The jobs that have freed their worker to wait for a limit."""
+        index = self._channel.whole_index()
+        return [job for job in index.live() if job.waits_for_limit] if index else []
+
+    def _report(self, name: str, setting: Setting, waiting: Sequence[Summary]) -> LimitReport:
         state, now = self._shared.read(name) if self._shared else (LimitState(name=name), 0)
-        return _report(state.model_copy(update={"setting": setting}), now, self._shared)
+        return _report(state.model_copy(update={"setting": setting}), now, self._shared, waiting)
 
     def _wake_those_waiting_for(self, name: str) -> None:
-        index = self._channel.whole_index()
-        waiting = [job.id for job in index.live() if job.waits_for_limit == name] if index else []
-        for job_id in waiting:
+        for job_id in [job.id for job in self._waiting() if job.waits_for_limit == name]:
             reminder = self._catalog.inbox.leave(job_id)
             log = Log(self._catalog.store, job_id, self._who).load()
             log.update(partial(_woken_by_change_of, name))
@@ -121,8 +128,15 @@ def _woken_by_change_of(name: str, state: JobState) -> ev.Woken | None:
     return ev.Woken() if is_waiting else None
 
 
-def _report(state: LimitState, now: float, shared: Limits | None) -> LimitReport:
+def _report(
+    state: LimitState, now: float, shared: Limits | None, waiting: Sequence[Summary]
+) -> LimitReport:
     users = [user for user in state.users.values() if shared and not shared.has_ended(user)]
+    in_line = {user.job for user in users if user.in_line_until > now} | {
+        job.parent.id if job.parent and job.is_shard else job.id
+        for job in waiting
+        if job.waits_for_limit == state.name
+    }
     recent = (used for at, used in state.use.items() if int(now) - USE_SECONDS <= at < int(now))
     left = timedelta(seconds=state.paused_until - now)
     return LimitReport(
@@ -132,7 +146,8 @@ def _report(state: LimitState, now: float, shared: Limits | None) -> LimitReport
         declared=state.declared,
         set_by=state.setting.who if state.setting.rate or state.setting.concurrent else None,
         in_use=sum(user.calls for user in users),
-        waiting_jobs=len({user.job for user in users if user.in_line_until > now}),
+        waiting_jobs=len(in_line),
+        next_call_seconds=round(max(0, state.next_at - now), 1) if shared else 0,
         used_per_second=round(sum(recent) / USE_SECONDS, 2),
         paused=bool(state.pause),
         paused_until=datetime.now(UTC) + left if state.pause else None,

@@ -155,7 +155,8 @@ class Shared(BaseModel):
                     f"{subject} has no option {name}=. Keywords are options: to pass one to the "
                     f"function, use functools.partial(fn, {name}=...)."
                 ) from None
-            raise UsageError(f"{subject} has a wrong {name}=: {problem['msg']}.") from None
+            why = problem["msg"].removeprefix("Value error, ")
+            raise UsageError(f"{subject} has a wrong {name}=: {why}.") from None
 
     def policy(self, backoff_seconds: float, units: int = 0, used: int = 0) -> Policy:
         """A share in `max_poisoned` is one of `units`. Other shards have `used` some of it."""

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from lazaretto.model.limits import PROBE_SECONDS, Bounds, LimitState, User
+from lazaretto.model.limits import PROBE_SECONDS, Bounds, LimitState, Setting, User
 
 
 def join(state, user, job, rate):
@@ -57,6 +57,16 @@ def test_heavy_calls_borrow_ahead_and_take_no_more_than_their_share():
         used[user] += weight
     assert used["heavy"] == pytest.approx(60_000, abs=3100)
     assert used["light"] == pytest.approx(60_000, abs=3100)
+
+
+def test_a_debt_is_paid_at_a_new_rate_and_forgiven_by_a_reset():
+    state = LimitState(name="api")
+    join(state, "a", "a", "100/s")
+    state.admit("a", 1000, 100_000)
+    state.take_setting(Setting(rate="1000/s", number=1), 1000)
+    assert state.delay("a", 1000, was_put_off=False).seconds == pytest.approx(100)
+    state.take_setting(Setting(number=2), 1000)
+    assert not state.delay("a", 1000.02, was_put_off=False)
 
 
 def test_after_a_pause_one_probe_goes_and_only_its_success_reopens_the_limit():

@@ -11,7 +11,7 @@ from numbers import Real
 
 from lazaretto.errors import RetryLater, Unavailable, UsageError
 from lazaretto.model import rules
-from lazaretto.model.limits import Bounds, Delay, LimitState, Setting
+from lazaretto.model.limits import Bounds, Delay, LimitState, Setting, per_second
 from lazaretto.storage.limits.base import T, Update
 from lazaretto.tasks.limit import Limit
 from lazaretto.tasks.options import StageOptions
@@ -24,6 +24,7 @@ _CHECK_HOLDERS_EVERY = 0.5
 _LONGEST_SILENCE = 1.0
 # Nobody knows when a permit will come. After waiting so long, the worker is freed for as long.
 _PATIENCE = 10.0
+_DAY = 86400
 
 logger = logging.getLogger("lazaretto")
 
@@ -200,8 +201,14 @@ def _weight(limit: Limit, items: list[object]) -> float:
     for weight in map(weigh, items):
         if not isinstance(weight, Real | Decimal) or not 0 <= float(weight) < math.inf:
             raise UsageError(
-                f'weight= of the limit "{limit.name}" must return a number that is not negative, '
+                f'weight= of the limit "{limit.name}" must return a finite number from 0 up, '
                 f"not {weight!r:.50}."
+            )
+        # All users of the limit would wait until it was paid for.
+        if float(weight) > per_second(limit.rate) * _DAY:
+            raise UsageError(
+                f'weight= of the limit "{limit.name}" gave {float(weight):g}, which is more than '
+                f"{limit.rate} allows in a day."
             )
         total += float(weight)
     return total

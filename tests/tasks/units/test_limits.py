@@ -94,9 +94,9 @@ def test_the_test_helpers_keep_to_the_number_at_once_and_skip_waits(lz):
     assert check_resumes(hourly).result == [0, 1, 2]
 
 
-@pytest.mark.parametrize("weight", [lambda n: -1, lambda n: "5", lambda n: float("nan")])
+@pytest.mark.parametrize("weight", [-1, "5", float("nan"), float("inf"), 5 * 86400 + 1])
 def test_a_wrong_weight_is_charged_to_its_unit(lz, weight):
-    entry = mapping(lz, int, [1], limit=Limit("w", rate="5/s", weight=weight)).parked()
+    entry = mapping(lz, int, [1], limit=Limit("w", rate="5/s", weight=lambda n: weight)).parked()
     assert (entry.unit, 'weight= of the limit "w"' in entry.detail) == (1, True)
 
 
@@ -107,9 +107,10 @@ def test_waiting_for_a_limit_is_no_attempt(lz):
     assert 'the limit "hourly" allows 1/h' in bench.records("waiting")[0]["wait"]["why"]
 
 
+@pytest.mark.parametrize("after", [600, "600"])
 @pytest.mark.parametrize("alone", [False, True])
-def test_only_an_explicit_wait_pauses_the_limit(lz, alone):
-    later, calls = [RetryLater("busy", after=600, alone=alone)], []
+def test_only_an_explicit_wait_pauses_the_limit(lz, alone, after):
+    later, calls = [RetryLater("busy", after=after, alone=alone)], []
 
     def unit(n):
         calls.append(n)
@@ -161,6 +162,8 @@ def test_a_change_reaches_a_waiting_job_and_outlasts_redis(cluster):
     job = cluster.start(5, limit=limit)
     cluster.wait_for_state(job, "waiting")
     assert 'the limit "api" allows 1/h' in cluster.lz.jobs.show(job.id).why
+    wait_for(lambda: cluster.json("limits")[0]["waiting_jobs"] == 1)
+    assert "the next call is in 3" in cluster.cli("limits").output
     assert cluster.json("limits", "set", "api", "--rate", "9/s", "--dry-run")["rate"] == "9/s"
     assert cluster.json("limits")[0]["rate"] == "1/h"
     assert "per s, min or h" in cluster.cli("limits", "set", "api", "--rate", "9", expect=2).output
