@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from lazaretto.evidence.masking import Masker
@@ -40,14 +40,22 @@ def _line(record: Flat) -> RecordLine:
 
 
 def _folded(stage: str, run: Iterator[Flat]) -> RecordLine:
-    first = next(run)
-    units = UnitRanges()
-    for last in chain([first], run):
-        _add_units(units, last)
+    first = last = next(run)
+    _add_units(units := UnitRanges(), first)
+    for record in run:
+        _add_units(units, record)
+        # A skimmed log leaves out plain checkpoints, which hold all that the cursor has passed.
+        if record["seq"] > last["seq"] + 1 and _passed(record) > _passed(last):
+            units.add(_passed(last) + 1, _passed(record))
+        last = record
     if last is first:
         return _line(first)
     seqs = f"{first['seq']}-{last['seq']}"
     return RecordLine(seqs, last["at"], "checkpoint", f'stage "{stage}", {units}')
+
+
+def _passed(checkpoint: Flat) -> int:
+    return int(checkpoint["cursor"].get("unit", 0))
 
 
 def _parts(checkpoint: Flat) -> list[Flat]:
@@ -79,7 +87,7 @@ def _plain_stage(record: Flat) -> str | None:
         return None
     spans = _spans(record)
     odd = any("outcome" in unit for unit in record.get("units", []))
-    plain = spans and not odd and max(spans)[1] >= record["cursor"].get("unit", 0)
+    plain = spans and not odd and max(spans)[1] >= _passed(record)
     return record["stage"] if plain else None
 
 

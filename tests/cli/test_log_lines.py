@@ -5,7 +5,7 @@ import re
 import threading
 
 import pytest
-from inline import mapping
+from inline import mapping, poisoned
 
 from lazaretto.formatting.records import lines
 from lazaretto.formatting.unit_ranges import UnitRanges
@@ -31,8 +31,21 @@ def test_ranges_hold_what_a_set_would(seed):
         assert numbers_in(str(ranges)) == plain
 
 
-@pytest.mark.parametrize("fold", [False, True])
-def test_a_unit_that_ends_after_the_others_is_shown_after_its_failure(lz, fold):
+@pytest.mark.parametrize("bad", [(), (1,), (9, 10, 24), (40,)])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 3}])
+def test_a_skimmed_log_reads_like_the_whole_one(lz, options, bad):
+    def unit(n):
+        return poisoned() if n in bad else n
+
+    bench = mapping(lz, unit, range(1, 41), on_poison="skip", **options)
+    bench.result()
+    whole, skimmed = bench.records(), [*bench.jobs.log("job", skim=True)]
+    assert bad or len(skimmed) < len(whole)
+    assert [*lines(skimmed, fold=True)] == [*lines(whole, fold=True)]
+
+
+@pytest.mark.parametrize(("fold", "skim"), [(False, False), (True, False), (True, True)])
+def test_a_unit_that_ends_after_the_others_is_shown_after_its_failure(lz, fold, skim):
     last_has_run, failed = threading.Event(), []
 
     def unit(n):
@@ -45,7 +58,7 @@ def test_a_unit_that_ends_after_the_others_is_shown_after_its_failure(lz, fold):
     bench = mapping(lz, unit, range(1, 9), concurrency=3)
     bench.result()
     named = [set()]
-    for line in lines(bench.records(), fold=fold):
+    for line in lines(bench.jobs.log("job", skim=skim), fold=fold):
         if line.kind == "failure":
             named.append(set())
         elif found := line.kind == "checkpoint" and re.search(r"units? [\d, to]+", line.text):
