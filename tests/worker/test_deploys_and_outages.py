@@ -90,8 +90,10 @@ def test_jobs_wait_out_a_store_outage(cluster, proxy):
 
 
 def test_redis_coming_back_does_not_look_like_every_worker_dying(cluster):
-    workers = [cluster.start_worker("--prefetch-multiplier", 1).ready() for _ in range(2)]
-    jobs = [cluster.start(3, {2: fault(hold)}) for _ in workers]
+    # A queue for each, or one worker might prefetch both messages.
+    workers = [cluster.start_worker("-Q", queue).ready() for queue in "ab"]
+    squares = cluster.shop.squares
+    jobs = [squares.apply_async((3, {2: fault(hold)}), queue=queue) for queue in "ab"]
     cluster.wait_for_unit(2, times=2)
     cluster.redis.signal(signal.SIGSTOP)
     wait_for(lambda: all("unreachable" in worker.output for worker in workers))
