@@ -43,6 +43,8 @@ services:
       test: [CMD, valkey-cli, ping]
       interval: 5s
 
+  # For trying Lazaretto out. SeaweedFS does not sync its writes to disk, so if this machine loses
+  # power, checkpoints that it has acknowledged can be lost. Use S3 or PostgreSQL for real work.
   seaweedfs:
     image: chrislusf/seaweedfs:4.29
     command:

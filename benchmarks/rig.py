@@ -8,11 +8,9 @@ from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
 import bare_app
-from cluster import HERE, ROOT, Cluster
+from cluster import FIRST_RELEASE, HERE, ROOT, Cluster
 from proxy import Proxy
 from servers import Minio, isolate_environment
-
-FIRST_RELEASE = "77d506b"
 
 
 class Rig(Cluster):

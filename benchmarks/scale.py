@@ -126,7 +126,7 @@ def supervised(rig, count):
             log.append(failure)
         dispatcher.sync(log)
     lease = Lease(id="bench", worker="bench")
-    heartbeat = Heartbeat(dispatcher.leases, dispatcher.lease_seconds, lambda: lease)
+    heartbeat = Heartbeat(dispatcher, lambda: lease)
     repeat(heartbeat.beat, 0.1)
     Supervisor(dispatcher, wiring.settings, heartbeat, "bench").start()
     wait_for(lambda: not dispatcher.index.news(1), 600)

@@ -50,6 +50,8 @@ class Lazaretto:
         retry_backoff_seconds: the wait after a first failure, which then doubles. By default 1.
         retention: how long finished jobs are kept, such as "30d". By default for ever.
         webhook_url: is sent a message when jobs are parked.
+        memory_guard: such as "90%": once the worker's container has used that much of its memory,
+            the largest unit is stopped. By default off.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Lazaretto:
         retry_backoff_seconds: float | None = None,
         retention: str | float | timedelta | None = None,
         webhook_url: str | None = None,
+        memory_guard: str | float | None = None,
     ) -> None:
         if hasattr(app, "lazaretto"):
             raise UsageError("This app has a Lazaretto already. Import that one.")
@@ -73,6 +76,7 @@ class Lazaretto:
             "retry_backoff_seconds": retry_backoff_seconds,
             "retention": retention,
             "webhook_url": webhook_url,
+            "memory_guard": memory_guard,
         }
         app.lazaretto = self
         app.steps["worker"].add("lazaretto.worker.main.boot:WorkerStep")

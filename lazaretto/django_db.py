@@ -1,6 +1,7 @@
 """Care of Django's database connections, in a process that has any. Django is never imported."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 from lazaretto.errors import UsageError
@@ -40,3 +41,29 @@ def drop_dead_connections() -> None:
     for connection in _connections():
         if not connection.in_atomic_block and not connection.is_usable():
             connection.close()
+
+
+def close_connections() -> None:
+    """This thread's. They are opened again when they are needed."""
+    for connection in _connections():
+        with suppress(Exception):  # the driver's, if the server has gone
+            connection.close()
+
+
+class ThreadConnections:
+    """Those that a pool of our threads has opened. Django closes none when a thread ends."""
+
+    def __init__(self) -> None:
+        self._opened: set[Any] = set()
+
+    def note(self) -> None:
+        """On each thread, after each piece of work."""
+        self._opened.update(_connections())
+
+    def close(self) -> None:
+        """Once the threads have ended."""
+        while self._opened:
+            connection = self._opened.pop()
+            connection.inc_thread_sharing()
+            with suppress(Exception):
+                connection.close()

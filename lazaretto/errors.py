@@ -95,6 +95,17 @@ class Unverified(LazarettoError):
         self.output = output
 
 
+class Unreadable(LazarettoError):
+    """S3 will not give an input, however often it is asked. Its place is poisoned at once."""
+
+
+class TimedOut(BaseException):
+    """A unit has passed its `unit_timeout`, on a pool that has no process to kill.
+
+    Not an `Exception`, so that neither the unit nor `transient=` can catch it by accident.
+    """
+
+
 class SourceChanged(LazarettoError):
     """A source no longer matches its checkpoint, so going on could pass over or repeat items."""
 

@@ -23,6 +23,16 @@ def seconds_in(duration: Any) -> Any:
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 
+def share_in(given: Any) -> Any:
+    """From "90%" or 0.9."""
+    if given is None:
+        return None
+    found = re.fullmatch(r"(\d*\.?\d+) ?(%?)", str(given).strip())
+    if not found or not 0 < (share := float(found[1]) / (100 if found[2] else 1)) < 1:
+        raise ValueError("give a share of the container's memory that is below 100%, such as 90%")
+    return share
+
+
 class Settings(BaseSettings):
     """What `Lazaretto` has been told. Its docstring says what each field means."""
 
@@ -35,6 +45,7 @@ class Settings(BaseSettings):
     lease_seconds: float = Field(default=10, ge=2)
     retry_backoff_seconds: float = Field(default=1, ge=0)
     retention: Annotated[float | None, BeforeValidator(seconds_in)] = Field(default=None, gt=0)
+    memory_guard: Annotated[float | None, BeforeValidator(share_in)] = None
     webhook_url: str | None = Field(default=None, pattern="^https?://")
 
     def store_url(self) -> str:

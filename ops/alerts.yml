@@ -27,9 +27,16 @@ groups:
         annotations:
           description: The exporter is down, or cannot reach Redis or the store. Run `lazaretto doctor`.
       - alert: LazarettoCrashes
+        # A counter first appears with its first crashes already in it, and increase() misses those.
+        # So one that did not exist 30 minutes ago counts whole.
         expr: >
           max by (task, cause)
           (increase(lazaretto_failures_total{cause=~"signal|exit|out_of_memory|worker_lost"}[30m])) > 5
+          or (
+          max by (task, cause)
+          (lazaretto_failures_total{cause=~"signal|exit|out_of_memory|worker_lost"}) > 5
+          unless max by (task, cause) (max_over_time(lazaretto_failures_total[1d] offset 30m))
+          )
         labels: {severity: warning}
         annotations:
           description: "Processes keep dying in {{ $labels.task }} ({{ $labels.cause }})."

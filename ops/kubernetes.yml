@@ -1,5 +1,5 @@
 # Workers, and a supervisor that serves the metrics. Set the image, the settings, and the role that
-# has iam-policy.json.
+# has iam-policy.json. The image needs tini as its init process, which ops/Dockerfile installs.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -10,6 +10,9 @@ data:
   CELERY_RESULT_BACKEND: redis://valkey:6379/0
   LAZARETTO_STORE: s3://BUCKET/PREFIX
   LAZARETTO_RETENTION: 30d
+  # At the memory limit, Kubernetes 1.28 and later kill the whole container. With this, the largest
+  # unit is stopped first, as `out_of_memory` and with its stack.
+  LAZARETTO_MEMORY_GUARD: 90%
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -37,11 +40,9 @@ spec:
       containers:
         - name: worker
           image: IMAGE
-          command: [celery, worker, --concurrency=2, --disable-prefetch, --task-events, --loglevel=INFO]
+          command: [tini, -s, --, celery, worker, --concurrency=2, --disable-prefetch, --task-events, --loglevel=INFO]
           envFrom:
             - configMapRef: {name: lazaretto}
-          # Keep unit_memory times the concurrency below this limit. Past it the whole container may
-          # be killed, and the failure is then `worker_lost`, with no stack.
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {memory: 2Gi}
@@ -69,7 +70,7 @@ spec:
       containers:
         - name: supervisor
           image: IMAGE
-          command: [lazaretto, supervise, --address=0.0.0.0]
+          command: [tini, -s, --, lazaretto, supervise, --address=0.0.0.0]
           envFrom:
             - configMapRef: {name: lazaretto}
           ports:

@@ -1,14 +1,19 @@
 """What importing the package needs, and what it loads."""
 
+import ast
 import importlib
 import json
 import pkgutil
+import re
 import subprocess
 import sys
 import tomllib
 from importlib import metadata
+from pathlib import Path
 
+import celery
 import click
+import kombu
 import pytest
 from cluster import ROOT
 from packaging.requirements import Requirement
@@ -87,3 +92,29 @@ def test_help_lists_every_command_that_is_defined_and_no_other():
     defined = {value for value in values if isinstance(value, click.Command)} - {command_line}
     nested = {each for group in defined for each in getattr(group, "commands", {}).values()}
     assert {each.name: each for each in defined - nested} == dict(command_line.commands)
+
+
+def test_private_names_of_celery_and_kombu_are_used_in_one_package():
+    """Ours are known by being defined somewhere in our code."""
+    trees = {path: ast.parse(path.read_text()) for path in (ROOT / "lazaretto").rglob("*.py")}
+    nodes = [
+        (path, node)
+        for path, tree in trees.items()
+        if "celery_internals" not in path.parts
+        for node in ast.walk(tree)
+    ]
+    used = {(path.name, node.attr) for path, node in nodes if isinstance(node, ast.Attribute)}
+    used |= {(path.name, node.name) for path, node in nodes if isinstance(node, ast.alias)}
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    for _, node in nodes:
+        if isinstance(getattr(node, "ctx", None), ast.Store):
+            ours.add(getattr(node, "attr", None) or getattr(node, "id", None))
+    theirs = {
+        name
+        for package in (celery, kombu)
+        for path in Path(package.__file__).parent.rglob("*.py")
+        for name in re.findall(r"(?:def |self\.|import )(_[a-z]\w*)", path.read_text())
+    }
+    assert "_fail_chain" in theirs or "_get_result_meta" in theirs
+    # That one is `os._exit`.
+    assert {each for each in used if each[1] in theirs - ours - {"_exit"}} == set()

@@ -121,6 +121,8 @@ def report(results: list[Released], as_json: bool, *, single: bool) -> None:
             tell(f"{len(every) - refused} {done}, {refused} refused.")
     for why in (why for each in results for why in each.left):
         tell(why)
+    for warning in {each.warning for each in results if each.warning and not each.refused}:
+        tell(f"Warning: {warning}")
     if not results:
         tell("Nothing matches.")
     if refused:

@@ -9,17 +9,18 @@ from contextlib import suppress
 
 import click
 
+from lazaretto.celery_internals.tasks import never_await_results
 from lazaretto.cli.context import Context, changing, confirm, json_option, with_context
 from lazaretto.cli.output import print_json, say, tell
 from lazaretto.errors import ConfigError, Unavailable
 from lazaretto.evidence.masking import storable
 from lazaretto.local.stack import LOOPBACK
 from lazaretto.operations.doctor import check_store, check_workers, workers_unchecked
+from lazaretto.operations.doctor_bucket import check_bucket, what_deleting_leaves
 from lazaretto.operations.doctor_logs import check_logs
 from lazaretto.operations.retention import Collector
 from lazaretto.settings import resolve, seconds_in
 from lazaretto.storage.cache.leases import Lease
-from lazaretto.worker.monitor.process import never_await_results
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor
@@ -40,6 +41,7 @@ def doctor(context: Context, last: int, as_json: bool) -> None:
     findings = [*check_store(client.catalog.store)]
     if findings[0].level == "ok":
         wiring = context.wiring
+        findings += check_bucket(client.catalog.store)
         findings += check_workers(wiring.dispatcher) if wiring else [workers_unchecked()]
         findings += check_logs(client.catalog, client.channel, last)
     if as_json:
@@ -84,12 +86,15 @@ def gc(
     retention = (context.wiring.settings if context.wiring else resolve({}, {})).retention
     if (seconds := retention if older_than is None else older_than) is None:
         raise click.UsageError("Say how old a job must be, as in --older-than 30d.")
+    notice = what_deleting_leaves(client.catalog.store)
     if not dry_run:
-        confirm(f"This will delete old jobs from {client.catalog.store.url} for good.", yes=yes)
+        for_good = "" if notice else " for good"
+        confirm(f"This will delete old jobs from {client.catalog.store.url}{for_good}.", yes=yes)
     collector = Collector(
         client.catalog, client.channel, seconds, client.who, why=storable(reason), governed=governed
     )
     done = collector.collect(client.catalog.ids("jobs"), dry_run=dry_run)
+    done = done.model_copy(update={"notice": notice})
     if as_json:
         print_json(done)
         return
@@ -98,6 +103,8 @@ def gc(
     say(f"{'Would delete' if dry_run else 'Deleted'}: {len(done.deleted)}")
     for why, count in done.kept.items():
         say(f"Kept, as {why}: {count}")
+    if notice:
+        say(notice, fg="yellow")
 
 
 @click.command()
@@ -137,7 +144,7 @@ def supervise(context: Context, metrics_port: int, address: str, as_json: bool) 
             f"{address}:{metrics_port} cannot be served ({error.strerror}). Use --metrics-port."
         ) from None
     lease = Lease(id=uuid.uuid4().hex, worker=name)
-    heartbeat = Heartbeat(dispatcher.leases, dispatcher.lease_seconds, lambda: lease)
+    heartbeat = Heartbeat(dispatcher, lambda: lease)
     never_await_results()
     repeat(heartbeat.beat, 0.1)
     repeat(lambda: metrics.refresh(client.catalog, client.channel), 1)

@@ -8,6 +8,7 @@ from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
 from lazaretto.model.summary import Summary
 from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.fleet import Fleet
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
@@ -51,6 +52,10 @@ class Channel:
         return None
 
     def limits(self) -> RedisLimits | None:
+        return None
+
+    def fleet(self) -> Fleet | None:
+        """The living workers, if Redis can be reached."""
         return None
 
 
@@ -97,3 +102,8 @@ class RedisChannel(Channel):
 
     def limits(self) -> RedisLimits:
         return self._dispatcher.limits
+
+    def fleet(self) -> Fleet | None:
+        with suppress(Unavailable):
+            return self._dispatcher.statuses.fleet()
+        return None

@@ -15,6 +15,7 @@ from celery.exceptions import TaskRevokedError
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
+from lazaretto.celery_internals.results import fail_chain
 from lazaretto.dispatch.results import outages
 from lazaretto.errors import Fail, UnitFailed
 from lazaretto.model.events import Call
@@ -77,7 +78,7 @@ def deliver(task: Task, call: Call, ending: Ending, result: Any, retrying: Retri
     for link in request.callbacks or ():
         send(link, **lineage)
     if request.chain and (broken := send(request.chain[-1], chain=request.chain[:-1], **lineage)):
-        do(partial(task.backend._fail_chain, request.chain, broken))
+        do(partial(fail_chain, task.backend, request.chain, broken))
     do(partial(task.backend.mark_as_done, request.id, result, request, store))
 
 

@@ -15,6 +15,7 @@ from lazaretto.model import rules
 from lazaretto.model.state import JobState, Phase
 from lazaretto.model.summary import Summary, summarize
 from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.fleet import Statuses
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.leases import Leases
 from lazaretto.storage.cache.rebuild import Rebuild
@@ -25,6 +26,7 @@ from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
+from lazaretto.telemetry import traces
 from lazaretto.values.arguments import from_data
 
 _HELD = ("quarantined", "paused")
@@ -36,7 +38,7 @@ class Dispatcher:
     """Makes all that follows from a job's log agree with it, and sends the job's messages.
 
     Attributes:
-        schedule, sent, index, rebuild, stop_requests, leases, limits: the parts of Redis.
+        schedule, sent, index, rebuild, stop_requests, leases, statuses, limits: the parts of Redis.
         results: Celery's result backend.
     """
 
@@ -59,8 +61,9 @@ class Dispatcher:
         self.rebuild = Rebuild(cache, lease_seconds)
         self.stop_requests = StopRequests(cache, lease_seconds)
         self.leases = Leases(cache)
+        self.statuses = Statuses(cache, lease_seconds)
         self.limits = RedisLimits(cache, self.rebuild, catalog.store)
-        self.results = Results(app)
+        self.results = Results(app, catalog.store)
         self._only_queue = only_queue
 
     def enqueue(
@@ -99,7 +102,7 @@ class Dispatcher:
         was = self.index.put(summary := summarize(state))
         if summary.children:
             summary = self.index.get(state.id) or summary
-        self.results.show(summary, state.ending)
+        self.results.show(summary, state.ending, state.owner.worker if state.owner else None)
         if state.is_shard:
             self.show_shards(state.public_id)
         if not was or (was.seq < state.seq and was.since != state.since):
@@ -196,7 +199,7 @@ class Dispatcher:
         # An app's own `send_task` has had its say, and may need a context that we lack here.
         as_celery_does = partial(Celery.send_task, self.app)
         send_task = as_celery_does if are_complete(headers) else self.app.send_task
-        with outages("broker"):
+        with outages("broker"), traces.in_trace_of(headers, options.get("root_id") or state.id):
             send_task(state.task, args, kwargs, **options)
         self.expect(state, resends)
 

@@ -1,25 +1,37 @@
 """What Celery's result backend is told of a job that has not ended."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import redis
 from celery import Celery, states
+from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
+from celery.backends.rpc import RPCBackend
 from celery.exceptions import BackendError, TaskRevokedError
-from kombu.exceptions import OperationalError
 
-from lazaretto.errors import Unavailable
+from lazaretto import django_db
+from lazaretto.celery_internals.results import chord_lifetime, encoded_state
+from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.parts import Ending
 from lazaretto.model.summary import Progress, Summary
+from lazaretto.storage.backends.base import Store
+from lazaretto.storage.log.writer import Log
+from lazaretto.values.arguments import from_data
 
 PROGRESS = "PROGRESS"
 QUARANTINED = "QUARANTINED"
 PAUSED = "PAUSED"
 _CHORD_KEYS = ("", ".j", ".t", ".s", ".d")
+
+
+# Drivers that we do not import: DB-API and Django, kombu, MongoDB, and botocore's and redis's.
+_OUTAGES = {"OperationalError", "InterfaceError", "ConnectionFailure", "ConnectionError"}
 
 
 @contextmanager
@@ -29,8 +41,10 @@ def outages(what: str) -> Iterator[None]:
     except Exception as error:
         # Celery's result consumer raises RuntimeError when it gives up reconnecting.
         cause = error.__cause__ if type(error) is RuntimeError else error
-        if not isinstance(cause, OperationalError | BackendError | redis.RedisError | OSError):
+        is_named = any(kind.__name__ in _OUTAGES for kind in type(cause).__mro__)
+        if not (is_named or isinstance(cause, BackendError | redis.RedisError | OSError)):
             raise
+        django_db.drop_dead_connections()
         reason = " ".join(str(cause).split())[:160]
         raise Unavailable(f"The {what} is unreachable ({reason}). Check its URL.") from error
 
@@ -38,51 +52,87 @@ def outages(what: str) -> Iterator[None]:
 class Results:
     """Writes `PROGRESS`, `QUARANTINED` and the like, and keeps them from expiring."""
 
-    def __init__(self, app: Celery) -> None:
+    def __init__(self, app: Celery, store: Store) -> None:
         self._app = app
+        self._store = store
+        self._call_of = lru_cache(100)(self._read_call)
 
-    def show(self, job: Summary, ending: Ending | None = None) -> None:
+    def show(self, job: Summary, ending: Ending | None = None, worker: str | None = None) -> None:
         """Make `AsyncResult.state` agree with the log."""
         meta = job.progress.model_dump() | {"state": job.state}
         if job.is_shard:
             return
+        write = partial(self._set, job.id, job.task, worker)
         if job.state == "cancelled" and ending:
-            self._set(job.id, job.task, states.REVOKED, TaskRevokedError(ending.why))
+            write(states.REVOKED, TaskRevokedError(ending.why))
         elif job.state == "quarantined":
             parked = job.entries[0].model_dump(mode="json")
             parked["key"] = parked["key"] and Masker().text(parked["key"])
-            self._set(job.id, job.task, QUARANTINED, meta | parked)
+            write(QUARANTINED, meta | parked)
         elif job.state == "paused":
-            self._set(job.id, job.task, PAUSED, meta)
+            write(PAUSED, meta)
         elif not ending and job.seq > 1:
-            self._set(job.id, job.task, PROGRESS if job.claimed else states.PENDING, meta)
+            write(PROGRESS if job.claimed else states.PENDING, meta)
 
-    def show_progress(self, job_id: str, task: str, now: Progress) -> None:
+    def show_progress(self, job_id: str, task: str, worker: str, now: Progress) -> None:
         """For a watcher, whose news may be stale: it replaces nothing but earlier progress."""
         meta = now.model_dump() | {"state": "running"}
-        self._set(job_id, task, PROGRESS, meta, keep={QUARANTINED, PAUSED})
+        self._set(job_id, task, worker, PROGRESS, meta, keep={QUARANTINED, PAUSED})
 
     def _set(
-        self, job_id: str, name: str, status: str, result: Any, keep: Iterable[str] = ()
+        self,
+        job_id: str,
+        name: str,
+        worker: str | None,
+        status: str,
+        result: Any,
+        keep: Iterable[str] = (),
     ) -> None:
         task = self._app.tasks.get(name)
         backend = (task or self._app).backend
-        if isinstance(backend, DisabledBackend) or (task or self._app.Task).ignore_result:
+        if not _can_be_read(backend) or (task or self._app.Task).ignore_result:
             return
         kept = {*states.READY_STATES, *keep}
+        request = None
+        if self._app.conf.result_extended:
+            request = Context(self._call_of(job_id), hostname=worker)
         with outages("result backend"):
+            django_db.drop_dead_connections()
             if isinstance(backend, RedisBackend):
-                _set_in_redis(backend, job_id, status, result, kept)
-            # The rpc backend can only be read by the process that sent the task.
-            elif backend.as_uri() != "rpc://" and backend.get_state(job_id) not in kept:
-                backend.store_result(job_id, result, status)
+                _set_in_redis(backend, job_id, status, result, request, kept)
+            elif not _stays(backend.get_task_meta(job_id), kept):
+                backend.store_result(job_id, result, status, request=request)
+
+    def _read_call(self, job_id: str) -> dict[str, Any]:
+        """What `result_extended` takes from a task's request."""
+        with suppress(CorruptLog):
+            created = Log(self._store, job_id, by="").created()
+            call = created.call
+            args, kwargs, options = from_data([call.args, call.kwargs, call.options])
+            shown = {name: options.get(name) for name in ("argsrepr", "kwargsrepr")}
+            message = self._app.amqp.as_task_v2(job_id, created.task, args, kwargs, **shown)
+            return {
+                **options.get("headers", {}),
+                **{name: message.headers[name] for name in ("id", "task", *shown)},
+                "args": args,
+                "kwargs": kwargs,
+                "delivery_info": {"routing_key": options.get("routing_key") or created.queue},
+            }
+        return {}
+
+    def probe(self) -> bool:
+        """Raises `Unavailable` if the backend cannot be read. False if there is none to read."""
+        if is_there := _can_be_read(self._app.backend):
+            with outages("result backend"):
+                self._app.backend.get_state(str(uuid.uuid4()))
+        return is_there
 
     def lifetime(self) -> float | None:
         """How long the backend keeps a result or a chord's count, if we can extend that."""
         backend = self._app.backend
         if not isinstance(backend, RedisBackend):
             return None
-        return min(filter(None, (backend.expires, backend.chord_expires)), default=None)
+        return min(filter(None, (backend.expires, chord_lifetime(backend))), default=None)
 
     def keep_alive(self, jobs: Iterable[Summary]) -> None:
         """Stop these jobs' states, and the chords and groups that wait for them, from expiring."""
@@ -99,7 +149,7 @@ class Results:
                 members = _members(self._app.GroupResult.restore(group, app=self._app))
                 keys += map(backend.get_key_for_task, members)
             for key in keys:
-                batch.expire(key, int(max(backend.expires or 0, backend.chord_expires or 0)))
+                batch.expire(key, int(max(backend.expires or 0, chord_lifetime(backend) or 0)))
             batch.execute()
 
 
@@ -109,14 +159,26 @@ def _members(result: Any) -> Iterator[str]:
         yield from _members(member)
 
 
-def _set_in_redis(backend: Any, job_id: str, status: str, result: Any, kept: set[str]) -> None:
+def _can_be_read(backend: Any) -> bool:
+    # The rpc backend can only be read by the process that sent the task.
+    return not isinstance(backend, DisabledBackend | RPCBackend)
+
+
+def _stays(old: Mapping[str, Any], kept: set[str]) -> bool:
+    # A worker of release 0.1 stores that as the failure of a job whose task it does not know.
+    is_mistaken = old["status"] == states.FAILURE and "NotRegistered" in repr(old["result"])[:40]
+    return old["status"] in kept and not is_mistaken
+
+
+def _set_in_redis(
+    backend: Any, job_id: str, status: str, result: Any, request: Context | None, kept: set[str]
+) -> None:
     """`store_result` reads and then writes, and between the two the job may end elsewhere."""
     key = backend.get_key_for_task(job_id)
-    meta = backend._get_result_meta(backend.encode_result(result, status), status, None, None)
-    value = backend.encode(meta | {"task_id": job_id})
+    value = encoded_state(backend, job_id, status, result, request)
 
     def change(batch: Any) -> None:
-        if (old := batch.get(key)) and backend.decode(old)["status"] in kept:
+        if (old := batch.get(key)) and _stays(backend.decode(old), kept):
             return
         batch.multi()
         batch.set(key, value, ex=backend.expires or None).publish(key, value)

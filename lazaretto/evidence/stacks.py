@@ -18,7 +18,7 @@ _LIKE_A_JOBS = tuple(
     PACKAGE + name for name in ("app.py", "cli/", "contrib/", "local/", "testing.py", "web/")
 )
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
-_DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_DUMPED = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 _LONGEST = 8000
 
 
@@ -64,11 +64,12 @@ def of_dump(dump: str) -> Stack:
         blocks.sort(key=lambda block: "Current thread" not in block)
     else:  # any thread may have taken the signal, and the main one is listed last
         blocks.reverse()
-    threads = [
-        [Frame(file, int(line), function) for file, line, function in _DUMPED.findall(block)]
-        for block in blocks
-    ]
-    innermost_first = next((frames for frames in threads if frames), [])
+    return of_thread(next((block for block in blocks if frames_in(block)), ""))
+
+
+def of_thread(dump: str) -> Stack:
+    """From the part of a dump that is about one thread."""
+    innermost_first = frames_in(dump)
     frames: list[Frame] = []
     for frame in innermost_first:
         if not _is_ours(frame.file):
@@ -82,6 +83,11 @@ def of_dump(dump: str) -> Stack:
         if source := linecache.getline(file, line).strip():
             lines.append(f"    {source[:200]}\n")
     return Stack(_shorten("".join(lines)), _top(frames))
+
+
+def frames_in(text: str) -> list[Frame]:
+    """Those of a stack or of one thread's dump, in its own order."""
+    return [Frame(file, int(line), function) for file, line, function in _DUMPED.findall(text)]
 
 
 def _is_ours(file: str) -> bool:

@@ -25,6 +25,7 @@ from lazaretto.quarantine.reports import diagnosis
 from lazaretto.storage.backends.base import all_names
 from lazaretto.storage.backends.prefixed import PrefixedStore
 from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.cache.prefix import PREFIX_KEY
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import rows
 from lazaretto.tasks.definition import Definitions
@@ -178,10 +179,11 @@ class Drill:
         try:
             for job_id in (ids := [*self._client.catalog.ids("jobs")]):
                 LogReader(store, job_id).erase()
-            for folder in ("jobs", "live", "parked", "inbox"):
+            for folder in ("jobs", "live", "parked", "inbox", "inbox-bell"):
                 store.delete(*(f"{folder}/{name}" for name in all_names(store, folder)))
             if self._borrows:
                 self._clear_servers(ids)
+            store.delete(PREFIX_KEY)
         except LazarettoError as error:
             self._say(f"Some of the drill is left under {store.url}. {error}")
 

@@ -12,9 +12,11 @@ from redis import ResponseError
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.results import outages
 from lazaretto.errors import LazarettoError
+from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.backends.urls import probe
+from lazaretto.storage.cache.fleet import Fleet
 from lazaretto.tasks.definition import Definitions
 
 _SHARED_DISKS = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "glusterfs", "beegfs")
@@ -87,8 +89,12 @@ def workers_unchecked() -> Finding:
 def check_workers(dispatcher: Dispatcher) -> Iterator[Finding]:
     try:
         yield _eviction(dispatcher)
-        yield from _supervisors(dispatcher)
-        yield _consumers(dispatcher)
+        fleet = dispatcher.statuses.fleet()
+        yield from _supervisors(fleet)
+        yield _result_backend(dispatcher)
+        live = [log.state for log in dispatcher.catalog.views(dispatcher.catalog.ids("live"))]
+        yield _consumers(dispatcher, fleet, live)
+        yield _tasks(fleet, live)
     except LazarettoError as error:
         yield problem("redis", str(error), "Jobs wait until it is back. Then run this again.")
 
@@ -108,25 +114,52 @@ def _eviction(dispatcher: Dispatcher) -> Finding:
     return problem("redis_eviction", detail, advice)
 
 
-def _supervisors(dispatcher: Dispatcher) -> Iterator[Finding]:
-    if not (living := dispatcher.leases.census()[0]):
+def _supervisors(fleet: Fleet) -> Iterator[Finding]:
+    if not (living := [lease for lease, _ in fleet.members]):
         advice = "Start a `celery worker` of this app with this store, or `lazaretto supervise`."
         yield problem("supervisor", "No supervisor is alive, so no job would be resumed.", advice)
         return
-    yield fine("supervisor", f"Supervisors alive: {len(living)}.")
+    if troubled := [f"{name}: {each.trouble}" for name, each in fleet.statuses if each.trouble]:
+        detail = f"A supervisor keeps failing, so jobs may not be resumed. {troubled[0]}"
+        yield problem("supervisor", detail, "See that worker's log.")
+    else:
+        yield fine("supervisor", f"Supervisors alive: {len(living)}.")
     if others := [
         f"{each.worker} ({each.pool})" for each in living if each.pool not in (None, "prefork")
     ]:
-        detail = f"No limit is enforced, and a crash has no stack, on {', '.join(others[:10])}."
-        yield warning("pool", detail, "Run the workers that take jobs with --pool=prefork.")
+        detail = f"A crash ends the worker, and no memory limit holds, on {', '.join(others[:10])}."
+        yield warning("pool", detail, "Where units may crash or hang, use --pool=prefork.")
     else:
         yield fine("pool", "No worker has a pool other than prefork.")
+    if overdue := {job: why for _, each in fleet.statuses for job, why in each.overdue.items()}:
+        detail = " ".join(f"Job {job}: {why}" for job, why in [*overdue.items()][:3])
+        advice = "Its worker's log has the stack. Kill that worker, and the job goes on elsewhere."
+        yield problem("overdue_units", detail, advice).model_copy(update={"jobs": [*overdue]})
 
 
-def _consumers(dispatcher: Dispatcher) -> Finding:
+def _result_backend(dispatcher: Dispatcher) -> Finding:
+    try:
+        is_there = dispatcher.results.probe()
+    except LazarettoError as error:
+        return problem("result_backend", str(error), "Jobs wait until it is back.")
+    return fine("result_backend", "It can be read." if is_there else "None keeps jobs' states.")
+
+
+def _tasks(fleet: Fleet, live: list[JobState]) -> Finding:
+    # A queue that nobody takes from has a finding of its own.
+    queued = (job for job in live if job.phase == "queued" and fleet.may_serve(job.queue or ""))
+    unknown = (job for job in live if not fleet.is_known(job.task))
+    held = {job.id: fleet.obstacle(job.task, job.queue) for job in (*queued, *unknown)}
+    if not (held := {job_id: why for job_id, why in held.items() if why}):
+        return fine("tasks", "No job waits for a worker that knows its task.")
+    detail = " ".join(sorted({*held.values()})[:10])
+    advice = "Finish the deploy, or bring the task back under its old name. Its jobs wait."
+    return problem("tasks", detail, advice).model_copy(update={"jobs": [*held]})
+
+
+def _consumers(dispatcher: Dispatcher, fleet: Fleet, live: list[JobState]) -> Finding:
     app = dispatcher.app
-    catalog = dispatcher.catalog
-    needed = {log.state.queue for log in catalog.views(catalog.ids("live"))}
+    needed = {job.queue for job in live}
     for name, task in app.tasks.items():
         if definition := Definitions(app).get(name):
             options = {"queue": task.queue} if getattr(task, "queue", None) else {}
@@ -134,12 +167,13 @@ def _consumers(dispatcher: Dispatcher) -> Finding:
                 app.amqp.router.route(options, name)["queue"].name,
                 definition.options.escalate_to,
             }
-    workers = {each.worker for each in dispatcher.leases.census()[0] if each.pool}
+    workers = fleet.silent_workers
     with outages("broker"):
         replies = (
             (app.control.inspect([*workers], timeout=3).active_queues() or {}) if workers else {}
         )
     served = {queue["name"] for queues in replies.values() for queue in queues}
+    served |= {queue for _, status in fleet.statuses for queue in status.queues}
     if not (idle := ", ".join(sorted(filter(None, needed - served)))):
         return fine("queues", "Every queue that jobs use has a worker.")
     if silent := workers - replies.keys():

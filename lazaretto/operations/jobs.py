@@ -109,7 +109,7 @@ class Jobs(OperatorCalls):
             **dict(row(summary, _result(log))),
             args=masker.preview(from_data(call.args)),
             kwargs=masker.preview(from_data(call.kwargs)),
-            why=_why(state),
+            why=_why(state) or (self._held_up_by(state) if is_now else ""),
             seq=state.seq,
             current_stage=current,
             finished_stages=[stage.name for stage in stages if stage.finished],
@@ -124,6 +124,14 @@ class Jobs(OperatorCalls):
             stuck=summary.stuck,
             requests=[*self._requests(state, pending=is_now)],
         )
+
+    def _held_up_by(self, state: JobState) -> str:
+        """What the workers say of a job that should be moving."""
+        if state.phase not in ("queued", "running") or not (fleet := self._channel.fleet()):
+            return ""
+        if state.phase == "queued":
+            return fleet.obstacle(state.task, state.queue)
+        return fleet.overdue(state.id)
 
     def _requests(self, state: JobState, *, pending: bool) -> Iterator[Request]:
         """Those of its shards too."""

@@ -54,7 +54,7 @@ class JobReport(JobRow):
     # Masked and shortened, like all evidence.
     args: Any
     kwargs: Any
-    # Why it waits, failed or was cancelled.
+    # Why it waits, is not moving, failed or was cancelled.
     why: str
     worker: str | None
     queue: str | None

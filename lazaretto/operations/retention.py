@@ -24,6 +24,8 @@ class Collected(Derived):
     # How many jobs were kept, by the reason.
     kept: dict[str, int]
     dry_run: bool
+    # Says so if what is deleted can still be read, as on a versioned bucket.
+    notice: str = ""
 
 
 class Collector:

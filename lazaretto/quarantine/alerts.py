@@ -4,6 +4,7 @@ import json
 import logging
 import urllib.request
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
 from http.client import HTTPException
 
@@ -28,7 +29,14 @@ logger = logging.getLogger("lazaretto")
 class Alerts:
     """Sends the signal for each new entry, and the webhook for each batch of like ones."""
 
-    def __init__(self, store: Store, cache: Cache, webhook_url: str | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        cache: Cache,
+        webhook_url: str | None,
+        on_entry: Callable[[QuarantineEntry], object],
+    ) -> None:
+        self._on_entry = on_entry
         self._store = store
         self._cache = cache
         self._webhook_url = webhook_url
@@ -62,6 +70,7 @@ class Alerts:
         for entry in map(entries.__getitem__, new):
             if self._webhook_url:
                 self._batches.add(entry)
+            self._on_entry(entry)
             job_quarantined.send(sender=entry.task, entry=entry)
         if len(new) == 1:
             self._store.create(f"{folder}/{new[0]}", b"")

@@ -320,7 +320,16 @@ class Quarantine(OperatorCalls):
         results = dict(
             zip(chain(*places), chain(*in_turn(groups, one, refused, spread)), strict=True)
         )
+        if warning := queue and self._queue_warning(queue):
+            results = {n: e.model_copy(update={"warning": warning}) for n, e in results.items()}
         return [results[place] for place in range(len(selection))]
+
+    def _queue_warning(self, queue: str) -> str:
+        if not (fleet := self._channel.fleet()):
+            return f"Without the app's Redis, it is not known if a worker takes from {queue}."
+        if fleet.may_serve(queue):
+            return ""
+        return f"No worker takes from the queue {queue}. A job waits there until one does."
 
     def note(
         self,

@@ -61,6 +61,8 @@ class Released(Derived):
     # For a retry of a whole job: its other entries, and why any were left for a person.
     others: list["Released"] = []
     left: list[str] = []
+    # Says so if nobody takes from the queue that the job was sent to.
+    warning: str = ""
 
 
 def released_meanwhile(job_id: str, action: str, dry_run: bool) -> Released:

@@ -50,7 +50,7 @@ class S3Object:
 def open_bucket(name: str) -> "Bucket":
     from lazaretto.storage.backends.s3_client import Bucket  # boto3 is slow to import
 
-    return Bucket(name, f"The input s3://{name}")
+    return Bucket(name, f"The input s3://{name}", is_input=True)
 
 
 def split_url(url: str) -> tuple[str, str]:

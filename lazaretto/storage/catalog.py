@@ -6,6 +6,7 @@ Markers are empty but for the job's id: `jobs/` for every job, `live/` for those
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from functools import partial
 from typing import Literal
 
@@ -111,6 +112,13 @@ class Catalog:
         """The ids that come after the id `after`."""
         names = self.store.names(folder, after=after and job_key(after), limit=limit)
         return list(self._ids(folder, names))
+
+    def creation_times(self, after: str) -> dict[str, datetime] | None:
+        """For a page of jobs, about when each was stored. None if listings do not tell that."""
+        if not (times := getattr(self.store, "times", None)):
+            return None
+        found = times("jobs", after=after and job_key(after))
+        return {job_id: at for name, at in found.items() for job_id in self._ids("jobs", [name])}
 
     def _ids(self, folder: MarkerFolder, names: Iterable[str]) -> Iterator[str]:
         for name in names:

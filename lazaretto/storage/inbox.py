@@ -3,6 +3,7 @@
 An operator cannot outrun a busy worker to the next slot of a log, and may have no Redis at all.
 """
 
+import time
 import uuid
 from collections.abc import Iterator
 
@@ -14,6 +15,10 @@ from lazaretto.storage.naming import job_key
 
 _ABOUT = ".about-"
 _LISTED = 50
+# Supervisors poll this object, since a listing costs twelve times as much as a read on S3.
+_BELL = "inbox-bell/rung"
+# They list the inbox once more in the round after a ring, which is at least this much later.
+_RING_COVERS_SECONDS = 0.5
 
 
 class InboxItem(Value):
@@ -34,11 +39,13 @@ class Inbox:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._rung_at = -_RING_COVERS_SECONDS
 
     def leave(self, job_id: str, request: Action | None = None) -> InboxItem:
         name = f"{job_key(job_id)}.{uuid.uuid4().hex}"
         item = InboxItem(name=name, job_id=job_id, request=request)
         self._store.create(f"inbox/{name}", item.model_dump_json().encode())
+        self._ring()
         return item
 
     def leave_first(self, job_id: str, request: Action, occasion: int) -> bool:
@@ -46,7 +53,21 @@ class Inbox:
         name = _name_about(job_id, occasion)
         data = InboxItem(name=name, job_id=job_id, request=request).model_dump_json().encode()
         # The client may have retried a write whose reply was lost, so the occupant can be ours.
-        return self._store.create(f"inbox/{name}", data) or self._store.get(f"inbox/{name}") == data
+        left = self._store.create(f"inbox/{name}", data) or self._store.get(f"inbox/{name}") == data
+        self._ring()
+        return left
+
+    def _ring(self) -> None:
+        if (now := time.monotonic()) - self._rung_at >= _RING_COVERS_SECONDS:
+            self._store.create(_BELL, b"")
+            self._rung_at = now
+
+    def answer_bell(self) -> bool:
+        """Whether an item has been left since the last call. Release 0.1 rings no bell."""
+        if self._store.get(_BELL) is None:
+            return False
+        self._store.delete(_BELL)
+        return True
 
     def request_about(self, job_id: str, occasion: int) -> Action | None:
         items = self._read(iter([_name_about(job_id, occasion)]))

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 from celery import Celery, Task
 from celery.exceptions import Ignore
 from celery.result import AsyncResult
+from celery.signals import task_prerun
 
+from lazaretto.celery_internals.tasks import connect_first, default_options
 from lazaretto.dispatch.message import describe
 from lazaretto.model.events import Created
 from lazaretto.tasks.definition import Definition
+from lazaretto.telemetry import traces
 from lazaretto.values.arguments import without_job
 from lazaretto.worker.ipc.folder import TICKET, Ticket
 from lazaretto.worker.sending import StoreThenSend
@@ -39,6 +42,7 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     Request = "lazaretto.worker.main.request:JobRequest"
     _definition: Definition
+    _defined_in: Celery
 
     if TYPE_CHECKING:
 
@@ -47,13 +51,29 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
+    @classmethod
+    def on_bound(cls, app: Celery) -> None:
+        """A pool process that was spawned runs its tasks in a copy of their app."""
+        super().on_bound(app)
+        if app.main == cls._defined_in.main and not hasattr(app, "lazaretto"):
+            app.lazaretto = cls._defined_in.lazaretto
+
     def _describe(self, args: Any, kwargs: Any, job_id: str, options: dict[str, Any]) -> Created:
         if self.typing:
             without_job(self._definition.fn).bind(*args or (), **kwargs or {})
-        defaults = {name: v for name, v in self._get_exec_options().items() if v is not None}
-        merged = {"ignore_result": self.ignore_result, **defaults, **options}
+        merged = {"ignore_result": self.ignore_result, **default_options(self), **options}
         merged["shadow"] = options.get("shadow") or self.shadow_name(args, kwargs, merged)
         return describe(self, job_id, args, kwargs, merged)
+
+
+def _join_trace(task: Task, **_: Any) -> None:
+    request = task.request
+    if TICKET in vars(request) and traces.is_active():
+        traces.give_trace(vars(request), request.root_id or request.id)
+
+
+# Before OpenTelemetry's own receiver, which starts the run's span.
+connect_first(task_prerun, _join_trace)
 
 
 def register(app: Celery, definition: Definition, options: dict[str, Any]) -> Any:
@@ -80,6 +100,7 @@ def register(app: Celery, definition: Definition, options: dict[str, Any]) -> An
         "bind": True,
         "shared": False,
         "_definition": definition,
+        "_defined_in": app,
     }
     return app.task(**options | _OURS_TO_DECIDE | ours)(run)
 

@@ -1,7 +1,6 @@
 """One app's connections, made from its settings."""
 
 import logging
-import ssl
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,8 @@ from lazaretto.errors import ConfigError, Unavailable
 from lazaretto.settings import Settings
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.backends.urls import probe
-from lazaretto.storage.cache.client import Cache, RedisAddress
+from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.connecting import RedisAddress, address_of_broker, address_of_url
 from lazaretto.storage.catalog import Catalog
 
 _START_UP_PATIENCE = 3
@@ -31,7 +31,7 @@ class Wiring:
 
 def connect(app: Celery, settings: Settings, store: Store, only_queue: str | None = None) -> Wiring:
     """Makes no request yet. See `Dispatcher` for `only_queue`."""
-    cache = Cache(partial(_redis_address, app, settings), store.url)
+    cache = Cache(partial(_redis_address, app, settings), store)
     dispatcher = Dispatcher(app, Catalog(store), cache, settings.lease_seconds, only_queue)
     return Wiring(settings, dispatcher)
 
@@ -55,15 +55,6 @@ def check_servers(dispatcher: Dispatcher) -> None:
 
 
 def _redis_address(app: Celery, settings: Settings) -> RedisAddress:
-    if settings.redis_url:
-        return RedisAddress(settings.redis_url, {})
-    broker = app.conf.broker_write_url
-    if not isinstance(broker, str) or not broker.startswith("redis") or ";" in broker:
-        raise ConfigError(
-            "Leases need Redis, and the broker is not one Redis server. Set "
-            "LAZARETTO_REDIS_URL=redis://host:6379/0, or pass redis_url= to Lazaretto()."
-        )
-    if isinstance(use_ssl := app.conf.broker_use_ssl, dict):
-        secure = broker.replace("redis://", "rediss://", 1)
-        return RedisAddress(secure, {"ssl_cert_reqs": ssl.CERT_REQUIRED} | use_ssl)
-    return RedisAddress(broker, {})
+    if settings.redis_url and settings.redis_url != app.conf.broker_write_url:
+        return address_of_url(settings.redis_url, app.conf.broker_transport_options)
+    return address_of_broker(app.connection_for_write())

@@ -83,6 +83,12 @@ def test_a_deployment_is_watched_checked_and_cleaned_up(cluster, proxy):
 def action_of(request):
     """What AWS would ask to be allowed for a request that the code has made."""
     method, path = request
+    if setting := re.fullmatch(rf"/{BUCKET}\?(versioning|lifecycle|object-lock)", path):
+        return {
+            "versioning": "s3:GetBucketVersioning",
+            "lifecycle": "s3:GetLifecycleConfiguration",
+            "object-lock": "s3:GetBucketObjectLockConfiguration",
+        }[setting[1]]
     assert re.match(rf"/{BUCKET}(/\w+/|\?delete$|\?list-type=2&prefix=\w+%2F)", path), path
     if "?" in path:
         return {"GET": "s3:ListBucket", "POST": "s3:DeleteObject"}[method]

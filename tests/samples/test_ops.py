@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 
+import pytest
 import yaml
 from cluster import ROOT
 
 from lazaretto.local import programs
+from lazaretto.settings import resolve
 
 
 def compose(**environment):
@@ -46,3 +48,46 @@ def test_the_other_samples_parse():
     assert all(
         panel["targets"] for panel in json.loads((ROOT / "ops/grafana.json").read_text())["panels"]
     )
+
+
+def test_the_kubernetes_sample_guards_memory_and_has_an_init_process():
+    settings, _, *deployments = yaml.safe_load_all((ROOT / "ops/kubernetes.yml").read_text())
+    share = settings["data"]["LAZARETTO_MEMORY_GUARD"]
+    assert resolve({"memory_guard": share}, {}).memory_guard == 0.9
+    for deployment in deployments:
+        [container] = deployment["spec"]["template"]["spec"]["containers"]
+        assert container["command"][0] == "tini"
+
+
+@pytest.mark.long
+def test_prometheus_alerts_on_a_first_burst_of_crashes_and_not_on_old_ones(tmp_path):
+    def case(values, fires_at, is_quiet_at):
+        labels = {"task": "t", "cause": "signal"}
+        alert = {
+            "exp_labels": labels | {"severity": "warning"},
+            "exp_annotations": {"description": "Processes keep dying in t (signal)."},
+        }
+        checks = [(minute, [alert]) for minute in fires_at] + [(m, []) for m in is_quiet_at]
+        return {
+            "interval": "1m",
+            "input_series": [
+                {"series": 'lazaretto_failures_total{task="t",cause="signal"}', "values": values}
+            ],
+            "alert_rule_test": [
+                {"eval_time": f"{minute}m", "alertname": "LazarettoCrashes", "exp_alerts": alerts}
+                for minute, alerts in checks
+            ],
+        }
+
+    cases = [
+        case("_x60 9x60", fires_at=[62], is_quiet_at=[50, 100]),
+        case("_x60 3x5 6x60", fires_at=[68], is_quiet_at=[62, 110]),
+        case("1x60 9x60", fires_at=[65], is_quiet_at=[50, 100]),
+        case("9x60 _x60 9x60", fires_at=[], is_quiet_at=[125]),  # the exporter was away
+    ]
+    plan = {"rule_files": [str(ROOT / "ops/alerts.yml")], "tests": cases}
+    (tmp_path / "test.yml").write_text(json.dumps(plan))
+    promtool = programs.from_conda_forge("prometheus", "promtool", print)
+    command = [promtool, "test", "rules", tmp_path / "test.yml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

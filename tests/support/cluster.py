@@ -24,6 +24,7 @@ from lazaretto.cli.main import lazaretto as command_line
 from lazaretto.local.stack import free_port
 
 HOSTILE = '<img src=x onerror=alert(1)> \x1b[31m [bold]x[/] """ ``` <!here> $(id) \u202e'
+FIRST_RELEASE = "77d506b"
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 # For the pytest of an export, which would take seconds to load those that are installed.
@@ -36,7 +37,7 @@ class Worker(Server):
     def __init__(self, cluster, name, options, environment):
         self.name, self.log = f"{name}@test", cluster.folder / f"{name}.log"
         options = ["-n", self.name, "-l", "INFO", "--without-mingle", "--without-gossip", *options]
-        self.launch([*CELERY, "worker", *options], self.log, **cluster.environment, **environment)
+        self.launch([*CELERY, "worker", *options], self.log, **cluster.environment | environment)
 
     def ready(self):
         wait_for(lambda: " ready." in self.output or not self.alive)
@@ -81,7 +82,7 @@ class Cluster:
         for each in (*self.workers, *self.others):
             each.signal(signal.SIGKILL)
             each.process.wait()
-        if "shop" in vars(self) and self.given["redis_url"]:
+        if "shop" in vars(self) and hasattr(self.shop.app.backend, "result_consumer"):
             self.shop.app.backend.result_consumer.stop()
             self.shop.app.backend.remove_pending_result = lambda result: result
         self.redis.kill()
@@ -124,6 +125,28 @@ class Cluster:
         for path in (*self.folder.glob("flag-*"), self.folder / "trace"):
             path.unlink()
 
+    def use_postgres(self, postgres, host="127.0.0.1"):
+        """Keep the logs in a table of this cluster's own. Returns the store's URL."""
+        url = postgres.url.replace("+psycopg", "").replace("127.0.0.1", host)
+        self.given["store"] = f"{url}?table=t{self.prefix}"
+        return self.given["store"]
+
+    def start_first_release(self, *options):
+        """A worker that runs that release's code, out of the repository's history."""
+        code = self.folder / "first-release"
+        if not code.exists():
+            code.mkdir()
+            command = ["git", "archive", FIRST_RELEASE, "lazaretto"]
+            archive = subprocess.check_output(command, cwd=ROOT)
+            subprocess.run(["tar", "-x"], input=archive, cwd=code, check=True)
+        with chdir(code):  # Celery looks in the working folder first
+            return self.start_worker(*options)
+
+    def doctor(self):
+        """The findings that are not fine, by their check."""
+        found = json.loads(self.cli("doctor", "--json", expect=None).stdout)
+        return {each["check"]: each for each in found if each["level"] != "ok"}
+
     def start_worker(self, *options, slots=1, **environment):
         name = f"worker{len(self.workers) + 1}"
         self.workers.append(Worker(self, name, ["-c", slots, *options], environment))
@@ -155,7 +178,7 @@ class Cluster:
                 )
         finally:
             del sys.modules["shop_app"]
-        assert done.exit_code == expect, done.output
+        assert expect in (None, done.exit_code), done.output
         return done
 
     def cli_process(self, *args, expect=0, typed="", **environment):

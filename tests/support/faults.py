@@ -13,6 +13,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -84,6 +85,18 @@ def hold_the_gil(seconds):
     ctypes.PyDLL(None).sleep(seconds)
 
 
+def sleep_long():
+    time.sleep(300)
+
+
+def fill_page_cache(mib):
+    with tempfile.TemporaryFile(dir="/var/tmp") as file:  # /tmp may be in memory
+        for _ in range(mib):
+            file.write(bytes(2**20))
+        file.flush()
+        time.sleep(1)
+
+
 def hog_memory():
     blocks = []
     for _ in range(60):
@@ -98,6 +111,11 @@ def hog_memory():
 def segfault():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)
+
+
+def overflow_the_stack(depth=200):
+    """So deep that a dump of its stack is cut off."""
+    return overflow_the_stack(depth - 1) if depth else segfault()
 
 
 def log_and_segfault():

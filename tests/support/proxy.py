@@ -10,7 +10,10 @@ CODES = {409: "ConditionalRequestConflict", 500: "InternalError", 503: "SlowDown
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives None, a status, "down", "lose reply" or "ignore condition"."""
+    """`fault(method, path)` gives None, a status, "down", "lose reply" or "ignore condition".
+
+    It may also give a whole error, as its status, code and message.
+    """
 
     request_queue_size = 128
 
@@ -38,6 +41,10 @@ class Handler(BaseHTTPRequestHandler):
         self.server.times.append(time.time())
         self.server.requests.append((self.command, self.path))
         fault = self.server.fault(self.command, self.path)
+        if isinstance(fault, tuple):
+            status, code, message = fault
+            error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+            return self.answer(status, [], error.encode())
         if fault in CODES:
             return self.answer(fault, [], f"<Error><Code>{CODES[fault]}</Code></Error>".encode())
         self.close_connection = fault in ("down", "lose reply")

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -80,8 +81,9 @@ class Server:
 
 
 class Redis(Server):
-    def __init__(self, folder):
-        self.folder, self.port = folder, None
+    def __init__(self, folder, *options):
+        self.folder, self.port, self.options = folder, None, options
+        folder.mkdir(exist_ok=True)
         self.start()
 
     def start(self):
@@ -98,6 +100,7 @@ class Redis(Server):
                 "",
                 "--dir",
                 self.folder,
+                *self.options,
             ]
             self.launch([programs.redis_server(print), *options], self.folder / "redis.log")
             self.url = f"redis://127.0.0.1:{self.port}/0"
@@ -109,6 +112,35 @@ class Redis(Server):
     def _answers(self):
         with suppress(redis.RedisError):
             return self.client.info("server")["process_id"] == self.process.pid
+
+
+class Sentinel(Server):
+    """One sentinel, which is its own quorum, for the master named "main"."""
+
+    def __init__(self, master):
+        self.port, conf = free_port(), master.folder / "sentinel.conf"
+        conf.write_text(
+            f"bind 127.0.0.1\nport {self.port}\ndir {master.folder}\n"
+            f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
+            "sentinel down-after-milliseconds main 2000\nsentinel failover-timeout main 5000\n"
+        )
+        command = [programs.redis_server(print), conf, "--sentinel"]
+        self.launch(command, master.folder / "sentinel.log")
+        self.url, self.client = f"sentinel://127.0.0.1:{self.port}/0", redis.Redis(port=self.port)
+        wait_for(lambda: listens(self.port))
+
+    def replicas(self):
+        found = self.client.sentinel_slaves("main")
+        return [each for each in found if each["master-link-status"] == "ok"]
+
+
+class Moto(Server):
+    def __init__(self, folder):
+        port = free_port()
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
+        self.launch(command, folder / "moto.log")
+        self.url = f"http://127.0.0.1:{port}"
+        wait_for(lambda: listens(port))
 
 
 class RabbitMq(Server):

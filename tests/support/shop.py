@@ -88,6 +88,17 @@ def squares(job, units, faults=None, pace=0, **options):
     return job.step("add", add_up, outputs)
 
 
+async def wait_for_ever(number):
+    trace("unit", job=current_unit().job_id, n=number)
+    while number == 2 and not is_set("fixed"):
+        await asyncio.sleep(0.02)
+    return number
+
+
+def awaiting(job, **options):
+    return [*job.map("wait", wait_for_ever, [1, 2, 3], **options)]
+
+
 def one_unit(job):
     return [*job.map("square", abs, [1])]
 
@@ -291,6 +302,7 @@ def build(broker, redis_url, conf=(), **settings):
         squares,
         steps,
         one_unit,
+        awaiting,
         delegating,
         two_steps,
         two_maps,
@@ -311,6 +323,7 @@ def build(broker, redis_url, conf=(), **settings):
     ):
         setattr(shop, fn.__name__, lz.job(fn))
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
+    shop.escalating = lz.job(name="escalating", escalate_to="large")(squares)
     shop.nightly = lz.job(name="nightly", exclusive=True)(squares)
     shop.per_size = lz.job(name="per_size", exclusive=lambda units, *_: units, on_conflict="skip")(
         squares

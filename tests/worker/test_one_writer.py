@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from faults import fault, hold, hold_the_gil, poison, segfault, value_error
+from faults import fault, hold, hold_the_gil, poison, segfault
 from servers import is_gone, wait_for
 from shop import expected
 
@@ -101,15 +101,3 @@ def test_several_supervisors_give_one_verdict(cluster):
         assert job.get(60) == expected(3)
         assert cluster.units(job) == [1, 2, 2, 3]
         assert len(cluster.records(job, "released")) == 1
-
-
-@pytest.mark.parametrize("pool", ["threads", "solo"])
-@pytest.mark.long
-def test_other_pools_resume_too_and_say_what_they_lack(cluster, pool):
-    worker = cluster.start_worker("--pool", pool)
-    job = cluster.start(4, {2: fault(value_error, times=1), 3: fault(segfault, times=1)})
-    worker.process.wait(60)
-    assert f"The {pool} pool runs jobs inside the worker" in worker.output
-    cluster.start_worker("--pool", pool)
-    assert job.get(60) == expected(4)
-    assert cluster.units() == [1, 2, 2, 3, 3, 4]

@@ -18,6 +18,8 @@ _CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
     (errors.Poison, "exception", True),
     (errors.UsageError, "exception", True),
     (errors.ChildFailed, "exception", True),
+    (errors.Unreadable, "exception", True),
+    (errors.TimedOut, "timeout", False),
     (errors.Rejected, "rejected", True),
     (errors.Unverified, "rejected", False),
     (errors.SourceChanged, "source_changed", True),

@@ -49,7 +49,7 @@ def may_be_outage(error: BaseException) -> bool:
     if isinstance(error, errors.RetryLater):
         return not error.alone
     own = errors.Poison, errors.Rejected, errors.Unverified, errors.UsageError, errors.ChildFailed
-    return not isinstance(error, own)
+    return not isinstance(error, (*own, errors.Unreadable))
 
 
 def outages(state: JobState, concurrency: int) -> dict[str, Streak]:

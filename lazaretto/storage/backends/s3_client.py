@@ -1,6 +1,7 @@
 """A connection to S3 that is safe across forks, with its errors in our words."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,21 +11,27 @@ import boto3
 from botocore import exceptions, handlers
 from botocore.config import Config
 
-from lazaretto.errors import Misconfigured, Unavailable
+from lazaretto.errors import LazarettoError, Misconfigured, Unavailable, Unreadable
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _KEYS_HINT = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the machine's role."
+# S3 gives some passing troubles a status that otherwise means that the request itself is at fault.
+_PASSING_STATUSES = (408, 409, 429)
+_PASSING_CODES = re.compile(
+    "Throttl|SlowDown|Timeout|Skewed|Expired|LimitExceeded|BadDigest|IncompleteBody|TokenRefresh"
+)
 
 
 class Bucket:
     """One bucket's boto3 client, made anew in each process."""
 
-    def __init__(self, name: str, subject: str) -> None:
-        """`subject` is how errors name it."""
+    def __init__(self, name: str, subject: str, *, is_input: bool = False) -> None:
+        """`subject` is how errors name it. An input is only ever read."""
         self.name = name
+        self._is_input = is_input
         self._subject = subject
         self._session: boto3.Session | None = None
         self._clients: dict[int, S3Client] = {}
@@ -77,17 +84,37 @@ class Bucket:
                 "Check the network and AWS_ENDPOINT_URL."
             ) from error
 
-    def _explain(self, error: exceptions.ClientError) -> Unavailable:
-        code = error.response.get("Error", {}).get("Code", "an error")
+    def _explain(self, error: exceptions.ClientError) -> LazarettoError:
+        answer = error.response.get("Error", {})
+        code = answer.get("Code", "an error")
         if code == "NoSuchBucket":
             return Misconfigured(
                 f"The bucket {self.name} does not exist. Create it, or correct its name."
             )
         if code in _BAD_KEYS:
             return Misconfigured(f"{self._subject} rejects the keys ({code}). {_KEYS_HINT}")
+        # It names the policy or the KMS key that is at fault.
+        message = " ".join(answer.get("Message", "").split())[:600].rstrip(".")
+        said = f"{error.operation_name} ({message})" if message else error.operation_name
         if code == "AccessDenied":
-            return Misconfigured(
-                f"{self._subject} denies access. The keys need s3:GetObject, s3:PutObject, "
-                "s3:DeleteObject and s3:ListBucket on it."
-            )
-        return Unavailable(f"{self._subject} answered {code} to {error.operation_name}.")
+            return Misconfigured(f"{self._subject} denies access to {said}. {self._rights()}")
+        told = f"{self._subject} answered {code} to {said}."
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        is_lasting = status == 501 or (status < 500 and status not in _PASSING_STATUSES)
+        # With no code of its own, the answer may be a proxy's, or a HEAD's with expired keys.
+        is_vague = code.isdecimal() and status != 501
+        if not is_lasting or is_vague or _PASSING_CODES.search(code):
+            return Unavailable(told)
+        if not self._is_input:
+            return Misconfigured(told)
+        is_archived = code == "InvalidObjectState"
+        return Unreadable(f"{told} Restore the object, and retry." if is_archived else told)
+
+    def _rights(self) -> str:
+        if self._is_input:
+            return "The keys need s3:GetObject and s3:ListBucket, and kms:Decrypt for a KMS key."
+        return (
+            "The keys need s3:GetObject, s3:PutObject, s3:DeleteObject and s3:ListBucket, and "
+            "kms:GenerateDataKey and kms:Decrypt for a KMS key. If the bucket demands encryption, "
+            "end the store's URL with ?sse=aws:kms or ?kms_key_id=KEY."
+        )

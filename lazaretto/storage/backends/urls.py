@@ -1,8 +1,9 @@
 """From a URL to a store that can be trusted."""
 
+import re
 import uuid
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from lazaretto.errors import ConfigError
 from lazaretto.storage.backends.base import Store
@@ -12,11 +13,15 @@ from lazaretto.storage.backends.directory import DirectoryStore
 def open_store(url: str) -> Store:
     """Makes no request yet."""
     scheme, _, rest = url.partition("://")
+    options = ""
+    # Any other question mark is part of the prefix.
+    if scheme == "s3" and re.search(r"\?.*(sse|kms|encrypt).*=", rest, re.IGNORECASE):
+        rest, _, options = rest.partition("?")
     host, _, path = rest.partition("/")
     if scheme == "s3" and host and "@" not in host:
         from lazaretto.storage.backends.s3 import S3Store  # boto3 is slow to import
 
-        return S3Store(host, path.strip("/"))
+        return S3Store(host, path.strip("/"), _encryption(options))
     if scheme == "file" and not host and path:
         return DirectoryStore(Path("/", unquote(path)))
     if scheme.partition("+")[0] in ("postgresql", "postgres"):
@@ -28,6 +33,21 @@ def open_store(url: str) -> Store:
         f"The store {shown} is not understood. Use s3://bucket/prefix, file:///absolute/folder "
         "or postgresql://host/database."
     )
+
+
+def _encryption(query: str) -> dict[str, str]:
+    """The arguments for PutObject that `?sse=` and `?kms_key_id=` stand for."""
+    given = dict(parse_qsl(query, keep_blank_values=True))
+    key = given.pop("kms_key_id", None)
+    kind = given.pop("sse", "aws:kms" if key else None)
+    kinds = ("aws:kms", "aws:kms:dsse") if key else (None, "aws:kms", "aws:kms:dsse", "AES256")
+    if given or key == "" or kind not in kinds:
+        raise ConfigError(
+            f"The store's options ?{query} are not understood. Use ?kms_key_id=KEY for your own "
+            "KMS key, ?sse=aws:kms for the account's, or ?sse=AES256."
+        )
+    arguments = {"ServerSideEncryption": kind, "SSEKMSKeyId": key}
+    return {name: value for name, value in arguments.items() if value}
 
 
 def probe(store: Store) -> None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, Key
 
 _GATHER_SECONDS = 5
 # After a message, more of the same are gathered for this long.
@@ -22,9 +22,10 @@ class AlertBatch(NamedTuple):
 class AlertBatches:
     """The batches that are gathering or due. Supervisors add to them and take them."""
 
+    _due = Key("bursts")
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._due = cache.key("bursts")
 
     def add(self, entry: QuarantineEntry) -> None:
         fingerprint = entry.fingerprint

@@ -1,17 +1,17 @@
 """Our corner of Redis. All that is kept there can be rebuilt from the store."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from lazaretto.errors import ConfigError, Unavailable
-from lazaretto.storage.naming import short_hash
+from lazaretto.errors import Unavailable
+from lazaretto.storage.backends.base import Store
+from lazaretto.storage.cache.connecting import RedisAddress
+from lazaretto.storage.cache.prefix import prefix_of
 
 _TAKE = """
 local time = redis.call('TIME')
@@ -22,59 +22,89 @@ return items
 """
 
 
-class RedisAddress(NamedTuple):
-    """What redis-py needs to connect."""
-
-    url: str
-    # For the client, such as TLS settings.
-    options: dict[str, Any]
+# A cluster's answer about a key that another of its servers has. Some clients drop the first word.
+_MOVED = re.compile(r"(?:MOVED )?\d+ (\S*):(\d+)")
 
 
 class Cache:
-    """A Redis client, and the prefix of one store's keys. `address` is asked at the first use."""
+    """A Redis client, and the prefix of one store's keys. Both are found at the first use.
 
-    def __init__(self, address: Callable[[], RedisAddress], store_url: str) -> None:
+    On a cluster the prefix is a hash tag, so all our keys are on one server, which we follow.
+    """
+
+    def __init__(self, address: Callable[[], RedisAddress], store: Store) -> None:
         self._find_address = address
-        self._prefix = f"lazaretto:{short_hash(store_url)[:12]}:"
+        self.store = store
+        # On a cluster, the server that we were last sent to.
+        self._node: redis.Redis | None = None
+        self._prefix = ""
+
+    @cached_property
+    def _address(self) -> RedisAddress:
+        return self._find_address()
 
     @cached_property
     def _client(self) -> "redis.Redis":
-        url, options = self._find_address()
-        try:
-            return redis.Redis.from_url(
-                _in_redis_dialect(url),
-                decode_responses=True,
-                socket_timeout=3,
-                socket_connect_timeout=2,
-                # Once, for a pooled connection that a restart has closed.
-                retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
-                **options,
-            )
-        except ValueError:
-            raise ConfigError(
-                "The Redis URL is not understood. Use redis://host:port/db, rediss:// or unix://."
-            ) from None
+        return self._address.client()
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.key().startswith("{")
 
     def key(self, *parts: str) -> str:
+        self._prefix = self._prefix or self._find_prefix()
         return self._prefix + ":".join(parts)
+
+    def _find_prefix(self) -> str:
+        plain = prefix_of(self.store)
+        tagged = f"{{{plain[:-1]}}}:"
+        with self._errors():
+            try:
+                # `INFO` would not do: a proxy in front of a cluster may deny that it is one.
+                self._client.mget([f"{plain}probe:{number}" for number in range(4)])
+            except redis.ResponseError as error:
+                if "slot" not in str(error).lower():
+                    raise
+            else:
+                return plain
+        self._find_node(tagged)
+        return tagged
+
+    def _find_node(self, prefix: str) -> None:
+        self._node = None
+        with self._errors():
+            try:
+                self._client.exists(prefix)
+            except redis.ResponseError as error:
+                if not (moved := _MOVED.fullmatch(str(error))):
+                    raise
+                self._node = self._address.on_node(moved[1], int(moved[2])).client()
+            else:
+                self._node = self._client
 
     @contextmanager
     def redis(self) -> Iterator[Any]:
         """The client, with its errors turned into `Unavailable`."""
+        if self.is_cluster and not self._node:
+            self._find_node(self._prefix)
+        with self._errors():
+            yield self._node or self._client
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
         try:
-            yield self._client
+            yield
         except redis.RedisError as error:
+            self._node = None  # Our keys may have moved.
             reason = str(error).rstrip(".").rpartition(". ")[2]
-            parts = urlsplit(self._find_address().url)
-            where = parts.netloc.rpartition("@")[2] or parts.path
             raise Unavailable(
-                f"Redis at {where} is unreachable or refuses us ({reason}). "
+                f"Redis at {self._address} is unreachable or refuses us ({reason}). "
                 "Start it, or correct the broker URL or LAZARETTO_REDIS_URL."
             ) from error
 
     def ping(self) -> None:
-        with self.redis() as client:
-            client.ping()
+        with self._errors():
+            (self._node or self._client).ping()
 
     def now(self) -> float:
         """The one clock that due times are compared on."""
@@ -95,13 +125,18 @@ class Cache:
         with self.redis() as client:
             return bool(client.set(self.key("turn", work), 1, nx=True, px=int(every * 1000)))
 
+    def end_turn(self, work: str) -> None:
+        """Let the next caller of `turn` have it, though the period is not over."""
+        with self.redis() as client:
+            client.delete(self.key("turn", work))
 
-def _in_redis_dialect(url: str) -> str:
-    """Celery spells some things in a broker URL differently from redis-py."""
-    address, _, query = url.replace("redis+socket://", "unix://", 1).partition("?")
-    options = dict(parse_qsl(query))
-    if "virtual_host" in options:
-        options["db"] = options.pop("virtual_host")
-    if "ssl_cert_reqs" in options:
-        options["ssl_cert_reqs"] = options["ssl_cert_reqs"].lower().removeprefix("cert_")
-    return f"{address}?{urlencode(options)}" if options else address
+
+class Key:
+    """A key of a class that has `_cache`. It is named when used, since that may need a request."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, holder: Any, owner: type) -> str:
+        cache: Cache = holder._cache
+        return cache.key(self._name)

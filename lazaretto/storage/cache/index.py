@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from lazaretto.model.summary import Progress, QuarantineEntry, Summary, with_children
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, Key
 from lazaretto.storage.cache.counters import COUNTERS, series
 
 RECENT_JOBS = 1000
@@ -19,15 +19,16 @@ _RECENT_SECONDS = 7 * 86400
 class Index:
     """Written after a change of a log, and never trusted over the log."""
 
+    _live = Key("live")
+    _recent = Key("recent")
+    _owners = Key("owners")
+    _news = Key("news")
+    _queue = Key("queue")
+    _entries = Key("entries")
+    _fingerprints = Key("fingerprints")
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._live = cache.key("live")
-        self._recent = cache.key("recent")
-        self._owners = cache.key("owners")
-        self._news = cache.key("news")
-        self._queue = cache.key("queue")
-        self._entries = cache.key("entries")
-        self._fingerprints = cache.key("fingerprints")
 
     def put(self, summary: Summary) -> Summary | None:
         """Store a summary, unless a later one is there. Returns the one that was there."""

@@ -1,7 +1,8 @@
 """Which workers are alive, and what each has in hand."""
 
 from lazaretto.model.summary import Derived
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, Key
+from lazaretto.storage.cache.neighbours import Neighbours
 
 
 class Lease(Derived):
@@ -18,23 +19,31 @@ class Lease(Derived):
 class Leases:
     """Each monitor renews its own lease, and supervisors read them all."""
 
+    # A lease's content outlives its sign of life: it is needed after the worker's death.
+    _contents = Key("leases")
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        # A lease's content outlives its sign of life: it is needed after the worker's death.
-        self._contents = cache.key("leases")
+        self._neighbours = Neighbours(cache)
 
     def renew(self, lease: Lease, seconds: float) -> None:
+        signs = self._signs_of_life(lease.id)
         with self._cache.redis() as client, client.pipeline() as batch:
             batch.hset(self._contents, lease.id, lease.model_dump_json())
-            if seconds:
-                batch.set(self._cache.key("alive", lease.id), 1, px=int(seconds * 1000))
-            else:
-                batch.delete(self._cache.key("alive", lease.id))
+            for sign in signs:
+                if seconds:
+                    batch.set(sign, 1, px=int(seconds * 1000))
+                else:
+                    batch.delete(sign)
             batch.execute()
 
     def alive(self, lease_id: str) -> bool:
         with self._cache.redis() as client:
-            return bool(client.exists(self._cache.key("alive", lease_id)))
+            return bool(client.exists(*self._signs_of_life(lease_id)))
+
+    def _signs_of_life(self, lease_id: str) -> list[str]:
+        prefixes = (self._cache.key(), *self._neighbours.prefixes())
+        return [f"{prefix}alive:{lease_id}" for prefix in prefixes]
 
     def find(self, lease_id: str) -> Lease | None:
         with self._cache.redis() as client:
@@ -45,7 +54,7 @@ class Leases:
         """The living and the dead."""
         with self._cache.redis() as client:
             leases = [Lease.model_validate_json(each) for each in client.hvals(self._contents)]
-            signs = client.mget([self._cache.key("alive", lease.id) for lease in leases] or [""])
+            signs = client.mget([self._cache.key("alive", e.id) for e in leases]) if leases else []
         living = [lease for lease, sign in zip(leases, signs, strict=False) if sign]
         return living, [lease for lease in leases if lease not in living]
 

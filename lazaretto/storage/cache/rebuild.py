@@ -6,16 +6,17 @@ from itertools import islice
 
 from redis import ResponseError, WatchError
 
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, Key
 
 
 class Rebuild:
     """How far supervisors have come in filling Redis from the store."""
 
+    _unread = Key("unread")
+
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
         self._lease = lease_seconds
-        self._unread = cache.key("unread")
 
     def intact(self) -> bool:
         """False if Redis has restarted or lost our keys since the last `begin`."""

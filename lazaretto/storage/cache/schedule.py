@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, Key
 
 _HOST = uuid.uuid4().hex[:12]
 
@@ -22,16 +22,21 @@ class Due(NamedTuple):
 class Schedule:
     """The jobs that supervisors are to look at, each from a time on Redis's clock."""
 
+    _due = Key("due")
+
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
         self._lease = lease_seconds
-        self._due = cache.key("due")
 
     def add(self, due: Due, seconds: float) -> None:
         """Keeps the earlier time if `due` is there already."""
         when = self._cache.now() + seconds
         with self._cache.redis() as client:
             client.zadd(self._due, {" ".join(due): when}, nx=True)
+
+    def has(self, due: Due) -> bool:
+        with self._cache.redis() as client:
+            return client.zscore(self._due, " ".join(due)) is not None
 
     def take(self, limit: int) -> list[Due]:
         items = self._cache.take(self._due, limit, self._lease)

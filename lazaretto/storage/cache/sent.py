@@ -1,7 +1,7 @@
 """The messages that are on their way, so that one that is lost can be sent again."""
 
 from lazaretto.model.summary import Derived
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, Key
 
 
 class Sent(Derived):
@@ -12,16 +12,19 @@ class Sent(Derived):
     queue: str | None
     at: float
     resends: int = 0
+    # A worker that could not start it, or does not know its task, has thrown it away.
+    refused: bool = False
 
 
 class SentMessages:
     """Has the latest message of each queued job, and when a supervisor is to look for it."""
 
+    _sent = Key("sent")
+    _sent_due = Key("sent-due")
+
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
         self._lease = lease_seconds
-        self._sent = cache.key("sent")
-        self._sent_due = cache.key("sent-due")
 
     def get(self, job_id: str) -> Sent | None:
         with self._cache.redis() as client:
@@ -33,6 +36,12 @@ class SentMessages:
             batch.hset(self._sent, sent.job_id, sent.model_dump_json())
             batch.zadd(self._sent_due, {sent.job_id: until})
             batch.execute()
+
+    def note_refusal(self, job_id: str) -> None:
+        """Have a supervisor send it again: soon at first, and at the latest after a lease."""
+        if sent := self.get(job_id):
+            wait = min(0.25 * 2 ** min(sent.resends, 10), self._lease)
+            self.watch(sent.model_copy(update={"refused": True}), self._cache.now() + wait)
 
     def forget(self, job_id: str) -> None:
         with self._cache.redis() as client, client.pipeline() as batch:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lazaretto.model.limits import LimitState, Setting, User
 from lazaretto.storage.backends.base import Store
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, Key
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.rebuild import Rebuild
 from lazaretto.storage.limits.base import T, Update
@@ -31,12 +31,13 @@ return 1
 class RedisLimits:
     """`Limits` whose states are JSON in Redis, each replaced only if it is still as it was read."""
 
+    _list = Key("limits")
+
     def __init__(self, cache: Cache, rebuild: Rebuild, store: Store) -> None:
         self._cache = cache
         self._index = Index(cache)
         self._rebuild = rebuild
         self._settings = LimitSettings(store)
-        self._list = cache.key("limits")
 
     def change(self, names: Sequence[str], update: Update[T]) -> T:
         keys = [*map(self._key, names)]

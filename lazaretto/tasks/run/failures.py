@@ -91,7 +91,7 @@ class FailureReporter:
 def _described(error: BaseException) -> str:
     name = type(error).__name__
     message = _message(error)
-    if isinstance(error, errors.LazarettoError):
+    if isinstance(error, errors.LazarettoError | errors.TimedOut):
         return message
     return f"{name}: {message}" if message else name
 

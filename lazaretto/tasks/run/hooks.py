@@ -50,6 +50,14 @@ class Hooks:
         """The function that a stage is really to call."""
         return fn
 
+    def timed(self, fn: Callable[..., Any], seconds: float | None) -> Callable[..., Any]:
+        """`fn` under its `unit_timeout`, where no other process can enforce that."""
+        return fn
+
+    def in_stage(self, name: str) -> AbstractContextManager[None]:
+        """Around this run's work on a stage that is not finished."""
+        return nullcontext()
+
     def found(self, args: tuple[Any, ...]) -> None:
         """The next unit, which runs alone, has these arguments. Its set-up has not run yet."""
 

@@ -41,6 +41,7 @@ def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions
     sending = routing_of(created, run.state.queue) | {
         "ignore_result": True,
         "parent_id": run.state.id,
+        "root_id": created.call.options.get("root_id") or created.id,
     }
 
     def describe(number: int, job_id: str) -> ev.Created:

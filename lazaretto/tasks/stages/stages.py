@@ -246,7 +246,8 @@ class Stages:
             run.checkpoints.save()
         self._inside = name
         try:
-            work()
+            with run.hooks.in_stage(name):
+                work()
         finally:
             self._inside = None
 

@@ -12,7 +12,8 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from lazaretto.tasks.units.task_context import current_task_elsewhere
+from lazaretto import greenlets
+from lazaretto.celery_internals.tasks import current_task_elsewhere
 
 T = TypeVar("T")
 
@@ -21,6 +22,8 @@ _own = threading.local()
 
 def _loop() -> asyncio.AbstractEventLoop:
     if getattr(_own, "pid", None) != os.getpid():
+        if greenlets.are_in_use():
+            greenlets.give_each_its_own_event_loop()
         _own.pid = os.getpid()
         _own.loop = asyncio.new_event_loop()
     loop: asyncio.AbstractEventLoop = _own.loop

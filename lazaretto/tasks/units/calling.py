@@ -46,7 +46,7 @@ class Caller:
         self.setup = StageSetup(run, stage, options)
         self._run = run
         self._options = options
-        self._wrapped = run.hooks.wrap(fn)
+        self._wrapped = run.hooks.timed(run.hooks.wrap(fn), options.unit_timeout)
         self._verify = options.verify
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)

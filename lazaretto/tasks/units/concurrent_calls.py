@@ -8,11 +8,11 @@ from contextlib import suppress
 from time import monotonic
 
 from lazaretto import django_db
+from lazaretto.celery_internals.tasks import current_task_elsewhere
 from lazaretto.tasks.run.tracker import PositionTracker
 from lazaretto.tasks.units.awaiting import Background
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.pending import UnitCall
-from lazaretto.tasks.units.task_context import current_task_elsewhere
 
 _LONGEST_GAP = 0.01
 
@@ -33,6 +33,7 @@ class ConcurrentCalls:
         self._running: dict[int, float] = {}
         self._running_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(concurrency, "lazaretto-unit")
+        self._connections = django_db.ThreadConnections()
         self._background = Background()
         self._in_task = current_task_elsewhere()
 
@@ -71,6 +72,7 @@ class ConcurrentCalls:
         """No call outlives its stage. If the job is another's by now, the monitor ends the wait."""
         self._background.close()
         self._threads.shutdown(cancel_futures=True)
+        self._connections.close()
 
     def _make_on_thread(self, call: UnitCall) -> None:
         with call:
@@ -78,6 +80,7 @@ class ConcurrentCalls:
         if call.error is None:
             with self._in_task():
                 self._caller.make(call, self._background.wait)
+        self._connections.note()
         self._end(call)
 
     async def _make_on_loop(self, call: UnitCall) -> None:

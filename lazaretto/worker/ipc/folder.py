@@ -6,6 +6,9 @@ Files, because they outlive whichever process is killed:
     runs/<token>    a pool process is on it: its slot, with stacks/<token> beside it
     over/<token>    the pool is done with it, though the run never said so
     revoked/<name>  ids that Celery was told to revoke
+    unknown/<name>  the id of a job whose task this worker does not have
+    reports/<tool>/ incidents that the monitor hands to a process which has that tool
+    offer           the tasks and the queues of this worker
 """
 
 import fcntl
@@ -15,6 +18,7 @@ import shutil
 import tempfile
 import time
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -24,7 +28,7 @@ from pydantic import BaseModel, ValidationError
 # The field of a Celery request in which its ticket goes from the main process to the pool.
 TICKET = "lazaretto_ticket"
 _PREFIX = "lazaretto-worker-"
-_KINDS = ("held", "runs", "stacks", "over", "revoked")
+_KINDS = ("held", "runs", "stacks", "over", "revoked", "unknown", "reports")
 
 
 class Ticket(BaseModel):
@@ -110,6 +114,37 @@ class WorkerFolder:
 
     def report_revoked(self, ids: list[str]) -> None:
         self._write("revoked", uuid.uuid4().hex, json.dumps(ids))
+
+    def report_unknown(self, job_id: str) -> None:
+        self._write("unknown", uuid.uuid4().hex, json.dumps(job_id))
+
+    def offer(self, status: str) -> None:
+        self._write("", "offer", status)
+
+    def read_offer(self) -> bytes:
+        return (self.path / "offer").read_bytes()
+
+    def note_monitor_has(self, tool: str) -> None:
+        (self.path / f"monitor-has-{tool}").touch()
+
+    def monitor_has(self, tool: str) -> bool:
+        return (self.path / f"monitor-has-{tool}").exists()
+
+    def offer_to_report(self, tool: str) -> None:
+        (self.path / "reports" / tool).mkdir(exist_ok=True)
+
+    def hand_over(self, tool: str, incident: str) -> None:
+        """If a process has offered to report it."""
+        if (self.path / "reports" / tool).is_dir():
+            self._write(f"reports/{tool}", uuid.uuid4().hex, incident)
+
+    def take_handed_over(self, tool: str) -> Iterator[bytes]:
+        """Of several processes that try at once, one gets each."""
+        for path in (self.path / "reports" / tool).glob("*"):
+            with suppress(FileNotFoundError):
+                data = path.read_bytes()
+                path.unlink()
+                yield data
 
     def _write(self, kind: str, name: str, text: str) -> None:
         draft = self.path / f"draft-{uuid.uuid4().hex}"

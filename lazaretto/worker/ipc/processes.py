@@ -59,6 +59,11 @@ class ProcessTree:
             if self._head:
                 self._head.send_signal(number)
 
+    def kill_known_descendants(self) -> None:
+        for each in self._descendants:
+            with suppress(psutil.Error):
+                each.kill()
+
     def freeze(self) -> None:
         self.signal(signal.SIGSTOP)
         deadline = time.monotonic() + 0.2
@@ -86,20 +91,3 @@ class ProcessTree:
         with suppress(psutil.Error, OSError):
             return process.environ().get(RUN_VARIABLE) == self._token
         return False
-
-
-def oom_kills(root: Path = Path("/")) -> int:
-    """How many processes the kernel has killed in our cgroup for want of memory."""
-    with suppress(OSError):
-        mounts = root / "sys/fs/cgroup"
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            home = mounts / "memory" if controllers else mounts
-            name = "memory.oom_control" if controllers else "memory.events"
-            # In a container our own group is often mounted as the root.
-            for path in (home / group.lstrip("/") / name, home / name):
-                with suppress(OSError, KeyError, ValueError):
-                    return int(dict(map(str.split, path.read_text().splitlines()))["oom_kill"])
-    return 0

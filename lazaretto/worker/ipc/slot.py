@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ class _Header(ctypes.Structure):
     _fields_ = (
         # Written by the run.
         ("pid", ctypes.c_int64),
+        ("thread", ctypes.c_uint64),
         ("positions", ctypes.c_uint64),
         ("since", ctypes.c_double),
         ("lines", ctypes.c_uint64),
@@ -58,6 +60,7 @@ class Slot:
         self.counters = memoryview(self._map)[_Header.counters.offset :][:COUNTER_BYTES].cast("q")
         if create:
             self.header.pid = os.getpid()
+            self.header.thread = threading.get_ident()
             self.header.since = time.monotonic()
             draft.rename(path)
 

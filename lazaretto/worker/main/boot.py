@@ -3,17 +3,23 @@
 import atexit
 import importlib
 import logging
+import os
 import sys
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from celery import bootsteps, signals
-from celery.utils.functional import maybe_list
-from celery.worker.control import Panel
+from celery import Celery, bootsteps, signals
 
-from lazaretto.errors import LazarettoError
+from lazaretto.celery_internals.broker import survive_lost_connection
+from lazaretto.celery_internals.worker import hear_of_revoking, intercept_unknown_tasks, pool_name
+from lazaretto.errors import ConfigError, LazarettoError
+from lazaretto.settings import Settings
+from lazaretto.worker.ipc.cgroups import limiting_group
 from lazaretto.worker.log_lines import label_lines
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
+from lazaretto.worker.main.unknown_tasks import pass_on
+from lazaretto.worker.monitor.fresh import IS_MONITOR
+from lazaretto.worker.reporting import report_for_monitor
 from lazaretto.worker.wiring import Wiring, check_servers
 
 # Imported before the pool forks, so that no pool process has to.
@@ -27,61 +33,57 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, worker: Any, **options: Any) -> None:
         try:
-            wiring: Wiring = worker.app.lazaretto._wiring
-            check_servers(wiring.dispatcher)
+            self._start_monitor(worker)
         except LazarettoError as error:
             print(f"Error: {error}", file=sys.__stderr__)
             raise SystemExit(1) from None
-        pool = worker.pool_cls.__module__.rpartition(".")[2].replace("thread", "threads")
-        if pool != "prefork":
-            logger.warning(
-                "The %s pool runs jobs inside the worker itself. Lazaretto checkpoints and resumes "
-                "them, but cannot enforce unit_timeout, unit_memory or a time limit, or stop a "
-                "unit that is cancelled; and a crash ends the worker, so it is recorded as "
-                "worker_lost, without a stack. The prefork pool lacks none of this.",
-                pool,
-            )
-        self._tracker = worker.app.lazaretto_tracker = MessageTracker(worker, wiring, pool)
-        label_lines()
-        # Now, while this process has no connections or pool for the monitor to inherit.
-        self._tracker.start_monitor()
         signals.worker_shutting_down.connect(self.close, weak=False)
         signals.worker_shutdown.connect(self._after_pool, weak=False)
+        # After the app's own receivers, which may set Sentry or OpenTelemetry up.
+        signals.worker_process_init.connect(self._in_pool_process, weak=False)
+        hear_of_revoking(_cancel_the_revoked)
+
+    def _start_monitor(self, worker: Any) -> None:
+        if os.environ.get(IS_MONITOR):
+            raise ConfigError(
+                "Lazaretto's monitor has imported the app, and that starts a worker. Start it "
+                'only under `if __name__ == "__main__":`.'
+            )
+        wiring: Wiring = worker.app.lazaretto._wiring
+        check_servers(wiring.dispatcher)
+        pool = pool_name(worker)
+        _warn_of_limits(pool, wiring.settings)
+        self._tracker = worker.app.lazaretto_tracker = MessageTracker(worker, wiring, pool)
         atexit.register(self._tracker.close)
-        for command in ("revoke", "terminate"):
-            Panel.data[command] = _also_cancelling(Panel.data[command])
+        label_lines()
+        self._tracker.start()
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         self._tracker.folder.announce_stop()
+
+    def _in_pool_process(self, **kwargs: Any) -> None:
+        report_for_monitor(self._tracker.folder)
 
     def _after_pool(self, **kwargs: Any) -> None:
         self._tracker.close()
 
 
-def _also_cancelling(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Celery has no signal for revoking a task that no worker holds, such as a parked job."""
-    command = getattr(command, "stock", command)
+def _warn_of_limits(pool: str, settings: Settings) -> None:
+    if pool != "prefork":
+        logger.warning(
+            "The %s pool runs jobs inside the worker itself, so a crash ends the worker, no memory "
+            "limit holds, and a unit that is cancelled runs to its end. unit_timeout stops a unit "
+            "that %s, and only reports any other. The prefork pool lacks none of this.",
+            pool,
+            "waits" if pool == "gevent" else "is async",
+        )
+    elif settings.memory_guard and not limiting_group():
+        logger.warning("memory_guard does nothing here: this worker's cgroup has no memory limit.")
 
-    def revoke(state: Any, **arguments: Any) -> Any:
-        if tracker := getattr(state.app, "lazaretto_tracker", None):
-            tracker.folder.report_revoked([str(each) for each in maybe_list(arguments["task_id"])])
-        return command(state, **arguments)
 
-    revoke.stock = command  # type: ignore[attr-defined]
-    return revoke
-
-
-def _survive_lost_connection(channel: Any) -> None:
-    """Kombu hands prefetched messages back through the connection that it has just torn down.
-
-    While Redis is away that ends the worker, and one that is busy with jobs always has some.
-    """
-    restore = channel.qos.restore_unacked
-
-    def restore_if_connected(*args: Any, **kwargs: Any) -> Any:
-        return restore(*args, **kwargs) if channel.connection.client else None
-
-    channel.qos.restore_unacked = restore_if_connected
+def _cancel_the_revoked(app: Celery, ids: list[str]) -> None:
+    if tracker := getattr(app, "lazaretto_tracker", None):
+        tracker.folder.report_revoked(ids)
 
 
 class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -90,10 +92,15 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.consumer.tasks:Tasks",)
     _timer: Any = None
 
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        dispatcher = consumer.app.lazaretto._wiring.dispatcher
+        folder = tracker_of(consumer.app).folder
+        intercept_unknown_tasks(consumer, partial(pass_on, dispatcher, folder, consumer))
+
     def start(self, consumer: Any) -> None:
         self._timer = consumer.timer.call_repeatedly(0.1, tracker_of(consumer.app).tick)
         if consumer.connection.transport.driver_type == "redis":
-            _survive_lost_connection(consumer.task_consumer.channel)
+            survive_lost_connection(consumer.task_consumer.channel)
 
     def stop(self, consumer: Any) -> None:
         if self._timer:

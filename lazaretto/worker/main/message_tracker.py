@@ -1,8 +1,6 @@
 """Lazaretto in a worker's main process. It starts no thread: the pool forks from here."""
 
-import logging
 import os
-import sys
 import time
 import uuid
 from contextlib import suppress
@@ -13,12 +11,13 @@ from celery.app.task import Context
 
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import LazarettoError, Unavailable
+from lazaretto.storage.cache.fleet import WorkerStatus
 from lazaretto.storage.cache.leases import Lease
+from lazaretto.tasks.definition import Definitions
+from lazaretto.worker.ipc.dumps import WorkerDumps
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.monitor.process import run_monitor
+from lazaretto.worker.main.monitor_keeper import MonitorKeeper
 from lazaretto.worker.wiring import Wiring
-
-logger = logging.getLogger("lazaretto")
 
 
 def tracker_of(app: Celery) -> "MessageTracker":
@@ -33,51 +32,54 @@ class MessageTracker:
     """
 
     def __init__(self, worker: Any, wiring: Wiring, pool: str) -> None:
-        self._worker = worker
+        self.worker = worker
         self._wiring = wiring
         self._pid = os.getpid()
-        self._monitor = 0
         self._requests: dict[str, Any] = {}
         self._store_down_until = 0.0
         self.lease = Lease(id=uuid.uuid4().hex, worker=worker.hostname, pool=pool)
         self.time_limits = worker.time_limit, worker.soft_time_limit
         self.folder = WorkerFolder.create()
+        self._monitor = MonitorKeeper(worker, wiring, self.folder, self.lease)
+        self._offered: tuple[int, list[str]] | None = None
+        self._closed = False
 
-    def start_monitor(self) -> None:
-        for stream in (sys.__stdout__, sys.__stderr__):
-            if stream:
-                stream.flush()
-        self._monitor = os.fork()
-        if self._monitor == 0:
-            try:
-                run_monitor(self._wiring, self.folder, self.lease, self._pid)
-            except BaseException:
-                logger.exception("The monitor failed")
-            finally:
-                os._exit(0)
+    def start(self) -> None:
+        self._offer()
+        self._monitor.start()
+        if self.lease.pool != "prefork":
+            WorkerDumps(self.folder).enable()
+
+    def _offer(self) -> None:
+        """Tell the monitor what this worker can do. A remote command can change its queues."""
+        app = self.worker.app
+        queues = sorted(app.amqp.queues.consume_from)
+        if self._offered != (len(app.tasks), queues):
+            tasks = sorted(filter(Definitions(app).get, app.tasks))
+            self.folder.offer(WorkerStatus(tasks=tasks, queues=queues).model_dump_json())
+            self._offered = len(app.tasks), queues
 
     def close(self) -> None:
         """Let the monitor record what became of the last runs, before a container ends it."""
-        if os.getpid() == self._pid and self._monitor:
+        if os.getpid() == self._pid and not self._closed:
+            self._closed = True
             self.folder.announce_stop()
             with suppress(OSError):
                 (self.folder.path / "closed").touch()
-            with suppress(ChildProcessError):
-                os.waitpid(self._monitor, 0)
-            self._monitor = 0
+            self._monitor.wait_for_end()
             self.folder.remove()
 
     def tick(self) -> None:
         # The pool itself can take five seconds to notice a death and replace the process.
         requests = list(self._requests.values())
-        if self._worker.hub and any(r.process and r.process.exitcode is not None for r in requests):
-            self._worker.pool.maintain_pool()
+        if self.worker.hub and any(r.process and r.process.exitcode is not None for r in requests):
+            self.worker.pool.maintain_pool()
         for request in requests:
             if request.ticket.started and not self.holds(request):
                 self.finish(request)
-        if self._monitor and _has_exited(self._monitor):
-            logger.error("Lazaretto's monitor process died, and is being started again")
-            self.start_monitor()
+        if not self._closed:
+            self._offer()
+            self._monitor.tick()
 
     def adopt(self, task: Task, request: Context) -> bool:
         """Store a job that was sent by name. If that fails, the pool process does it."""
@@ -126,14 +128,3 @@ class MessageTracker:
         for token, request in list(self._requests.items()):
             if not request.ticket.started:
                 self.folder.report_over(self._requests.pop(token).ticket)
-
-    def pool_process(self, pid: int) -> Any:
-        processes = getattr(getattr(self._worker.pool, "_pool", None), "_pool", ())
-        return next((each for each in processes if each.pid == pid), None)
-
-
-def _has_exited(pid: int) -> bool:
-    try:
-        return os.waitpid(pid, os.WNOHANG)[0] != 0
-    except ChildProcessError:
-        return True

@@ -4,26 +4,30 @@ Stock handling of a death, a time limit or a revocation would end the task. Here
 reported to the monitor, and the task stays pending.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker import state as worker_state
-from celery.worker.request import Request
 
+from lazaretto.celery_internals.worker import OpenRequest, pool_process
 from lazaretto.dispatch.headers import DISPATCH_HEADER
 from lazaretto.worker.ipc.folder import TICKET
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
 
 # The pool has no way to say "no limit" where the worker has a default.
 _NEVER = 365 * 86400
+_DEATHS = WorkerLostError | Terminated | TimeLimitExceeded
+
+logger = logging.getLogger("lazaretto")
 
 
 def _shortest(*limits: Sequence[float | None]) -> float | None:
     return min((limit for pair in limits for limit in pair if limit), default=None)
 
 
-class JobRequest(Request):  # type: ignore[misc]
+class JobRequest(OpenRequest):
     """Celery's `Request`, changed so that a death or a time limit does not end the task."""
 
     time_limits: Sequence[float | None]
@@ -32,11 +36,10 @@ class JobRequest(Request):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._tracker: MessageTracker = tracker_of(self.app)
         dispatch = self.request_dict.get(DISPATCH_HEADER)
-        self._stored = isinstance(dispatch, int) or self._tracker.adopt(self.task, self._context)
+        self._stored = isinstance(dispatch, int) or self._tracker.adopt(self.task, self.context)
         # The log keeps both. A message held for its ETA would also crash the worker when
         # Redis restarts.
-        self._expires = None
-        self._eta = None
+        self.forget_times()
         of_task = self.task.time_limit, self.task.soft_time_limit
         limit = _shortest(self.time_limits) or _shortest(of_task, self._tracker.time_limits)
         if limit:
@@ -50,7 +53,7 @@ class JobRequest(Request):  # type: ignore[misc]
         super().revoked()
         return False
 
-    def _announce_revoked(self, *args: Any) -> None:
+    def on_revoked(self) -> None:
         self.request_dict[TICKET]["revoked"] = True
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
@@ -69,7 +72,7 @@ class JobRequest(Request):  # type: ignore[misc]
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.ticket.started = True
-        self.process = self._tracker.pool_process(pid)
+        self.process = pool_process(self._tracker.worker, pid)
         super().on_accepted(pid, time_accepted)
         self.acknowledge()
 
@@ -82,6 +85,8 @@ class JobRequest(Request):  # type: ignore[misc]
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if return_ok and not isinstance(error, Ignore) and not self._tracker.holds(self):
             self.send_event("task-failed", exception=repr(error), traceback=exc_info.traceback)
+        elif not isinstance(error, _DEATHS | Ignore):
+            logger.error("Job %s cannot be started in this worker's pool: %r", self.id, error)
         worker_state.task_ready(self)
         self._tracker.finish(self)
 

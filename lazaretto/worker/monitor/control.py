@@ -65,3 +65,9 @@ class RunControl:
                     self._catalog.inbox.leave(job_id, REVOKE)
                     dispatcher.schedule.add(Due("request", job_id), 0)
             path.unlink()
+
+    def give_back_the_unknown(self) -> None:
+        for name in self._folder.tokens("unknown"):
+            path = self._folder.path / "unknown" / name
+            self._dispatcher.sent.note_refusal(json.loads(path.read_bytes()))
+            path.unlink()

@@ -20,9 +20,11 @@ from lazaretto.operations.requests import carry_out_requests
 from lazaretto.storage.backends.base import at_once
 from lazaretto.tasks.definition import Definitions
 from lazaretto.tasks.run.notifying import send_unit_failed
+from lazaretto.worker.ipc.dumps import WorkerDumps, belongs_to
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.log_lines import about
-from lazaretto.worker.monitor.watchdog import Watch, Watchdog
+from lazaretto.worker.monitor.watchdog import Stop, Watch, Watchdog
+from lazaretto.worker.reporting import report_from_outside
 
 # How a deploy, or a grace period that ran out, ends a process.
 _ENDED_FROM_OUTSIDE = {-signal.SIGTERM, -signal.SIGQUIT, -signal.SIGHUP, -signal.SIGKILL, None}
@@ -44,6 +46,7 @@ class CrashRecorder:
         self._folder = folder
         self._watchdog = watchdog
         self._backoff = backoff
+        self._dumps = WorkerDumps(folder)
         self._worker_is_lost = False
 
     def leave_to_supervisors(self) -> None:
@@ -55,6 +58,8 @@ class CrashRecorder:
         for token in {*self._folder.tokens("over"), *watches}:
             watch = watches.get(token)
             over = self._folder.read("over", token)
+            if watch and watch.died_at and not watch.isolated and self._may_have_crashed():
+                continue
             if watch and self._is_known_enough(watch, over):
                 if watch.died_at:
                     watch.processes.end_descendants()
@@ -63,6 +68,31 @@ class CrashRecorder:
                 self._record(over, None, over)
             elif over and not watch and not self._folder.read("held", token):
                 self._folder.clear(token)
+
+    def _may_have_crashed(self) -> bool:
+        """Whether the end of the main process is a matter for `record_crash_of_worker`."""
+        return not self._folder.stopping or self._dumps.crash() is not None
+
+    def record_crash_of_worker(self) -> None:
+        """If jobs ran in the main process, and its last stack shows whose fault its death was."""
+        if not (crash := self._dumps.crash()):
+            return
+        number, thread = crash
+        watches = [each for each in self._watchdog.watches.values() if not each.slot.header.closed]
+        at_fault = [w for w in watches if belongs_to(thread, w.ticket.token, w.slot.header.thread)]
+        if not at_fault:
+            name = stacks.signal_name(number)
+            logger.error("The worker was killed by %s, outside any job.\n%s", name, thread)
+            return
+        culprit = at_fault[0]
+        culprit.slot.stack_path.write_text(thread, encoding="utf-8")
+        for watch in sorted(watches, key=lambda each: each is not culprit):
+            watch.tick()
+            if watch is not culprit:
+                watch.stopped = Stop(f"job {culprit.ticket.job_id} has crashed its worker")
+            with suppress(NewerFormat):
+                self._append_verdict(watch.ticket, watch, -number)
+            self._folder.clear(watch.ticket.token)
 
     def _is_known_enough(self, watch: Watch, over: Ticket | None) -> bool:
         if not watch.died_at:
@@ -94,12 +124,20 @@ class CrashRecorder:
         inbox = dispatcher.catalog.inbox
         load = partial(self._definitions.load_log, store, ticket.job_id, ticket.worker)
         log, requests = at_once(store, load, partial(inbox.requests, ticket.job_id))
-        _log_verdict(ticket.job_id, event := log.update(decide))
+        event = log.update(decide)
         if isinstance(event, ev.Failure):
+            report_from_outside(log, event, self._folder)
             send_unit_failed(log, event)
+        elif isinstance(event, ev.Requeued):
+            fields = about(ticket.job_id, event.split)
+            why = Masker().text(event.why)
+            logger.info("Job %s goes on uncharged: %r", ticket.job_id, why, extra=fields)
         if log.state.seq:
             with dispatcher.schedule.guard(ticket.job_id):
-                if rules.claimable(log.state, ticket.dispatch):
+                is_unclaimed = rules.claimable(log.state, ticket.dispatch)
+                if is_unclaimed and ticket.started and not ran:  # It may well fail here again.
+                    dispatcher.sent.note_refusal(ticket.job_id)
+                elif is_unclaimed:
                     dispatcher.sent.forget(ticket.job_id)
                 carry_out_requests(log, inbox, requests)
                 dispatcher.sync(log)
@@ -125,18 +163,6 @@ class CrashRecorder:
             at_shutdown=self._folder.stopping and code in _ENDED_FROM_OUTSIDE,
         )
         return rules.process_died(state, death, policy, random.random())
-
-
-def _log_verdict(job_id: str, event: ev.Event | None) -> None:
-    if isinstance(event, ev.Failure):
-        place = Masker().text(str(event.place))
-        fields = about(job_id, event.place)
-        logger.warning(
-            "Job %s crashed at %s: %s", job_id, place, event.evidence.detail, extra=fields
-        )
-    elif isinstance(event, ev.Requeued):
-        why = Masker().text(event.why)
-        logger.info("Job %s goes on uncharged: %r", job_id, why, extra=about(job_id, event.split))
 
 
 def _exit_code(watch: Watch | None, over: Ticket | None) -> int | None:

@@ -33,4 +33,6 @@ class ProgressReporter:
         if position.shard_of:
             self._dispatcher.show_shards(position.shard_of)
         else:
-            self._dispatcher.results.show_progress(ticket.job_id, ticket.task, position.progress)
+            self._dispatcher.results.show_progress(
+                ticket.job_id, ticket.task, ticket.worker, position.progress
+            )

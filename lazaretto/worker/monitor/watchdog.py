@@ -1,15 +1,20 @@
 """Watching runs from outside, where a unit that holds the GIL makes no difference."""
 
 import signal
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass
 
-from lazaretto.model.events import Cause
+from lazaretto.model.events import Cause, Place
 from lazaretto.model.position import BEGAN, REACHED, RUNNING, Position
+from lazaretto.worker.ipc.cgroups import oom_kills
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.ipc.processes import DUMP_SIGNAL, ProcessTree, oom_kills
+from lazaretto.worker.ipc.processes import DUMP_SIGNAL, ProcessTree
 from lazaretto.worker.ipc.slot import Slot
+
+# A unit that can be stopped from inside its process is left this long for that.
+_GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,14 @@ class Stop:
     cause: Cause | None = None
 
 
+@dataclass(frozen=True)
+class Overdue:
+    """A time limit that a run has passed, in a process that we may not kill."""
+
+    place: Place
+    why: str
+
+
 class Watch:
     """Watches one run from the monitor process, and kills it when it passes a limit.
 
@@ -28,6 +41,7 @@ class Watch:
         isolated: whether that process runs nothing else, and so may be killed.
         position: the last one that the run has published.
         stopped: why we have killed it, if we have.
+        overdue: for as long as it stays past a time limit, if it is not isolated.
         died_at: when it was first seen dead, on the monotonic clock.
     """
 
@@ -39,6 +53,7 @@ class Watch:
         self.position: Position | None = None
         self._order: Stop | None = None
         self.stopped: Stop | None = None
+        self.overdue: Overdue | None = None
         self.died_at: float | None = None
         self.exit_code: int | None = None
         # The last two seconds of it: a large process takes a while to die.
@@ -49,8 +64,13 @@ class Watch:
         self._ticked = time.monotonic()
         self._searched = 0.0
         self._stopped_at = 0.0
+        self._lock = threading.RLock()
 
     def tick(self) -> None:
+        with self._lock:
+            self._tick()
+
+    def _tick(self) -> None:
         now = time.monotonic()
         # A long gap means that the whole worker was frozen, which is not the unit's time.
         passed = min(now - self._ticked, 0.5)
@@ -76,6 +96,15 @@ class Watch:
                 self._oom_kills.append(oom_kills())
                 self._searched = now
             if stop := self._order or self._limit_passed():
+                self._kill(stop)
+        elif not header.closed:
+            self.overdue = self._overdue()
+
+    def stop_at_once(self, stop: Stop) -> None:
+        """From any thread. If the run has just moved on, nothing is done."""
+        with self._lock:
+            self._tick()
+            if not (self.stopped or self.died_at):
                 self._kill(stop)
 
     def stop(self, why: str) -> None:
@@ -113,12 +142,25 @@ class Watch:
                 f"{memory / 2**20:.0f} MiB, past its unit_memory of {position.memory / 2**20:.0f}"
             )
             return Stop(f"It was stopped at {sizes} MiB.", "out_of_memory")
+        passed = self._time_limit_passed(position)
+        return Stop(f"It was stopped after {passed}.", "timeout") if passed else None
+
+    def _time_limit_passed(self, position: Position, grace: float = 0) -> str | None:
         timeout = position.timeout if self._unit >= 0 else None
         limits = {"its unit_timeout": timeout, "Celery's time limit": self.ticket.time_limit}
         for name, limit in limits.items():
-            if limit and self._spent > limit:
-                return Stop(f"It was stopped after {name} of {limit:g} s.", "timeout")
+            if limit and self._spent > limit + grace:
+                return f"{name} of {limit:g} s"
         return None
+
+    def _overdue(self) -> Overdue | None:
+        position = self.position
+        if not (position and (passed := self._time_limit_passed(position, _GRACE_SECONDS))):
+            return None
+        place = position.place
+        if position.counting:
+            place = place.model_copy(update={"unit": abs(self._unit), "last": None})
+        return Overdue(place, f"It is past {passed}, and only the prefork pool could stop it.")
 
     def _kill(self, stop: Stop) -> None:
         # Held still while we look: by now the process may be on another unit, or another task.
@@ -137,6 +179,8 @@ class Watch:
         # The signal that dumps the stack also ends the process. If the unit could go on, a call
         # that the signal had cut short might pass for a finished one, and be checkpointed.
         self.processes.signal(DUMP_SIGNAL if stop.cause else signal.SIGKILL)
+        if stop.cause == "out_of_memory":  # They may be what is growing.
+            self.processes.kill_known_descendants()
         self.processes.signal(signal.SIGCONT)
 
 

@@ -28,6 +28,7 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.run.ownership import Suspended
 from lazaretto.tasks.run.run import Run
+from lazaretto.worker.ipc.dumps import call_marked
 from lazaretto.worker.ipc.folder import Ticket
 from lazaretto.worker.pool.admission import Admission
 from lazaretto.worker.pool.argument_changes import argument_changes
@@ -99,7 +100,7 @@ class Execution:
         with self._recorder.recording():
             try:
                 if self._guarded(self._claim):
-                    self._work()
+                    call_marked(self._ticket.token, 0, self._work)
                     self._admission.release()
                     self._guarded(self._hand_on)
                     self._metrics.close()

@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import psutil
 
@@ -21,11 +21,15 @@ from lazaretto.model.state import JobState
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import FinalRecord, Suspended
+from lazaretto.telemetry.traces import StageSpans
+from lazaretto.worker.ipc.dumps import marked_by_unit
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.ipc.processes import DUMP_SIGNAL, RUN_VARIABLE
 from lazaretto.worker.ipc.slot import LINE_LENGTH, Slot
-from lazaretto.worker.log_lines import LOGGERS, about, bare_message, lines_of
+from lazaretto.worker.log_lines import LOGGERS, bare_message, lines_of
+from lazaretto.worker.pool.deadlines import with_deadline
 from lazaretto.worker.pool.entry_publisher import EntryPublisher
+from lazaretto.worker.reporting import report_for_monitor, report_from_run
 
 T = TypeVar("T")
 
@@ -80,11 +84,14 @@ class Recorder(Hooks):
         self._place: Place | None = None
         self._on_save = on_save
         self._entries = entries
+        self._spans = StageSpans(ticket.job_id)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as undo:
             undo.enter_context(lines_of(self._ticket.job_id, lambda: self._place))
+            undo.callback(self._spans.close)
+            report_for_monitor(self.folder)
             # Only in a process that runs nothing else: all of this is process-wide.
             if os.getpid() != self._ticket.main_pid:
                 self._record_lines(undo)
@@ -116,6 +123,14 @@ class Recorder(Hooks):
         self._place = position.place
         self._slot.write_position(position)
 
+    def timed(self, fn: Callable[..., Any], seconds: float | None) -> Callable[..., Any]:
+        if os.getpid() != self._ticket.main_pid:
+            return fn
+        return with_deadline(marked_by_unit(fn, self._ticket.token), seconds)
+
+    def in_stage(self, name: str) -> AbstractContextManager[None]:
+        return self._spans.stage(name)
+
     def unwound(self, final_record: FinalRecord) -> None:
         if not isinstance(final_record, Ended):  # after which the same process delivers
             self.close()
@@ -133,14 +148,7 @@ class Recorder(Hooks):
         self._entries.note(state, events)
 
     def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
-        job_id = self._ticket.job_id
-        logger.warning(
-            "Job %s failed at %s: %r",
-            job_id,
-            self._masker.text(str(failure.place)),
-            failure.evidence.detail,
-            extra=about(job_id, failure.place) | {"lazaretto_failure": True},
-        )
+        report_from_run(log, failure, error, self._spans)
         super().charged(log, failure, error)
 
     @contextmanager

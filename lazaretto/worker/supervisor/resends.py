@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cache
 
+from lazaretto.celery_internals.broker import is_empty
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.results import outages
 from lazaretto.errors import NewerFormat
@@ -33,14 +34,21 @@ class Resends:
         for sent in batch:  # Queues before leases: a message moves from the one to the other.
             empty(sent.queue)
         held = {job for lease in self._dispatcher.leases.census()[0] for job in lease.held}
+        fleet = cache(self._dispatcher.statuses.fleet)
         for sent in batch:
             summary = self._dispatcher.index.get(sent.job_id)
             age = now - sent.at
             lost = empty(sent.queue) and sent.job_id not in held
-            overdue = age > self._lease * _FALLBACK_LEASES * 2**sent.resends
+            overdue = age > self._lease * _FALLBACK_LEASES * 2 ** min(sent.resends, 10)
             if summary and summary.phase != "queued":
                 self._sent.forget(sent.job_id)
-            elif lost or (overdue and self._dispatcher.cache.turn("resend", self._lease / 5)):
+            elif sent.refused and summary and fleet().obstacle(summary.task, sent.queue):
+                self._sent.watch(sent, now + self._lease / 5)
+            elif (
+                sent.refused
+                or lost
+                or (overdue and self._dispatcher.cache.turn("resend", self._lease / 5))
+            ):
                 self._resend(sent)
             else:
                 self._sent.watch(sent, now + max(self._lease, age / 4))
@@ -62,9 +70,4 @@ class Resends:
             return False
         with outages("broker"), self._dispatcher.app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
-            try:
-                found = connection.default_channel.queue_declare(queue, passive=True)
-            except connection.channel_errors as error:
-                # On Redis an empty queue does not exist.
-                return "NOT_FOUND" in str(error)
-            return not found.message_count
+            return is_empty(connection, queue)

@@ -8,7 +8,6 @@ import random
 import time
 from itertools import chain
 
-from lazaretto.dispatch.channel import RedisChannel
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import NewerFormat, Unavailable
 from lazaretto.formatting.records import describe
@@ -16,21 +15,30 @@ from lazaretto.formatting.text import plain
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
+from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.requests import carry_out_requests
-from lazaretto.operations.retention import Collector
 from lazaretto.quarantine.alerts import Alerts
 from lazaretto.settings import Settings
+from lazaretto.storage.cache.neighbours import Neighbours
 from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.log.reader import LogReader
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 from lazaretto.tasks.run.notifying import send_unit_failed
+from lazaretto.telemetry.incident import Incident
+from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.log_lines import about
-from lazaretto.worker.periodic import repeat
+from lazaretto.worker.periodic import repeat, troubles
+from lazaretto.worker.reporting import report, report_from_outside
+from lazaretto.worker.supervisor.expiry import Expiry
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.resends import Resends
 
 _BATCH = 10
 _SWEPT_AT_ONCE = 3
-_COLLECTED_AT_ONCE = 100
+# Of the jobs that the sweep finds at rest, the share whose logs it reads all the same.
+_SHARE_READ_AT_REST = 0.05
+_LEASES_BETWEEN_LISTINGS = 6
 
 logger = logging.getLogger("lazaretto")
 
@@ -39,8 +47,15 @@ class Supervisor:
     """Repeats each of its methods on a thread of its own, for as long as the process lives."""
 
     def __init__(
-        self, dispatcher: Dispatcher, settings: Settings, heartbeat: Heartbeat, name: str
+        self,
+        dispatcher: Dispatcher,
+        settings: Settings,
+        heartbeat: Heartbeat,
+        name: str,
+        folder: WorkerFolder | None = None,
     ) -> None:
+        """`folder` is that of its worker, if it has one."""
+        self._folder = folder
         self._dispatcher = dispatcher
         self._catalog = dispatcher.catalog
         self._schedule = dispatcher.schedule
@@ -59,15 +74,24 @@ class Supervisor:
         repeat(self.see_to_due, 0.1)
         repeat(self.take_census, 0.25)
         repeat(self.rebuild, 0.5)
+        repeat(Neighbours(self._dispatcher.cache).look_around, 0.25)
         repeat(self.read_inbox, 0.5)
         repeat(Resends(self._dispatcher, self._name).check, 0.5)
         repeat(self.keep_results, 0.25)
         repeat(self.sweep, self._lease)
-        repeat(self.collect_old_jobs, 1)
-        alerts = Alerts(self._catalog.store, self._dispatcher.cache, self._settings.webhook_url)
+        if retention := self._settings.retention:
+            repeat(Expiry(self._dispatcher, retention, self._name).collect, 1)
+        cache = self._dispatcher.cache
+        alerts = Alerts(self._catalog.store, cache, self._settings.webhook_url, self._report_damage)
         repeat(alerts.spread_news, 0.5)
         if self._settings.webhook_url:
             repeat(alerts.call_webhook, 0.5)
+
+    def _report_damage(self, entry: QuarantineEntry) -> None:
+        """Any reader of a log may be the one to park it for damage, so no writer reports that."""
+        if entry.cause == "corrupt_log":
+            log = Log(self._catalog.store, entry.log_id, self._name).view()
+            report(log, Incident.of_damage(entry), self._folder)
 
     def examine(self, job_id: str, tag: str = "") -> bool:
         """Read one job's log and do all that it calls for. False if we cannot."""
@@ -77,7 +101,8 @@ class Supervisor:
             except Unavailable:
                 raise
             except Exception as error:
-                expected = isinstance(error, NewerFormat)
+                if not (expected := isinstance(error, NewerFormat)):
+                    troubles.note(error)
                 logger.warning("Job %s is left as it is. %s", job_id, error, exc_info=not expected)
                 return False
         return True
@@ -93,6 +118,7 @@ class Supervisor:
                 "Job %s: %s", job_id, told, extra=about(job_id, getattr(event, "place", None))
             )
             if isinstance(event, ev.Failure):
+                report_from_outside(log, event, self._folder)
                 send_unit_failed(log, event)
         for item in carry_out_requests(log, self._catalog.inbox):
             assert item.request
@@ -129,7 +155,9 @@ class Supervisor:
         owners = self._dispatcher.index.owners()
         living, dead = self._leases.census()
         alive = {lease.id for lease in living}
-        orphans = {job_id for job_id, lease in owners.items() if lease not in alive}
+        # One that is not in our list may be a neighbour's.
+        gone = {lease for lease in {*owners.values()} - alive if not self._leases.alive(lease)}
+        orphans = {job_id for job_id, lease in owners.items() if lease in gone}
         if not (orphans or dead) or not self._may_judge():
             return
         for job_id in orphans:
@@ -159,9 +187,15 @@ class Supervisor:
     def read_inbox(self) -> None:
         if not self._turn("inbox", self._lease / 2):
             return
+        rung = self._catalog.inbox.answer_bell()
+        if not (rung or self._turn("inbox-listing", _LEASES_BETWEEN_LISTINGS * self._lease)):
+            return
+        items = [*self._catalog.inbox.all()]
+        if rung or items:
+            self._dispatcher.cache.end_turn("inbox-listing")
         now = time.monotonic()
         seen = {}
-        for item in list(self._catalog.inbox.all()):
+        for item in items:
             seen[item.name] = self._first_seen.get(item.name, now)
             # A reminder is left before its writer appends, so one look may be too early.
             old = now - seen[item.name] > self._lease
@@ -174,20 +208,24 @@ class Supervisor:
         if self._turn("sweep", 3 * self._lease):
             ids = self._catalog.page("live", self._schedule.bookmark("live"), _SWEPT_AT_ONCE)
             for job_id in ids:
-                self.examine(job_id)
+                if random.random() < _SHARE_READ_AT_REST or not self._is_at_rest(job_id):
+                    self.examine(job_id)
             self._schedule.set_bookmark("live", ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
 
-    def collect_old_jobs(self) -> None:
-        """A page of jobs at a time, and on at once only for as long as pages are worth it."""
-        retention = self._settings.retention
-        if not (retention and self._turn("retention", min(60, max(1, retention / 10)))):
-            return
-        collector = Collector(self._catalog, RedisChannel(self._dispatcher), retention, self._name)
-        worthwhile = True
-        while worthwhile:
-            ids = self._catalog.page("jobs", self._schedule.bookmark("jobs"), _COLLECTED_AT_ONCE)
-            self._schedule.set_bookmark("jobs", ids[-1] if len(ids) == _COLLECTED_AT_ONCE else "")
-            worthwhile = len(collector.collect(ids).deleted) >= _COLLECTED_AT_ONCE / 10
+    def _is_at_rest(self, job_id: str) -> bool:
+        """Whether Redis knows what the job waits for, and its log has not grown since."""
+        if not (job := self._dispatcher.index.get(job_id)):
+            return False
+        if job.phase == "queued":
+            sent = self._dispatcher.sent.get(job_id)
+            is_awaited = bool(sent and sent.dispatch == job.since)
+        elif job.phase == "waiting":
+            is_awaited = (
+                job.stuck or job.in_review or self._schedule.has(Due(str(job.since), job_id))
+            )
+        else:
+            is_awaited = job.phase in ("quarantined", "paused")
+        return is_awaited and not LogReader(self._catalog.store, job_id).fetch(job.seq + 1)
 
     def keep_results(self) -> None:
         results = self._dispatcher.results

@@ -1,8 +1,11 @@
+import gc
+import time
 from functools import partial
 
+from celery import shared_task
 from django.db import connection, transaction
 from django.db.models import F
-from faults import misbehave
+from faults import misbehave, trace
 
 from lazaretto import shared_job, sources
 from orders.models import Order
@@ -28,3 +31,30 @@ def bill_all(job, faults):
 def careless(job):
     with transaction.atomic():
         job.step("count", Order.objects.count)
+
+
+def count_orders(number) -> int:
+    time.sleep(0.05)
+    return Order.objects.count()
+
+
+@shared_job
+def wide(job):
+    gc.disable()  # which would close some connections in the end, by luck
+    return len(job.map("count", count_orders, range(64), concurrency=16))
+
+
+def note(faults, number) -> int:
+    trace("unit", n=number)
+    misbehave(faults.get(str(number)))
+    return number
+
+
+@shared_job(max_attempts=2)
+def noting(job, faults, *, label=""):
+    return [*job.map("note", partial(note, faults), [1, 2, 3])]
+
+
+@shared_task
+def plain(faults, *, label=""):
+    return label

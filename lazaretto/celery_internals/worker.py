@@ -1,0 +1,76 @@
+"""A worker's main process: its requests, its pool and its commands."""
+
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery
+from celery.app.task import Context
+from celery.utils.functional import maybe_list
+from celery.worker.control import Panel
+from celery.worker.request import Request
+
+
+class OpenRequest(Request):  # type: ignore[misc]
+    """Celery's `Request`, with public names for what a subclass of ours has to change."""
+
+    @property
+    def context(self) -> Context:
+        """The request as a task would see it."""
+        return self._context
+
+    def forget_times(self) -> None:
+        """Have the worker neither hold the message for its ETA nor drop it as expired."""
+        self._eta = None
+        self._expires = None
+
+    def on_revoked(self) -> None:
+        """Takes the place of Celery's own handling, which would end the task."""
+
+    def _announce_revoked(self, *args: Any, **kwargs: Any) -> None:
+        self.on_revoked()
+
+
+def pool_name(worker: Any) -> str:
+    """As `--pool` has it."""
+    name: str = worker.pool_cls.__module__.rpartition(".")[2]
+    return "threads" if name == "thread" else name
+
+
+def pool_spawns(worker: Any) -> bool:
+    """Whether the pool was told not to fork, which it can be since Celery 5.7."""
+    return getattr(worker, "pool_start_method", "fork") != "fork"
+
+
+def pool_process(worker: Any, pid: int) -> Any:
+    """The prefork pool's own object for one of its processes, or None."""
+    processes = getattr(getattr(worker.pool, "_pool", None), "_pool", ())
+    return next((each for each in processes if each.pid == pid), None)
+
+
+def hear_of_revoking(listener: Callable[[Celery, list[str]], object]) -> None:
+    """Celery has no signal for revoking a task that no worker holds, such as a parked job."""
+
+    def telling(command: Callable[..., Any]) -> Callable[..., Any]:
+        def revoke(state: Any, **arguments: Any) -> Any:
+            listener(state.app, [str(each) for each in maybe_list(arguments["task_id"])])
+            return command(state, **arguments)
+
+        revoke.stock = command  # type: ignore[attr-defined]
+        return revoke
+
+    for name in ("revoke", "terminate"):
+        Panel.data[name] = telling(getattr(Panel.data[name], "stock", Panel.data[name]))
+
+
+def intercept_unknown_tasks(consumer: Any, handle: Callable[[Any], bool]) -> None:
+    """`handle` gets each message whose task is not registered. If it returns False, Celery does.
+
+    The signal `task_unknown` is sent only after Celery has stored FAILURE.
+    """
+    stock = consumer.on_unknown_task
+
+    def on_unknown_task(body: Any, message: Any, error: Exception) -> None:
+        if not handle(message):
+            stock(body, message, error)
+
+    consumer.on_unknown_task = on_unknown_task

@@ -1,0 +1,120 @@
+"""Reporting each failure that a worker has stored, once, from the process that has stored it."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+from lazaretto.errors import LazarettoError
+from lazaretto.formatting.text import plain
+from lazaretto.model import events as ev
+from lazaretto.storage.log.writer import Log
+from lazaretto.telemetry import sentry, traces
+from lazaretto.telemetry.incident import Incident
+from lazaretto.worker.ipc.folder import WorkerFolder
+from lazaretto.worker.periodic import repeat
+
+_TOOLS = {"sentry": sentry, "traces": traces}
+
+logger = logging.getLogger("lazaretto")
+
+
+def report_from_run(
+    log: Log, failure: ev.Failure, raised: BaseException | None, spans: traces.StageSpans
+) -> None:
+    for each in (failure, *failure.beside):
+        incident = Incident.of(log.state, each)
+        error = incident.stand_in() if raised is None or each is not failure else raised
+        with _harmless():
+            spans.record(incident, error, ends_run=log.state.phase != "running")
+            if sentry.is_active():
+                sentry.report(incident, error)
+        _log(incident, error)
+
+
+def report_from_outside(log: Log, failure: ev.Failure, folder: WorkerFolder | None) -> None:
+    """For a monitor or a supervisor, which has a recorded stack and no exception."""
+    for each in (failure, *failure.beside):
+        report(log, Incident.of(log.state, each), folder)
+
+
+def report(log: Log, incident: Incident, folder: WorkerFolder | None) -> None:
+    """`folder` is that of this process's worker, if it has one."""
+    error = incident.stand_in()
+    incident = incident.model_copy(update={"carrier": _carrier(log)})
+    for name, tool in _TOOLS.items():
+        with _harmless():
+            if tool.is_active():
+                tool.report(incident, error)
+            elif folder:
+                folder.hand_over(name, incident.model_dump_json())
+    _log(incident, error)
+
+
+def _carrier(log: Log) -> dict[str, str]:
+    with suppress(LazarettoError):  # The first record may be the damaged one.
+        options = log.created().call.options
+        found = options.get("headers", {}) | {"root_id": options.get("root_id") or log.state.id}
+        return {name: value for name, value in found.items() if isinstance(value, str)}
+    return {}
+
+
+def report_for_monitor(folder: WorkerFolder) -> None:
+    """In a process that runs tasks. Apps often set their tools up only there.
+
+    The monitor then lacks them, and hands its incidents over through the worker's folder.
+    """
+    for name, tool in _TOOLS.items():
+        if tool.is_active() and not folder.monitor_has(name):
+            _take_over(str(folder.path), name)
+
+
+@cache
+def _take_over(path: str, name: str) -> None:
+    folder = WorkerFolder(path)
+    folder.offer_to_report(name)
+
+    def report_all() -> None:
+        for incident in map(Incident.model_validate_json, folder.take_handed_over(name)):
+            _TOOLS[name].report(incident, incident.stand_in())
+
+    repeat(report_all, 0.25)
+
+
+def announce_tools(folder: WorkerFolder) -> None:
+    """In the monitor, so that no other process need look for what it hands over."""
+    for name, tool in _TOOLS.items():
+        if tool.is_active():
+            folder.note_monitor_has(name)
+
+
+def flush(seconds: float) -> None:
+    """For a process that ends without Python's exit handlers."""
+    deadline = time.monotonic() + seconds
+    for tool in _TOOLS.values():
+        with _harmless():
+            if tool.is_active():
+                tool.flush(max(0.1, deadline - time.monotonic()))
+
+
+def _log(incident: Incident, error: BaseException) -> None:
+    level = logging.ERROR if incident.is_error else logging.WARNING
+    if not logger.isEnabledFor(level):
+        return
+    raised = (type(error), error, error.__traceback__) if incident.is_error else None
+    extra = incident.fields | {"lazaretto_failure": True}
+    record = logger.makeRecord(
+        logger.name, level, __file__, 0, "%s", (incident.sentence,), raised, extra=extra
+    )
+    if raised:  # Formatters print this, which is masked, in place of the exception.
+        record.exc_text = plain(incident.stack.rstrip() or incident.detail, lines=True)
+    logger.handle(record)
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.warning("A failure could not be reported.", exc_info=True)

@@ -1,0 +1,101 @@
+"""What supervisors ask of S3 while there is nothing to do. Rounds are counted, and not timed."""
+
+from datetime import UTC, datetime, timedelta
+
+from lazaretto.model import events as ev
+from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.catalog import Catalog
+from lazaretto.worker.supervisor.expiry import Expiry
+from lazaretto.worker.supervisor.heartbeat import Heartbeat
+from lazaretto.worker.supervisor.supervisor import Supervisor
+
+DAY = 86400
+OWNER = ev.Owner(lease="", run="", worker="w", pid=1)
+PARKING = ev.Failure(
+    place=ev.Place(part="code"),
+    cause="exit",
+    evidence=ev.Evidence(detail=""),
+    fingerprint="f",
+    verdict="park",
+)
+
+
+def add_job(dispatcher, job_id, *, parked=False):
+    log = dispatcher.catalog.create(ev.Created(id=job_id, task="t"), "test")
+    last = [PARKING] if parked else [ev.Ended(outcome="succeeded"), ev.Delivered()]
+    for event in (ev.Claimed(owner=OWNER), *last):
+        log.append(event)
+    dispatcher.sync(log)
+
+
+def supervisor_of(cluster):
+    dispatcher = cluster.dispatcher
+    heartbeat = Heartbeat(dispatcher, lambda: Lease(id="l", worker="w"))
+    return Supervisor(dispatcher, cluster.lz._settings, heartbeat, "w")
+
+
+def dollars(requests):
+    """At S3 Standard's prices, where a listing costs as much as a write."""
+    dear = sum(method in ("PUT", "POST") or "list-type" in path for method, path in requests)
+    return (dear * 0.005 + (len(requests) - dear) * 0.0004) / 1000
+
+
+def test_an_idle_store_with_retention_costs_under_three_dollars_a_month(
+    cluster, proxy, monkeypatch
+):
+    cluster.given["lease_seconds"] = 10
+    dispatcher = cluster.dispatcher
+    for number in range(40):
+        add_job(dispatcher, f"job-{number}", parked=number % 4 == 0)
+    # Each periodic work runs when a turn of its own length has passed, on a clock of the test's.
+    now, next_turn = 0, {}
+
+    def turn(work, every):
+        if is_due := now >= next_turn.get(work, 0):
+            next_turn[work] = now + every
+        return is_due
+
+    monkeypatch.setattr(dispatcher.cache, "turn", turn)
+    supervisor, expiry = supervisor_of(cluster), Expiry(dispatcher, 30 * DAY, "w")
+    proxy.requests.clear()
+    while (now := now + 1) <= 1800:
+        supervisor.read_inbox()
+        supervisor.sweep()
+        expiry.collect()
+    assert 0.5 < dollars(proxy.requests) * 30 * DAY / 1800 < 3
+
+
+def test_an_item_in_the_inbox_is_seen_in_the_next_round(cluster):
+    dispatcher, supervisor = cluster.dispatcher, supervisor_of(cluster)
+    supervisor.read_inbox()
+    inbox = Catalog(dispatcher.catalog.store).inbox
+    for job_id in ("rings", "follows-too-closely-to-ring"):
+        dispatcher.catalog.create(ev.Created(id=job_id, task="t"), "test")
+        inbox.leave(job_id)
+        dispatcher.cache.end_turn("inbox")
+        supervisor.read_inbox()
+        assert dispatcher.index.get(job_id)
+
+
+def test_retention_gets_past_jobs_that_must_stay_and_is_not_misled_by_a_copy(cluster, monkeypatch):
+    dispatcher = cluster.dispatcher
+    for number in range(30):
+        add_job(dispatcher, f"job-{number:02}", parked=number < 7)
+    expiry = Expiry(dispatcher, 0.001, "w")
+
+    def left_after(rounds):
+        for _ in range(rounds):
+            dispatcher.cache.end_turn("retention")
+            expiry.collect()
+        return len([*dispatcher.catalog.ids("jobs")])
+
+    assert left_after(8) == 7
+    for number in range(30):
+        add_job(dispatcher, f"copied-{number:02}")
+    tomorrow, times = datetime.now(UTC) + timedelta(1), dispatcher.catalog.store.times
+
+    def just_copied(*args, **options):
+        return {name: tomorrow for name in times(*args, **options) if name.startswith("copied")}
+
+    monkeypatch.setattr(dispatcher.catalog.store, "times", just_copied)
+    assert left_after(2) == 7
