@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long lint chaos bench
+.PHONY: demo test test-long test-oldest lint chaos bench
 
 demo: .venv/ready
 	$(BIN)/lazaretto demo
@@ -13,6 +13,14 @@ test-long: MARKS = long
 test test-long: .venv/ready
 	$(BIN)/python -m compileall -q lazaretto tests
 	$(BIN)/python -m pytest -n 4 --dist worksteal -m "$(MARKS)"
+
+# The core crash tests, on the oldest Celery that is supported.
+CORE_TESTS = tests/worker/test_resume.py tests/worker/test_one_writer.py \
+	tests/worker/test_deploys_and_outages.py tests/worker/test_rolling_deploys.py \
+	tests/worker/test_pools.py tests/worker/monitor/test_crashes.py \
+	tests/worker/supervisor/test_nothing_lost.py tests/dispatch/test_celery_features.py
+test-oldest: .venv/oldest/ready
+	.venv/oldest/bin/python -m pytest -n 4 --dist worksteal -m "not long" $(CORE_TESTS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -36,6 +44,11 @@ bench: .venv/ready .venv/peers/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+.venv/oldest/ready: pyproject.toml requirements-oldest.txt
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/python -m pip install --quiet -r requirements-oldest.txt --editable .
 	touch $@
 
 .venv/peers/ready: benchmarks/peers.txt

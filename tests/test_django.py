@@ -103,7 +103,8 @@ def test_threads_leave_no_connections_behind(cluster, postgres):
 @pytest.mark.long
 def test_results_in_the_database_outlast_its_outages_and_name_the_call(cluster, postgres):
     site = Site(cluster, postgres, RESULTS="django-db")
-    call = f"({({1: fault(hold), 2: fault(sigkill, times=1), 3: fault(poison)},)}, {{'label': 'x'}}"
+    faults = {"1": fault(hold), "2": fault(sigkill, times=1), "3": fault(poison)}
+    call = f"(({faults},), dict(label='x')"
     site.send(f"plain.apply_async{call}, task_id='plain')", f"noting.apply_async{call}, 'job')")
     site.start_worker()
     cluster.wait_for_unit(1)

@@ -200,7 +200,7 @@ class Dispatcher:
         as_celery_does = partial(Celery.send_task, self.app)
         send_task = as_celery_does if are_complete(headers) else self.app.send_task
         with outages("broker"), traces.in_trace_of(headers, options.get("root_id") or state.id):
-            send_task(state.task, args, kwargs, **options)
+            send_task(state.task, tuple(args), kwargs, **options)
         self.expect(state, resends)
 
     def expect(self, state: JobState, resends: int = 0) -> None:

@@ -110,7 +110,7 @@ class Results:
             call = created.call
             args, kwargs, options = from_data([call.args, call.kwargs, call.options])
             shown = {name: options.get(name) for name in ("argsrepr", "kwargsrepr")}
-            message = self._app.amqp.as_task_v2(job_id, created.task, args, kwargs, **shown)
+            message = self._app.amqp.as_task_v2(job_id, created.task, (*args,), kwargs, **shown)
             return {
                 **options.get("headers", {}),
                 **{name: message.headers[name] for name in ("id", "task", *shown)},

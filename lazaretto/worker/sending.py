@@ -46,7 +46,8 @@ class StoreThenSend(Task):  # type: ignore[misc]
             accepted = True
 
         if serializer_of(self, options) == "json":
-            args, kwargs = from_data([created.call.args, created.call.kwargs])
+            args = tuple(from_data(created.call.args))
+            kwargs = from_data(created.call.kwargs)
         options |= {"producer": Interceptor(self.app, accept), "connection": None}
         try:
             with outages("broker or result backend"):

@@ -43,7 +43,7 @@ def test_a_broker_url_leads_us_to_the_server_and_database_that_kombu_uses(tmp_pa
         (f"rediss://127.0.0.1:{tls}/2?ssl_cert_reqs=CERT_NONE", {}),
         (f"redis://127.0.0.1:{tls}/3", {"broker_use_ssl": {"ssl_cert_reqs": ssl.CERT_NONE}}),
         (f"redis://127.0.0.1:{server.port}/4?{provider}", {}),
-        (f"redis://ann:p%40ss@127.0.0.1:{server.port}/5?connect_timeout=9", {}),
+        (f"redis://ann:p%40ss@127.0.0.1:{server.port}/5?login_method=PLAIN", {}),
         (f"redis://127.0.0.1:{server.port}//", {}),
         (f"redis+socket://{socket}?virtual_host=6", {}),
     ]

@@ -59,7 +59,7 @@ def test_the_kubernetes_sample_guards_memory_and_has_an_init_process():
         assert container["command"][0] == "tini"
 
 
-@pytest.mark.long
+@pytest.mark.skipif(not (shutil.which("promtool") or os.environ.get("CI")), reason="no promtool")
 def test_prometheus_alerts_on_a_first_burst_of_crashes_and_not_on_old_ones(tmp_path):
     def case(values, fires_at, is_quiet_at):
         labels = {"task": "t", "cause": "signal"}
@@ -87,7 +87,6 @@ def test_prometheus_alerts_on_a_first_burst_of_crashes_and_not_on_old_ones(tmp_p
     ]
     plan = {"rule_files": [str(ROOT / "ops/alerts.yml")], "tests": cases}
     (tmp_path / "test.yml").write_text(json.dumps(plan))
-    promtool = programs.from_conda_forge("prometheus", "promtool", print)
-    command = [promtool, "test", "rules", tmp_path / "test.yml"]
+    command = ["promtool", "test", "rules", tmp_path / "test.yml"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

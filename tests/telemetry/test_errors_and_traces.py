@@ -24,6 +24,7 @@ def errors_about(worker, job):
 
 def events(cluster, job=None):
     found = [each["event"] for each in cluster.traced("sentry")]
+    found = [each for each in found if each["exception"]]  # The pool logs each death too.
     return [e for e in found if not job or (e["tags"] or {}).get("lazaretto.job_id") == job.id]
 
 
