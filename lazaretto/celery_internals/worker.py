@@ -9,6 +9,14 @@ from celery.utils.functional import maybe_list
 from celery.worker.control import Panel
 from celery.worker.request import Request
 
+_POOLS = {
+    "celery.concurrency.prefork": "prefork",
+    "celery.concurrency.thread": "threads",
+    "celery.concurrency.solo": "solo",
+    "celery.concurrency.gevent": "gevent",
+    "celery.concurrency.eventlet": "eventlet",
+}
+
 
 class OpenRequest(Request):  # type: ignore[misc]
     """Celery's `Request`, with public names for what a subclass of ours has to change."""
@@ -31,9 +39,9 @@ class OpenRequest(Request):  # type: ignore[misc]
 
 
 def pool_name(worker: Any) -> str:
-    """As `--pool` has it."""
-    name: str = worker.pool_cls.__module__.rpartition(".")[2]
-    return "threads" if name == "thread" else name
+    """As `--pool` has it. A subclass of one of Celery's pools counts as that pool."""
+    modules = (each.__module__ for each in worker.pool_cls.__mro__)
+    return next(filter(None, map(_POOLS.get, modules)), "custom")
 
 
 def pool_spawns(worker: Any) -> bool:

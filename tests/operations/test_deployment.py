@@ -93,3 +93,14 @@ def action_of(request):
     if "?" in path:
         return {"GET": "s3:ListBucket", "POST": "s3:DeleteObject"}[method]
     return {"GET": "s3:GetObject", "PUT": "s3:PutObject", "DELETE": "s3:DeleteObject"}[method]
+
+
+@pytest.mark.long
+def test_doctor_hears_of_a_supervisor_that_is_alive_but_keeps_failing(cluster, proxy):
+    cluster.start_worker().ready()
+    wait_for(lambda: not cluster.doctor())
+    denial = (403, "AccessDenied", "not the bell")
+    proxy.fault = lambda method, path: denial if "inbox-bell" in path else None
+    assert "not the bell" in wait_for(lambda: cluster.doctor().get("supervisor"))["detail"]
+    proxy.fault = lambda method, path: None
+    wait_for(lambda: not cluster.doctor())

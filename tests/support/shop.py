@@ -323,7 +323,8 @@ def build(broker, redis_url, conf=(), **settings):
     ):
         setattr(shop, fn.__name__, lz.job(fn))
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
-    shop.escalating = lz.job(name="escalating", escalate_to="large")(squares)
+    if "memory_guard" in settings:  # or `doctor` would miss a worker for its queue
+        shop.escalating = lz.job(name="escalating", escalate_to="large")(squares)
     shop.nightly = lz.job(name="nightly", exclusive=True)(squares)
     shop.per_size = lz.job(name="per_size", exclusive=lambda units, *_: units, on_conflict="skip")(
         squares

@@ -48,6 +48,14 @@ def test_a_parking_is_one_error_with_its_stack_and_earlier_attempts_are_warnings
         assert len(re.findall(f"WARNING.*Job {job.id} failed at", worker.output)) == 2
 
 
+def test_a_deferred_unit_is_an_error_and_so_is_the_parking_that_follows(shared):
+    job = shared.start(3, {2: fault(poison)}, on_poison="defer")
+    wait_for(lambda: len(errors_about(shared.workers[0], job)) == 2)
+    deferred, parked = errors_about(shared.workers[0], job)
+    assert 'has deferred stage "square", unit 2, after 1 attempt' in deferred
+    assert 'is parked: stage "square" is done but for 1 deferred' in parked
+
+
 def test_the_error_is_masked_and_stays_text(shared):
     [worker] = shared.workers
     secrets, hostile = shared.shop.secrets.delay(), shared.shop.hostile.delay(HOSTILE)

@@ -16,10 +16,10 @@ from lazaretto.worker.monitor.fresh import AppLocation, FreshMonitor, changed_se
 from lazaretto.worker.monitor.process import leave_parent_behind, run_monitor
 from lazaretto.worker.wiring import Wiring
 
-# One that has lived this long is started again at once. After shorter lives the wait doubles.
+# One that has lived this long is started again at once. After shorter lives the wait doubles,
+# up to a lease: until then the worker holds messages, and can start none.
 _STEADY_SECONDS = 10
 _FIRST_WAIT = 0.1
-_LONGEST_WAIT = 60
 
 logger = logging.getLogger("lazaretto")
 
@@ -91,7 +91,7 @@ class MonitorKeeper:
         if self._has_just_died():
             was_steady = now - self._started_at > _STEADY_SECONDS
             wait = 0 if was_steady else self._wait
-            self._wait = min(2 * wait or _FIRST_WAIT, _LONGEST_WAIT)
+            self._wait = min(2 * wait or _FIRST_WAIT, self._wiring.settings.lease_seconds)
             self._restart_at = now + wait
             logger.error("Lazaretto's monitor process died, and is started again in %g s", wait)
         if self._restart_at is not None and now >= self._restart_at:

@@ -14,6 +14,7 @@ from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import NewerFormat, Unavailable, UsageError
 from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.text import plain
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
@@ -179,7 +180,13 @@ class Execution:
             self.delivered = self.state.phase == "finished"
 
     def _run(self, work: Callable[[Run], ev.Event]) -> None:
-        self._definition.run(self._log, self._recorder, self._backoff, self._masker, work)
+        run = self._definition.run(self._log, self._recorder, self._backoff, self._masker, work)
+        # A parking by a failure is reported with that failure.
+        if (
+            isinstance(last := run.owned.final_record, ev.Parked)
+            and self.state.phase == "quarantined"
+        ):
+            logger.error("Job %s is parked: %s.", self.state.public_id, plain(last.why))
 
     def _call(self, run: Run) -> ev.Event:
         call = self._log.created().call

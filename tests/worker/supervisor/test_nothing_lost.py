@@ -105,7 +105,7 @@ def writes(cluster, job):
     return (cluster.folder / job.id).stat().st_size
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 @pytest.mark.long
 def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
     cluster.given["retry_backoff_seconds"] = 0.05
@@ -121,7 +121,7 @@ def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
     cluster.drain()
     jobs = [unharmed, *map(start, range(1, writes(cluster, unharmed) + 1))]
     for job in jobs:
-        assert job.get(300) == expected(2)
+        assert job.get(500) == expected(2)
         cluster.delivered(job)
         saved = [u["unit"] for r in cluster.records(job, "checkpoint") for u in r.get("units", [])]
         assert (saved, cluster.units(job)) == ([1, 2, 1], [1, 2, 2])

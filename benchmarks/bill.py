@@ -1,0 +1,42 @@
+"""What a real worker asks of S3, for one job and while idle, priced as on AWS."""
+
+import time
+
+from faults import fault, poison
+from rig import rigs
+from servers import wait_for
+
+JOBS = 100
+IDLE_SECONDS = 300
+MONTH = 30 * 86400
+
+
+def priced(requests, share):
+    """Writes and listings, reads, and dollars. A delete is free."""
+    dear = sum(method in ("PUT", "POST") or "list-type" in path for method, path in requests)
+    reads = sum(method in ("GET", "HEAD") and "list-type" not in path for method, path in requests)
+    return dear * share, reads * share, (dear * 0.005 + reads * 0.0004) / 1000 * share
+
+
+with rigs() as make:
+    rig = make("proxy")
+    rig.given["retention"] = "30d"
+    rig.with_workers(2)
+    for job in [rig.start(1, {1: fault(poison)}) for _ in range(20)]:
+        rig.parked(job)
+    time.sleep(5)
+
+    rig.proxy.requests.clear()
+    for job in [rig.shop.one_unit.delay() for _ in range(JOBS)]:
+        job.get(600)
+    wait_for(lambda: len([*rig.dispatcher.index.live()]) == 20)
+    dear, reads, dollars = priced(rig.proxy.requests, 1 / JOBS)
+    print(f"| a job of one unit | {dear:.1f} | {reads:.1f} | ${dollars * 1e6:.0f} a million |")
+
+    for job in [rig.shop.one_unit.delay() for _ in range(2 * JOBS)]:
+        job.get(600)
+    time.sleep(15)
+    rig.proxy.requests.clear()
+    time.sleep(IDLE_SECONDS)
+    dear, reads, dollars = priced(rig.proxy.requests, 60 / IDLE_SECONDS)
+    print(f"| an idle minute | {dear:.1f} | {reads:.1f} | ${dollars * MONTH / 60:.2f} a month |")
