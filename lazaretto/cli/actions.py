@@ -98,6 +98,9 @@ def _release(
             raise click.UsageError("Give --set for some fields, or else --input for the whole.")
         options |= {"value": fields, "partial": True} if fields else {}
     queue = context.client_with_code().quarantine if "value" in options else context.quarantine
+    fleet = context.client.channel.fleet() if options["queue"] else None
+    if fleet and not fleet.may_serve(options["queue"]) and not options["dry_run"]:
+        confirm(f"No worker takes from the queue {options['queue']}.", yes=yes)
     if not job_id:
         selection = [*filter(Choice(**choice).matches, queue.select(verb, **where))]
         if selection and not options["dry_run"]:

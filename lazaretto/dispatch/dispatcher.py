@@ -199,7 +199,8 @@ class Dispatcher:
         # An app's own `send_task` has had its say, and may need a context that we lack here.
         as_celery_does = partial(Celery.send_task, self.app)
         send_task = as_celery_does if are_complete(headers) else self.app.send_task
-        with outages("broker"), traces.in_trace_of(headers, options.get("root_id") or state.id):
+        root_id = options.get("root_id") or state.id
+        with outages("broker or result backend"), traces.in_trace_of(headers, root_id):
             send_task(state.task, tuple(args), kwargs, **options)
         self.expect(state, resends)
 

@@ -89,7 +89,7 @@ class Results:
         keep: Iterable[str] = (),
     ) -> None:
         task = self._app.tasks.get(name)
-        backend = (task or self._app).backend
+        backend = _backend_of(task or self._app)
         if not _can_be_read(backend) or (task or self._app.Task).ignore_result:
             return
         kept = {*states.READY_STATES, *keep}
@@ -122,14 +122,14 @@ class Results:
 
     def probe(self) -> bool:
         """Raises `Unavailable` if the backend cannot be read. False if there is none to read."""
-        if is_there := _can_be_read(self._app.backend):
+        if is_there := _can_be_read(_backend_of(self._app)):
             with outages("result backend"):
                 self._app.backend.get_state(str(uuid.uuid4()))
         return is_there
 
     def lifetime(self) -> float | None:
         """How long the backend keeps a result or a chord's count, if we can extend that."""
-        backend = self._app.backend
+        backend = _backend_of(self._app)
         if not isinstance(backend, RedisBackend):
             return None
         return min(filter(None, (backend.expires, chord_lifetime(backend))), default=None)
@@ -157,6 +157,12 @@ def _members(result: Any) -> Iterator[str]:
     for member in getattr(result, "results", ()):
         yield member.id
         yield from _members(member)
+
+
+def _backend_of(holder: Any) -> Any:
+    """Some connect as soon as they are made, which is once for each thread."""
+    with outages("result backend"):
+        return holder.backend
 
 
 def _can_be_read(backend: Any) -> bool:

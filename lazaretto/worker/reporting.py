@@ -78,6 +78,7 @@ def _take_over(path: str, name: str) -> None:
     def report_all() -> None:
         for incident in map(Incident.model_validate_json, folder.take_handed_over(name)):
             _TOOLS[name].report(incident, incident.stand_in())
+            _TOOLS[name].flush(2)  # The next attempt may crash this process too.
 
     repeat(report_all, 0.25)
 

@@ -171,3 +171,11 @@ def test_sqs_can_be_the_broker_with_redis_for_leases(cluster):
         [1, 2, 2, 3, 4, 4, 4, 5, 6],
         ["link", "plain"],
     )
+
+
+def test_a_database_backend_that_is_down_is_an_outage_and_no_traceback(cluster):
+    cluster.given["redis_url"] = "db+postgresql+psycopg://nobody@127.0.0.1:1/results"
+    assert "unreachable" in cluster.doctor()["result_backend"]["detail"]
+    job_id = cluster.json("enqueue", "shop.squares", 1)["id"]
+    cluster.cli("cancel", job_id, "--yes")
+    assert cluster.lz.jobs.show(job_id).state == "cancelled"

@@ -16,6 +16,7 @@ from lazaretto import LazarettoError, sources
 from lazaretto.errors import Unavailable
 from lazaretto.operations.doctor_bucket import check_bucket
 from lazaretto.sources._s3 import S3Object, open_bucket
+from lazaretto.sources.text.raw import RawFile
 from lazaretto.storage.backends.urls import open_store, probe
 
 DENIAL = (403, "AccessDenied", "User ann is not authorized to perform kms:Decrypt on key 1234")
@@ -111,6 +112,9 @@ def test_only_an_error_that_may_pass_is_an_outage(s3, answer, is_outage):
     s3.fault = lambda method, path: answer
     with pytest.raises(LazarettoError, match=answer[2]) as raised:
         S3Object(BUCKET, "in").read()
+    assert isinstance(raised.value, Unavailable) == is_outage
+    with pytest.raises(LazarettoError) as raised:  # which begins with a HEAD
+        RawFile(f"s3://{BUCKET}/in")
     assert isinstance(raised.value, Unavailable) == is_outage
 
 

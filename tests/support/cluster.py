@@ -15,6 +15,7 @@ from types import ModuleType
 from unittest.mock import patch
 
 import psutil
+import pytest
 import shop
 from click.testing import CliRunner
 from faults import fault, value_error
@@ -82,7 +83,7 @@ class Cluster:
         for each in (*self.workers, *self.others):
             each.signal(signal.SIGKILL)
             each.process.wait()
-        if "shop" in vars(self) and hasattr(self.shop.app.backend, "result_consumer"):
+        if "shop" in vars(self) and (self.given["redis_url"] or "").startswith(("redis", "sent")):
             self.shop.app.backend.result_consumer.stop()
             self.shop.app.backend.remove_pending_result = lambda result: result
         self.redis.kill()
@@ -137,8 +138,10 @@ class Cluster:
         if not code.exists():
             code.mkdir()
             command = ["git", "archive", FIRST_RELEASE, "lazaretto"]
-            archive = subprocess.check_output(command, cwd=ROOT)
-            subprocess.run(["tar", "-x"], input=archive, cwd=code, check=True)
+            archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+            if archive.returncode:
+                pytest.skip("this checkout has no history")
+            subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
         with chdir(code):  # Celery looks in the working folder first
             return self.start_worker(*options)
 

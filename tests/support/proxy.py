@@ -70,6 +70,6 @@ class Handler(BaseHTTPRequestHandler):
             stated = dict(headers).get("Content-Length", 0)
             self.send_header("Content-Length", stated if self.command == "HEAD" else len(content))
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(b"" if self.command == "HEAD" else content)
 
     do_GET = do_POST = do_PUT = do_DELETE = do_HEAD = relay

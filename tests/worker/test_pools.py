@@ -2,6 +2,7 @@
 
 import re
 import signal
+from contextlib import chdir
 from pathlib import Path
 
 import celery
@@ -54,6 +55,17 @@ def test_a_crash_is_charged_to_its_unit_and_not_to_the_job_beside_it(cluster, po
     if pool != "solo":
         assert beside.get(60) == expected(3)
         assert not [each for each in cluster.records(beside, "released") if each.get("suspect")]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_an_async_unit_that_crashes_beside_others_is_found_with_its_stack(cluster, pool):
+    job = cluster.start(5, {3: fault(segfault)}, concurrency=3, awaited=True, max_attempts=1)
+    for _ in range(2):
+        assert cluster.start_worker("--pool", pool).process.wait(60) == -signal.SIGSEGV
+    entry = cluster.parked(job)
+    assert (entry.cause, entry.unit) == ("signal", 3)
+    assert "in segfault" in entry.failures[-1].stack
 
 
 @pytest.mark.long
@@ -121,7 +133,10 @@ def test_a_unit_that_cannot_be_stopped_is_reported_with_its_stack(cluster, pool,
 @pytest.mark.parametrize("pool", ["threads", "gevent"])
 def test_a_monitor_that_is_started_again_beside_running_jobs_is_no_fork(cluster, pool):
     cluster.given["lease_seconds"] = 30
-    worker = cluster.start_worker("--pool", pool)
+    # As with the `celery` command, only Celery's own imports look in the working folder.
+    (cluster.folder / "local_tasks.py").write_text("from shop_app import app")
+    with chdir(cluster.folder):
+        worker = cluster.start_worker("--pool", pool, "-I", "local_tasks", PYTHONSAFEPATH="1")
     job = cluster.start(4, {2: fault(hold), 3: fault(segfault)}, max_attempts=1)
     cluster.wait_for_unit(2)
     (first := monitor_of(worker)).kill()

@@ -56,6 +56,8 @@ class _Remote:
                     raise FileNotFoundError(f"There is no object {url}.") from None
                 if status == 403:
                     raise PermissionError(f"Access to {url} is denied, or it is missing.") from None
+                if status == 400:  # The answer to a GET says whether that will pass.
+                    self._bucket.client.get_object(Bucket=name, Key=self._key, Range="bytes=0-0")
                 raise
         self.size = found["ContentLength"]
         self.stamp = found["ETag"]

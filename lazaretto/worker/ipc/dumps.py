@@ -12,9 +12,9 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from types import FrameType, FunctionType
+from types import CoroutineType, FrameType, FunctionType
 from typing import Any
 
 from lazaretto import greenlets
@@ -34,13 +34,23 @@ _SECONDS_TO_ANSWER = 1.0
 
 
 def _call(fn: Callable[..., Any], *args: Any) -> Any:
+    __tracebackhide__ = True  # from Sentry
     return fn(*args)
+
+
+async def _await(work: Awaitable[Any]) -> Any:
+    __tracebackhide__ = True
+    return await work
+
+
+def _named(template: Callable[..., Any], token: str, unit: int) -> FunctionType:
+    return FunctionType(template.__code__.replace(co_name=f"{_MARK}{token}_{unit}"), globals())
 
 
 def call_marked(token: str, unit: int, fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, under a frame that names the run and the unit. For the whole run, that is 0."""
-    code = _call.__code__.replace(co_name=f"{_MARK}{token}_{unit}")
-    return FunctionType(code, globals())(fn, *args)
+    returned = _named(_call, token, unit)(fn, *args)
+    return _named(_await, token, unit)(returned) if type(returned) is CoroutineType else returned
 
 
 def marked_by_unit(fn: Callable[..., Any], token: str) -> Callable[..., Any]:

@@ -32,6 +32,8 @@ pickle.load(sys.stdin.buffer).run()
 class AppLocation:
     """The modules that have the app as a global, with its name in each; or else the script."""
 
+    # Celery looks in the working folder first, but has that on `sys.path` only while it imports.
+    path: list[str]
     names: dict[str, str]
     script: str | None
 
@@ -45,9 +47,10 @@ class AppLocation:
             if value is app and module_name.partition(".")[0] not in ("celery", "__mp_main__")
         }
         script = getattr(sys.modules.get("__main__"), "__file__", None)
+        path = [os.getcwd(), *sys.path]
         if importable := {module: name for module, name in names.items() if module != "__main__"}:
-            return cls(importable, None)
-        return cls(names, script) if names and script else None
+            return cls(path, importable, None)
+        return cls(path, names, script) if names and script else None
 
     def load(self) -> Any:
         if self.script:
@@ -80,7 +83,7 @@ class FreshMonitor:
     def start(self) -> "subprocess.Popen[bytes]":
         # By its input, because the settings may hold passwords.
         with tempfile.TemporaryFile() as orders:
-            pickle.dump(sys.path, orders)
+            pickle.dump(self.location.path, orders)
             pickle.dump(self, orders)
             orders.seek(0)
             command = [sys.executable, "-c", _PROGRAM]

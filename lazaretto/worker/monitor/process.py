@@ -96,8 +96,8 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     goodbye = threading.Thread(target=_close, args=parts, daemon=True)
     goodbye.start()
     goodbye.join(_SECONDS_TO_CLOSE)
-    folder.remove()
     reporting.flush(_SECONDS_TO_FLUSH)
+    folder.remove()
 
 
 def _close(
