@@ -98,7 +98,7 @@ class Summary(Derived):
 
 
 ENDINGS = ("succeeded", "failed", "cancelled")
-_STATUS: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
+STATUS_OF_FATE: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
 
 
 def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
@@ -107,7 +107,7 @@ def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
     )
     fields |= failed.place.model_dump(exclude={"last", "mark"}) | {
         "at": failed.parked_at,
-        "status": _STATUS[failed.fate],
+        "status": STATUS_OF_FATE[failed.fate],
     }
     shard = state.id if state.is_shard else None
     return QuarantineEntry(job_id=state.public_id, shard=shard, task=state.task, **fields)

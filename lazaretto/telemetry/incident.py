@@ -6,9 +6,7 @@ from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.text import plain
 from lazaretto.model import events as ev
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import Derived, QuarantineEntry
-
-_FATES = {"park": "parked", "defer": "deferred", "skip": "skipped"}
+from lazaretto.model.summary import STATUS_OF_FATE, Derived, QuarantineEntry
 
 
 class Crash(Exception):
@@ -41,7 +39,7 @@ class Incident(Derived):
         place = Masker().text(str(failure.place))
         attempt = state.failures_at(failure.place).attempts
         what = f"failed at {place}"
-        if fate := _FATES.get(failure.verdict):
+        if fate := STATUS_OF_FATE.get(failure.verdict):
             attempts = "1 attempt" if attempt == 1 else f"{attempt} attempts"
             what = "is parked at" if fate == "parked" else f"has {fate}"
             what += f" {place}, after {attempts}"
@@ -77,6 +75,11 @@ class Incident(Derived):
         return self.model_dump(
             include={"job_id", "task", "stage", "unit", "cause", "attempt", "fingerprint"}
         )
+
+    @property
+    def tags(self) -> dict[str, Any]:
+        """The fields that have a value, under names that are ours in another tool."""
+        return {f"lazaretto.{n}": value for n, value in self.fields.items() if value is not None}
 
     def stand_in(self) -> Crash:
         return Crash(plain(self.detail))

@@ -29,9 +29,8 @@ def report(incident: Incident, error: BaseException) -> None:
         return event
 
     with sdk.new_scope() as scope:
-        for name, value in incident.fields.items():
-            if value is not None:
-                scope.set_tag(f"lazaretto.{name}", value)
+        for name, value in incident.tags.items():
+            scope.set_tag(name, value)
         scope.set_extra("lazaretto", incident.sentence)
         # One issue there is one group in the quarantine queue.
         scope.fingerprint = ["lazaretto", incident.fingerprint]

@@ -131,7 +131,7 @@ def report(incident: Incident, error: BaseException) -> None:
     span = trace.get_tracer(_NAME).start_span(
         f"stage/{incident.stage}" if incident.stage else f"job/{incident.task}",
         _context_of(incident.carrier, incident.carrier.get("root_id", incident.job_id)),
-        attributes=_attributes(incident),
+        attributes=incident.tags,
         start_time=time.time_ns() - int(incident.seconds * 1e9),
     )
     _record(span, incident, error)
@@ -152,8 +152,4 @@ def _record(span: "Span", incident: Incident, error: BaseException) -> None:
         "exception.message": incident.detail,
         "exception.stacktrace": incident.stack,
     }
-    span.add_event("exception", exception | _attributes(incident))
-
-
-def _attributes(incident: Incident) -> dict[str, Any]:
-    return {f"lazaretto.{n}": value for n, value in incident.fields.items() if value is not None}
+    span.add_event("exception", exception | incident.tags)

@@ -48,8 +48,15 @@ def may_be_outage(error: BaseException) -> bool:
     """Not if the unit has said that the fault is its own, or it lies in the unit's output."""
     if isinstance(error, errors.RetryLater):
         return not error.alone
-    own = errors.Poison, errors.Rejected, errors.Unverified, errors.UsageError, errors.ChildFailed
-    return not isinstance(error, (*own, errors.Unreadable))
+    own = (
+        errors.Poison,
+        errors.Rejected,
+        errors.Unverified,
+        errors.UsageError,
+        errors.ChildFailed,
+        errors.Unreadable,
+    )
+    return not isinstance(error, own)
 
 
 def outages(state: JobState, concurrency: int) -> dict[str, Streak]:

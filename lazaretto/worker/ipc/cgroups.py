@@ -18,7 +18,7 @@ class MemoryGroup:
 
     def limit(self) -> int | None:
         """In bytes. It can be changed while the container runs."""
-        with suppress(OSError, KeyError, ValueError):
+        with suppress(OSError, ValueError):
             if self.is_v2:
                 return int((self.folder / "memory.max").read_text())
             found = int((self.folder / "memory.limit_in_bytes").read_text())
