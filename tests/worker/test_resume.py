@@ -2,7 +2,6 @@
 
 import json
 import signal
-import time
 
 import pytest
 from celery import chain, chord
@@ -15,19 +14,19 @@ from lazaretto import Fail
 
 def test_a_killed_worker_is_replaced_at_the_next_unit_on_default_settings(cluster):
     del cluster.given["lease_seconds"], cluster.given["retry_backoff_seconds"]
+    for slower_way in ("sweep", "inbox"):  # so that only its lease can tell of the worker's death
+        assert cluster.dispatcher.cache.turn(slower_way, 3600)
     first = cluster.start_worker()
     job = cluster.start(100, {61: fault(hold, times=1)})
     cluster.wait_for_unit(61)
     cluster.start_worker().ready()
     first.kill()
-    killed_at = time.time()
 
     assert job.get(60) == expected(100)
     assert cluster.units() == [*range(1, 62), *range(61, 101)]
     before, after = cluster.traced("unit")[60:62]
     assert (after["key"], after["attempt"]) == (before["key"], 1)
     assert len({each["key"] for each in cluster.traced("unit")}) == 100
-    assert after["at"] - killed_at < 15, "the lease, and not a slower fallback, must find it"
 
 
 @pytest.mark.parametrize("action", ["retry", "skip"])
