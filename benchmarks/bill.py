@@ -10,14 +10,6 @@ JOBS = 100
 IDLE_SECONDS = 300
 MONTH = 30 * 86400
 
-
-def priced(requests, share):
-    """Writes and listings, reads, and dollars. A delete is free."""
-    dear = sum(method in ("PUT", "POST") or "list-type" in path for method, path in requests)
-    reads = sum(method in ("GET", "HEAD") and "list-type" not in path for method, path in requests)
-    return dear * share, reads * share, (dear * 0.005 + reads * 0.0004) / 1000 * share
-
-
 with rigs() as make:
     rig = make("proxy")
     rig.given["retention"] = "30d"
@@ -30,13 +22,13 @@ with rigs() as make:
     for job in [rig.shop.one_unit.delay() for _ in range(JOBS)]:
         job.get(600)
     wait_for(lambda: len([*rig.dispatcher.index.live()]) == 20)
-    dear, reads, dollars = priced(rig.proxy.requests, 1 / JOBS)
-    print(f"| a job of one unit | {dear:.1f} | {reads:.1f} | ${dollars * 1e6:.0f} a million |")
+    writes, reads, dollars = rig.proxy.bill(1 / JOBS)
+    print(f"| a job of one unit | {writes:.1f} | {reads:.1f} | ${dollars * 1e6:.0f} a million |")
 
     for job in [rig.shop.one_unit.delay() for _ in range(2 * JOBS)]:
         job.get(600)
     time.sleep(15)
     rig.proxy.requests.clear()
     time.sleep(IDLE_SECONDS)
-    dear, reads, dollars = priced(rig.proxy.requests, 60 / IDLE_SECONDS)
-    print(f"| an idle minute | {dear:.1f} | {reads:.1f} | ${dollars * MONTH / 60:.2f} a month |")
+    writes, reads, dollars = rig.proxy.bill(60 / IDLE_SECONDS)
+    print(f"| an idle minute | {writes:.1f} | {reads:.1f} | ${dollars * MONTH / 60:.2f} a month |")

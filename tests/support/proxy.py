@@ -5,8 +5,15 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 CODES = {409: "ConditionalRequestConflict", 500: "InternalError", 503: "SlowDown"}
+
+
+class Bill(NamedTuple):
+    writes: float
+    reads: float
+    dollars: float
 
 
 class Proxy(ThreadingHTTPServer):
@@ -26,6 +33,13 @@ class Proxy(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         """Clients are killed in mid-request all the time."""
+
+    def bill(self, share=1):
+        """At S3 Standard's prices, where a listing counts as a write and a delete is free."""
+        paid = [(method, path) for method, path in self.requests if method != "DELETE"]
+        writes = sum(method in ("PUT", "POST") or "list-type" in path for method, path in paid)
+        reads = len(paid) - writes
+        return Bill(writes * share, reads * share, (writes * 0.005 + reads * 0.0004) / 1000 * share)
 
     def close(self):
         self.shutdown()

@@ -5,7 +5,6 @@ Any number of supervisors may run, with no leader: each verdict is a conditional
 
 import logging
 import random
-import time
 from itertools import chain
 
 from lazaretto.dispatch.dispatcher import Dispatcher
@@ -21,7 +20,6 @@ from lazaretto.quarantine.alerts import Alerts
 from lazaretto.settings import Settings
 from lazaretto.storage.cache.neighbours import Neighbours
 from lazaretto.storage.cache.schedule import Due
-from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 from lazaretto.tasks.run.notifying import send_unit_failed
@@ -32,13 +30,11 @@ from lazaretto.worker.periodic import repeat, troubles
 from lazaretto.worker.reporting import report, report_from_outside
 from lazaretto.worker.supervisor.expiry import Expiry
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
+from lazaretto.worker.supervisor.inbox_reader import InboxReader
 from lazaretto.worker.supervisor.resends import Resends
+from lazaretto.worker.supervisor.sweeper import Sweeper
 
 _BATCH = 10
-_SWEPT_AT_ONCE = 3
-# Of the jobs that the sweep finds at rest, the share whose logs it reads all the same.
-_SHARE_READ_AT_REST = 0.05
-_LEASES_BETWEEN_LISTINGS = 6
 
 logger = logging.getLogger("lazaretto")
 
@@ -67,18 +63,16 @@ class Supervisor:
         self._lease = settings.lease_seconds
         self._heartbeat = heartbeat
         self._name = name
-        # When each item of the inbox was first seen.
-        self._first_seen: dict[str, float] = {}
 
     def start(self) -> None:
         repeat(self.see_to_due, 0.1)
         repeat(self.take_census, 0.25)
         repeat(self.rebuild, 0.5)
         repeat(Neighbours(self._dispatcher.cache).look_around, 0.25)
-        repeat(self.read_inbox, 0.5)
+        repeat(InboxReader(self._dispatcher, self._lease, self.examine).read, 0.5)
         repeat(Resends(self._dispatcher, self._name).check, 0.5)
         repeat(self.keep_results, 0.25)
-        repeat(self.sweep, self._lease)
+        repeat(Sweeper(self._dispatcher, self._lease, self.examine).sweep, self._lease)
         if retention := self._settings.retention:
             repeat(Expiry(self._dispatcher, retention, self._name).collect, 1)
         cache = self._dispatcher.cache
@@ -183,49 +177,6 @@ class Supervisor:
 
     def _leave_for_later(self, job_id: str) -> None:
         self._schedule.add(Due("later", job_id), self._lease)
-
-    def read_inbox(self) -> None:
-        if not self._turn("inbox", self._lease / 2):
-            return
-        rung = self._catalog.inbox.answer_bell()
-        if not (rung or self._turn("inbox-listing", _LEASES_BETWEEN_LISTINGS * self._lease)):
-            return
-        items = [*self._catalog.inbox.all()]
-        if rung or items:
-            self._dispatcher.cache.end_turn("inbox-listing")
-        now = time.monotonic()
-        seen = {}
-        for item in items:
-            seen[item.name] = self._first_seen.get(item.name, now)
-            # A reminder is left before its writer appends, so one look may be too early.
-            old = now - seen[item.name] > self._lease
-            if self.examine(item.job_id) and old and not item.request:
-                self._catalog.inbox.remove(item)
-        self._first_seen = seen
-
-    def sweep(self) -> None:
-        """A last net, under all the others. It costs the same however many jobs there are."""
-        if self._turn("sweep", 3 * self._lease):
-            ids = self._catalog.page("live", self._schedule.bookmark("live"), _SWEPT_AT_ONCE)
-            for job_id in ids:
-                if random.random() < _SHARE_READ_AT_REST or not self._is_at_rest(job_id):
-                    self.examine(job_id)
-            self._schedule.set_bookmark("live", ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
-
-    def _is_at_rest(self, job_id: str) -> bool:
-        """Whether Redis knows what the job waits for, and its log has not grown since."""
-        if not (job := self._dispatcher.index.get(job_id)):
-            return False
-        if job.phase == "queued":
-            sent = self._dispatcher.sent.get(job_id)
-            is_awaited = bool(sent and sent.dispatch == job.since)
-        elif job.phase == "waiting":
-            is_awaited = (
-                job.stuck or job.in_review or self._schedule.has(Due(str(job.since), job_id))
-            )
-        else:
-            is_awaited = job.phase in ("quarantined", "paused")
-        return is_awaited and not LogReader(self._catalog.store, job_id).fetch(job.seq + 1)
 
     def keep_results(self) -> None:
         results = self._dispatcher.results

@@ -7,7 +7,9 @@ from lazaretto.storage.cache.leases import Lease
 from lazaretto.storage.catalog import Catalog
 from lazaretto.worker.supervisor.expiry import Expiry
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
+from lazaretto.worker.supervisor.inbox_reader import InboxReader
 from lazaretto.worker.supervisor.supervisor import Supervisor
+from lazaretto.worker.supervisor.sweeper import Sweeper
 
 DAY = 86400
 OWNER = ev.Owner(lease="", run="", worker="w", pid=1)
@@ -28,16 +30,12 @@ def add_job(dispatcher, job_id, *, parked=False):
     dispatcher.sync(log)
 
 
-def supervisor_of(cluster):
+def part_of_a_supervisor(cluster, kind):
     dispatcher = cluster.dispatcher
     heartbeat = Heartbeat(dispatcher, lambda: Lease(id="l", worker="w"))
-    return Supervisor(dispatcher, cluster.lz._settings, heartbeat, "w")
-
-
-def dollars(requests):
-    """At S3 Standard's prices, where a listing costs as much as a write."""
-    dear = sum(method in ("PUT", "POST") or "list-type" in path for method, path in requests)
-    return (dear * 0.005 + (len(requests) - dear) * 0.0004) / 1000
+    settings = cluster.lz._settings
+    supervisor = Supervisor(dispatcher, settings, heartbeat, "w")
+    return kind(dispatcher, settings.lease_seconds, supervisor.examine)
 
 
 def test_an_idle_store_with_retention_costs_under_three_dollars_a_month(
@@ -56,24 +54,25 @@ def test_an_idle_store_with_retention_costs_under_three_dollars_a_month(
         return is_due
 
     monkeypatch.setattr(dispatcher.cache, "turn", turn)
-    supervisor, expiry = supervisor_of(cluster), Expiry(dispatcher, 30 * DAY, "w")
+    reader, sweeper = (part_of_a_supervisor(cluster, kind) for kind in (InboxReader, Sweeper))
+    expiry = Expiry(dispatcher, 30 * DAY, "w")
     proxy.requests.clear()
     while (now := now + 1) <= 1800:
-        supervisor.read_inbox()
-        supervisor.sweep()
+        reader.read()
+        sweeper.sweep()
         expiry.collect()
-    assert 0.5 < dollars(proxy.requests) * 30 * DAY / 1800 < 3
+    assert 0.5 < proxy.bill().dollars * 30 * DAY / 1800 < 3
 
 
 def test_an_item_in_the_inbox_is_seen_in_the_next_round(cluster):
-    dispatcher, supervisor = cluster.dispatcher, supervisor_of(cluster)
-    supervisor.read_inbox()
+    dispatcher, reader = cluster.dispatcher, part_of_a_supervisor(cluster, InboxReader)
+    reader.read()
     inbox = Catalog(dispatcher.catalog.store).inbox
     for job_id in ("rings", "follows-too-closely-to-ring"):
         dispatcher.catalog.create(ev.Created(id=job_id, task="t"), "test")
         inbox.leave(job_id)
         dispatcher.cache.end_turn("inbox")
-        supervisor.read_inbox()
+        reader.read()
         assert dispatcher.index.get(job_id)
 
 
