@@ -1,14 +1,13 @@
 """Real workers for the benchmarks, on a directory, on MinIO, or on MinIO behind a delay."""
 
 import statistics
-import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
 import bare_app
-from cluster import FIRST_RELEASE, HERE, ROOT, Cluster
+from cluster import HERE, ROOT, Cluster
 from proxy import Proxy
 from servers import Minio, isolate_environment
 
@@ -21,14 +20,12 @@ class Rig(Cluster):
         return super().environment | {"PYTHONPATH": f"{self.code}:{HERE}:{Path(__file__).parent}"}
 
     def with_first_release(self):
-        """One worker that runs the code of that release, out of the repository's history."""
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "lazaretto"], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=self.folder, check=True)
-        self.code = self.folder
+        """One worker that runs the code of that release."""
+        self.code = self.first_release
         self.module = bare_app
-        with chdir(self.folder):  # Celery looks in the working folder first
+        with chdir(self.code):  # Celery looks in the working folder first
             self.with_workers()
-        assert Path(self.timed("nothing", 1)["code"]).is_relative_to(self.folder)
+        assert Path(self.timed("nothing", 1)["code"]).is_relative_to(self.code)
         return self
 
     def with_workers(self, count=1, *options):

@@ -132,17 +132,19 @@ class Cluster:
         self.given["store"] = f"{url}?table=t{self.prefix}"
         return self.given["store"]
 
+    @cached_property
+    def first_release(self):
+        """A folder with that release's code, out of the repository's history."""
+        command = ["git", "archive", FIRST_RELEASE, "lazaretto"]
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip("this checkout has no history")
+        (code := self.folder / "first-release").mkdir()
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
+        return code
+
     def start_first_release(self, *options):
-        """A worker that runs that release's code, out of the repository's history."""
-        code = self.folder / "first-release"
-        if not code.exists():
-            code.mkdir()
-            command = ["git", "archive", FIRST_RELEASE, "lazaretto"]
-            archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-            if archive.returncode:
-                pytest.skip("this checkout has no history")
-            subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
-        with chdir(code):  # Celery looks in the working folder first
+        with chdir(self.first_release):  # Celery looks in the working folder first
             return self.start_worker(*options)
 
     def doctor(self):
