@@ -106,6 +106,14 @@ class TimedOut(BaseException):
     """
 
 
+class HandedOver(BaseException):
+    """Ends a unit just after it has stored its progress, because its run has been asked to stop."""
+
+
+class OutcomeUnknown(BaseException):
+    """Ends a unit that has come to an inner step which must not run twice, and may have run."""
+
+
 class SourceChanged(LazarettoError):
     """A source no longer matches its checkpoint, so going on could pass over or repeat items."""
 

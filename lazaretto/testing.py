@@ -3,15 +3,18 @@
 import contextlib
 import importlib
 import sys
+import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazaretto.errors import UsageError
 from lazaretto.local import targets
+from lazaretto.model.events import Place
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.client import Client
 from lazaretto.quarantine.dry_run import Replayed
@@ -34,6 +37,14 @@ _JOB_ID = "00000000-0000-4000-8000-000000000000"
 _CREATED_AT = datetime.now(UTC)
 
 
+class _InnerPoint(NamedTuple):
+    """A moment inside a unit: the nth time that it passes `point` at `place`."""
+
+    place: str
+    point: str
+    nth: int
+
+
 @dataclass(frozen=True)
 class Trial:
     """What came of running a job with `run_job`."""
@@ -48,19 +59,31 @@ class Trial:
     quarantine: list[QuarantineEntry]
     # Those whose function returned, which are the ones that can be crashed at.
     _returned: list[tuple[str, int]] = field(default_factory=list, repr=False)
+    _inner_points: list[_InnerPoint] = field(default_factory=list, repr=False)
 
 
 class _Crasher(Hooks):
     """Drops the run just after a unit's function has returned: its effects stay, unsaved."""
 
-    def __init__(self, crash_at: int | tuple[str, int] | None) -> None:
+    def __init__(self, crash_at: object) -> None:
         super().__init__()
         self.crash_at = crash_at
         self.units = list[tuple[str, int]]()
         self.returned: list[tuple[str, int]] = []
+        self.inner_points: list[_InnerPoint] = []
+        self._passes = Counter[tuple[str, str]]()
+        self._lock = threading.Lock()
 
     def started(self, owned: OwnedLog) -> None:
         self._owned = owned
+
+    def passed(self, place: Place, point: str) -> None:
+        with self._lock:
+            self._passes[key := (str(place), point)] += 1
+            self.inner_points.append(here := _InnerPoint(*key, self._passes[key]))
+        if self.crash_at == here:
+            self.crash_at = None
+            self._owned.suspend(None)
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         def after() -> None:
@@ -93,9 +116,18 @@ def run_job(
         kwargs: its keyword arguments.
         crash_at: `(stage, unit)`, or a number for the first unit that has it. The job crashes once,
             when that unit has returned and is not yet saved.
-        answers: for its reviews, by name.
+        answers: for its reviews and for `wait_for`, by name.
     """
-    answers = answers or {}
+    return _run(job, args, kwargs, crash_at, answers or {})
+
+
+def _run(
+    job: JobTask[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    crash_at: object,
+    answers: Mapping[str, Any],
+) -> Trial:
     hooks = _Crasher(crash_at)
     # Without the job's code, or checking an answer would run that once more.
     client = Client.on_store(MemoryStore())
@@ -106,11 +138,12 @@ def run_job(
     )
     worker.drive(_JOB_ID)
     reviews = client.reviews
-    while due := [each for each in reviews.list() if each.stage in answers and not each.refused]:
-        reviews.answer(due[0].job_id, answers[due[0].stage])
+    while _answer_one(client, answers):
         worker.drive(_JOB_ID)
     report = client.with_code(job.app).jobs.show(_JOB_ID)
-    if hooks.crash_at is not None and report.state == "succeeded":
+    # A unit that saves by the clock need not come to the same saves twice.
+    is_missed = hooks.crash_at is not None and not isinstance(crash_at, _InnerPoint)
+    if is_missed and report.state == "succeeded":
         raise UsageError(
             f"crash_at={crash_at!r} is no unit that returns. Those are {hooks.returned[:9]}."
         )
@@ -120,7 +153,27 @@ def run_job(
         result = job._definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
     refusals = [each.refused for each in reviews.list() if each.refused]
     why = diagnosis(report.quarantine[0]) if report.stuck else " ".join(refusals) or report.why
-    return Trial(report.state, result, why, hooks.units, report.quarantine, hooks.returned)
+    return Trial(
+        report.state,
+        result,
+        why,
+        hooks.units,
+        report.quarantine,
+        hooks.returned,
+        hooks.inner_points,
+    )
+
+
+def _answer_one(client: Client, answers: Mapping[str, Any]) -> bool:
+    for review in client.reviews.list():
+        if review.stage in answers and not review.refused:
+            client.reviews.answer(review.job_id, answers[review.stage])
+            return True
+    for log in client.catalog.views({_JOB_ID, *client.catalog.ids("live")}):
+        if (name := log.state.wait and log.state.wait.sent) and name in answers:
+            client.jobs.send(log.state.id, name, answers[name])
+            return True
+    return False
 
 
 def check_resumes(
@@ -134,13 +187,14 @@ def check_resumes(
 ) -> Trial:
     """Crash the job at every unit in turn, and raise `AssertionError` if one resume goes wrong.
 
-    Each must give the result of a clean run, which is returned, with the same units.
+    It is also crashed after every inner step, and before and after every save. Each resume must
+    give the result of a clean run, which is returned, with the same units.
 
     Args:
         job: a function with `@lz.job`.
         args: its arguments.
         kwargs: its keyword arguments.
-        answers: for its reviews, by name.
+        answers: for its reviews and for `wait_for`, by name.
         reset: is called before each run.
         effects: returns what the job has changed outside itself, which must equal a clean run's.
     """
@@ -152,11 +206,13 @@ def check_resumes(
         raise AssertionError(f"Even without a crash, {job.name} is {clean.state}: {clean.why}")
     if not clean.units:
         raise AssertionError(f"{job.name} has no units, so a crash would lose all its work.")
-    for place in dict.fromkeys(clean._returned):
+    crashes: dict[object, str] = {e: f'stage "{e[0]}", unit {e[1]}' for e in clean._returned}
+    crashes |= {e: f"{e.place}, {e.point} (number {e.nth})" for e in clean._inner_points}
+    for place, where in crashes.items():
         reset()
-        after = f'After a crash in stage "{place[0]}", unit {place[1]}'
+        after = f"After a crash in {where}"
         try:
-            trial = run_job(job, args, kwargs, crash_at=place, answers=answers)
+            trial = _run(job, args, kwargs, place, answers or {})
         except UsageError:
             raise AssertionError(
                 f"{job.name} does not have the same stages on every run."

@@ -159,7 +159,7 @@ def _steer(
 ) -> None:
     if job_id:
         act = getattr(context.jobs, verb)
-        job = act(job_id, dry_run=True)
+        job = act(job_id, **options | {"dry_run": True})
         if not options["dry_run"]:
             confirm(f"This will cancel job {job.id}.", yes=yes or verb != "cancel")
             job = act(job.id, **options)
@@ -234,5 +234,15 @@ RELEASES = (
     _command("dismiss", "Take a skipped unit off the list.", _release, *_RELEASING),
 )
 pause = _command("pause", "Pause a job after its current unit.", _steer)
-resume = _command("resume", "Let a paused job go on.", _steer)
+resume = _command(
+    "resume",
+    "Let a paused job go on.",
+    _steer,
+    click.option(
+        "--budget",
+        type=click.FloatRange(0, 10**12, min_open=True),
+        metavar="USD",
+        help="How much more it may spend. By default as much again, if it has spent its budget.",
+    ),
+)
 cancel = _command("cancel", "End a job. A running unit is killed; errbacks fire once.", _steer)

@@ -1,4 +1,4 @@
-"""`review`, `fork` and `audit`."""
+"""`review`, `send`, `fork` and `audit`."""
 
 import sys
 from typing import Any
@@ -60,6 +60,25 @@ def answer(
         as_json,
         single=True,
     )
+
+
+@click.command()
+@id_argument()
+@click.argument("name")
+@value_option("--value", "What the job's wait_for(NAME) is to return.")
+@changing
+@with_context
+def send(
+    context: Context, /, job_id: str, name: str, yes: bool, as_json: bool, **options: Any
+) -> None:
+    """Give a job the value that it waits for, or is going to. Sending it again is harmless."""
+    job = context.jobs.send(job_id, name, **options)
+    if as_json:
+        print_json(job)
+    elif options["dry_run"]:
+        say(f'Would send "{name}" to job {job.id}, which is {job.state}.')
+    else:
+        say(f'Job {job.id} has its value for "{name}", and is {job.state}.')
 
 
 @click.command()

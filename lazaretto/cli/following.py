@@ -12,6 +12,7 @@ from lazaretto.cli.context import QUARANTINED_EXIT
 from lazaretto.cli.output import print_json, tell
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import Summary
+from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.reports import JobReport
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
@@ -24,9 +25,16 @@ def at_rest(job: Summary) -> bool:
 
 
 def follow(
-    log: Log, until: Callable[[Summary], bool] = at_rest, tend: Callable[[], object] = lambda: None
+    log: Log,
+    until: Callable[[Summary], bool] = at_rest,
+    tend: Callable[[], object] = lambda: None,
+    *,
+    jobs: Jobs | None = None,
 ) -> None:
-    """Progress goes to standard error: a bar at a terminal, and else a line now and then."""
+    """Progress goes to standard error: a bar at a terminal, and else a line now and then.
+
+    With `jobs`, it includes what a running unit says of itself.
+    """
     display = bar.Progress(
         bar.TextColumn("{task.description}", markup=False),
         bar.BarColumn(),
@@ -46,7 +54,7 @@ def follow(
         while True:
             state = log.state
             job = Catalog(log.reader.store).summary(log.state)
-            now = job.progress
+            now = (jobs._with_unit_progress(job) if jobs else job).progress
             # A new row, or work done before we came would count towards the rate.
             if (now.stage or "") != stage:
                 display.remove_task(row)
@@ -55,8 +63,15 @@ def follow(
             task = display.tasks[0]
             rate = f"{task.speed:.3g} units/s" if task.speed else ""
             why = f" ({state.wait.why[:60]})" if state.wait else ""
+            unit = f" {now.with_fraction - now.done:.0%}" if now.unit_total else ""
             label = plain(f"{job.state}{why} {stage}".strip())
-            display.update(row, description=label, completed=now.done, total=now.total, rate=rate)
+            display.update(
+                row,
+                description=label + unit,
+                completed=now.with_fraction,
+                total=now.total,
+                rate=rate,
+            )
             if display.disable and (label != said or time.monotonic() - said_at > _LINE_EVERY):
                 left = f"{task.time_remaining} s left" if task.time_remaining else ""
                 tell(", ".join(filter(None, [job.state + why, views.counts(now), rate, left])))

@@ -70,7 +70,7 @@ def enqueue(
 def watch(context: Context, job_id: str, as_json: bool) -> None:
     """Show a job's progress until it ends or is parked."""
     log = context.client.catalog.view(job_id)
-    following.follow(log)
+    following.follow(log, jobs=context.jobs)
     following.finish(context.jobs.show(log.state.id), context.command, as_json)
 
 

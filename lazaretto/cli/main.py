@@ -32,6 +32,7 @@ _COMMANDS = {
     "resume": ("actions", "Let a paused job go on."),
     "review": ("agents", "What jobs are waiting to hear from a person."),
     "run": ("stack", "Run one job on a local stack."),
+    "send": ("agents", "Give a job the value that it waits for."),
     "show": ("jobs", "Show one job: its goal, state, stages and result."),
     "supervise": ("operations", "Run a supervisor with no worker, and serve Prometheus metrics."),
     "watch": ("jobs", "Show a job's progress until it ends or is parked."),

@@ -15,7 +15,13 @@ from lazaretto.quarantine.reports import EntryReport, diagnosis
 def counts(progress: Progress) -> str:
     if progress.stage is None:
         return ""
-    return f"{progress.stage} {progress.done}/{'?' if progress.total is None else progress.total}"
+    total = "?" if progress.total is None else progress.total
+    unit = f" (this unit: {_of_unit(progress)})" if progress.unit_total else ""
+    return f"{progress.stage} {progress.done}/{total}{unit}"
+
+
+def _of_unit(progress: Progress) -> str:
+    return f"{progress.unit_done:.10g} of {progress.unit_total:.10g}" if progress.unit_total else ""
 
 
 def show_job(job: JobReport, command: str) -> None:
@@ -26,7 +32,9 @@ def show_job(job: JobReport, command: str) -> None:
             "Goal": as_text(job.args) + (f" {as_text(job.kwargs)}" if job.kwargs else ""),
             "State": job.state,
             "Why": job.why,
+            "Until": job.until and when(job.until),
             "Stage": job.current_stage,
+            "This unit": _of_unit(job.progress),
             "Parent": job.parent,
             "Fork of": job.forked_from,
             "Created": when(job.created_at),

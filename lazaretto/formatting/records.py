@@ -108,6 +108,11 @@ def _describe(record: Flat) -> str:
             return f"about to start {place}"
         case "checkpoint":
             return _checkpoint(record)
+        case "saved" | "step":
+            data = record["data"]
+            return f"{place}: {'a large value' if 'blob' in data else _shown(data)[:60]}"
+        case "step_put_off":
+            return f"{place} has asked to be put off, and so may run again"
         case "spawned":
             kind = "shards" if record.get("sharded") else "child jobs"
             return f'stage "{record["stage"]}" goes to {kind}: {", ".join(record["children"][:20])}'
@@ -135,6 +140,7 @@ def _describe(record: Flat) -> str:
         case "action" | "refused":
             more = f" and {len(record['more'])} more" if "more" in record else ""
             where = f" {place}{more}" if place else ""
+            where += f" with a budget of ${record['budget']:g}" if "budget" in record else ""
             asked = f"{record['action']}{where}, by {record['who']}{why}"
             return asked if record["kind"] == "action" else f"{asked}; not done: {record['detail']}"
         case "parked":

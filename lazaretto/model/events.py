@@ -58,6 +58,8 @@ class Place(Value):
     last: int | None = None
     # A checksum of the item that failed. It tells that from another that has come to have its key.
     mark: str | None = None
+    # The inner step that the unit was in. It has no part in `id`.
+    step: str | None = None
 
     @property
     def id(self) -> str:
@@ -65,6 +67,9 @@ class Place(Value):
         return json.dumps([self.part, self.stage, self.key])
 
     def __str__(self) -> str:
+        return f'{self._without_step()}, step "{self.step}"' if self.step else self._without_step()
+
+    def _without_step(self) -> str:
         stage = f'stage "{self.stage}"'
         match self.part:
             case "unit" if self.last and self.last != self.unit:
@@ -131,6 +136,8 @@ class Wait(Value):
     review: str | None = None
     # The limit that holds the job back. A change of that limit ends the wait.
     limit: str | None = None
+    # The name of a value that ends it sooner, once that has been sent to the job.
+    sent: str | None = None
 
 
 class Parent(Value):
@@ -345,6 +352,11 @@ class Failure(Setback):
     # Other units that are not idempotent, and that the same death has cut short.
     beside: list["Failure"] = []
 
+    @property
+    def fails_verify(self) -> bool:
+        """Whether it is the unit's own output that was turned down."""
+        return self.evidence.error == "Unverified" and not self.place.step
+
 
 class Requeued(Spending):
     """The job left its owner and nothing was charged. A `suspect` goes on carefully.
@@ -411,6 +423,43 @@ InPlace = Annotated[
     Field(discriminator="kind"),
     PlainSerializer(_with_kind),
 ]
+
+
+class Saved(Spending):
+    """A unit, or one of its inner steps, has saved how far it has come."""
+
+    kind: Literal["saved"] = "saved"
+    place: Place
+    data: Stored
+
+
+class StepDone(Spending):
+    """An inner step has its output."""
+
+    kind: Literal["step"] = "step"
+    place: Place
+    data: Stored
+
+
+class StepPutOff(Value):
+    """An inner step that is not idempotent has raised `RetryLater`, and so may run again."""
+
+    kind: Literal["step_put_off"] = "step_put_off"
+    place: Place
+
+
+InnerEvent = Annotated[
+    Saved | StepDone | StepPutOff | Intent,
+    Field(discriminator="kind"),
+    PlainSerializer(_with_kind),
+]
+
+
+class Inner(Value):
+    """What has happened inside units that are still running. The owner stays the owner."""
+
+    kind: Literal["inner"] = "inner"
+    events: list[InnerEvent]
 
 
 class Checkpoint(Spending):
@@ -483,6 +532,8 @@ class Action(Value):
     wait: Wait | None = None
     # A pause for `max_cost_usd`. Resuming allows as much again.
     over_budget: bool = False
+    # For a resume: the dollars that the job may spend from here on, in place of that.
+    budget: float | None = None
     # A patch whose data has new values for some fields of the input, by their paths.
     partial: bool = False
     # More places that the same was done to.
@@ -535,6 +586,7 @@ Event = Annotated[
     Created
     | Claimed
     | Intent
+    | Inner
     | Checkpoint
     | Spawned
     | Failure
@@ -555,13 +607,16 @@ def spendings(event: Event) -> Sequence[Spending]:
     if isinstance(event, Checkpoint):
         found = (each for part in event.parts for each in (*part.in_place, part))
         return [each for each in found if isinstance(each, Spending)]
-    return [event] if isinstance(event, Spending) else []
+    held = event.events if isinstance(event, Inner) else [event]
+    return [each for each in held if isinstance(each, Spending)]
 
 
-def within(event: Event) -> Sequence[Event | InPlace]:
+def within(event: Event) -> Sequence[Event | InPlace | InnerEvent]:
     """All that one record tells of, in order: the events that it holds, and itself."""
     if isinstance(event, Failure):
         return [event, *event.beside]
+    if isinstance(event, Inner):
+        return event.events
     if not isinstance(event, Checkpoint):
         return [event]
     held = [each for part in event.parts for each in part.in_place]

@@ -47,7 +47,7 @@ class Stage(Folded):
     @property
     def kind(self) -> str:
         """A review and a single delegation are steps too."""
-        if self.cursor.source in ("step", "loop"):
+        if self.cursor.source in ("step", "loop", "sleep", "wait"):
             return self.cursor.source
         return "map"
 

@@ -6,6 +6,14 @@ from lazaretto.model.events import Place, Policy, Value
 from lazaretto.model.summary import Progress
 
 
+class InStep(Value):
+    """The inner step that a unit is in, with what a verdict needs to know of it."""
+
+    name: str
+    max_attempts: int | None = None
+    once: bool = False
+
+
 class Position(Value):
     """All that is needed to charge a failure or a death to the right place.
 
@@ -30,6 +38,14 @@ class Position(Value):
     shared: bool = False
     # It stands for many units, and the counters say which of them the run is at.
     counting: bool = False
+
+    def in_step(self, step: InStep | None) -> "Position":
+        if not step or self.place.part != "unit" or self.place.last:
+            return self
+        attempts = {"max_attempts": step.max_attempts or self.policy.max_attempts}
+        place = self.place.model_copy(update={"step": step.name})
+        policy = self.policy.model_copy(update=attempts)
+        return self.model_copy(update={"place": place, "policy": policy})
 
 
 # The counters, which cost far less to write than a position. They hold the unit that has been

@@ -19,7 +19,7 @@ _MIDDLE = b'","body":'
 _CLOSE = b"}\n"
 _DIGEST = slice(len(_OPEN), len(_OPEN) + 64)
 _BODY = _DIGEST.stop + len(_MIDDLE)
-_MID_RUN = re.compile(rb'\{"format":\d+,"seq":\d+,"kind":"(?:checkpoint|intent)"')
+_MID_RUN = re.compile(rb'\{"format":\d+,"seq":\d+,"kind":"(?:checkpoint|intent|inner)"')
 
 
 class Record(Value):

@@ -10,6 +10,7 @@ from pydantic import Field
 from lazaretto.model import events as ev
 from lazaretto.model.failure_index import FailureIndex
 from lazaretto.model.fingerprint import fingerprint
+from lazaretto.model.inside import Inside
 from lazaretto.model.parts import Ending, Folded, PlaceFailures, Review, Stage, Streak
 from lazaretto.model.records import Record
 
@@ -93,6 +94,10 @@ class JobState(Folded):
     stages: dict[str, Stage] = {}
     # For a stage, the record that restarted it, which gives its units new idempotency keys.
     restarts: dict[str, int] = {}
+    # The saves and inner steps of units that are not done, by `Place.id`.
+    inside: dict[str, Inside] = {}
+    # Whether it has ever had any. Snapshots then say so too, and an older worker leaves it alone.
+    has_inner_records: bool = False
     # Units of which one may have caused a crash. They are run one at a time, to find it.
     split: ev.Place | None = None
     # The stage of the latest checkpoint.
@@ -102,6 +107,8 @@ class JobState(Folded):
     usd: float = 0
     # What had been spent when an operator last let it go on past its `max_cost_usd`.
     usd_allowed_from: float = 0
+    # What that operator allowed, if not as much again.
+    budget: float | None = None
 
     # ---- What people have to do with it.
     # The pause that is in force.
@@ -175,8 +182,10 @@ class JobState(Folded):
         )
         stages = (
             self.review and self.review.stage,
+            self.wait and self.wait.sent,
             self.intent and self.intent.place.stage,
             *open_places,
+            *(inside.place.stage for inside in self.inside.values()),
             self.stage,
         )
         named = (name for name in stages if isinstance(name, str))
@@ -188,6 +197,12 @@ class JobState(Folded):
             if self.review and self.review.stage == stage
             else self.reviews_passed.get(stage)
         )
+
+    @property
+    def waits_until(self) -> datetime | None:
+        if not (self.wait and self.wait.seconds and self.since_at) or self.ending:
+            return None
+        return self.since_at + timedelta(seconds=min(self.wait.seconds, _AGES))
 
     @property
     def open_review(self) -> Review | None:
@@ -211,6 +226,21 @@ class JobState(Folded):
         """Of the units that must not run twice, and have been started and have no outcome."""
         alone = [self.intent] if self.intent and self.intent.once else []
         return [*alone, *self.intents.values()]
+
+    @property
+    def open_steps(self) -> list[ev.Intent]:
+        """As `open_intents`, of inner steps: the first of each unit that is not poisoned."""
+        units = (e for e in [*self.inside.values()] if not self.failures_at(e.place).fate)
+        return [intent for inside in units for intent in inside.open_steps[:1]]
+
+    def inside_of(self, place: ev.Place) -> Inside | None:
+        inside = self.inside.get(place.id) if self.inside else None
+        return inside if inside and inside.is_of(place) else None
+
+    def supplies_step(self, place: ev.Place) -> bool:
+        """Whether an output for `place` is that of an inner step which is not idempotent."""
+        inside = self.inside_of(place)
+        return inside is not None and self.failures_at(place).place.step in inside.started
 
     def failed_units(self, stage: str) -> list[PlaceFailures]:
         """Those of its units, in order."""
@@ -267,6 +297,9 @@ class JobState(Folded):
                 self._enter("running")
             case ev.Intent():
                 self.intent = event
+            case ev.Inner():
+                for inner in event.events:
+                    self._inner(inner)
             case ev.Checkpoint():
                 for part in event.parts:
                     for each in part.in_place:
@@ -393,6 +426,30 @@ class JobState(Folded):
                 self.stages = {each: self.stages[each] for each in names}
         return self.stages[name]
 
+    def _inner(self, event: ev.InnerEvent) -> None:
+        failed = self.failures_at(event.place)
+        if not (inside := self.inside_of(event.place)):
+            lost = failed.attempts if failed.cause == "worker_lost" else 0
+            inside = self.inside[event.place.id] = Inside(place=event.place, lost=lost)
+        inside.apply(event, self.seq, failed)
+        self.has_inner_records = True
+        if isinstance(event, ev.Saved | ev.StepDone):
+            self.releases = 0
+
+    def _leave_units(self, event: ev.Checkpoint) -> None:
+        """A unit that is only set aside keeps its saves and steps, since it may be retried."""
+        for unit in (each for each in (*event.units, *event.early) if each.outcome == "done"):
+            self.inside.pop(ev.Place(part="unit", stage=event.stage, key=unit.key).id, None)
+        if event.sealed:
+            self._forget_inside(event.stage)
+        elif event.span:
+            self._forget_inside(event.stage, range(event.span.first, event.span.last + 1))
+
+    def _forget_inside(self, stage: str, units: range | None = None) -> None:
+        for name, inside in [*self.inside.items()]:
+            if inside.place.stage == stage and (units is None or (inside.place.unit or 0) in units):
+                del self.inside[name]
+
     def _checkpoint(self, event: ev.Checkpoint) -> None:
         stage = self._stage(event.stage, event.after)
         before = stage.done + len(stage.early)
@@ -405,6 +462,8 @@ class JobState(Folded):
         stage.early.update((unit.key, self.seq) for unit in event.early)
         for unit in (*event.units, *event.early) if self.intents else ():
             self.intents.pop(ev.Place(part="unit", stage=event.stage, key=unit.key).id, None)
+        if self.inside:
+            self._leave_units(event)
         if any(each and each.marked for each in (*event.units, *event.early, event.span)):
             stage.marked = True
         if event.sealed:
@@ -561,6 +620,10 @@ class JobState(Folded):
     def _charge_for(self, event: ev.Failure) -> None:
         failed = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
         failed.mark = event.place.mark or failed.mark
+        if inside := self.inside_of(event.place):
+            inside.lost += event.cause == "worker_lost"
+            if event.fails_verify:  # The same saves and steps would only give the same output.
+                del self.inside[event.place.id]
         if event.verdict == "raise":  # its stage will never get past the units of a split
             self.last_raised = self.seq
             self.split = None
@@ -606,8 +669,9 @@ class JobState(Folded):
             self.pause = event
             self._enter("paused", event.wait)
         elif event.action == "resume":
-            if self.pause and self.pause.over_budget:
+            if event.budget or (self.pause and self.pause.over_budget):
                 self.usd_allowed_from = self.usd
+                self.budget = event.budget or self.budget
             self.pause = None
             self._requeue(event.wait)
         elif event.action == "answer" and self.review:
@@ -642,6 +706,13 @@ class JobState(Folded):
         failed.put_off_seconds = 0
         failed.second_try = False
         self._release(failed)
+        if inside := self.inside_of(failed.place):
+            if event.action == "supply" and failed.place.step in inside.started:
+                inside.supply(failed.place.step, self.seq)
+                return
+            inside.release(failed.place.step)
+            if event.action != "retry":
+                del self.inside[failed.place.id]
         if event.action == "dismiss" and failed.before:
             self._drop(failed)
         elif event.action == "accept":
@@ -665,6 +736,7 @@ class JobState(Folded):
         self.split = None
         self.streaks = {}
         self.intents = {}
+        self._forget_inside(name)
         self._forget(lambda failed: failed.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
@@ -673,6 +745,7 @@ class JobState(Folded):
         self.suspect = False
         self.intent = None
         self.intents = {}
+        self.inside = {}
         self.streaks = {}
         self.review = None
         kept = ("raise",) if ending.outcome == "cancelled" else _OUTLIVE_THE_JOB

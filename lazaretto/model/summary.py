@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_serializer
 
 from lazaretto.model.events import Cause, Parent, Part, Place
 from lazaretto.model.parts import PlaceFailures
@@ -43,6 +43,8 @@ class QuarantineEntry(Derived):
     status: Literal["parked", "deferred", "skipped"] = "parked"
     # The id of the log that holds it, if that is not the job's own.
     shard: str | None = None
+    # The inner step that the unit was in.
+    step: str | None = None
     # Names this very stay in quarantine. An action that is given it is refused once that is over.
     # It is worked out anew when an entry is read, so Redis holds the same for every release.
     token: str = Field(default_factory=_token, exclude=True)
@@ -53,7 +55,7 @@ class QuarantineEntry(Derived):
 
     @property
     def place(self) -> Place:
-        return Place(part=self.part, stage=self.stage, unit=self.unit, key=self.key)
+        return Place(part=self.part, stage=self.stage, unit=self.unit, key=self.key, step=self.step)
 
 
 class Progress(Derived):
@@ -63,6 +65,21 @@ class Progress(Derived):
     stage: str | None = None
     done: int = 0
     total: int | None = None
+    # What a running unit has said by `progress()`. They are left out unless one has.
+    unit_done: float | None = None
+    unit_total: float | None = None
+
+    @model_serializer
+    def _as_dict(self) -> dict[str, Any]:
+        fields = dict(vars(self))
+        if self.unit_total is None:
+            del fields["unit_done"], fields["unit_total"]
+        return fields
+
+    @property
+    def with_fraction(self) -> float:
+        """`done`, with the part of a unit that `progress()` has told of."""
+        return self.done + ((self.unit_done or 0) / self.unit_total if self.unit_total else 0)
 
 
 class Summary(Derived):

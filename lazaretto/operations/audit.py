@@ -116,6 +116,8 @@ def _large_values(event: ev.Event) -> list[ev.Stored]:
     held: list[object] = [*vars(event).values()]
     if isinstance(event, ev.Checkpoint):
         held = [each for part in event.parts for each in (*part.units, *part.early, part.span)]
+    if isinstance(event, ev.Inner):
+        held = [getattr(each, "data", None) for each in event.events]
     if isinstance(event, ev.Waiting) and event.question:
         held = [event.question.payload]
     return [each for each in held if isinstance(each, ev.Stored) and each.blob]
@@ -137,7 +139,7 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
         "version": record.version,
     }
     for part in ev.spendings(event):
-        standing = "failed"
+        standing = "saved" if isinstance(part, ev.Saved | ev.StepDone) else "failed"
         place = getattr(part, "place", None)
         stage = (
             part.stage

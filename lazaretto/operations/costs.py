@@ -124,6 +124,10 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
                 tally.crashes += event.cause not in ("exception", "rejected", "source_changed")
             case ev.Waiting(place=ev.Place(stage=stage)) | ev.Halved(place=ev.Place(stage=stage)):
                 tallies[_family(stage)].usd += event.usd
+            case ev.Saved() | ev.StepDone():
+                tally = tallies[_family(event.place.stage)]
+                tally.usd += event.usd
+                tally.bytes += len(event.model_dump_json()) + event.data.size
             case ev.Ended() if event.usd:
                 tallies[_family(event.stage)].usd += event.usd
             case ev.Requeued():

@@ -52,6 +52,7 @@ class _Run:
     # Its checkpoints, as far as they were read, and its last record of any kind.
     saved: list[Record] = field(default_factory=list)
     end: Record | None = None
+    saved_inside: bool = False
 
     @property
     def parts(self) -> list[ev.Checkpoint]:
@@ -118,7 +119,9 @@ def _runs(log: Log) -> list[_Run]:
         if isinstance(record.event, ev.Claimed) and record.event.owner.pid:  # a fork's has none
             runs.append(_Run(record))
         elif runs and not runs[-1].end and not isinstance(record.event, ev.Intent | ev.Spawned):
-            if not isinstance(record.event, ev.Checkpoint):
+            if isinstance(record.event, ev.Inner):
+                runs[-1].saved_inside = True
+            elif not isinstance(record.event, ev.Checkpoint):
                 runs[-1].end = record
             elif not all(part.only_in_place for part in record.event.parts):
                 runs[-1].saved.append(record)
@@ -132,7 +135,12 @@ def _signs(log: Log, runs: list[_Run]) -> Iterator[tuple[str, str]]:
     for before, run in pairwise(runs):
         sealed |= {part.stage: part.sealed for part in before.parts}
         worked += before.seconds_until(before.saved[-1]) if before.saved else 0
-        if (idle := run.seconds_of_catching_up()) is None:
+        # It went on inside a unit, whose time before its checkpoint is no catching up.
+        if (
+            before.saved_inside
+            or run.saved_inside
+            or (idle := run.seconds_of_catching_up()) is None
+        ):
             continue
         slow = idle > _NOTICEABLE_SECONDS
         left = {name for name in sealed if not sealed[name]} - {part.stage for part in run.parts}

@@ -1,6 +1,7 @@
 """Looking at any job, and pausing, resuming or cancelling it."""
 
 import builtins
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,7 +15,7 @@ from lazaretto.model import rules
 from lazaretto.model.state import JobState, State
 from lazaretto.model.summary import Summary, summarize
 from lazaretto.model.tagged import untagged
-from lazaretto.operations import forks
+from lazaretto.operations import forks, sending
 from lazaretto.operations.audit import AuditReport, audit
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
@@ -86,7 +87,7 @@ class Jobs(OperatorCalls):
         is_now = summary is None
         if is_now and state.phase == "running":
             current = current or self._stage_under_way(state)
-        summary = summary or self._catalog.summary(state)
+        summary = summary or self._with_unit_progress(self._catalog.summary(state))
         with suppress(CorruptLog):
             call = log.created().call
         definition = self._definitions.get(state.task)
@@ -123,7 +124,15 @@ class Jobs(OperatorCalls):
             parent=state.parent.id if state.parent else None,
             stuck=summary.stuck,
             requests=[*self._requests(state, pending=is_now)],
+            until=state.waits_until,
         )
+
+    def _with_unit_progress(self, job: Summary) -> Summary:
+        """With what a running unit has said by `progress()`, which is in no log."""
+        told = self._channel.summary(job.id) if job.phase == "running" else None
+        if told and told.progress.unit_total and told.progress.done >= job.progress.done:
+            return job.model_copy(update={"progress": told.progress})
+        return job
 
     def _held_up_by(self, state: JobState) -> str:
         """What the workers say of a job that should be moving."""
@@ -224,9 +233,33 @@ class Jobs(OperatorCalls):
         """A running job first finishes its unit, so it may still be running when this returns."""
         return self._act(job_id, "pause", reason, dry_run)
 
-    def resume(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
-        """Let a paused job go on, at its next unit."""
-        return self._act(job_id, "resume", reason, dry_run)
+    def resume(
+        self, job_id: str, *, budget: float | None = None, reason: str = "", dry_run: bool = False
+    ) -> JobRow:
+        """Let a paused job go on, at its next unit.
+
+        Args:
+            budget: the dollars that it may spend from here on. By default, a job that has spent
+                its budget may spend as much again.
+        """
+        return self._act(job_id, "resume", reason, dry_run, budget=budget)
+
+    def send(
+        self, job_id: str, name: str, value: Any, *, reason: str = "", dry_run: bool = False
+    ) -> JobRow:
+        """Give a job the value for a `wait_for`, which it need not have reached.
+
+        The value is durable once this returns. The same one may be sent again. Another is refused,
+        and so is one that comes after the wait's timeout.
+
+        Args:
+            name: that of the `wait_for`.
+            value: JSON data, or a model.
+        """
+        log = self._catalog.view(job_id)
+        why = storable(reason)
+        sending.send(log, name, value, self._actions, who=self._who, why=why, dry_run=dry_run)
+        return row(self._catalog.summary(log.view().state))
 
     def cancel(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
         """A running unit is killed within seconds. Errbacks fire once; outputs stay readable."""
@@ -250,6 +283,7 @@ class Jobs(OperatorCalls):
         job_ids: Sequence[str],
         *,
         state: State | None = None,
+        budget: float | None = None,
         reason: str = "",
         dry_run: bool = False,
     ) -> builtins.list[Released]:
@@ -259,11 +293,13 @@ class Jobs(OperatorCalls):
             action: "pause", "resume" or "cancel".
             job_ids: as from `select`.
             state: a job that is no longer in this state is refused.
+            budget: as for `resume`, for each job.
         """
 
         def one(job_id: str, delay: float) -> Released:
             delay = delay if action == "resume" else 0
-            after = self._act(job_id, action, reason, dry_run, delay, wait=False, seen=state).state
+            given: dict[str, Any] = {"wait": False, "seen": state, "budget": budget}
+            after = self._act(job_id, action, reason, dry_run, delay, **given).state
             return Released(job_id=job_id, action=action, dry_run=dry_run, state=after, delay=delay)
 
         def refused(job_id: str, why: str) -> Released:
@@ -281,7 +317,10 @@ class Jobs(OperatorCalls):
         *,
         wait: bool = True,
         seen: State | None = None,
+        budget: float | None = None,
     ) -> JobRow:
+        if budget is not None and not (verb == "resume" and 0 < budget < math.inf):
+            raise Refused(f"A budget is given to resume, in dollars above 0, not {budget!r}.")
         state = self._catalog.view(job_id).state
         if seen and (now := self._catalog.summary(state).state) != seen:
             raise Refused(f"Job {job_id} was {seen}, and is now {now}.")
@@ -291,7 +330,9 @@ class Jobs(OperatorCalls):
             left = rules.seconds_left(state, datetime.now(UTC))
             rest = state.wait.model_copy(update={"seconds": max(delay, left, 0.001)})
             rest = rest if rest.review or left or delay else None
-        action = ev.Action(action=verb, who=self._who, why=storable(reason), wait=rest)
+        action = ev.Action(
+            action=verb, who=self._who, why=storable(reason), wait=rest, budget=budget
+        )
         children = [log.state for log in self._catalog.views(state.open_children)]
         # Shards are part of the job, and so is a child's pause for its share of the job's budget.
         ours = [
@@ -299,8 +340,9 @@ class Jobs(OperatorCalls):
         ]
         held = [each for each in ours if verb != "cancel" and not rules.objection(each, action)]
         for child in held:
+            share = action.model_copy(update={"budget": budget and budget / len(held)})
             with suppress(Refused):
-                self._actions.take(child, action, dry_run=dry_run, wait=False)
+                self._actions.take(child, share, dry_run=dry_run, wait=False)
         if not (held and rules.objection(state, action)):
             state = self._actions.take(state, action, dry_run=dry_run, wait=wait)
         return row(self._catalog.summary(state))

@@ -72,6 +72,8 @@ class JobReport(JobRow):
     stuck: bool
     # All that are pending, and the last few that were refused.
     requests: list[Request] = []
+    # When its sleep, its backoff or another wait with a limit is over.
+    until: datetime | None = None
 
 
 def request_line(request: Request) -> str:

@@ -3,7 +3,8 @@
 import getpass
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -77,6 +78,17 @@ class Actions:
         reminder = self._inbox.leave(log.state.id)
         self._catalog.update_markers(unstarted)
         if self._channel.sync(log):
+            self._inbox.remove(reminder)
+
+    @contextmanager
+    def waking(self, job_id: str) -> Iterator[None]:
+        """Around a write that may end the job's wait. A supervisor sees to that if we die."""
+        reminder = self._inbox.leave(job_id)
+        yield
+        log = self._definitions.load_log(self._catalog.store, job_id, whoever_runs_this())
+        # A job that is running looks again once it has begun to wait.
+        log.update(lambda s: self._catalog.end_of_wait(s) if s.phase == "waiting" else None)
+        if log.state.phase == "running" or self._channel.sync(log):
             self._inbox.remove(reminder)
 
     def _request(self, seen: JobState, action: Action, about: int, wait: bool) -> JobState:

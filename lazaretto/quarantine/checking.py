@@ -31,7 +31,9 @@ def with_value(
     except Rejected as error:
         raise Refused(f"The value is {error}") from None
     checked = False
-    if definition := definitions.get(log.state.task):
+    # Only the unit's own function could come to an inner step, and that must not run here.
+    is_for_step = action.action == "supply" and any(map(log.state.supplies_step, action.places))
+    if (definition := definitions.get(log.state.task)) and not is_for_step:
         checked = _check(definition, log, action.model_copy(update={"data": stored}))
     # A patch that was checked has been compared with the real item, which tells for certain.
     if not (checked and action.action == "patch") and (why := pasted_from(shown, stored.value)):

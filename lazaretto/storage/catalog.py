@@ -18,6 +18,7 @@ from lazaretto.model.summary import Summary, summarize, with_children
 from lazaretto.storage.backends.base import Store, all_names, at_once, overlapped
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log.reader import GONE, LogReader
+from lazaretto.storage.log.sent_values import SentValues
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
 
@@ -165,7 +166,10 @@ class Catalog:
         return 0, None
 
     def end_of_wait(self, state: JobState) -> ev.Woken | None:
-        """What wakes a job that waits for other jobs, if that wait is over."""
+        """What wakes a job that waits for other jobs or for a value, if that wait is over."""
+        if state.wait and state.wait.sent:
+            has_come = SentValues(LogReader(self.store, state.id)).has(state.wait.sent)
+            return ev.Woken() if has_come else None
         return rules.others_have_ended(
             state, self.has_ended, lambda ids: (log.state for log in self.views(ids))
         )

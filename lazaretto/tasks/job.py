@@ -205,6 +205,30 @@ class Job:
         """
         return self._stages.review(name, payload, options)
 
+    def sleep(self, name: str, until: float | timedelta | datetime) -> None:
+        """Free the worker until a time, which is stored when the job first comes here.
+
+        The wait outlasts workers and Redis.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            until: seconds or a `timedelta` from now, or a `datetime` with a zone.
+        """
+        self._stages.sleep(name, until)
+
+    def wait_for(self, name: str, **options: Unpack[_Review]) -> Any:
+        """Free the worker until `lz.jobs.send` has given a value for `name`, and return that.
+
+        A value that was sent before the job came here is taken at once.
+
+        Args:
+            name: the stage's name: unique in the job, and the same on every run.
+            timeout: how long to wait, as seconds or a `timedelta`. By default for ever.
+            default: what is returned after `timeout`.
+            **options: `returns` and `verify`. A value that does not fit them parks the job.
+        """
+        return self._stages.wait_for(name, options)
+
     def delegate(
         self, name: str, child: Callable[[*Args], Out], *args: *Args, **options: Unpack[_Delegation]
     ) -> Out:

@@ -93,6 +93,15 @@ class StepOptions(SharedOptions, total=False):
     migrate: Callable[[Any], object]
 
 
+class InnerOptions(TypedDict, total=False):
+    """For editors: the options of `Unit.step`."""
+
+    idempotent: bool
+    max_attempts: int
+    returns: Any
+    verify: Callable[[Any], object]
+
+
 class MapOptions(StepOptions, total=False):
     """For editors: the options of `Job.map`."""
 
@@ -118,10 +127,29 @@ Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=
 Share = Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 
 
-class Shared(BaseModel):
-    """Set on a job as the default, and on a stage to override it."""
+class Options(BaseModel):
+    """Keywords that have been checked."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def checked(cls, subject: str, given: Mapping[str, Any]) -> Self:
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = problem["loc"][0]
+            if problem["type"] == "extra_forbidden":
+                raise UsageError(
+                    f"{subject} has no option {name}=. Keywords are options: to pass one to the "
+                    f"function, use functools.partial(fn, {name}=...)."
+                ) from None
+            why = problem["msg"].removeprefix("Value error, ")
+            raise UsageError(f"{subject} has a wrong {name}=: {why}.") from None
+
+
+class Shared(Options):
+    """Set on a job as the default, and on a stage to override it."""
 
     max_attempts: int = Field(default=3, ge=1, strict=True)
     on_poison: OnPoison = "park"
@@ -142,21 +170,6 @@ class Shared(BaseModel):
     @property
     def shares_checkpoints(self) -> bool:
         return self.checkpoint == "auto" and self.idempotent and not self.cost.human
-
-    @classmethod
-    def checked(cls, subject: str, given: Mapping[str, Any]) -> Self:
-        try:
-            return cls(**given)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            name = problem["loc"][0]
-            if problem["type"] == "extra_forbidden":
-                raise UsageError(
-                    f"{subject} has no option {name}=. Keywords are options: to pass one to the "
-                    f"function, use functools.partial(fn, {name}=...)."
-                ) from None
-            why = problem["msg"].removeprefix("Value error, ")
-            raise UsageError(f"{subject} has a wrong {name}=: {why}.") from None
 
     def policy(self, backoff_seconds: float, units: int = 0, used: int = 0) -> Policy:
         """A share in `max_poisoned` is one of `units`. Other shards have `used` some of it."""
@@ -231,7 +244,7 @@ class LoopOptions(StageOptions):
 
 
 class ReviewOptions(StageOptions):
-    """Those of `Job.review`."""
+    """Those of `Job.review` and `Job.wait_for`."""
 
     timeout: Seconds | None = None
     default: Any = None
@@ -250,6 +263,15 @@ class DelegateOptions(StageOptions):
         if self.steps is not None and self.steps <= (5 if self.uses_tools else 2):
             return "short" if self.uses_tools else "inline"
         return "long"
+
+
+class InnerStepOptions(Options):
+    """Those of `Unit.step`."""
+
+    idempotent: bool = Field(default=True, strict=True)
+    max_attempts: int | None = Field(default=None, ge=1, strict=True)
+    returns: Any = None
+    verify: Callable[[Any], object] | None = None
 
 
 S = TypeVar("S", bound=StageOptions)

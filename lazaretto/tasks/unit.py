@@ -3,22 +3,56 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar, Unpack, overload
 
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model.events import Access, Audit, Decision
-from lazaretto.tasks.options import Governance, checked_amount
+from lazaretto.model.position import InStep
+from lazaretto.tasks.options import Governance, InnerOptions, checked_amount
 from lazaretto.values.codec import Codec
 
 # What a unit has said of itself: dollars spent, a decision or an access.
 Declaration = float | Decision | Access
 
+Out = TypeVar("Out")
+
 _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
+
+
+class Inside(Protocol):
+    """What a `Unit` and its caller need of `tasks.units.attempt.Attempt`."""
+
+    def is_stopping(self) -> bool: ...
+
+    def progress(self, done: float, total: float) -> None: ...
+
+    def saved(self, unit: "Unit") -> Any: ...
+
+    def save(self, unit: "Unit", state: Any) -> None: ...
+
+    def step(
+        self, unit: "Unit", name: str, fn: Any, args: tuple[Any, ...], given: Mapping[str, Any]
+    ) -> Any: ...
+
+    async def astep(
+        self, unit: "Unit", name: str, fn: Any, args: tuple[Any, ...], given: Mapping[str, Any]
+    ) -> Any: ...
+
+    def step_of(self, error: BaseException) -> InStep | None: ...
+
+    async def wait_for_steps(self, error: BaseException | None) -> None: ...
+
+    def close(self, wait: Callable[[Awaitable[Any]], Any] | None) -> None: ...
+
+
+def key_for(job_id: str, stage: str, key: str, edition: int) -> str:
+    """The idempotency key of a unit."""
+    return str(uuid.uuid5(_NAMESPACE, json.dumps([job_id, stage, key, edition])))
 
 
 @dataclass(slots=True)
@@ -40,9 +74,15 @@ class Unit:
     attempt: int
     # The operator's record that made this a different piece of work, if any did.
     _edition: int = field(default=0, repr=False)
+    # While it runs: gives it an `_inside` at the first need. And what the unit loop knows of it.
+    _host: Callable[["Unit"], Inside] | None = field(default=None, repr=False, compare=False)
+    _pending: Any = field(default=None, repr=False, compare=False)
     _batch: tuple["Unit", ...] = field(default=(), repr=False)
     # What it has said of itself. The units of a batch have one list between them.
     _declarations: list[Declaration] = field(default_factory=list, repr=False)
+    _inside: Inside | None = field(default=None, repr=False, compare=False)
+    # Inside an inner step, that step's full name.
+    _step: str | None = field(default=None, repr=False)
 
     @property
     def batch(self) -> tuple["Unit", ...]:
@@ -51,9 +91,90 @@ class Unit:
 
     @property
     def idempotency_key(self) -> str:
-        """A UUID that is the same on every attempt of this unit, on any worker."""
-        name = json.dumps([self.job_id, self.stage, self.key, self._edition])
-        return str(uuid.uuid5(_NAMESPACE, name))
+        """A UUID that is the same on every attempt, on any worker. An inner step has its own."""
+        own = key_for(self.job_id, self.stage, self.key, self._edition)
+        return str(uuid.uuid5(uuid.UUID(own), self._step)) if self._step else own
+
+    def _opened(self) -> Inside:
+        if not self._host:
+            raise UsageError(
+                "A unit can save, have steps and tell of its progress only while it runs. Under "
+                "batch_size=, only current_unit() itself can tell of progress."
+            )
+        return self._inside or self._host(self)
+
+    def save(self, state: Any) -> None:
+        """Store how far this unit has come. Once this returns, `state` survives any crash.
+
+        If the worker is shutting down or the job is being paused, the unit ends here, and goes on
+        from `saved` in a later run.
+
+        Args:
+            state: anything that an output may be. It comes back with its types.
+        """
+        self._opened().save(self, state)
+
+    @property
+    def saved(self) -> Any:
+        """A copy of what this unit saved last, in any attempt. None at first."""
+        return self._opened().saved(self)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether a deploy, a pause or a cancel is waiting for this unit. It should save soon."""
+        return self._opened().is_stopping()
+
+    def progress(self, done: float, total: float) -> None:
+        """Tell progress bars how far this unit has come. It is cheap, and is not stored.
+
+        Args:
+            done: in any measure, such as frames.
+            total: in the same measure.
+        """
+        total = checked_amount("progress(total=)", total)
+        self._opened().progress(min(checked_amount("progress(done=)", done), total), total)
+
+    def step(
+        self, name: str, fn: Callable[..., Out], *args: Any, **options: Unpack[InnerOptions]
+    ) -> Out:
+        """Call `fn(*args)`, store its output, and return the stored copy.
+
+        A later attempt of this unit gets that copy, and does not call `fn`. An exception reaches
+        the unit as it is. Inside the call, `current_unit()` has the step's own `idempotency_key`.
+
+        Args:
+            name: unique in this unit, and the same on every attempt.
+            fn: a plain function.
+            *args: for `fn`. Keywords are options, so give `fn` its own with `partial`.
+            **options: `idempotent`, `max_attempts`, `returns` and `verify`, as for a stage.
+        """
+        output: Out = self._opened().step(self, name, fn, args, options)
+        return output
+
+    @overload
+    async def astep(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[Out]],
+        *args: Any,
+        **options: Unpack[InnerOptions],
+    ) -> Out: ...
+
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[..., Out], *args: Any, **options: Unpack[InnerOptions]
+    ) -> Out: ...
+
+    async def astep(self, name: str, fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """As `step`, in an `async def` unit. Several may run at once, as under `asyncio.gather`.
+
+        Args:
+            name: unique in this unit, and the same on every attempt.
+            fn: an `async` function. A plain one is called on the event loop.
+            *args: for `fn`.
+            **options: as for `step`.
+        """
+        return await self._opened().astep(self, name, fn, args, options)
 
     def spent(self, *, usd: float) -> None:
         """Add to what this attempt has cost. It counts in place of the stage's `Cost(usd=)`.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lazaretto.formatting.records import describe
 from lazaretto.formatting.text import when
 
-_OWNERS_OWN = ("intent", "checkpoint", "spawned", "ended")
+_OWNERS_OWN = ("intent", "checkpoint", "spawned", "ended", "saved", "step", "step_put_off")
 _MARKED = ("failure", "released", "action", "damaged")
 # The share of the working time that one idle stretch may take up. A weekend in quarantine would
 # otherwise leave no room for the work.

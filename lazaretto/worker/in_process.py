@@ -16,6 +16,7 @@ from lazaretto.operations.requests import carry_out_requests
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.base import MemoryLimits
+from lazaretto.storage.log.sent_values import SentValue, SentValues
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions, local_owner
 from lazaretto.tasks.run.clock import Clock
@@ -34,7 +35,7 @@ class InProcessWorker:
         clock: Clock | None = None,
         answered: Container[str] = (),
     ) -> None:
-        """The reviews in `answered` are about to get an answer, and are not to time out.
+        """The reviews and waits in `answered` are about to get an answer, and are not to time out.
 
         With a `clock` of their own, the jobs have limits of their own too.
         """
@@ -72,6 +73,8 @@ class InProcessWorker:
         if not state.wait.children:
             if state.is_shard and catalog.view(state.public_id).state.phase == "queued":
                 return False
+            if state.wait.sent:
+                return self._outwait_value(log, state.wait.sent)
             if state.wait.review in self._answered:
                 return False
             self._clock.sleep(0 if state.wait.review else state.wait.seconds or 0)
@@ -81,6 +84,13 @@ class InProcessWorker:
             if log.catch_up():  # a shard has woken it
                 return True
         return log.update(catalog.end_of_wait) is not None
+
+    def _outwait_value(self, log: Log, name: str) -> bool:
+        """Nobody can send one meanwhile, so a timeout is taken at once."""
+        if name not in self._answered and log.state.wait and log.state.wait.seconds:
+            none = SentValue(name=name, who=log.by, at=self._clock.date(), timed_out=True)
+            SentValues(log.reader).offer(none)
+        return log.update(self._catalog.end_of_wait) is not None
 
     def _run(self, log: Log) -> None:
         definition = self._definitions.get(log.state.task)

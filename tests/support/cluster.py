@@ -244,9 +244,9 @@ class Cluster:
     def wait_for_unit(self, number, job=None, times=1):
         wait_for(lambda: self.units(job).count(number) >= times, what=f"unit {number}")
 
-    def kill_process_of_unit(self, job):
+    def kill_process_of_unit(self, job, traced="unit"):
         """SIGKILL the pool process in which the job's last unit has started."""
-        os.kill(self.traced("unit", job)[-1]["pid"], signal.SIGKILL)
+        os.kill(self.traced(traced, job)[-1]["pid"], signal.SIGKILL)
 
     def state(self, job):
         return self.lz.jobs.show(job.id).state

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import inner_jobs
 from celery import Celery, current_app
 from faults import (
     fault,
@@ -320,6 +321,7 @@ def build(broker, redis_url, conf=(), **settings):
         from_sql,
         batched,
         large,
+        *inner_jobs.JOBS,
     ):
         setattr(shop, fn.__name__, lz.job(fn))
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)

@@ -12,6 +12,7 @@ from lazaretto.model.rules.attempts import (
     is_last_attempt,
     mid_effect,
     put_off,
+    steps_run_alone,
     unsealable,
 )
 from lazaretto.model.rules.deaths import (
@@ -31,6 +32,7 @@ from lazaretto.model.rules.exceptions import (
 )
 from lazaretto.model.rules.retention import is_fence, why_kept
 from lazaretto.model.rules.running import (
+    NOT_INLINE,
     claimable,
     inline_child_copes,
     needs_intent,
@@ -54,6 +56,7 @@ from lazaretto.model.rules.waiting import must_await, others_have_ended, seconds
 
 __all__ = [
     "LONGEST_IDLE",
+    "NOT_INLINE",
     "Death",
     "Raised",
     "backoff",
@@ -92,6 +95,7 @@ __all__ = [
     "shard_dropped",
     "shutdowns_are_free",
     "stale_objection",
+    "steps_run_alone",
     "time_is_up",
     "turn_is_taken",
     "unsealable",

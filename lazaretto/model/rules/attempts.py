@@ -16,6 +16,10 @@ _UNKNOWN = (
     "The unit is not idempotent, and may or may not have had its effect. Find out, then supply "
     "its output or retry it."
 )
+_UNKNOWN_STEP = (
+    "The step is not idempotent, and may or may not have had its effect. Find out, then supply "
+    "the step's output or retry it."
+)
 
 
 def backoff(first: float, earlier: int, luck: float) -> float:
@@ -39,10 +43,17 @@ def charge(
     if place.last:
         why = f"the batch of {place} failed ({evidence.detail}){ONE_AT_A_TIME}"
         return ev.Requeued(why=why, split=place, died=cause not in IN_GOOD_ORDER)
-    if mid_effect(state):
+    inside = state.inside_of(place)
+    open_steps = [intent.place.step for intent in inside.open_steps] if inside else []
+    # Another attempt would begin anew, and so repeat the effects.
+    if inside and inside.has_effects and evidence.error == "Unverified" and not place.step:
         hopeless = True
-        if cause not in IN_GOOD_ORDER:
-            detail = f"{evidence.detail} {_UNKNOWN}"
+    if mid_effect(state) or open_steps:
+        hopeless = True
+        is_elsewhere = bool(open_steps) and place.step not in open_steps
+        if cause not in IN_GOOD_ORDER or is_elsewhere:
+            place = place.model_copy(update={"step": open_steps[0]}) if is_elsewhere else place
+            detail = f"{evidence.detail} {_UNKNOWN_STEP if open_steps else _UNKNOWN}"
             cause = "outcome_unknown"
             evidence = evidence.model_copy(update={"detail": detail})
             if policy.on_poison != "defer":  # the other policies would close the question
@@ -131,6 +142,13 @@ def goes_nowhere(state: JobState) -> str | None:
         f"{state.detours} runs in a row have each begun a new stage, and none came back to the "
         f"stage of the run before: {_CHANGING_NAMES} Give them names that stay the same, and retry."
     )
+
+
+def steps_run_alone(state: JobState, place: ev.Place, policy: ev.Policy) -> bool:
+    """Whether a unit's inner steps take turns, so that the crash which parks it has a name."""
+    failed = state.failures_at(place)
+    crashed = failed.attempts > 0 and failed.cause not in (*IN_GOOD_ORDER, "timeout")
+    return crashed and is_last_attempt(state, place, policy)
 
 
 def is_last_attempt(state: JobState, place: ev.Place, policy: ev.Policy) -> bool:

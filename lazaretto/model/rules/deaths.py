@@ -29,7 +29,7 @@ def process_died(
     state: JobState, death: Death, policy: ev.Policy, luck: float
 ) -> ev.Requeued | ev.Failure:
     """`policy` is the job's own, which holds if the run was in no stage."""
-    if state.intents:
+    if state.intents or state.open_steps:
         return _all_unknown(state, death.evidence)
     # A process manager may well stop the whole worker because of a kill for memory.
     deploy = death.at_shutdown and death.cause in ("signal", "exit", "exception")
@@ -71,7 +71,7 @@ def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Re
 
 def cut_short(state: JobState, why: str, *, suspect: bool = False) -> ev.Requeued | ev.Failure:
     """Take the job from an owner that was stopped through no fault of the job's."""
-    if not mid_effect(state):
+    if not (mid_effect(state) or state.open_steps):
         return ev.Requeued(why=why, suspect=suspect, died=suspect)
     worker = state.owner.worker if state.owner else None
     return _all_unknown(state, ev.Evidence(detail=f"It was cut short: {why}.", worker=worker))
@@ -80,7 +80,7 @@ def cut_short(state: JobState, why: str, *, suspect: bool = False) -> ev.Requeue
 def _all_unknown(state: JobState, evidence: ev.Evidence) -> ev.Failure:
     """One record for every unit that must not run twice, and was under way."""
     failures = []
-    for intent in state.open_intents:
+    for intent in {each.place.id: each for each in state.open_intents + state.open_steps}.values():
         own = evidence.model_copy(update={"input": intent.input})
         failure = charge(state, intent.place, "outcome_unknown", own, intent.policy, 0)
         assert isinstance(failure, ev.Failure)
@@ -112,9 +112,9 @@ def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Reque
 def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Requeued | ev.Failure:
     assert state.owner
     worker = state.owner.worker
-    if was_stopping and shutdowns_are_free(state):
+    if was_stopping and shutdowns_are_free(state) and not state.open_steps:
         return ev.Requeued(why=f"worker {worker} was ended while it shut down")
-    if not state.suspect or mid_effect(state):
+    if not state.suspect or mid_effect(state) or state.open_steps:
         return cut_short(state, f"worker {worker} was lost", suspect=True)
     intent = state.intent or ev.Intent(place=_outside_units(state), policy=state.policy)
     evidence = ev.Evidence(
@@ -122,7 +122,9 @@ def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Req
         worker=worker,
         input=intent.input,
     )
-    return charge(state, intent.place, "worker_lost", evidence, intent.policy, luck)
+    inside = state.inside_of(intent.place)
+    place = intent.place.model_copy(update={"step": inside and inside.entered})
+    return charge(state, place, "worker_lost", evidence, intent.policy, luck)
 
 
 def on_last_chance(state: JobState) -> bool:

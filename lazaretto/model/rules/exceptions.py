@@ -23,6 +23,7 @@ _CAUSES: list[tuple[type[BaseException], ev.Cause, bool]] = [
     (errors.Rejected, "rejected", True),
     (errors.Unverified, "rejected", False),
     (errors.SourceChanged, "source_changed", True),
+    (errors.OutcomeUnknown, "outcome_unknown", True),
     (MemoryError, "out_of_memory", False),
     (SystemExit, "exit", False),
     (BaseException, "exception", False),
@@ -57,6 +58,8 @@ def exception_raised(
     if uncaught or isinstance(error, errors.Fail):
         why = raised.message
         return ev.Ended(outcome="failed", why=why, unit_failed=uncaught, stage=place.stage)
+    if isinstance(error, errors.HandedOver):
+        return ev.Requeued(why=raised.message)
     if raised.at_shutdown and shutdowns_are_free(state):
         return ev.Requeued(why=f"{type(error).__name__} while the worker shut down")
     if is_put_off(state, raised.error, raised.transient):
@@ -80,7 +83,7 @@ def is_put_off(state: JobState, error: BaseException | None, transient: Transien
     if isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError):
         return not mid_effect(state)
     named = isinstance(error, transient) and not _is_final(error)
-    return named or isinstance(error, errors.RetryLater)
+    return named or isinstance(error, errors.RetryLater | errors.HandedOver)
 
 
 def deciding_member(state: JobState, error: BaseException, transient: Transient) -> BaseException:

@@ -6,6 +6,11 @@ from lazaretto.model import events as ev
 from lazaretto.model.position import Position
 from lazaretto.model.state import JobState
 
+NOT_INLINE = (
+    "This job is run inline, as one step of its parent, so it cannot wait or have a step that is "
+    "not idempotent. Delegate it with uses_tools=True, or without steps=."
+)
+
 
 def claimable(state: JobState, dispatch: int) -> bool:
     """Whether a message with this dispatch number is the one that the job is queued for."""
@@ -43,12 +48,16 @@ def over_budget(
 ) -> ev.Action | None:
     """The pause for `max_cost_usd`, if it is due. `job` differs from `state` only for a shard."""
     spent = state.usd + unsaved_usd - state.usd_allowed_from
-    if state.parent and state.is_shard:  # each has an equal share of what was left
+    if (
+        state.parent and state.is_shard and not state.budget
+    ):  # each has an equal share of what was left
         spent *= len(job.stages[state.parent.stage].children)
         spent += 0 if state.usd_allowed_from else job.usd - job.usd_allowed_from
     if spent + 1e-9 < cap:
         return None
     why = f"it has spent its max_cost_usd of ${cap:g}; `resume` allows as much again"
+    if state.budget:
+        why = f"it has spent the ${cap:g} that it was allowed; `resume --budget` allows more"
     return ev.Action(action="pause", who=who, why=why, over_budget=True)
 
 

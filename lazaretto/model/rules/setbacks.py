@@ -72,7 +72,9 @@ def second_tries(state: JobState, concurrency: int) -> list[ev.SecondTry]:
     return [
         ev.SecondTry(place=failed.place)
         for failed in found
-        if failed.fate in ("skip", "defer") and not failed.second_try
+        if failed.fate in ("skip", "defer")
+        and not failed.second_try
+        and not state.supplies_step(failed.place)
     ]
 
 

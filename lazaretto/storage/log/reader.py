@@ -179,6 +179,10 @@ class LogReader:
         """Where it is noted which parkings people were told of, whatever Redis forgets."""
         return f"{self._home}/told"
 
+    @property
+    def sent_folder(self) -> str:
+        return f"{self._home}/sent"
+
     def add_fork(self, fork_id: str) -> None:
         self.store.create(f"{self._home}/forks/{fork_id}", b"")
 
@@ -187,13 +191,13 @@ class LogReader:
 
     def erase(self, keep: Container[str] = ()) -> None:
         """Delete every object of the job but for the keys in `keep`."""
-        for name in ("values", "snapshots", "told", "forks", "segments", "records"):
+        for name in ("values", "snapshots", "told", "sent", "forks", "segments", "records"):
             folder = f"{self._home}/{name}"
             keys = (f"{folder}/{each}" for each in all_names(self.store, folder))
             self.store.delete(*(key for key in keys if key not in keep))
 
     def copy_to(self, other: Store) -> None:
-        for name in ("records", "segments", "snapshots", "values"):
+        for name in ("records", "segments", "snapshots", "values", "sent"):
             folder = f"{self._home}/{name}"
             keys = [f"{folder}/{name}" for name in all_names(self.store, folder)]
             for key, data in zip(keys, overlapped(self.store, self.store.get, keys), strict=True):

@@ -23,7 +23,7 @@ Calls = Sequence[Callable[[], object]]
 
 
 class Log:
-    """One view of a job's log, for use by one thread. Any process may have one.
+    """One view of a job's log, for one thread at a time. Any process may have one.
 
     Attributes:
         state: the job as of the last record that this view has seen.
@@ -110,6 +110,7 @@ class Log:
         stage = self.state.stages.get(self.state.stage or "")
         size = len(self.state.stages) + len(self.state.failed_places)
         size += (len(stage.early) + len(stage.children)) // 8 if stage else 0
+        size += sum(len(inside.steps) for inside in self.state.inside.values()) // 8
         if self.state.seq - self._snapshot >= max(SNAPSHOT_EVERY, size // 4):
             self.packer.snapshot(self.state.seq, snapshot_of(self.state))
             self._snapshot = self.state.seq

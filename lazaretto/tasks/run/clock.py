@@ -1,6 +1,7 @@
 """The time that a run's waits are measured in."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 
 class Clock:
@@ -8,6 +9,9 @@ class Clock:
 
     def now(self) -> float:
         return time.monotonic()
+
+    def date(self) -> datetime:
+        return datetime.now(UTC)
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -21,6 +25,9 @@ class SkippingClock(Clock):
 
     def now(self) -> float:
         return time.monotonic() + self._skipped
+
+    def date(self) -> datetime:
+        return datetime.now(UTC) + timedelta(seconds=self._skipped)
 
     def sleep(self, seconds: float) -> None:
         self._skipped += seconds

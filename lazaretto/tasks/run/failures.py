@@ -10,7 +10,7 @@ from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.fingerprint import fingerprint
-from lazaretto.model.position import Position
+from lazaretto.model.position import InStep, Position
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import Governance, Shared
 from lazaretto.tasks.run.hooks import Hooks
@@ -26,6 +26,8 @@ class CallFacts(NamedTuple):
     seconds: float | None = None
     # It was given a `setup=` value that had not been made just for it.
     on_old_setup: bool = False
+    # The inner step that its error came from.
+    step: InStep | None = None
 
 
 class FailureReporter:
@@ -44,7 +46,10 @@ class FailureReporter:
     ) -> tuple[ev.Event | errors.CorruptLog, str]:
         """The record, and the fingerprint that the error has even if it uses no attempt."""
         state = self._log.state
-        deciding = rules.deciding_member(state, error, options.transient)
+        position = position.in_step(call.step)
+        # A stage's leave to run again does not reach a step that is not idempotent.
+        transient = () if call.step and call.step.once else options.transient
+        deciding = rules.deciding_member(state, error, transient)
         if isinstance(deciding, errors.CorruptLog):
             return deciding, ""
         evidence = self._evidence(error, deciding, position)
@@ -56,7 +61,7 @@ class FailureReporter:
             message=self._masker.text(_message(deciding), 2000),
             evidence=evidence,
             position=position,
-            transient=options.transient,
+            transient=transient,
             at_shutdown=self._hooks.stopping(),
             on_old_setup=call.on_old_setup,
         )
@@ -91,7 +96,7 @@ class FailureReporter:
 def _described(error: BaseException) -> str:
     name = type(error).__name__
     message = _message(error)
-    if isinstance(error, errors.LazarettoError | errors.TimedOut):
+    if isinstance(error, errors.LazarettoError | errors.TimedOut | errors.OutcomeUnknown):
         return message
     return f"{name}: {message}" if message else name
 

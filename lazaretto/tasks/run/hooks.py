@@ -7,7 +7,7 @@ from typing import Any
 
 from lazaretto.model.events import Evidence, Failure, InPlace, Place
 from lazaretto.model.limits import User
-from lazaretto.model.position import COUNTER_BYTES, Position
+from lazaretto.model.position import COUNTER_BYTES, InStep, Position
 from lazaretto.model.state import JobState
 from lazaretto.storage.limits.base import Limits, MemoryLimits
 from lazaretto.storage.log.writer import Log
@@ -63,6 +63,18 @@ class Hooks:
 
     def saved(self) -> None:
         """The run has written a checkpoint that settles something."""
+
+    def entered_step(self, step: InStep | None) -> None:
+        """The unit at the run's position is now in this inner step, or in no single one."""
+
+    def passed(self, place: Place, point: str) -> None:
+        """A unit has come to a point at which a crash would leave something else behind."""
+
+    def wrote_inside(self, seq: int) -> None:
+        """A running unit has written this record, from any thread."""
+
+    def unit_progress(self, unit: int, done: float, total: float) -> None:
+        """What the unit with this number has said. With a `total` of 0, it has ended."""
 
     def recorded(self, state: JobState, events: Sequence[InPlace]) -> None:
         """The run has written these, and is still the job's owner."""

@@ -1,5 +1,6 @@
 """Owning a job's log: claiming it, writing to it while it is ours, and giving it up."""
 
+import threading
 from typing import NoReturn
 
 from lazaretto.errors import CorruptLog
@@ -39,6 +40,8 @@ class OwnedLog:
         self.suspended = False
         self.final_record: FinalRecord = None
         self._claimed_at = log.state.since
+        # Units write their saves and inner steps from their own threads.
+        self._writing = threading.RLock()
 
     @property
     def is_ours(self) -> bool:
@@ -74,8 +77,9 @@ class OwnedLog:
         return self.final_record is not None and self._append_if_ours(self.final_record)
 
     def _append_if_ours(self, event: ev.Event) -> bool:
-        while self.is_ours:
-            if self.log.append(event):
-                return True
-            self.log.catch_up()
+        with self._writing:
+            while self.is_ours:
+                if self.log.append(event):
+                    return True
+                self.log.catch_up()
         return False

@@ -90,12 +90,25 @@ class Run:
         if why := self.hooks.interruption(place):
             self.suspend(ev.Requeued(why=why))
         django_db.drop_dead_connections()
-        if (cap := self.options.max_cost_usd) and not self.hooks.watches_each_unit:
-            unsaved = self.checkpoints.policy.usd
-            if pause := rules.over_budget(
-                self.state, self.job_log.state, unsaved, cap, self.log.by
-            ):
-                self.suspend(pause)
+        if pause := self._pause_for_budget():
+            self.suspend(pause)
+
+    def reason_to_stop(self, place: ev.Place) -> str | None:
+        """Why `before_unit` would end the run, if it would. Any thread may ask."""
+        if why := self.hooks.interruption(place):
+            return why
+        return "the job has spent its budget" if self._pause_for_budget() else None
+
+    @property
+    def budget(self) -> float | None:
+        """The dollars that it may spend, from its start or from when it was last allowed more."""
+        return self.state.budget or self.options.max_cost_usd
+
+    def _pause_for_budget(self) -> ev.Action | None:
+        if not (cap := self.budget) or self.hooks.watches_each_unit:
+            return None
+        unsaved = self.checkpoints.policy.usd
+        return rules.over_budget(self.state, self.job_log.state, unsaved, cap, self.log.by)
 
     def wait(self, place: ev.Place, options: Shared, delay: Delay) -> None:
         """Nothing runs, and the unit at `place` cannot start: doze, or free the worker."""

@@ -28,10 +28,6 @@ from lazaretto.tasks.units.unit_loop import buffer_for
 from lazaretto.values.codec import Codec
 
 MOST_CHILDREN = 10_000
-NOT_INLINE = (
-    "This job is run inline, as one step of its parent, so it cannot wait or have a step that is "
-    "not idempotent. Delegate it with uses_tools=True, or without steps=."
-)
 Args = tuple[Any, ...]
 
 
@@ -124,7 +120,7 @@ def _hand_over(
     place = ev.Place(part="source", stage=name, unit=done + 1)
     run.before_unit(place)
     ids = child_ids(run, name, len(calls))[done:]
-    cap = run.options.max_cost_usd
+    cap = run.budget
     state = run.state
     parent = ev.Parent(
         id=state.id,
@@ -226,7 +222,7 @@ def inline(parent: Run, child: Child) -> Callable[..., Any]:
                 run = definition.run_here(log, _Inline(parent))
                 copes = rules.inline_child_copes(run.owned.final_record, run.tracker.position)
                 if not (log.state.ending or copes):
-                    raise run.error or UsageError(NOT_INLINE)
+                    raise run.error or UsageError(rules.NOT_INLINE)
         finally:
             _pass_on_declarations(log, unit)
         if log.state.ending.outcome != "succeeded":

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lazaretto.evidence.stacks import PACKAGE
 from lazaretto.tasks.options import StageOptions
 
-Kind = Literal["units", "loop", "review", "inline", "children"]
+Kind = Literal["units", "loop", "review", "wait", "inline", "children"]
 
 _OF_RUNNING = (
     *("max_attempts", "on_poison", "max_poisoned", "transient", "retry_for", "unit_timeout"),
@@ -23,6 +23,9 @@ _REASONS: dict[Kind, dict[str, str]] = {
     ),
     "review": dict.fromkeys(
         (*_OF_RUNNING, "idempotent"), "a review runs no function, and its answer is always saved"
+    ),
+    "wait": dict.fromkeys(
+        (*_OF_RUNNING, "idempotent"), "it runs no function, and its value is always saved"
     ),
     "children": dict.fromkeys(
         _OF_RUNNING,

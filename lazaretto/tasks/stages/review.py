@@ -20,7 +20,7 @@ def run_review(run: Run, name: str, payload: Any, caller: Caller, options: Revie
     run.before_unit(pending.place)
     run.tracker.move(pending.place, options, payload)
     with run.charging(options):
-        default = _default(name, caller.codec, options)
+        default = default_of(f'Review "{name}"', caller.codec, options)
         review = run.state.review_of(name)
         if not (review and review.answered):
             _ask(run, name, payload, caller.codec, options)
@@ -40,13 +40,14 @@ def run_review(run: Run, name: str, payload: Any, caller: Caller, options: Revie
     buffer.seal()
 
 
-def _default(name: str, codec: Codec, options: ReviewOptions) -> Any:
+def default_of(subject: str, codec: Codec, options: ReviewOptions) -> Any:
+    """As JSON data."""
     if (options.timeout is None) == ("default" in options.model_fields_set):
-        raise UsageError(f'Review "{name}" needs timeout= and default= together, or neither.')
+        raise UsageError(f"{subject} needs timeout= and default= together, or neither.")
     try:
         return codec.encode(options.default) if options.timeout else None
     except Rejected as error:
-        raise Rejected(f'The default of review "{name}" is {error}') from None
+        raise Rejected(f"The default of {subject[0].lower()}{subject[1:]} is {error}") from None
 
 
 def _ask(

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from lazaretto import django_db
 from lazaretto.errors import UnitFailed, UsageError
 from lazaretto.evidence.masking import storable
+from lazaretto.model import rules
 from lazaretto.model.events import Ended, Place
 from lazaretto.model.state import JobState
 from lazaretto.sources.base import Source
@@ -15,7 +16,7 @@ from lazaretto.sources.entry import Entry
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.stages import delegation, shards
+from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.idle_options import Kind, warn_of_idle_options
 from lazaretto.tasks.stages.loop import Turns, run_turns
 from lazaretto.tasks.stages.review import run_review
@@ -26,7 +27,8 @@ from lazaretto.tasks.units.unit_loop import run_map, run_step
 Given = Mapping[str, Any]
 
 _PLAIN_LOOP = 'use a plain loop in the job, with names like f"approve:{turn}"'
-_OF_A_MAP = ("key", "batch_size", "concurrency", "shards")
+_OF_A_MAP = ("key", "batch_size", "concurrency", "shards", "reuse", "reuse_by")
+_ALWAYS_SAVED = {"checkpoint": "each", "on_poison": "park"}
 
 
 class _Arguments(Source[tuple[Any, ...]]):
@@ -109,7 +111,7 @@ class Stages:
 
     def review(self, name: str, payload: Any, given: Given) -> Any:
         run = self._run
-        fixed = {"returns": Any, **given, "checkpoint": "each", "on_poison": "park"}
+        fixed = {"returns": Any, **given, **_ALWAYS_SAVED}
         options = self._begin(name, _by_hand, "step", fixed, ReviewOptions, (*_OF_A_MAP, "setup"))
         self._warn(name, "review", given, options)
         caller = Caller(run, name, _by_hand, options, is_step=True)
@@ -122,6 +124,20 @@ class Stages:
                 run_review(run, name, payload, caller, options)
 
         self._finish(name, options, work)
+        return self._read(name, self._outputs(caller, options)._only)
+
+    def sleep(self, name: str, until: object) -> None:
+        options = self._begin(name, _by_hand, "sleep", _ALWAYS_SAVED, StageOptions)
+        self._finish(name, options, lambda: waits.run_sleep(self._run, name, until, options))
+        self._leave(name)
+
+    def wait_for(self, name: str, given: Given) -> Any:
+        run = self._run
+        fixed = {"returns": Any, **given, **_ALWAYS_SAVED, "idempotent": True}
+        options = self._begin(name, _by_hand, "wait", fixed, ReviewOptions, (*_OF_A_MAP, "setup"))
+        self._warn(name, "wait", given, options)
+        caller = Caller(run, name, _by_hand, options, is_step=True)
+        self._finish(name, options, lambda: waits.run_wait(run, name, caller, options))
         return self._read(name, self._outputs(caller, options)._only)
 
     def delegate(self, name: str, child: Any, calls: Any, given: Given, *, single: bool) -> Any:
@@ -199,7 +215,7 @@ class Stages:
             raise UsageError(f'Stage "{name}" has no {option}=. To pass one on, use a partial.')
         checked = run.options.for_stage(name, given, options)
         if run.hooks.inline and not checked.idempotent:
-            raise UsageError(delegation.NOT_INLINE)
+            raise UsageError(rules.NOT_INLINE)
         if not run.hooks.inline:
             django_db.refuse_transaction(name)
         self._names.add(name)
@@ -267,7 +283,7 @@ class Stages:
 
 
 def _by_hand() -> None:
-    """Stands for the function of a review."""
+    """Stands for the function of a review or a wait."""
 
 
 def _raised(state: JobState, stage: str) -> str | None:

@@ -1,24 +1,26 @@
 """Calling a stage's function, checking what it returns, and blaming what it raises."""
 
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from itertools import islice
 from time import monotonic
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from lazaretto.errors import Rejected, Unverified, UsageError
+from lazaretto.errors import Rejected, UsageError
 from lazaretto.model import rules
 from lazaretto.model.events import Event, Intent
-from lazaretto.model.tagged import untagged
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.failures import CallFacts
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import Declaration, Unit, running, usd_in
 from lazaretto.tasks.units import awaiting
+from lazaretto.tasks.units.attempt import Attempts
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.pristine import NO_COPY
 from lazaretto.tasks.units.setups import StageSetup
+from lazaretto.tasks.units.verifying import hold_to
 from lazaretto.values.annotations import type_name
 from lazaretto.values.codec import Codec
 
@@ -50,20 +52,34 @@ class Caller:
         self._verify = options.verify
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)
+        self._host = Attempts(run, options).open
 
     def prepare(self, batch: list[Pending]) -> UnitCall:
         """The call for these units. Nothing is run yet."""
         first = batch[0]
-        unit = Unit(self._job_id, self.stage, first.number, first.entry.key, 1, self._edition)
+        key = first.entry.key
+        unit = Unit(
+            self._job_id, self.stage, first.number, key, 1, self._edition, self._host, first
+        )
         if first.alone or first.has_history:
             failed = self._run.state.failures_at(first.place)
             unit.attempt = failed.attempts + 1
             unit._edition = failed.patched or self._edition
         if len(batch) == 1:
             return UnitCall(batch, unit, first.entry.item if self.is_step else (first.entry.item,))
-        shared = self._edition, (), unit._declarations
+        shared = (), unit._declarations
         unit._batch = tuple(
-            Unit(self._job_id, self.stage, each.number, each.entry.key, 1, *shared)
+            Unit(
+                self._job_id,
+                self.stage,
+                each.number,
+                each.entry.key,
+                1,
+                self._edition,
+                None,
+                each,
+                *shared,
+            )
             for each in batch
         )
         return UnitCall(batch, unit, tuple(each.entry.item for each in batch))
@@ -85,9 +101,13 @@ class Caller:
     def make(self, call: UnitCall, wait: Callable[[Awaitable[Any]], Any] = awaiting.wait) -> None:
         """Give the call its outputs or its error. `wait` awaits what an `async def` returns."""
         with call:
-            returned = self._invoke(call)
-            if type(returned) is CoroutineType:
-                returned = wait(returned)
+            is_async = False
+            try:
+                returned = self._invoke(call)
+                if is_async := type(returned) is CoroutineType:
+                    returned = wait(returned)
+            finally:
+                _leave(call.unit, wait if is_async else None)
             call.outputs = self._outputs(call.batch, returned)
 
     def make_first(self, pending: Pending) -> UnitCall | tuple[Output, float, float]:
@@ -97,14 +117,23 @@ class Caller:
         just those. A `UnitCall` would add a quarter to the time of a unit that does little.
         """
         item = pending.entry.item
-        unit = Unit(self._job_id, self.stage, pending.number, pending.entry.key, 1, self._edition)
+        key = pending.entry.key
+        unit = Unit(
+            self._job_id, self.stage, pending.number, key, 1, self._edition, self._host, pending
+        )
         token = running.set(unit)
         began = monotonic()
         output = error = None
+        is_async = False
         try:
-            returned = self._wrapped(item, *self.setup.args)
-            if type(returned) is CoroutineType:
-                returned = awaiting.wait(returned)
+            try:
+                returned = self._wrapped(item, *self.setup.args)
+                if is_async := type(returned) is CoroutineType:
+                    returned = awaiting.wait(returned)
+            finally:
+                unit._host = None
+                if unit._inside:
+                    _leave(unit, awaiting.wait if is_async else None)
             output = self.check(pending, returned)
         except BaseException as raised:
             error = raised
@@ -118,7 +147,14 @@ class Caller:
     async def make_async(self, call: UnitCall) -> None:
         """As `make`, on an event loop that runs other calls too."""
         with call:
-            call.outputs = self._outputs(call.batch, await self._invoke(call))
+            try:
+                returned = await self._invoke(call)
+            finally:
+                call.unit._host = None
+                if inside := call.unit._inside:
+                    await inside.wait_for_steps(sys.exception())
+                    inside.close(None)
+            call.outputs = self._outputs(call.batch, returned)
 
     def _invoke(self, call: UnitCall) -> Any:
         call.made = True
@@ -150,7 +186,9 @@ class Caller:
         self._run.fail(call.error, self._options, facts)
 
     def _facts(self, call: UnitCall, others: Sequence[UnitCall] = ()) -> CallFacts:
+        inside = call.unit._inside
         return CallFacts(
+            step=inside.step_of(call.error) if inside and call.error else None,
             declarations=[each for failed in (*others, call) for each in self._wasted(failed)],
             on_old_setup=call.made and self.setup.is_old_for(call.batch[0]),
         )
@@ -178,21 +216,15 @@ class Caller:
         except Rejected as error:
             raise Rejected(f"Job {self._job_id}, {pending.place} returned {error}") from None
         if self._verify:
-            self._hold_to(self._verify, output[0])
+            hold_to(self._verify, self.codec, output[0])
         return output
 
-    def _hold_to(self, verify: Callable[[Any], object], data: Any) -> None:
-        try:
-            verdict = verify(self.codec.decode(data))
-            if type(verdict) is CoroutineType:
-                verdict.close()
-                raise TypeError("verify= must be a plain function, not async")
-            passed = bool(verdict)
-        except Exception as error:
-            why = f"verify= raised {type(error).__name__}: {error}"
-            raise Unverified(why, untagged(data)) from error
-        if not passed:
-            raise Unverified("verify= turned the output down.", untagged(data))
+
+def _leave(unit: Unit, wait: Callable[[Awaitable[Any]], Any] | None) -> None:
+    """The unit's function has returned or raised."""
+    unit._host = None
+    if unit._inside:
+        unit._inside.close(wait)
 
 
 def _input_of(call: UnitCall) -> Any:

@@ -48,6 +48,8 @@ class Scheduler:
         if options.concurrency > 1:
             self._concurrent = ConcurrentCalls(run.tracker, caller, options.concurrency)
             self._busy = self._concurrent.busy
+            # A unit's own records must not come before those of the steps that made its input.
+            run.checkpoints.save()
         self._gathered_at = monotonic()
         # Whether a new unit needs nothing but a call and a place in the buffer.
         self._is_simple = False

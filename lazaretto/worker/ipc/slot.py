@@ -11,13 +11,14 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
-from lazaretto.model.position import COUNTER_BYTES, Position
+from lazaretto.model.position import COUNTER_BYTES, InStep, Position
 from lazaretto.worker.ipc.folder import WorkerFolder
 
 LINES = 20
 LINE_LENGTH = 300
 _LINE_BYTES = 4 * LINE_LENGTH + 200
 _POSITION_BYTES = 128 * 1024
+_STEP_BYTES = 16 * 1024
 
 
 class _Header(ctypes.Structure):
@@ -31,6 +32,10 @@ class _Header(ctypes.Structure):
         ("aside", ctypes.c_int64),  # waiting for the store, which is not the unit's time
         ("closed", ctypes.c_bool),  # out of the job's code for good
         ("counters", ctypes.c_int64 * (COUNTER_BYTES // 8)),
+        ("written", ctypes.c_int64),  # the last record that a running unit has written
+        ("unit", ctypes.c_int64),  # the one that has told of its progress, or 0
+        ("unit_done", ctypes.c_double),
+        ("unit_total", ctypes.c_double),
         # Written by the monitor.
         ("asked", ctypes.c_bool),
         ("peak", ctypes.c_uint64),
@@ -40,7 +45,8 @@ class _Header(ctypes.Structure):
 
 _LINES_AT = ctypes.sizeof(_Header)
 _POSITIONS_AT = _LINES_AT + LINES * _LINE_BYTES
-_SIZE = _POSITIONS_AT + 2 * _POSITION_BYTES
+_STEP_AT = _POSITIONS_AT + 2 * _POSITION_BYTES
+_SIZE = _STEP_AT + _STEP_BYTES
 
 
 class Slot:
@@ -85,6 +91,16 @@ class Slot:
             ) if number == self.header.positions else None
         except ValidationError:
             return number, None
+
+    def write_step(self, step: InStep | None) -> None:
+        self._put(_STEP_AT, step.model_dump_json().encode()[: _STEP_BYTES - 4] if step else b"")
+
+    def step(self) -> InStep | None:
+        """The inner step that the unit at the position is in."""
+        try:
+            return InStep.model_validate_json(self._get(_STEP_AT))
+        except ValidationError:
+            return None
 
     def write_line(self, line: str) -> None:
         data = line.encode(errors="replace")[: _LINE_BYTES - 4]

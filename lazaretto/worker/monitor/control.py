@@ -45,7 +45,7 @@ class RunControl:
             if not watch.position or time.monotonic() - watch.slot.header.since < _QUIET_SECONDS:
                 continue
             job_id = watch.ticket.job_id
-            known = max(watch.position.seq, self._owner_at.get(watch, 0))
+            known = max(watch.position.seq, watch.slot.header.written, self._owner_at.get(watch, 0))
             if LogReader(self._catalog.store, job_id).fetch(known + 1):
                 with suppress(NewerFormat, UnknownJob):
                     state = self._catalog.view(job_id).state

@@ -154,10 +154,11 @@ class CrashRecorder:
             policy = definition.options.policy(self._backoff)
         if watch:
             facts |= _measurements(watch)
+        position = watch.slot.position()[1] if watch else None
         death = rules.Death(
             cause=cause,
             evidence=ev.Evidence(worker=ticket.worker, **facts),
-            position=watch.slot.position()[1] if watch else None,
+            position=position.in_step(watch.slot.step()) if watch and position else None,
             running=(watch.slot.counters[LOWEST] or watch.slot.counters[RUNNING]) if watch else 0,
             reached=watch.slot.counters[REACHED] if watch else 0,
             at_shutdown=self._folder.stopping and code in _ENDED_FROM_OUTSIDE,

@@ -22,9 +22,14 @@ class ProgressReporter:
             position = watch.position
             if not position or position.place.part == "delivery":
                 continue
+            header = watch.slot.header
+            if header.unit:
+                told = {"unit_done": header.unit_done, "unit_total": header.unit_total}
+                progress = position.progress.model_copy(update=told)
+                position = position.model_copy(update={"progress": progress})
             if position.progress != self._reported.get(watch):
                 with watch.slot.locked():
-                    if not watch.slot.header.closed:
+                    if not header.closed:
                         self._send(watch.ticket, position)
                 self._reported[watch] = position.progress
 

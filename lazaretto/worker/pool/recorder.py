@@ -16,7 +16,7 @@ import psutil
 from lazaretto.errors import Unavailable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.events import Ended, Evidence, Failure, InPlace, Place
-from lazaretto.model.position import Position
+from lazaretto.model.position import InStep, Position
 from lazaretto.model.state import JobState
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.hooks import Hooks
@@ -122,6 +122,20 @@ class Recorder(Hooks):
     def moved(self, position: Position) -> None:
         self._place = position.place
         self._slot.write_position(position)
+
+    def entered_step(self, step: InStep | None) -> None:
+        self._slot.write_step(step)
+
+    def wrote_inside(self, seq: int) -> None:
+        self._slot.header.written = seq
+
+    def unit_progress(self, unit: int, done: float, total: float) -> None:
+        header = self._slot.header
+        # Of several that tell of theirs, the first in order is shown.
+        if header.unit == unit or (total and not 0 < header.unit < unit):
+            header.unit_done = done
+            header.unit_total = total
+            header.unit = unit if total else 0
 
     def timed(self, fn: Callable[..., Any], seconds: float | None) -> Callable[..., Any]:
         if os.getpid() != self._ticket.main_pid:

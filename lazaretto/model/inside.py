@@ -1,0 +1,90 @@
+"""What a unit that is not settled yet has stored of its own progress: saves and inner steps."""
+
+from lazaretto.model import events as ev
+from lazaretto.model.parts import Folded, PlaceFailures
+
+# Progress takes back so many of a unit's attempts, and no more, so that no loop is endless.
+MOST_FORGIVEN = 30
+_WITHIN = " > "
+
+
+def step_name(outer: str | None, name: str) -> str:
+    """The full name of a step, which begins with those of the steps that it is inside."""
+    name = name.replace(">", ">>")
+    return f"{outer}{_WITHIN}{name}" if outer else name
+
+
+def is_within(step: str | None, outer: str) -> bool:
+    """Whether `step` is the step `outer`, or is inside it."""
+    return step is not None and (step == outer or step.startswith(outer + _WITHIN))
+
+
+class Inside(Folded):
+    """Belongs to a `JobState`. Steps go by their full names, and the unit itself by ""."""
+
+    place: ev.Place
+    # The record of the last save of the unit, and of each step that saves.
+    saves: dict[str, int] = {}
+    # The record that has each finished step's output.
+    steps: dict[str, int] = {}
+    # Steps that are not idempotent, have been started, and have no output of their own.
+    started: dict[str, ev.Intent] = {}
+    # Whether any such step has finished.
+    has_effects: bool = False
+    # The step that a suspect has announced, until that is finished.
+    entered: str | None = None
+    # Of the unit's attempts: those that progress has taken back, and those that it never will.
+    forgiven: int = 0
+    lost: int = 0
+
+    @property
+    def open_steps(self) -> list[ev.Intent]:
+        """Those that may or may not have had their effect."""
+        return [intent for name, intent in [*self.started.items()] if name not in self.steps]
+
+    def is_of(self, place: ev.Place) -> bool:
+        """Not if another item has come to have this unit's key."""
+        return None in (self.place.mark, place.mark) or self.place.mark == place.mark
+
+    def apply(self, event: ev.InnerEvent, seq: int, failed: PlaceFailures) -> None:
+        self.place = event.place
+        name = event.place.step or ""
+        if isinstance(event, ev.Intent):
+            self.entered = name
+            if event.once:
+                self.started[name] = event
+            return
+        if isinstance(event, ev.Saved):
+            self.saves[name] = seq
+        else:
+            self.entered = None
+            was_once = self.started.pop(name, None) is not None
+            if isinstance(event, ev.StepPutOff):
+                return
+            self.has_effects = self.has_effects or was_once
+            self.steps[name] = seq
+            self.saves.pop(name, None)
+        self._forgive(failed, name, finished=isinstance(event, ev.StepDone))
+
+    def _forgive(self, failed: PlaceFailures, name: str, *, finished: bool) -> None:
+        """A step's attempts are its own: progress elsewhere in the unit does not take them back."""
+        at = failed.place.step
+        count = failed.attempts - self.lost
+        if count <= 0 or failed.fate:
+            return
+        if at and finished and is_within(at, name):
+            failed.attempts = self.lost
+        elif (not at or is_within(name, at)) and self.forgiven + count <= MOST_FORGIVEN:
+            self.forgiven += count
+            failed.attempts = self.lost
+
+    def release(self, step: str | None) -> None:
+        """An operator has asked for fresh attempts, having seen a failure at `step`."""
+        self.forgiven = 0
+        self.lost = 0
+        if step and self.started.pop(step, None):
+            self.steps.pop(step, None)  # an output that was given by hand, and did not fit
+
+    def supply(self, step: str, seq: int) -> None:
+        """An operator's record has the output of a step that is not idempotent."""
+        self.steps[step] = seq
