@@ -29,6 +29,7 @@ _COMMANDS = {
     "outputs": ("jobs", "Print a stage's outputs so far."),
     "pause": ("actions", "Pause a job after its current unit."),
     "quarantine": ("quarantine", "See and release parked jobs."),
+    "redo": ("redo", "Run only the skipped or chosen units of an ended job again."),
     "resume": ("actions", "Let a paused job go on."),
     "review": ("agents", "What jobs are waiting to hear from a person."),
     "run": ("stack", "Run one job on a local stack."),

@@ -20,7 +20,9 @@ from lazaretto.operations.doctor_bucket import check_bucket, what_deleting_leave
 from lazaretto.operations.doctor_logs import check_logs
 from lazaretto.operations.retention import Collector
 from lazaretto.settings import resolve, seconds_in
+from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.reuse.shared_outputs import SharedOutputs
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor
@@ -70,12 +72,14 @@ def _duration(context: click.Context, option: click.Parameter, text: str | None)
     help="Such as 30d. By default the retention setting.",
 )
 @click.option("--governed", is_flag=True, help="Delete governed jobs too.")
+@click.option("--reuse", metavar="NAME", help="Delete no job, but all outputs under this name.")
 @changing
 @with_context
 def gc(
     context: Context,
     older_than: float | None,
     governed: bool,
+    reuse: str | None,
     reason: str,
     yes: bool,
     dry_run: bool,
@@ -83,6 +87,13 @@ def gc(
 ) -> None:
     """Delete finished jobs that are older than AGE, with their outputs. It may be interrupted."""
     client = context.client
+    if reuse is not None:
+        if older_than is not None or governed:
+            raise click.UsageError(
+                "--reuse clears a whole name, and deletes no job. Give it alone."
+            )
+        _clear_reuse(client.catalog.store, reuse, yes=yes, dry_run=dry_run, as_json=as_json)
+        return
     retention = (context.wiring.settings if context.wiring else resolve({}, {})).retention
     if (seconds := retention if older_than is None else older_than) is None:
         raise click.UsageError("Say how old a job must be, as in --older-than 30d.")
@@ -105,6 +116,19 @@ def gc(
         say(f"Kept, as {why}: {count}")
     if notice:
         say(notice, fg="yellow")
+
+
+def _clear_reuse(store: Store, name: str, *, yes: bool, dry_run: bool, as_json: bool) -> None:
+    if not dry_run:
+        confirm(f'All units under reuse="{name}" will have to run again.', yes=yes)
+    count = SharedOutputs(store, name).clear(dry_run=dry_run)
+    notice = what_deleting_leaves(store)
+    if as_json:
+        print_json({"reuse": name, "objects": count, "dry_run": dry_run, "notice": notice})
+    elif count:
+        say(f'{"Would clear" if dry_run else "Cleared"} reuse="{name}". Objects: {count}. {notice}')
+    else:
+        say(f'Nothing is stored under reuse="{name}".')
 
 
 @click.command()

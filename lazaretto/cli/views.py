@@ -7,7 +7,7 @@ from lazaretto.cli.output import block, facts, say, table
 from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_text, when
 from lazaretto.model.summary import Progress
-from lazaretto.operations.reports import JobReport, request_line
+from lazaretto.operations.reports import JobReport, request_line, reuse_line
 from lazaretto.quarantine.advice import circumstances, pick
 from lazaretto.quarantine.reports import EntryReport, diagnosis
 
@@ -37,10 +37,13 @@ def show_job(job: JobReport, command: str) -> None:
             "This unit": _of_unit(job.progress),
             "Parent": job.parent,
             "Fork of": job.forked_from,
+            "Redo of": job.redo_of,
+            "Redone by": ", ".join(job.redone_by),
             "Created": when(job.created_at),
             "Worker": job.worker,
             "Units": f"{job.units_done} done" + (f", {job.skipped} skipped" if job.skipped else ""),
             "Spent": f"${job.usd:.4f}" if job.usd else None,
+            "Saved": f"${job.usd_saved:.4f}" if job.usd_saved else None,
             "Last output": None
             if job.state == "succeeded" or job.last_output is None
             else as_text(job.last_output)[:2000],
@@ -54,6 +57,8 @@ def show_job(job: JobReport, command: str) -> None:
             for s in job.stages[-30:]
         )
         table(("STAGE", "DONE", "OF", "FINISHED", "SKIPPED"), rows)
+    for stage in (stage for stage in job.stages[-30:] if stage.reused):
+        say(reuse_line(stage))
     for stage in (stage for stage in job.stages if stage.children and not stage.finished):
         say(f'Stage "{stage.name}" waits for: {", ".join(stage.children[:10])}')
     for stage in (stage for stage in job.stages[-30:] if stage.notice):

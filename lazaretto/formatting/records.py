@@ -164,6 +164,8 @@ def _shown(stored: Flat) -> str:
 
 
 def _descent(record: Flat) -> str:
+    if redo := record.get("redo"):
+        return f", a redo of job {redo['id']}"
     if fork := record.get("fork"):
         return f', forked from job {fork["id"]} at stage "{fork["stage"]}", unit {fork["unit"]}'
     return (
@@ -189,6 +191,8 @@ def _checkpoint(record: Flat) -> str:
         place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
         output = "a large value" if "blob" in unit else _shown(unit)
         parts.append(f"{place}: {unit.get('outcome', output[:60])}")
+    if reused := sum(sum(p.get("reused", {}).get("jobs", {}).values()) for p in _parts(record)):
+        parts.append(f"{reused} reused")
     if record.get("sealed"):
         parts.append("stage finished" if numbers else f'stage "{record["stage"]}" finished')
     if "notice" in record:

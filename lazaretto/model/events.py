@@ -176,6 +176,38 @@ class Stored(Value):
     marked: bool = False
 
 
+class Redo(Value):
+    """Which job a redo is of. `plan` is a `RedoPlan`."""
+
+    id: str
+    plan: Stored
+
+
+class Reused(Value):
+    """Outputs that were not paid for again: how many from each job, and what they had cost."""
+
+    jobs: dict[str, int] = {}
+    usd: float = 0
+    ms: float = 0
+
+    @property
+    def units(self) -> int:
+        return sum(self.jobs.values())
+
+    def plus(self, other: "Reused") -> "Reused":
+        jobs = self.jobs | {job: self.jobs.get(job, 0) + n for job, n in other.jobs.items()}
+        return Reused(jobs=jobs, usd=self.usd + other.usd, ms=self.ms + other.ms)
+
+
+class Inputs(Value):
+    """Units that have run under `reuse=`: their inputs' hashes by their keys, and their cost."""
+
+    name: str
+    hashes: Stored
+    usd: float = 0
+    ms: float = 0
+
+
 class Settled(Stored):
     """A unit that has an outcome, with its output if it is done."""
 
@@ -297,6 +329,7 @@ class Created(Value):
     wait: Wait | None = None
     parent: Parent | None = None
     fork: Fork | None = None
+    redo: Redo | None = None
 
 
 class Claimed(Value):
@@ -495,6 +528,13 @@ class Checkpoint(Spending):
     notice: str = ""
     # What happened to units of this stage before these outcomes. The owner stays the owner.
     in_place: list[InPlace] = []
+    # Those of its units that have another job's output, and those whose own is for others to take.
+    reused: Reused = Reused()
+    inputs: Inputs | None = None
+    # In a redo: the idempotency keys that are not the first job's, by their units' keys; and that
+    # the job's code has seen a redone output, so that all later maps run whole.
+    idempotency_keys: Stored | None = None
+    runs_whole: bool = False
 
     @property
     def parts(self) -> list["Checkpoint"]:

@@ -36,6 +36,8 @@ class Inside(Folded):
     # Of the unit's attempts: those that progress has taken back, and those that it never will.
     forgiven: int = 0
     lost: int = 0
+    # What its saves and steps have cost.
+    usd: float = 0
 
     @property
     def open_steps(self) -> list[ev.Intent]:
@@ -54,6 +56,7 @@ class Inside(Folded):
             if event.once:
                 self.started[name] = event
             return
+        self.usd += event.usd if isinstance(event, ev.Spending) else 0
         if isinstance(event, ev.Saved):
             self.saves[name] = seq
         else:

@@ -43,6 +43,9 @@ class Stage(Folded):
     # Some output is tagged. It is kept here for snapshots to say so too: see tagged.py.
     marked: bool = False
     notice: str = ""
+    # The outputs that came from other jobs; and the names under which it has shared its own.
+    reused: ev.Reused = ev.Reused()
+    shared_as: list[str] = []
 
     @property
     def kind(self) -> str:

@@ -51,6 +51,9 @@ class JobState(Folded):
     # Set for a shard or a delegated child, and for a fork.
     parent: ev.Parent | None = None
     fork: ev.Fork | None = None
+    # Set for a redo. See `Checkpoint.runs_whole`.
+    redo: ev.Redo | None = None
+    runs_whole: bool = False
 
     # ---- Where it stands. docs/architecture.md has the diagram of phases.
     phase: Phase = "queued"
@@ -288,6 +291,7 @@ class JobState(Folded):
                 self.groups = event.groups
                 self.parent = event.parent
                 self.fork = event.fork
+                self.redo = event.redo
                 self._requeue(event.wait)
             case ev.Claimed():
                 self.owner = event.owner
@@ -310,6 +314,7 @@ class JobState(Folded):
                     wary = event.wary or self._is_inserted_step(event.stage)
                     self.suspect = wary or self.split is not None
                 self.split = event.split or self.split
+                self.runs_whole = self.runs_whole or event.runs_whole
             case ev.Spawned():
                 stage = self._stage(event.stage, event.after)
                 stage.spawned = self.seq
@@ -470,14 +475,20 @@ class JobState(Folded):
             stage.early = {}
             stage.children = stage.children if stage.sharded else []
         self.units_done += (fresh := stage.done + len(stage.early) - before)
+        if event.reused.jobs:  # They say nothing of an outage, nor of what has killed a worker.
+            fresh -= event.reused.units
         if self.streaks and (fresh > 0 or event.sealed):
             self.streaks = {}
         if self.suspect:
-            self.cleared += fresh + sum(unit.outcome != "done" for unit in event.units)
+            self.cleared += max(0, fresh) + sum(unit.outcome != "done" for unit in event.units)
         self.reviews_passed.pop(event.stage, None)
         if self.review and self.review.stage == event.stage:
             self.review = None
         stage.misaligned = stage.misaligned and event.cursor == stage.cursor
+        if event.reused.jobs:
+            stage.reused = stage.reused.plus(event.reused)
+        if event.inputs and event.inputs.name not in stage.shared_as:
+            stage.shared_as.append(event.inputs.name)
         stage.notice = event.notice or stage.notice
         stage.last = self.seq
         stage.cursor = event.cursor

@@ -37,6 +37,10 @@ class StageCost(Derived):
     failure_rate: float
     best_checkpoint: Literal["each", "auto"]
     best_interval_ms: float | None
+    # Units that took another job's output, and so are not in `units`; and what they had cost there.
+    reused: int = 0
+    usd_saved: float = 0
+    seconds_saved: float = 0
 
 
 class TaskCost(Derived):
@@ -57,6 +61,7 @@ class _Tally:
     failures: int = 0
     crashes: int = 0
     once: bool = False
+    reused: ev.Reused = field(default_factory=ev.Reused)
     writes: deque[float] = field(default_factory=lambda: deque(maxlen=10_000))
 
 
@@ -113,8 +118,11 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
                     if not part.copied:
                         tally.units += sum(unit.outcome == "done" for unit in part.units)
                         tally.units += part.span.count if part.span else 0
+                        tally.units -= part.reused.units
                         tally.ms += part.ms
                         tally.usd += part.usd
+                    if part.reused.jobs and part.stage not in sharded:
+                        tally.reused = tally.reused.plus(part.reused)
             case ev.Failure() if event.verdict == "raise" and event.place.stage in sharded:
                 continue  # a copy of a shard's
             case ev.Failure():
@@ -164,4 +172,7 @@ def _priced(name: str, tally: _Tally, worker_usd: float, put_usd: float) -> Stag
         failure_rate=tally.failures / max(1, tally.units + tally.failures),
         best_checkpoint="auto" if interval else "each",
         best_interval_ms=interval,
+        reused=tally.reused.units,
+        usd_saved=round(tally.reused.usd, 8),
+        seconds_saved=round(tally.reused.ms / 1000, 6),
     )

@@ -63,7 +63,7 @@ class _Run:
         ended = self.end if self.end and isinstance(self.end.event, ev.Ended) else None
         if not (first := self.saved[0] if self.saved else ended):
             return None
-        if any(part.copied for part in _parts_in(first)):
+        if any(part.copied or part.reused.jobs or part.inputs for part in _parts_in(first)):
             return 0
         return self.seconds_until(first) - sum(p.ms + p.setup_ms for p in _parts_in(first)) / 1000
 

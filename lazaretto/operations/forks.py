@@ -16,21 +16,15 @@ from lazaretto.model.state import JobState
 from lazaretto.quarantine.actions import Actions
 from lazaretto.quarantine.checking import with_value
 from lazaretto.storage.backends.overlay import OverlayStore
-from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log.rows import Row, parts_of, rows
-from lazaretto.storage.log.values import Chain
+from lazaretto.storage.log.rows import rows
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
-from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.redo.copying import copy_stage
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import OwnedLog, claim
-from lazaretto.tasks.stages.shards import MERGED
-from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 
 UNCHANGED: Any = object()
-_AUDITED_A_RECORD = 1000
-_SHARING = StageOptions(checkpoint="auto")
 
 
 def fork(
@@ -113,16 +107,22 @@ def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
     if stage not in state.stages:  # it has saved nothing, though later stages may have
         earlier = [name for name in earlier if state.stages[name].first < here]
     for name in (name for name in earlier if state.stages[name].sealed):
-        _copy(old, writer, name, None)
+        copy_stage(old, writer, name, None)
     if unit > 1:
-        _copy(old, writer, stage, unit)
+        copy_stage(old, writer, stage, unit)
     writer.save()
     new.append(ev.Requeued(why=f"it has all that job {state.id} did before this point"))
-    # What the job's code has met as `UnitFailed` on its way here, it must meet again.
-    for failed in state.failed_places.values():
+    for raised in raised_before(old, stage):
+        new.append(raised)
+
+
+def raised_before(old: Log, stage: str) -> Iterator[ev.Failure]:
+    """What the job's code has met as `UnitFailed` on its way to `stage`, and must meet again."""
+    here = _first_record_of(old.state, stage)
+    for failed in old.state.failed_places.values():
         if failed.fate == "raise" and failed.place.stage != stage and failed.failures[-1] < here:
             raised = ev.raised_in(old.reader.read(failed.failures[-1]).event)
-            new.append(raised.model_copy(update={"usd": 0}))
+            yield raised.model_copy(update={"usd": 0})
 
 
 def _first_record_of(state: JobState, stage: str) -> int:
@@ -132,82 +132,3 @@ def _first_record_of(state: JobState, stage: str) -> int:
     if failed and all(each.fate == "raise" for each in failed):
         return min(each.failures[0] for each in failed if each.failures)
     return state.seq + 1
-
-
-def _copy(old: Log, writer: CheckpointWriter, name: str, before: int | None) -> None:
-    """The stage's units, or those `before` one."""
-    stage = old.state.stages[name]
-    source = SourceFacts(stage.cursor.source, stage.total, copied=True)
-    buffer = CheckpointBuffer(writer, name, StageOptions(), source)
-    chain = Chain()
-    last: Row | None = None
-    for last in takewhile(lambda row: not before or row.unit < before, rows(old, name)):
-        done = last.outcome == "done"
-        if buffer.is_full or (buffer.count and (stage.kind == "loop" or not done)):
-            writer.save_in_time(buffer.take(), _SHARING)
-        output = last.output
-        if stage.kind == "loop" and done:
-            stored = writer.log.reader.values.keep_state(output, last.unit, chain)
-            output = ev.Settled(unit=last.unit, key=last.key, **vars(stored))
-        buffer.add_copy(last.unit, last.key, output, skipped=not done)
-    final = buffer.take(sealed=not before)
-    for audit in _audits(old, name, before):
-        writer.save_in_time(final.model_copy(update={"audit": audit, "sealed": False}), _SHARING)
-        final = final.model_copy(update={"units": [], "span": None})
-    cursor = _cursor_before(old, name, last) if before and last else final.cursor
-    writer.save_in_time(final.model_copy(update={"cursor": cursor}), _SHARING)
-
-
-def _cursor_before(old: Log, name: str, last: Row) -> ev.Cursor:
-    """The nearest that the original saved, and how far to go on from it to be past `last`."""
-    source = old.state.stages[name].cursor.source
-    if source == "loop":
-        return ev.Cursor(unit=last.unit, source=source, position=last.unit)
-    found = ev.Cursor(source="" if source == MERGED else source)
-    for part in _parts(old, name, last.at) if source != MERGED else ():
-        if found.unit < part.cursor.unit <= last.unit and part.cursor.position is not None:
-            found = part.cursor
-    # That of an earlier stage's outputs begins with a record's number, which only saves reads.
-    position = (
-        [0, found.position[1]]
-        if found.position and source.startswith("outputs of ")
-        else found.position
-    )
-    skip = found.skip + last.unit - found.unit
-    return ev.Cursor(
-        unit=last.unit, source=found.source, position=position, skip=skip, key=last.key
-    )
-
-
-def _parts(log: Log, name: str, last: int) -> Iterator[ev.Checkpoint]:
-    for record in log.reader.scan(log.state, log.state.stages[name].first, last):
-        yield from parts_of(record, name)
-
-
-def _audits(old: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
-    """The decisions and accesses behind the outputs that are copied, gathered into few records."""
-    gathered = ev.Audit()
-    for audit in _audited(old, name, before):
-        size = len(gathered.decisions) + len(gathered.accesses)
-        if audit.governance != gathered.governance or size >= _AUDITED_A_RECORD:
-            yield from [gathered] if size else []
-            gathered = ev.Audit(governance=audit.governance)
-        gathered.decisions.extend(audit.decisions)
-        gathered.accesses.extend(audit.accesses)
-    yield from [gathered] if gathered != ev.Audit() else []
-
-
-def _audited(log: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
-    stage = log.state.stages[name]
-    for audit in filter(None, (part.audit for part in _parts(log, name, stage.last))):
-        decisions = [each for each in audit.decisions if not before or each.unit < before]
-        accesses = [each for each in audit.accesses if not before or each.unit < before]
-        yield ev.Audit(governance=audit.governance, decisions=decisions, accesses=accesses)
-    if not (stage.spawned and isinstance(plan := log.reader.read(stage.spawned).event, ev.Spawned)):
-        return
-    ids = plan.children
-    if before and not stage.sharded:
-        ids = ids[: max(0, before - 1 - ((plan.total or 0) - len(ids)))]
-    for child in Catalog(log.reader.store).views(ids):
-        for each in child.state.stages:
-            yield from _audited(child, each, before if stage.sharded else None)

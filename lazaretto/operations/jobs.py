@@ -17,6 +17,8 @@ from lazaretto.model.summary import Summary, summarize
 from lazaretto.model.tagged import untagged
 from lazaretto.operations import forks, sending
 from lazaretto.operations.audit import AuditReport, audit
+from lazaretto.operations.redo_preview import RedoPreview
+from lazaretto.operations.redos import PlannedRedo
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.reports import Released
@@ -103,6 +105,10 @@ class Jobs(OperatorCalls):
                 skipped=[*stage.skipped],
                 children=stage.children,
                 notice=stage.notice,
+                reused=stage.reused.units,
+                reused_from=[*stage.reused.jobs],
+                usd_saved=round(stage.reused.usd, 8),
+                seconds_saved=round(stage.reused.ms / 1000, 6),
             )
             for name, stage in state.stages.items()
         ]
@@ -125,6 +131,10 @@ class Jobs(OperatorCalls):
             stuck=summary.stuck,
             requests=[*self._requests(state, pending=is_now)],
             until=state.waits_until,
+            redo_of=state.redo.id if state.redo else None,
+            redone_by=log.reader.redos() if is_now and state.ending else [],
+            reused=sum(stage.reused for stage in stages),
+            usd_saved=round(sum(stage.usd_saved for stage in stages), 8),
         )
 
     def _with_unit_progress(self, job: Summary) -> Summary:
@@ -193,6 +203,44 @@ class Jobs(OperatorCalls):
             why=why,
             dry_run=dry_run,
         )
+
+    def redo(
+        self,
+        job_id: str,
+        stage: str | None = None,
+        *,
+        keys: Sequence[str] = (),
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> str:
+        """Start a new job that runs only some units of an ended one again, and return its id.
+
+        By default those are the units that were skipped or never finished. What depends on them
+        runs too, and all else is copied. A dry run returns "".
+
+        Args:
+            stage: all of this stage is to run again, or else its units in `keys`.
+            keys: those of the units that are to run again.
+        """
+        planned = self._plan_redo(job_id, stage, keys)
+        return "" if dry_run else self._start_redo(planned, reason)
+
+    def preview_redo(
+        self, job_id: str, stage: str | None = None, *, keys: Sequence[str] = ()
+    ) -> RedoPreview:
+        """How many units a redo would run, what they cost last time, and what would follow.
+
+        Args:
+            stage: as for `redo`.
+            keys: as for `redo`.
+        """
+        return self._plan_redo(job_id, stage, keys).preview()
+
+    def _plan_redo(self, job_id: str, stage: str | None, keys: Sequence[str]) -> PlannedRedo:
+        return PlannedRedo(self._catalog.view(job_id), stage, keys)
+
+    def _start_redo(self, planned: PlannedRedo, reason: str) -> str:
+        return planned.start(self._actions, self._definitions, who=self._who, why=storable(reason))
 
     def audit(self, job_id: str) -> AuditReport:
         """What the job, its children and its forks decided, and whether their logs are intact."""

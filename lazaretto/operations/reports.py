@@ -33,6 +33,11 @@ class StageReport(Derived):
     children: list[str]
     # What to know of its source, such as an encoding that was guessed.
     notice: str = ""
+    # Its units that took another job's output, those jobs, and what the units had cost there.
+    reused: int = 0
+    reused_from: list[str] = []
+    usd_saved: float = 0
+    seconds_saved: float = 0
 
 
 class Request(Derived):
@@ -74,6 +79,19 @@ class JobReport(JobRow):
     requests: list[Request] = []
     # When its sleep, its backoff or another wait with a limit is over.
     until: datetime | None = None
+    redo_of: str | None = None
+    redone_by: list[str] = []
+    # Those of all its stages.
+    reused: int = 0
+    usd_saved: float = 0
+
+
+def reuse_line(stage: StageReport) -> str:
+    jobs = stage.reused_from
+    origin = f"job {jobs[0]}" if len(jobs) == 1 else f"{len(jobs)} jobs"
+    usd = f"${stage.usd_saved:.4f} and " if stage.usd_saved else ""
+    saved = f"which saved {usd}{stage.seconds_saved:,.1f} s"
+    return f'Stage "{stage.name}" reused {stage.reused} of its outputs from {origin}, {saved}.'
 
 
 def request_line(request: Request) -> str:

@@ -15,6 +15,7 @@ from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key
+from lazaretto.storage.reuse.shared_outputs import SharedOutputs
 
 
 class Collected(Derived):
@@ -97,15 +98,25 @@ class Collector:
         state = log.state
         if why := rules.why_kept(state, governed_too=self._governed):
             return why
+        if any(not redo.state.ending for redo in self._catalog.views(log.reader.redos())):
+            return "needed by a redo"
         return "too recent" if state.updated_at and self._is_recent(state.updated_at) else None
 
     def _is_recent(self, at: datetime) -> bool:
         return (datetime.now(UTC) - at).total_seconds() < self._seconds
 
+    def _keep_shared_outputs(self, job_id: str) -> None:
+        """Those under a `reuse=` name that are still only in its log."""
+        log = Log(self._store, job_id, self._who).view()
+        for name, stage in log.state.stages.items():
+            for shared in stage.shared_as:
+                SharedOutputs(self._store, shared).take_over(log, name)
+
     def _delete(self, reader: LogReader) -> None:
         store = self._store
         tombstone = reader.slot(GONE)
         if not reader.is_deleted():
+            self._keep_shared_outputs(reader.job_id)
             told = {"at": datetime.now(UTC), "who": self._who, "why": self._why}
             store.create(
                 tombstone, records.seal({"kind": "deleted", **told, "fences": [*_fences(reader)]})

@@ -144,6 +144,8 @@ class DryRun(Hooks):
         """It is no attempt, and nobody is told."""
 
     def saved(self) -> None:
+        if self._place.part == "unit" and not self._next:  # reused units, on the way to it
+            return
         self._passed = self._next is not None and self._next.id == self._place.id
         self._owned.suspend(None)
 

@@ -158,6 +158,7 @@ def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, A
 
 def dry_run_of(folder: Path, case: Case, definition: Definition) -> DryRun:
     dry_run = DryRun(definition, Log(DirectoryStore(folder / "store"), case.job_id, ""), case.place)
+    dry_run.follows_original = False  # which is not in the export
     if case.input_type and case.place.key:
         codec = Codec(resolve(case.input_type))
         item = codec.decode(json.loads((folder / "input.json").read_bytes()))

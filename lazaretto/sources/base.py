@@ -45,6 +45,14 @@ class Source(ABC, Generic[T_co]):
         """How many items there are, if that is cheap to find out."""
         return None
 
+    def _unwatched(self) -> "Source[T_co]":
+        """This source for a stage to read as its items. See `Outputs`."""
+        return self
+
+    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
+        """Those of the entry that has this cursor, if the cursor tells."""
+        return None
+
     def __iter__(self) -> Iterator[T_co]:
         """The items, outside a stage. There a malformed one can only be an error."""
         for entry in self.read(None):

@@ -1,6 +1,6 @@
 """What a source yields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 T_co = TypeVar("T_co", covariant=True)
@@ -25,3 +25,5 @@ class Entry(Generic[T_co]):
     due: Any = Any
     # A checksum of the item, from a source in which another item can come to have this place.
     mark: str | None = None
+    # In a redo, what has been decided for it.
+    _inherited: Any = field(default=None, repr=False)

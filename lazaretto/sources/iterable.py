@@ -69,6 +69,10 @@ class Positional(Source[T]):
     def total(self) -> int | None:
         return len(self._items) if isinstance(self._items, Sized) else None
 
+    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
+        was = IterableCursor(*cursor) if isinstance(cursor, list) and len(cursor) == 4 else None
+        return (str(was.number), was.last) if was and not self._key else None
+
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
         was = IterableCursor(*cursor or ())
         digest = _digest()

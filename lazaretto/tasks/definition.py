@@ -22,9 +22,12 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
+from lazaretto.tasks.redo.redo import Redo
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import claim
 from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.stages.stages import Stages
+from lazaretto.tasks.stages.survey import survey
 from lazaretto.values.arguments import ArgumentChanges, arguments
 from lazaretto.values.codec import Codec
 
@@ -83,8 +86,15 @@ class Definition:
             return dropped
         if why := rules.goes_nowhere(run.state):
             raise UsageError(why)
-        bound = arguments(self.fn, call, changes)
-        result = self.fn(Job(run), *bound.args, **bound.kwargs)
+
+        def call_with(run: Run, stages: Stages) -> Any:
+            bound = arguments(self.fn, call, changes)
+            return self.fn(Job(run, stages), *bound.args, **bound.kwargs)
+
+        redo = Redo(run) if run.job_log.state.redo and run.hooks.follows_original else None
+        if redo:
+            survey(run, redo, call_with)
+        result = call_with(run, Stages(run, redo))
         run.owned.unwind_if_suspended()
         if run.state.parent and run.state.is_shard:
             raise UsageError(

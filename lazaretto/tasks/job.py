@@ -37,9 +37,12 @@ class Job:
     So do the work in stages, and keep whatever must not change between runs in a step.
     """
 
-    def __init__(self, run: Run) -> None:
+    # For a redo that compares what functions hold: this is the same in any job.
+    _holds_no_input = True
+
+    def __init__(self, run: Run, stages: Stages) -> None:
         self._run = run
-        self._stages = Stages(run)
+        self._stages = stages
 
     @property
     def id(self) -> str:
@@ -119,6 +122,9 @@ class Job:
             batch_size: `fn` takes a list of up to so many items, and returns an output for each.
             concurrency: how many calls are made at once, on threads or on an event loop.
             shards: how many child jobs share the units, on any workers.
+            reuse: a name. A unit whose item equals that of one which any job has finished under
+                this name takes its output, and is not run. Change the name with the function.
+            reuse_by: `reuse_by(item)` is compared in place of the item.
             returns: the type of one output, in place of the function's return annotation.
             verify: `verify(output)`. A false result uses an attempt.
             migrate: turns a stored output of an old shape into the new one.
@@ -163,7 +169,8 @@ class Job:
             name: the stage's name: unique in the job, and the same on every run.
             fn: a plain or `async` function.
             *args: for `fn`. Keywords are options, so give `fn` its own with `partial`.
-            **options: as for `map`, but for `key`, `batch_size`, `concurrency` and `shards`.
+            **options: as for `map`, but for `key`, `batch_size`, `concurrency`, `shards` and
+                `reuse`.
         """
         return self._stages.step(name, fn, args, options)
 

@@ -107,6 +107,8 @@ class MapOptions(StepOptions, total=False):
 
     concurrency: int
     shards: int
+    reuse: str | None
+    reuse_by: Callable[[Any], object] | None
 
 
 def _seconds(value: Any) -> Any:
@@ -229,6 +231,8 @@ class StageOptions(Shared):
     setup: Callable[[], Any] | None = None
     concurrency: int = Field(default=1, ge=1, le=1000, strict=True)
     shards: int = Field(default=1, ge=1, le=256, strict=True)
+    reuse: str | None = Field(default=None, min_length=1, max_length=500, strict=True)
+    reuse_by: Callable[[Any], object] | None = None
 
     @property
     def at_once(self) -> int:

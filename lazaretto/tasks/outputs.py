@@ -1,7 +1,7 @@
 """A stage's outputs, streamed from its checkpoints."""
 
 from collections.abc import Callable, Iterator
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any, TypeVar
 
 from lazaretto.errors import CorruptLog, Rejected
@@ -27,15 +27,29 @@ class Outputs(Source[T]):
     _makes_rows = True
 
     def __init__(
-        self, run: Run, log: Log, stage: str, codec: Codec, migrate: Callable[[Any], object] | None
+        self,
+        run: Run,
+        log: Log,
+        stage: str,
+        codec: Codec,
+        migrate: Callable[[Any], object] | None,
+        on_use: Callable[[], None] | None = None,
     ) -> None:
+        """A redo has to know of every use but as the items of a map, and gives `on_use`."""
+        self._on_use = on_use or _nothing
         self._run = run
         self._log = log
         self._stage = stage
         self._codec = codec
         self._migrate = migrate
 
+    def _unwatched(self) -> "Outputs[T]":
+        unwatched = copy(self)
+        unwatched._on_use = _nothing
+        return unwatched
+
     def __len__(self) -> int:
+        self._on_use()
         return self._log.state.stages[self._stage].done
 
     def items(self) -> Iterator[tuple[str, T]]:
@@ -45,6 +59,7 @@ class Outputs(Source[T]):
     @property
     def skipped(self) -> list[str]:
         """The keys of the units that have no output."""
+        self._on_use()
         skipped = self._log.state.stages[self._stage].skipped
         return sorted(skipped, key=skipped.__getitem__)
 
@@ -56,6 +71,7 @@ class Outputs(Source[T]):
         return len(self)
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
+        self._on_use()
         try:
             for unit, key, data, outcome, at in rows(self._log, self._stage, cursor or (0, 0)):
                 if outcome == "done":
@@ -71,6 +87,15 @@ class Outputs(Source[T]):
             return next(iter(self), None)
         unit = fresh.units[0]
         return self._decode(unit.value, 1) if unit.outcome == "done" else None
+
+    def _converted(self, data: Any) -> Any:
+        """As `_decode`, but a misfit is `Rejected` and does not end the run."""
+        try:
+            return self._codec.decode(data)
+        except Rejected:
+            if not self._migrate:
+                raise
+        return self._codec.decode(self._codec.encode(self._migrate(untagged(data))))
 
     def _decode(self, data: Any, unit: int) -> Any:
         try:
@@ -94,3 +119,7 @@ class Outputs(Source[T]):
                 raise Rejected(f"migrate= returned {error} {misfit}") from None
         except Exception as error:
             self._run.fail_at(Place(part="output", stage=self._stage), error)
+
+
+def _nothing() -> None:
+    return

@@ -92,7 +92,8 @@ class Unit:
     @property
     def idempotency_key(self) -> str:
         """A UUID that is the same on every attempt, on any worker. An inner step has its own."""
-        own = key_for(self.job_id, self.stage, self.key, self._edition)
+        earlier = self._pending and not self._edition and self._pending.earlier
+        own = (earlier and earlier.key) or key_for(self.job_id, self.stage, self.key, self._edition)
         return str(uuid.uuid5(uuid.UUID(own), self._step)) if self._step else own
 
     def _opened(self) -> Inside:

@@ -90,6 +90,9 @@ class TextSource(BuiltIn[T]):
         last = next(islice(self._follow(None), passed - 1, None)).cursor if passed else {}
         return self._follow(last | {"number": cursor["number"]})
 
+    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
+        return (str(cursor["number"]), cursor["last"]) if "last" in cursor else None
+
     def _realign(self, cursor: Any) -> tuple[int, str]:
         marks = (entry.cursor["last"] for entry in self._follow(None))
         return realign(marks, cursor["passed"], cursor["last"])

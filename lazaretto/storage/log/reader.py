@@ -189,9 +189,24 @@ class LogReader:
     def forks(self) -> list[str]:
         return [*all_names(self.store, f"{self._home}/forks")]
 
+    def add_redo(self, redo_id: str) -> None:
+        self.store.create(f"{self._home}/redos/{redo_id}", b"")
+
+    def redos(self) -> list[str]:
+        return [*all_names(self.store, f"{self._home}/redos")]
+
     def erase(self, keep: Container[str] = ()) -> None:
         """Delete every object of the job but for the keys in `keep`."""
-        for name in ("values", "snapshots", "told", "sent", "forks", "segments", "records"):
+        for name in (
+            "values",
+            "snapshots",
+            "told",
+            "sent",
+            "forks",
+            "redos",
+            "segments",
+            "records",
+        ):
             folder = f"{self._home}/{name}"
             keys = (f"{folder}/{each}" for each in all_names(self.store, folder))
             self.store.delete(*(key for key in keys if key not in keep))

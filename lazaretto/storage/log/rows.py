@@ -1,7 +1,7 @@
 """A stage's units, read back from its checkpoints in order."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -49,11 +49,33 @@ def rows(log: Log, name: str, after: After = (0, 0), *, outputs: bool = True) ->
             if isinstance(stored, Settled):
                 yield Row(stored.unit, stored.key, value, stored.outcome, at)
                 continue
-            numbers = value.get("units") or range(stored.first, stored.last + 1)
-            keys = value.get("keys") or map(str, numbers)
-            for number, key, output in zip(numbers, keys, value["outputs"], strict=True):
+            for number, key, output in _in_span(stored, value):
                 if number > after[1]:
                     yield Row(number, key, output, "done", at)
+
+
+def _in_span(span: Span, columns: Any) -> Iterator[tuple[int, str, Any]]:
+    numbers = columns.get("units") or range(span.first, span.last + 1)
+    return zip(numbers, columns.get("keys") or map(str, numbers), columns["outputs"], strict=True)
+
+
+def early_rows(log: Log, name: str) -> Iterator[Row]:
+    """The units that are done, and that the cursor has not passed."""
+    early = log.state.stages[name].early
+    for seq in sorted({*early.values()}):
+        for unit in (u for part in parts_of(log.reader.read(seq), name) for u in part.early):
+            if early.get(unit.key) == seq:
+                yield Row(unit.unit, unit.key, log.reader.values.read(unit, seq), "done", seq)
+
+
+def outputs_in(log: Log, part: Checkpoint, seq: int, keys: Container[str]) -> dict[str, Any]:
+    """Those of the units with these keys, from one checkpoint of record `seq`."""
+    read = log.reader.values.read
+    listed = (unit for unit in (*part.units, *part.early) if unit.outcome == "done")
+    found = {unit.key: read(unit, seq) for unit in listed if unit.key in keys}
+    if span := part.span:
+        found |= {key: out for _, key, out in _in_span(span, read(span, seq)) if key in keys}
+    return found
 
 
 def merged(shards: Sequence[Log], name: str, after: Sequence[After]) -> Iterator[tuple[int, Row]]:

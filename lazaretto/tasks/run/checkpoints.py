@@ -20,6 +20,7 @@ class CheckpointWriter:
         unsaved: the checkpoints that wait.
         previous_stage: the last stage that the job's code has come through, or "" for none. It is
             None if no code is running, as when a fork is being copied.
+        runs_whole: see `Checkpoint.runs_whole`. The next record says so.
     """
 
     def __init__(self, owned: OwnedLog, hooks: Hooks, previous_stage: str | None = "") -> None:
@@ -27,6 +28,7 @@ class CheckpointWriter:
         self.policy = CheckpointPolicy(self.log.write_seconds, self.log.state.cleared)
         self.unsaved: tuple[Checkpoint, ...] = ()
         self.previous_stage = previous_stage
+        self.runs_whole = False
         self._owned = owned
         self._hooks = hooks
         self._last_saved: Checkpoint | None = None
@@ -48,6 +50,8 @@ class CheckpointWriter:
             "write_ms": float(f"{self.log.write_seconds * 1000:.2g}"),
             "setup_ms": round(self._setup_seconds * 1000),
         }
+        if self.runs_whole and not self.log.state.runs_whole:
+            of_the_record["runs_whole"] = True
         self._owned.append(parts[-1].model_copy(update=of_the_record))
         self.unsaved = ()
         self._last_saved = parts[-1]

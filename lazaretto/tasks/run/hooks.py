@@ -28,6 +28,8 @@ class Hooks:
     inline = False
     # Whether a unit that raises may be dealt with where the run stands, without ending it.
     retries_in_place = True
+    # Whether a redo is run as one, which needs the log of its original.
+    follows_original = True
     clock = Clock()
     # Without a worker, the jobs of one process share them.
     limits: Limits = MemoryLimits(clock.now)
@@ -82,6 +84,10 @@ class Hooks:
     def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
         """The run has written this failure, in place or as its final record."""
         send_unit_failed(log, failure, error)
+
+    def announce(self, log: Log) -> bool:
+        """The run has added to another job's log. False leaves the rest to a supervisor."""
+        return False
 
     def waiting(self) -> AbstractContextManager[None]:
         """Around a wait in which no unit runs, and which no time limit is to count."""

@@ -59,6 +59,10 @@ def _idle(
     if not options.shares_checkpoints:
         reasons.setdefault("checkpoint", "a unit that is not idempotent or is human is saved alone")
         reasons.setdefault("checkpoint_after", "every unit has a checkpoint of its own")
+    if not options.reuse:
+        reasons["reuse_by"] = "the stage has no reuse= with a name"
+    elif inline:
+        reasons["reuse"] = "this job is run inline, as one step of its parent"
     if inline and options.shards > 1:
         reasons["shards"] = "this job is run inline, as one step of its parent"
     for option, value in given.items():

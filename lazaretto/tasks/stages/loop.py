@@ -17,6 +17,7 @@ from lazaretto.tasks.options import LoopOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.direct_calls import settle
+from lazaretto.tasks.units.earlier_work import EarlierWork
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import buffer_for
 
@@ -84,9 +85,11 @@ class Turns(Source[Any]):
             yield Entry(key, state, turn)
 
 
-def run_turns(run: Run, name: str, turns: Turns, caller: Caller, options: LoopOptions) -> None:
-    feed = Feed(run, name, turns, options)
-    buffer = buffer_for(run, name, options, feed)
+def run_turns(
+    run: Run, turns: Turns, caller: Caller, options: LoopOptions, earlier: EarlierWork | None
+) -> None:
+    feed = Feed(run, caller.stage, turns, options, earlier=earlier)
+    buffer = buffer_for(run, caller.stage, options, feed)
     for pending in feed:
         call = settle(run, caller, pending, options)
         if not isinstance(output := call.outputs[0][0], Settled):

@@ -7,8 +7,9 @@ and of the sharded one it runs its own keys. Then the parent merges the outputs 
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import reduce
+from typing import NoReturn
 
 from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import CorruptLog, RetryLater, SourceChanged
@@ -21,20 +22,19 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages.children import await_children, child_ids
-from lazaretto.tasks.units.buffer import SourceFacts
+from lazaretto.tasks.units.buffer import MERGED, SourceFacts
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import buffer_for
 
-MERGED = "shards"
 # Keys go to shards by their checksums, so that none is lost or doubled if the source changes
 # between two shards' readings. That is even only for many, so the first are dealt out in turn.
 _DEALT = 1000
 _RECOUNT_SECONDS = 5.0
 
 
-def run_sharded(run: Run, name: str, items: Iterable[Any], options: StageOptions) -> None:
+def run_sharded(run: Run, name: str, feed: Callable[[], Feed], options: StageOptions) -> None:
     if name not in run.state.stages:
-        _deal(run, Feed(run, name, items, options), options.shards)
+        _deal(run, feed(), options.shards)
     run.tracker.move(ev.Place(part="source", stage=name, unit=1), options)
     count = len(run.state.stages[name].children)
     created = run.log.created()
@@ -179,5 +179,6 @@ def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> Non
         raise SourceChanged(f"A shard's log is damaged. {damage} Restart the stage.") from None
     buffer.seal(
         usd=sum(log.state.usd for log in shards),
+        reused=reduce(ev.Reused.plus, (log.state.stages[name].reused for log in shards)),
         notice=max(log.state.stages[name].notice for log in shards),
     )

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice, takewhile
 from typing import Any, NoReturn
 
@@ -15,12 +16,15 @@ from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
 from lazaretto.tasks.outputs import Outputs
+from lazaretto.tasks.redo.first_stage import FirstStage
+from lazaretto.tasks.redo.redo import Redo
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.idle_options import Kind, warn_of_idle_options
 from lazaretto.tasks.stages.loop import Turns, run_turns
 from lazaretto.tasks.stages.review import run_review
 from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.earlier_work import EarlierWork, RedoneStage
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import run_map, run_step
 
@@ -52,8 +56,9 @@ class _Arguments(Source[tuple[Any, ...]]):
 class Stages:
     """Does the work behind the methods of one run's `Job`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, redo: Redo | None = None) -> None:
         self._run = run
+        self._redo = redo
         self._names: set[str] = set()
         self._inside: str | None = None
 
@@ -65,6 +70,9 @@ class Stages:
         self._warn(name, "units", given, options)
         caller = Caller(run, name, fn, options, is_step=False)
         items = run.hooks.items_for(name, items)
+        feed = partial(self._feed, caller, fn, items, options)
+        if self._redo:
+            self._redo.note_keys(name, items, options)
 
         def work() -> None:
             known = run.state.stages.get(name)
@@ -72,26 +80,55 @@ class Stages:
             if (known and known.sharded) or (
                 options.shards > 1 and not begun_here and not run.hooks.inline
             ):
-                shards.run_sharded(run, name, items, options)
+                shards.run_sharded(run, name, feed, options)
             else:
-                run_map(run, Feed(run, name, items, options), caller, options)
+                run_map(run, feed(), caller, options)
 
         if run.state.parent and run.state.is_shard and run.state.parent.stage == name:
-            self._be_a_shard(
-                Feed(run, name, items, options, shards.keys_of_shard(run)), caller, options
-            )
+            self._be_a_shard(feed(shards.keys_of_shard(run)), caller, options)
         self._finish(name, options, work)
         if isinstance(items, islice | takewhile):
             # These take the first part of an iterator, whose rest a later stage may be given.
             deque(items, maxlen=0)
-        self._leave(name)
-        return self._outputs(caller, options)
+        self._leave(name, is_map=True)
+        return self._outputs(caller, options, self._redo.watcher_of(name) if self._redo else None)
+
+    def _feed(
+        self,
+        caller: Caller,
+        fn: object,
+        items: Iterable[Any],
+        options: StageOptions,
+        mine: Callable[[str], bool] | None = None,
+    ) -> Feed:
+        redone = self._redo.for_map(caller.stage, fn, items, options) if self._redo else None
+        earlier = self._earlier_work(caller, options, redone)
+        if isinstance(redone, FirstStage):
+            redone.work = earlier
+        return Feed(self._run, caller.stage, items, options, mine, earlier)
+
+    def _earlier_work(
+        self, caller: Caller, options: StageOptions, redone: RedoneStage | None
+    ) -> EarlierWork | None:
+        if not (redone or options.reuse):
+            return None
+        return EarlierWork(self._run, caller.stage, caller.codec, options, redone)
+
+    def _for_call(
+        self, caller: Caller, fn: object, arguments: object, options: StageOptions
+    ) -> EarlierWork | None:
+        """For a step or a loop, before it is known whether that has to run."""
+        if not self._redo:
+            return None
+        redone = self._redo.for_call(caller.stage, fn, arguments, caller.codec, options)
+        return self._earlier_work(caller, options, redone)
 
     def step(self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], given: Given) -> Any:
         options = self._begin(name, fn, "step", given, StageOptions)
         self._warn(name, "units", given, options)
         caller = Caller(self._run, name, fn, options, is_step=True)
-        self._finish(name, options, lambda: self._call_once(caller, args, options))
+        earlier = self._for_call(caller, fn, args, options)
+        self._finish(name, options, lambda: self._call_once(caller, args, options, earlier))
         return self._read(name, self._outputs(caller, options)._only)
 
     def loop(self, name: str, fn: Callable[..., Any], state: Any, until: Any, given: Given) -> Any:
@@ -103,10 +140,11 @@ class Stages:
         if options.on_poison != "raise":  # a turn cannot be set aside: the next needs its output
             options = options.model_copy(update={"on_poison": "park"})
         caller = Caller(run, name, fn, options, is_step=False)
+        earlier = self._for_call(caller, fn, state, options)
         turns = Turns(state, until, options, self._outputs(caller, options)._decode)
         run.tracker.move(Place(part="output", stage=name), run.options)
         turns.recall(run, run.job_log, name)
-        self._finish(name, options, lambda: run_turns(run, name, turns, caller, options))
+        self._finish(name, options, lambda: run_turns(run, turns, caller, options, earlier))
         return self._read(name, lambda: turns.state)
 
     def review(self, name: str, payload: Any, given: Given) -> Any:
@@ -166,15 +204,20 @@ class Stages:
             fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
             options = options.model_copy(update=fixed)
         caller = Caller(run, name, fn, options, is_step=single)
+        earlier = self._for_call(caller, None, calls, options) if here and single else None
+        if self._redo and not here:
+            self._redo.before_children(name, calls, once=options._once)
+        elif self._redo and not single:
+            self._redo.note_keys(name, calls, options)
 
         def work() -> None:
             if not here:
                 each = [calls] if single else ((item,) for item in calls)
                 delegation.run_delegation(run, name, child, each, caller, options)
             elif single:
-                self._call_once(caller, calls, options)
+                self._call_once(caller, calls, options, earlier)
             else:
-                run_map(run, Feed(run, name, calls, options), caller, options)
+                run_map(run, self._feed(caller, None, calls, options), caller, options)
 
         self._finish(name, options, work)
         if isinstance(calls, islice | takewhile):
@@ -182,10 +225,15 @@ class Stages:
         outputs = self._outputs(caller, options)
         return self._read(name, outputs._only if single else lambda: [*outputs])
 
-    def _call_once(self, caller: Caller, args: tuple[Any, ...], options: StageOptions) -> None:
-        run_step(
-            self._run, Feed(self._run, caller.stage, _Arguments(args), options), caller, options
-        )
+    def _call_once(
+        self,
+        caller: Caller,
+        args: tuple[Any, ...],
+        options: StageOptions,
+        earlier: EarlierWork | None = None,
+    ) -> None:
+        feed = Feed(self._run, caller.stage, _Arguments(args), options, earlier=earlier)
+        run_step(self._run, feed, caller, options)
 
     def _be_a_shard(self, feed: Feed, caller: Caller, options: StageOptions) -> NoReturn:
         run = self._run
@@ -219,6 +267,8 @@ class Stages:
         if not run.hooks.inline:
             django_db.refuse_transaction(name)
         self._names.add(name)
+        if self._redo:
+            self._redo.enter(name)
         return checked
 
     def _warn(self, name: str, kind: Kind, given: Given, options: StageOptions) -> None:
@@ -267,8 +317,11 @@ class Stages:
         finally:
             self._inside = None
 
-    def _outputs(self, caller: Caller, options: StageOptions) -> Outputs[Any]:
-        return Outputs(self._run, self._run.job_log, caller.stage, caller.codec, options.migrate)
+    def _outputs(
+        self, caller: Caller, options: StageOptions, on_use: Callable[[], None] | None = None
+    ) -> Outputs[Any]:
+        run = self._run
+        return Outputs(run, run.job_log, caller.stage, caller.codec, options.migrate, on_use)
 
     def _read(self, name: str, read: Callable[[], Any]) -> Any:
         with self._run.at(Place(part="output", stage=name), self._run.options):
@@ -276,7 +329,9 @@ class Stages:
         self._leave(name)
         return output
 
-    def _leave(self, name: str) -> None:
+    def _leave(self, name: str, *, is_map: bool = False) -> None:
+        if self._redo:
+            self._redo.leave(name, is_map=is_map)
         self._run.checkpoints.leave_stage(name)
         self._run.tracker.refresh_progress()
         self._run.tracker.move(Place(part="code", stage=name), self._run.options)

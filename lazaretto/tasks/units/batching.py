@@ -13,7 +13,8 @@ def batches(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
 def _several(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
     batch: list[Pending] = []
     for pending in feed:
-        if pending.alone or pending.has_history or pending.saved:
+        is_reused = pending.earlier and pending.earlier.is_reused
+        if pending.alone or pending.has_history or pending.saved or is_reused:
             yield from [batch, [pending]] if batch else [[pending]]
             batch = []
         else:

@@ -14,7 +14,10 @@ from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
+from lazaretto.tasks.units.reused import Earlier, ReuseNotes
 
+# The reference of a stage whose outputs were gathered from its shards.
+MERGED = "shards"
 # Up to this many units are listed one by one, and more go into a span.
 _MOST_LISTED = 8
 # When a checkpoint is written whatever the work has cost. A list stays inside its record.
@@ -83,6 +86,8 @@ class CheckpointBuffer:
         self._seconds = 0.0
         self._usd = 0.0
         self._audited: list[Declaration] = []
+        self._reuse: ReuseNotes | None = None
+        self._is_all_reused = False
 
     @property
     def passed(self) -> int:
@@ -127,6 +132,9 @@ class CheckpointBuffer:
     def add_plain(self, pending: Pending, output: Output, seconds: float) -> bool:
         """As `add_call`, for one unit that has cost only time. True if the buffer is too large."""
         entry = pending.entry
+        if pending.earlier:
+            pending.earlier.ms = seconds * 1000
+            self._note(pending, pending.earlier, is_done=True)
         self._numbers.append(pending.number)
         self._keys.append(entry.key)
         self._outputs.append(output[0])
@@ -139,6 +147,10 @@ class CheckpointBuffer:
 
     def add(self, pending: Pending, output: Any, size: int = 0) -> None:
         """Add the outcome of the next unit in order, or of one that was set aside."""
+        if pending.earlier:
+            self.add_reused_before(pending)
+            is_done = type(output) is not Settled or output.outcome == "done"
+            self._note(pending, pending.earlier, is_done=is_done)
         self._numbers.append(pending.number)
         self._keys.append(pending.entry.key)
         self._outputs.append(output)
@@ -149,8 +161,37 @@ class CheckpointBuffer:
             self._passed = pending.number
             self._cursor = pending.entry.cursor
 
-    def add_early(self, unit: Settled, size: int) -> None:
+    def add_reused_before(self, pending: Pending) -> None:
+        """Add the reused units that go with the next one in order, unless that has been done."""
+        if not (pending.earlier and (units := pending.earlier.before)):
+            return
+        pending.earlier.before = None
+        known = self._log.state.stages.get(self._stage)
+        # Where units are listed one by one, many of these are a span in a part of their own.
+        is_apart = (self._must_list or (known and known.early)) and len(units.keys) > _MOST_LISTED
+        if is_apart and (self._numbers or self._early):
+            self.end_part()
+        self._numbers += units.numbers
+        self._keys += units.keys
+        self._outputs += units.outputs
+        self._bytes += units.size
+        self.move_cursor(units.numbers[-1], units.cursor)
+        self._reuse_notes().add_reused(units)
+        if is_apart:
+            self._is_all_reused = True
+            self.end_part()
+
+    def _note(self, pending: Pending, earlier: Earlier, *, is_done: bool) -> None:
+        self._reuse_notes().add(pending.entry.key, earlier, is_done=is_done)
+
+    def _reuse_notes(self) -> ReuseNotes:
+        self._reuse = self._reuse or ReuseNotes(self._options.reuse)
+        return self._reuse
+
+    def add_early(self, pending: Pending, unit: Settled, size: int) -> None:
         """Add a unit that is done before its turn. It is to be added again when that comes."""
+        if pending.earlier:
+            self._note(pending, pending.earlier, is_done=True)
         self._early.append(unit)
         self._bytes += size
 
@@ -184,7 +225,16 @@ class CheckpointBuffer:
         self._units_retried += call.batch[0].has_history and self._options.concurrency > 1
         self._seconds += call.seconds
         self._usd += usd
+        if self._options.reuse:
+            self._note_price(call, usd)
         self._writer.policy.spent((cost.ms or 0) * count, usd)
+
+    def _note_price(self, call: UnitCall, usd: float) -> None:
+        """What a later job will save by each of its units."""
+        inside = self._log.state.inside_of(call.batch[0].place)
+        for earlier in filter(None, (pending.earlier for pending in call.batch)):
+            earlier.usd = (usd + (inside.usd if inside else 0)) / len(call.batch)
+            earlier.ms = call.seconds * 1000 / len(call.batch)
 
     def move_cursor(self, passed: int, cursor: Any) -> None:
         """Go past units that have no outcome here, such as those of other shards."""
@@ -241,6 +291,7 @@ class CheckpointBuffer:
             steps=[],  # given, because pydantic would make a deep copy of the default
             in_place=self._in_place,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
+            **(self._reuse.fields(self._log.reader.values) if self._reuse else {}),
         )
         self._clear()
         return checkpoint
@@ -264,7 +315,8 @@ class CheckpointBuffer:
     def _rows(self, room: int, *, has_early: bool) -> tuple[list[Settled], Span | None]:
         numbers = self._numbers
         keep = self._log.reader.values.keep
-        if self._must_list or has_early or len(numbers) <= _MOST_LISTED:
+        must_list = self._must_list or has_early or len(numbers) <= _MOST_LISTED
+        if must_list and not self._is_all_reused:
             rows = zip(numbers, self._keys, self._outputs, strict=True)
             return [
                 out if type(out) is Settled else Settled(unit=n, key=key, **vars(keep(out)))

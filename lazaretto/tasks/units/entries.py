@@ -32,4 +32,5 @@ def checked(entry: Entry[Any]) -> Entry[Any]:
         cursor = None
     if cursor != entry.cursor:
         raise UsageError("A source's cursor must be JSON data: text, numbers, lists and dicts.")
-    return Entry(storable(entry.key), entry.item, cursor, entry.fault, entry.due, entry.mark)
+    key = storable(entry.key)
+    return Entry(key, entry.item, cursor, entry.fault, entry.due, entry.mark, entry._inherited)

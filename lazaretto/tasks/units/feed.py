@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NoReturn
 
 from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker
@@ -20,6 +20,7 @@ from lazaretto.storage.log.rows import parts_of
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.buffer import SourceFacts
+from lazaretto.tasks.units.earlier_work import EarlierWork
 from lazaretto.tasks.units.entries import checked, read_from
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.pristine import NO_COPY, pristine
@@ -36,7 +37,8 @@ class Feed(SourceFacts):
     """Yields the units that were set aside and have been released, then those after the cursor.
 
     Whatever goes wrong in the source is charged to the source, not to a unit. A shard passes over
-    the keys that are not `mine`.
+    the keys that are not `mine`. Units that `earlier` has an output for are not yielded, and go
+    with the next that is.
 
     Attributes:
         reached: the number of the last unit that was read.
@@ -50,6 +52,7 @@ class Feed(SourceFacts):
         items: Iterable[Any],
         options: StageOptions,
         mine: Callable[[str], bool] | None = None,
+        earlier: EarlierWork | None = None,
     ) -> None:
         known = run.state.stages.get(stage) or Stage(first=0, last=0)
         super().__init__(known.cursor.source, known.total)
@@ -60,13 +63,27 @@ class Feed(SourceFacts):
         self._items = items
         self._options = options
         self._mine = mine
+        self._earlier = earlier
+        self._redo = earlier and earlier.redo
+        self._source: Source[Any] | None = None
         self._known = known
         self._failed_units = run.state.failed_units(stage)
         self._split = run.state.units_to_run_alone(stage)
         self._early_in = lru_cache(32)(partial(_early_units, run.log.reader, stage))
 
     def notice(self) -> str:
-        return self._items.notice(self.cursor) if isinstance(self._items, BuiltIn) else ""
+        source = self._source if self._redo else self._items
+        return source.notice(self.cursor) if isinstance(source, BuiltIn) else ""
+
+    def check(self) -> None:
+        """Before the stage is sealed."""
+        if self._redo:
+            with self._in_source():
+                self._redo.check()
+
+    def close(self) -> None:
+        if self._earlier:
+            self._earlier.close()
 
     @property
     def _makes_rows(self) -> bool:
@@ -95,7 +112,9 @@ class Feed(SourceFacts):
         for failed in released:
             with self._in_source():
                 found = finder.find(failed)
-            pending = Pending(self.stage, failed.place.unit or 0, found, alone=True, late=True)
+                pending = Pending(self.stage, failed.place.unit or 0, found, alone=True, late=True)
+                if self._earlier:
+                    self._earlier.attach(pending)
             if self.reference != "step":
                 pending.pristine = pristine(found.item, is_row=self._makes_rows)
             yield [pending]
@@ -119,31 +138,52 @@ class Feed(SourceFacts):
         is_map = self.reference not in ("step", "loop")
         in_bulk = in_bulk and is_map
         is_row = self._makes_rows
+        earlier = self._earlier
+        # After a reused unit the run is still in the source, and need not say so again.
+        is_in_source = False
         while True:
             number = self.reached + 1
             alone = may_need_care and self._must_run_alone(number)
-            if alone:
-                self._run.wind_up()
-            if alone or not in_bulk:
-                tracker.move_to_source(stage, number, self.total, options)
-            else:
+            if in_bulk and not alone:
                 tracker.count_reading(stage, number, self.total, options)
+            elif not is_in_source:
+                if alone:
+                    self._run.wind_up()
+                tracker.move_to_source(stage, number, self.total, options)
             try:
                 entry = next(entries, None)
+                is_ours = entry is not None and (mine is None or mine(entry.key))
+                is_reused = False
+                if earlier and entry and is_ours:
+                    is_new = entry.key not in failed_by_key and entry.key not in early
+                    is_reused = is_new and earlier.takes(number, entry)
             except BaseException as error:
-                if in_bulk and not alone:
-                    self._run.wind_up()
-                    tracker.move_to_source(stage, number, self.total, options)
-                self._run.fail(error, options)
+                self._fail(
+                    error, number, is_published=not (is_in_source or (in_bulk and not alone))
+                )
             if entry is None:
+                yield from filter(None, [earlier and earlier.carrier()])
                 return
             self.reached = number
             self.cursor = entry.cursor
             if self.total and number > self.total:
                 self.total = number
-            if mine and not mine(entry.key):
+            if not is_ours:
                 continue
+            if is_reused and earlier:
+                is_in_source = (alone or not in_bulk) and not earlier.is_due
+                if earlier.is_due:
+                    yield from filter(None, [earlier.carrier()])
+                continue
+            is_in_source = False
             pending = Pending(stage, number, entry, alone)
+            if early and entry.key in early:
+                pending.saved = self._done_ahead(pending, early.pop(entry.key))
+            if earlier:
+                try:
+                    earlier.attach(pending)
+                except Exception as error:
+                    self._fail(error, number, is_published=False)
             if is_map:
                 pending.pristine = pristine(entry.item, is_row=is_row)
             if entry.fault or entry.key in failed_by_key:
@@ -152,9 +192,14 @@ class Feed(SourceFacts):
                 pending.alone |= not is_map or not (
                     failed is None or self._may_overlap(failed, pending)
                 )
-            if early and entry.key in early:
-                pending.saved = self._done_ahead(pending, early.pop(entry.key))
             yield pending
+
+    def _fail(self, error: BaseException, number: int, *, is_published: bool) -> NoReturn:
+        """Charge `error` to the source, before unit `number`."""
+        if not is_published:
+            self._run.wind_up()
+            self._run.tracker.move_to_source(self.stage, number, self.total, self._options)
+        self._run.fail(error, self._options)
 
     def _may_overlap(self, failed: PlaceFailures, pending: Pending) -> bool:
         """An item that cannot be copied ends the run if it fails again, and all beside it too."""
@@ -173,9 +218,14 @@ class Feed(SourceFacts):
 
     def _open(self, *, again: bool) -> Source[Any]:
         items = self._items
-        source = items if isinstance(items, Source) else Positional(items, again=again)
+        if self._redo:
+            self._redo.check()
+            again = again or self._redo.reads_twice
+        source = items._unwatched() if isinstance(items, Source) else Positional(items, again=again)
         if self._options.key:
             source = source.keyed_by(self._options.key)
+        if self._redo:
+            self._source = source = self._redo.wrap(source)
         was = self.reference
         reference = Masker().text(source.reference)
         if was and not source.resumes(was):

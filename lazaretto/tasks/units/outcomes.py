@@ -53,9 +53,16 @@ class Outcomes:
         """These units are the next in order."""
         if self._overlapping and not batch[0].late:
             self._unpassed += batch
+            self._bytes_ahead += sum(map(_room_of_reused, batch))
+
+    def pass_reused_before(self, pending: Pending) -> None:
+        """For the next unit in order. If those before it are settled, its reused ones are too."""
+        if not self._unpassed:
+            self._buffer.add_reused_before(pending)
 
     def add_saved(self, pending: Pending, unit: Settled) -> None:
         """For the next unit in order, which an earlier run did ahead of its turn."""
+        self._bytes_ahead += _room_of_reused(pending)
         self._unpassed.append(pending)
         self._hold(pending, unit, len(unit.model_dump_json()))
         self._pass_settled()
@@ -76,7 +83,7 @@ class Outcomes:
         for pending in held:
             if pending.outcome and (unit := pending.outcome[0]).outcome == "done":
                 early = unit.model_copy(update={"mark": pending.entry.mark})
-                self._buffer.add_early(early, pending.outcome[1])
+                self._buffer.add_early(pending, early, pending.outcome[1])
 
     def take_back(self, pending: Pending) -> None:
         """For a unit that was set aside, and is to be tried once more."""
@@ -108,13 +115,17 @@ class Outcomes:
         while self._unpassed and (outcome := self._unpassed[0].outcome):
             pending = self._unpassed.popleft()
             pending.outcome = None
-            self._bytes_ahead -= outcome[1]
+            self._bytes_ahead -= outcome[1] + _room_of_reused(pending)
             self._pass(pending, *outcome)
             if self._buffer.is_full:
                 self._buffer.save()
 
     def _pass(self, pending: Pending, output: Any, size: int) -> None:
         buffer = self._buffer
+        if pending.earlier:
+            buffer.add_reused_before(pending)
+            if pending.earlier.is_reused:
+                return
         is_set_aside = type(output) is Settled and output.outcome != "done"
         if pending.late or not (is_set_aside or self.wants_landmark):
             buffer.add(pending, output, size)
@@ -138,3 +149,7 @@ class Outcomes:
             output = Settled(unit=pending.number, key=pending.entry.key, **stored)
         unit: Settled = output.model_copy(update={"mark": pending.entry.mark})
         return unit
+
+
+def _room_of_reused(pending: Pending) -> int:
+    return pending.earlier.before.room if pending.earlier and pending.earlier.before else 0

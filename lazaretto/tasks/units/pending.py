@@ -9,6 +9,7 @@ from lazaretto.model.events import Place, Settled
 from lazaretto.sources.entry import Entry
 from lazaretto.tasks.unit import Unit, running
 from lazaretto.tasks.units.pristine import NO_COPY
+from lazaretto.tasks.units.reused import Earlier
 
 # An output as JSON data, or else the whole of what is to be stored; and its size in bytes.
 Output = tuple[Any, int]
@@ -33,6 +34,7 @@ class Pending:
     outcome: tuple[Settled, int] | None = None
     # It was done ahead of its turn, by an earlier run.
     saved: Settled | None = None
+    earlier: Earlier | None = None
     _place: Place | None = None
 
     @property

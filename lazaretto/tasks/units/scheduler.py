@@ -3,6 +3,7 @@
 from time import monotonic
 
 from lazaretto.model import rules
+from lazaretto.model.events import Settled
 from lazaretto.model.limits import Delay
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
@@ -60,6 +61,11 @@ class Scheduler:
     def take(self, batch: list[Pending]) -> None:
         """See to the next units of the feed. Returns when there is room for more."""
         first = batch[0]
+        if first.earlier:
+            self._outcomes.pass_reused_before(first)
+            if first.earlier.is_reused:
+                self._take_reused(first)
+                return
         if first.saved:
             self._outcomes.add_saved(first, first.saved)
             self._work(to_the_end=False)
@@ -75,6 +81,14 @@ class Scheduler:
             if first.has_history:
                 self._setbacks.recall(call)
             self._backlog.add(call)
+        self._work(to_the_end=False)
+
+    def _take_reused(self, carrier: Pending) -> None:
+        self._outcomes.add_saved(carrier, Settled(unit=carrier.number, key=carrier.entry.key))
+        self._sharing.end_stretch()
+        self._save()
+        if not self._run.hooks.watches_each_unit:
+            self._run.before_unit(carrier.place)
         self._work(to_the_end=False)
 
     def _save_new(self, batch: list[Pending]) -> UnitCall | None:

@@ -19,17 +19,22 @@ def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None
     if run.state.intents:
         run.suspend(rules.cut_short(run.state, "its run ended before it had an outcome"))
     scheduler = Scheduler(run, caller, buffer, options)
-    with closing(scheduler), run.winding_up_by(scheduler.wind_up):
-        for batch in batches(feed, options.batch_size or 1):
-            scheduler.take(batch)
-        scheduler.finish()
-    _seal(run, feed, buffer, options)
+    with closing(feed):
+        with closing(scheduler), run.winding_up_by(scheduler.wind_up):
+            for batch in batches(feed, options.batch_size or 1):
+                scheduler.take(batch)
+            scheduler.finish()
+            feed.check()
+        _seal(run, feed, buffer, options)
 
 
 def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
     """A step is sealed with its one unit, and if it is cheap, saved with whatever comes next."""
     buffer = buffer_for(run, feed.stage, options, feed)
     for pending in feed:
+        if pending.saved:  # A redo leaves it skipped.
+            buffer.add(pending, pending.saved)
+            break
         buffer.add_call(settle(run, caller, pending, options))
         if not (pending.late or run.state.failures_at(pending.place).fate):
             run.checkpoints.save_in_time(buffer.take(sealed=True), options, now=pending.alone)

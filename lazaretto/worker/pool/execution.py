@@ -84,6 +84,7 @@ class Execution:
             self._entries,
         )
         self._recorder.limits = dispatcher.limits
+        self._recorder.sync = dispatcher.sync
         self._admission = Admission(self._recorder.folder)
         self._metrics = RunMetrics(dispatcher.cache, ticket.task)
         store = dispatcher.catalog.store

@@ -85,6 +85,7 @@ class Recorder(Hooks):
         self._on_save = on_save
         self._entries = entries
         self._spans = StageSpans(ticket.job_id)
+        self.sync: Callable[[Log], None] = lambda log: None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -164,6 +165,13 @@ class Recorder(Hooks):
     def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
         report_from_run(log, failure, error, self._spans)
         super().charged(log, failure, error)
+
+    def announce(self, log: Log) -> bool:
+        try:
+            self.sync(log)
+        except Unavailable:
+            return False
+        return True
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -1,0 +1,27 @@
+"""What a redo is to run again, and what it must know of the jobs before it."""
+
+from lazaretto.model.events import Value
+
+
+class RedoPlan(Value):
+    """Stored with a redo's first record. Units are given by their stages and then their keys."""
+
+    # The units that the operator has named, or else the whole stage. With neither, the skipped.
+    keys: dict[str, list[str]] = {}
+    stage: str | None = None
+    # What idempotency keys are made from: the id of the job that was no redo, and its records
+    # that restarted a stage or patched a unit.
+    first_job: str
+    restarts: dict[str, int] = {}
+    patches: dict[str, dict[str, int]] = {}
+    # Stages in which something was not idempotent, and units that may have had such an effect.
+    once: list[str] = []
+    unsure: dict[str, list[str]] = {}
+    # Stages before the chosen units whose failure the job's code has met, and is to meet again.
+    raised: list[str] = []
+    # How many units of each stage the original had passed.
+    reached: dict[str, int] = {}
+
+    @property
+    def is_by_name(self) -> bool:
+        return bool(self.keys or self.stage)

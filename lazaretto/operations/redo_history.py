@@ -1,0 +1,106 @@
+"""What a redo has to know of its original that only a reading of the whole log can tell."""
+
+from collections import Counter, defaultdict
+
+from lazaretto.model import events as ev
+from lazaretto.model.redo_plan import RedoPlan
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log.writer import Log
+
+# A stage and a unit's key.
+UnitName = tuple[str, str]
+
+
+class History:
+    """Of an ended job, its shards and its children.
+
+    Attributes:
+        earlier_plan: its own, if it is a redo.
+        once, unsure, patches: see `RedoPlan`.
+        failed_in: the stages in which a unit has failed.
+        unit_usd: what failures and inner steps have cost, and checkpoints that hold one unit.
+        shared_usd: what the other checkpoints have cost, by their stages.
+        shared_units: how many units those hold.
+        redos: the jobs that have redone it already.
+    """
+
+    def __init__(self, log: Log) -> None:
+        redo = log.state.redo
+        before = redo and RedoPlan.model_validate(log.reader.values.read(redo.plan, 1))
+        self.earlier_plan = before or None
+        self.once = {*before.once} if before else set[str]()
+        self.unsure: dict[str, set[str]] = defaultdict(set)
+        self.patches: dict[str, dict[str, int]] = defaultdict(dict)
+        self.failed_in: set[str] = set()
+        self.unit_usd: dict[UnitName, float] = defaultdict(float)
+        self.shared_usd: dict[str, float] = defaultdict(float)
+        self.shared_units = Counter[str]()
+        self._catalog = Catalog(log.reader.store)
+        for stage, keys in before.unsure.items() if before else ():
+            self.unsure[stage] |= {*keys}
+        self._read(log)
+        self.redos = []
+        for other in self._catalog.views(log.reader.redos()):
+            self.redos.append(other.state.id)
+            self._read_other_redo(other)
+
+    def _read(self, log: Log) -> None:
+        for record in log.reader.scan(log.state, 1, log.state.seq):
+            for part in record.event.parts if isinstance(record.event, ev.Checkpoint) else ():
+                self._count(part, log)
+            for event in ev.within(record.event):
+                self._note(event, record.seq)
+            if isinstance(spawned := record.event, ev.Spawned):
+                for child in self._catalog.views(spawned.children):
+                    if spawned.sharded:
+                        self._read(child)
+                    elif self._intents(child, deep=True):
+                        self.once.add(spawned.stage)
+
+    def _count(self, part: ev.Checkpoint, log: Log) -> None:
+        if part.copied and log.state.stages[part.stage].sharded:
+            return
+        done = [unit.key for unit in part.units if unit.outcome == "done"]
+        count = len(done) + (part.span.count if part.span else 0)
+        usd = part.usd + part.reused.usd
+        self.shared_usd[part.stage] += usd
+        self.shared_units[part.stage] += count
+        if count == 1 and done and usd and not part.early:
+            self.unit_usd[part.stage, done[0]] += usd
+            self.shared_usd[part.stage] -= usd
+            self.shared_units[part.stage] -= 1
+
+    def _note(self, event: object, seq: int) -> None:
+        place = getattr(event, "place", None)
+        if not (isinstance(place, ev.Place) and place.part == "unit" and place.stage):
+            return
+        key = place.key or ""
+        if isinstance(event, ev.Spending):
+            self.unit_usd[place.stage, key] += event.usd
+        match event:
+            case ev.Intent(once=True):
+                self.once.add(place.stage)
+            case ev.Failure():
+                self.failed_in.add(place.stage)
+                if event.cause == "outcome_unknown":
+                    self.unsure[place.stage].add(key)
+            case ev.Action(action="patch"):
+                self.patches[place.stage][key] = seq
+        # A redo begins its unit anew, and would come to that step again.
+        if isinstance(event, ev.Intent) and event.once and place.step:
+            self.unsure[place.stage].add(key)
+
+    def _read_other_redo(self, log: Log) -> None:
+        for intent in self._intents(log, deep=False):
+            self.once.add(intent.place.stage or "")
+            self.unsure[intent.place.stage or ""].add(intent.place.key or "")
+
+    def _intents(self, log: Log, *, deep: bool) -> list[ev.Intent]:
+        """Of all that must run once in a job and its shards, or `deep` in any of its children."""
+        found: list[ev.Intent] = []
+        for record in log.reader.scan(log.state, 1, log.state.seq):
+            found += (e for e in ev.within(record.event) if isinstance(e, ev.Intent) and e.once)
+            if isinstance(spawned := record.event, ev.Spawned) and (deep or spawned.sharded):
+                for child in self._catalog.views(spawned.children):
+                    found += self._intents(child, deep=deep)
+        return found

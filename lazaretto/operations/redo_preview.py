@@ -1,0 +1,144 @@
+"""What an operator is told of a redo before it starts."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from lazaretto.model.redo_plan import RedoPlan
+from lazaretto.model.summary import Derived
+from lazaretto.operations.redo_history import History
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.redo.original import OldStage
+
+
+class RedoStage(Derived):
+    """A stage that has chosen units, or comes after one that has."""
+
+    name: str
+    # Its chosen units, with those that were never finished as far as their number is known.
+    units: int
+    usd: float
+    # What becomes of its other units, how many they are, and what they have cost.
+    others: Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]
+    other_units: int
+    other_usd: float
+    is_unfinished: bool
+
+
+class RedoPreview(Derived):
+    """What `Jobs.preview_redo` returns. Dollars are those of last time."""
+
+    job_id: str
+    units: int
+    usd: float
+    stages: list[RedoStage]
+    # Those that may run in full.
+    later_stages: list[str]
+    # The job has not succeeded, so whatever it had not come to runs too.
+    goes_on: bool
+    earlier_redos: list[str]
+
+
+def preview(old: Log, plan: RedoPlan, stages: dict[str, OldStage], history: History) -> RedoPreview:
+    raised = (each.place.stage for each in old.state.failed_places.values() if each.fate == "raise")
+    ending = old.state.ending
+    stopped_in = ending.stage if ending and ending.stage in history.failed_in else None
+    found: list[RedoStage] = []
+    for name in dict.fromkeys(filter(None, [*stages, *raised, stopped_in])):
+        stage = stages.get(name) or OldStage(old, name)
+        redone = {each.name for each in found}
+        described = _described(stage, plan, history, redone)
+        if name not in plan.raised and (found or described.units or described.is_unfinished):
+            found.append(described)
+    return RedoPreview(
+        job_id=old.state.id,
+        units=sum(each.units for each in found),
+        usd=round(sum(each.usd for each in found), 8),
+        stages=found,
+        later_stages=[each.name for each in found if each.others != "copied" and each.other_units],
+        goes_on=old.state.name != "succeeded",
+        earlier_redos=history.redos,
+    )
+
+
+def _described(stage: OldStage, plan: RedoPlan, history: History, redone: set[str]) -> RedoStage:
+    name = stage.name
+    paid = {key: usd for (at, key), usd in history.unit_usd.items() if at == name}
+    whole_usd = sum(paid.values()) + history.shared_usd[name]
+    settled = stage.done + len(stage.skipped)
+    if plan.stage == name:
+        units = settled
+        usd = whole_usd
+    else:
+        keys = plan.keys.get(name, []) if plan.is_by_name else stage.skipped
+        average = history.shared_usd[name] / max(1, history.shared_units[name])
+        units = len(keys)
+        usd = sum(paid.get(key, 0) + (0 if key in stage.skipped else average) for key in keys)
+    left = 0 if stage.state.sealed else max(0, (stage.state.total or settled + 1) - settled)
+    return RedoStage(
+        name=name,
+        units=units + left,
+        usd=round(usd, 8),
+        others=_fate_of_others(stage, plan, redone),
+        other_units=settled - units,
+        other_usd=round(max(0, whole_usd - usd), 8),
+        is_unfinished=not stage.state.sealed,
+    )
+
+
+def _fate_of_others(
+    stage: OldStage, plan: RedoPlan, redone: set[str]
+) -> Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]:
+    if not redone:
+        return "copied"
+    if stage.name in plan.once:
+        return "not_run_twice"
+    if stage.cursor.source in {f"outputs of {name}" for name in redone}:
+        return "copied_if_unchanged"
+    return "asked_again" if stage.state.kind == "wait" or _is_review(stage) else "run_again"
+
+
+def _is_review(stage: OldStage) -> bool:
+    """Its checkpoint is that of a step. The records before it have its question."""
+    if stage.state.kind != "step":
+        return False
+    log = stage.log
+    records = log.reader.scan(log.state, max(1, stage.state.first - 20), stage.state.first)
+    waits = (getattr(record.event, "wait", None) for record in records)
+    return any(wait and wait.review == stage.name for wait in waits)
+
+
+_OTHERS = {
+    "copied_if_unchanged": "may run in full, if the job's code uses redone outputs in another way; "
+    "otherwise only its units with a new input run",
+    "run_again": "runs again in full",
+    "asked_again": "waits for its answer again",
+    "not_run_twice": "is not idempotent: new units run, and one that has changed parks the redo",
+}
+
+
+def sentences(found: RedoPreview) -> Iterator[str]:
+    yield (
+        f"A redo of job {found.job_id} runs {_units(found.units)}, which cost "
+        f"${found.usd:.4f} last time."
+    )
+    for stage in found.stages[:30]:
+        if stage.units:
+            kept = f", and keeps {stage.other_units}" if stage.others == "copied" else ""
+            unfinished = " It is unfinished, and goes on to its end." * stage.is_unfinished
+            yield f'Stage "{stage.name}" runs {_units(stage.units)}{kept}.{unfinished}'
+        if stage.name in found.later_stages:
+            last_time = f"{_units(stage.other_units)} and ${stage.other_usd:.4f} last time"
+            yield f'Later stage "{stage.name}" ({last_time}) {_OTHERS[stage.others]}.'
+    if len(found.stages) > 30:
+        yield f"{len(found.stages) - 30} more stages follow. --json lists them."
+    if found.goes_on:
+        yield "Any stage that the job had not come to runs too."
+    if found.earlier_redos:
+        yield (
+            f"It has been redone before, as job {', '.join(found.earlier_redos[:5])}. This redo "
+            "has nothing of that work: to build on it, redo that job."
+        )
+
+
+def _units(count: int) -> str:
+    return f"{count} unit{'s' * (count != 1)}"

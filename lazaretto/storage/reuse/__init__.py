@@ -1,0 +1,1 @@
+"""The outputs that jobs share under a `reuse=` name."""

@@ -1,0 +1,1 @@
+"""Running a job as the redo of another: what is copied, what runs, and under which keys."""

@@ -1,0 +1,291 @@
+"""`reuse=`, in the test's own process."""
+
+import os
+import random
+import subprocess
+import sys
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from inline import AUTO, Bench, poisoned, throw
+from pydantic import BaseModel, SecretStr
+
+from lazaretto import Cost, Fail, current_unit
+from lazaretto.model import events as ev
+from lazaretto.operations.costs import costs
+from lazaretto.operations.retention import Collector
+from lazaretto.sources import S3Object
+from lazaretto.sources.input_hash import Opaque, input_hash
+from lazaretto.storage.reuse.shared_outputs import SharedOutputs
+from lazaretto.tasks.units import earlier_work
+
+WAYS = pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        AUTO,
+        {"concurrency": 4},
+        {"batch_size": 7},
+        {"batch_size": 3, "concurrency": 2},
+        {"shards": 3},
+    ],
+    ids=lambda options: "-".join(options) or "each",
+)
+
+
+class Nights:
+    """One job after another on one store, each with the items and options that are set then."""
+
+    def __init__(self, lz, restless=False, **options):
+        self.options = {"reuse": "v1", **options}
+        self.fn = lambda item: {"was": item}
+        self.bench = Bench(lz, self._body, restless=restless)
+        self.calls = []
+        self.count = 0
+
+    def _body(self, job):
+        return [*job.map("s", self._unit, self.items, **self.options)]
+
+    def _unit(self, given):
+        self.calls.append(given)
+        return [*map(self.fn, given)] if "batch_size" in self.options else self.fn(given)
+
+    def run(self, items):
+        self.items = items
+        self.calls = []
+        self.count += 1
+        created = ev.Created(id=f"night-{self.count}", task=self.bench.task.name)
+        self.bench.catalog.create(created, "test")
+        return self.bench.run(created.id)
+
+    @property
+    def ran(self):
+        batched = "batch_size" in self.options
+        return sorted(item for call in self.calls for item in (call if batched else [call]))
+
+    def gc(self):
+        catalog = self.bench.catalog
+        return Collector(catalog, self.bench.client.channel, 0, "t").collect(catalog.ids("jobs"))
+
+
+@WAYS
+@pytest.mark.parametrize("restless", [False, True])
+def test_only_new_and_changed_rows_run(lz, options, restless, monkeypatch):
+    monkeypatch.setattr(earlier_work, "_MOST_UNITS", 25)
+    nights = Nights(lz, restless, cost=Cost(usd=0.25), **options)
+    rows = [*range(100)]
+    nights.run(rows)
+    luck = random.Random(1)
+    for night in (1, 2, 3):
+        new = [night * 1000 + n for n in range(6)]
+        rows[luck.randrange(100)] = new[0]
+        for row in new[1:]:
+            rows.insert(luck.choice([0, len(rows), luck.randrange(100)]), row)
+        if night == 2:
+            luck.shuffle(rows)
+        report = nights.run(rows)
+        assert (report.result, nights.ran) == ([{"was": row} for row in rows], new)
+        assert (report.reused, report.usd) == (len(rows) - 6, 1.5)
+        assert report.usd_saved == pytest.approx(0.25 * (len(rows) - 6))
+    assert report.stages[0].reused_from[0].startswith("night-")
+    [stage] = costs(nights.bench.catalog, nights.bench.task.name, 50, 1).stages
+    assert (stage.units, stage.reused, stage.usd_saved) == (118, 312, pytest.approx(78))
+
+
+def test_reused_rows_do_not_break_up_a_batch(lz):
+    nights = Nights(lz, batch_size=5)
+    nights.run([n for n in range(100) if n % 10])
+    nights.run(range(100))
+    assert nights.calls == [[0, 10, 20, 30, 40], [50, 60, 70, 80, 90]]
+
+
+@WAYS
+@pytest.mark.parametrize("error", [Fail(), ValueError()], ids=["failed", "parked"])
+def test_a_job_that_never_finished_has_left_its_work(lz, options, error):
+    nights = Nights(lz, **options)
+    nights.fn = lambda n: throw(error) if n == 30 else n
+    done = nights.run(range(50)).units_done
+    nights.gc()
+    nights.fn = int
+    assert nights.run(range(50)).result == [*range(50)]
+    assert len(nights.ran) <= 50 - max(done, 5)
+
+
+@WAYS
+def test_skipped_units_run_again_and_others_around_them_are_found(lz, options):
+    nights = Nights(lz, on_poison="defer", **options)
+    nights.run(range(0, 60, 2))
+    nights.fn = lambda n: poisoned() if n in (21, 23, 59) else {"was": n}
+    report = nights.run(range(60))
+    nights.fn = lambda n: {"was": n}
+    nights.bench.queue.retry(report.id)
+    assert nights.bench.run(report.id).result == [{"was": n} for n in range(60)]
+    assert (nights.run(range(60)).reused, nights.ran) == (60, [])
+
+
+def test_an_output_by_hand_or_for_a_patched_input_is_not_shared(lz):
+    nights = Nights(lz, on_poison="defer")
+    nights.fn = lambda n: poisoned() if n < 3 else n
+    job = nights.run([1, 2, 3]).id
+    nights.bench.queue.supply(job, 100, unit=1)
+    nights.bench.queue.patch(job, 200, unit=2)
+    assert nights.bench.run(job).result == [100, 200, 3]
+    nights.fn = int
+    assert nights.run([1, 2, 3]).result == [1, 2, 3]
+
+
+@pytest.mark.parametrize("check", [{"returns": int}, {"verify": lambda output: output != "bad"}])
+def test_an_output_must_pass_returns_and_verify_and_is_then_replaced(lz, check):
+    nights = Nights(lz)
+    nights.fn = lambda n: "bad" if n == 2 else n
+    nights.run([1, 2])
+    nights.fn = int
+    nights.options |= check
+    assert (nights.run([1, 2]).result, nights.ran) == ([1, 2], [2])
+    nights.options = {"reuse": "v1"}
+    assert (nights.run([1, 2]).result, nights.ran) == ([1, 2], [])
+
+
+def test_names_are_apart_and_outlast_their_jobs_until_they_are_cleared(lz):
+    nights = Nights(lz)
+    nights.fn = lambda n: "x" * 50_000 * n
+    expected = nights.run([0, 1]).result
+    assert nights.gc().deleted == ["night-1"]
+    assert (nights.run([0, 1]).result, nights.ran) == (expected, [])
+    nights.options["reuse"] = "../v2"
+    assert nights.run([0, 1]).reused == 0
+    for name in ("v1", "../v2"):
+        SharedOutputs(nights.bench.store, name).clear()
+    assert not [key for key, _ in nights.bench.store.objects() if key.startswith("reuse/")]
+    assert nights.run([0, 1]).reused == 0
+
+
+def test_clearing_a_name_also_drops_what_a_parked_job_had_done(lz):
+    nights = Nights(lz)
+    nights.fn = lambda n: poisoned() if n == 3 else "old"
+    parked = nights.run([1, 2, 3]).id
+    SharedOutputs(nights.bench.store, "v1").clear()
+    nights.fn = lambda n: "new"
+    nights.bench.queue.retry(parked)
+    nights.bench.run(parked)
+    assert (nights.run([1, 2, 3]).result, nights.ran) == (["new"] * 3, [1, 2])
+
+
+def test_many_small_jobs_leave_few_objects_and_a_damaged_one_only_costs_its_units(lz):
+    nights = Nights(lz)
+    for n in range(70):
+        nights.run([n])
+    store = nights.bench.store
+    packs = [key for key, _ in store.objects() if "/packs/" in key]
+    assert len(packs) < 33
+    store.delete(packs[-1])
+    store.create(packs[-1], b"rubbish")
+    assert (len(nights.run(range(70)).result), nights.ran) == (70, [69])
+
+
+@pytest.mark.parametrize("mended", [True, False])
+def test_units_that_a_redo_names_leave_the_name(lz, mended):
+    nights = Nights(lz, on_poison="skip")
+    nights.fn = lambda n: "wrong" if n == 2 else n
+    nights.run([1, 2, 3])
+    second = nights.run([1, 2, 3]).id
+    nights.fn = lambda n: n if mended else poisoned()
+    nights.bench.run(nights.bench.jobs.redo(second, keys=["2"]))
+    nights.fn = int
+    assert (nights.run([1, 2, 3]).result, nights.ran) == ([1, 2, 3], [] if mended else [2])
+
+
+def test_what_inner_steps_have_cost_counts_as_saved(lz):
+    nights = Nights(lz)
+    nights.fn = lambda n: current_unit().step("ask", lambda: current_unit().spent(usd=2))
+    nights.run([1])
+    assert nights.run([1]).usd_saved == 2
+
+
+def test_a_file_counts_by_its_content(lz, tmp_path):
+    paths = [tmp_path / name for name in "abc"]
+    for path in paths:
+        path.write_text(path.name)
+    nights = Nights(lz, on_poison="skip")
+    nights.fn = Path.read_text
+    nights.run(paths)
+    stat = paths[0].stat()
+    paths[0].write_text("z")
+    os.utime(paths[0], ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    paths[1].touch()
+    paths[2].unlink()
+    assert (nights.run(paths).result, {*nights.ran}) == (["z", "b"], {paths[0], paths[2]})
+
+
+def test_an_opaque_item_is_refused_unless_reuse_by_is_given(lz):
+    nights = Nights(lz, on_poison="skip")
+    nights.fn = lambda item: item[0]
+    items = [(n, threading.Lock()) for n in range(3)]
+    report = nights.run(items)
+    assert (report.state, "reuse_by=" in report.quarantine[0].detail) == ("quarantined", True)
+    nights.options["reuse_by"] = lambda item: 6 // item[0]
+    assert "reuse_by= raised ZeroDivisionError" in nights.run(items).quarantine[0].detail
+    assert (nights.run(items).result, nights.calls) == ([1, 2], [])
+
+
+def test_a_parked_unit_after_reused_ones_can_be_replayed(lz):
+    nights = Nights(lz)
+    nights.run([1, 2])
+    nights.fn = poisoned
+    job = nights.run([1, 2, 3]).id
+    nights.fn = int
+    assert nights.bench.queue.replay(job).output == 3
+
+
+def test_only_a_map_takes_it(lz):
+    assert "no reuse=" in Bench(lz, lambda job: job.step("s", int, reuse="v1")).parked().detail
+
+
+class Login(BaseModel):
+    secret: SecretStr
+
+
+@dataclass
+class Point:
+    x: object
+
+
+def different_inputs():
+    long = [*range(5000)]
+    deep = [[[[[[[[[[[[1]]]]]]]]]]]]
+    return [
+        *(1, 1.0, True, "1", b"1", Decimal(1), [1], (1,), {1}, Point(1), {"x": 1}, {"x": "1"}),
+        *(None, "None", "", [], {}, {1: 1}, {"1": 1}, ["a", "b"], ["a,b"], ["a','b"], 10**5000),
+        *(long, [*long[:-1], 0], deep, [deep], "x" * 10**5, "x" * 10**5 + "y", "\udc80", "é"),
+        *(date(2024, 1, 1), datetime(2024, 1, 1), datetime(2024, 1, 1, tzinfo=UTC)),
+        *(Login(secret="a"), Login(secret="b"), {"a", "b", "c", 1}, {"x": 10**5000}),
+        *(np.zeros(4), np.zeros((2, 2)), np.zeros(4, np.int64), np.float32(1)),
+        *(S3Object("b", "k", 1, "one"), S3Object("b", "k", 1, "two")),
+    ]
+
+
+def test_inputs_that_differ_have_different_hashes_and_the_same_in_every_process():
+    hashes = [*map(input_hash, different_inputs())]
+    assert max(Counter(hashes).values()) == 1
+    assert input_hash({"a": 1, "b": [2]}) == input_hash({"b": [2], "a": 1})
+    assert input_hash({"a": 1, "b": 2}) == input_hash({"b": 2, "a": 1})
+    code = "from test_reuse import *; print(*map(input_hash, different_inputs()))"
+    here = Path(__file__)
+    folders = os.pathsep.join(map(str, [here.parent, here.parents[2] / "support"]))
+    environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": folders}
+    found = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert found.split() == hashes
+
+
+def test_what_cannot_be_compared_has_no_hash(tmp_path):
+    circle = []
+    circle.append(circle)
+    for item in (object(), iter([]), tmp_path, circle, np.array([None]), S3Object("b", "k")):
+        with pytest.raises(Opaque):
+            input_hash(Point(item))
