@@ -34,6 +34,7 @@ for name in json.loads(sys.argv[2]):
 OPTIONAL = (
     "langgraph",
     "postgres",
+    "pydantic_ai",
     "sql_statements",
     "queryset_pages",
     "pytest_plugin",
