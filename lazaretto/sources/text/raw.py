@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import stat
+import time
 from functools import cached_property
 from typing import Any, BinaryIO, cast
 
@@ -11,6 +12,8 @@ from lazaretto.errors import UsageError
 from lazaretto.sources._s3 import open_bucket, split_url
 
 _BLOCK = 2**20
+# In seconds: the kernel may give the same times to all writes within one tick of its clock.
+_TICK = 0.01
 
 
 class Touched(Exception):
@@ -30,11 +33,15 @@ class _Local:
         found = os.fstat(self._file.fileno())
         return f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
 
-    def block(self, offset: int, *, watched: bool) -> bytes:
-        data = os.pread(self._file.fileno(), _BLOCK, offset)
+    def block(self, offset: int, length: int, *, watched: bool) -> bytes:
+        data = os.pread(self._file.fileno(), length, offset)
         if watched and self._stamp() != self.stamp:
             raise Touched
         return data
+
+    def settle(self) -> None:
+        if 0 <= time.time() - os.fstat(self._file.fileno()).st_ctime < 2 * _TICK:
+            time.sleep(_TICK)
 
     def close(self) -> None:
         self._file.close()
@@ -62,11 +69,11 @@ class _Remote:
         self.size = found["ContentLength"]
         self.stamp = found["ETag"]
 
-    def block(self, offset: int, *, watched: bool) -> bytes:
+    def block(self, offset: int, length: int, *, watched: bool) -> bytes:
         if offset >= self.size:
             return b""
         client = self._bucket.client
-        span = f"bytes={offset}-{offset + _BLOCK - 1}"
+        span = f"bytes={offset}-{offset + length - 1}"
         with self._bucket.errors():
             try:
                 return client.get_object(
@@ -77,6 +84,9 @@ class _Remote:
                     raise Touched from None
                 raise
 
+    def settle(self) -> None:
+        """An ETag does not depend on a clock."""
+
     def close(self) -> None:
         """There is nothing open."""
 
@@ -84,8 +94,9 @@ class _Remote:
 class _Blocks(io.RawIOBase):
     """Keeps a block itself: a text reader goes round a `BufferedReader` 8 KiB at a time."""
 
-    def __init__(self, origin: _Local | _Remote) -> None:
+    def __init__(self, origin: _Local | _Remote, least: int = _BLOCK) -> None:
         self._origin = origin
+        self._least = least
         self.watched = False
         self._at = 0
         self._start = 0
@@ -103,8 +114,9 @@ class _Blocks(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self._start <= self._at < self._start + len(self._block):
+            length = max(len(buffer), self._least)
+            self._block = self._origin.block(self._at, length, watched=self.watched)
             self._start = self._at
-            self._block = self._origin.block(self._at, watched=self.watched)
         data = self._block[self._at - self._start : self._at - self._start + len(buffer)]
         buffer[: len(data)] = data
         self._at += len(data)
@@ -115,8 +127,8 @@ class RawFile:
     """`bytes` is what is inside, whatever the file's name says."""
 
     def __init__(self, path: str) -> None:
-        is_remote = path.startswith("s3://")
-        self._origin = _Remote(path) if is_remote else _Local(os.path.expanduser(path))
+        self.is_remote = path.startswith("s3://")
+        self._origin = _Remote(path) if self.is_remote else _Local(os.path.expanduser(path))
         self.size = self._origin.size
         self.stamp = self._origin.stamp
         self._blocks = _Blocks(self._origin)
@@ -126,6 +138,18 @@ class RawFile:
         buffered = io.BufferedReader(self._blocks)
         packed = buffered.peek(2)[:2] == b"\x1f\x8b"
         return cast(BinaryIO, gzip.GzipFile(fileobj=buffered) if packed else buffered)
+
+    def ranges(self) -> BinaryIO:
+        """The bytes as they are stored, for a reader that jumps about. They are always watched."""
+        # Only in S3 does a request cost more than some bytes that nobody wants.
+        blocks = _Blocks(self._origin, _BLOCK if self.is_remote else 0)
+        blocks.watched = True
+        # It joins short reads, and with so small a buffer it reads nothing ahead.
+        return io.BufferedReader(blocks, buffer_size=1)
+
+    def settle(self) -> None:
+        """Wait until a write could no longer leave the stamp as it is."""
+        self._origin.settle()
 
     def watch(self) -> None:
         """From now on, a read raises `Touched` if the file is not as it was when opened."""
