@@ -5,6 +5,7 @@ from lazaretto.sources._csv import csv
 from lazaretto.sources._files import files
 from lazaretto.sources._lines import jsonl, lines
 from lazaretto.sources._pages import pages
+from lazaretto.sources._parquet import parquet
 from lazaretto.sources._queryset import queryset
 from lazaretto.sources._s3 import S3Object, s3
 from lazaretto.sources._sql import sql
@@ -21,6 +22,7 @@ __all__ = [
     "jsonl",
     "lines",
     "pages",
+    "parquet",
     "queryset",
     "s3",
     "sql",

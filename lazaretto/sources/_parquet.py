@@ -1,0 +1,186 @@
+"""The rows of a Parquet file."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from pydantic import BaseModel, ValidationError
+
+from lazaretto.errors import SourceChanged, UsageError
+from lazaretto.evidence.masking import storable
+from lazaretto.sources.alignment import realign
+from lazaretto.sources.base import BuiltIn, Source
+from lazaretto.sources.entry import Entry
+from lazaretto.sources.text.cells import misfit
+from lazaretto.sources.text.raw import RawFile, Touched
+from lazaretto.sources.text.scanner import checksum
+from lazaretto.sources.text.source import PathLike
+
+if TYPE_CHECKING:
+    from lazaretto.sources.row_groups import RowGroups
+
+M = TypeVar("M", bound=BaseModel)
+
+# A checksum takes a pass over the file, for which the first unit waits.
+_CHEAP_TO_SUM = 2 * 2**30
+
+
+@overload
+def parquet(path: PathLike, *, columns: Sequence[str] | None = None) -> Source[dict[str, Any]]: ...
+@overload
+def parquet(
+    path: PathLike, *, columns: Sequence[str] | None = None, model: type[M]
+) -> Source[M]: ...
+def parquet(
+    path: PathLike, *, columns: Sequence[str] | None = None, model: type[BaseModel] | None = None
+) -> Source[Any]:
+    """The rows of a Parquet file, as pyarrow's `to_pylist` gives them.
+
+    A row's key is its number. A resume seeks to its row group, if the file has not changed.
+
+    Args:
+        path: a local path or an `s3://` URL.
+        columns: the names of the columns to read; by default all.
+        model: a pydantic model for each row. A row that does not fit is a poison unit.
+    """
+    try:
+        import pyarrow.parquet  # noqa: F401
+    except ImportError:
+        raise UsageError(
+            "sources.parquet needs pyarrow. Install the extra: lazaretto[parquet]."
+        ) from None
+    names = None if columns is None else [columns] if isinstance(columns, str) else [*columns]
+    if names is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise UsageError(
+            f'columns= takes names, as in ["id", "text"], not {columns!r:.80}. Leave it out to '
+            "read every column."
+        )
+    if model is not None and not (isinstance(model, type) and issubclass(model, BaseModel)):
+        raise UsageError(
+            f"model= takes a subclass of pydantic's BaseModel, not {model!r:.80}. Leave it out to "
+            "get dicts."
+        )
+    return ParquetRows(os.fspath(path), names and [*dict.fromkeys(names)], model)
+
+
+class ParquetRows(BuiltIn[Any]):
+    """What `parquet` returns.
+
+    A cursor names the file by its `stamp`, its `crc` and its count of `rows`. The footer would not
+    do, since files with different rows can have the same one. Then it has how many rows are
+    `passed`, the mark of the `last` of them, and the `number` that was its key.
+    """
+
+    def __init__(self, path: str, columns: list[str] | None, model: type[BaseModel] | None) -> None:
+        self._path = path
+        self._name = storable(os.path.basename(path))
+        self._columns = columns
+        self._model = model
+
+    @property
+    def reference(self) -> str:
+        return f"parquet {self._path}"
+
+    def total(self) -> int:
+        while True:
+            with suppress(Touched), self._open() as file:
+                return self._groups(file).count
+
+    def read(self, cursor: Any) -> Iterator[Entry[Any]]:
+        # Checked now, and not when the first entry is asked for.
+        return self._follow(cursor and self._checked(cursor))
+
+    def read_changed(self, cursor: Any) -> Iterator[Entry[Any]]:
+        with suppress(SourceChanged):
+            return self.read(cursor)
+        while True:
+            with suppress(Touched), self._open() as file:
+                start = self._start(file)
+                marks = (_mark(row) for row, _ in self._groups(file).rows_after(0))
+                passed, _ = realign(marks, cursor["passed"], cursor["last"])
+                return self._follow(cursor | start | {"passed": passed})
+
+    def _follow(self, cursor: Any) -> Iterator[Entry[Any]]:
+        while True:
+            with suppress(Touched), self._open() as file:
+                cursor = self._verified(file, cursor) if cursor else self._start(file)
+                for entry in self._entries(file, cursor):
+                    cursor = entry.cursor
+                    yield entry
+                break
+        # The last rows came from memory, so no read was left to notice a change.
+        with suppress(FileNotFoundError):
+            self._checked(cursor)
+
+    def _entries(self, file: RawFile, cursor: dict[str, Any]) -> Iterator[Entry[Any]]:
+        model = self._model
+        due = model or Any
+        passed = cursor["passed"]
+        number = cursor.get("number", 0)
+        item: Any
+        for item, fault in self._groups(file).rows_after(passed):
+            passed += 1
+            number += 1
+            mark = _mark(item)
+            if model and not fault:
+                try:
+                    item = model.model_validate(item)
+                except ValidationError as error:
+                    fault = misfit(error)
+            after = {**cursor, "passed": passed, "last": mark, "number": number}
+            fault = fault and f"Row {passed} of {self._name} {fault}"
+            yield Entry(str(number), item, after, fault, due, mark)
+
+    def _start(self, file: RawFile) -> dict[str, Any]:
+        """The cursor before the first row."""
+        rows = self._groups(file).count
+        return {"stamp": file.stamp, "crc": _crc(file), "rows": rows, "passed": 0}
+
+    def _checked(self, cursor: dict[str, Any]) -> dict[str, Any]:
+        while True:
+            with suppress(Touched), self._open() as file:
+                return self._verified(file, cursor)
+
+    def _verified(self, file: RawFile, cursor: dict[str, Any]) -> dict[str, Any]:
+        if cursor["stamp"] == file.stamp:
+            return cursor
+        if cursor["crc"] is not None and cursor["crc"] == _crc(file):
+            return cursor | {"stamp": file.stamp}
+        try:
+            rows = self._groups(file).count
+            now = "as many" if rows == cursor["rows"] else str(rows)
+            what = f"It had {cursor['rows']} rows, and now has {now}."
+        except UsageError as error:
+            what = str(error)
+        raise SourceChanged(
+            f"{self._name} has changed since row {cursor['passed']} was read. {what} Put the old "
+            "file back and retry, accept the new one, or restart the stage."
+        )
+
+    def _open(self) -> RawFile:
+        if self._path.endswith("/") or os.path.isdir(os.path.expanduser(self._path)):
+            raise UsageError(
+                f"{self._path} is a folder, and sources.parquet reads one file. Name a file in it, "
+                "or give each file a stage of its own."
+            )
+        return RawFile(self._path)
+
+    def _groups(self, file: RawFile) -> "RowGroups":
+        from lazaretto.sources.row_groups import RowGroups  # it imports pyarrow
+
+        return RowGroups(file, self._name, self._columns)
+
+
+def _crc(file: RawFile) -> int | None:
+    """What shows a file with another stamp to be a copy. In S3 the stamp itself does that."""
+    file.settle()
+    if file.is_remote or file.size > _CHEAP_TO_SUM:
+        return None
+    return checksum(file.ranges(), file.size)
+
+
+def _mark(row: dict[str, Any]) -> str:
+    # Quicker than `identity`, and as good here: no value from pyarrow has an address in its repr.
+    return blake2b(repr(row).encode(), digest_size=8).hexdigest()
