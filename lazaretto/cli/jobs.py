@@ -14,7 +14,7 @@ from lazaretto.cli.context import (
     parse_arguments,
     with_context,
 )
-from lazaretto.cli.output import print_csv, print_json, say, short_ids, table, tell
+from lazaretto.cli.output import print_json, say, short_ids, table, tell
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.formatting.text import when
@@ -127,24 +127,3 @@ def log(context: Context, job_id: str, full: bool, as_json: bool) -> None:
             print_json(record)
     else:
         views.show_log(context.jobs.log(job_id, skim=not full), fold=not full)
-
-
-@click.command()
-@id_argument()
-@click.argument("stage")
-@click.option("--format", "form", type=click.Choice(["jsonl", "csv"]), default="jsonl")
-@json_option
-@with_context
-def outputs(context: Context, job_id: str, stage: str, form: str, as_json: bool) -> None:
-    """Print a stage's outputs so far, one {unit, key, output} a line."""
-    rows = context.jobs.outputs(job_id, stage)
-    if form == "csv" and not as_json:
-        print_csv(("unit", "key", "output"), (row.values() for row in rows))
-    else:
-        for row in rows:
-            print_json(row)
-    job = context.jobs.show(job_id)
-    for each in (each for each in job.stages if each.name == stage):
-        if each.skipped or not each.finished:
-            so_far = "" if each.finished else f"the stage is unfinished ({job.state}), and "
-            tell(f"These are not all: {so_far}{len(each.skipped)} were skipped.")

@@ -26,7 +26,7 @@ _COMMANDS = {
     "jobs": ("jobs", "List jobs, oldest first."),
     "limits": ("limits", "Show how shared limits are used, or change one."),
     "log": ("jobs", "Print a job's log."),
-    "outputs": ("jobs", "Print a stage's outputs so far."),
+    "outputs": ("outputs", "Print a stage's outputs so far."),
     "pause": ("actions", "Pause a job after its current unit."),
     "quarantine": ("quarantine", "See and release parked jobs."),
     "redo": ("redo", "Run only the skipped or chosen units of an ended job again."),

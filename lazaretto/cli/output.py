@@ -46,7 +46,7 @@ def print_csv(headings: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout)
-    writer.writerow(headings)
+    writer.writerow(map(_cell, headings))
     writer.writerows(map(_cell, row) for row in rows)
 
 

@@ -1,0 +1,80 @@
+"""A stage's outputs as a table, whose columns are known before its first row is written."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from lazaretto.errors import UsageError
+
+# As many as a spreadsheet takes.
+_MOST_COLUMNS = 16_384
+
+
+class OutputTable:
+    """The rows of `Jobs.outputs`, which can be read any number of times, one reading at a time.
+
+    They wait in a file: memory may be too small, and a running job's log would give other rows
+    each time. With `flat`, each field of an output that is an object has a column.
+
+    Attributes:
+        columns: their names, with fields in the order in which they first appear.
+    """
+
+    def __init__(self, rows: Iterable[dict[str, Any]], file: IO[bytes], *, flat: bool) -> None:
+        self._file = file
+        self._flat = flat
+        self._count = 0
+        fields: dict[str, None] = {}
+        has_whole_outputs = not flat
+        for row in rows:
+            output = row["output"]
+            pickle.dump((row["unit"], row["key"], output), file)
+            self._count += 1
+            if not (flat and isinstance(output, dict)):
+                has_whole_outputs = True
+            elif not output.keys() <= fields.keys():
+                fields |= dict.fromkeys(output)
+                _check_width(len(fields), row["unit"])
+        own = ["unit", "key", "output"] if has_whole_outputs else ["unit", "key"]
+        self._renamed = {name: _free_name(name, fields) for name in own if name in fields}
+        self.columns = own + [self._renamed.get(name, name) for name in fields]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """A row lacks the columns for which its output has no field."""
+        return (row for row, _ in self.with_sizes())
+
+    def with_sizes(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each row, with about how many bytes it has."""
+        renamed = self._renamed
+        end = self._file.seek(0)
+        for _ in range(self._count):
+            start = end
+            unit, key, output = pickle.load(self._file)
+            end = self._file.tell()
+            if not (self._flat and isinstance(output, dict)):
+                output = {"output": output}
+            elif renamed:
+                output = {renamed.get(name, name): value for name, value in output.items()}
+            yield {"unit": unit, "key": key, **output}, end - start
+
+
+@contextmanager
+def output_table(rows: Iterable[dict[str, Any]], *, flat: bool) -> Iterator[OutputTable]:
+    with tempfile.TemporaryFile() as file:
+        yield OutputTable(rows, file, flat=flat)
+
+
+def _free_name(name: str, fields: dict[str, None]) -> str:
+    while name in fields:
+        name = f"output.{name}"
+    return name
+
+
+def _check_width(fields: int, unit: int) -> None:
+    if fields + 2 > _MOST_COLUMNS:
+        raise UsageError(
+            f"The outputs up to unit {unit} have {fields:,} different fields, and a table may have "
+            f"{_MOST_COLUMNS:,} columns. Leave out --flat, to keep each output in one column."
+        )
