@@ -39,6 +39,7 @@ bench: .venv/ready .venv/peers/ready
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/scale.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/quarantine.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/csv_resume.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/reuse.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/bill.py
 
 .venv/ready: pyproject.toml requirements-dev.txt

@@ -1,6 +1,7 @@
 """What the benchmarks' workers run, beside the tests' app. Each job times its own stage."""
 
 import asyncio
+import itertools
 import os
 import resource
 import signal
@@ -110,6 +111,26 @@ def limited(job, calls, concurrency):
 
     limit = lazaretto.Limit("bench", rate="40/s")
     job.map("work", call, range(calls), concurrency=concurrency, limit=limit)
+
+
+@lz.job(name="nightly_rows")
+def nightly_rows(job, kind, rows, night, **options):
+    """Every hundredth row is another on each night."""
+    items = {
+        "csv": lambda: lazaretto.sources.csv(folder() / "rows.csv"),
+        "dicts": lambda: (row(n) | {"version": night * (n % 100 == 0)} for n in range(rows)),
+        "numbers": lambda: (n + rows * night * (n % 100 == 0) for n in range(rows)),
+    }
+    calls = itertools.count()
+
+    def enrich(item):
+        return {"score": next(calls) % 997, "label": "fine"}
+
+    began = time.perf_counter()
+    job.map("work", enrich, items[kind](), **options)
+    seconds = time.perf_counter() - began
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"seconds": seconds, "peak": peak, "calls": next(calls)}
 
 
 @app.task(name="one_unit")

@@ -8,10 +8,10 @@ import click
 import lazaretto
 from lazaretto import sources, testing
 from lazaretto.cli.main import lazaretto as command_line
-from lazaretto.contrib import langgraph
+from lazaretto.contrib import langgraph, pydantic_ai
 from lazaretto.local.drill_report import DrillReport
 from lazaretto.model import events, state, summary
-from lazaretto.operations import audit, costs, doctor, jobs, retention, reviews
+from lazaretto.operations import audit, costs, doctor, jobs, redo_preview, retention, reviews
 from lazaretto.operations.reports import JobReport, Request, StageReport
 from lazaretto.quarantine import queue, reports
 from lazaretto.settings import Settings
@@ -31,7 +31,7 @@ REPORTS = (
         DrillReport,
     ),
     *(audit.AuditReport, audit.Chain, audit.Happening, costs.TaskCost, costs.StageCost),
-    retention.Collected,
+    *(retention.Collected, redo_preview.RedoPreview, redo_preview.RedoStage),
 )
 OPTIONS = (
     options.JobOptions,
@@ -39,6 +39,7 @@ OPTIONS = (
     options.LoopOptions,
     options.ReviewOptions,
     options.DelegateOptions,
+    options.InnerStepOptions,
 )
 # Handed to users, and never made by them.
 HANDED = (lazaretto.Job, lazaretto.Outputs, Unit, jobs.Jobs, queue.Quarantine, reviews.Reviews)
@@ -79,7 +80,7 @@ def of_command(name, command):
 
 
 def surface():
-    for module in (lazaretto, sources, testing, langgraph):
+    for module in (lazaretto, sources, testing, langgraph, pydantic_ai):
         for name in module.__all__:
             full, value = f"{module.__name__}.{name}", getattr(module, name)
             if inspect.isclass(value):

@@ -14,9 +14,7 @@ from lazaretto import errors
 from lazaretto.contrib.pydantic_ai import outcomes
 from lazaretto.contrib.pydantic_ai.inputs import digest_of
 from lazaretto.contrib.pydantic_ai.run_names import RunName, numbered
-from lazaretto.model.inside import step_name
 from lazaretto.tasks.unit import Unit, current_unit
-from lazaretto.tasks.units.attempt import Attempt
 
 # The key of a digest of the steps that led to a step. An output without it is an operator's.
 _AFTER = "after_steps"
@@ -134,7 +132,7 @@ class Steps:
             was_made = True
             return await _outcome_of(call, step) | {_AFTER: after}
 
-        if _is_stored(unit, f"{step}:error"):
+        if unit._opened().has_step(unit, f"{step}:error"):
             self._ended += [f"{step}:error"] * is_the_runs_own
             return outcomes.replay(await unit.astep(f"{step}:error", dict, returns=Any))
         try:
@@ -185,10 +183,3 @@ async def _outcome_of(call: Call, step: str) -> dict[str, Any]:
     if (used := call.used()).has_values():
         outcome["usage"] = _USAGE.dump_python(used, mode="json")
     return outcome
-
-
-def _is_stored(unit: Unit, name: str) -> bool:
-    attempt = unit._opened()
-    assert isinstance(attempt, Attempt)
-    place = attempt._place.model_copy(update={"step": step_name(unit._step, name)})
-    return attempt._log.finished_step(place) is not None

@@ -14,6 +14,7 @@ from lazaretto import errors
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.inside import step_name
 from lazaretto.model.position import InStep
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
@@ -124,6 +125,11 @@ class Attempt:
                 done = self._finish(step, data)
                 await asyncio.to_thread(self._log.write)
                 return step.output(done, data)
+
+    def has_step(self, unit: Unit, name: str) -> bool:
+        """Whether `step` would return a stored output for this name."""
+        inside = self._run.state.inside_of(self._place)
+        return inside is not None and step_name(unit._step, name) in inside.steps
 
     def _begin(self, unit: Unit, name: str, fn: object, given: Given) -> InnerStep:
         self._check_usable()
