@@ -387,6 +387,11 @@ class Jobs(OperatorCalls):
             each for each in children if each.is_shard or (each.pause and each.pause.over_budget)
         ]
         held = [each for each in ours if verb != "cancel" and not rules.objection(each, action)]
+        if budget and held and state.phase == "waiting":
+            # What its children have spent is not in its own log yet.
+            whole = {"budget": budget + sum(each.usd for each in children), "wait": state.wait}
+            with suppress(Refused):
+                self._actions.take(state, action.model_copy(update=whole), dry_run=dry_run)
         for child in held:
             share = action.model_copy(update={"budget": budget and budget / len(held)})
             with suppress(Refused):

@@ -50,6 +50,10 @@ def objection(state: JobState, action: Action) -> str | None:
         return next(filter(None, objections), None)
     if state.ending and (state.phase, action.action) != ("quarantined", "cancel"):
         return f"{job} has already {state.ending.outcome.replace('cancelled', 'been cancelled')}."
+    # A job whose children are given a budget gets it too, and goes on waiting for them.
+    is_for_children = action.budget and state.wait and state.wait.children
+    if is_for_children and (state.phase, state.wait) == ("waiting", action.wait):
+        return None
     if action.action == "resume" and state.phase != "paused":
         hint = " Use `lazaretto quarantine retry`." if state.phase == "quarantined" else ""
         return f"{job} is {state.name}, not paused.{hint}"

@@ -19,7 +19,7 @@ from lazaretto.tasks.outputs import Outputs
 
 def hash_of(value: Any) -> str | None:
     """None if it cannot be told from others. A file counts by its name."""
-    with suppress(Opaque):
+    with suppress(Exception):  # not only `Opaque`: a proxy may raise anything when it is looked at
         return input_hash(value, _described)
     return None
 

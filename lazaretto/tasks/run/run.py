@@ -102,7 +102,7 @@ class Run:
     @property
     def budget(self) -> float | None:
         """The dollars that it may spend, from its start or from when it was last allowed more."""
-        return self.state.budget or self.options.max_cost_usd
+        return self.state.budget or self.job_log.state.budget or self.options.max_cost_usd
 
     def _pause_for_budget(self) -> ev.Action | None:
         if not (cap := self.budget) or self.hooks.watches_each_unit:

@@ -10,6 +10,7 @@ from itertools import dropwhile
 from typing import Any
 
 from lazaretto.evidence.masking import Masker, storable
+from lazaretto.model.events import Place
 from lazaretto.sources.base import Source
 from lazaretto.sources.iterable import Positional
 from lazaretto.storage.backends.overlay import OverlayStore
@@ -29,6 +30,7 @@ def survey(run: Run, redo: Redo, call: Callable[[Run, Stages], object]) -> None:
     with redo.reading_original(""):
         names = [*dropwhile(lambda name: not redo.begins_at(name), redo.original.state.stages)]
         wanted = {name for name in names if _needs_survey(run, redo, name, names[0])}
+    run.tracker.move(Place(part="code"), run.options)
     if not wanted:
         return
     log = Log(OverlayStore(run.log.reader.store), redo.original.state.id, "survey").view()
