@@ -33,7 +33,9 @@ for name in json.loads(sys.argv[2]):
 # These need an extra, or do something on import.
 OPTIONAL = (
     "langgraph",
+    "parquet_export",
     "postgres",
+    "row_groups",
     "pydantic_ai",
     "sql_statements",
     "queryset_pages",

@@ -39,13 +39,35 @@ def expected(units):
     return {"sums": sums, "large": 40_000, "notes": 7, "children": [2, 4], "signed": True}
 
 
-@pytest.mark.parametrize("archive", sorted(RELEASED.glob("*.tar.gz")), ids=lambda path: path.name)
-def test_a_released_store_opens_whole_and_resumes(archive, tmp_path):
-    with tarfile.open(archive) as packed:
+@pytest.fixture(params=sorted(RELEASED.glob("*.tar.gz")), ids=lambda path: path.name)
+def client(request, tmp_path):
+    with tarfile.open(request.param) as packed:
         for member in packed:
             (path := tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(packed.extractfile(member).read())
-    client = Client.on_store(open_store(tmp_path.as_uri())).with_code(code.app)
+    return Client.on_store(open_store(tmp_path.as_uri())).with_code(code.app)
+
+
+@pytest.mark.parametrize(
+    ("job_id", "choice", "stage", "units"),
+    [
+        ("succeeded", {"stage": "each", "keys": ["2"]}, "each", [2]),
+        ("succeeded", {"stage": "shards", "keys": ["4"]}, "shards", [4]),
+        ("failed", {}, "auto", [*range(30, 41)]),
+        ("cancelled", {}, "together", []),
+    ],
+)
+def test_a_released_job_can_be_redone(client, job_id, choice, stage, units):
+    runner = InProcessWorker(client.catalog, code.app, clock=SkippingClock())
+    code.ran.clear()
+    runner.drive(redo := client.jobs.redo(job_id, **choice))
+    client.reviews.answer(redo, True)
+    runner.drive(redo)
+    assert client.jobs.show(redo).result == expected(3)
+    assert sorted(n for _, name, n in code.ran if name == stage) == units
+
+
+def test_a_released_store_opens_whole_and_resumes(client):
     jobs = client.jobs
     queue = client.quarantine
     reviews = client.reviews

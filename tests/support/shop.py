@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import inner_jobs
+import reusing_jobs
 from celery import Celery, current_app
 from faults import (
     fault,
@@ -322,11 +323,13 @@ def build(broker, redis_url, conf=(), **settings):
         batched,
         large,
         *inner_jobs.JOBS,
+        *reusing_jobs.JOBS,
     ):
         setattr(shop, fn.__name__, lz.job(fn))
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
     if "memory_guard" in settings:  # or `doctor` would miss a worker for its queue
         shop.escalating = lz.job(name="escalating", escalate_to="large")(squares)
+    shop.on_a_budget = lz.job(name="on_a_budget", max_cost_usd=1)(reusing_jobs.enrichment)
     shop.nightly = lz.job(name="nightly", exclusive=True)(squares)
     shop.per_size = lz.job(name="per_size", exclusive=lambda units, *_: units, on_conflict="skip")(
         squares
