@@ -19,6 +19,8 @@ class Source(ABC, Generic[T_co]):
 
     # Whether each item is made anew from stored data, so that a copy of it is as good.
     _makes_rows = False
+    # Where keys are positions: whether reading on from a cursor notices any change before it.
+    _checks_all_before = True
 
     @property
     def reference(self) -> str:

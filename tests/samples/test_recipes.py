@@ -6,6 +6,8 @@ import pytest
 import recipe_app
 from servers import wait_for
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def recipes(cluster):

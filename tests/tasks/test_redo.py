@@ -137,6 +137,46 @@ def test_a_job_that_did_not_succeed_goes_on_from_where_it_stopped(lz, options, e
     assert calls == Counter(range(50))
 
 
+@pytest.mark.parametrize("kind", ["step", "map"])
+@pytest.mark.parametrize("idempotent", [True, False])
+def test_a_first_unit_that_was_cut_short_keeps_its_key_or_waits_for_a_person(lz, kind, idempotent):
+    keys = []
+
+    def pay(_):
+        keys.append(current_unit().idempotency_key)
+        return throw(SystemExit()) if len(keys) == 1 else "paid"
+
+    def body(job):
+        job.step("before", int)
+        getattr(job, kind)("pay", pay, [1], idempotent=idempotent, max_attempts=1)
+
+    bench = Bench(lz, body)
+    bench.parked()
+    bench.jobs.cancel("job")
+    bench.run()
+    redo = bench.jobs.redo("job")
+    if not idempotent:
+        assert "may have had its effect" in bench.run(redo).quarantine[0].detail
+        bench.queue.retry(redo)
+    assert (bench.run(redo).state, keys) == ("succeeded", keys[:1] * 2)
+
+
+@pytest.mark.parametrize("options", [{}, AUTO], ids=["each", "auto"])
+@pytest.mark.parametrize("is_shifted", [False, True])
+def test_pages_whose_items_have_shifted_park_the_redo(lz, work, options, is_shifted):
+    rows = [*range(1, 31)]
+
+    def fetch(token):
+        start = token or 0
+        return rows[start : start + 10], start + 10 if rows[start + 10 :] else None
+
+    bench = Bench(lz, lambda job: sum(enriched(job, work, sources.pages(fetch), **options)))
+    bench.run()
+    rows[:0] = [99] * is_shifted
+    redo = redone(bench, work)
+    assert (redo.result, work.items("enrich")) == ((None, []) if is_shifted else (4650, [3, 17]))
+
+
 def test_a_loop_that_failed_goes_on_at_its_turn(lz):
     calls = []
     errors = [Fail()]

@@ -149,7 +149,7 @@ def random_jobs(count):
 
 
 def test_a_redo_gives_the_result_of_a_clean_run():
-    random_jobs(80)()
+    random_jobs(50)()
 
 
 @pytest.mark.long

@@ -100,6 +100,7 @@ def test_a_kill_in_a_step_that_is_not_idempotent_waits_for_a_person(shared):
     assert set(steps(shared, job).values()) == {1}
 
 
+@pytest.mark.long
 def test_a_step_that_keeps_killing_whole_workers_is_parked_by_name(cluster):
     job = cluster.shop.documents.delay(1, {"embed:1": fault(kill_worker)}, max_attempts=1)
     for _ in range(2):

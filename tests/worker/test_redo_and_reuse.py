@@ -65,6 +65,7 @@ def test_the_work_of_a_job_that_died_with_its_worker_is_reused(cluster):
     assert calls(cluster, second) == [20, 19, 18, 17, 16, 15, 15, 14, 13, 12]
 
 
+@pytest.mark.long
 def test_two_jobs_share_a_name_at_once_and_gc_clears_it(cluster):
     cluster.start_worker(slots=2)
     enrich = cluster.shop.enrichment.delay

@@ -14,6 +14,7 @@ from lazaretto.sources.entry import Entry
 from lazaretto.tasks.redo.inputs import is_as_it_was
 from lazaretto.tasks.redo.original import REDONE, OldUnit
 from lazaretto.tasks.redo.verdicts import Verdicts
+from lazaretto.tasks.units.buffer import MERGED
 from lazaretto.tasks.units.earlier_work import EarlierWork
 from lazaretto.tasks.units.entries import read_from
 
@@ -114,7 +115,7 @@ class _Redone(BuiltIn[Any]):
     def _look_through_source(self, *, checking: bool) -> dict[str, Entry[Any]]:
         old = self._old
         was = old.cursor.source
-        if checking and was and was != "shards" and not self._source.resumes(was):
+        if checking and was and was != MERGED and not self._source.resumes(was):
             now = Masker().text(self._source.reference)
             if not self._stage.is_trusted:
                 raise SourceChanged(
@@ -132,11 +133,13 @@ class _Redone(BuiltIn[Any]):
                 self._cursor = entry.cursor
             elif by_position or len(found) == len(wanted):
                 break
-        if by_position and checking and old.done and not is_as_it_was(self._source, old.cursor):
-            self._check_only_mended(wanted)
+        if by_position and checking and old.done:
+            seems_same = is_as_it_was(self._source, old.cursor)
+            if not (seems_same and self._source._checks_all_before):
+                self._check_only_mended(wanted, seems_same=seems_same)
         return found
 
-    def _check_only_mended(self, to_run: set[str]) -> None:
+    def _check_only_mended(self, to_run: set[str], *, seems_same: bool) -> None:
         """Keys are positions, so any other change would pair outputs with the wrong items."""
         old = self._old
         marks = old.marks(self._source)
@@ -153,12 +156,12 @@ class _Redone(BuiltIn[Any]):
                     raise SourceChanged(f"{changed}: item {entry.key} is another. {_RESTART}")
             elif known:
                 confirmed += self._verdicts.was_done(entry.key)
-        if count < old.passed or (old.state.sealed and count != old.passed):
+        if count < old.passed or (old.state.sealed and count != old.passed and not seems_same):
             raise SourceChanged(
                 f"{changed}: it had {old.passed} items, and has {count}. {_RESTART}"
             )
         copied = old.done - sum(map(self._verdicts.was_done, to_run))
-        if confirmed < copied and not self._stage.is_trusted:
+        if confirmed < copied and not (seems_same or self._stage.is_trusted):
             raise SourceChanged(
                 f"{changed}, and its checkpoints cannot tell which items differ. If only those of "
                 f"the chosen units were changed, `retry`. {_RESTART}"

@@ -31,6 +31,18 @@ class LaterStage:
         return self.verdicts.first_key(key)
 
 
+def with_nothing_to_copy(verdicts: Verdicts, *, has_same_items: bool) -> LaterStage:
+    """For a stage that is to run whole, or in which the original has finished no unit."""
+
+    def judge(entry: Entry[Any]) -> Inherited:
+        key = storable(entry.key)
+        if has_same_items:
+            return verdicts.same(key, key, may_copy=False)
+        return verdicts.other(key, may_replace_one=False)
+
+    return LaterStage(verdicts, lambda source: judge)
+
+
 def by_hash(
     verdicts: Verdicts,
     source: Source[Any],

@@ -149,6 +149,10 @@ class OldStage:
         db.executemany("INSERT OR REPLACE INTO idempotency VALUES (?, ?)", self.idempotency_keys())
         return db
 
+    def load(self) -> None:
+        """Read now all that looking a unit up will need."""
+        _ = self._db, self.origin
+
     def units(self, after: int = 0, up_to: int = 2**62) -> Iterator[OldUnit]:
         select = "SELECT rowid, * FROM units WHERE rowid > ? AND rowid <= ?"
         return map(OldUnit._make, self._db.execute(select, (after, up_to)))

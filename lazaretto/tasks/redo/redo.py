@@ -1,7 +1,7 @@
 """One run of a redo: which stages are copied, and how each of the others is run."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -20,7 +20,14 @@ from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.redo.copying import copy_stage
 from lazaretto.tasks.redo.first_stage import FirstStage
 from lazaretto.tasks.redo.inputs import InputTable, StageInputs, hash_of
-from lazaretto.tasks.redo.later_stage import Judge, LaterStage, by_hash, by_key, by_mark
+from lazaretto.tasks.redo.later_stage import (
+    Judge,
+    LaterStage,
+    by_hash,
+    by_key,
+    by_mark,
+    with_nothing_to_copy,
+)
 from lazaretto.tasks.redo.original import OldStage
 from lazaretto.tasks.redo.reach import reaches
 from lazaretto.tasks.redo.settling import dismiss_settled
@@ -54,6 +61,7 @@ class Redo:
         # The stages that this run has come to and are redone; those of them whose keys may shift.
         self._redone: dict[str, None] = {}
         self._shifting: set[str] = set()
+        self._entered: set[str] = set()
         run.checkpoints.runs_whole = job.state.runs_whole or run.state.runs_whole
 
     @cached_property
@@ -73,7 +81,12 @@ class Redo:
             return False
         if name == plan.stage or name in plan.keys or old.has_raised:
             return True
-        return old.is_known and (not old.state.sealed or bool(old.skipped and not plan.is_by_name))
+        if old.is_known:
+            return not old.state.sealed or bool(old.skipped and not plan.is_by_name)
+        # The original has stopped in its first unit, or else a deploy has added it.
+        state = self.original.state
+        is_next = state.name != "succeeded" and state.stages.keys() <= self._entered
+        return is_next or name in plan.unsure
 
     def run_whole(self) -> None:
         """The job has seen something that may differ from what the original saw."""
@@ -99,6 +112,7 @@ class Redo:
                     self._copy_start(old)
             elif old.state.sealed:
                 self._copy(old)
+        self._entered.add(name)
 
     def _copy_start(self, old: OldStage) -> None:
         own = self._run.job_log.state
@@ -125,19 +139,15 @@ class Redo:
         copy_stage(old.log, run.checkpoints, old.name, before, last)
         run.checkpoints.save()
 
-    def reading_original(self, name: str) -> AbstractContextManager[None]:
-        run = self._run
-
-        @contextmanager
-        def reading() -> Iterator[None]:
-            with run.at(ev.Place(part="output", stage=name), run.options):
-                try:
-                    yield
-                except CorruptLog as damage:
-                    problem = f"The log of job {self._original_id}, which this redoes, is damaged."
-                    raise Rejected(f"{problem} {damage}") from None
-
-        return reading()
+    @contextmanager
+    def reading_original(self, name: str) -> Iterator[None]:
+        """Damage that is met in the block is the original's, and must not void our own log."""
+        with self._run.at(ev.Place(part="output", stage=name), self._run.options):
+            try:
+                yield
+            except CorruptLog as damage:
+                problem = f"The log of job {self._original_id}, which this redoes, is damaged."
+                raise Rejected(f"{problem} {damage}") from None
 
     def note_keys(self, name: str, items: object, options: StageOptions) -> None:
         """For each map that the job's code comes to."""
@@ -156,13 +166,13 @@ class Redo:
         old = self.old_stage(name)
         verdicts = Verdicts(run, self.plan, old, options)
         with self.reading_original(name):
-            old.unit("")  # Its log is read here, where damage is not taken for our own.
-            _ = old.origin
-        if verdicts.all_named:
-            return LaterStage(
-                verdicts, lambda _: lambda e: verdicts.other(e.key, may_replace_one=False)
-            )
-        if name == next(iter(self._redone)):
+            old.load()
+            if isinstance(items, Outputs) and self._is_watched(items):
+                self.old_stage(items._stage).load()
+        is_first = name == next(iter(self._redone))
+        if verdicts.all_named or not old.is_known:
+            return with_nothing_to_copy(verdicts, has_same_items=is_first)
+        if is_first:
             failed = run.state.failures_at(ev.Place(part="source", stage=name))
             is_trusted = name in run.job_log.state.stages or failed.cause == "source_changed"
             return FirstStage(verdicts, has_key=bool(options.key), is_trusted=is_trusted)
@@ -212,7 +222,7 @@ class Redo:
         self, old: OldStage, items: Outputs[Any], options: StageOptions
     ) -> Iterator[tuple[str, str | None]]:
         """The items that a map had in the original, if they were the same stage's outputs."""
-        if old.is_known and old.cursor.source != items.reference:
+        if old.cursor.source != items.reference:
             return
         for unit in self.old_stage(items._stage).units():
             with suppress(Rejected):

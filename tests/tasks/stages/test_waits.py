@@ -121,6 +121,7 @@ def test_without_a_worker(lz):
         paying(0.01)
 
 
+@pytest.mark.long
 def test_a_sleep_frees_the_worker_and_outlasts_it_and_redis(cluster):
     worker = cluster.start_worker()
     job = cluster.shop.napping.delay(6)
