@@ -217,6 +217,11 @@ class JobState(Folded):
         return [i for stage in self.stages.values() if not stage.sealed for i in stage.children]
 
     @property
+    def open_shards(self) -> list[str]:
+        stages = (stage for stage in self.stages.values() if stage.sharded and not stage.sealed)
+        return [shard for stage in stages for shard in stage.children]
+
+    @property
     def parked(self) -> list[PlaceFailures]:
         return [failed for failed in self.failed_places.values() if failed.parked_at]
 
@@ -442,18 +447,21 @@ class JobState(Folded):
             self.releases = 0
 
     def _leave_units(self, event: ev.Checkpoint) -> None:
-        """A unit that is only set aside keeps its saves and steps, since it may be retried."""
+        """One that is set aside keeps its saves and steps, since it may be retried or replayed."""
         for unit in (each for each in (*event.units, *event.early) if each.outcome == "done"):
             self.inside.pop(ev.Place(part="unit", stage=event.stage, key=unit.key).id, None)
         if event.sealed:
-            self._forget_inside(event.stage)
-        elif event.span:
-            self._forget_inside(event.stage, range(event.span.first, event.span.last + 1))
+            self._forget_inside(lambda at: at.stage == event.stage and not self._is_skipped(at))
+        elif span := event.span:
+            units = range(span.first, span.last + 1)
+            self._forget_inside(lambda at: at.stage == event.stage and (at.unit or 0) in units)
 
-    def _forget_inside(self, stage: str, units: range | None = None) -> None:
-        for name, inside in [*self.inside.items()]:
-            if inside.place.stage == stage and (units is None or (inside.place.unit or 0) in units):
-                del self.inside[name]
+    def _is_skipped(self, place: ev.Place) -> bool:
+        return self.failures_at(place).fate == "skip"
+
+    def _forget_inside(self, which: Callable[[ev.Place], bool]) -> None:
+        for name in [name for name, inside in self.inside.items() if which(inside.place)]:
+            del self.inside[name]
 
     def _checkpoint(self, event: ev.Checkpoint) -> None:
         stage = self._stage(event.stage, event.after)
@@ -747,7 +755,7 @@ class JobState(Folded):
         self.split = None
         self.streaks = {}
         self.intents = {}
-        self._forget_inside(name)
+        self._forget_inside(lambda place: place.stage == name)
         self._forget(lambda failed: failed.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
@@ -756,11 +764,11 @@ class JobState(Folded):
         self.suspect = False
         self.intent = None
         self.intents = {}
-        self.inside = {}
         self.streaks = {}
         self.review = None
         kept = ("raise",) if ending.outcome == "cancelled" else _OUTLIVE_THE_JOB
         self._forget(lambda failed: failed.fate not in kept)
+        self._forget_inside(lambda place: not self._is_skipped(place))
         self.progressed = self.seq
         if not by_owner:
             # Only an owner delivers an ending, so the job goes to a worker once more.

@@ -154,8 +154,7 @@ class Jobs(OperatorCalls):
 
     def _requests(self, state: JobState, *, pending: bool) -> Iterator[Request]:
         """Those of its shards too."""
-        stages = (stage for stage in state.stages.values() if stage.sharded and not stage.sealed)
-        shards = self._catalog.views(i for stage in stages if pending for i in stage.children)
+        shards = self._catalog.views(state.open_shards if pending else [])
         for each in (state, *(log.state for log in shards)):
             yield from (_request("refused", refusal, refusal.detail) for refusal in each.refusals)
             items = self._catalog.inbox.requests(each.id) if pending else []
@@ -381,12 +380,16 @@ class Jobs(OperatorCalls):
         action = ev.Action(
             action=verb, who=self._who, why=storable(reason), wait=rest, budget=budget
         )
+        # Asked first: by the time that a shard's log is read, its request may be gone.
+        shards = state.open_shards if (verb, state.phase) == ("resume", "paused") else []
+        pausing = {*filter(self._actions.is_pausing, shards)}
         children = [log.state for log in self._catalog.views(state.open_children)]
         # Shards are part of the job, and so is a child's pause for its share of the job's budget.
         ours = [
             each for each in children if each.is_shard or (each.pause and each.pause.over_budget)
         ]
-        held = [each for each in ours if verb != "cancel" and not rules.objection(each, action)]
+        allowed = (each for each in ours if each.id in pausing or not rules.objection(each, action))
+        held = [*allowed] if verb != "cancel" else []
         if budget and held and state.phase == "waiting":
             # What its children have spent is not in its own log yet.
             whole = {"budget": budget + sum(each.usd for each in children), "wait": state.wait}
@@ -395,7 +398,10 @@ class Jobs(OperatorCalls):
         for child in held:
             share = action.model_copy(update={"budget": budget and budget / len(held)})
             with suppress(Refused):
-                self._actions.take(child, share, dry_run=dry_run, wait=False)
+                if child.id not in pausing:
+                    self._actions.take(child, share, dry_run=dry_run, wait=False)
+                elif not dry_run:
+                    self._actions.take_after_others(child, share)
         if not (held and rules.objection(state, action)):
             state = self._actions.take(state, action, dry_run=dry_run, wait=wait)
         return row(self._catalog.summary(state))

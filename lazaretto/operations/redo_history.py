@@ -21,6 +21,7 @@ class History:
         unit_usd: what failures and inner steps have cost, and checkpoints that hold one unit.
         shared_usd: what the other checkpoints have cost, by their stages.
         shared_units: how many units those hold.
+        skipping_children: the jobs that it has delegated to, and that have skipped units.
         redos: the jobs that have redone it already.
     """
 
@@ -35,6 +36,7 @@ class History:
         self.unit_usd: dict[UnitName, float] = defaultdict(float)
         self.shared_usd: dict[str, float] = defaultdict(float)
         self.shared_units = Counter[str]()
+        self.skipping_children: list[str] = []
         self._catalog = Catalog(log.reader.store)
         for stage, keys in before.unsure.items() if before else ():
             self.unsure[stage] |= {*keys}
@@ -54,8 +56,14 @@ class History:
                 for child in self._catalog.views(spawned.children):
                     if spawned.sharded:
                         self._read(child)
-                    elif self._intents(child, deep=True):
-                        self.once.add(spawned.stage)
+                    else:
+                        self._read_child(child, spawned.stage)
+
+    def _read_child(self, child: Log, stage: str) -> None:
+        if self._intents(child, deep=True):
+            self.once.add(stage)
+        if any(each.skipped for each in child.state.stages.values()):
+            self.skipping_children.append(child.state.id)
 
     def _count(self, part: ev.Checkpoint, log: Log) -> None:
         if part.copied and log.state.stages[part.stage].sharded:

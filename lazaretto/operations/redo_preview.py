@@ -22,6 +22,8 @@ class RedoStage(Derived):
     other_units: int
     other_usd: float
     is_unfinished: bool
+    # How many of its chosen units may have had an effect, and so will wait for a person.
+    unsure: int
 
 
 class RedoPreview(Derived):
@@ -82,7 +84,13 @@ def _described(stage: OldStage, plan: RedoPlan, history: History, redone: set[st
         other_units=settled - units,
         other_usd=round(max(0, whole_usd - usd), 8),
         is_unfinished=not stage.state.sealed,
+        unsure=0 if plan.is_by_name else _unsure(stage, plan),
     )
+
+
+def _unsure(stage: OldStage, plan: RedoPlan) -> int:
+    units = map(stage.unit, plan.unsure.get(stage.name, ()))
+    return sum(not (unit and unit.outcome == "done") for unit in units)
 
 
 def _fate_of_others(
@@ -126,6 +134,11 @@ def sentences(found: RedoPreview) -> Iterator[str]:
             kept = f", and keeps {stage.other_units}" if stage.others == "copied" else ""
             unfinished = " It is unfinished, and goes on to its end." * stage.is_unfinished
             yield f'Stage "{stage.name}" runs {_units(stage.units)}{kept}.{unfinished}'
+        if stage.unsure:
+            yield (
+                f'In stage "{stage.name}", {_units(stage.unsure)} may have had an effect that is '
+                "not idempotent. The redo parks there, for you to decide."
+            )
         if stage.name in found.later_stages:
             last_time = f"{_units(stage.other_units)} and ${stage.other_usd:.4f} last time"
             yield f'Later stage "{stage.name}" ({last_time}) {_OTHERS[stage.others]}.'

@@ -84,8 +84,10 @@ class PlannedRedo:
                 )
         has_failures = state.last_raised or any(each.skipped for each in self._stages.values())
         if state.name == "succeeded" and not (stage or named or has_failures):
+            children = ", ".join(history.skipping_children[:10])
+            hint = f" But these children have: {children}. Redo those." if children else ""
             raise Refused(
-                f"Job {state.id} has skipped nothing. Name what to run again by --stage or --key."
+                f"Job {state.id} has skipped nothing, and no --stage or --key is given.{hint}"
             )
         return RedoPlan(
             keys=named,

@@ -23,7 +23,9 @@ def carry_out_requests(
     The caller may have read them already, as `items`. It syncs the job afterwards, under a guard.
     """
     waiting = []
-    for item in inbox.requests(log.state.id) if items is None else items:
+    items = inbox.requests(log.state.id) if items is None else items
+    # In the order in which they were made, as a resume after a pause.
+    for item in sorted(items, key=lambda item: (item.request and item.request.request) or ""):
         assert item.request
         # An operator's has an id. Those of Celery and of a parent come in copies, and have none.
         if item.request.request:

@@ -91,6 +91,16 @@ class Actions:
         if log.state.phase == "running" or self._channel.sync(log):
             self._inbox.remove(reminder)
 
+    def is_pausing(self, job_id: str) -> bool:
+        """Whether the last thing that a running job has been asked is to pause."""
+        asked = (item.request for item in self._inbox.requests(job_id) if item.request)
+        last = max(asked, key=lambda action: action.request or "", default=None)
+        return last is not None and last.action == "pause"
+
+    def take_after_others(self, seen: JobState, action: Action) -> None:
+        """For an action that the job will allow only once its pending requests are carried out."""
+        self._request(seen, action, 0, wait=False)
+
     def _request(self, seen: JobState, action: Action, about: int, wait: bool) -> JobState:
         name = timed_name(datetime.now(UTC))  # for requests to be shown in order
         request = action.model_copy(update={"request": name})

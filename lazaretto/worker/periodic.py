@@ -49,6 +49,12 @@ class Troubles:
 
 
 troubles = Troubles()
+_ending = threading.Event()
+
+
+def stop_repeating() -> None:
+    """The process is about to end, and to take away what the work needs."""
+    _ending.set()
 
 
 def repeat(work: Callable[[], object], every: float) -> None:
@@ -63,6 +69,8 @@ def _forever(work: Callable[[], object], every: float) -> None:
         try:
             work()
         except Exception as error:
+            if _ending.is_set():
+                return
             troubles.note(error)
             if complaint != repr(error):
                 outage = isinstance(error, Unavailable)

@@ -177,6 +177,57 @@ def test_pages_whose_items_have_shifted_park_the_redo(lz, work, options, is_shif
     assert (redo.result, work.items("enrich")) == ((None, []) if is_shifted else (4650, [3, 17]))
 
 
+def test_pages_of_which_the_log_knows_nothing_need_a_word_from_the_operator(lz):
+    work = Work(bad=())
+    rows = sources.pages(lambda token: ([1, 2, 3], None))
+    bench = Bench(lz, lambda job: sum(enriched(job, work, rows, **AUTO)))
+    redo = redone(bench, work, keys=["2"])
+    assert (redo.state, work.items("enrich")) == ("quarantined", [])
+    bench.queue.retry(redo.id)
+    assert (bench.run(redo.id).result, work.items("enrich")) == (60, [2])
+
+
+@pytest.mark.parametrize("line", ["4,40,extra", "2,40"], ids=["malformed", "repeat"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_row_that_had_no_key_runs_once_it_is_mended(lz, write, line, fails):
+    ran = []
+    errors = [Fail()] * fails
+
+    def unit(row):
+        ran.append(row["id"])
+        return throw(errors.pop()) if row["id"] == "6" and errors else row["n"]
+
+    def body(job):
+        rows = sources.csv(path)
+        return [*job.map("s", unit, rows, key=lambda row: row["id"], on_poison="skip").items()]
+
+    text = "id,n\n1,10\n2,20\n3,30\n{}\n5,50\n6,60\n7,70\n"
+    path = write(text.format(line))
+    bench = Bench(lz, body, restless=True)
+    assert bench.run().skipped == 1
+    ran.clear()
+    write(text.format("4,40"))
+    assert bench.run(bench.jobs.redo("job")).result == [[f"{n}", f"{n}0"] for n in range(1, 8)]
+    assert (ran, bench.queue.list()) == (["4", "6", "7"] if fails else ["4"], [])
+
+
+def test_a_skipped_unit_whose_step_has_had_its_effect_does_not_repeat_it_unasked(lz, tmp_path):
+    (charges := tmp_path / "charges").touch()
+
+    def unit(_):
+        charge = lambda: charges.write_text(charges.read_text() + "x")  # noqa: E731
+        current_unit().step("charge", charge, idempotent=False)
+        return is_mended or poisoned()
+
+    is_mended = False
+    bench = Bench(lz, lambda job: [*job.map("s", unit, [1], on_poison="skip")])
+    bench.run()
+    is_mended = True
+    assert bench.queue.replay("job").passed
+    assert "1 unit may have had an effect" in " ".join(sentences(bench.jobs.preview_redo("job")))
+    assert (bench.run(bench.jobs.redo("job")).state, charges.read_text()) == ("quarantined", "x")
+
+
 def test_a_loop_that_failed_goes_on_at_its_turn(lz):
     calls = []
     errors = [Fail()]
@@ -416,7 +467,7 @@ def test_a_source_that_leaves_out_what_is_done_loses_no_output(lz, work):
     redo = redone(bench, work)
     assert redo.result == [n * 10 for n in range(1, 40)]
     assert [(e.key, e.detail) for e in redo.quarantine] == [
-        ("40", "Poison: This unit is no longer in the source.")
+        ("40", "Poison: The source has no item with this key now.")
     ]
 
 

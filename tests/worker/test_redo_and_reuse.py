@@ -95,6 +95,15 @@ def test_a_budget_that_is_given_to_resume_is_shared_by_shards(shared):
     assert job.get(60) == RESULT
 
 
+def test_a_resume_reaches_a_shard_that_is_still_on_its_way_to_the_pause(shared):
+    job = shared.shop.enrichment.delay(ROWS, {3: fault(hold), 4: fault(hold)}, shards=2)
+    wait_for(lambda: {3, 4} & {*calls(shared, job)})
+    shared.cli("pause", job.id)
+    shared.cli("resume", job.id)
+    shared.set("go")
+    assert job.get(60) == RESULT
+
+
 @pytest.mark.long
 def test_a_worker_of_the_first_release_leaves_the_redo_of_its_job_alone(cluster):
     cluster.module = bare_shop

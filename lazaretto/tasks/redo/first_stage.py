@@ -11,6 +11,7 @@ from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
 from lazaretto.sources.entry import Entry
+from lazaretto.sources.keys import first_key
 from lazaretto.tasks.redo.inputs import is_as_it_was
 from lazaretto.tasks.redo.original import REDONE, OldUnit
 from lazaretto.tasks.redo.verdicts import Verdicts
@@ -18,7 +19,7 @@ from lazaretto.tasks.units.buffer import MERGED
 from lazaretto.tasks.units.earlier_work import EarlierWork
 from lazaretto.tasks.units.entries import read_from
 
-_GONE = "This unit is no longer in the source."
+_GONE = "The source has no item with this key now."
 _RESTART = "`restart` runs the whole stage on the source as it is now."
 
 
@@ -71,20 +72,21 @@ class _Redone(BuiltIn[Any]):
         return self.resume(cursor, lambda recent: (), changed=True)
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Any]]:
-        if cursor and "passed" not in cursor:
-            return self._rest(cursor["source"], earlier, changed=changed)
-        if cursor and cursor["source"] and not changed:  # It raises if the source has changed.
-            next(iter(self._source.read(cursor["source"])), None)
+        is_in_rest = cursor and "passed" not in cursor
+        if cursor and cursor["source"] and not (changed or is_in_rest):
+            next(iter(self._source.read(cursor["source"])), None)  # It raises after a change.
         if self._to_run is None:
-            self._to_run = self._look_through_source(checking=not changed)
+            self._to_run = self._look_through_source(checking=not (changed or is_in_rest))
+        if is_in_rest:
+            return self._rest(cursor["source"], earlier, changed=changed)
         return self._from_original(cursor["passed"] if cursor else 0, self._to_run)
 
     def _from_original(self, after: int, to_run: dict[str, Entry[Any]]) -> Iterator[Entry[Any]]:
         for unit in self._old.units(after, self._old.passed):
             entry = to_run.get(unit.key) or Entry(unit.key, None, None)
             inherited = self._verdicts.same(unit.key, unit.key, may_copy=True, unit=unit)
-            if unit.key in self._mended:
-                inherited = self._verdicts.other(unit.key, may_replace_one=False)
+            if unit.key in self._mended or entry.key != unit.key:
+                inherited = self._verdicts.other(entry.key, may_replace_one=False)
             is_gone = unit.key not in to_run and not (inherited.origin or inherited.stays_skipped)
             cursor = {"passed": unit.place, "source": self._cursor}
             fault = _GONE if is_gone else entry.fault
@@ -99,9 +101,10 @@ class _Redone(BuiltIn[Any]):
         return self._not_passed(read_from(source, cursor, changed=changed))
 
     def _not_passed(self, entries: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
+        taken = {entry.key for entry in (self._to_run or {}).values()}
         for entry in entries:
-            key = storable(entry.key)
-            if not (unit := self._old.unit(key)) or unit.place > self._old.passed:
+            unit = self._old.unit(key := storable(entry.key))
+            if key not in taken and not (unit and unit.place <= self._old.passed):
                 inherited = self._verdicts.same(key, key, may_copy=True, unit=unit)
                 yield replace(entry, cursor={"source": entry.cursor}, _inherited=inherited)
 
@@ -133,10 +136,25 @@ class _Redone(BuiltIn[Any]):
                 self._cursor = entry.cursor
             elif by_position or len(found) == len(wanted):
                 break
+        if self._stage.has_key:
+            found |= self._given_a_key(wanted - found.keys())
         if by_position and checking and old.done:
             seems_same = is_as_it_was(self._source, old.cursor)
             if not (seems_same and self._source._checks_all_before):
                 self._check_only_mended(wanted, seems_same=seems_same)
+        return found
+
+    def _given_a_key(self, missing: set[str]) -> dict[str, Entry[Any]]:
+        """A malformed row or a repeat had no key. Mended, it has a new one in its place."""
+        keyless = (key for key in missing if key.startswith("#") or first_key(key) != key)
+        wanted = {unit.place: unit.key for unit in filter(None, map(self._old.unit, keyless))}
+        found = {}
+        place = 0
+        for entry in self._source.read(None) if wanted else ():
+            known = self._old.unit(key := storable(entry.key))
+            place = max(place + 1, known.place if known else 0)
+            if not known and place in wanted:
+                found[wanted[place]] = replace(entry, key=key)
         return found
 
     def _check_only_mended(self, to_run: set[str], *, seems_same: bool) -> None:
@@ -146,9 +164,12 @@ class _Redone(BuiltIn[Any]):
         changed = f"The source is not known to be as it was in job {old.log.state.id}"
         count = 0
         confirmed = 0
+        # Whether no unit that is to run comes after the last item that is known to be in its place.
+        are_in_place = True
         for entry in self._source.read(None):
             count += 1
             known = marks.get(entry.key)
+            are_in_place = known == entry.mark or (are_in_place and entry.key not in to_run)
             if entry.key in to_run:
                 self._mended |= {entry.key} if known not in (None, entry.mark) else set()
             elif known not in (None, entry.mark):
@@ -161,7 +182,7 @@ class _Redone(BuiltIn[Any]):
                 f"{changed}: it had {old.passed} items, and has {count}. {_RESTART}"
             )
         copied = old.done - sum(map(self._verdicts.was_done, to_run))
-        if confirmed < copied and not (seems_same or self._stage.is_trusted):
+        if confirmed < copied and not ((seems_same and are_in_place) or self._stage.is_trusted):
             raise SourceChanged(
                 f"{changed}, and its checkpoints cannot tell which items differ. If only those of "
                 f"the chosen units were changed, `retry`. {_RESTART}"

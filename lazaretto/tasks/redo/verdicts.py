@@ -86,6 +86,6 @@ class Verdicts:
 
     def _may_have_run(self) -> str:
         return (
-            f"This unit is not idempotent, and may have had its effect in {self._job} or in "
-            f"another redo of that. Find out. {_WAYS_OUT}"
+            f"This unit, or an inner step of it, is not idempotent, and may have had its effect in "
+            f"{self._job} or in another redo of that. Here it would begin anew. {_WAYS_OUT}"
         )

@@ -29,7 +29,7 @@ from lazaretto.worker.monitor.memory_guard import MemoryGuard
 from lazaretto.worker.monitor.overdue import OverdueUnits
 from lazaretto.worker.monitor.progress import ProgressReporter
 from lazaretto.worker.monitor.watchdog import Watchdog
-from lazaretto.worker.periodic import repeat
+from lazaretto.worker.periodic import repeat, stop_repeating
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor
 from lazaretto.worker.wiring import Wiring
@@ -97,6 +97,7 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     goodbye.start()
     goodbye.join(_SECONDS_TO_CLOSE)
     reporting.flush(_SECONDS_TO_FLUSH)
+    stop_repeating()
     folder.remove()
 
 
