@@ -6,6 +6,7 @@ from lazaretto.cli.context import Context, json_option, with_context
 from lazaretto.cli.output import print_json, say, table, tell
 from lazaretto.formatting.text import size
 from lazaretto.operations import costs as pricing
+from lazaretto.operations.reports import saving
 
 
 @click.command()
@@ -39,8 +40,8 @@ def costs(context: Context, task: str, last: int, worker_price: float, as_json: 
     )
     table(headings, map(_row, report.stages))
     for stage in (stage for stage in report.stages if stage.reused):
-        saved = f"${stage.usd_saved:.4f} and {stage.seconds_saved:,.1f} s"
-        say(f'Stage "{stage.stage}" reused {stage.reused} outputs, which saved {saved}.')
+        saved = saving(stage.usd_saved, stage.seconds_saved)
+        say(f'Stage "{stage.stage}" reused {stage.reused} outputs, {saved}.')
     tell(f"Jobs of {report.task} read: {report.jobs}. BEST assumes one more crash than was seen.")
     if any(stage.best_interval_ms for stage in report.stages):
         tell('For "auto, N ms", set checkpoint="auto", checkpoint_after=Cost(ms=N).')

@@ -458,20 +458,24 @@ InPlace = Annotated[
 ]
 
 
-class Saved(Spending):
+class InnerProgress(Spending):
+    """Something that a running unit has stored, with what it had last said by `progress()`."""
+
+    place: Place
+    data: Stored
+    told: tuple[float, float] | None = None
+
+
+class Saved(InnerProgress):
     """A unit, or one of its inner steps, has saved how far it has come."""
 
     kind: Literal["saved"] = "saved"
-    place: Place
-    data: Stored
 
 
-class StepDone(Spending):
+class StepDone(InnerProgress):
     """An inner step has its output."""
 
     kind: Literal["step"] = "step"
-    place: Place
-    data: Stored
 
 
 class StepPutOff(Value):

@@ -36,8 +36,9 @@ class Inside(Folded):
     # Of the unit's attempts: those that progress has taken back, and those that it never will.
     forgiven: int = 0
     lost: int = 0
-    # What its saves and steps have cost.
+    # What its saves and steps have cost, and the last `progress()` that came with one.
     usd: float = 0
+    told: tuple[float, float] | None = None
 
     @property
     def open_steps(self) -> list[ev.Intent]:
@@ -56,7 +57,9 @@ class Inside(Folded):
             if event.once:
                 self.started[name] = event
             return
-        self.usd += event.usd if isinstance(event, ev.Spending) else 0
+        if isinstance(event, ev.InnerProgress):
+            self.usd += event.usd
+            self.told = event.told or self.told
         if isinstance(event, ev.Saved):
             self.saves[name] = seq
         else:

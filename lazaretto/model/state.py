@@ -443,7 +443,7 @@ class JobState(Folded):
             inside = self.inside[event.place.id] = Inside(place=event.place, lost=lost)
         inside.apply(event, self.seq, failed)
         self.has_inner_records = True
-        if isinstance(event, ev.Saved | ev.StepDone):
+        if isinstance(event, ev.InnerProgress):
             self.releases = 0
 
     def _leave_units(self, event: ev.Checkpoint) -> None:

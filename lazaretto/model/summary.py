@@ -151,6 +151,15 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
     return Progress(units_done=state.units_done + unmerged, stage=name, done=done, total=total)
 
 
+def _with_unit_progress(state: JobState) -> Progress:
+    """As of the last save or step of the first unit that has told of its progress."""
+    open_units = (each for each in state.inside.values() if not state.failures_at(each.place).fate)
+    if not (inside := next((each for each in open_units if each.told), None)) or not inside.told:
+        return progress(state)
+    told = {"unit_done": inside.told[0], "unit_total": inside.told[1]}
+    return progress(state, inside.place.stage).model_copy(update=told)
+
+
 def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
     return Summary(
         id=state.id,
@@ -163,7 +172,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
         updated_at=state.updated_at,
         lease=state.owner.lease if state.owner and state.phase == "running" else None,
         groups=state.groups,
-        progress=progress(state),
+        progress=_with_unit_progress(state),
         skipped=sum(len(stage.skipped) for stage in state.stages.values()),
         entries=entries(state) if with_entries else [],
         failures=dict(state.failures),

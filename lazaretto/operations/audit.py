@@ -141,7 +141,7 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
         "version": record.version,
     }
     for part in ev.spendings(event):
-        standing = "saved" if isinstance(part, ev.Saved | ev.StepDone) else "failed"
+        standing = "saved" if isinstance(part, ev.InnerProgress) else "failed"
         place = getattr(part, "place", None)
         stage = (
             part.stage

@@ -132,7 +132,7 @@ def _count(log: Log, tallies: dict[str, _Tally]) -> None:
                 tally.crashes += event.cause not in ("exception", "rejected", "source_changed")
             case ev.Waiting(place=ev.Place(stage=stage)) | ev.Halved(place=ev.Place(stage=stage)):
                 tallies[_family(stage)].usd += event.usd
-            case ev.Saved() | ev.StepDone():
+            case ev.InnerProgress():
                 tally = tallies[_family(event.place.stage)]
                 tally.usd += event.usd
                 tally.bytes += len(event.model_dump_json()) + event.data.size

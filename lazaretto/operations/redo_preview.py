@@ -116,8 +116,8 @@ def _is_review(stage: OldStage) -> bool:
 
 
 _OTHERS = {
-    "copied_if_unchanged": "may run in full, if the job's code uses redone outputs in another way; "
-    "otherwise only its units with a new input run",
+    "copied_if_unchanged": "runs only its new and changed units. It may run in full if the job "
+    "also reads redone outputs, as for a total",
     "run_again": "runs again in full",
     "asked_again": "waits for its answer again",
     "not_run_twice": "is not idempotent: new units run, and one that has changed parks the redo",

@@ -89,9 +89,12 @@ class JobReport(JobRow):
 def reuse_line(stage: StageReport) -> str:
     jobs = stage.reused_from
     origin = f"job {jobs[0]}" if len(jobs) == 1 else f"{len(jobs)} jobs"
-    usd = f"${stage.usd_saved:.4f} and " if stage.usd_saved else ""
-    saved = f"which saved {usd}{stage.seconds_saved:,.1f} s"
+    saved = saving(stage.usd_saved, stage.seconds_saved)
     return f'Stage "{stage.name}" reused {stage.reused} of its outputs from {origin}, {saved}.'
+
+
+def saving(usd: float, seconds: float) -> str:
+    return f"which saved {f'${usd:.4f} and ' if usd else ''}{seconds:,.1f} s"
 
 
 def request_line(request: Request) -> str:

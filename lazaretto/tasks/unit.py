@@ -128,7 +128,7 @@ class Unit:
         return self._opened().is_stopping()
 
     def progress(self, done: float, total: float) -> None:
-        """Tell progress bars how far this unit has come. It is cheap, and is not stored.
+        """Tell progress bars how far this unit has come. It is cheap, and writes nothing itself.
 
         Args:
             done: in any measure, such as frames.

@@ -112,7 +112,7 @@ class OldStage:
                     if isinstance(each, ev.Checkpoint) and each.stage == self.name:
                         usd += each.usd
                         ms += each.ms
-                    elif isinstance(each, ev.StepDone | ev.Saved) and each.place.stage == self.name:
+                    elif isinstance(each, ev.InnerProgress) and each.place.stage == self.name:
                         usd += each.usd
         count = max(1, self.done)
         return Origin(self.log.state.id, usd / count, ms / count)

@@ -60,6 +60,7 @@ class Attempt:
         self._steps = RunningSteps(run)
         self._names: dict[str, InnerStep] = {}
         self._has_stored = False
+        self._told: tuple[float, float] | None = None
         # What ends the attempt even if the unit swallows it, as `return_exceptions=True` does.
         self._ending: BaseException | None = None
         policy = run.tracker.position.policy
@@ -70,6 +71,7 @@ class Attempt:
         return self._run.owned.suspended or self._run.reason_to_stop(self._place) is not None
 
     def progress(self, done: float, total: float) -> None:
+        self._told = (done, total) if total else None
         self._run.hooks.unit_progress(self._pending.number, done, total)
 
     def saved(self, unit: Unit) -> Any:
@@ -200,12 +202,13 @@ class Attempt:
         return done
 
     def _declared_by(self, unit: Unit) -> dict[str, Any]:
-        """What it has spent, decided and accessed since it last stored that."""
+        """What it has said of itself since it last stored anything."""
         declarations = unit._declarations[:]
         usd = usd_in(declarations)
         # A zero stays, so that the stage's `Cost(usd=)` is not counted on top.
         unit._declarations[: len(declarations)] = [] if usd is None else [0.0]
-        return {"usd": usd or 0, "audit": audit_of(declarations, self._run.options.governance)}
+        audit = audit_of(declarations, self._run.options.governance)
+        return {"usd": usd or 0, "audit": audit, "told": self._told}
 
     def _place_of(self, unit: Unit) -> ev.Place:
         return self._place.model_copy(update={"step": unit._step})

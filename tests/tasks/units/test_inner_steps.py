@@ -131,6 +131,24 @@ def test_a_save_comes_back_as_it_was(lz, state):
     assert repr(seen) == repr([None, state])
 
 
+def test_progress_is_in_the_log_as_of_the_last_save(lz):
+    seen = []
+
+    def unit():
+        current_unit().progress(3, 4)
+        current_unit().save(3)
+        seen.append(bench.client_without_code.jobs.show("job").progress)
+
+    bench = one_unit(lz, unit)
+    assert bench.run().progress.model_dump() == {
+        "units_done": 1,
+        "stage": "s",
+        "done": 1,
+        "total": 1,
+    }
+    assert (seen[0].stage, seen[0].unit_done, seen[0].unit_total) == ("s", 3, 4)
+
+
 def test_a_step_has_saves_of_its_own(lz):
     seen = []
 
