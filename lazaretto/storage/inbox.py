@@ -28,6 +28,10 @@ class InboxItem(Value):
     job_id: str
     request: Action | None = None
 
+    def encoded(self) -> bytes:
+        """Without the fields that it does not use, which an older worker would refuse."""
+        return self.model_dump_json(exclude_defaults=True).encode()
+
     @property
     def occasion(self) -> int:
         """The record that the request responds to, or 0."""
@@ -44,14 +48,14 @@ class Inbox:
     def leave(self, job_id: str, request: Action | None = None) -> InboxItem:
         name = f"{job_key(job_id)}.{uuid.uuid4().hex}"
         item = InboxItem(name=name, job_id=job_id, request=request)
-        self._store.create(f"inbox/{name}", item.model_dump_json().encode())
+        self._store.create(f"inbox/{name}", item.encoded())
         self._ring()
         return item
 
     def leave_first(self, job_id: str, request: Action, occasion: int) -> bool:
         """Leave the one request that responds to a record. False if another is there."""
         name = _name_about(job_id, occasion)
-        data = InboxItem(name=name, job_id=job_id, request=request).model_dump_json().encode()
+        data = InboxItem(name=name, job_id=job_id, request=request).encoded()
         # The client may have retried a write whose reply was lost, so the occupant can be ours.
         left = self._store.create(f"inbox/{name}", data) or self._store.get(f"inbox/{name}") == data
         self._ring()

@@ -96,3 +96,13 @@ def test_queued_jobs_do_not_look_lost_under_a_global_keyprefix(cluster):
     assert cluster.redis.client.llen("shop:celery") == 1
     cluster.redis.client.delete("shop:celery")
     wait_for(lambda: cluster.redis.client.llen("shop:celery") == 1)
+
+
+@pytest.mark.long
+def test_a_worker_of_the_first_release_carries_out_our_requests(cluster):
+    cluster.module = bare_shop
+    cluster.start_first_release().ready()
+    job = cluster.shop.held.delay()
+    cluster.wait_for_unit(2, job)
+    cluster.cli("cancel", job.id)
+    cluster.wait_for_state(job, "cancelled")
