@@ -36,7 +36,22 @@ def _jsonable(value: Any) -> Any:
 
 
 def when(moment: datetime | None) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else ""
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}" if moment else ""
+
+
+def duration(seconds: float) -> str:
+    """In the two largest units that it has, such as "3 min 20 s"."""
+    if seconds < 1:
+        return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{seconds:.0f} s"
+    if seconds < 59.5:
+        return f"{seconds:.2g} s"
+    parts = []
+    rest = round(seconds)
+    for name, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        count, rest = divmod(rest, length)
+        if count or parts:
+            parts.append(f"{count} {name}" if count else "")
+    return " ".join(parts[:2]).strip()
 
 
 def size(count: int) -> str:

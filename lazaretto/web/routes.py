@@ -9,29 +9,37 @@ from tornado import template
 from tornado.web import url
 
 from lazaretto.operations.client import Client
-from lazaretto.web import api, metrics, pages
+from lazaretto.web import metrics
+from lazaretto.web.api import jobs as jobs_api
+from lazaretto.web.api import quarantine as quarantine_api
+from lazaretto.web.api import reviews as reviews_api
+from lazaretto.web.pages import assets
+from lazaretto.web.pages import jobs as jobs_pages
+from lazaretto.web.pages import quarantine as quarantine_pages
+from lazaretto.web.pages import reviews as reviews_pages
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _ID = "([^/]+)"
 _ROUTES = {
-    "quarantine": ("/quarantine/?", pages.QuarantineList),
-    "entry": (f"/quarantine/{_ID}", pages.QuarantineDetail),
-    "jobs": ("/jobs/?", pages.JobList),
-    "job": (f"/jobs/{_ID}", pages.JobDetail),
-    "reviews": ("/reviews/?", pages.ReviewList),
+    "quarantine": ("/quarantine/?", quarantine_pages.QuarantineList),
+    "entry": (f"/quarantine/{_ID}", quarantine_pages.QuarantineDetail),
+    "jobs": ("/jobs/?", jobs_pages.JobList),
+    "job": (f"/jobs/{_ID}", jobs_pages.JobDetail),
+    "reviews": ("/reviews/?", reviews_pages.ReviewList),
     "metrics": ("/metrics", metrics.Scrape),
-    "asset": (r"/lazaretto/(lazaretto\.(?:css|js))", pages.Asset),
-    "api-quarantine": ("/api/lazaretto/quarantine", api.QuarantineList),
-    "api-entry": (f"/api/lazaretto/quarantine/{_ID}", api.QuarantineDetail),
-    "api-release": (f"/api/lazaretto/quarantine/{_ID}/([a-z]+)", api.Release),
-    "api-selection": ("/api/lazaretto/selection/([a-z]+)", api.Selection),
-    "api-steer-all": ("/api/lazaretto/selection/jobs/(pause|resume|cancel)", api.SteerAll),
-    "api-reviews": ("/api/lazaretto/reviews", api.ReviewList),
-    "api-answer": (f"/api/lazaretto/reviews/{_ID}/answer", api.Answer),
-    "api-jobs": ("/api/lazaretto/jobs", api.JobList),
-    "api-job": (f"/api/lazaretto/jobs/{_ID}", api.JobDetail),
-    "api-log": (f"/api/lazaretto/jobs/{_ID}/log", api.JobLog),
-    "api-steer": (f"/api/lazaretto/jobs/{_ID}/(pause|resume|cancel)", api.Steer),
+    "asset": (r"/lazaretto/(lazaretto\.(?:css|js))", assets.Asset),
+    "assets": (r"/lazaretto/([a-z.-]+\.(?:css|js))", assets.Asset),
+    "api-quarantine": ("/api/lazaretto/quarantine", quarantine_api.QuarantineList),
+    "api-entry": (f"/api/lazaretto/quarantine/{_ID}", quarantine_api.QuarantineDetail),
+    "api-release": (f"/api/lazaretto/quarantine/{_ID}/([a-z]+)", quarantine_api.Release),
+    "api-selection": ("/api/lazaretto/selection/([a-z]+)", quarantine_api.Selection),
+    "api-steer-all": ("/api/lazaretto/selection/jobs/(pause|resume|cancel)", jobs_api.SteerAll),
+    "api-reviews": ("/api/lazaretto/reviews", reviews_api.ReviewList),
+    "api-answer": (f"/api/lazaretto/reviews/{_ID}/answer", reviews_api.Answer),
+    "api-jobs": ("/api/lazaretto/jobs", jobs_api.JobList),
+    "api-job": (f"/api/lazaretto/jobs/{_ID}", jobs_api.JobDetail),
+    "api-log": (f"/api/lazaretto/jobs/{_ID}/log", jobs_api.JobLog),
+    "api-steer": (f"/api/lazaretto/jobs/{_ID}/(pause|resume|cancel)", jobs_api.Steer),
 }
 
 

@@ -1,4 +1,6 @@
-"use strict";
+// The buttons of every page.
+import { refresh } from "./live.js";
+import { post } from "./requests.js";
 
 // What a bulk action did, kept for the page that is loaded after it.
 const LAST_OUTCOME = "lazaretto-outcome";
@@ -6,14 +8,15 @@ const LAST_OUTCOME = "lazaretto-outcome";
 // A button with data-post sends its data-body, and the named fields around it, to a JSON route.
 document.addEventListener("click", async (event) => {
   const button = event.target.closest("[data-post]");
-  if (!button) return;
+  if (!button || button.ariaDisabled === "true") return;
   const controls = button.closest("[data-controls]");
   const report = (text, kind) => show(controls.querySelector("[data-outcome]"), text, kind);
   try {
     let body = bodyOf(button, controls);
     let question = button.dataset.confirm;
     const bulk = "bulk" in button.dataset;
-    button.disabled = true;
+    // Not `disabled`, which would take the focus away.
+    button.ariaDisabled = "true";
     if (bulk) {
       // The server names those that are meant, so that the action takes no others.
       const [preview] = await post(button.dataset.post, { ...body, preview: true });
@@ -30,8 +33,10 @@ document.addEventListener("click", async (event) => {
     const kind = refusals.length ? "warning" : "success";
     if (body.dry_run) report(`Dry run: ${done} would be changed, ${refused}`, refusals.length ? kind : "info");
     else if (controls.dataset.then) location.assign(controls.dataset.then);
-    else if (controls.querySelector("[data-live]")) report(pending ? "Requested. Its worker will see to it." : "Recorded.", kind);
-    else {
+    else if (!bulk && button.closest("[data-live]")) {
+      report(pending ? "Requested. Its worker will see to it." : "Recorded.", kind);
+      refresh();
+    } else {
       const waiting = pending ? `${pending} requested of running jobs, ` : "";
       const text = `${button.textContent}: ${done - pending} done, ${waiting}${refused}`;
       if (bulk) sessionStorage.setItem(LAST_OUTCOME, JSON.stringify([text, kind]));
@@ -40,11 +45,11 @@ document.addEventListener("click", async (event) => {
   } catch (error) {
     report(error.message, "danger");
   } finally {
-    button.disabled = false;
+    button.ariaDisabled = null;
   }
 });
 
-function show(outcome, text, kind) {
+export function show(outcome, text, kind) {
   outcome.textContent = text;
   outcome.className = `alert my-2 alert-${kind}`;
 }
@@ -57,41 +62,16 @@ function bodyOf(button, controls) {
   }
   if (button.dataset.json) {
     const text = document.getElementById(button.dataset.from).value;
-    JSON.parse(text);
+    try {
+      JSON.parse(text);
+    } catch {
+      throw new Error('That is not JSON. Put text in double quotes, as in "Bern" or {"city": "Bern"}.');
+    }
     // Sent as it was typed, because a large integer would not survive JavaScript.
     body.raw = `"${button.dataset.json}":${text},`;
   }
   return body;
 }
-
-async function post(url, { raw, ...body }) {
-  const response = await fetch(new URL(url, location.origin), {
-    method: "POST",
-    headers: {
-      "Content-Type": "application/json",
-      "X-XSRFToken": document.querySelector("[data-xsrf]").dataset.xsrf,
-    },
-    body: `{${raw || ""}${JSON.stringify({ reason: "", ...body }).slice(1)}`,
-  });
-  const answer = await response.json().catch(() => ({ error: response.statusText }));
-  if (!response.ok) throw new Error(answer.error);
-  return [answer].flat();
-}
-
-async function refresh(live) {
-  if (live.querySelector("[data-ended]")) {
-    document.querySelector("[data-while-live]")?.remove();
-    return;
-  }
-  await new Promise((resolve) => setTimeout(resolve, 1500));
-  if (!document.hidden) {
-    const response = await fetch(new URL(live.dataset.live, location.origin)).catch(() => null);
-    if (response?.ok && !response.redirected) live.innerHTML = await response.text();
-  }
-  refresh(live);
-}
-
-document.querySelectorAll("[data-live]").forEach(refresh);
 
 if (sessionStorage.getItem(LAST_OUTCOME)) {
   show(document.querySelector("[data-last-outcome]"), ...JSON.parse(sessionStorage.getItem(LAST_OUTCOME)));

@@ -1,0 +1,1 @@
+"""JSON under `/api/lazaretto/`, shaped as the command line's `--json`."""

@@ -1,0 +1,1 @@
+"""The pages. Their buttons call the JSON routes."""
