@@ -7,13 +7,13 @@ from collections.abc import Callable
 from rich import progress as bar
 from rich.console import Console
 
-from lazaretto.cli import views
 from lazaretto.cli.context import QUARANTINED_EXIT
+from lazaretto.cli.job_views import counts, show_job
 from lazaretto.cli.output import print_json, tell
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import Summary
+from lazaretto.operations.job_report import JobView
 from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.reports import JobReport
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
@@ -53,8 +53,8 @@ def follow(
     with display:
         while True:
             state = log.state
-            job = Catalog(log.reader.store).summary(log.state)
-            now = (jobs._with_unit_progress(job) if jobs else job).progress
+            job = jobs._with_news(state) if jobs else Catalog(log.reader.store).summary(state)
+            now = job.progress
             # A new row, or work done before we came would count towards the rate.
             if (now.stage or "") != stage:
                 display.remove_task(row)
@@ -74,7 +74,7 @@ def follow(
             )
             if display.disable and (label != said or time.monotonic() - said_at > _LINE_EVERY):
                 left = f"{task.time_remaining} s left" if task.time_remaining else ""
-                tell(", ".join(filter(None, [job.state + why, views.counts(now), rate, left])))
+                tell(", ".join(filter(None, [job.state + why, counts(now), rate, left])))
                 said = label
                 said_at = time.monotonic()
             if until(job):
@@ -84,10 +84,11 @@ def follow(
             log.catch_up(log.view)
 
 
-def finish(job: JobReport, command: str, as_json: bool) -> None:
+def finish(view: JobView, command: str, as_json: bool) -> None:
     """Print the job that was waited for, and exit with what became of it."""
+    job = view.report
     if as_json:
         print_json(job)
     else:
-        views.show_job(job, command)
+        show_job(view, command)
     sys.exit(QUARANTINED_EXIT if job.stuck else int(job.state != "succeeded"))

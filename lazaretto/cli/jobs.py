@@ -1,5 +1,6 @@
 """Commands on any job."""
 
+import sys
 import uuid
 from typing import Any, get_args
 
@@ -14,15 +15,17 @@ from lazaretto.cli.context import (
     parse_arguments,
     with_context,
 )
-from lazaretto.cli.output import print_json, say, short_ids, table, tell
+from lazaretto.cli.job_views import show_job, show_jobs
+from lazaretto.cli.output import print_json, say, tell
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
-from lazaretto.formatting.text import when
 from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
+from lazaretto.model.search import Search
 from lazaretto.model.state import State
 from lazaretto.worker.task import JobTask
 
+_SHOWN = 100
 TAKES_ARGUMENTS = {"ignore_unknown_options": True}
 
 
@@ -71,34 +74,38 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
     """Show a job's progress until it ends or is parked."""
     log = context.client.catalog.view(job_id)
     following.follow(log, jobs=context.jobs)
-    following.finish(context.jobs.show(log.state.id), context.command, as_json)
+    following.finish(context.jobs._view(log.state.id), context.command, as_json)
 
 
 @click.command()
 @click.option("--state", type=click.Choice(get_args(State)), help="Only jobs in this state.")
+@click.option("--search", default="", help="Only jobs with this in their id, task or arguments.")
+@click.option("--task", default="", help="Only jobs with this in their task's name.")
+@click.option(
+    "--limit",
+    type=click.IntRange(0),
+    help=f"Only the newest so many; 0 is all. By default {_SHOWN} at a terminal, and else all.",
+)
 @json_option
 @with_context
-def jobs(context: Context, state: State | None, as_json: bool) -> None:
+def jobs(
+    context: Context, state: State | None, search: str, task: str, limit: int | None, as_json: bool
+) -> None:
     """List jobs, oldest first."""
-    found = context.jobs.list(state)
+    if limit is None and sys.stdout.isatty() and not as_json:
+        limit = _SHOWN
+    finder = context.client.finder
+    found = finder.find(Search(search, task, state), limit=limit or None)
     if as_json:
-        print_json(found)
-    elif not found:
-        tell(f"No {state + ' ' if state else ''}jobs.")
+        print_json(finder.with_results(found.jobs[::-1]))
+    elif found.jobs:
+        show_jobs(found.jobs[::-1])
     else:
-        ids = short_ids(job.id for job in found)
-        rows = (
-            (
-                ids[j.id],
-                j.task,
-                j.state,
-                views.counts(j.progress),
-                j.skipped or "",
-                when(j.created_at),
-            )
-            for j in found
-        )
-        table(("ID", "TASK", "STATE", "PROGRESS", "SKIPPED", "CREATED"), rows)
+        tell(f"No {state + ' ' if state else ''}jobs{' match' if search or task else ''}.")
+    if found.has_more:
+        tell(f"These are the newest {limit}. For all, add --limit 0.")
+    if found.notice:
+        tell(found.notice)
 
 
 @click.command()
@@ -108,11 +115,11 @@ def jobs(context: Context, state: State | None, as_json: bool) -> None:
 @with_context
 def show(context: Context, job_id: str, at: int | None, as_json: bool) -> None:
     """Show one job: its goal, state, stages and result."""
-    job = context.jobs.show(job_id, at=at)
+    view = context.jobs._view(job_id, at)
     if as_json:
-        print_json(job)
+        print_json(view.report)
     else:
-        views.show_job(job, context.command)
+        show_job(view, context.command)
 
 
 @click.command()

@@ -108,4 +108,4 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
     except KeyboardInterrupt:
         tell("Stopped. The same command goes on from the last checkpoint.")
         sys.exit(130)
-    following.finish(client.jobs.show(log.state.id), "lazaretto", as_json)
+    following.finish(client.jobs._view(log.state.id), "lazaretto", as_json)

@@ -1,4 +1,4 @@
-"""Jobs, logs and quarantine entries as a person reads them."""
+"""Logs and quarantine entries as a person reads them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,69 +6,8 @@ from typing import Any
 from lazaretto.cli.output import block, facts, say, table
 from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_text, when
-from lazaretto.model.summary import Progress
-from lazaretto.operations.reports import JobReport, request_line, reuse_line
-from lazaretto.quarantine.advice import circumstances, pick
-from lazaretto.quarantine.reports import EntryReport, diagnosis
-
-
-def counts(progress: Progress) -> str:
-    if progress.stage is None:
-        return ""
-    total = "?" if progress.total is None else progress.total
-    unit = f" (this unit: {_of_unit(progress)})" if progress.unit_total else ""
-    return f"{progress.stage} {progress.done}/{total}{unit}"
-
-
-def _of_unit(progress: Progress) -> str:
-    return f"{progress.unit_done:.10g} of {progress.unit_total:.10g}" if progress.unit_total else ""
-
-
-def show_job(job: JobReport, command: str) -> None:
-    facts(
-        {
-            "Job": job.id,
-            "Task": job.task,
-            "Goal": as_text(job.args) + (f" {as_text(job.kwargs)}" if job.kwargs else ""),
-            "State": job.state,
-            "Why": job.why,
-            "Until": job.until and when(job.until),
-            "Stage": job.current_stage,
-            "This unit": _of_unit(job.progress),
-            "Parent": job.parent,
-            "Fork of": job.forked_from,
-            "Redo of": job.redo_of,
-            "Redone by": ", ".join(job.redone_by),
-            "Created": when(job.created_at),
-            "Worker": job.worker,
-            "Units": f"{job.units_done} done" + (f", {job.skipped} skipped" if job.skipped else ""),
-            "Spent": f"${job.usd:.4f}" if job.usd else None,
-            "Saved": f"${job.usd_saved:.4f}" if job.usd_saved else None,
-            "Last output": None
-            if job.state == "succeeded" or job.last_output is None
-            else as_text(job.last_output)[:2000],
-            "Result": as_text(job.result)[:2000] if job.state == "succeeded" else None,
-        }
-    )
-    if job.stages:
-        say()
-        rows = (
-            (s.name, s.done, s.total, "yes" if s.finished else "no", ", ".join(s.skipped[:10]))
-            for s in job.stages[-30:]
-        )
-        table(("STAGE", "DONE", "OF", "FINISHED", "SKIPPED"), rows)
-    for stage in (stage for stage in job.stages[-30:] if stage.reused):
-        say(reuse_line(stage))
-    for stage in (stage for stage in job.stages if stage.children and not stage.finished):
-        say(f'Stage "{stage.name}" waits for: {", ".join(stage.children[:10])}')
-    for stage in (stage for stage in job.stages[-30:] if stage.notice):
-        say(f'Stage "{stage.name}": {stage.notice}', fg="yellow")
-    for request in job.requests[-20:]:
-        say(request_line(request), fg="yellow")
-    for entry in job.quarantine[:10]:
-        say()
-        say(diagnosis(entry), fg="yellow")
-        say(f"  {command} quarantine show {pick(entry)}")
+from lazaretto.quarantine.advice import circumstances
+from lazaretto.quarantine.reports import EntryReport
 
 
 def show_log(log: Iterable[dict[str, Any]], *, fold: bool) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
-from lazaretto.model.summary import Summary
+from lazaretto.model.summary import Running, Summary
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.fleet import Fleet
 from lazaretto.storage.cache.index import Index
@@ -39,10 +39,15 @@ class Channel:
 
     def forget(self, job_id: str) -> None:
         """Take a job that has been deleted out of the lists."""
+        self._catalog.note_unlisted_deletion()
 
     def summary(self, job_id: str) -> Summary | None:
         """The latest that the job's worker has reported, which may be newer than its log."""
         return None
+
+    def running(self, job_ids: list[str]) -> list[Running]:
+        """What the workers of these jobs last saw them doing."""
+        return []
 
     def whole_index(self) -> Index | None:
         """The index in Redis, if it can be reached and knows every unfinished job."""
@@ -82,13 +87,20 @@ class RedisChannel(Channel):
             self._dispatcher.schedule.add(Due("request", job_id), 0)
 
     def forget(self, job_id: str) -> None:
-        with suppress(Unavailable):
-            self._dispatcher.index.forget(job_id)
+        try:
+            self._dispatcher.forget(job_id)
+        except Unavailable:
+            super().forget(job_id)
 
     def summary(self, job_id: str) -> Summary | None:
         with suppress(Unavailable):
             return self._dispatcher.index.get(job_id)
         return None
+
+    def running(self, job_ids: list[str]) -> list[Running]:
+        with suppress(Unavailable):
+            return self._dispatcher.index.running(job_ids) if job_ids else []
+        return []
 
     def whole_index(self) -> Index | None:
         try:

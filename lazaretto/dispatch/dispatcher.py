@@ -8,6 +8,7 @@ from functools import partial
 from celery import Celery
 
 from lazaretto.dispatch.headers import DISPATCH_HEADER, Interceptor, Message, are_complete
+from lazaretto.dispatch.listing import Listing
 from lazaretto.dispatch.results import Results, outages
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
@@ -39,6 +40,7 @@ class Dispatcher:
 
     Attributes:
         schedule, sent, index, rebuild, stop_requests, leases, statuses, limits: the parts of Redis.
+        listing: the list of jobs, which is there too.
         results: Celery's result backend.
     """
 
@@ -58,6 +60,7 @@ class Dispatcher:
         self.schedule = Schedule(cache, lease_seconds)
         self.sent = SentMessages(cache, lease_seconds)
         self.index = Index(cache)
+        self.listing = Listing(cache, catalog)
         self.rebuild = Rebuild(cache, lease_seconds)
         self.stop_requests = StopRequests(cache, lease_seconds)
         self.leases = Leases(cache)
@@ -96,12 +99,15 @@ class Dispatcher:
     ) -> None:
         state = log.state
         if state.deleted:
-            self.index.forget(state.id)
+            self.forget(state.id)
             self.sent.forget(state.id)
             return
-        was = self.index.put(summary := summarize(state))
+        code = getattr(self.app.tasks.get(state.task), "_definition", None)
+        self.listing.put(log, summary := summarize(state), code, created)
+        was = self.index.put(summary)
         if summary.children:
             summary = self.index.get(state.id) or summary
+            self.listing.put(log, summary, code)
         self.results.show(summary, state.ending, state.owner.worker if state.owner else None)
         if state.is_shard:
             self.show_shards(state.public_id)
@@ -123,6 +129,11 @@ class Dispatcher:
                 self.schedule.add(Due(f"child-{short_hash(state.id)}", state.parent.id), 0)
             for child in self.catalog.cancel_children(state.id, state.open_children):
                 self.schedule.add(Due("request", child), 0)
+
+    def forget(self, job_id: str) -> None:
+        """Take a job that has been deleted out of the lists."""
+        self.index.forget(job_id)
+        self.listing.rows.remove(job_id)
 
     def show_shards(self, job_id: str) -> None:
         """Bring the one state that Celery has for a sharded job up to date."""

@@ -80,6 +80,11 @@ class Masker:
         except Exception:
             return self._stand_in(f"<{type(value).__name__}>")
 
+    def hide(self, name: str, value: object) -> object:
+        """`value`, unless `name` is that of a secret."""
+        is_secret = self._field.search(name) and not (value is None or isinstance(value, bool))
+        return MASK if is_secret else value
+
     def _stand_in(self, text: str) -> str:
         self.stand_ins.add(text)
         return text

@@ -42,10 +42,12 @@ def when(moment: datetime | None) -> str:
 def duration(seconds: float) -> str:
     """In the two largest units that it has, such as "3 min 20 s"."""
     if seconds < 1:
-        return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{seconds:.0f} s"
+        return (
+            f"{float(f'{seconds * 1000:.2g}'):g} ms" if 0 < seconds < 0.995 else f"{seconds:.0f} s"
+        )
     if seconds < 59.5:
         return f"{seconds:.2g} s"
-    parts = []
+    parts: list[str] = []
     rest = round(seconds)
     for name, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
         count, rest = divmod(rest, length)

@@ -69,6 +69,11 @@ class Place(Value):
     def __str__(self) -> str:
         return f'{self._without_step()}, step "{self.step}"' if self.step else self._without_step()
 
+    @property
+    def within_stage(self) -> str:
+        """A unit in words, for a reader who knows its stage."""
+        return str(self).removeprefix(f'stage "{self.stage}", ')
+
     def _without_step(self) -> str:
         stage = f'stage "{self.stage}"'
         match self.part:

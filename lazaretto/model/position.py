@@ -51,6 +51,7 @@ class Position(Value):
 # The counters, which cost far less to write than a position. They hold the unit that has been
 # running longest, or else 0; the last unit that the source was asked for; when that oldest one
 # began, in milliseconds of the monotonic clock, or 0 if it has only just; and of several that are
-# running, the lowest.
-RUNNING, REACHED, BEGAN, LOWEST = range(4)
-COUNTER_BYTES = 32
+# running, the lowest. From `LANES` on come pairs, each a running unit or 0, and when it began.
+RUNNING, REACHED, BEGAN, LOWEST, LANES = range(5)
+MOST_LANES = 256
+COUNTER_BYTES = 8 * (LANES + 2 * MOST_LANES)

@@ -81,6 +81,19 @@ class Progress(Derived):
         """`done`, with the part of a unit that `progress()` has told of."""
         return self.done + ((self.unit_done or 0) / self.unit_total if self.unit_total else 0)
 
+    def between_stages(self) -> "Progress":
+        """For a job that is past its last saved stage, which would look like the whole job done."""
+        return Progress(units_done=self.units_done)
+
+
+class Running(Derived):
+    """What a job is doing now: a unit, or anything else that takes a while."""
+
+    what: str
+    unit: int | None
+    # Not known of a unit that shares its checkpoint with others and runs alone.
+    since: datetime | None
+
 
 class Summary(Derived):
     """A job in a few fields. Redis holds one for each job that is unfinished or recent."""
@@ -108,6 +121,7 @@ class Summary(Derived):
     children: list[str] = []
     # Whether it will stay as it is until a person sees to the quarantine.
     stuck: bool = False
+    usd: float = 0
 
     @property
     def is_shard(self) -> bool:
@@ -151,11 +165,25 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
     return Progress(units_done=state.units_done + unmerged, stage=name, done=done, total=total)
 
 
+def of_own_units(state: JobState, found: Progress) -> Progress:
+    """A shard's stage has the size of the whole source. Its own share is known only at the end."""
+    if not state.is_shard:
+        return found
+    stage = state.stages.get(found.stage or "")
+    return found.model_copy(update={"total": found.done if stage and stage.sealed else None})
+
+
 def _with_unit_progress(state: JobState) -> Progress:
     """As of the last save or step of the first unit that has told of its progress."""
     open_units = (each for each in state.inside.values() if not state.failures_at(each.place).fate)
     if not (inside := next((each for each in open_units if each.told), None)) or not inside.told:
-        return progress(state)
+        found = progress(state, state.ending.stage if state.ending else state.current_stage)
+        is_past = found.stage in state.stages and state.stages[found.stage].sealed
+        return (
+            found.between_stages()
+            if is_past and state.name == "running" and not state.is_shard
+            else found
+        )
     told = {"unit_done": inside.told[0], "unit_total": inside.told[1]}
     return progress(state, inside.place.stage).model_copy(update=told)
 
@@ -172,7 +200,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
         updated_at=state.updated_at,
         lease=state.owner.lease if state.owner and state.phase == "running" else None,
         groups=state.groups,
-        progress=_with_unit_progress(state),
+        progress=of_own_units(state, _with_unit_progress(state)),
         skipped=sum(len(stage.skipped) for stage in state.stages.values()),
         entries=entries(state) if with_entries else [],
         failures=dict(state.failures),
@@ -188,6 +216,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
             for child in stage.children
         ],
         stuck=state.phase == "quarantined",
+        usd=state.usd,
     )
 
 
@@ -196,20 +225,21 @@ def with_children(job: Summary, children: Sequence[Summary]) -> Summary:
     found = job.entries + [entry for child in children for entry in child.entries]
     changes: dict[str, Any] = {"entries": sorted(found, key=lambda e: e.status != "parked")}
     now = [c for c in children if c.parent and c.parent.stage == job.progress.stage]
-    if job.phase != "finished" and job.state != "waiting":
-        return job.model_copy(update=changes)
     done = sum(c.progress.done if c.is_shard else c.state == "succeeded" for c in now)
     if (more := done - job.progress.done) > 0:
         counts = {"done": done, "units_done": job.progress.units_done + more}
         changes["progress"] = job.progress.model_copy(update=counts)
+    if job.state in ("waiting", "paused", "cancelled"):
+        changes["skipped"] = job.skipped + sum(child.skipped for child in now if child.is_shard)
     if job.state == "waiting":
         unfinished = [child for child in now if child.state not in ENDINGS]
         changes["stuck"] = bool(unfinished) and all(child.stuck for child in unfinished)
-        changes["skipped"] = job.skipped + sum(child.skipped for child in now if child.is_shard)
         held = {
             child.state if child.is_shard or child.state == "paused" else None
             for child in unfinished
         }
         if held and held <= {"quarantined", "paused"}:
             changes["state"] = "paused" if "paused" in held else "quarantined"
+        elif "running" in held:
+            changes["state"] = "running"
     return job.model_copy(update=changes)

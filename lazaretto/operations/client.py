@@ -7,6 +7,7 @@ from celery import Celery
 
 from lazaretto.dispatch.channel import Channel
 from lazaretto.model.events import Created
+from lazaretto.operations.finding import Finder
 from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.actions import whoever_runs_this
@@ -40,12 +41,19 @@ class Client:
     def with_code(self, app: Celery) -> Self:
         return replace(self, definitions=Definitions(app))
 
+    def without_redis(self) -> Self:
+        return replace(self, channel=Channel(self.catalog))
+
     def acting_as(self, who: str) -> Self:
         return replace(self, who=who)
 
     @property
     def jobs(self) -> Jobs:
         return Jobs(self.catalog, self.channel, self.definitions, self.who)
+
+    @property
+    def finder(self) -> Finder:
+        return Finder(self.catalog, self.channel, self.definitions)
 
     @property
     def quarantine(self) -> Quarantine:

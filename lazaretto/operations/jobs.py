@@ -8,23 +8,24 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from lazaretto.errors import CorruptLog, Refused
-from lazaretto.evidence.masking import Masker, storable
+from lazaretto.errors import Refused
+from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState, State
-from lazaretto.model.summary import Summary, summarize
+from lazaretto.model.summary import Summary
 from lazaretto.model.tagged import untagged
 from lazaretto.operations import forks, sending
 from lazaretto.operations.audit import AuditReport, audit
+from lazaretto.operations.children import Children
+from lazaretto.operations.job_report import JobView, row
 from lazaretto.operations.redo_preview import RedoPreview
 from lazaretto.operations.redos import PlannedRedo
-from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
+from lazaretto.operations.reports import JobReport, JobRow
+from lazaretto.operations.stored_values import result_of
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.reports import Released
-from lazaretto.storage.log.rows import latest, merged, rows
-from lazaretto.storage.log.writer import Log
-from lazaretto.values.arguments import from_data
+from lazaretto.storage.log.rows import merged, rows
 
 _STEERABLE = {
     "pause": ("queued", "running", "waiting"),
@@ -32,13 +33,6 @@ _STEERABLE = {
     "cancel": ("queued", "running", "waiting", "paused", "quarantined"),
 }
 _NO_DATE = datetime.min.replace(tzinfo=UTC)
-
-
-def row(summary: Summary, result: Any = None) -> JobRow:
-    fields: dict[str, Any] = {name: getattr(summary, name, None) for name in JobRow.model_fields}
-    return JobRow.model_validate(
-        fields | {"units_done": summary.progress.units_done, "result": result}
-    )
 
 
 class Jobs(OperatorCalls):
@@ -56,7 +50,7 @@ class Jobs(OperatorCalls):
         ids = self._catalog.ids("live" if state in _STEERABLE["cancel"] else "jobs")
         logs = (log for log in self._catalog.views(ids) if not log.state.is_shard)
         seen = ((self._catalog.summary(log.state), log) for log in logs)
-        found = (row(job, _result(log)) for job, log in seen if state in (None, job.state))
+        found = (row(job, result_of(log)) for job, log in seen if state in (None, job.state))
         return sorted(found, key=lambda each: each.created_at or _NO_DATE)
 
     def recent(self, state: State | None = None) -> builtins.list[JobRow]:
@@ -74,100 +68,13 @@ class Jobs(OperatorCalls):
         Args:
             at: a record's number, for the job as it was after that record.
         """
-        log = self._catalog.view(job_id)
-        if at is None:
-            return self._report(log)
-        if not 1 <= at <= log.state.seq:
-            raise Refused(f"Job {log.state.id} has records 1 to {log.state.seq}, and no {at}.")
-        log.state = log.reader.state_at(at)[0]
-        return self._report(log, summarize(log.state))
+        return self._view(job_id, at).report
 
-    def _report(self, log: Log, summary: Summary | None = None) -> JobReport:
-        state = log.state
-        call = ev.Call()
-        current = log.state.current_stage
-        is_now = summary is None
-        if is_now and state.phase == "running":
-            current = current or self._stage_under_way(state)
-        summary = summary or self._with_unit_progress(self._catalog.summary(state))
-        with suppress(CorruptLog):
-            call = log.created().call
-        definition = self._definitions.get(state.task)
-        masker = Masker(definition.options.redact if definition else ())
-        stages = [
-            StageReport(
-                name=name,
-                done=summary.progress.done
-                if stage.children and not stage.sealed
-                else stage.done + len(stage.early),
-                total=stage.total,
-                finished=stage.sealed,
-                skipped=[*stage.skipped],
-                children=stage.children,
-                notice=stage.notice,
-                reused=stage.reused.units,
-                reused_from=[*stage.reused.jobs],
-                usd_saved=round(stage.reused.usd, 8),
-                seconds_saved=round(stage.reused.ms / 1000, 6),
-            )
-            for name, stage in state.stages.items()
-        ]
-        return JobReport(
-            **dict(row(summary, _result(log))),
-            args=masker.preview(from_data(call.args)),
-            kwargs=masker.preview(from_data(call.kwargs)),
-            why=_why(state) or (self._held_up_by(state) if is_now else ""),
-            seq=state.seq,
-            current_stage=current,
-            finished_stages=[stage.name for stage in stages if stage.finished],
-            last_output=masker.preview(_last_output(log)),
-            forked_from=state.fork.id if state.fork else None,
-            worker=state.owner.worker if state.owner else None,
-            queue=state.queue,
-            stages=stages,
-            quarantine=summary.entries,
-            usd=state.usd,
-            parent=state.parent.id if state.parent else None,
-            stuck=summary.stuck,
-            requests=[*self._requests(state, pending=is_now)],
-            until=state.waits_until,
-            redo_of=state.redo.id if state.redo else None,
-            redone_by=log.reader.redos() if is_now and state.ending else [],
-            reused=sum(stage.reused for stage in stages),
-            usd_saved=round(sum(stage.usd_saved for stage in stages), 8),
-        )
+    def _view(self, job_id: str, at: int | None = None) -> JobView:
+        return JobView(self._catalog, self._channel, self._definitions, job_id, at)
 
-    def _with_unit_progress(self, job: Summary) -> Summary:
-        """With what a running unit has said by `progress()`, which is in no log."""
-        told = self._channel.summary(job.id) if job.phase == "running" else None
-        if told and told.progress.unit_total and told.progress.done >= job.progress.done:
-            return job.model_copy(update={"progress": told.progress})
-        return job
-
-    def _held_up_by(self, state: JobState) -> str:
-        """What the workers say of a job that should be moving."""
-        if state.phase not in ("queued", "running") or not (fleet := self._channel.fleet()):
-            return ""
-        if state.phase == "queued":
-            return fleet.obstacle(state.task, state.queue)
-        return fleet.overdue(state.id)
-
-    def _requests(self, state: JobState, *, pending: bool) -> Iterator[Request]:
-        """Those of its shards too."""
-        shards = self._catalog.views(state.open_shards if pending else [])
-        for each in (state, *(log.state for log in shards)):
-            yield from (_request("refused", refusal, refusal.detail) for refusal in each.refusals)
-            items = self._catalog.inbox.requests(each.id) if pending else []
-            asked = [item.request for item in items if item.request]
-            for action in sorted(asked, key=lambda action: action.request or ""):
-                if action.request not in each.requests and (action.request or not each.ending):
-                    yield _request("pending", action)
-
-    def _stage_under_way(self, state: JobState) -> str | None:
-        if not (job := self._channel.summary(state.id)):
-            return None
-        known = state.stages.get(job.progress.stage or "")
-        return None if known and known.sealed else job.progress.stage
+    def _with_news(self, state: JobState) -> Summary:
+        return Children(self._catalog, self._channel).summary(state)
 
     def fork(
         self,
@@ -405,40 +312,3 @@ class Jobs(OperatorCalls):
         if not (held and rules.objection(state, action)):
             state = self._actions.take(state, action, dry_run=dry_run, wait=wait)
         return row(self._catalog.summary(state))
-
-
-def _request(status: Any, asked: ev.Action | ev.Refusal, detail: str = "") -> Request:
-    return Request(
-        status=status,
-        action=asked.action,
-        who=asked.who,
-        why=asked.why,
-        stage=asked.place.stage if asked.place else None,
-        unit=asked.place.unit if asked.place else None,
-        detail=detail,
-    )
-
-
-def _why(state: JobState) -> str:
-    if state.ending:
-        return state.ending.why
-    if state.pause:
-        return state.pause.why or f"paused by {state.pause.who}"
-    return state.wait.why if state.wait else ""
-
-
-def _last_output(log: Log) -> Any:
-    with suppress(CorruptLog):
-        if (stored := latest(log, log.state.stage or "")) and stored.size < 2**20:
-            value = log.reader.values.read(stored, 0)
-            return untagged(value["outputs"][-1] if isinstance(stored, ev.Span) else value)
-    return None
-
-
-def _result(log: Log) -> Any:
-    if not log.state.ending:
-        return None
-    try:
-        return untagged(log.reader.values.read(log.state.ending.result, log.state.progressed))
-    except CorruptLog as damage:
-        return f"({damage})"

@@ -4,7 +4,10 @@ from datetime import datetime
 from typing import Any, Literal
 
 from lazaretto.model.state import State
-from lazaretto.model.summary import Derived, Progress, QuarantineEntry
+from lazaretto.model.summary import Derived, Progress, QuarantineEntry, Running
+
+# Of a result, so many characters are shown beside the rest of its job.
+LONGEST_SHOWN = 2000
 
 
 class JobRow(Derived):
@@ -19,6 +22,9 @@ class JobRow(Derived):
     progress: Progress
     created_at: datetime | None
     updated_at: datetime | None
+    # Masked and shortened, like all evidence. Only `show` and the command line's list have them.
+    args: Any = None
+    kwargs: Any = None
 
 
 class StageReport(Derived):
@@ -29,7 +35,7 @@ class StageReport(Derived):
     total: int | None
     finished: bool
     skipped: list[str]
-    # Its shards, or the jobs that it waits for.
+    # Its shards, or its child jobs.
     children: list[str]
     # What to know of its source, such as an encoding that was guessed.
     notice: str = ""
@@ -38,6 +44,9 @@ class StageReport(Derived):
     reused_from: list[str] = []
     usd_saved: float = 0
     seconds_saved: float = 0
+    # From the end of the stage before it, with all waits; and what its attempts have cost.
+    seconds: float | None = None
+    usd: float = 0
 
 
 class Request(Derived):
@@ -56,9 +65,6 @@ class Request(Derived):
 class JobReport(JobRow):
     """What `Jobs.show` returns."""
 
-    # Masked and shortened, like all evidence.
-    args: Any
-    kwargs: Any
     # Why it waits, is not moving, failed or was cancelled.
     why: str
     worker: str | None
@@ -84,6 +90,11 @@ class JobReport(JobRow):
     # Those of all its stages.
     reused: int = 0
     usd_saved: float = 0
+    # Of the current stage, over the last minute or so. None unless it is moving.
+    units_per_second: float | None = None
+    seconds_left: float | None = None
+    # Longest first, for each of its runs.
+    running: list[Running] = []
 
 
 def reuse_line(stage: StageReport) -> str:

@@ -23,6 +23,7 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
 
 MarkerFolder = Literal["jobs", "live", "parked"]
+_UNLISTED_DELETIONS = "list-bell/deleted"
 
 
 class Catalog:
@@ -142,6 +143,16 @@ class Catalog:
             self.store.delete(f"parked/{key}")
         if state.phase == "finished":
             self.store.delete(f"live/{key}")
+
+    def note_unlisted_deletion(self) -> None:
+        """For one who has deleted a job, and cannot tell Redis."""
+        self.store.create(_UNLISTED_DELETIONS, b"")
+
+    def had_unlisted_deletions(self) -> bool:
+        """Since the last call."""
+        if had := self.store.get(_UNLISTED_DELETIONS) is not None:
+            self.store.delete(_UNLISTED_DELETIONS)
+        return had
 
     def take_turn(self, name: str, job_id: str) -> str | None:
         """Make `job_id` the one unended job under `name`, or return the job that is.

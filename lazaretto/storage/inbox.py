@@ -86,6 +86,12 @@ class Inbox:
     def all(self) -> Iterator[InboxItem]:
         return self._read(all_names(self._store, "inbox"))
 
+    def reminded(self) -> list[str]:
+        """The jobs that have an item, from one listing where their ids are plain."""
+        names = {name.partition(".")[0]: name for name in all_names(self._store, "inbox")}
+        hashed = self._read(name for key, name in names.items() if key.startswith("~"))
+        return [key for key in names if not key.startswith("~")] + [i.job_id for i in hashed]
+
     def requests(self, job_id: str) -> list[InboxItem]:
         prefix = f"{job_key(job_id)}."
         names: list[str] = []

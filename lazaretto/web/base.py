@@ -1,15 +1,19 @@
 """What every route of ours must do, and does not inherit from Flower: login, read-only, XSRF."""
 
+import asyncio
 import base64
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from celery import Celery
 from flower.views import BaseHandler
-from tornado import ioloop, web
+from tornado import web
 
 from lazaretto import errors
 from lazaretto.formatting.text import as_json
@@ -17,12 +21,16 @@ from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.queue import Quarantine
+from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log.remembering import RememberingStore
+from lazaretto.web.health import Health
 
 T = TypeVar("T")
 
 ALLOW_CHANGES = "LAZARETTO_FLOWER_ALLOW_CHANGES"
 FILTERS = ("task", "stage", "cause", "fingerprint")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
+_SECONDS_TO_READ = 25
 _STATUSES = (
     (errors.UnknownJob, 404),
     (errors.Refused, 409),
@@ -40,7 +48,13 @@ class Problem(web.HTTPError):
 
 
 class Handler(BaseHandler):  # type: ignore[misc]
-    """The base of our pages and JSON routes. It runs in Flower's process."""
+    """The base of our pages and JSON routes. It runs in Flower's process.
+
+    Attributes:
+        redis_trouble: why this request was served from the store alone, if it was.
+    """
+
+    redis_trouble = ""
 
     def initialize(self, client: Callable[[Celery], Client]) -> None:
         self._client = client
@@ -99,23 +113,46 @@ class Handler(BaseHandler):  # type: ignore[misc]
         return f"{self.request.remote_ip} (Flower, no login)"
 
     async def call(self, work: Callable[[Quarantine, Jobs], T]) -> T:
-        return await self._off_the_loop(lambda client: work(client.quarantine, client.jobs))
+        return await self.with_client(lambda client: work(client.quarantine, client.jobs))
 
     async def call_reviews(self, work: Callable[[Reviews], T]) -> T:
-        return await self._off_the_loop(lambda client: work(client.reviews))
+        return await self.with_client(lambda client: work(client.reviews))
 
-    async def _off_the_loop(self, work: Callable[[Client], T]) -> T:
-        """All that touches the store or Redis goes through here."""
-        who = self._who()
+    async def with_client(self, work: Callable[[Client], T], *, looking: bool = False) -> T:
+        """All that touches the store or Redis goes through here, off Flower's event loop.
 
-        def blocking() -> T:
-            return work(self._client(self.capp).acting_as(who))
-
+        With `looking`, records that were read for an earlier page are not fetched again.
+        """
         try:
-            return await ioloop.IOLoop.current().run_in_executor(_THREADS, blocking)
+            shared = _shared(self._client, self.capp)
+            client = shared.client.acting_as(self._who())
+            client = replace(client, catalog=shared.remembering) if looking else client
+            if trouble := await shared.health.store.trouble():
+                raise Problem(503, trouble + ("" if self._only_reads else " Nothing was changed."))
+            if shared.health.redis:
+                self.redis_trouble = await shared.health.redis.trouble()
+            call = partial(work, client.without_redis() if self.redis_trouble else client)
+            return await self._unless_store_hangs(_in_thread(call), shared.health)
         except errors.LazarettoError as error:
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))
             raise Problem(status, str(error)) from None
+
+    @property
+    def _only_reads(self) -> bool:
+        return bool(self.request.method == "GET")
+
+    async def _unless_store_hangs(self, call: asyncio.Future[T], health: Health) -> T:
+        """Work that is only slow is waited for: a change to its end, and a page for a while."""
+        deadline = time.monotonic() + _SECONDS_TO_READ
+        while not (await asyncio.wait([call], timeout=0.5))[0]:
+            trouble = await health.store.trouble()
+            if not trouble and self._only_reads and time.monotonic() > deadline:
+                trouble = f"The store has not given all of this in {_SECONDS_TO_READ} seconds."
+            if trouble and not call.done():
+                call.cancel()
+                doubt = " This may yet be recorded: look before you try again."
+                raise Problem(503, trouble + ("" if self._only_reads else doubt))
+        return call.result()
 
     def text(self, name: str) -> str | None:
         """Unlike `get_argument`, this keeps control characters, which a stage's name may have."""
@@ -149,5 +186,23 @@ class Handler(BaseHandler):  # type: ignore[misc]
         self.send_json({"error": text})
 
 
+class _Shared(NamedTuple):
+    """What all requests use."""
+
+    client: Client
+    health: Health
+    remembering: Catalog
+
+
+@cache
+def _shared(client_of: Callable[[Celery], Client], app: Celery) -> _Shared:
+    client = client_of(app)
+    return _Shared(client, Health(client), Catalog(RememberingStore(client.catalog.store)))
+
+
+def _in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(_THREADS, call)
+
+
 # Our own, so that a store that hangs cannot use up the threads of Flower's other pages.
-_THREADS = ThreadPoolExecutor(8, "lazaretto")
+_THREADS = ThreadPoolExecutor(32, "lazaretto")

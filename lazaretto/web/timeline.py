@@ -1,5 +1,8 @@
-"""A job's log as bars and marks on lanes: one lane for the job, one for stages, one a worker."""
+"""A job's log as bars and marks on lanes: for the job, its stages, each worker and each shard."""
 
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import accumulate, pairwise
@@ -13,6 +16,8 @@ _MARKED = ("failure", "released", "action", "damaged")
 # The share of the working time that one idle stretch may take up. A weekend in quarantine would
 # otherwise leave no room for the work.
 _LONGEST_IDLE = 0.25
+
+Records = list[dict[str, Any]]
 
 
 class Shape(NamedTuple):
@@ -34,33 +39,87 @@ class Timeline:
     end: str = ""
 
 
-def timeline(records: list[dict[str, Any]], now: datetime) -> Timeline:
+class _Stretch(NamedTuple):
+    """The time from a record to the next, and the worker that had the job before and in it."""
+
+    record: dict[str, Any]
+    start: datetime
+    end: datetime
+    owner: str
+    earlier_owner: str
+
+
+def timeline(records: Records, shards: Sequence[tuple[str, Records]], now: datetime) -> Timeline:
+    """Each shard comes with the name of its lane."""
+    if not (own := _stretches(records, now)):
+        return Timeline()
+    theirs = [(lane, _stretches(each, now)) for lane, each in shards]
+    axis = _Axis([*own, *(stretch for _, each in theirs for stretch in each)])
+    picture = Timeline({"job": [], "stages": []}, when(axis.times[0]), when(axis.times[-1]))
+    for before, stretch in pairwise([own[0], *own]):
+        _draw(picture, axis, stretch, None)
+        if stretch.record["kind"] == "checkpoint":
+            _draw_stage(picture, axis, stretch.record["stage"], before)
+        elif stage := stretch.record.get("wait", {}).get("children"):
+            _draw_stage(picture, axis, stage, stretch)
+    for lane, stretches in theirs:
+        for stretch in stretches:
+            _draw(picture, axis, stretch, lane)
+    return picture
+
+
+def _stretches(records: Records, now: datetime) -> list[_Stretch]:
     records = [record for record in records if record["at"] and record["kind"] != "refused"]
     if not records:
-        return Timeline()
+        return []
     last = records[-1]["at"] if records[-1]["kind"] == "delivered" else now
-    times = [*(record["at"] for record in records), last]
-    owners = list(accumulate(records, _owner_after, initial=""))[1:]
-    positions = _positions(times, owners)
-    picture = Timeline({"job": [], "stages": []}, when(times[0]), when(last))
-    for index, (record, owner) in enumerate(zip(records, owners, strict=True)):
-        start, end = positions[index : index + 2]
-        before = owners[index - 1] if index else ""
-        if owner:
-            _extend(
-                picture, owner, Shape("run", f"On {owner}", start, end), record["kind"] == "claimed"
-            )
-        elif record["kind"] != "delivered":
-            idle = _idle_kind(record)
-            _extend(picture, "job", Shape(idle, idle, start, end, idle))
-        if record["kind"] == "checkpoint":
-            stage = record["stage"]
-            _extend(picture, "stages", Shape("stage", stage, positions[index - 1], start, stage))
-        if record["kind"] in _MARKED:
-            title = f"{when(record['at'])} {describe(record)}"
-            lane = before if before and record["kind"] != "action" else "job"
-            picture.lanes[lane].append(Shape(record["kind"], title, start))
-    return picture
+    # Never backwards: the records come from several machines' clocks.
+    times = [*accumulate([*(record["at"] for record in records), last], max)]
+    owners = [*accumulate(records, _owner_after, initial="")]
+    return [*map(_Stretch, records, times, times[1:], owners[1:], owners)]
+
+
+class _Axis:
+    """Where each moment is drawn. Time in which nothing runs is shortened."""
+
+    def __init__(self, stretches: list[_Stretch]) -> None:
+        self.times = sorted({at for each in stretches for at in (each.start, each.end)})
+        change = Counter(each.start for each in stretches if each.owner)
+        change.subtract(each.end for each in stretches if each.owner)
+        seconds = ((later - earlier).total_seconds() for earlier, later in pairwise(self.times))
+        spans = [*zip(seconds, accumulate(change[at] for at in self.times), strict=False)]
+        working = sum(span for span, running in spans if running) or 1
+        shown = [span if running else min(span, working * _LONGEST_IDLE) for span, running in spans]
+        total = sum(shown) or 1
+        self._percents = [round(100 * each / total, 2) for each in accumulate(shown, initial=0.0)]
+
+    def ends(self, stretch: _Stretch) -> Iterator[float]:
+        return (self._percents[bisect_left(self.times, at)] for at in (stretch.start, stretch.end))
+
+
+def _draw(picture: Timeline, axis: _Axis, stretch: _Stretch, shard: str | None) -> None:
+    record = stretch.record
+    start, end = axis.ends(stretch)
+    if stretch.owner:
+        run = Shape("run", f"On {stretch.owner}", start, end)
+        _extend(picture, shard or stretch.owner, run, apart=record["kind"] == "claimed")
+    elif record["kind"] != "delivered":
+        idle = _idle_kind(record)
+        label = (
+            "children at work"
+            if record.get("wait", {}).get("children") and idle == "waiting"
+            else idle
+        )
+        _extend(picture, shard or "job", Shape(idle, label, start, end, label))
+    if record["kind"] in _MARKED:
+        lane = stretch.earlier_owner if record["kind"] != "action" else ""
+        mark = Shape(record["kind"], f"{when(record['at'])} {describe(record)}", start)
+        picture.lanes[shard or lane or "job"].append(mark)
+
+
+def _draw_stage(picture: Timeline, axis: _Axis, stage: str, stretch: _Stretch) -> None:
+    start, end = axis.ends(stretch)
+    _extend(picture, "stages", Shape("stage", stage, start, end, stage))
 
 
 def _owner_after(owner: str, record: dict[str, Any]) -> str:
@@ -77,19 +136,7 @@ def _idle_kind(record: dict[str, Any]) -> str:
     return "waiting" if "wait" in record else "queued"
 
 
-def _positions(times: list[datetime], owners: list[str]) -> list[float]:
-    # Never negative: the records come from several machines' clocks.
-    spans = [max(0.001, (later - earlier).total_seconds()) for earlier, later in pairwise(times)]
-    working = sum(span for span, owner in zip(spans, owners, strict=True) if owner) or 1
-    shown = [
-        span if owner else min(span, working * _LONGEST_IDLE)
-        for span, owner in zip(spans, owners, strict=True)
-    ]
-    total = sum(shown)
-    return [round(100 * each / total, 2) for each in accumulate(shown, initial=0.0)]
-
-
-def _extend(picture: Timeline, lane: str, shape: Shape, apart: bool = False) -> None:
+def _extend(picture: Timeline, lane: str, shape: Shape, *, apart: bool = False) -> None:
     """Add a bar, or lengthen the one before it."""
     shapes = picture.lanes.setdefault(lane, [])
     last = shapes[-1] if shapes else None

@@ -134,6 +134,27 @@ class Sentinel(Server):
         return [each for each in found if each["master-link-status"] == "ok"]
 
 
+class Nginx(Server):
+    """A reverse proxy that passes `/ops/` on to a server, and nothing else."""
+
+    def __init__(self, folder, upstream):
+        program = shutil.which("nginx") or programs.from_conda_forge("nginx", "nginx", print)
+        port = free_port()
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        temporary = " ".join(f"{kind}_temp_path {folder}/nginx-{kind};" for kind in kinds)
+        (conf := folder / "nginx.conf").write_text(
+            f"daemon off; master_process off; user {folder.owner()} {folder.group()}; "
+            f"pid {folder}/nginx.pid; events {{}} "
+            f"http {{ access_log off; {temporary} server {{ listen 127.0.0.1:{port}; "
+            f"location /ops/ {{ proxy_pass {upstream}; proxy_set_header Host $http_host; }} "
+            "location / { return 404; } } }"
+        )
+        self.launch([program, "-e", "stderr", "-p", folder, "-c", conf], folder / "nginx.log")
+        self.url = f"http://127.0.0.1:{port}/ops"
+        wait_for(lambda: listens(port) or self.process.poll() is not None)
+        assert listens(port), (folder / "nginx.log").read_text()
+
+
 class Moto(Server):
     def __init__(self, folder):
         port = free_port()

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import console_jobs
 import inner_jobs
 import reusing_jobs
 from celery import Celery, current_app
@@ -322,10 +323,12 @@ def build(broker, redis_url, conf=(), **settings):
         from_sql,
         batched,
         large,
+        *console_jobs.JOBS,
         *inner_jobs.JOBS,
         *reusing_jobs.JOBS,
     ):
         setattr(shop, fn.__name__, lz.job(fn))
+    shop.long_name = lz.job(name=console_jobs.LONG_NAME, redact=["ssn"])(console_jobs.invoices)
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
     if "memory_guard" in settings:  # or `doctor` would miss a worker for its queue
         shop.escalating = lz.job(name="escalating", escalate_to="large")(squares)

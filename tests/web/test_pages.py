@@ -79,8 +79,8 @@ def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
     paused, *others = (cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(4))
     cluster.lz.jobs.pause(paused.id)
     page.goto(f"{base}/jobs?state=paused")
+    page.get_by_label(f"Select {paused.id}").check()
     cluster.lz.jobs.pause(others[0].id)
-    page.get_by_text("Pause, resume or cancel").click()
     page.get_by_role("button", name="Cancel").click()
     expect(outcome).to_contain_text("1 done, 0 refused")
     states = [cluster.state(job) for job in (paused, *others)]

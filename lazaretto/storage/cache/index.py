@@ -8,12 +8,15 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
-from lazaretto.model.summary import Progress, QuarantineEntry, Summary, with_children
+from pydantic import TypeAdapter
+
+from lazaretto.model.summary import Progress, QuarantineEntry, Running, Summary, with_children
 from lazaretto.storage.cache.client import Cache, Key
 from lazaretto.storage.cache.counters import COUNTERS, series
 
 RECENT_JOBS = 1000
 _RECENT_SECONDS = 7 * 86400
+_RUNNING = TypeAdapter(list[Running])
 
 
 class Index:
@@ -92,7 +95,8 @@ class Index:
         if summary.lease:
             batch.hset(self._owners, summary.id, summary.lease)
         else:
-            batch.hdel(self._owners, summary.id).delete(self._cache.key("progress", summary.id))
+            batch.hdel(self._owners, summary.id)
+            batch.delete(*(self._cache.key(name, summary.id) for name in ("progress", "running")))
         if summary.phase != "finished":
             batch.zadd(self._live, created).zrem(self._recent, summary.id)
             return
@@ -101,10 +105,17 @@ class Index:
         if not summary.entries:
             batch.expire(self._cache.key("job", summary.id), _RECENT_SECONDS)
 
-    def put_progress(self, job_id: str, progress: Progress) -> None:
+    def put_progress(self, job_id: str, progress: Progress, running: list[Running]) -> None:
         """Fresher than the summary, which is written only when the job changes hands."""
+        with self._cache.redis() as client, client.pipeline(transaction=False) as batch:
+            batch.set(self._cache.key("progress", job_id), progress.model_dump_json(), ex=86400)
+            batch.set(self._cache.key("running", job_id), _RUNNING.dump_json(running), ex=86400)
+            batch.execute()
+
+    def running(self, job_ids: list[str]) -> list[Running]:
         with self._cache.redis() as client:
-            client.set(self._cache.key("progress", job_id), progress.model_dump_json(), ex=86400)
+            found = client.mget([self._cache.key("running", job_id) for job_id in job_ids])
+        return [each for text in found if text for each in _RUNNING.validate_json(text)]
 
     def get(self, job_id: str) -> Summary | None:
         return next(self.summaries([job_id]), None)
@@ -123,6 +134,16 @@ class Index:
 
     def recent(self) -> Iterator[Summary]:
         return self._shelf(self._recent)
+
+    def newest(self, count: int) -> list[Summary]:
+        """So many of the unfinished jobs and of the finished ones, without their children."""
+        with self._cache.redis() as client, client.pipeline() as batch:
+            live, recent = (
+                batch.zrange(self._live, -count, -1).zrange(self._recent, -count, -1).execute()
+            )
+            keys = [self._cache.key("job", job_id) for job_id in live + recent]
+            found = client.mget(keys) if keys else []
+        return [Summary.model_validate_json(each) for each in found if each]
 
     def _shelf(self, key: str) -> Iterator[Summary]:
         with self._cache.redis() as client:

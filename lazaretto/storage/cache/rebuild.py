@@ -21,7 +21,7 @@ class Rebuild:
     def intact(self) -> bool:
         """False if Redis has restarted or lost our keys since the last `begin`."""
         with self._cache.redis() as client:
-            return bool(client.get(self._cache.key("epoch")) == self._server())
+            return bool(client.get(self._cache.key("epoch")) == server_id(self._cache))
 
     def complete(self) -> bool:
         """Whether the indexes know of every job that is not finished."""
@@ -30,7 +30,7 @@ class Rebuild:
 
     def begin(self, job_ids: Iterable[str]) -> None:
         """Have the logs of these jobs read again."""
-        server = self._server()
+        server = server_id(self._cache)
         pending = iter(job_ids)
         flag = self._cache.key("rebuilding")
         with self._cache.redis() as client, client.pipeline() as last, suppress(WatchError):
@@ -57,8 +57,9 @@ class Rebuild:
         with self._cache.redis() as client:
             client.srem(self._unread, job_id)
 
-    def _server(self) -> str:
-        # Changes at a restart or failover, after which our keys may be there but out of date.
-        with self._cache.redis() as client, suppress(ResponseError):
-            return str(client.info("server").get("run_id"))
-        return "unknown"
+
+def server_id(cache: Cache) -> str:
+    """Changes at a restart or failover, after which our keys may be there but out of date."""
+    with cache.redis() as client, suppress(ResponseError):
+        return str(client.info("server").get("run_id"))
+    return "unknown"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.model.position import BEGAN, LOWEST, REACHED, RUNNING, Position
-from lazaretto.model.summary import progress
+from lazaretto.model.position import BEGAN, LANES, LOWEST, REACHED, RUNNING, Position
+from lazaretto.model.summary import Progress, of_own_units, progress
 from lazaretto.tasks.options import Shared
 from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
@@ -42,6 +42,8 @@ class PositionTracker:
         self._counters = hooks.counters
         self._masker = masker
         self._progress = progress(self._log.state)
+        # The stage whose units `_progress` keeps count of.
+        self._counted_stage: str | None = None
         self._strayed = self._log.state.failed_in is not None
         self._poisoned_elsewhere = 0
         self._count_elsewhere: Callable[[int], int] | None = None
@@ -82,7 +84,7 @@ class PositionTracker:
             strayed=bool(place.stage) and self._strayed,
             timeout=options.unit_timeout if in_unit else None,
             memory=options.unit_memory if in_unit else None,
-            progress=self._progress,
+            progress=self._progress_at(place),
             shard_of=state.parent.id if state.parent and state.is_shard else None,
             shared=counting or waiting or bool(self._checkpoints.unsaved),
             counting=counting,
@@ -90,6 +92,14 @@ class PositionTracker:
         self._counting_since = state.seq if counting else None
         self._waiting_since = state.seq if waiting else None
         self._hooks.moved(self.position)
+
+    def _progress_at(self, place: ev.Place) -> Progress:
+        """A step or a turn has no source, whose reading would have brought this up to date."""
+        state = self._log.state
+        if place.stage == self._counted_stage or place.part not in ("unit", "source", "setup"):
+            return of_own_units(state, self._progress)
+        total = 1 if place.key == place.stage else None
+        return of_own_units(state, progress(state, place.stage, total))
 
     def position_at(
         self, place: ev.Place, options: Shared, item: object, also_poisoned: int = 0
@@ -112,6 +122,7 @@ class PositionTracker:
     def move_to_source(self, stage: str, number: int, total: int | None, options: Shared) -> None:
         """Say that the run reads the stage's source, for unit `number`."""
         self._progress = progress(self._log.state, stage, total)
+        self._counted_stage = stage
         self.move(ev.Place(part="source", stage=stage, unit=number), options)
 
     def count_from(self, stage: str, number: int, total: int | None, options: Shared) -> None:
@@ -120,6 +131,7 @@ class PositionTracker:
             return
         known = self._progress.total if self._progress.stage == stage else None
         self._progress = progress(self._log.state, stage, total or known)
+        self._counted_stage = stage
         place = ev.Place(part="unit", stage=stage, unit=number, last=number + CAREFUL_UNITS - 1)
         self.move(place, options, counting=True)
 
@@ -135,9 +147,15 @@ class PositionTracker:
         self._counters[RUNNING] = oldest
         self._counters[LOWEST] = lowest
 
+    def show_in_lane(self, lane: int, unit: int, began: float) -> None:
+        """Say that one of several calls is running or, with unit 0, that it has ended."""
+        self._counters[LANES + 2 * lane + 1] = int(began * 1000)
+        self._counters[LANES + 2 * lane] = unit
+
     def refresh_progress(self) -> None:
         """Have the next position count what the log holds now."""
         self._progress = progress(self._log.state)
+        self._counted_stage = None
 
     @property
     def units_expected(self) -> int:

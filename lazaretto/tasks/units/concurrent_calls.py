@@ -9,6 +9,7 @@ from time import monotonic
 
 from lazaretto import django_db
 from lazaretto.celery_internals.tasks import current_task_elsewhere
+from lazaretto.model.position import MOST_LANES
 from lazaretto.tasks.run.tracker import PositionTracker
 from lazaretto.tasks.units.awaiting import Background
 from lazaretto.tasks.units.calling import Caller
@@ -31,6 +32,9 @@ class ConcurrentCalls:
         self._ended: queue.SimpleQueue[UnitCall] = queue.SimpleQueue()
         # When each running call began, by its first unit, oldest first. Calls remove themselves.
         self._running: dict[int, float] = {}
+        # Where the monitor sees each of those. Any beyond `MOST_LANES` are not shown.
+        self._lanes: dict[int, int] = {}
+        self._free_lanes = [*range(MOST_LANES)]
         self._running_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(concurrency, "lazaretto-unit")
         self._connections = django_db.ThreadConnections()
@@ -40,7 +44,11 @@ class ConcurrentCalls:
     def start(self, call: UnitCall) -> None:
         self.busy.add(call)
         with self._running_lock:
-            self._running[call.unit.number] = monotonic()
+            number = call.unit.number
+            self._running[number] = monotonic()
+            if self._free_lanes:
+                self._lanes[number] = self._free_lanes.pop()
+                self._tracker.show_in_lane(self._lanes[number], number, self._running[number])
             self._publish()
         if self._caller.is_async:
             self._background.start(self._make_on_loop(call))
@@ -73,6 +81,8 @@ class ConcurrentCalls:
         self._background.close()
         self._threads.shutdown(cancel_futures=True)
         self._connections.close()
+        for lane in [*self._lanes.values()]:
+            self._tracker.show_in_lane(lane, 0, 0)
 
     def _make_on_thread(self, call: UnitCall) -> None:
         with call:
@@ -90,6 +100,9 @@ class ConcurrentCalls:
     def _end(self, call: UnitCall) -> None:
         with self._running_lock:
             del self._running[call.unit.number]
+            if (lane := self._lanes.pop(call.unit.number, None)) is not None:
+                self._tracker.show_in_lane(lane, 0, 0)
+                self._free_lanes.append(lane)
             self._publish()
         self._ended.put(call)
 

@@ -35,6 +35,9 @@ class Change(BaseModel):
     cause: str | None = Field(default=None, min_length=1)
     fingerprint: str | None = Field(default=None, min_length=1)
     state: State | None = None
+    # For jobs: as `search` and `task` of their list, where a part of a name is enough.
+    search: str = ""
+    task_part: str = ""
     # What a page has shown: these jobs; or a group of `count` entries, the newest from `until`.
     ids: list[str] | None = None
     count: int | None = None

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import Any, get_args
 
+from lazaretto.model.search import Search
 from lazaretto.model.state import State
-from lazaretto.web.api.base import Api, preview
+from lazaretto.operations.client import Client
+from lazaretto.storage.cache.job_list import MOST_JOBS
+from lazaretto.web.api.base import Api, Change, preview
 from lazaretto.web.base import Handler, Problem
 
 
@@ -18,33 +21,47 @@ class SteerAll(Api):
         if not (change.all or change.task or change.state or change.ids is not None):
             raise Problem(400, "Choose with task, state, ids or all.")
 
-        def act(_: object, jobs: Any) -> Any:
-            ids = change.ids
-            if ids is None or change.preview or change.task:
-                shown = set(ids or ())
-                ids = jobs.select(verb, task=change.task, state=change.state)
-                ids = [each for each in ids if change.ids is None or each in shown]
+        def act(client: Client) -> Any:
+            ids = _jobs_meant(client, verb, change)
             if change.preview:
                 return preview(verb, len(ids), ("job", "jobs"), {"ids": ids, "task": None})
-            return jobs.steer(verb, ids, **given)
+            return client.jobs.steer(verb, ids, **given)
 
-        self.send_json(await self.call(act))
+        self.send_json(await self.with_client(act))
 
 
-def chosen_state(handler: Handler) -> Any:
-    if (state := handler.text("state")) not in (None, *get_args(State)):
+def _jobs_meant(client: Client, verb: Any, change: Change) -> list[str]:
+    if change.ids is not None and not (change.preview or change.task):
+        return change.ids
+    ids = client.jobs.select(verb, task=change.task, state=change.state)
+    if change.ids is not None:
+        shown = set(change.ids)
+    elif search := Search(change.search, change.task_part):
+        shown = {job.id for job in client.finder.find(search).jobs}
+    else:
+        return ids
+    return [each for each in ids if each in shown]
+
+
+def chosen_search(handler: Handler) -> Search:
+    state: Any = handler.text("state")
+    if state not in (None, *get_args(State)):
         raise Problem(400, f"state must be one of {', '.join(get_args(State))}.")
-    return state
+    return Search(handler.text("search") or "", handler.text("task") or "", state)
 
 
 class JobList(Api):
     """GET the list of jobs."""
 
     async def get(self) -> None:
-        state = chosen_state(self)
-        offset = self.number("offset")
         limit = self.number("limit")
-        self.send_json((await self.call(lambda _, jobs: jobs.recent(state)))[offset:][:limit])
+        page = (
+            chosen_search(self),
+            self.number("offset") or 0,
+            MOST_JOBS if limit is None else limit,
+        )
+        jobs = await self.with_client(lambda client: client.finder.find(*page).jobs)
+        self.send_json([job.model_copy(update={"result": None}) for job in jobs])
 
 
 class JobDetail(Api):

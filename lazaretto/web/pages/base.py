@@ -1,13 +1,16 @@
 """What the pages share."""
 
+import shlex
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from lazaretto.evidence.masking import Masker
-from lazaretto.formatting import text
+from lazaretto.formatting import progress, text
 from lazaretto.model import summary
+from lazaretto.model.search import arguments_text
 from lazaretto.operations.reports import request_line
 from lazaretto.quarantine import advice
+from lazaretto.storage.naming import short_hash
 from lazaretto.web.base import Handler
 
 PAGE = 50
@@ -37,6 +40,11 @@ class Page(Handler):
             "as_text": text.as_text,
             "when": text.when,
             "duration": text.duration,
+            "words": progress,
+            "arguments_text": arguments_text,
+            "short_hash": short_hash,
+            "shell_quote": shlex.quote,
+            "command": "lazaretto",
             "advice": advice,
             "request_line": request_line,
             "badge": lambda state: _BADGES.get(state, "text-bg-secondary"),

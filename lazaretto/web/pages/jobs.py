@@ -4,41 +4,89 @@ from datetime import UTC, datetime
 from typing import Any, get_args
 
 from lazaretto.formatting import records as log_text
+from lazaretto.formatting.text import as_text
 from lazaretto.model.state import State
 from lazaretto.model.summary import ENDINGS
-from lazaretto.operations import jobs
-from lazaretto.quarantine import queue
-from lazaretto.web.api.jobs import chosen_state
+from lazaretto.operations.client import Client
+from lazaretto.operations.job_report import JobView
+from lazaretto.operations.pace import SLOWEST_OF_RECORDS
+from lazaretto.operations.reports import LONGEST_SHOWN
+from lazaretto.web.api.jobs import chosen_search
 from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
-from lazaretto.web.timeline import timeline
+from lazaretto.web.timeline import Timeline, timeline
+
+_BARS = 48
+_UNITS_SHOWN = 5
+_SHARDS_DRAWN = 32
 
 
 class JobList(Page):
     """The list of jobs."""
 
     async def get(self) -> None:
-        state = chosen_state(self)
+        search = chosen_search(self)
         offset = self.number("offset") or 0
-        rows = await self.call(lambda _, all_jobs: all_jobs.recent(state))
+        found = await self.with_client(lambda c: c.finder.find(search, offset, PAGE, hurry=True))
         self.render(
             "lazaretto_jobs.html",
-            jobs=rows[offset:][:PAGE],
-            total=len(rows),
-            unfinished=[job.id for job in rows if job.state not in ENDINGS],
+            found=found,
+            unfinished=[job.id for job in found.jobs if job.state not in ENDINGS],
             offset=offset,
-            where={"state": state},
+            where={"search": search.text, "task": search.task, "state": search.state},
             states=get_args(State),
         )
 
 
 class JobDetail(Page):
-    """One job, with its timeline."""
+    """One job: its stages, its speed, its children, its timeline and its log."""
 
     async def get(self, job_id: str) -> None:
-        def read(_: queue.Quarantine, all_jobs: jobs.Jobs) -> dict[str, Any]:
-            job = all_jobs.show(job_id)
-            records = [*all_jobs.log(job.id, skim=True)]
-            lines = [*log_text.lines(records, fold=True)][-LINES_SHOWN:]
-            return {"job": job, "lines": lines, "picture": timeline(records, datetime.now(UTC))}
+        offsets = {name: self.number(name) or 0 for name in ("stages", "children")}
 
-        self.render("lazaretto_job.html", **await self.call(read))
+        def read(client: Client) -> dict[str, Any]:
+            view = client.jobs._view(job_id)
+            job = view.report
+            records = [*view.log.reader.flat_records(skim=True)]
+            busiest = view.busiest_stage
+            stages = view.stages
+            return {
+                "job": job,
+                "result": as_text(job.result) if job.state == "succeeded" else "",
+                "stage_count": len(stages),
+                # The latest are on the first page.
+                "stages": stages[::-1][offsets["stages"] :][:PAGE][::-1],
+                "busiest": busiest,
+                "bars": view.throughput(busiest, _BARS) if busiest else [],
+                "slowest": view.slowest(busiest, _UNITS_SHOWN) if busiest else [],
+                "children": view.children(offsets["children"], PAGE),
+                "child_count": view.count_children(),
+                "is_over": view.log.state.phase == "finished" and not job.quarantine,
+                "review": view.log.state.open_review,
+                "awaited": view.log.state.wait and view.log.state.wait.job,
+                "has_failures": bool(job.quarantine or job.skipped or view.log.state.failures),
+                "lines": [*log_text.lines(records, fold=True)][-LINES_SHOWN:],
+                **_picture(view, records),
+            }
+
+        found = await self.with_client(read, looking=True)
+        self.render(
+            "lazaretto_job.html",
+            offsets=offsets,
+            now=datetime.now(UTC),
+            longest=LONGEST_SHOWN,
+            units_shown=_UNITS_SHOWN,
+            slowest_of=SLOWEST_OF_RECORDS,
+            **found,
+        )
+
+
+def _picture(view: JobView, records: list[dict[str, Any]]) -> dict[str, Timeline | int]:
+    sharded = [name for name, stage in view.log.state.stages.items() if stage.sharded]
+    logs = [log for name in reversed(sharded) for log in view.working_logs(name)]
+    shards = []
+    for log in logs[:_SHARDS_DRAWN]:
+        assert log.state.parent and log.state.parent.shard is not None
+        lane = f"shard {log.state.parent.shard + 1} of {log.state.parent.stage}"
+        shards.append((lane, [*log.reader.flat_records(skim=True)]))
+    picture = timeline(records, shards, datetime.now(UTC))
+    return {"picture": picture, "shards_left_out": len(logs) - len(shards)}

@@ -4,7 +4,7 @@ import { fetchPage } from "./requests.js";
 
 const SECONDS_BETWEEN = 1.5;
 // A refresh that takes longer marks the page, though it may yet succeed.
-const SECONDS_UNTIL_SLOW = 4;
+const SECONDS_UNTIL_SLOW = 7;
 const KEPT = "input, textarea, select, [data-outcome], [data-keep]";
 
 const page = document.getElementById("lz-page");
@@ -26,7 +26,7 @@ export async function refresh() {
   clearTimeout(timer);
   const mine = ++turn;
   const began = performance.now();
-  const slow = setTimeout(() => mine === turn && banner.hidden && markStale("Waiting for an answer."), SECONDS_UNTIL_SLOW * 1000);
+  const slow = setTimeout(() => mine === turn && banner.hidden && markStale("Flower is slow to answer, or down."), SECONDS_UNTIL_SLOW * 1000);
   try {
     const fresh = await fetchPage(location.href);
     // Between the press and the release, a button must not move.

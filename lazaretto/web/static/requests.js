@@ -1,7 +1,7 @@
 // Talking to our routes. Every error that these throw has a sentence for the user.
 
 // Longer than the server waits for a store, so that it is the server that names what is down.
-const SECONDS_TO_READ = 15;
+const SECONDS_TO_READ = 35;
 const SECONDS_TO_CHANGE = 600;
 
 const AWAY = "Flower does not answer. It may be down, or your connection to it may be.";

@@ -1,12 +1,20 @@
-"""Reporting how far this worker's runs have come."""
+"""Reporting how far this worker's runs have come, and what they are doing."""
 
+import time
+from datetime import UTC, datetime, timedelta
 from weakref import WeakKeyDictionary
 
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.model.position import Position
-from lazaretto.model.summary import Progress
+from lazaretto.model.position import LANES, RUNNING, Position
+from lazaretto.model.summary import Progress, Running
 from lazaretto.worker.ipc.folder import Ticket
+from lazaretto.worker.ipc.slot import Slot
 from lazaretto.worker.monitor.watchdog import Watch, Watchdog
+
+# What a run is doing, its unit if it has one, and since when on the monotonic clock, if we know.
+_Doing = tuple[str, int | None, float | None]
+# A run passes through its source and its own code all the time, which is worth no mention.
+_WORTH_TELLING_SECONDS = 1.0
 
 
 class ProgressReporter:
@@ -15,7 +23,8 @@ class ProgressReporter:
     def __init__(self, dispatcher: Dispatcher, watchdog: Watchdog) -> None:
         self._dispatcher = dispatcher
         self._watchdog = watchdog
-        self._reported: WeakKeyDictionary[Watch, Progress] = WeakKeyDictionary()
+        self._reported: WeakKeyDictionary[Watch, tuple[Progress, list[_Doing]]]
+        self._reported = WeakKeyDictionary()
 
     def report(self) -> None:
         for watch in self._watchdog.running():
@@ -23,21 +32,53 @@ class ProgressReporter:
             if not position or position.place.part == "delivery":
                 continue
             header = watch.slot.header
+            progress = position.progress
             if header.unit:
                 told = {"unit_done": header.unit_done, "unit_total": header.unit_total}
-                progress = position.progress.model_copy(update=told)
-                position = position.model_copy(update={"progress": progress})
-            if position.progress != self._reported.get(watch):
+                progress = progress.model_copy(update=told)
+            doing = _doing(position, watch.slot)
+            is_between = position.place.part == "code" and not position.shard_of
+            shown = progress.between_stages() if is_between else progress
+            if (shown, doing) != (before := self._reported.get(watch)):
                 with watch.slot.locked():
                     if not header.closed:
-                        self._send(watch.ticket, position)
-                self._reported[watch] = position.progress
+                        running = [*map(_running, doing)]
+                        self._dispatcher.index.put_progress(watch.ticket.job_id, shown, running)
+                        if not before or shown != before[0]:
+                            self._tell_celery(watch.ticket, position.shard_of, progress)
+                self._reported[watch] = shown, doing
 
-    def _send(self, ticket: Ticket, position: Position) -> None:
-        self._dispatcher.index.put_progress(ticket.job_id, position.progress)
-        if position.shard_of:
-            self._dispatcher.show_shards(position.shard_of)
+    def _tell_celery(self, ticket: Ticket, shard_of: str | None, progress: Progress) -> None:
+        if shard_of:
+            self._dispatcher.show_shards(shard_of)
         else:
             self._dispatcher.results.show_progress(
-                ticket.job_id, ticket.task, ticket.worker, position.progress
+                ticket.job_id, ticket.task, ticket.worker, progress
             )
+
+
+def _doing(position: Position, slot: Slot) -> list[_Doing]:
+    place = position.place
+    since = slot.header.since
+    if position.counting:
+        lanes = slot.counters[LANES:].tolist()
+        calls = [
+            (began / 1000, unit)
+            for unit, began in zip(lanes[::2], lanes[1::2], strict=True)
+            if unit
+        ]
+        units = [(f"unit {unit}", unit, began) for began, unit in sorted(calls)]
+        alone = slot.counters[RUNNING]
+        return [*units] or ([(f"unit {alone}", alone, None)] if alone else [])
+    if place.part != "unit":
+        is_slow = time.monotonic() - since > _WORTH_TELLING_SECONDS
+        return [(str(place), None, since)] if is_slow else []
+    if position.shared and place.last == place.unit:  # it only waits to start that unit
+        return []
+    return [(position.in_step(slot.step()).place.within_stage, place.unit, since)]
+
+
+def _running(doing: _Doing) -> Running:
+    what, unit, began = doing
+    since = datetime.now(UTC) - timedelta(seconds=time.monotonic() - began) if began else None
+    return Running(what=what, unit=unit, since=since)

@@ -1,0 +1,103 @@
+"""What `show` says of a job while it runs, against what its units have traced."""
+
+import pytest
+from faults import fault, value_error
+from servers import wait_for
+
+
+def report(cluster, job, condition):
+    return wait_for(lambda: condition(found := cluster.lz.jobs.show(job.id)) and found)
+
+
+def counts(job):
+    return job.progress.stage, job.progress.done, job.progress.total
+
+
+def test_stages_have_their_own_time_and_cost_and_a_long_step_is_the_current_one(shared):
+    job = shared.shop.pipeline.delay(150, slow=7)
+    shown = report(shared, job, lambda j: j.running and j.current_stage == "publish")
+    assert counts(shown) == ("publish", 0, 1)
+    assert (shown.units_per_second, shown.seconds_left) == (None, None)
+    wait_for(lambda: shared.json("jobs")[0]["progress"]["stage"] == "publish")
+    without_redis = shared.lz._client.without_redis().jobs.show(job.id)
+    assert (counts(without_redis), without_redis.units_done) == ((None, 0, None), 300)
+
+    shared.set("publish")
+    job.get(60)
+    shown = shared.lz.jobs.show(job.id)
+    assert [(s.name, s.done, s.usd) for s in shown.stages] == [
+        ("fetch", 150, 1.5),
+        ("embed", 150, 3.0),
+        ("publish", 1, 0),
+    ]
+    starts = [each["at"] for each in shared.traced("unit")]
+    whole = (shown.updated_at - shown.created_at).total_seconds()
+    assert starts[-1] - starts[0] <= shown.stages[1].seconds
+    assert sum(stage.seconds for stage in shown.stages) <= whole
+    view = shared.lz.jobs._view(job.id)
+    assert dict(view.slowest("embed", 150))["unit 7 (doc-7)"] >= 1.5
+    text = shared.cli("show", job.id).output
+    for part in ("$3.0000", "Slowest", "Throughput", "3,002 characters; for all: lazaretto -A"):
+        assert part in text
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_the_running_units_the_rate_and_the_time_left(shared, concurrency):
+    job = shared.shop.pipeline.delay(60, pace=0.05, held_from=31, concurrency=concurrency)
+    held = [*range(31, 31 + concurrency)]
+    shown = report(
+        shared, job, lambda j: [r.unit for r in j.running] == held and j.progress.done == 30
+    )
+    assert counts(shown) == ("embed", 30, 60)
+    assert shown.seconds_left == pytest.approx(30 / shown.units_per_second, abs=0.06, rel=0.01)
+    assert 0 < shown.units_per_second < 1.5 * concurrency / 0.05
+    # A stage that stands still does not keep its rate.
+    report(shared, job, lambda j: j.units_per_second < 0.9 * shown.units_per_second)
+    assert "unit 31" in shared.cli("show", job.id).output
+    assert shared.json("show", job.id)["seconds_left"] > shown.seconds_left
+
+
+def test_it_says_why_a_job_waits_and_until_when(shared):
+    job = shared.shop.pipeline.delay(60, limit="2/s")
+    assert f'the limit "{job.id}" allows 2/s' == report(shared, job, lambda j: j.why).why
+    shared.lz.jobs.cancel(job.id)
+    asking = shared.shop.delegating.delay("shop.squares", [])
+    shown = report(shared, asking, lambda j: "review" in j.why)
+    assert counts(shown) == ("sign", 0, None)
+    assert [len(stage.children) for stage in shown.stages] == [0, 1]
+
+
+def test_a_job_with_no_worker_says_so(cluster):
+    job = cluster.start(1, {1: fault(value_error)})
+    assert cluster.lz.jobs.show(job.id).why == "No worker is running."
+
+
+def test_shards_and_children_count_in_every_state(cluster):
+    cluster.start_worker(slots=2)
+    job = cluster.shop.sharded.delay()
+    shown = report(cluster, job, lambda j: j.progress.done == 60 and j.running)
+    assert (shown.state, counts(shown)) == ("running", ("work", 60, 90))
+    assert (shown.running[0].unit, shown.usd) == (3, pytest.approx(0.6))
+    wait_for(lambda: [row["id"] for row in cluster.json("jobs", "--state=running")] == [job.id])
+    finished = shown.stages[0].children[0]
+    wait_for(lambda: counts(cluster.lz.jobs.show(finished)) == ("work", 30, 30))
+    last = cluster.lz.jobs._view(job.id).children(2, 1)[0].summary
+    assert (last.state, counts(last)) == ("running", ("work", 0, 30))
+    cluster.lz.jobs.pause(job.id)
+    assert counts(report(cluster, job, lambda j: j.state == "paused")) == ("work", 60, 90)
+    [row] = cluster.json("jobs", "--state=paused")
+    assert row["progress"]["done"] == 60
+
+    parent = cluster.shop.family.delay(6)
+    cluster.wait_for_state(parent, "waiting")
+    cluster.lz.jobs.pause(parent.id)
+    cluster.set("go")
+    shown = report(cluster, parent, lambda j: j.progress.done == 6)
+    assert (shown.state, counts(shown)) == ("paused", ("members", 6, 6))
+    for each in (job, parent):
+        cluster.lz.jobs.resume(each.id)
+    assert (job.get(60), parent.get(60)) == (sum(range(91)), sum(range(7)))
+    assert cluster.lz.jobs.show(job.id).stages[0].usd == pytest.approx(0.9)
+    children = cluster.lz.jobs._view(parent.id).children(0, 50)
+    assert [cluster.lz.jobs.show(child.id).result for child in children] == [*range(1, 7)]
+    assert all(child.id in cluster.cli("show", parent.id).output for child in children)
