@@ -104,7 +104,7 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
                 stack.start_worker()
                 flower = stack.start_flower(port)
                 tell(f"Job {log.state.id}. Flower: {flower}. Output: {home.path / 'worker.log'}")
-                following.follow(log, tend=stack.tend, jobs=client.jobs)
+                following.follow(log, tend=stack.tend, jobs=home.client().jobs)
     except KeyboardInterrupt:
         tell("Stopped. The same command goes on from the last checkpoint.")
         sys.exit(130)

@@ -64,11 +64,33 @@ class Channel:
         return None
 
 
-class RedisChannel(Channel):
+class WatchingChannel(Channel):
+    """Reads what workers have told Redis, if that is there. Changes go by the store."""
+
+    def __init__(self, catalog: Catalog, cache: Cache) -> None:
+        super().__init__(catalog)
+        self._cache = cache
+        self._index = Index(cache)
+
+    def summary(self, job_id: str) -> Summary | None:
+        with suppress(Unavailable):
+            return self._index.get(job_id)
+        return None
+
+    def running(self, job_ids: list[str]) -> list[Running]:
+        with suppress(Unavailable):
+            return self._index.running(job_ids) if job_ids else []
+        return []
+
+    def cache(self) -> Cache:
+        return self._cache
+
+
+class RedisChannel(WatchingChannel):
     """With the app's Redis and broker. While those are away it falls back on the store."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__(dispatcher.catalog)
+        super().__init__(dispatcher.catalog, dispatcher.cache)
         self._dispatcher = dispatcher
 
     def enqueue(self, created: Created, by: str, version: str | None) -> None:
@@ -92,25 +114,12 @@ class RedisChannel(Channel):
         except Unavailable:
             super().forget(job_id)
 
-    def summary(self, job_id: str) -> Summary | None:
-        with suppress(Unavailable):
-            return self._dispatcher.index.get(job_id)
-        return None
-
-    def running(self, job_ids: list[str]) -> list[Running]:
-        with suppress(Unavailable):
-            return self._dispatcher.index.running(job_ids) if job_ids else []
-        return []
-
     def whole_index(self) -> Index | None:
         try:
             return self._dispatcher.index if self._dispatcher.rebuild.complete() else None
         except Unavailable as error:
             logger.warning("Reading the store instead. %s", error)
             return None
-
-    def cache(self) -> Cache:
-        return self._dispatcher.cache
 
     def limits(self) -> RedisLimits:
         return self._dispatcher.limits

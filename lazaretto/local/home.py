@@ -4,16 +4,22 @@ import fcntl
 import json
 import time
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
 
+from lazaretto.dispatch.channel import WatchingChannel
 from lazaretto.errors import Refused
 from lazaretto.operations.client import Client
 from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.connecting import address_of_url
 from lazaretto.storage.naming import short_hash
 
 NAME = ".lazaretto"
 LEASE_SECONDS = 3
+_REDIS = "redis-url"
 
 
 class Home:
@@ -42,8 +48,20 @@ class Home:
         return home
 
     def client(self) -> Client:
-        """The store alone. A stack that is running hears of changes through its inbox."""
-        return Client.on_store(open_store(self.store_url))
+        """A stack that is running hears of changes through the store's inbox."""
+        client = Client.on_store(open_store(self.store_url))
+        if url := self.recall(_REDIS):
+            cache = Cache(partial(address_of_url, url, {}), client.catalog.store)
+            return replace(client, channel=WatchingChannel(client.catalog, cache))
+        return client
+
+    def share_redis(self, url: str) -> None:
+        """Let other commands see what the stack's worker is doing. `url` has a password."""
+        self.remember(_REDIS, url)
+
+    def withdraw_redis(self, url: str) -> None:
+        if self.recall(_REDIS) == url:  # or else another `run` has shared its own since
+            (self.path / _REDIS).unlink(missing_ok=True)
 
     def recall(self, name: str) -> str | None:
         with suppress(FileNotFoundError):
@@ -52,6 +70,7 @@ class Home:
 
     def remember(self, name: str, text: str) -> None:
         draft = self.path / f"{name}.{short_hash(text)}"
+        draft.touch(0o600)
         draft.write_text(text)
         draft.rename(self.path / name)
 

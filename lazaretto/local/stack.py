@@ -85,6 +85,7 @@ class LocalStack:
 
     def __exit__(self, *_: object) -> None:
         assert self._reaper.stdin
+        self._home.withdraw_redis(self.redis_url)
         if self._worker:
             with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
                 self._worker.terminate()
@@ -131,6 +132,8 @@ class LocalStack:
                     client.ping()
                     break
                 time.sleep(0.02)
+        if not self._given["drill"]:
+            self._home.share_redis(self.redis_url)
         for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
             self._environment[f"CELERY_{name}"] = self.redis_url
 
