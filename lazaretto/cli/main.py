@@ -20,6 +20,7 @@ _COMMANDS = {
     "doctor": ("operations", "Check the set-up, and logs for signs of failing checkpoints."),
     "drill": ("drill", "Run a job, SIGKILL its worker, and check the resume."),
     "enqueue": ("jobs", "Start a job and print its id."),
+    "failures": ("failures", "Print a job's failed units, with their inputs and errors."),
     "flower": ("flower", "Start Flower with Quarantine and Jobs in it."),
     "fork": ("agents", "Start a new job from a stage or unit of another."),
     "gc": ("operations", "Delete old finished jobs, with their outputs."),

@@ -1,6 +1,5 @@
 """Writing to a terminal or a pipe. Whatever came from a job stays text."""
 
-import csv
 import io
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lazaretto.formatting.text import as_json, as_text, plain
+from lazaretto.formatting.text import as_json, plain
 
 _COLOURS = {
     "running": "cyan",
@@ -42,21 +41,12 @@ def print_json(value: Any) -> None:
     click.echo(as_json(value))
 
 
-def print_csv(headings: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+def print_file(lines: Iterable[str]) -> None:
+    """In a pipe it is UTF-8 whatever the locale, as a download is."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")
-    writer = csv.writer(sys.stdout)
-    writer.writerow(map(_cell, headings))
-    writer.writerows(map(_cell, row) for row in rows)
-
-
-def _cell(value: Any) -> str:
-    if not isinstance(value, str):
-        return "" if value is None else as_json(value) if sys.stdout.isatty() else as_text(value)
-    text = plain(value, lines=True) if sys.stdout.isatty() else value
-    # A spreadsheet would run it, and quoting does not stop that.
-    formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if formula else text
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.stdout.writelines(lines)
+    sys.stdout.flush()
 
 
 def short_ids(ids: Iterable[str]) -> dict[str, str]:

@@ -7,9 +7,11 @@ from typing import Any
 import click
 
 from lazaretto.cli.context import Context, id_argument, json_option, with_context
-from lazaretto.cli.output import print_csv, print_json, tell
+from lazaretto.cli.output import print_file, tell
 from lazaretto.errors import UsageError
+from lazaretto.operations.files import output_lines
 from lazaretto.operations.output_table import output_table
+from lazaretto.operations.stage_outputs import StageOutputs
 
 Rows = Iterable[dict[str, Any]]
 
@@ -25,38 +27,27 @@ Rows = Iterable[dict[str, Any]]
     help="Redirect parquet to a file.",
 )
 @click.option("--flat", is_flag=True, help="Give each field of the output a column of its own.")
+@click.option("--key", help="Only the unit with this key.")
 @json_option
 @with_context
 def outputs(
-    context: Context, job_id: str, stage: str, form: str, flat: bool, as_json: bool
+    context: Context, job_id: str, stage: str, form: str, flat: bool, key: str | None, as_json: bool
 ) -> None:
     """Print a stage's outputs so far, one {unit, key, output} a line."""
     if form == "parquet":
         _check_parquet(as_json)
     elif as_json:
         form = "jsonl"
-    rows = context.jobs.outputs(job_id, stage)
-    # Now, since a stage that finishes during a long export has more outputs than these.
-    job = context.jobs.show(job_id)
+    found = StageOutputs(context.client.catalog.view(job_id), stage)
+    rows: Rows = found.all() if key is None else [found.with_key(key).row()]
     if form == "parquet":
         _print_parquet(rows, flat)
-    elif flat:
-        with output_table(rows, flat=True) as table:
-            _print_text(table, table.columns, form)
     else:
-        _print_text(rows, ["unit", "key", "output"], form)
-    for each in (each for each in job.stages if each.name == stage):
-        if each.skipped or not each.finished:
-            so_far = "" if each.finished else f"the stage is unfinished ({job.state}), and "
-            tell(f"These are not all: {so_far}{len(each.skipped)} were skipped.")
-
-
-def _print_text(rows: Rows, columns: list[str], form: str) -> None:
-    if form == "csv":
-        print_csv(columns, (map(row.get, columns) for row in rows))
-    else:
-        for row in rows:
-            print_json(row)
+        print_file(output_lines(rows, form, flat=flat, terminal=sys.stdout.isatty()))
+    if key is None and found.is_known and (found.skipped or not found.is_finished):
+        state = context.client.catalog.summary(found.job).state
+        so_far = "" if found.is_finished else f"the stage is unfinished ({state}), and "
+        tell(f"These are not all: {so_far}{found.skipped} were skipped.")
 
 
 def _check_parquet(as_json: bool) -> None:

@@ -24,13 +24,16 @@ _KNOWN_TOKENS = re.compile(
 )
 _VALUE = r"""(\\?["']?\s{0,3}[:=]\s{0,3})(?!=)("[^"\n]*"|'[^'\n]*'|[^\s,;&)}\]]+)"""
 # What masking and shortening leave behind, and the commonest stand-ins for what is not JSON.
-_SIGNS = (re.compile(re.escape(MASK)), re.compile(r"\.\.\. \(\d+ (?:characters|items)\)"))
+_SHORTENED = re.compile(r"\.\.\. \(\d+ (?:characters|items)\)")
+_SIGNS = (re.compile(re.escape(MASK)), _SHORTENED)
+_BYTES = re.compile(r"^b['\"].* \((\d+) bytes\)$")
 _NOT_JSON = re.compile(r"^\.\.\.$|^b['\"].* \(\d+ bytes\)$|^(?:Decimal|UUID|datetime\.\w+)\(.*\)$")
 _NODES = 200
 _WIDTH = 40
 _DEPTH = 6
 _TEXT = 500
 _ALL_TEXT = 4000
+_BYTES_SHOWN = 100
 
 
 def storable(text: str) -> str:
@@ -95,7 +98,9 @@ class Masker:
         if isinstance(value, str | PurePath):
             return self._spend(str(value))
         if isinstance(value, bytes | bytearray):
-            return self._stand_in(self._spend(f"{bytes(value[:100])!r} ({len(value)} bytes)"))
+            return self._stand_in(
+                self._spend(f"{bytes(value[:_BYTES_SHOWN])!r} ({len(value)} bytes)")
+            )
         if depth == 0 or self._nodes <= 0:
             return self._stand_in("...")
         if (fields := fields_of(value)) is not None:
@@ -146,6 +151,16 @@ def pasted_from(preview: Any, data: Any) -> str | None:
     """As `pasted`, where the real value is out of reach and only its looks can tell."""
     looks = (*_SIGNS, _NOT_JSON)
     return pasted({t for t in _texts(preview) if any(each.search(t) for each in looks)}, data)
+
+
+def is_shortened(preview: Any) -> bool:
+    """Whether a preview has the signs of something left out for its size."""
+    return any(
+        text == "..."
+        or _SHORTENED.search(text)
+        or ((found := _BYTES.match(text)) and int(found[1]) > _BYTES_SHOWN)
+        for text in _texts(preview)
+    )
 
 
 def _texts(data: Any) -> Iterator[str]:

@@ -20,9 +20,10 @@ from lazaretto.operations.audit import AuditReport, audit
 from lazaretto.operations.redo_preview import RedoPreview
 from lazaretto.operations.redos import PlannedRedo
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
+from lazaretto.operations.stage_outputs import StageOutputs
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.reports import Released
-from lazaretto.storage.log.rows import latest, merged, rows
+from lazaretto.storage.log.rows import latest
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.arguments import from_data
 
@@ -260,21 +261,7 @@ class Jobs(OperatorCalls):
         Args:
             stage: the name of the stage whose units are wanted.
         """
-        log = self._catalog.view(job_id)
-        if stage not in log.state.stages:
-            if any(failed.place.stage == stage for failed in log.state.failed_places.values()):
-                return iter(())
-            known = ", ".join([*log.state.stages][:20]) or "none yet"
-            raise Refused(f'Job {log.state.id} has no outputs of "{stage}". Its stages: {known}.')
-        found = rows(log, stage)
-        if (handed := log.state.stages[stage]).sharded and not handed.sealed:
-            shards = [*self._catalog.views(handed.children)]
-            found = (each for _, each in merged(shards, stage, [(0, 0)] * len(shards)))
-        return (
-            {"unit": each.unit, "key": each.key, "output": untagged(each.output)}
-            for each in found
-            if each.outcome == "done"
-        )
+        return StageOutputs(self._catalog.view(job_id), stage).all()
 
     def pause(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
         """A running job first finishes its unit, so it may still be running when this returns."""

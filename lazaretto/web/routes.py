@@ -13,7 +13,7 @@ from lazaretto.web import metrics
 from lazaretto.web.api import jobs as jobs_api
 from lazaretto.web.api import quarantine as quarantine_api
 from lazaretto.web.api import reviews as reviews_api
-from lazaretto.web.pages import assets
+from lazaretto.web.pages import assets, reading
 from lazaretto.web.pages import jobs as jobs_pages
 from lazaretto.web.pages import quarantine as quarantine_pages
 from lazaretto.web.pages import reviews as reviews_pages
@@ -25,6 +25,10 @@ _ROUTES = {
     "entry": (f"/quarantine/{_ID}", quarantine_pages.QuarantineDetail),
     "jobs": ("/jobs/?", jobs_pages.JobList),
     "job": (f"/jobs/{_ID}", jobs_pages.JobDetail),
+    "outputs": (f"/jobs/{_ID}/outputs", reading.Outputs),
+    "result": (f"/jobs/{_ID}/result", reading.Result),
+    "log": (f"/jobs/{_ID}/log", reading.WholeLog),
+    "failures": (f"/jobs/{_ID}/failures", reading.Failures),
     "reviews": ("/reviews/?", reviews_pages.ReviewList),
     "metrics": ("/metrics", metrics.Scrape),
     "asset": (r"/lazaretto/(lazaretto\.(?:css|js))", assets.Asset),

@@ -138,19 +138,28 @@ class LogReader:
             return True
         return self._unpack(number, self._segment(number)) == block
 
-    def scan(self, state: JobState, first: int, last: int) -> Iterator[Record]:
-        """The records from `first` to `last` that count in `state`."""
+    def scan(
+        self, state: JobState, first: int, last: int, *, holding: Sequence[bytes] = ()
+    ) -> Iterator[Record]:
+        """The records from `first` to `last` that count in `state`.
+
+        With `holding`, those whose JSON has none of these bytes are checked, but not parsed.
+        """
         spans = []
         for low, high in state.voids:
             spans.append((first, min(low, last)))
             first = max(first, high)
         for span in [*spans, (first, last)]:
             for seq, data in self.fetch_range(*span):
-                yield records.decode(seq, data)
+                lacks = holding and data and not any(each in data for each in holding)
+                if not (lacks and data and data == records.wrap(records.body_of(data))):
+                    yield records.decode(seq, data)
 
-    def flat_records(self, after: int = 0, *, skim: bool = False) -> Iterator[dict[str, Any]]:
+    def flat_records(
+        self, after: int = 0, *, last: int | None = None, skim: bool = False
+    ) -> Iterator[dict[str, Any]]:
         """The records after one, for people. One that is damaged has the kind `unreadable`."""
-        last = self.last_seq()
+        last = self.last_seq() if last is None else last
         if skim:
             found: Iterator[tuple[int, bytes | None]]
             found = ((seq, self.fetch(seq)) for seq in self.skim(after + 1, last))

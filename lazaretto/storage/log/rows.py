@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lazaretto.model.events import Checkpoint, Settled, Span
+from lazaretto.model.parts import Stage
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
 from lazaretto.storage.backends.base import overlapped
@@ -29,7 +30,9 @@ class Row(NamedTuple):
     at: int
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
+    """A unit or a span of them. Record `at` gives its place, and `holder` has its output."""
+
     at: int
     holder: int
     stored: Settled | Span
@@ -38,7 +41,7 @@ class _Piece(NamedTuple):
 def rows(log: Log, name: str, after: After = (0, 0), *, outputs: bool = True) -> Iterator[Row]:
     """Every unit that the cursor has passed, after the record and the unit in `after`."""
 
-    def read(piece: _Piece) -> Any:
+    def read(piece: Piece) -> Any:
         wanted = outputs or isinstance(piece.stored, Span)
         return log.reader.values.read(piece.stored, piece.holder) if wanted else None
 
@@ -49,12 +52,12 @@ def rows(log: Log, name: str, after: After = (0, 0), *, outputs: bool = True) ->
             if isinstance(stored, Settled):
                 yield Row(stored.unit, stored.key, value, stored.outcome, at)
                 continue
-            for number, key, output in _in_span(stored, value):
+            for number, key, output in in_span(stored, value):
                 if number > after[1]:
                     yield Row(number, key, output, "done", at)
 
 
-def _in_span(span: Span, columns: Any) -> Iterator[tuple[int, str, Any]]:
+def in_span(span: Span, columns: Any) -> Iterator[tuple[int, str, Any]]:
     numbers = columns.get("units") or range(span.first, span.last + 1)
     return zip(numbers, columns.get("keys") or map(str, numbers), columns["outputs"], strict=True)
 
@@ -74,7 +77,7 @@ def outputs_in(log: Log, part: Checkpoint, seq: int, keys: Container[str]) -> di
     listed = (unit for unit in (*part.units, *part.early) if unit.outcome == "done")
     found = {unit.key: read(unit, seq) for unit in listed if unit.key in keys}
     if span := part.span:
-        found |= {key: out for _, key, out in _in_span(span, read(span, seq)) if key in keys}
+        found |= {key: out for _, key, out in in_span(span, read(span, seq)) if key in keys}
     return found
 
 
@@ -103,23 +106,29 @@ def latest(log: Log, name: str) -> Settled | Span | None:
     return [each for each in held if isinstance(each, Span) or each.outcome == "done"][-1]
 
 
-def _pieces(reader: LogReader, state: JobState, name: str, after: After) -> Iterator[_Piece]:
+def _pieces(reader: LogReader, state: JobState, name: str, after: After) -> Iterator[Piece]:
     stage = state.stages[name]
-    passed = after[1]
     if stage.first == stage.last:
         found: Iterable[Record] = [_shared_record(reader, stage.last)]
     else:
         found = reader.scan(state, max(stage.first, after[0]), stage.last)
+    yield from pieces_in(found, reader, stage, name, after[1])
+
+
+def pieces_in(
+    found: Iterable[Record], reader: LogReader, stage: Stage, name: str, passed: int
+) -> Iterator[Piece]:
+    """What these records hold of the stage's units after the number `passed`."""
     for seq, part in ((record.seq, part) for record in found for part in parts_of(record, name)):
         for unit in (unit for unit in part.units if unit.unit > passed):
             late = stage.late.get(unit.unit)
             passed = unit.unit
-            yield _Piece(
+            yield Piece(
                 seq, late or seq, parts_of(reader.read(late), name)[0].units[0] if late else unit
             )
         if part.span and part.span.last > passed:
             passed = part.span.last
-            yield _Piece(seq, seq, part.span)
+            yield Piece(seq, seq, part.span)
 
 
 @lru_cache(maxsize=1)
@@ -128,8 +137,8 @@ def _shared_record(reader: LogReader, seq: int) -> Record:
     return reader.read(seq)
 
 
-def _groups(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
-    group: list[_Piece] = []
+def _groups(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    group: list[Piece] = []
     size = 0
     for piece in pieces:
         group.append(piece)

@@ -1,0 +1,128 @@
+"""The pages that show a job's outputs, result and log whole, and the download of its failures."""
+
+from functools import partial
+from typing import Any
+
+from lazaretto.formatting import text
+from lazaretto.model.tagged import untagged
+from lazaretto.operations.failures import failed_units
+from lazaretto.operations.files import failure_lines, output_lines
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.log_pages import log_page
+from lazaretto.operations.stage_outputs import Lookup, StageOutputs
+from lazaretto.web.base import Problem
+from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
+from lazaretto.web.pages.downloads import DownloadingPage
+from lazaretto.web.shown_values import shown, shown_rows
+
+
+class Outputs(DownloadingPage):
+    """A page of a stage's outputs, the output of one unit, or a file of them."""
+
+    async def get(self, job_id: str) -> None:
+        form = self.format("jsonl", "csv")
+        name = self.text("stage")
+
+        def open_stage(_: object, jobs: Jobs) -> StageOutputs:
+            log = jobs._catalog.view(job_id)
+            return StageOutputs(log, name or next(iter(log.state.stages), ""))
+
+        if form and not name:
+            raise Problem(400, "Name the stage whose outputs are wanted, with stage=.")
+        outputs = await self.call(open_stage)
+        lookup = await self._look_up(outputs) if outputs.is_reached else None
+        if form:
+            await self._download(outputs, lookup, form)
+            return
+        if lookup:
+            unit = lookup.unit
+            value = await self.at_length(lambda: shown(lookup.row()["output"])) if unit else None
+            found = {"lookup": lookup, "value": value}
+        else:
+            found = await self._page(outputs)
+        # A job that is at work may be in a stage of which it has stored nothing so far.
+        if name and outputs.job.ending and not outputs.is_reached:
+            self.set_status(404)
+        self.render(
+            "lazaretto_outputs.html",
+            job=outputs.job,
+            outputs=outputs,
+            key=self.text("key") or "",
+            size=text.size,
+            **found,
+        )
+
+    async def _look_up(self, outputs: StageOutputs) -> Lookup | None:
+        if key := self.text("key"):
+            return await self.at_length(partial(outputs.with_key, key))
+        if number := self.number("unit"):
+            return await self.call(lambda *_: outputs.with_number(number))
+        return None
+
+    async def _page(self, outputs: StageOutputs) -> dict[str, Any]:
+        after = self.number("after") or 0
+        is_last = self.text("before") == "end"
+        before = None if is_last else self.number("before")
+
+        def read(*_: object) -> dict[str, Any]:
+            page = None if is_last or before else outputs.page_after(after, PAGE)
+            if not (page and page.units):
+                page = outputs.page_before(before, PAGE)
+            return {"lookup": None, "page": page, "rows": shown_rows(page.units)}
+
+        return await self.call(read)
+
+    async def _download(self, outputs: StageOutputs, lookup: Lookup | None, form: str) -> None:
+        flat = self.text("flat") not in (None, "0", "false")
+        rows = await self.at_length(lambda: iter([lookup.row()]) if lookup else outputs.all())
+        unit = f"-{lookup.unit.unit}" if lookup and lookup.unit else ""
+        name = f"{outputs.job.id[:36]}-{outputs.name[:60]}{unit}"
+        await self.download(name, form, output_lines(rows, form, flat=flat))
+
+
+class Result(DownloadingPage):
+    """A job's whole result."""
+
+    async def get(self, job_id: str) -> None:
+        form = self.format("json")
+        log = await self.call(lambda _, jobs: jobs._catalog.view(job_id))
+        job = log.state
+
+        def read() -> Any:
+            assert job.ending
+            return untagged(log.reader.values.read(job.ending.result, job.progressed))
+
+        has_result = job.ending and job.ending.outcome == "succeeded"
+        if not form:
+            value = await self.at_length(lambda: shown(read())) if has_result else None
+            self.render("lazaretto_result.html", job=job, value=value)
+        elif has_result:
+            whole = await self.at_length(lambda: text.as_json(read()))
+            await self.download(f"{job.id[:36]}-result", form, [whole, "\n"])
+        else:
+            raise Problem(404, f"Job {job.id} has not succeeded, so it has no result.")
+
+
+class WholeLog(Page):
+    """A page of a job's records, with none folded."""
+
+    async def get(self, job_id: str) -> None:
+        start = self.number("from") or 1
+        end = self.number("to")
+
+        def read(_: object, jobs: Jobs) -> dict[str, Any]:
+            log = jobs._catalog.view(job_id)
+            page = log_page(log.reader, LINES_SHOWN, start=start, end=end)
+            return {"job": log.state, "page": page, "lines": page.lines}
+
+        self.render("lazaretto_whole_log.html", **await self.call(read))
+
+
+class Failures(DownloadingPage):
+    """The file of `lazaretto failures`."""
+
+    async def get(self, job_id: str) -> None:
+        form = self.format("csv", "jsonl") or "csv"
+        log, code = await self.call(lambda _, jobs: (jobs._catalog.view(job_id), jobs._definitions))
+        lines = failure_lines(failed_units(log, code), form)
+        await self.download(f"{log.state.id[:36]}-failures", form, lines)
