@@ -110,12 +110,14 @@ def _describe(record: Flat) -> str:
             return _checkpoint(record)
         case "saved" | "step":
             data = record["data"]
-            return f"{place}: {'a large value' if 'blob' in data else _shown(data)[:60]}"
+            return f"{place}: {'a large value' if 'blob' in data else _shown(data, 60)}"
         case "step_put_off":
             return f"{place} has asked to be put off, and so may run again"
         case "spawned":
             kind = "shards" if record.get("sharded") else "child jobs"
-            return f'stage "{record["stage"]}" goes to {kind}: {", ".join(record["children"][:20])}'
+            ids = record["children"]
+            more = f" and {len(ids) - 20} more" if len(ids) > 20 else ""
+            return f'stage "{record["stage"]}" goes to {kind}: {", ".join(ids[:20])}{more}'
         case "failure":
             verdict = (
                 _then(record) if record["verdict"] == "retry" else f"; {_FATES[record['verdict']]}"
@@ -135,7 +137,7 @@ def _describe(record: Flat) -> str:
             return f"{whose}{record['wait']['why']}" + (f"; for {seconds:g} s" if seconds else "")
         case "action" if record["action"] == "answer" and place:
             data = record["data"]
-            answer = "a large value" if "blob" in data else _shown(data)[:200]
+            answer = "a large value" if "blob" in data else _shown(data, 200)
             return f'answer to "{place.stage}": {answer}, by {record["who"]}{why}'
         case "action" | "refused":
             more = f" and {len(record['more'])} more" if "more" in record else ""
@@ -159,8 +161,9 @@ def _describe(record: Flat) -> str:
             return str(record.get("detail", ""))
 
 
-def _shown(stored: Flat) -> str:
-    return json.dumps(untagged(stored.get("value")))
+def _shown(stored: Flat, limit: int) -> str:
+    text = json.dumps(untagged(stored.get("value")))
+    return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def _descent(record: Flat) -> str:
@@ -189,8 +192,8 @@ def _checkpoint(record: Flat) -> str:
         parts.append(f'stage "{record["stage"]}", {numbers}')
     for unit in listed[-1:] if len(numbers) == 1 else ():
         place = Place(part="unit", stage=record["stage"], unit=unit["unit"], key=unit["key"])
-        output = "a large value" if "blob" in unit else _shown(unit)
-        parts.append(f"{place}: {unit.get('outcome', output[:60])}")
+        output = "a large value" if "blob" in unit else _shown(unit, 60)
+        parts.append(f"{place}: {unit.get('outcome', output)}")
     if reused := sum(sum(p.get("reused", {}).get("jobs", {}).values()) for p in _parts(record)):
         parts.append(f"{reused} reused")
     if record.get("sealed"):
