@@ -1,8 +1,10 @@
 """The pages of jobs."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, get_args
 
+from lazaretto.errors import CorruptLog
 from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_text
 from lazaretto.model.state import State
@@ -11,6 +13,7 @@ from lazaretto.operations.client import Client
 from lazaretto.operations.job_report import JobView
 from lazaretto.operations.pace import SLOWEST_OF_RECORDS
 from lazaretto.operations.reports import LONGEST_SHOWN
+from lazaretto.storage.log.writer import Log
 from lazaretto.web.api.jobs import chosen_search
 from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
 from lazaretto.web.timeline import Timeline, timeline
@@ -18,6 +21,7 @@ from lazaretto.web.timeline import Timeline, timeline
 _BARS = 48
 _UNITS_SHOWN = 5
 _SHARDS_DRAWN = 32
+_MOST_RECORDS = 2000
 
 
 class JobList(Page):
@@ -46,7 +50,7 @@ class JobDetail(Page):
         def read(client: Client) -> dict[str, Any]:
             view = client.jobs._view(job_id)
             job = view.report
-            records = [*view.log.reader.flat_records(skim=True)]
+            records = _recent_records(view.log)
             busiest = view.busiest_stage
             stages = view.stages
             return {
@@ -80,6 +84,18 @@ class JobDetail(Page):
         )
 
 
+def _recent_records(log: Log) -> list[dict[str, Any]]:
+    """Runs of plain checkpoints count for two. A run that is cut into keeps its claim."""
+    reader = log.reader
+    last = log.state.seq
+    before = reader.skim(1, last, _MOST_RECORDS)[0] - 1
+    records = [*reader.flat_records(before, last=last, skim=True)]
+    with suppress(CorruptLog):
+        if before and (then := reader.state_at(before)[0]).phase == "running":
+            records.insert(0, reader.read(then.since).flat() | {"at": then.updated_at})
+    return records
+
+
 def _picture(view: JobView, records: list[dict[str, Any]]) -> dict[str, Timeline | int]:
     sharded = [name for name, stage in view.log.state.stages.items() if stage.sharded]
     logs = [log for name in reversed(sharded) for log in view.working_logs(name)]
@@ -87,6 +103,7 @@ def _picture(view: JobView, records: list[dict[str, Any]]) -> dict[str, Timeline
     for log in logs[:_SHARDS_DRAWN]:
         assert log.state.parent and log.state.parent.shard is not None
         lane = f"shard {log.state.parent.shard + 1} of {log.state.parent.stage}"
-        shards.append((lane, [*log.reader.flat_records(skim=True)]))
+        shards.append((lane, _recent_records(log)))
     picture = timeline(records, shards, datetime.now(UTC))
-    return {"picture": picture, "shards_left_out": len(logs) - len(shards)}
+    is_whole = records[0]["seq"] == 1
+    return {"picture": picture, "is_whole": is_whole, "shards_left_out": len(logs) - len(shards)}
