@@ -21,7 +21,7 @@ port_option = click.option(
     "--port",
     type=click.IntRange(0, 65535),
     default=5555,
-    help="Flower's port. If it is taken, another is used.",
+    help="Flower's port. If it is taken, it says so and uses another.",
 )
 
 

@@ -1,6 +1,7 @@
 """Starting, tending and stopping the local processes."""
 
 import json
+import math
 import os
 import secrets
 import signal
@@ -18,6 +19,7 @@ import redis
 
 from lazaretto.errors import Unavailable
 from lazaretto.local import programs, reaper
+from lazaretto.local.flower_restarts import FlowerRestarts
 from lazaretto.local.home import Home
 
 VARIABLE = "LAZARETTO_LOCAL_STACK"
@@ -29,11 +31,24 @@ _TIME_TO_FINISH_A_UNIT = 5
 
 def free_port(wanted: int = 0) -> int:
     with socket.socket() as probe:
+        if wanted:  # As Flower does, so that the last one's closed connections do not count.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((LOOPBACK, wanted))
         except OSError:
             probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
+def _last_line(log: Path, start: int = 0) -> str:
+    lines = log.read_bytes()[start:].decode(errors="replace").strip().splitlines()
+    return " ".join(lines[-1:])[:300]
 
 
 class LocalStack:
@@ -61,6 +76,12 @@ class LocalStack:
         self._worker: subprocess.Popen[bytes] | None = None
         self._workers_started = 0
         self._quiet = True
+        self._flower: subprocess.Popen[bytes] | None = None
+        self._flower_port = 0
+        self._flower_log = home.path / "flower.log"
+        self._flower_log_start = 0
+        self._flower_restarts = FlowerRestarts()
+        self._flower_due = math.inf
         self.redis_url = ""
 
     def __enter__(self) -> Self:
@@ -146,12 +167,43 @@ class LocalStack:
         self._worker = self._start("worker", [*_CELERY, "worker", name, *options], quiet=quiet)
 
     def start_flower(self, port: int) -> str:
-        port = free_port(port)
+        """Returns its URL. `tend` starts it again if it dies."""
+        self._flower_port = free_port(port)
+        url = f"http://{LOOPBACK}:{self._flower_port}"
+        if port not in (0, self._flower_port):
+            self._say(f"Port {port} is taken or not allowed, so Flower is at {url}.")
         self._describe()
         self._environment["LAZARETTO_FLOWER_ALLOW_CHANGES"] = "true"
+        self._flower_log.touch()
+        self._flower_log_start = self._flower_log.stat().st_size
         command = [sys.executable, "-m", "lazaretto", "-A", _ENTRY, "flower"]
-        self._start("flower", [*command, f"--address={LOOPBACK}", f"--port={port}"])
-        return f"http://{LOOPBACK}:{port}"
+        options = [f"--address={LOOPBACK}", f"--port={self._flower_port}"]
+        self._flower = self._start("flower", [*command, *options])
+        self._flower_restarts.started()
+        return url
+
+    def _tend_flower(self) -> None:
+        if time.monotonic() > self._flower_due:
+            self._flower_due = math.inf
+            self.start_flower(self._flower_port)
+        if not (flower := self._flower):
+            return
+        restarts = self._flower_restarts
+        if (code := flower.poll()) is None:
+            if not restarts.has_listened and _listens(self._flower_port):
+                restarts.listened()
+            return
+        self._flower = None
+        self._kill(flower)
+        last = _last_line(self._flower_log, self._flower_log_start) if code > 0 else ""
+        why = last or (f"exit code {code}" if code >= 0 else signal.strsignal(-code))
+        if (delay := restarts.died()) is None:
+            self._say(
+                f"Flower cannot start ({why}). Jobs go on without it. See {self._flower_log}."
+            )
+        else:
+            self._say(f"Flower has stopped ({why}), and is started again in {delay:g} s.")
+            self._flower_due = time.monotonic() + delay
 
     def _describe(self) -> None:
         catalog = self._home.client().catalog
@@ -163,28 +215,32 @@ class LocalStack:
 
     def kill_worker(self) -> int:
         """SIGKILL the worker with all its processes, as the loss of a machine would."""
-        assert self._worker and self._reaper.stdin
+        assert self._worker
         worker = self._worker
         self._worker = None
-        with suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.wait()
-        self._reaper.stdin.write(b"-%d\n" % worker.pid)
+        self._kill(worker)
         return worker.pid
+
+    def _kill(self, process: subprocess.Popen[bytes]) -> None:
+        assert self._reaper.stdin
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        self._reaper.stdin.write(b"-%d\n" % process.pid)
 
     def worker_has_exited(self) -> bool:
         return self._worker is not None and self._worker.poll() is not None
 
     def tend(self) -> None:
-        """Replace a worker that was killed, as a process manager would."""
+        """Replace a worker that was killed or a Flower that died, as a process manager would."""
         if self._redis and self._redis.poll() is not None:
             raise Unavailable(f"The local Redis has stopped. See {self._home.path / 'redis.log'}.")
         if self._worker and (code := self._worker.poll()) is not None:
             if code > 0:
                 log = self._home.path / "worker.log"
-                last = " ".join(log.read_text(errors="replace").splitlines()[-1:])
                 more = "" if self._given["drill"] else f" See {log}."  # A drill's is removed.
-                raise Unavailable(f"The worker has stopped ({last[:300]}).{more}")
+                raise Unavailable(f"The worker has stopped ({_last_line(log)}).{more}")
             time.sleep(0.5)  # for its monitor to end the subprocesses of its units
             self.kill_worker()
             self.start_worker(quiet=self._quiet)
+        self._tend_flower()
