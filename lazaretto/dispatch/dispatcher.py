@@ -136,11 +136,16 @@ class Dispatcher:
             event = "task-retried"  # the only one that replaces a custom state in Flower
         else:
             return
-        # Under a worker's name, or Flower would list the sender as a worker.
-        if state.owner:
-            events = self.app.events.default_dispatcher(hostname=state.owner.worker)
+        if state.owner and (worker := self._living_worker(state.owner)):
+            events = self.app.events.default_dispatcher(hostname=worker)
             with outages("broker"), events as dispatcher:
                 dispatcher.send(event, uuid=state.id, name=state.task, retry=True)
+
+    def _living_worker(self, owner: ev.Owner) -> str | None:
+        """Flower takes the sender of any event for a worker that is online."""
+        if self.leases.alive(owner.lease):
+            return owner.worker
+        return next((lease.worker for lease in self.leases.census()[0] if lease.pool), None)
 
     def _schedule_wait(self, state: JobState, wait: ev.Wait) -> None:
         if wait.seconds is not None:

@@ -9,7 +9,7 @@ from tornado import template
 from tornado.web import url
 
 from lazaretto.operations.client import Client
-from lazaretto.web import metrics
+from lazaretto.web import flower_tasks, metrics
 from lazaretto.web.api import jobs as jobs_api
 from lazaretto.web.api import quarantine as quarantine_api
 from lazaretto.web.api import reviews as reviews_api
@@ -44,13 +44,18 @@ _ROUTES = {
 
 
 class _Templates(template.Loader):
-    """Flower's own, with more links in its navbar, and ours as `lazaretto_*`."""
+    """Flower's own, with links to our pages, and ours as `lazaretto_*`."""
 
     def _create_template(self, name: str) -> template.Template:
         folder = _TEMPLATES if name.startswith("lazaretto_") else Path(self.root)
         text = (folder / name).read_text("utf-8")
         if name == "navbar.html":
             text = text.replace("</ul>", '{% include "lazaretto_links.html" %}</ul>', 1)
+        elif name == "task.html":
+            actions = '<div class="detail-actions">'
+            text = text.replace(actions, actions + '{% include "lazaretto_task_link.html" %}', 1)
+        elif name == "tasks.html":
+            text += '{% block extra_scripts %}{% include "lazaretto_task_scripts.html" %}{% end %}'
         return template.Template(text, name=name, loader=self)
 
 
@@ -62,5 +67,5 @@ def install(client: Callable[[Celery], Client]) -> None:
     # As `url` objects, because a tuple loses its arguments under --url-prefix.
     urls.handlers[:0] = [
         url(pattern, handler, {"client": client}, f"lazaretto-{name}")
-        for name, (pattern, handler) in _ROUTES.items()
+        for name, (pattern, handler) in (*_ROUTES.items(), *flower_tasks.ROUTES.items())
     ]
