@@ -167,6 +167,8 @@ def _steer(
             print_json(job)
         else:
             say(_steered(verb, job, options["dry_run"]))
+            if verb != "resume" and not options["dry_run"]:
+                _say_what_still_runs(context, verb, job)
         return
 
     def parked() -> list[str]:
@@ -185,9 +187,18 @@ def _steer(
 def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
     if dry_run:
         return f"Would {verb} job {job.id}, which is {job.state}."
-    if job.state == "running" and verb != "resume":
-        return f"Job {job.id} is still running. The request to {verb} it is stored."
+    if job.state in ("running", "queued", "waiting") and verb != "resume":
+        return f"Job {job.id} is still {job.state}. The request to {verb} it is stored."
     return f"Job {job.id} is {job.state}."
+
+
+def _say_what_still_runs(context: Context, verb: Verb, job: JobRow) -> None:
+    catalog = context.client.catalog
+    children = (log.state for log in catalog.views(catalog.view(job.id).state.open_children))
+    running = [c for c in children if c.name == "running" and (c.is_shard or verb == "cancel")]
+    if running:
+        kind = "shards" if running[0].is_shard else "children"
+        say(f"Still running: {len(running)} of its {kind}. The request to {verb} them is stored.")
 
 
 _RELEASING = (

@@ -1,8 +1,11 @@
 """How an operator's process reaches the workers: by Redis and the broker, or by the store alone."""
 
 import logging
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+from lazaretto.dispatch.descendants import cancel_descendants
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
@@ -14,6 +17,9 @@ from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.writer import Log
+
+_HANG_SECONDS = 1.0
+_SHUN_SECONDS = 10.0
 
 logger = logging.getLogger("lazaretto")
 
@@ -32,6 +38,7 @@ class Channel:
     def sync(self, log: Log) -> bool:
         """Do what the log's last record implies. False if a supervisor has to do the rest."""
         self._catalog.update_markers(log.state)
+        cancel_descendants(self._catalog, log.state)
         return False
 
     def hurry(self, job_id: str) -> None:
@@ -65,21 +72,38 @@ class RedisChannel(Channel):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__(dispatcher.catalog)
         self._dispatcher = dispatcher
+        self._shunned_until = 0.0
 
     def enqueue(self, created: Created, by: str, version: str | None) -> None:
         self._dispatcher.enqueue(created, by, version)
 
     def sync(self, log: Log) -> bool:
         try:
-            self._dispatcher.sync(log)
+            with self._unless_it_hangs():
+                self._dispatcher.sync(log)
         except Unavailable as error:
-            logger.warning("Recorded; job %s will go on after the outage. %s", log.state.id, error)
+            job = f"Job {log.state.id} is {log.state.name}"
+            logger.warning("%s, and Celery will be told after the outage. %s", job, error)
+            with suppress(Unavailable):
+                super().sync(log)
             return False
         return True
 
     def hurry(self, job_id: str) -> None:
-        with suppress(Unavailable):
+        with suppress(Unavailable), self._unless_it_hangs():
             self._dispatcher.schedule.add(Due("request", job_id), 0)
+
+    @contextmanager
+    def _unless_it_hangs(self) -> Iterator[None]:
+        """An action on many jobs or shards waits for one timeout, and not for one each."""
+        if (began := time.monotonic()) < self._shunned_until:
+            raise Unavailable("Redis, the broker or the result backend has not answered in time.")
+        try:
+            yield
+        except Unavailable:
+            if time.monotonic() - began > _HANG_SECONDS:
+                self._shunned_until = time.monotonic() + _SHUN_SECONDS
+            raise
 
     def forget(self, job_id: str) -> None:
         with suppress(Unavailable):

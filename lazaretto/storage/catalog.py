@@ -55,8 +55,7 @@ class Catalog:
 
     def cancel_children(self, parent: str, children: list[str]) -> list[str]:
         """Leave a request for each that has not ended, and return their ids."""
-        why = "its parent has no more use for it"
-        request = ev.Action(action="cancel", who=f"job {parent}", why=why)
+        request = cancel_by_parent(parent)
         unended = [log.state.id for log in self.views(children) if not log.state.ending]
         for child in unended:
             self.inbox.leave(child, request)
@@ -177,6 +176,10 @@ class Catalog:
     def has_ended(self, job_id: str) -> bool:
         state = Log(self.store, job_id, by="").view().state
         return state.seq == 0 or state.ending is not None
+
+
+def cancel_by_parent(parent: str) -> ev.Action:
+    return ev.Action(action="cancel", who=f"job {parent}", why="its parent has no more use for it")
 
 
 def _as_text(created: ev.Created) -> str:

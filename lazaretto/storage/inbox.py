@@ -5,7 +5,7 @@ An operator cannot outrun a busy worker to the next slot of a log, and may have 
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pydantic import ValidationError
 
@@ -49,7 +49,8 @@ class Inbox:
         name = f"{job_key(job_id)}.{uuid.uuid4().hex}"
         item = InboxItem(name=name, job_id=job_id, request=request)
         self._store.create(f"inbox/{name}", item.encoded())
-        self._ring()
+        # An operator is waiting, so an earlier ring that may have been answered will not do.
+        self._ring(anew=bool(request and request.request))
         return item
 
     def leave_first(self, job_id: str, request: Action, occasion: int) -> bool:
@@ -61,14 +62,17 @@ class Inbox:
         self._ring()
         return left
 
-    def _ring(self) -> None:
-        if (now := time.monotonic()) - self._rung_at >= _RING_COVERS_SECONDS:
+    def _ring(self, *, anew: bool = False) -> None:
+        if (now := time.monotonic()) - self._rung_at >= _RING_COVERS_SECONDS or anew:
             self._store.create(_BELL, b"")
             self._rung_at = now
 
+    def has_rung(self) -> bool:
+        return self._store.get(_BELL) is not None
+
     def answer_bell(self) -> bool:
         """Whether an item has been left since the last call. Release 0.1 rings no bell."""
-        if self._store.get(_BELL) is None:
+        if not self.has_rung():
             return False
         self._store.delete(_BELL)
         return True
@@ -94,6 +98,17 @@ class Inbox:
             names += (ours := [name for name in listed if name.startswith(prefix)])
             if len(ours) < _LISTED:
                 return [item for item in self._read(iter(names)) if item.request]
+
+    def requests_of_named(self, job_ids: Iterable[str]) -> dict[str, list[InboxItem]]:
+        """By one listing, the requests of each of these jobs that has an item of any kind."""
+        names = [*all_names(self._store, "inbox")]
+        found = {}
+        for job_id in job_ids:
+            prefix = f"{job_key(job_id)}."
+            if ours := [name for name in names if name.startswith(prefix)]:
+                items = self._read(iter(ours))
+                found[job_id] = [item for item in items if item.request and item.job_id == job_id]
+        return found
 
     def _read(self, names: Iterator[str]) -> Iterator[InboxItem]:
         for name in names:

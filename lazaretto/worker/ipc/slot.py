@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pydantic import ValidationError
 
@@ -118,9 +118,19 @@ class Slot:
         return int(self.header.peak) if self.header.peak_position == self.header.positions else 0
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps the monitor's report of progress from landing after the run's own last report."""
-        fcntl.flock(self._file, fcntl.LOCK_EX)
+    def locked(self, patience: float | None = None) -> Iterator[None]:
+        """Keeps the monitor's report of progress from landing after the run's own last report.
+
+        After `patience` seconds, the block runs without the lock.
+        """
+        deadline = time.monotonic() + (patience or 0)
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(self._file, fcntl.LOCK_EX | (fcntl.LOCK_NB if patience else 0))
+                break
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
         try:
             yield
         finally:

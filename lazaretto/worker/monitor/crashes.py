@@ -4,6 +4,7 @@ import logging
 import random
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -39,13 +40,21 @@ class CrashRecorder:
     """Writes the record that a dead pool process could not, from what it left in its slot."""
 
     def __init__(
-        self, dispatcher: Dispatcher, folder: WorkerFolder, watchdog: Watchdog, backoff: float
+        self,
+        dispatcher: Dispatcher,
+        folder: WorkerFolder,
+        watchdog: Watchdog,
+        backoff: float,
+        redis_is_away: Callable[[], bool],
     ) -> None:
         self._dispatcher = dispatcher
         self._definitions = Definitions(dispatcher.app)
         self._folder = folder
         self._watchdog = watchdog
         self._backoff = backoff
+        self._redis_is_away = redis_is_away
+        # The runs whose verdict is in the log, and waits for Redis to be acted on.
+        self._judged: set[str] = set()
         self._dumps = WorkerDumps(folder)
         self._worker_is_lost = False
 
@@ -106,12 +115,22 @@ class CrashRecorder:
     def _record(self, ticket: Ticket, watch: Watch | None, over: Ticket | None) -> None:
         if self._worker_is_lost:
             return
-        if self._folder.read("held", ticket.token):
+        is_held = self._folder.read("held", ticket.token)
+        if is_held and self._redis_is_away():  # Waiting for it would hold up the other verdicts.
+            if ticket.token not in self._judged:
+                with suppress(NewerFormat):
+                    self._append_verdict(ticket, watch, _exit_code(watch, over), hand_on=False)
+                self._judged.add(ticket.token)
+            return
+        if is_held:
             with suppress(NewerFormat):
                 self._append_verdict(ticket, watch, _exit_code(watch, over))
+        self._judged.discard(ticket.token)
         self._folder.clear(ticket.token)
 
-    def _append_verdict(self, ticket: Ticket, watch: Watch | None, code: int | None) -> None:
+    def _append_verdict(
+        self, ticket: Ticket, watch: Watch | None, code: int | None, *, hand_on: bool = True
+    ) -> None:
         dispatcher = self._dispatcher
         ran = watch is not None or code is not None
 
@@ -132,7 +151,7 @@ class CrashRecorder:
             fields = about(ticket.job_id, event.split)
             why = Masker().text(event.why)
             logger.info("Job %s goes on uncharged: %r", ticket.job_id, why, extra=fields)
-        if log.state.seq:
+        if log.state.seq and hand_on:
             with dispatcher.schedule.guard(ticket.job_id):
                 is_unclaimed = rules.claimable(log.state, ticket.dispatch)
                 if is_unclaimed and ticket.started and not ran:  # It may well fail here again.

@@ -28,6 +28,7 @@ from lazaretto.worker.monitor.crashes import CrashRecorder
 from lazaretto.worker.monitor.memory_guard import MemoryGuard
 from lazaretto.worker.monitor.overdue import OverdueUnits
 from lazaretto.worker.monitor.progress import ProgressReporter
+from lazaretto.worker.monitor.store_requests import BellListener, StoreRequests
 from lazaretto.worker.monitor.watchdog import Watchdog
 from lazaretto.worker.periodic import repeat, stop_repeating
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
@@ -68,7 +69,9 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
 
     heartbeat = Heartbeat(dispatcher, current, status)
     watchdog = Watchdog(folder)
-    crashes = CrashRecorder(dispatcher, folder, watchdog, settings.retry_backoff_seconds)
+    bell = BellListener(dispatcher, watchdog)
+    backoff = settings.retry_backoff_seconds
+    crashes = CrashRecorder(dispatcher, folder, watchdog, backoff, bell.redis_is_away)
     control = RunControl(dispatcher, folder, watchdog)
     overdue = OverdueUnits(dispatcher.catalog, folder, watchdog)
     repeat(beat, _TICK)
@@ -76,6 +79,8 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     repeat(crashes.tick, _TICK)
     repeat(ProgressReporter(dispatcher, watchdog).report, 0.25)
     repeat(control.pass_on_requests, 0.25)
+    repeat(bell.listen, 0.25)
+    repeat(StoreRequests(dispatcher, watchdog, bell, lease.worker).look, 0.5)
     repeat(control.cancel_the_revoked, 0.25)
     repeat(control.give_back_the_unknown, 0.25)
     repeat(control.stop_the_fenced, 2)

@@ -33,6 +33,8 @@ from lazaretto.worker.reporting import report_for_monitor, report_from_run
 
 T = TypeVar("T")
 
+_WAIT_FOR_REPORT = 1.0
+
 logger = logging.getLogger("lazaretto")
 
 
@@ -147,8 +149,11 @@ class Recorder(Hooks):
         return self._spans.stage(name)
 
     def unwound(self, final_record: FinalRecord) -> None:
-        if not isinstance(final_record, Ended):  # after which the same process delivers
-            self.close()
+        if isinstance(final_record, Ended):  # after which the same process delivers
+            return
+        # The monitor's report may hang on Redis, and an operator is waiting for the final record.
+        with self._slot.locked(_WAIT_FOR_REPORT if self._slot.header.asked else None):
+            self._slot.header.closed = True
 
     def close(self) -> None:
         """From now on the monitor neither stops this process nor reports its progress."""

@@ -4,8 +4,15 @@ import time
 from collections.abc import Callable
 
 from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.storage.cache.client import Cache
 
 _LEASES_BETWEEN_LISTINGS = 6
+
+
+def read_inbox_soon(cache: Cache) -> None:
+    """Have the next supervisor that comes round list the inbox, whoever's turn it was."""
+    cache.end_turn("inbox-listing")
+    cache.end_turn("inbox")
 
 
 class InboxReader:
