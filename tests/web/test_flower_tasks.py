@@ -62,7 +62,7 @@ def test_flower_shows_each_state_of_a_job(cluster, with_app):
     flower.wait_for("STARTED", running.id)
 
     # Both slots are taken, so no worker says anything of these.
-    wait_for(lambda: len(jobs.list("running")) == 2)
+    cluster.wait_for_unit(3, times=2)
     jobs.send(payer.id, "paid", 1)
     wait_for(lambda: flower.get(f"api/task/info/{payer.id}").json()["state"] != "WAITING")
     doomed = [job.id for job in (asking, napping, later, parked)]
