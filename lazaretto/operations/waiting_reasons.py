@@ -3,7 +3,6 @@
 from datetime import UTC, datetime, timedelta
 
 from lazaretto.dispatch.channel import Channel
-from lazaretto.errors import Unavailable
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary
 
@@ -32,13 +31,7 @@ def reported_reason(state: JobState, channel: Channel) -> str:
 
 def limit_reason(job: Summary, channel: Channel) -> tuple[str, datetime | None]:
     """The limit that holds back a job which has kept its worker, and until when."""
-    if job.state != "running" or not (limits := channel.limits()):
-        return "", None
-    try:
-        found = [limits.read(name) for name in limits.names()]
-    except Unavailable:
-        return "", None
-    for limit, now in found:
+    for limit, now in channel.limits_in_use():
         if any(u.job == job.id and u.in_line_until > now for u in limit.users.values()):
             if limit.pause:
                 until = datetime.now(UTC) + timedelta(seconds=limit.paused_until - now)
