@@ -1,5 +1,6 @@
 """`review`, `send`, `fork` and `audit`."""
 
+import shlex
 import sys
 from typing import Any
 
@@ -11,6 +12,8 @@ from lazaretto.cli.output import print_json, say, short_ids, table, tell
 from lazaretto.formatting.text import as_text, when
 from lazaretto.operations.audit import AuditReport, Happening
 
+_PAYLOAD_SHOWN = 2000
+
 
 @click.group()
 def review() -> None:
@@ -18,15 +21,16 @@ def review() -> None:
 
 
 @review.command("list")
+@click.option("--job", "job_id", metavar="ID", help="Only this job's and its children's, uncut.")
 @json_option
 @with_context
-def list_reviews(context: Context, as_json: bool) -> None:
+def list_reviews(context: Context, job_id: str | None, as_json: bool) -> None:
     """List the open reviews, oldest first."""
-    found = context.client.reviews.list()
+    found = context.client.reviews.list(job_id=job_id)
     if as_json:
         print_json(found)
     elif not found:
-        tell("No job waits for a review.")
+        tell(f"Job {job_id} waits for no review." if job_id else "No job waits for a review.")
     else:
         ids = short_ids(each.job_id for each in found)
         rows = (
@@ -36,19 +40,28 @@ def list_reviews(context: Context, as_json: bool) -> None:
                 r.stage,
                 when(r.asked_at),
                 r.due_at and when(r.due_at),
-                as_text(r.payload)[:2000],
+                as_text(r.default) if r.has_default else r.due_at and "(not recorded)",
+                as_text(r.payload) if job_id else _shortened(as_text(r.payload), ids[r.job_id]),
             )
             for r in found
         )
-        table(("ID", "TASK", "REVIEW", "ASKED", "DEFAULT AT", "PAYLOAD"), rows)
+        table(("ID", "TASK", "REVIEW", "ASKED", "DEFAULT AT", "DEFAULT", "PAYLOAD"), rows)
         for each in (each for each in found if each.refused):
             tell(f"{ids[each.job_id]}: {each.refused}")
+
+
+def _shortened(payload: str, job_id: str) -> str:
+    if len(payload) <= _PAYLOAD_SHOWN:
+        return payload
+    rest = f"--job {shlex.quote(job_id)} shows all {len(payload):,} characters"
+    return f"{payload[:_PAYLOAD_SHOWN]}... ({rest})"
 
 
 @review.command()
 @id_argument()
 @value_option("--value", "The answer.")
 @click.option("--stage", help="Refuse the answer if the job is at another review by now.")
+@click.option("--token", help="From `list --json`. Refuse the answer if the question has changed.")
 @changing
 @with_context
 def answer(

@@ -1,19 +1,21 @@
 """The reviews that jobs are waiting for."""
 
 import builtins
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
-from lazaretto.errors import CorruptLog, Refused
+from lazaretto.errors import Refused
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.summary import Derived
-from lazaretto.model.tagged import untagged
+from lazaretto.operations.questions import Closing, OpenQuestion, closing_of, open_questions
 from lazaretto.quarantine.actions import OperatorCalls
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.reports import Released
 from lazaretto.storage.log.writer import Log
+
+_REFUSING = ("no", "n", "false", "0", "none", "null", "reject", "rejected", "deny", "denied")
 
 
 class Review(Derived):
@@ -30,18 +32,19 @@ class Review(Derived):
     due_at: datetime | None
     # Why the last answer was not taken.
     refused: str
+    # False with a `due_at` too, if release 0.1 asked the question: that did not store the default.
+    has_default: bool = False
+    default: Any = None
+    # Names this very question, for `answer`.
+    token: str = ""
 
 
 class Reviews(OperatorCalls):
     """`lz.reviews`. The CLI and Flower call this class too."""
 
-    def list(self) -> builtins.list[Review]:
-        """Oldest first."""
-        catalog = self._catalog
-        index = self._channel.whole_index()
-        ids = (job.id for job in index.live() if job.in_review) if index else catalog.ids("live")
-        found = filter(None, map(_open_review, catalog.views(ids)))
-        return sorted(found, key=lambda review: review.asked_at)
+    def list(self, *, job_id: str | None = None) -> builtins.list[Review]:
+        """Oldest first. With `job_id`, those of that job and of its children."""
+        return [*map(_as_review, self._questions(job_id)[0])]
 
     def answer(
         self,
@@ -49,6 +52,7 @@ class Reviews(OperatorCalls):
         value: Any,
         *,
         stage: str | None = None,
+        token: str | None = None,
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
@@ -58,47 +62,73 @@ class Reviews(OperatorCalls):
             job_id: the job's id, or a prefix that only it has.
             value: JSON data that fits the review's `returns` and `verify`.
             stage: with it, the call is refused if the job is at another review.
+            token: that of a `Review`. With it, the call is refused if the job asks anything else.
             reason: is kept in the job's log.
             dry_run: only check the answer.
         """
+        log, question = self._asking(job_id, stage, token)
+        return self._answer(log, question, value, reason=reason, dry_run=dry_run)
+
+    def _questions(
+        self, job_id: str | None, part: slice = slice(None)
+    ) -> tuple[builtins.list[OpenQuestion], int]:
+        return open_questions(self._catalog, self._channel, job_id, part)
+
+    def _closing(self, job_id: str, asked: int) -> Closing | None:
+        return closing_of(self._catalog.view(job_id), asked)
+
+    def _asking(
+        self, job_id: str, stage: str | None, token: str | None
+    ) -> tuple[Log, OpenQuestion]:
+        """Raises `Refused` unless the job waits for the review that is meant."""
         log = self._catalog.view(job_id)
-        review = log.state.open_review
-        place = ev.Place(
-            part="unit", stage=stage or (review.stage if review else None), unit=1, key="1"
-        )
-        action = ev.Action(action="answer", who=self._who, why=storable(reason), place=place)
-        if why_not := rules.objection(log.state, action):
+        question = OpenQuestion.of(log)
+        stage = stage or (question.stage if question else None)
+        if why_not := rules.objection(log.state, self._action(stage)):
             raise Refused(why_not)
+        assert question
+        if token is not None and token != question.token:
+            raise Refused(f"Job {log.state.id} asks another question by now. Read that one first.")
+        return log, question
+
+    def _answer(
+        self, log: Log, question: OpenQuestion, value: Any, *, reason: str = "", dry_run: bool
+    ) -> Released:
+        action = self._action(question.stage, reason)
         action, checked = with_value(self._definitions, log, action, value, dry_run)
         state = self._actions.take(log.state, action, dry_run=dry_run)
+        is_misleading = not question.notes.answer_schema and reads_as_no(value)
         return Released(
             job_id=state.id,
-            stage=place.stage,
+            stage=question.stage,
             action="answer",
             dry_run=dry_run,
             state=state.name,
             checked=checked,
+            warning=f'The text "{value}" is true to a job. No is false.' if is_misleading else "",
         )
 
+    def _action(self, stage: str | None, reason: str = "") -> ev.Action:
+        place = ev.Place(part="unit", stage=stage, unit=1, key="1")
+        return ev.Action(action="answer", who=self._who, why=storable(reason), place=place)
 
-def _open_review(log: Log) -> Review | None:
-    if not (review := log.state.open_review):
-        return None
-    record = log.reader.read(review.asked)
-    waiting = record.event
-    assert isinstance(waiting, ev.Waiting) and waiting.question
-    try:
-        payload = untagged(log.reader.values.read(waiting.question.payload, record.seq))
-    except CorruptLog as damage:
-        payload = f"({damage})"
-    seconds = waiting.wait.seconds
+
+def reads_as_no(value: Any) -> bool:
+    """Text that a person would take for a refusal, and Python's `if` for the opposite."""
+    return isinstance(value, str) and value.strip(" .!").lower() in _REFUSING
+
+
+def _as_review(question: OpenQuestion) -> Review:
     return Review(
-        job_id=log.state.id,
-        task=log.state.task,
-        stage=review.stage,
-        payload=payload,
-        answer_schema=waiting.question.shape,
-        asked_at=record.at,
-        due_at=record.at + timedelta(seconds=min(seconds, 10**10)) if seconds else None,
-        refused=waiting.question.refused,
+        job_id=question.job_id,
+        task=question.task,
+        stage=question.stage,
+        payload=question.payload,
+        answer_schema=question.notes.answer_schema,
+        asked_at=question.asked_at,
+        due_at=question.due_at,
+        refused=question.refused,
+        has_default=question.notes.has_default,
+        default=question.notes.default,
+        token=question.token,
     )

@@ -1,5 +1,6 @@
 """Checking a patch, an output or an answer before it is recorded."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lazaretto.errors import Refused, Rejected
@@ -9,9 +10,18 @@ from lazaretto.quarantine.dry_run import Checked, DryRun
 from lazaretto.quarantine.replay import in_child
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition, Definitions
+from lazaretto.values.answers import AnswerNotes, Fault
 from lazaretto.values.codec import Codec
 
 CHECK_SECONDS = 15
+
+
+class AnswerRefused(Refused):
+    """A review's type or its `verify` does not take the answer, for each of `faults`."""
+
+    def __init__(self, text: str, faults: Sequence[Fault] = ()) -> None:
+        super().__init__(text)
+        self.faults = faults
 
 
 def with_value(
@@ -51,6 +61,8 @@ def _check(definition: Definition, log: Log, action: ev.Action) -> bool:
     dry_run = DryRun(definition, log, action.place)
     outcome = in_child(dry_run, lambda: dry_run.check(action), seconds=CHECK_SECONDS)
     if isinstance(outcome, Checked):
+        if faults := AnswerNotes.from_shape(outcome.shape).faults:
+            raise AnswerRefused(outcome.refusal, faults)
         if outcome.refusal:
             raise Refused(outcome.refusal)
         return outcome.passed

@@ -33,6 +33,8 @@ class Checked(Derived):
 
     passed: bool = False
     refusal: str = ""
+    # With an answer's refusal: that of the question as it would be asked again.
+    shape: Any = None
 
 
 class DryRun(Hooks):
@@ -157,5 +159,5 @@ class DryRun(Hooks):
         if isinstance(final, ev.Failure) and final.place.id == self._place.id:
             return Checked(refusal=final.evidence.detail)
         if isinstance(final, ev.Waiting) and final.question and final.question.refused:
-            return Checked(refusal=final.question.refused)
+            return Checked(refusal=final.question.refused, shape=final.question.shape)
         return Checked(passed=outcome.passed or self.args is not None)

@@ -2,8 +2,12 @@
 
 from typing import Any, NoReturn
 
+from pydantic import ValidationError
+
 from lazaretto.errors import Rejected, Unverified, UsageError
+from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
+from lazaretto.model.tagged import untagged
 from lazaretto.sources.entry import Entry
 from lazaretto.tasks.options import ReviewOptions
 from lazaretto.tasks.run.run import Run
@@ -11,6 +15,7 @@ from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.unit_loop import buffer_for
+from lazaretto.values.answers import AnswerNotes, Fault, faults_of, form_schema
 from lazaretto.values.codec import Codec
 
 
@@ -32,7 +37,7 @@ def run_review(run: Run, name: str, payload: Any, caller: Caller, options: Revie
                 given = reader.values.read(answer.data, review.answered)
                 data, _ = caller.check(pending, caller.codec.decode_given(given))
             except (Rejected, Unverified) as error:
-                _ask(run, name, payload, caller.codec, options, f"The answer is refused: {error}")
+                _ask(run, name, payload, caller.codec, options, error)
         elif options.timeout is None:  # a deploy has taken it away
             _ask(run, name, payload, caller.codec, options)
     buffer = buffer_for(run, name, options, SourceFacts("step", 1))
@@ -51,7 +56,12 @@ def default_of(subject: str, codec: Codec, options: ReviewOptions) -> Any:
 
 
 def _ask(
-    run: Run, name: str, payload: Any, codec: Codec, options: ReviewOptions, refused: str = ""
+    run: Run,
+    name: str,
+    payload: Any,
+    codec: Codec,
+    options: ReviewOptions,
+    refusal: Rejected | Unverified | None = None,
 ) -> NoReturn:
     reader = run.log.reader
     review = run.state.review_of(name)
@@ -64,5 +74,32 @@ def _ask(
         except Rejected as error:
             raise Rejected(f'The payload of review "{name}" is {error}') from None
     wait = ev.Wait(why=f'review "{name}" needs an answer', seconds=options.timeout, review=name)
-    question = ev.Question(payload=stored, shape=codec.schema(), refused=refused)
+    schema = codec.schema()
+    for_forms = form_schema(codec.annotation) if schema else None
+    notes = AnswerNotes(
+        answer_schema=schema,
+        form_schema=None if for_forms == schema else for_forms,
+        has_default=options.timeout is not None,
+        default=untagged(default_of(f'Review "{name}"', codec, options)),
+        refused_answer=review.answered if review and refusal else 0,
+        faults=_faults(refusal) if refusal else [],
+    )
+    refused = _sentence(refusal, notes.faults) if refusal else ""
+    question = ev.Question(payload=stored, shape=notes.to_shape(), refused=refused)
     run.suspend(ev.Waiting(wait=wait, question=question))
+
+
+def _faults(refusal: Rejected | Unverified) -> list[Fault]:
+    cause = refusal.__context__
+    if isinstance(refusal, Unverified):
+        why = f": {cause}" if refusal.__cause__ and str(cause) else "."
+        return [Fault(text=storable(f"The job's own check turned this answer down{why}"))]
+    # The refusal's own text has only the first of these.
+    if isinstance(cause, ValidationError):
+        return faults_of(cause)
+    return [Fault(text=storable(f"The answer is refused: {refusal}"))]
+
+
+def _sentence(refusal: Rejected | Unverified, faults: list[Fault]) -> str:
+    others = (f"{'.'.join(map(str, each.path))}: {each.text}" for each in faults[1:])
+    return ". Also ".join([f"The answer is refused: {refusal}", *(o.rstrip(".") for o in others)])

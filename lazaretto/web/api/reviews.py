@@ -8,7 +8,8 @@ class ReviewList(Api):
     """GET the open reviews."""
 
     async def get(self) -> None:
-        self.send_json(await self.call_reviews(lambda reviews: reviews.list()))
+        job_id = self.text("job")
+        self.send_json(await self.call_reviews(lambda reviews: reviews.list(job_id=job_id)))
 
 
 class Answer(Api):
@@ -18,5 +19,5 @@ class Answer(Api):
         change = self.change()
         if "value" not in change.model_fields_set:
             raise Problem(400, "answer needs value.")
-        given = change.model_dump(include={"reason", "dry_run", "stage"})
+        given = change.model_dump(include={"reason", "dry_run", "stage", "token"})
         self.send_json(await self.call_reviews(lambda r: r.answer(job_id, change.value, **given)))
