@@ -1,4 +1,4 @@
-"""An app with none of the shop's tasks, and one job that the first release can run too."""
+"""An app with none of the shop's tasks, and jobs that the first release can run too."""
 
 from types import SimpleNamespace
 
@@ -19,8 +19,12 @@ def held(job):
     return [*job.map("hold", unit, [1, 2, 3])]
 
 
+def timed_review(job):
+    return job.review("sign", "How many?", returns=int, timeout=3600, default=7)
+
+
 def build(broker, redis_url, conf=(), **settings):
     app = Celery("bare", broker=broker, backend=redis_url, set_as_current=False)
     app.conf.update(dict(conf))
     lz = Lazaretto(app, **settings)
-    return SimpleNamespace(app=app, lz=lz, held=lz.job(held))
+    return SimpleNamespace(app=app, lz=lz, held=lz.job(held), timed_review=lz.job(timed_review))

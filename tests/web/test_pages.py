@@ -59,13 +59,11 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
     assert 500 < cluster.records(waiting[0], "action")[-1]["wait"]["seconds"] < 600
 
     asking = cluster.shop.asking.delay(HOSTILE)
-    for name, press in {"words": "Answer", "sign": "Yes"}.items():
-        wait_for(lambda name=name: [each.stage for each in cluster.lz.reviews.list()] == [name])
-        page.get_by_role("link", name="Reviews").click()
-        expect(page.locator("[data-review] pre").first).to_contain_text("<img src=x")
-        page.get_by_label("The answer, as JSON").fill('"fine"')
-        with page.expect_navigation():
-            page.get_by_role("button", name=press).click()
+    page.get_by_role("link", name="Reviews").click()
+    expect(page.locator("[data-review] [data-payload]")).to_contain_text("<img src=x")
+    page.get_by_label("The answer, as JSON").fill('"fine"')
+    page.get_by_role("button", name="Answer").click()
+    page.locator("[data-review]", has_text="sign").get_by_role("button", name="Yes").click()
     assert asking.get(60) == ["fine", True]
 
 
