@@ -11,6 +11,7 @@ from servers import Redis
 from lazaretto import Lazaretto
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.quarantine.triage import Triage
 
 BUGS = 20
 
@@ -45,6 +46,8 @@ def main():
                     limit=50, fingerprint=queue.list(limit=1)[0].fingerprint
                 ),
                 "grouping": lambda queue: queue.groups(),
+                "grouping, with errors": lambda queue: Triage(queue).groups(0, None),
+                "a search for a job": lambda queue: queue.list(job="job-77", limit=50),
             }.items():
                 timers = (partial(milliseconds, partial(work, queue)) for queue in queues)
                 compare(title, "ms", *timers, rounds=101)

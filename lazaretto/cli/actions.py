@@ -17,6 +17,7 @@ from lazaretto.cli.context import (
     with_context,
 )
 from lazaretto.cli.output import print_json, say, tell
+from lazaretto.formatting.changes import in_words
 from lazaretto.model.events import Verb
 from lazaretto.operations.forks import UNCHANGED
 from lazaretto.operations.reports import JobRow
@@ -119,6 +120,8 @@ def report(results: list[Released], as_json: bool, *, single: bool) -> None:
     else:
         for released in every:
             say(_sentence(released))
+            for line in in_words(released.changes):
+                say(f"  {line}")
         if len(every) > 1:
             done = "would be changed" if every[0].dry_run else "accepted"
             tell(f"{len(every) - refused} {done}, {refused} refused.")

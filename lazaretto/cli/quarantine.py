@@ -14,8 +14,13 @@ from lazaretto.cli.output import block, print_json, say, short_ids, table, tell
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.text import when
 from lazaretto.model.events import Cause
+from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.advice import next_commands
+from lazaretto.quarantine.reports import GroupReport
+from lazaretto.quarantine.triage import Triage
 from lazaretto.storage.naming import job_key
+
+_ERRORS_SHOWN = 5
 
 
 @click.group()
@@ -24,11 +29,15 @@ def quarantine() -> None:
 
 
 @quarantine.command("list")
-@click.option("--group", is_flag=True, help="One row for each fingerprint.")
+@click.option("--group", is_flag=True, help="One row for each fingerprint, with its errors.")
 @click.option("--task", help="Only this task.")
 @click.option("--stage", help="Only this stage.")
 @click.option("--cause", type=click.Choice(get_args(Cause)), help="Only this cause.")
 @click.option("--fingerprint", help="Only this fingerprint.")
+@click.option("--job", metavar="TEXT", help="Only jobs whose id has this in it.")
+@click.option(
+    "--search", metavar="WORDS", help="Each a part of the task, the stage or the job's id."
+)
 @click.option("--limit", type=click.IntRange(min=1), help="At most this many rows.")
 @click.option("--offset", type=click.IntRange(min=0), default=0, help="Leave out the first rows.")
 @json_option
@@ -37,38 +46,80 @@ def list_(
     context: Context, /, group: bool, limit: int | None, offset: int, as_json: bool, **where: Any
 ) -> None:
     """List the queue, oldest first."""
-    queue = context.quarantine
+    triage = Triage(context.quarantine)
     found: list[Any] = (
-        queue.groups(**where)[offset:][:limit]
+        triage.groups(offset, limit, **where)
         if group
-        else queue.list(offset=offset, limit=limit, **where)
+        else context.quarantine.list(offset=offset, limit=limit, **where)
     )
-    ids = short_ids(entry.job_id for entry in found)
     if as_json:
         print_json(found)
-    elif not found:
+        return
+    if not found:
         tell("Nothing in quarantine matches." if any(where.values()) else "Quarantine is empty.")
-    elif group:
-        rows = [(g.fingerprint, g.count, g.task, g.stage, g.cause, g.detail[:200]) for g in found]
-        table(("FINGERPRINT", "COUNT", "TASK", "STAGE", "CAUSE", "OLDEST"), rows)
+        if where["task"] or where["stage"]:
+            tell("--task and --stage take whole names. --search takes parts.")
+        return
+    noted, problem = triage.flags(found)
+    if group:
+        _show_groups(found, noted, None if where["fingerprint"] else _ERRORS_SHOWN)
     else:
-        table(
-            ("JOB", "TASK", "STAGE", "UNIT", "KEY", "CAUSE", "TRIES", "STATUS", "SINCE"),
+        _show_entries(found, noted)
+    if problem:
+        tell(problem)
+
+
+def _show_entries(entries: list[QuarantineEntry], noted: set[str]) -> None:
+    ids = short_ids(entry.job_id for entry in entries)
+    masker = Masker()
+    table(
+        ("JOB", "TASK", "STAGE", "UNIT", "KEY", "CAUSE", "TRIES", "STATUS", "SINCE", "NOTE"),
+        (
             (
-                (
-                    ids[e.job_id],
-                    e.task,
-                    e.stage,
-                    e.unit,
-                    Masker().text(e.key or ""),
-                    e.cause,
-                    e.attempts,
-                    e.status,
-                    when(e.at),
-                )
-                for e in found
-            ),
-        )
+                ids[e.job_id],
+                e.task,
+                e.stage,
+                e.unit,
+                masker.text(e.key or ""),
+                e.cause,
+                e.attempts,
+                e.status,
+                when(e.at),
+                "note" if e.fingerprint in noted else "",
+            )
+            for e in entries
+        ),
+    )
+
+
+def _show_groups(groups: list[GroupReport], noted: set[str], most: int | None) -> None:
+    table(
+        ("FINGERPRINT", "COUNT", "TASK", "STAGE", "CAUSE", "ERRORS", "NOTE"),
+        (
+            (
+                g.fingerprint,
+                g.count,
+                g.task,
+                g.stage,
+                g.cause,
+                _errors(g, most),
+                "note" if g.fingerprint in noted else "",
+            )
+            for g in groups
+        ),
+    )
+    if any(g.examined < g.count or len(g.errors[:most]) < len(g.errors) for g in groups):
+        tell("For every error of a group, add its --fingerprint.")
+
+
+def _errors(group: GroupReport, most: int | None) -> str:
+    shown = group.errors[:most]
+    parts = [f"{e.detail} ({e.count})" if len(group.errors) > 1 else e.detail for e in shown]
+    if others := len(group.errors) - len(shown):
+        parts.append(f"and {others} more")
+    if group.examined < group.count:
+        parts.append(f"in the {group.examined} oldest and newest")
+    return "; ".join(parts)
 
 
 @quarantine.command()

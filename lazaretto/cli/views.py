@@ -5,6 +5,7 @@ from typing import Any
 
 from lazaretto.cli.output import block, facts, say, table
 from lazaretto.formatting import records as log_text
+from lazaretto.formatting.changes import in_words
 from lazaretto.formatting.text import as_text, when
 from lazaretto.model.summary import Progress
 from lazaretto.operations.reports import JobReport, request_line, reuse_line
@@ -88,6 +89,11 @@ def show_entry(entry: EntryReport) -> None:
             "Input": as_text(entry.input) if entry.part == "unit" else None,
         }
     )
+    if entry.changes:
+        say()
+        say("A patch has changed the input", bold=True)
+        for line in in_words(entry.changes):
+            say(f"    {line}")
     for note in entry.notes:
         say()
         say(f"Note by {note.who}, {when(note.at)}", fg="cyan", bold=True)

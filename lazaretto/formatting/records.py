@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.changes import FieldChange, in_words
 from lazaretto.formatting.unit_ranges import UnitRanges
 from lazaretto.model.events import Place
 from lazaretto.model.tagged import untagged
@@ -141,7 +142,7 @@ def _describe(record: Flat) -> str:
             more = f" and {len(record['more'])} more" if "more" in record else ""
             where = f" {place}{more}" if place else ""
             where += f" with a budget of ${record['budget']:g}" if "budget" in record else ""
-            asked = f"{record['action']}{where}, by {record['who']}{why}"
+            asked = f"{record['action']}{where}, by {record['who']}{why}{_changed(record)}"
             return asked if record["kind"] == "action" else f"{asked}; not done: {record['detail']}"
         case "parked":
             return str(record["why"])
@@ -157,6 +158,13 @@ def _describe(record: Flat) -> str:
             return f"{record['detail']} The job is back at record {record['sound']}."
         case _:
             return str(record.get("detail", ""))
+
+
+def _changed(record: Flat) -> str:
+    if "changes" not in record:
+        return ""
+    changes = in_words(FieldChange(**each) for each in record["changes"])
+    return f"; changed {'; '.join(changes) or 'nothing'}"
 
 
 def _shown(stored: Flat) -> str:

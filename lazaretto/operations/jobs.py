@@ -21,6 +21,7 @@ from lazaretto.operations.redo_preview import RedoPreview
 from lazaretto.operations.redos import PlannedRedo
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
+from lazaretto.quarantine.patched import with_changes
 from lazaretto.quarantine.reports import Released
 from lazaretto.storage.log.rows import latest, merged, rows
 from lazaretto.storage.log.writer import Log
@@ -248,11 +249,14 @@ class Jobs(OperatorCalls):
     def log(self, job_id: str, *, after: int = 0, skim: bool = False) -> Iterator[dict[str, Any]]:
         """Every record as it is stored. One that cannot be read has the kind `unreadable`.
 
+        That of a patch also has its `changes`.
+
         Args:
             after: the number of the last record to leave out.
             skim: neither read nor return most of each run of plain checkpoints.
         """
-        yield from self._catalog.view(job_id).reader.flat_records(after, skim=skim)
+        log = self._catalog.view(job_id)
+        yield from with_changes(log, self._definitions, log.reader.flat_records(after, skim=skim))
 
     def outputs(self, job_id: str, stage: str) -> Iterator[dict[str, Any]]:
         """`{unit, key, output}` for each unit done so far, with the output as JSON data.

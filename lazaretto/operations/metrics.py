@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import LazarettoError
 from lazaretto.model.summary import QuarantineEntry, Summary
-from lazaretto.quarantine import listing
+from lazaretto.quarantine.listing import Filter, Listing
 from lazaretto.storage.cache.counters import BUCKETS, read_counts
 from lazaretto.storage.cache.leases import Leases
 from lazaretto.storage.catalog import Catalog
@@ -76,7 +76,7 @@ def _read(catalog: Catalog, channel: Channel) -> Iterator[Metric]:
         else (catalog.summary(log.state) for log in catalog.views(catalog.ids("live")))
     )
     yield from _of_jobs([*live])
-    yield from _of_quarantine(listing.page(catalog, channel, listing.Filter(), 0, None))
+    yield from _of_quarantine(Listing(catalog, channel, Filter()).page(0, None))
     if cache := channel.cache():
         living = Leases(cache).census()[0]
         about = "Supervisors with a live lease. Every worker has one."

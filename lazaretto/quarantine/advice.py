@@ -21,7 +21,17 @@ def pick(entry: QuarantineEntry, *, bound: bool = False) -> str:
 
 
 def _with_id(job_id: str, options: list[str]) -> str:
-    return shlex.join([*options, "--", job_id] if job_id.startswith("-") else [job_id, *options])
+    words = [*options, "--", job_id] if job_id.startswith("-") else [job_id, *options]
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """A character that cannot be shown is spelt out, in the way that bash and zsh read."""
+    if word.isprintable():
+        return shlex.quote(word)
+    data = word.encode(errors="backslashreplace")
+    spelt = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data)
+    return f"$'{''.join(spelt)}'"
 
 
 def verbs(entry: QuarantineEntry) -> list[str]:

@@ -10,11 +10,12 @@ from typing import Any
 
 from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.evidence.masking import Masker, storable
+from lazaretto.formatting.changes import changes_of
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.summary import QuarantineEntry, entries
 from lazaretto.model.tagged import untagged
-from lazaretto.quarantine import listing
+from lazaretto.quarantine import notes
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.advice import pick
 from lazaretto.quarantine.bulk import gone_meanwhile, grouped, release_together
@@ -22,14 +23,14 @@ from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.choosing import Choice, last_action, meant_for
 from lazaretto.quarantine.dry_run import DryRun, Replayed
 from lazaretto.quarantine.export import Exported, export
-from lazaretto.quarantine.listing import Filter
+from lazaretto.quarantine.listing import Filter, Listing
+from lazaretto.quarantine.patched import changes_in_force, masker_for
 from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
-from lazaretto.storage.backends.base import all_names
 from lazaretto.storage.log.writer import Log
-from lazaretto.storage.naming import job_key, timed_name
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.units.patches import with_fields
+from lazaretto.values.codec import Codec
 
 _ATTEMPTS_SHOWN = 50
 
@@ -58,8 +59,13 @@ class Quarantine(OperatorCalls):
             offset: how many to leave out at the start.
             limit: the most to return.
             **where: `task`, `stage`, `cause` or `fingerprint`, to list only those that match.
+                `job` is a part of a job's id. Each word of `search` is a part of the task's name,
+                the stage's name or the job's id.
         """
-        return listing.page(self._catalog, self._channel, Filter(**where), offset, limit)
+        return self._listing(**where).page(offset, limit)
+
+    def _listing(self, **where: Any) -> Listing:
+        return Listing(self._catalog, self._channel, Filter(**where))
 
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
         """The entries of `list` that `action` is meant for: a skipped unit is only dismissed.
@@ -72,7 +78,7 @@ class Quarantine(OperatorCalls):
 
     def groups(self, **where: str | None) -> builtins.list[Group]:
         """One row for each fingerprint, oldest first. Takes the filters of `list`."""
-        return listing.groups(self._catalog, self._channel, Filter(**where))
+        return self._listing(**where).groups()
 
     def entry(
         self,
@@ -96,12 +102,14 @@ class Quarantine(OperatorCalls):
         """One of a job's entries, with its input, the evidence of each attempt, and notes."""
         log, entry = self._find(job_id, Choice(unit, stage, token))
         attempts = [*_attempts(log, entry)]
+        original = attempts[0].input if attempts else None
         return EntryReport(
             **dict(entry),
             diagnosis=diagnosis(entry),
             input=attempts[-1].input if attempts else None,
             failures=attempts,
             notes=self.notes(entry.fingerprint),
+            changes=changes_in_force(log, self._definitions, entry.place, original),
         )
 
     def retry(
@@ -339,20 +347,19 @@ class Quarantine(OperatorCalls):
         unit: int | None = None,
         stage: str | None = None,
         token: str | None = None,
+        fingerprint: str | None = None,
         dry_run: bool = False,
     ) -> Note:
         """Keep a post-mortem with the job's failure, to be shown whenever that failure is.
 
-        The job may have been released since: then it is its last parking that is meant.
+        The entry may have been released since: then the last one that matches is meant.
 
         Args:
             text: the post-mortem.
+            fingerprint: picks one of the failures that the job has been parked by, in full.
         """
         log = self._catalog.view(job_id)
-        if token or self._catalog.summary(log.state).entries:
-            fingerprint = self._find(job_id, Choice(unit, stage, token))[1].fingerprint
-        elif not (fingerprint := log.state.last_fingerprint):
-            raise Refused(f"Job {log.state.id} has never been in quarantine.")
+        fingerprint = self._failure_meant(log, Choice(unit, stage, token), fingerprint)
         if not text.strip():
             raise Refused("The note is empty.")
         at = datetime.now(UTC)
@@ -360,11 +367,27 @@ class Quarantine(OperatorCalls):
             fingerprint=fingerprint, job_id=log.state.id, who=self._who, at=at, text=storable(text)
         )
         if not dry_run:
-            name = timed_name(at)
-            self._catalog.store.create(
-                f"notes/{fingerprint}/{name}", note.model_dump_json().encode()
-            )
+            notes.keep(self._catalog.store, note)
         return note
+
+    def _failure_meant(self, log: Log, choice: Choice, fingerprint: str | None) -> str:
+        def is_meant(entry: QuarantineEntry) -> bool:
+            return choice.matches(entry) and fingerprint in (None, entry.fingerprint)
+
+        job = log.state
+        current = self._catalog.summary(job).entries
+        if found := [*filter(is_meant, current)]:
+            is_one_failure = len({entry.fingerprint for entry in found}) == 1
+            return (found[0] if is_one_failure else choice.one(job, found)).fingerprint
+        # Damage to a log parks its job without the record of a failure.
+        if job.last_fingerprint and (choice, fingerprint) == (Choice(), None):
+            return job.last_fingerprint
+        past = notes.past_entries(self._catalog, log)
+        if found := [*filter(is_meant, past)]:
+            return found[-1].fingerprint
+        if current or past:
+            raise Refused(f"Job {job.id} has no such entry, and its log tells of none.")
+        raise Refused(f"Job {job.id} has never been in quarantine.")
 
     def notes(self, fingerprint: str) -> builtins.list[Note]:
         """The notes that are kept with one failure, oldest first.
@@ -372,10 +395,7 @@ class Quarantine(OperatorCalls):
         Args:
             fingerprint: that of an entry or a group, in full.
         """
-        store = self._catalog.store
-        folder = f"notes/{job_key(fingerprint)}"
-        stored = (store.get(f"{folder}/{name}") for name in all_names(store, folder))
-        return [Note.model_validate_json(data) for data in stored if data]
+        return notes.read(self._catalog.store, fingerprint)
 
     def replay(
         self,
@@ -455,6 +475,7 @@ class Quarantine(OperatorCalls):
         action = self._action(verb, entry, reason, queue, delay)
         checked = False
         shards = []
+        changes = []
         if verb == "restart" and entry.shard:  # the whole stage, on new shards
             log = self._catalog.view(entry.job_id)
             if entry.shard not in (shards := log.state.open_children):
@@ -463,11 +484,17 @@ class Quarantine(OperatorCalls):
                 )
         if verb in ("patch", "supply"):
             self._actions.take(log.state, action, dry_run=True)
+            given = value
+            is_given_by_fields = partial
             if partial:
                 value, partial = _on_top_of_earlier_patch(log, entry, value)
             action = action.model_copy(update={"partial": partial})
             shown = [[each.input, each.output] for each in _attempts(log, entry)]
             action, checked = with_value(self._definitions, log, action, value, dry_run, shown)
+            if verb == "patch":
+                masker = masker_for(self._definitions, entry.task)
+                before = shown[-1][0] if shown else None
+                changes = changes_of(before, Codec.encode_given(given), is_given_by_fields, masker)
         state = self._actions.take(log.state, action, dry_run=dry_run, wait=False)
         if shards and not dry_run and state.phase != "running":
             self._catalog.cancel_children(state.id, shards)
@@ -476,7 +503,9 @@ class Quarantine(OperatorCalls):
                 "dismiss", [e for old in ended for e in entries(old)], spread=0, reason=reason
             )
         facts = {"action": verb, "dry_run": dry_run, "delay": delay, "checked": checked}
-        return Released.model_validate(dict(entry) | facts | {"state": state.name})
+        return Released.model_validate(
+            dict(entry) | facts | {"state": state.name, "changes": changes}
+        )
 
 
 def _not_retried(entry: QuarantineEntry) -> str:

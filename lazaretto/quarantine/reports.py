@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.changes import FieldChange
 from lazaretto.model.events import Cause, Evidence
 from lazaretto.model.state import State
 from lazaretto.model.summary import Derived, QuarantineEntry
@@ -34,6 +35,8 @@ class EntryReport(QuarantineEntry):
     input: Any
     failures: list[Attempt]
     notes: list[Note]
+    # If the unit was patched: how `input` differs from the source's item.
+    changes: list[FieldChange] = []
 
 
 class Group(QuarantineEntry):
@@ -41,6 +44,25 @@ class Group(QuarantineEntry):
 
     count: int
     newest_at: datetime
+
+
+class ErrorCount(Derived):
+    """How many entries of a group have one error, and which is the oldest of them."""
+
+    detail: str
+    count: int
+    job_id: str
+    token: str
+
+
+class GroupReport(Group):
+    """A group with what was found in `examined` of its entries: all, or its oldest and newest."""
+
+    examined: int
+    # The commonest first.
+    errors: list[ErrorCount]
+    # For each action, how many it suits.
+    actions: dict[str, int]
 
 
 class Released(Derived):
@@ -63,6 +85,8 @@ class Released(Derived):
     left: list[str] = []
     # Says so if nobody takes from the queue that the job was sent to.
     warning: str = ""
+    # For a patch: how it changes the input that failed last.
+    changes: list[FieldChange] = []
 
 
 def released_meanwhile(job_id: str, action: str, dry_run: bool) -> Released:

@@ -118,3 +118,6 @@ def test_a_note_is_shown_the_next_time_that_failure_appears(shared):
     [_, same], [other] = shared.park(2), shared.park(1, key_error)
     assert "Ask the supplier" in shared.cli("quarantine", "show", same.id).stdout
     assert shared.lz.quarantine.show(other.id).notes == []
+    for options, flags in ((), [True, True, False]), (["--group"], [True, False]):
+        rows = shared.cli("quarantine", "list", *options).stdout.splitlines()[1:]
+        assert [row.endswith("\tnote") for row in rows] == flags
