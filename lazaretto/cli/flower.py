@@ -1,11 +1,15 @@
 """`lazaretto flower`"""
 
+import json
+import os
+import shlex
+
 import click
 from celery import Celery
 
 from lazaretto.cli.context import Context, with_context
 from lazaretto.cli.output import print_json
-from lazaretto.local.stack import LOOPBACK
+from lazaretto.local.stack import LOOPBACK, VARIABLE
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -22,6 +26,7 @@ def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> 
     from tornado.options import options
 
     from lazaretto.web import routes
+    from lazaretto.web.command import COMMAND
 
     client = context.client
     app = context.code().app if context.code_target else Celery()
@@ -31,4 +36,19 @@ def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> 
         print_json({"store": client.catalog.store.url})
     celery = CLIContext(app=app, no_color=False, workdir=None, quiet=False)
     with click.Context(click.Group(), obj=celery) as parent:
+        parent.meta[COMMAND] = _command(context)
         stock.invoke(stock.make_context("flower", [*flower_options], parent=parent))
+
+
+def _command(context: Context) -> str:
+    """How a user reaches the store that this Flower shows, from the folder that it started in."""
+    if VARIABLE not in os.environ:
+        return context.command
+    # Under `dev` and `run`, our own `-A` is the stack's stand-in for the user's app.
+    stack = json.loads(os.environ[VARIABLE])
+    if context.home:
+        return Context(stack["target"]).command
+    # The app names another store. Without `-A` it is the local one, and its app is remembered.
+    if os.environ.get("LAZARETTO_STORE"):
+        return f"LAZARETTO_STORE={shlex.quote(stack['store'])} lazaretto"
+    return "lazaretto"

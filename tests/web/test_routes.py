@@ -88,7 +88,9 @@ def test_changes_are_refused_when_read_only_or_with_no_login(shared, job):
         for path in routes(job)[1]:
             answer = post(base, path, headers=headers)
             assert (answer.status_code, message in answer.json()["error"]) == (403, True)
-    assert "data-post" not in requests.get(f"{cases[0][0]}/quarantine/{job.id}").text
+    for path in ("quarantine", f"quarantine/{job.id}"):
+        page = requests.get(f"{cases[0][0]}/{path}").text
+        assert (job.id in page, "data-act=" in page, "checkbox" in page) == (True, False, False)
     assert not shared.records(job, "action")
 
 

@@ -34,6 +34,8 @@ class Change(BaseModel):
     stage: str | None = Field(default=None, min_length=1)
     cause: str | None = Field(default=None, min_length=1)
     fingerprint: str | None = Field(default=None, min_length=1)
+    # A part of a job's id. It only narrows a selection.
+    job: str | None = Field(default=None, min_length=1)
     state: State | None = None
     # What a page has shown: these jobs; or a group of `count` entries, the newest from `until`.
     ids: list[str] | None = None

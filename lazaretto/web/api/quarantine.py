@@ -6,6 +6,7 @@ from lazaretto.model import summary
 from lazaretto.quarantine.choosing import meant_for
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.quarantine.reports import released_meanwhile
+from lazaretto.quarantine.triage import Triage
 from lazaretto.web.api.base import Api, Change, preview
 from lazaretto.web.base import FILTERS, Problem
 
@@ -14,7 +15,7 @@ class QuarantineList(Api):
     """GET the entries of the quarantine, or its groups."""
 
     async def get(self) -> None:
-        where = self.filters()
+        where = self.filters() | {name: self.text(name) for name in ("job", "search")}
         offset = self.number("offset") or 0
         limit = self.number("limit")
         if self.text("group") in (None, "0", "false"):
@@ -22,7 +23,7 @@ class QuarantineList(Api):
                 await self.call(lambda q, _: q.list(offset=offset, limit=limit, **where))
             )
         else:
-            self.send_json((await self.call(lambda q, _: q.groups(**where)))[offset:][:limit])
+            self.send_json(await self.call(lambda q, _: Triage(q).groups(offset, limit, **where)))
 
 
 class QuarantineDetail(Api):
@@ -39,7 +40,7 @@ class Release(Api):
     async def post(self, job_id: str, verb: Any) -> None:
         change = self.change()
         if verb == "note":
-            given: dict[str, Any] = change.choice | {"dry_run": change.dry_run}
+            given = change.choice | change.model_dump(include={"dry_run", "fingerprint"})
             self.send_json(await self.call(lambda q, _: q.note(job_id, change.text, **given)))
             return
         options = change.for_release(verb)
@@ -57,9 +58,10 @@ class Selection(Api):
         where = change.model_dump(include={*FILTERS})
         if not (change.all or any(where.values()) or change.tokens is not None):
             raise Problem(400, f"Choose with {', '.join(FILTERS)} or all.")
+        narrowing = change.model_dump(include={"job", "search"})
 
         def act(queue: Quarantine, _: object) -> Any:
-            selection = _entries_meant(queue, verb, change, where)
+            selection = _entries_meant(queue, verb, change, where | narrowing)
             if change.preview:
                 things = ("job", "jobs") if verb in ("cancel", "restart") else ("entry", "entries")
                 tokens = {entry.token: entry.job_id for entry in selection}
@@ -76,7 +78,7 @@ def _entries_meant(
     queue: Quarantine, verb: Any, change: Change, where: dict[str, Any]
 ) -> list[summary.QuarantineEntry]:
     if change.tokens is not None:
-        return [entry for entry in queue.list(**where) if entry.token in change.tokens]
+        return Triage(queue).with_tokens(change.tokens, **where)
     found = queue.list(**where)
     if change.until:
         found = [entry for entry in found if entry.at <= change.until]

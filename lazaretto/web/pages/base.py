@@ -9,6 +9,7 @@ from lazaretto.model import summary
 from lazaretto.operations.reports import request_line
 from lazaretto.quarantine import advice
 from lazaretto.web.base import Handler
+from lazaretto.web.command import command_for
 
 PAGE = 50
 
@@ -42,6 +43,7 @@ class Page(Handler):
             "badge": lambda state: _BADGES.get(state, "text-bg-secondary"),
             "refused": self.changes_refused(),
             "page_size": PAGE,
+            "command": command_for(self.capp),
         }
 
     def link(self, *parts: str, **query: Any) -> str:
@@ -50,9 +52,9 @@ class Page(Handler):
         given = {name: value for name, value in query.items() if value}
         return f"{path}?{urlencode(given)}" if given else path
 
-    def entry_link(self, entry: summary.QuarantineEntry) -> str:
+    def entry_link(self, entry: summary.QuarantineEntry, **query: Any) -> str:
         picking = {"stage": entry.stage, "unit": entry.unit, "token": entry.token}
-        return self.link("quarantine", entry.job_id, **picking)
+        return self.link("quarantine", entry.job_id, **picking, **query)
 
     def show_problem(self, text: str) -> None:
         self.render("lazaretto_problem.html", problem=text)

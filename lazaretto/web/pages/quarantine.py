@@ -1,51 +1,134 @@
 """The pages of the quarantine."""
 
+from datetime import datetime
 from typing import Any, get_args
 
+from pydantic import AwareDatetime, TypeAdapter, ValidationError
+
+from lazaretto.errors import Refused
 from lazaretto.formatting import records as log_text
 from lazaretto.model.events import Cause
-from lazaretto.operations import jobs
-from lazaretto.quarantine import queue
+from lazaretto.model.summary import QuarantineEntry
+from lazaretto.operations.jobs import Jobs
+from lazaretto.operations.reports import JobReport
 from lazaretto.quarantine.choosing import Choice
+from lazaretto.quarantine.queue import Quarantine
+from lazaretto.quarantine.triage import NotedFailure, Triage, Walk
+from lazaretto.web.base import FILTERS, Problem
 from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
+
+_GROUPS_SHOWN = 200
 
 
 class QuarantineList(Page):
     """The quarantine."""
 
     async def get(self) -> None:
-        where = self.filters()
+        typed = {name: (self.text(name) or "").strip() for name in (*FILTERS, "job")}
+        typed["fingerprint"] = typed["fingerprint"].lower()
+        where = {name: text for name, text in typed.items() if text}
         offset = self.number("offset") or 0
 
-        def read(quarantine: queue.Quarantine, _: jobs.Jobs) -> dict[str, Any]:
-            groups = quarantine.groups(**where)
-            entries = quarantine.list(offset=offset, limit=PAGE, **where)
-            return {"groups": groups, "entries": entries, "total": sum(g.count for g in groups)}
+        def read(quarantine: Quarantine, _: Jobs) -> dict[str, Any]:
+            triage = Triage(quarantine)
+            listing = triage.listing(loose=True, **where)
+            groups = listing.groups()
+            total = sum(group.count for group in groups)
+            first = _within(offset, total)
+            entries = listing.page(first, PAGE)
+            return {
+                "groups": listing.reports(groups[:_GROUPS_SHOWN]),
+                "group_count": len(groups),
+                "entries": entries,
+                "total": total,
+                "offset": first,
+                "flags": triage.flags([*groups[:_GROUPS_SHOWN], *entries]),
+            }
 
         found = await self.call(read)
-        causes = get_args(Cause)
-        self.render("lazaretto_queue.html", where=where, offset=offset, causes=causes, **found)
+        self.render("lazaretto_queue.html", where=where, causes=get_args(Cause), **found)
+
+
+def _within(offset: int, total: int) -> int:
+    """The last page stands in for one whose entries have all been released."""
+    return offset if offset < total else max(0, total - 1) // PAGE * PAGE
 
 
 class QuarantineDetail(Page):
-    """One entry, with its evidence and its actions."""
+    """One entry, with its evidence and its actions.
+
+    With `next`, it leads on to the entry after the one at `stage` and `unit`.
+    """
 
     async def get(self, job_id: str) -> None:
-        choice = self.choice()
+        # A token says all, and the unit's number may have shifted since the link was made.
+        token = self.text("token")
+        choice = Choice(token=token) if token else Choice(**self.choice())
+        begun = self._begun()
+        offset = self.number("offset")
+        if self.text("next") and begun:
+            self.redirect(await self.call(lambda q, j: self._next(q, j.show(job_id), begun)))
+            return
 
-        def read(quarantine: queue.Quarantine, all_jobs: jobs.Jobs) -> dict[str, Any]:
-            job = all_jobs.show(job_id)
+        def read(quarantine: Quarantine, jobs: Jobs) -> dict[str, Any]:
+            job = jobs.show(job_id)
+            entries = _walk(job, job.quarantine).entries
             # Never another in place of one that has gone: the operator would take it for that.
-            if not (meant := [each for each in job.quarantine if Choice(**choice).matches(each)]):
-                return {"job": job}
-            entry = quarantine.show(job.id, token=meant[0].token)
-            lines = [*log_text.lines(all_jobs.log(job.id, skim=True), fold=True)][-LINES_SHOWN:]
-            return {"job": job, "entry": entry, "lines": lines}
+            meant = filter(choice.matches, entries)
+            current = min(meant, key=lambda each: each.status != "parked", default=None)
+            index = entries.index(current) if current else 0
+            found = {
+                "job": job,
+                "entries": entries,
+                "current": current,
+                "index": index,
+                "offset": _within(index // PAGE * PAGE if offset is None else offset, len(entries)),
+                "begun": begun or max((each.at for each in entries), default=None),
+            }
+            if not current:
+                return found | _released(quarantine, job.id, choice)
+            entry = quarantine.show(job.id, token=current.token)
+            lines = [*log_text.lines(jobs.log(job.id, skim=True), fold=True)][-LINES_SHOWN:]
+            failures = [NotedFailure(entry.fingerprint, entry.detail, entry.notes)]
+            return found | {"entry": entry, "lines": lines, "noted_failures": failures}
 
-        found = await self.call(read)
-        if "entry" in found:
+        def read_twice_if_released(quarantine: Quarantine, jobs: Jobs) -> dict[str, Any]:
+            try:
+                return read(quarantine, jobs)
+            except Refused:
+                return read(quarantine, jobs)
+
+        found = await self.call(read_twice_if_released)
+        if found["current"]:
             self.render("lazaretto_entry.html", **found)
-        elif found["job"].quarantine:
+        elif found["entries"] or found["released"]:
             self.render("lazaretto_entry_gone.html", **found)
         else:
             self.redirect(self.link("jobs", found["job"].id))
+
+    def _begun(self) -> datetime | None:
+        """When the newest entry was parked that the job had as the operator began with it."""
+        try:
+            text = self.text("begun")
+            return TypeAdapter(AwareDatetime).validate_python(text) if text else None
+        except ValidationError:
+            raise Problem(400, "begun must be a time with its zone.") from None
+
+    def _next(self, quarantine: Quarantine, job: JobReport, begun: datetime) -> str:
+        walk = _walk(job, Triage(quarantine).undecided(job.id, job.quarantine))
+        if entry := walk.after(self.text("stage"), self.number("unit"), begun):
+            return self.entry_link(entry, begun=begun.isoformat())
+        return self.link("jobs", job.id)
+
+
+def _walk(job: JobReport, entries: list[QuarantineEntry]) -> Walk:
+    return Walk(entries, [stage.name for stage in job.stages])
+
+
+def _released(quarantine: Quarantine, job_id: str, choice: Choice) -> dict[str, Any]:
+    """The entry that was asked for, as it was, with the notes on its failure."""
+    past = Triage(quarantine).past_entries(job_id) if choice != Choice() else []
+    if not (entry := next(filter(choice.matches, reversed(past)), None)):
+        return {"released": None}
+    failure = NotedFailure(entry.fingerprint, entry.detail, quarantine.notes(entry.fingerprint))
+    return {"released": entry, "noted_failures": [failure]}

@@ -54,7 +54,12 @@ export function show(outcome, text, kind) {
   outcome.className = `alert my-2 alert-${kind}`;
 }
 
-function bodyOf(button, controls) {
+// For the page that is loaded next.
+export function showNext(text, kind) {
+  sessionStorage.setItem(LAST_OUTCOME, JSON.stringify([text, kind]));
+}
+
+export function bodyOf(button, controls) {
   const body = JSON.parse(button.dataset.body || controls.dataset.body || "{}");
   for (const field of controls.querySelectorAll("[name]")) {
     const value = field.type === "checkbox" ? field.checked : field.value;
