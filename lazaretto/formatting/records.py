@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.changes import FieldChange, in_words
 from lazaretto.formatting.unit_ranges import UnitRanges
 from lazaretto.model.events import Place
 from lazaretto.model.tagged import untagged
@@ -143,7 +144,7 @@ def _describe(record: Flat) -> str:
             more = f" and {len(record['more'])} more" if "more" in record else ""
             where = f" {place}{more}" if place else ""
             where += f" with a budget of ${record['budget']:g}" if "budget" in record else ""
-            asked = f"{record['action']}{where}, by {record['who']}{why}"
+            asked = f"{record['action']}{where}, by {record['who']}{why}{_changed(record)}"
             return asked if record["kind"] == "action" else f"{asked}; not done: {record['detail']}"
         case "parked":
             return str(record["why"])
@@ -164,6 +165,13 @@ def _describe(record: Flat) -> str:
 def _shown(stored: Flat, limit: int) -> str:
     text = json.dumps(untagged(stored.get("value")))
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def _changed(record: Flat) -> str:
+    if "changes" not in record:
+        return ""
+    changes = in_words(FieldChange(**each) for each in record["changes"])
+    return f"; changed {'; '.join(changes) or 'nothing'}"
 
 
 def _descent(record: Flat) -> str:

@@ -5,7 +5,9 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from lazaretto.formatting.records import RecordLine, lines
-from lazaretto.storage.log.reader import LogReader
+from lazaretto.quarantine.patched import with_changes
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.definition import Definitions
 
 
 class LogPage(NamedTuple):
@@ -17,20 +19,23 @@ class LogPage(NamedTuple):
     total: int
 
 
-def log_page(reader: LogReader, size: int, *, start: int = 1, end: int | None = None) -> LogPage:
+def log_page(
+    log: Log, code: Definitions, size: int, *, start: int = 1, end: int | None = None
+) -> LogPage:
     """About `size` lines, from record `start` on, or else up to record `end`."""
-    total = reader.last_seq()
+    total = log.reader.last_seq()
     if end is None and start <= total:
-        found = _filling(size, _records(reader, start, min(start + size - 1, total)))
+        found = _filling(size, _records(log, code, start, min(start + size - 1, total)))
     else:
         end = total if end is None else min(max(1, end), total)
-        backwards = [*_records(reader, max(1, end - size + 1), end)][::-1]
+        backwards = [*_records(log, code, max(1, end - size + 1), end)][::-1]
         found = _filling(size, backwards)[::-1]
     return LogPage([*chain(*found)], int(found[0][0].seq), int(found[-1][0].seq), total)
 
 
-def _records(reader: LogReader, first: int, last: int) -> Iterable[list[RecordLine]]:
-    told = lines(reader.flat_records(first - 1, last=last), fold=False)
+def _records(log: Log, code: Definitions, first: int, last: int) -> Iterable[list[RecordLine]]:
+    records = log.reader.flat_records(first - 1, last=last)
+    told = lines(with_changes(log, code, records), fold=False)
     return ([*record] for _, record in groupby(told, lambda line: line.seq))
 
 

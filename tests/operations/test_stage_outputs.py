@@ -9,6 +9,7 @@ from reading import command, keys_read
 from lazaretto.errors import Refused
 from lazaretto.operations.log_pages import log_page
 from lazaretto.operations.stage_outputs import StageOutputs
+from lazaretto.tasks.definition import Definitions
 
 UNITS = range(1, 151)
 BAD = {1, 2, *range(60, 85), 150}
@@ -138,14 +139,14 @@ def test_the_pages_of_a_log_hold_each_line_once(lz):
     options = {"on_poison": "skip", "max_poisoned": 100, **AUTO}
     bench = mapping(lz, lambda n: n if n % 3 else poisoned(), range(40), restless=True, **options)
     bench.run()
-    reader = bench.log().reader
+    log = bench.log()
     expected = [(str(record["seq"]), record["kind"]) for record in bench.records()]
-    forwards = [log_page(reader, 5)]
+    forwards = [log_page(log, Definitions(), 5)]
     while forwards[-1].last < forwards[-1].total:
-        forwards.append(log_page(reader, 5, start=forwards[-1].last + 1))
-    backwards = [log_page(reader, 5, start=10**6)]
+        forwards.append(log_page(log, Definitions(), 5, start=forwards[-1].last + 1))
+    backwards = [log_page(log, Definitions(), 5, start=10**6)]
     while backwards[0].first > 1:
-        backwards.insert(0, log_page(reader, 5, end=backwards[0].first - 1))
+        backwards.insert(0, log_page(log, Definitions(), 5, end=backwards[0].first - 1))
     for pages in (forwards, backwards):
         assert len(pages) > 2
         assert [(line.seq, line.kind) for page in pages for line in page.lines] == expected

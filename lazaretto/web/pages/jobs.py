@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, get_args
 
 from lazaretto.errors import CorruptLog
@@ -13,10 +14,12 @@ from lazaretto.operations.client import Client
 from lazaretto.operations.job_report import JobView
 from lazaretto.operations.pace import SLOWEST_OF_RECORDS
 from lazaretto.operations.reports import LONGEST_SHOWN
+from lazaretto.quarantine.patched import with_changes
+from lazaretto.quarantine.triage import Triage
 from lazaretto.storage.log.writer import Log
 from lazaretto.web.api.jobs import chosen_search
 from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
-from lazaretto.web.timeline import Timeline, timeline
+from lazaretto.web.timeline import Records, timeline
 
 _BARS = 48
 _UNITS_SHOWN = 5
@@ -50,7 +53,9 @@ class JobDetail(Page):
         def read(client: Client) -> dict[str, Any]:
             view = client.jobs._view(job_id)
             job = view.report
-            records = _recent_records(view.log)
+            records = [*with_changes(view.log, client.definitions, _recent_records(view.log))]
+            shards, left_out = _shards(view)
+            everyones = chain(records, *(theirs for _, theirs in shards))
             busiest = view.busiest_stage
             stages = view.stages
             return {
@@ -69,7 +74,10 @@ class JobDetail(Page):
                 "awaited": view.log.state.wait and view.log.state.wait.job,
                 "has_failures": bool(job.quarantine or job.skipped or view.log.state.failures),
                 "lines": [*log_text.lines(records, fold=True)][-LINES_SHOWN:],
-                **_picture(view, records),
+                "picture": timeline(records, shards, datetime.now(UTC)),
+                "is_whole": records[0]["seq"] == 1,
+                "shards_left_out": left_out,
+                "noted_failures": Triage(client.quarantine).noted_failures(everyones),
             }
 
         found = await self.with_client(read, looking=True)
@@ -84,7 +92,7 @@ class JobDetail(Page):
         )
 
 
-def _recent_records(log: Log) -> list[dict[str, Any]]:
+def _recent_records(log: Log) -> Records:
     """Runs of plain checkpoints count for two. A run that is cut into keeps its claim."""
     reader = log.reader
     last = log.state.seq
@@ -96,7 +104,8 @@ def _recent_records(log: Log) -> list[dict[str, Any]]:
     return records
 
 
-def _picture(view: JobView, records: list[dict[str, Any]]) -> dict[str, Timeline | int]:
+def _shards(view: JobView) -> tuple[list[tuple[str, Records]], int]:
+    """The lane and the records of each that is drawn, and how many are not."""
     sharded = [name for name, stage in view.log.state.stages.items() if stage.sharded]
     logs = [log for name in reversed(sharded) for log in view.working_logs(name)]
     shards = []
@@ -104,6 +113,4 @@ def _picture(view: JobView, records: list[dict[str, Any]]) -> dict[str, Timeline
         assert log.state.parent and log.state.parent.shard is not None
         lane = f"shard {log.state.parent.shard + 1} of {log.state.parent.stage}"
         shards.append((lane, _recent_records(log)))
-    picture = timeline(records, shards, datetime.now(UTC))
-    is_whole = records[0]["seq"] == 1
-    return {"picture": picture, "is_whole": is_whole, "shards_left_out": len(logs) - len(shards)}
+    return shards, len(logs) - len(shards)

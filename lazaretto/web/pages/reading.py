@@ -112,7 +112,7 @@ class WholeLog(Page):
 
         def read(_: object, jobs: Jobs) -> dict[str, Any]:
             log = jobs._catalog.view(job_id)
-            page = log_page(log.reader, LINES_SHOWN, start=start, end=end)
+            page = log_page(log, jobs._definitions, LINES_SHOWN, start=start, end=end)
             return {"job": log.state, "page": page, "lines": page.lines}
 
         self.render("lazaretto_whole_log.html", **await self.call(read))

@@ -4,6 +4,8 @@ import { post } from "./requests.js";
 
 // What a bulk action did, kept for the page that is loaded after it.
 const LAST_OUTCOME = "lazaretto-outcome";
+// A job that is not in this state after the action has only been asked.
+const STATE_AFTER = { pause: "paused", cancel: "cancelled" };
 
 // A button with data-post sends its data-body, and the named fields around it, to a JSON route.
 document.addEventListener("click", async (event) => {
@@ -28,18 +30,18 @@ document.addEventListener("click", async (event) => {
     const results = await post(button.dataset.post, body);
     const refusals = results.filter((each) => each.refused);
     const done = results.length - refusals.length;
-    const pending = results.filter((each) => each.state === "running").length;
+    const aim = STATE_AFTER[button.dataset.post.split("/").pop()];
+    const pending = results.filter((each) => aim && !each.refused && each.state !== aim).length;
     const refused = `${refusals.length} refused. ${refusals.slice(0, 5).map((each) => each.refused).join(" ")}`;
     const kind = refusals.length ? "warning" : "success";
     if (body.dry_run) report(`Dry run: ${done} would be changed, ${refused}`, refusals.length ? kind : "info");
-    else if (controls.dataset.then) location.assign(controls.dataset.then);
-    else if (!bulk && button.closest("[data-live]")) {
-      report(pending ? "Requested. Its worker will see to it." : "Recorded.", kind);
+    else if (!bulk) {
+      report(pending ? "Requested. The job goes on until its worker has seen to that." : "Recorded.", kind);
       refresh();
     } else {
       const waiting = pending ? `${pending} requested of running jobs, ` : "";
       const text = `${button.textContent}: ${done - pending} done, ${waiting}${refused}`;
-      if (bulk) sessionStorage.setItem(LAST_OUTCOME, JSON.stringify([text, kind]));
+      showNext(text, kind);
       location.reload();
     }
   } catch (error) {
@@ -54,7 +56,12 @@ export function show(outcome, text, kind) {
   outcome.className = `alert my-2 alert-${kind}`;
 }
 
-function bodyOf(button, controls) {
+// For the page that is loaded next.
+export function showNext(text, kind) {
+  sessionStorage.setItem(LAST_OUTCOME, JSON.stringify([text, kind]));
+}
+
+export function bodyOf(button, controls) {
   const body = JSON.parse(button.dataset.body || controls.dataset.body || "{}");
   for (const field of controls.querySelectorAll("[name]")) {
     const value = field.type === "checkbox" ? field.checked : field.value;
