@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from lazaretto.evidence.masking import Masker, is_shortened
+from lazaretto.dispatch.listing import masker_of
+from lazaretto.evidence.masking import is_shortened
 from lazaretto.model import events as ev
 from lazaretto.model.parts import PlaceFailures
 from lazaretto.model.records import Record
@@ -55,7 +56,7 @@ def failed_units(log: Log, definitions: Definitions) -> Iterator[FailedUnit]:
     failures |= _search(catalog, log, standings.keys() - failures.keys())
     redone = _redone(catalog, log, {*standings})
     order = {name: place for place, name in enumerate(state.stages)}
-    masker = _masker(definitions, state.task)
+    masker = masker_of(definitions.get(state.task))
 
     def place_of(name: UnitName) -> tuple[int, str, int]:
         return order.get(name[0], len(order)), name[0], standings[name].number
@@ -174,14 +175,9 @@ def _input(catalog: Catalog, definitions: Definitions, evidence: ev.Evidence) ->
         case "ChildFailed", [str(job_id)] | str(job_id):
             for child in (each for each in catalog.views([job_id]) if each.state.parent):
                 args = from_data(child.created().call.args)
-                masker = _masker(definitions, child.state.task)
+                masker = masker_of(definitions.get(child.state.task))
                 return masker.preview(args[0] if len(args) == 1 else args)
     return evidence.input
-
-
-def _masker(definitions: Definitions, task: str) -> Masker:
-    definition = definitions.get(task)
-    return Masker(definition.options.redact if definition else ())
 
 
 def _shards(catalog: Catalog, log: Log) -> Iterator[Log]:

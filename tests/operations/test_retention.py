@@ -18,7 +18,7 @@ def collect(bench, seconds=0, *, dry_run=False, **options):
 
 
 def keys(bench):
-    return sorted(key for key, _ in bench.store.objects() if key != "inbox-bell/rung")
+    return sorted(key for key, _ in bench.store.objects() if "-bell/" not in key)
 
 
 def busy(lz):

@@ -68,4 +68,5 @@ def test_a_log_in_a_newer_format_is_left_alone(cluster, minio):
     assert LogReader(cluster.dispatcher.catalog.store, job.id).last_seq() == 2
     assert (job.state, cluster.units(job)) == ("PENDING", [])
     assert "Upgrade Lazaretto" in cluster.cli("show", job.id, expect=1).stderr
-    assert len(cluster.json("jobs")) == 1
+    assert len(cluster.lz.jobs.list()) == 1
+    assert cluster.json("jobs")[0]["state"] == "queued"  # as Redis last knew it
