@@ -161,7 +161,10 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
         done = stage.done + len(stage.skipped) + len(stage.early)
     elif stage:
         unmerged = 0 if stage.sealed else max(0, stage.done_by_shards - stage.cursor.unit)
-        done = stage.cursor.unit + len(stage.early) + unmerged
+        # The cursor has passed deferred units too, which are still to be done.
+        passed = stage.cursor.unit
+        settled = passed if stage.sealed else min(passed, stage.done + len(stage.skipped))
+        done = settled + len(stage.early) + unmerged
     return Progress(units_done=state.units_done + unmerged, stage=name, done=done, total=total)
 
 

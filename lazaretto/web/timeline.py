@@ -60,6 +60,8 @@ def timeline(records: Records, shards: Sequence[tuple[str, Records]], now: datet
         _draw(picture, axis, stretch, None)
         if stretch.record["kind"] == "checkpoint":
             _draw_stage(picture, axis, stretch.record["stage"], before)
+        elif "in_place" in stretch.record:
+            _draw_stage(picture, axis, stretch.record["place"]["stage"], before)
         elif stage := stretch.record.get("wait", {}).get("children"):
             _draw_stage(picture, axis, stage, stretch)
     for lane, stretches in theirs:

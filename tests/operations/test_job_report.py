@@ -1,7 +1,7 @@
 """What `show` says of a job while it runs, against what its units have traced."""
 
 import pytest
-from faults import fault, value_error
+from faults import fault, poison
 from servers import wait_for
 
 
@@ -67,8 +67,13 @@ def test_it_says_why_a_job_waits_and_until_when(shared):
     assert [len(stage.children) for stage in shown.stages] == [0, 1]
 
 
+def test_deferred_units_are_not_counted_as_done(shared):
+    job = shared.start(5, {2: fault(poison), 4: fault(poison)}, on_poison="defer")
+    assert counts(report(shared, job, lambda j: j.state == "quarantined")) == ("square", 3, 5)
+
+
 def test_a_job_with_no_worker_says_so(cluster):
-    job = cluster.start(1, {1: fault(value_error)})
+    job = cluster.start(1)
     assert cluster.lz.jobs.show(job.id).why == "No worker is running."
 
 

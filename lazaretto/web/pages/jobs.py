@@ -15,6 +15,7 @@ from lazaretto.operations.job_report import JobView
 from lazaretto.operations.pace import SLOWEST_OF_RECORDS
 from lazaretto.operations.reports import LONGEST_SHOWN
 from lazaretto.quarantine.patched import with_changes
+from lazaretto.quarantine.reports import diagnosis
 from lazaretto.quarantine.triage import Triage
 from lazaretto.storage.log.writer import Log
 from lazaretto.web.api.jobs import chosen_search
@@ -58,6 +59,7 @@ class JobDetail(Page):
             everyones = chain(records, *(theirs for _, theirs in shards))
             busiest = view.busiest_stage
             stages = view.stages
+            children = view.children(offsets["children"], PAGE)
             return {
                 "job": job,
                 "result": as_text(job.result) if job.state == "succeeded" else "",
@@ -67,10 +69,12 @@ class JobDetail(Page):
                 "busiest": busiest,
                 "bars": view.throughput(busiest, _BARS) if busiest else [],
                 "slowest": view.slowest(busiest, _UNITS_SHOWN) if busiest else [],
-                "children": view.children(offsets["children"], PAGE),
+                "children": children,
                 "child_count": view.count_children(),
                 "is_over": view.log.state.phase == "finished" and not job.quarantine,
-                "review": view.log.state.open_review,
+                "review": view.log.state.open_review
+                or any(child.summary and child.summary.in_review for child in children),
+                "diagnosis": diagnosis(job.quarantine[0]) if job.stuck and job.quarantine else "",
                 "awaited": view.log.state.wait and view.log.state.wait.job,
                 "has_failures": bool(job.quarantine or job.skipped or view.log.state.failures),
                 "lines": [*log_text.lines(records, fold=True)][-LINES_SHOWN:],
