@@ -148,9 +148,11 @@ def _show_speed(view: JobView) -> None:
     ]
     found = {"Running": _first(running, _MOST_UNITS, "; ")}
     if stage := view.busiest_stage:
-        slowest = (f"{what}: {duration(took)}" for what, took in view.slowest(stage, _MOST_UNITS))
+        slowest = (
+            f"{what}: {duration(took)}" for what, took in view.activity.slowest(stage, _MOST_UNITS)
+        )
         found["Slowest"] = "; ".join(slowest)
-        if any(rates := [bar.units for bar in view.throughput(stage, _BARS)]):
+        if any(rates := [bar.units for bar in view.activity.throughput(stage, _BARS)]):
             found["Throughput"] = f"{words.sparkline(rates)} up to {words.rate(max(rates))}"
     if any(found.values()):
         say()

@@ -11,16 +11,15 @@ from lazaretto.dispatch.listing import listed_call, masker_of
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Stage
-from lazaretto.model.summary import ENDINGS, Progress, Running, Summary, summarize
-from lazaretto.operations import pace
+from lazaretto.model.summary import Progress, Summary, summarize
 from lazaretto.operations import waiting_reasons as reasons
 from lazaretto.operations.children import Child, Children, children_of
+from lazaretto.operations.job_activity import Activity
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
 from lazaretto.operations.stage_costs import stage_seconds, stage_usd
 from lazaretto.operations.stored_values import last_output_of, result_of
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.remembering import RememberingStore
-from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 
 
@@ -34,6 +33,7 @@ class JobView:
 
     Attributes:
         log: the job's log, as far as record `at` if that is given.
+        activity: the work in its stages.
     """
 
     def __init__(
@@ -60,6 +60,10 @@ class JobView:
         self._summary = self._children.summary(log.state) if self._is_now else summarize(log.state)
         is_moving = self._is_now and self._summary.state in ("queued", "running", "waiting")
         self._now = datetime.now(UTC) if is_moving else log.state.updated_at or datetime.now(UTC)
+        masker = masker_of(self._code)
+        self.activity = Activity(
+            log, self._children, channel, masker, self._now, is_now=self._is_now
+        )
 
     @cached_property
     def report(self) -> JobReport:
@@ -68,7 +72,8 @@ class JobView:
         call = listed_call(self.log, self._code)
         stages = [*self._stages()]
         why, until = self._why()
-        rate = self._rate()
+        is_moving = summary.state in ("running", "waiting")
+        rate = self.activity.rate(self._current_stage) if is_moving else None
         total = summary.progress.total
         left = max(0, total - summary.progress.with_fraction) / rate if rate and total else None
         return JobReport(
@@ -94,7 +99,7 @@ class JobView:
             usd_saved=round(sum(stage.usd_saved for stage in stages), 8),
             units_per_second=rate and float(f"{rate:.4g}"),
             seconds_left=None if left is None else round(left, 1),
-            running=self._running(),
+            running=self.activity.running(self._current_stage),
         )
 
     @property
@@ -155,16 +160,12 @@ class JobView:
     def _usd_of_children(self) -> dict[str, float]:
         """By stage, what they have spent that is not in the job's own log yet."""
         return {
-            name: max(0, sum(job.usd for job in self._at_work(name)) - self._costs[1].get(name, 0))
+            name: max(
+                0, sum(job.usd for job in self.activity.at_work(name)) - self._costs[1].get(name, 0)
+            )
             for name, stage in self._state.stages.items()
             if stage.children and not stage.sealed
         }
-
-    def _at_work(self, name: str | None) -> list[Summary]:
-        """The children of a stage that is not finished."""
-        stage = self._state.stages.get(name or "")
-        is_open = self._is_now and stage and not stage.sealed
-        return self._children.summaries(stage.children) if stage and is_open else []
 
     def _why(self) -> tuple[str, datetime | None]:
         state = self._state
@@ -172,7 +173,7 @@ class JobView:
         if not self._is_now:
             return why, state.waits_until
         if self._summary.state == "running":
-            logs = self.working_logs(self._current_stage)
+            logs = self.activity.working_logs(self._current_stage)
             for found in (
                 *((reasons.reported_reason(log.state, self._channel), None) for log in logs),
                 reasons.limit_reason(self._summary, self._channel),
@@ -182,37 +183,6 @@ class JobView:
                     return masker_of(self._code).text(found[0]), found[1]
         return why or reasons.reported_reason(state, self._channel), state.waits_until
 
-    def working_logs(self, name: str | None) -> list[Log]:
-        """Those in which a stage's units are saved as they run: its shards', or the job's own."""
-        stage = self._state.stages.get(name or "")
-        return self._children.logs(stage.children) if stage and stage.sharded else [self.log]
-
-    def _rate(self) -> float | None:
-        name = self._current_stage
-        if not (self._is_now and name) or self._summary.state not in ("running", "waiting"):
-            return None
-        with suppress(CorruptLog):
-            if len(points := self._curve_of_children(name)) > 1:
-                return points[-1].units / max(0.001, (self._now - points[0].at).total_seconds())
-            rates = (pace.units_per_second(log, name, self._now) for log in self.working_logs(name))
-            return sum(filter(None, rates)) or None
-        return None
-
-    def _curve_of_children(self, name: str) -> list[pace.Point]:
-        """For a stage that waits for a child job for each of its units."""
-        stage = self._state.stages.get(name)
-        if not stage or stage.sharded or not (children := self._at_work(name)):
-            return []
-        ends = sorted(job.updated_at for job in children if job.state in ENDINGS and job.updated_at)
-        began = self.log.reader.read(stage.spawned).at
-        return [pace.Point(at, count) for count, at in enumerate([began, *ends])]
-
-    def _running(self) -> list[Running]:
-        logs = self.working_logs(self._current_stage) if self._is_now else []
-        found = self._channel.running([log.state.id for log in logs if log.state.name == "running"])
-        masker = masker_of(self._code)
-        return [each.model_copy(update={"what": masker.text(each.what)}) for each in found]
-
     @property
     def busiest_stage(self) -> str | None:
         """The one whose speed is worth a look: the current one, or else the longest with units."""
@@ -220,26 +190,6 @@ class JobView:
             return self._current_stage
         stages = [stage for stage in self.report.stages if stage.done > 1]
         return max(stages, key=lambda stage: stage.seconds or 0).name if stages else None
-
-    def throughput(self, name: str, bars: int) -> list[pace.Point]:
-        """Units a second, from the stage's beginning."""
-        stage = self._state.stages.get(name)
-        with suppress(CorruptLog):
-            curves = [self._curve_of_children(name)]
-            if not curves[0]:
-                curves = [pace.curve(log, name) for log in self.working_logs(name)]
-            return pace.throughput(curves, None if stage and stage.sealed else self._now, bars)
-        return []
-
-    def slowest(self, name: str, count: int) -> list[tuple[str, float]]:
-        """Units in words, with the seconds that each took."""
-        masker = masker_of(self._code)
-        with suppress(CorruptLog):
-            return [
-                (masker.text(slow.words), slow.seconds / slow.units)
-                for slow in pace.slowest(self.working_logs(name), name, count)
-            ]
-        return []
 
     def count_children(self) -> int:
         return sum(len(stage.children) for stage in self.report.stages)

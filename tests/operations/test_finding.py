@@ -89,6 +89,14 @@ def test_the_list_reads_no_log_and_mends_itself_after_redis_is_emptied(cluster, 
         cluster.redis.client.flushall()
 
 
+def test_a_job_sent_by_name_is_listed_while_it_waits_for_a_busy_worker(shared):
+    busy = shared.shop.member.delay(1)
+    shared.wait_for_state(busy, "running")
+    assert listed(shared) == [busy.id]
+    by_name = shared.shop.app.send_task("console_jobs.invoices", ("Acme",))
+    wait_for(lambda: listed(shared, "--state=queued", "--search=acme") == [by_name.id])
+
+
 def test_what_is_done_without_redis_reaches_the_list(cluster):
     first, second = (send(cluster, name) for name in ("one", "two"))
     assert listed(cluster) == [first, second]

@@ -35,7 +35,7 @@ def test_stages_have_their_own_time_and_cost_and_a_long_step_is_the_current_one(
     assert starts[-1] - starts[0] <= shown.stages[1].seconds
     assert sum(stage.seconds for stage in shown.stages) <= whole
     view = shared.lz.jobs._view(job.id)
-    assert dict(view.slowest("embed", 150))["unit 7 (doc-7)"] >= 1.5
+    assert dict(view.activity.slowest("embed", 150))["unit 7 (doc-7)"] >= 1.5
     text = shared.cli("show", job.id).output
     for part in ("$3.0000", "Slowest", "Throughput", "3,002 characters; for all: lazaretto -A"):
         assert part in text

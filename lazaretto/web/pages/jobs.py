@@ -67,8 +67,8 @@ class JobDetail(Page):
                 # The latest are on the first page.
                 "stages": stages[::-1][offsets["stages"] :][:PAGE][::-1],
                 "busiest": busiest,
-                "bars": view.throughput(busiest, _BARS) if busiest else [],
-                "slowest": view.slowest(busiest, _UNITS_SHOWN) if busiest else [],
+                "bars": view.activity.throughput(busiest, _BARS) if busiest else [],
+                "slowest": view.activity.slowest(busiest, _UNITS_SHOWN) if busiest else [],
                 "children": children,
                 "child_count": view.count_children(),
                 "is_over": view.log.state.phase == "finished" and not job.quarantine,
@@ -111,7 +111,7 @@ def _recent_records(log: Log) -> Records:
 def _shards(view: JobView) -> tuple[list[tuple[str, Records]], int]:
     """The lane and the records of each that is drawn, and how many are not."""
     sharded = [name for name, stage in view.log.state.stages.items() if stage.sharded]
-    logs = [log for name in reversed(sharded) for log in view.working_logs(name)]
+    logs = [log for name in reversed(sharded) for log in view.activity.working_logs(name)]
     shards = []
     for log in logs[:_SHARDS_DRAWN]:
         assert log.state.parent and log.state.parent.shard is not None

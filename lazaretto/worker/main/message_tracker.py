@@ -11,6 +11,7 @@ from celery.app.task import Context
 
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import LazarettoError, Unavailable
+from lazaretto.model.summary import summarize
 from lazaretto.storage.cache.fleet import WorkerStatus
 from lazaretto.storage.cache.leases import Lease
 from lazaretto.tasks.definition import Definitions
@@ -95,6 +96,10 @@ class MessageTracker:
             return False
         except LazarettoError:
             return False
+        if log.state.seq == 1:  # It may be long before a pool process is free to announce it.
+            with suppress(Unavailable):
+                listing = self._wiring.dispatcher.listing
+                listing.put(log, summarize(log.state), task._definition, created)
         return log.state.seq > 0
 
     def receive(self, request: Any, dispatch: int, time_limit: float | None) -> Ticket:
