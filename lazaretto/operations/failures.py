@@ -79,6 +79,11 @@ def failed_units(log: Log, definitions: Definitions) -> Iterator[FailedUnit]:
         yield from failed_units(child, definitions)
 
 
+def has_own_failed_units(log: Log) -> bool:
+    """Leaving out its shards and children. A unit that failed and then succeeded is none."""
+    return any(_standings(_before_the_end(log), has_ended=log.state.ending is not None))
+
+
 def _before_the_end(log: Log) -> JobState:
     """An ending makes the state forget the units that the job had stopped at."""
     state = log.state

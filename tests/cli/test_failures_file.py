@@ -8,6 +8,7 @@ from inline import AUTO, Bench, flaky, mapping, poisoned, throw
 from reading import command, csv_rows, keys_read
 
 from lazaretto import Fail, Poison, sources
+from lazaretto.operations.failures import has_own_failed_units
 
 
 def failures(bench, job_id="job"):
@@ -82,12 +83,14 @@ def test_a_unit_that_failed_its_job_is_listed_once(lz, options):
     bench = failing(lz, {6}, on_poison="raise", **options)
     assert bench.run().state == "failed"
     assert told(bench) == [(6, "failed")]
+    assert has_own_failed_units(bench.log())
 
 
 def test_a_unit_that_succeeds_at_its_second_attempt_is_not_listed(lz, options):
     (bench := mapping(lz, flaky(2), range(9), **options)).result()
     done = command(bench, "failures", "job", "--json")
     assert (json.loads(done.stdout), done.stderr) == ([], "Job job has no failed units.\n")
+    assert not has_own_failed_units(bench.log())
 
 
 def test_units_of_children_are_listed_under_their_own_jobs(lz):

@@ -11,6 +11,7 @@ from lazaretto.formatting.text import as_text
 from lazaretto.model.state import State
 from lazaretto.model.summary import ENDINGS
 from lazaretto.operations.client import Client
+from lazaretto.operations.failures import has_own_failed_units
 from lazaretto.operations.job_report import JobView
 from lazaretto.operations.pace import SLOWEST_OF_RECORDS
 from lazaretto.operations.reports import LONGEST_SHOWN
@@ -76,7 +77,9 @@ class JobDetail(Page):
                 or any(child.summary and child.summary.in_review for child in children),
                 "diagnosis": diagnosis(job.quarantine[0]) if job.stuck and job.quarantine else "",
                 "awaited": view.log.state.wait and view.log.state.wait.job,
-                "has_failures": bool(job.quarantine or job.skipped or view.log.state.failures),
+                "has_failures": bool(job.quarantine or job.skipped)
+                or has_own_failed_units(view.log)
+                or any(child.summary and child.summary.skipped for child in children),
                 "lines": [*log_text.lines(records, fold=True)][-LINES_SHOWN:],
                 "picture": timeline(records, shards, datetime.now(UTC)),
                 "is_whole": records[0]["seq"] == 1,
