@@ -11,7 +11,7 @@ from lazaretto.dispatch.listing import listed_call, masker_of
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Stage
-from lazaretto.model.summary import Progress, Summary, summarize
+from lazaretto.model.summary import ENDINGS, Progress, Summary, summarize
 from lazaretto.operations import waiting_reasons as reasons
 from lazaretto.operations.children import Child, Children, children_of
 from lazaretto.operations.job_activity import Activity
@@ -72,10 +72,7 @@ class JobView:
         call = listed_call(self.log, self._code)
         stages = [*self._stages()]
         why, until = self._why()
-        is_moving = summary.state in ("running", "waiting")
-        rate = self.activity.rate(self._current_stage) if is_moving else None
-        total = summary.progress.total
-        left = max(0, total - summary.progress.with_fraction) / rate if rate and total else None
+        rate, left = self._rate_and_seconds_left()
         return JobReport(
             **dict(row(summary, result_of(self.log))) | {"args": call.args, "kwargs": call.kwargs},
             why=why,
@@ -101,6 +98,18 @@ class JobView:
             seconds_left=None if left is None else round(left, 1),
             running=self.activity.running(self._current_stage),
         )
+
+    def _rate_and_seconds_left(self) -> tuple[float | None, float | None]:
+        """Nobody knows when a stage ends that has a child who waits for a person."""
+        children = self.activity.at_work(self._current_stage)
+        held = [reasons.held_by(job) for job in children if job.state not in ENDINGS]
+        if self._summary.state not in ("queued", "running", "waiting") or (held and all(held)):
+            return None, None
+        rate = self.activity.rate(self._current_stage)
+        progress = self._summary.progress
+        if not (rate and progress.total) or any(held):
+            return rate, None
+        return rate, max(0, progress.total - progress.with_fraction) / rate
 
     @property
     def _current_stage(self) -> str | None:
@@ -181,6 +190,9 @@ class JobView:
             ):
                 if found[0]:
                     return masker_of(self._code).text(found[0]), found[1]
+        children = self.activity.at_work(self._current_stage) if state.name == "waiting" else []
+        if held := reasons.held_children(children):
+            return f"{why}; {held}", state.waits_until
         return why or reasons.reported_reason(state, self._channel), state.waits_until
 
     @property

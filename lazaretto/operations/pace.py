@@ -18,6 +18,7 @@ _STEADY_RECORDS = 8
 _GAPS_UNTIL_LATE = 3
 _LULL = timedelta(seconds=1)
 _SAMPLES = 32
+_RECORDS_UNDER_A_LIMIT = 48
 _LOOK_AHEAD = 8
 SLOWEST_OF_RECORDS = 500
 
@@ -44,11 +45,10 @@ class Slow(NamedTuple):
 
 def units_per_second(log: Log, name: str, now: datetime) -> float | None:
     """Of the run that is under way, so a pause or a crash does not lower it for long."""
-    state = log.state
-    stage = state.stages.get(name)
-    if state.phase != "running" or not stage or stage.sealed or stage.last < state.since:
+    stage = log.state.stages.get(name)
+    if not stage or stage.sealed or (since := _going_since(log)) is None or stage.last < since:
         return None
-    first = max(stage.first, state.since + 1)
+    first = max(stage.first, since + 1)
     last = earlier = _point(log, name, stage.last)
     back = _STEADY_RECORDS
     while last and (seq := max(first, stage.last - back)) < stage.last:
@@ -57,7 +57,8 @@ def units_per_second(log: Log, name: str, now: datetime) -> float | None:
         if seq == first or (last.at - earlier.at).total_seconds() >= _STEADY_SECONDS:
             break
         back *= 2
-    if last and earlier == last:
+    # One unit's own time says nothing of the waits for a limit.
+    if last and earlier == last and since == log.state.since:
         earlier = _before(log, name, stage.last)
     if not (last and earlier) or last.at <= earlier.at or last.units <= earlier.units:
         return None
@@ -65,6 +66,30 @@ def units_per_second(log: Log, name: str, now: datetime) -> float | None:
     gap = seconds / max(1, min(back, stage.last - first))
     late = (now - last.at).total_seconds() - max(1, _GAPS_UNTIL_LATE * gap)
     return (last.units - earlier.units) / (seconds + max(0, late))
+
+
+def _going_since(log: Log) -> int | None:
+    """The claim of the run that is under way, or an earlier one if only limits have parted them.
+
+    Under a slow limit a job frees its worker after every unit.
+    """
+    state = log.state
+    since = state.since if state.phase == "running" else None
+    if state.phase not in ("running", "waiting", "queued"):
+        return None
+    end = since or state.seq
+    for back in (_LOOK_AHEAD // 2, _RECORDS_UNDER_A_LIMIT):
+        for record in reversed([*log.reader.scan(state, max(1, end - back), end)]):
+            match record.event:
+                case ev.Claimed():
+                    since = record.seq
+                case ev.Checkpoint() | ev.Woken() | ev.Intent() | ev.Inner():
+                    pass
+                case ev.Waiting(wait=wait) if wait.limit:
+                    pass
+                case _:
+                    return since
+    return since
 
 
 def curve(log: Log, name: str) -> list[Point]:

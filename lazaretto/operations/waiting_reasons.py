@@ -1,10 +1,11 @@
 """Why a job is not moving, in a sentence."""
 
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 from lazaretto.dispatch.channel import Channel
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import Summary
+from lazaretto.model.summary import ENDINGS, Summary
 
 
 def recorded_reason(state: JobState) -> str:
@@ -43,6 +44,20 @@ def limit_reason(job: Summary, channel: Channel) -> tuple[str, datetime | None]:
                 None,
             )
     return "", None
+
+
+def held_by(job: Summary) -> str:
+    """What a person must see to before a shard or child can end, if anything."""
+    if job.state in ENDINGS:
+        return ""
+    if job.stuck or job.state == "quarantined":
+        return "in quarantine"
+    return "paused" if job.state == "paused" else "under review" if job.in_review else ""
+
+
+def held_children(children: list[Summary]) -> str:
+    counts = Counter(filter(None, map(held_by, children)))
+    return ", ".join(f"{n} {'is' if n == 1 else 'are'} {how}" for how, n in counts.items())
 
 
 def next_attempt(state: JobState) -> tuple[str, datetime | None]:

@@ -59,12 +59,32 @@ def test_the_running_units_the_rate_and_the_time_left(shared, concurrency):
 
 def test_it_says_why_a_job_waits_and_until_when(shared):
     job = shared.shop.pipeline.delay(60, limit="2/s")
-    assert f'the limit "{job.id}" allows 2/s' == report(shared, job, lambda j: j.why).why
+    why = report(shared, job, lambda j: "limit" in j.why).why
+    assert why == f'the limit "{job.id}" allows 2/s'
     shared.lz.jobs.cancel(job.id)
     asking = shared.shop.delegating.delay("shop.squares", [])
     shown = report(shared, asking, lambda j: "review" in j.why)
     assert counts(shown) == ("sign", 0, None)
     assert [len(stage.children) for stage in shown.stages] == [0, 1]
+
+
+@pytest.mark.long
+def test_a_job_that_frees_its_worker_for_a_slow_limit_has_that_limits_rate(shared):
+    job = shared.shop.pipeline.delay(100, limit="8/min")
+    shown = report(shared, job, lambda j: j.state == "waiting" and j.progress.done >= 4)
+    shared.lz.jobs.cancel(job.id)
+    starts = [each["at"] for each in shared.traced("unit")][: shown.progress.done]
+    traced = (len(starts) - 1) / (starts[-1] - starts[0])
+    assert shown.units_per_second == pytest.approx(traced, rel=0.5)
+    assert shown.seconds_left > 96 / traced / 2
+
+
+def test_a_parent_whose_children_wait_for_a_person_has_no_time_left(shared):
+    job = shared.shop.mixed_family.delay()
+    why = "waits for 3 of console_jobs.needy; 1 is in quarantine, 1 is under review"
+    shown = report(shared, job, lambda j: j.why.endswith(why) and j.progress.done == 1)
+    assert (shown.units_per_second, shown.seconds_left) == (None, None)
+    shared.lz.jobs.cancel(job.id)
 
 
 def test_deferred_units_are_not_counted_as_done(shared):

@@ -3,7 +3,7 @@
 import time
 
 from celery import current_app
-from faults import hold, is_set, segfault, trace
+from faults import hold, is_set, poison, segfault, trace
 
 from lazaretto import Limit, current_unit
 
@@ -61,4 +61,15 @@ def member(job, number):
     return number
 
 
-JOBS = (invoices, pipeline, sharded, family, member)
+def mixed_family(job):
+    job.delegate_map("members", current_app.tasks["console_jobs.needy"], ["", "parks", "asks"])
+
+
+def needy(job, need):
+    if need == "parks":
+        job.step("park", poison)
+    elif need == "asks":
+        job.review("ask", None)
+
+
+JOBS = (invoices, pipeline, sharded, family, member, mixed_family, needy)
