@@ -18,6 +18,7 @@ from lazaretto.operations.stored_values import result_of
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.job_list import MOST_JOBS, Listed
 from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 
 _NO_DATE = datetime.min.replace(tzinfo=UTC)
@@ -25,6 +26,8 @@ _NO_DATE = datetime.min.replace(tzinfo=UTC)
 _SECONDS_FOR_REPAIR = 2
 _MOST_LOGS = 200
 _REPAIRING = threading.Semaphore()
+# By store and job id, the finished jobs of the last hurried look, for as long as Redis is away.
+_FINISHED: dict[str, dict[str, Listed]] = {}
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Finder:
                         "`lazaretto jobs --limit 0` reads them all."
                     )
                 if limit is not None or not is_partial:
+                    _FINISHED.pop(self._catalog.store.url, None)
                     return _from_redis(listing, Index(cache), search, offset, limit, notice)
         return self._from_store(search, offset, limit, hurry)
 
@@ -112,17 +116,38 @@ class Finder:
                 f"Without Redis only {_MOST_LOGS} jobs are read, the unfinished ones first. "
                 "`lazaretto jobs` reads them all."
             )
-        found = []
-        for log in self._catalog.views(_each_once(ids)):
-            call = listed_call(log, self._definitions.get(log.state.task))
-            if not log.state.is_shard and search.matches(call):
-                status = ListedStatus.of(self._catalog.summary(log.state))
-                if search.state in (None, status.state):
-                    result = {} if hurry else {"has_result": True, "result": result_of(log)}
-                    found.append(_row(Listed(call, status.model_copy(update=result))))
+        if hurry:
+            rows = self._rows_in_a_hurry([*_each_once(ids)])
+            found = [_row(row) for row in rows if search.matches(row.call)]
+        else:
+            found = [*self._with_results_from_store(ids, search)]
+        found = [job for job in found if search.state in (None, job.state)]
         found.sort(key=lambda job: job.created_at or _NO_DATE, reverse=True)
         page = found[offset:][:limit]
         return Found(page, offset + len(page) < len(found), len(found), notice)
+
+    def _with_results_from_store(self, ids: Iterable[str], search: Search) -> Iterator[JobRow]:
+        for log in self._catalog.views(ids):
+            if (row := self._listed(log)) and search.matches(row.call):
+                result = {"has_result": True, "result": result_of(log)}
+                yield _row(Listed(row.call, row.status.model_copy(update=result)))
+
+    def _rows_in_a_hurry(self, ids: list[str]) -> list[Listed]:
+        """A page asks again every few seconds, and most of its jobs are finished."""
+        url = self._catalog.store.url
+        known = _FINISHED.get(url, {})
+        rows = {job_id: known[job_id] for job_id in ids if job_id in known}
+        for log in self._catalog.views([job_id for job_id in ids if job_id not in rows]):
+            if row := self._listed(log):
+                rows[log.state.id] = row
+        _FINISHED[url] = {job_id: row for job_id, row in rows.items() if row.status.is_finished}
+        return [*rows.values()]
+
+    def _listed(self, log: Log) -> Listed | None:
+        if log.state.is_shard:
+            return None
+        call = listed_call(log, self._definitions.get(log.state.task))
+        return Listed(call, ListedStatus.of(self._catalog.summary(log.state)))
 
 
 def _from_redis(

@@ -89,6 +89,26 @@ def test_the_list_reads_no_log_and_mends_itself_after_redis_is_emptied(cluster, 
         cluster.redis.client.flushall()
 
 
+def test_without_redis_a_page_reads_a_finished_job_once(cluster, proxy):
+    cluster.start_worker()
+    cluster.delivered(done := cluster.shop.invoices.delay("one"))
+    held = cluster.shop.member.delay(1)
+    cluster.wait_for_state(held, "running")
+    alone = Client.on_store(cluster.dispatcher.catalog.store)
+
+    def page():
+        return {job.id: job.state for job in alone.finder.find(Search(), 0, 50, hurry=True).jobs}
+
+    assert page() == {done.id: "succeeded", held.id: "running"}
+    cluster.set("go")
+    cluster.delivered(held)
+    cluster.workers[0].kill()
+    proxy.requests.clear()
+    assert page() == {done.id: "succeeded", held.id: "succeeded"}
+    read = " ".join(path for _, path in proxy.requests)
+    assert held.id in read and done.id not in read
+
+
 def test_a_job_sent_by_name_is_listed_while_it_waits_for_a_busy_worker(shared):
     busy = shared.shop.member.delay(1)
     shared.wait_for_state(busy, "running")
