@@ -146,12 +146,17 @@ def test_a_page_names_what_is_down_and_recovers(cluster, proxy, page):
         cluster.redis.signal(number)
         expect(page.locator("#redis-down")).to_be_visible()
         expect(stale).to_be_hidden()
+        finished = page.context.browser.new_page()
+        finished.goto(f"{base}/jobs/{job.id}/outputs?stage=fetch")
+        expect(finished.locator("#redis-down")).to_be_visible()
         if number == signal.SIGSTOP:
             cluster.redis.signal(signal.SIGCONT)
         else:
             cluster.redis.kill()
             cluster.redis.start()
-        expect(page.locator("#redis-down")).to_be_hidden()
+        for each in (page, finished):
+            expect(each.locator("#redis-down")).to_be_hidden()
+        finished.close()
 
     flower.signal(signal.SIGSTOP)
     expect(stale).to_contain_text("Flower")

@@ -124,6 +124,27 @@ def test_in_a_browser_a_live_list_acts_only_on_what_was_shown(cluster, base, pag
     expect(outcome).to_contain_text("Skip: 2 done")
 
 
+@pytest.mark.long
+def test_in_a_browser_an_entry_stays_itself_while_others_act(cluster, base, page):
+    load(cluster, "import", ["a", "b", "c", "d"])
+    others = page.locator("#others li")
+    page.goto(f"{base}/quarantine/import")
+    page.locator("#value").fill("a draft")
+    page.get_by_label('Select stage "Booking", unit 3').check()
+    cluster.lz.quarantine.skip("import", unit=2)
+    expect(others).to_have_count(3)
+    expect(others.filter(has=page.locator(":checked"))).to_contain_text("unit 3")
+    expect(page.locator("#value")).to_have_value("a draft")
+
+    cluster.lz.quarantine.skip("import", unit=1)
+    expect(page.get_by_text('has been released: stage "Booking", unit 1')).to_be_visible()
+    expect(page.locator("#release")).to_have_count(0)
+    expect(others).to_have_count(2)
+    cluster.lz.jobs.cancel("import")
+    expect(others).to_have_count(0)
+    expect(page.locator("#lz-stale")).to_be_hidden()
+
+
 def printed(url, verb):
     page = requests.get(url).text
     commands = html.unescape(re.search('<pre id="commands">(.*?)</pre>', page, re.S)[1])

@@ -9,6 +9,7 @@ from lazaretto.errors import Refused
 from lazaretto.formatting import records as log_text
 from lazaretto.model.events import Cause
 from lazaretto.model.summary import QuarantineEntry
+from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.reports import JobReport
 from lazaretto.quarantine.choosing import Choice
@@ -92,19 +93,33 @@ class QuarantineDetail(Page):
             failures = [NotedFailure(entry.fingerprint, entry.detail, entry.notes)]
             return found | {"entry": entry, "lines": lines, "noted_failures": failures}
 
-        def read_twice_if_released(quarantine: Quarantine, jobs: Jobs) -> dict[str, Any]:
+        def read_twice_if_released(client: Client) -> dict[str, Any]:
             try:
-                return read(quarantine, jobs)
+                return read(client.quarantine, client.jobs)
             except Refused:
-                return read(quarantine, jobs)
+                return read(client.quarantine, client.jobs)
 
-        found = await self.call(read_twice_if_released)
+        is_refresh = bool(self.text("refresh"))
+        found = await self.with_client(read_twice_if_released, looking=is_refresh)
+        found["pinned"] = self._pinned(found, offset)
         if found["current"]:
             self.render("lazaretto_entry.html", **found)
-        elif found["entries"] or found["released"]:
+        elif found["entries"] or found["released"] or is_refresh:
             self.render("lazaretto_entry_gone.html", **found)
         else:
             self.redirect(self.link("jobs", found["job"].id))
+
+    def _pinned(self, found: dict[str, Any], offset: int | None) -> str:
+        """Where the page refreshes itself from, so that it never turns into another entry's."""
+        entry = found["current"] or found["released"]
+        return self.link(
+            "quarantine",
+            found["job"].id,
+            token=entry.token if entry else "none",
+            begun=found["begun"] and found["begun"].isoformat(),
+            offset=None if offset is None else str(offset),
+            refresh=1,
+        )
 
     def _begun(self) -> datetime | None:
         """When the newest entry was parked that the job had as the operator began with it."""

@@ -1,4 +1,5 @@
 // A page with `data-live` loads itself again and again, and changes only what differs.
+// Its value, if it has one, is the address to load. A page that says that Redis is down is live too.
 // Fields, open details, outcomes and all that has `data-keep` stay as the user left them.
 import { fetchPage } from "./requests.js";
 
@@ -22,13 +23,13 @@ document.addEventListener("visibilitychange", () => document.hidden || refresh()
 
 // Now, if the page is live, and from then on at intervals.
 export async function refresh() {
-  if (!("live" in page.dataset)) return;
+  if (!("live" in page.dataset || document.getElementById("redis-down"))) return;
   clearTimeout(timer);
   const mine = ++turn;
   const began = performance.now();
   const slow = setTimeout(() => mine === turn && banner.hidden && markStale("Flower is slow to answer, or down."), SECONDS_UNTIL_SLOW * 1000);
   try {
-    const fresh = await fetchPage(location.href);
+    const fresh = await fetchPage(page.dataset.live || location.href);
     // Between the press and the release, a button must not move.
     while (pressed) await new Promise((resolve) => setTimeout(resolve, 50));
     if (mine === turn) take(fresh.getElementById("lz-page"));
@@ -66,7 +67,7 @@ function take(fresh) {
 
 function markStale(why) {
   const problem = page.querySelector("[data-problem]");
-  const time = shownAt.toLocaleTimeString(undefined, { timeZoneName: "short" });
+  const time = shownAt.toLocaleTimeString(undefined, { hourCycle: "h23", timeZoneName: "short" });
   const text = problem ? why : `This page is out of date: it is from ${time}. ${why} It will catch up by itself.`;
   const place = problem || banner;
   if (place.textContent !== text) place.textContent = text;

@@ -40,8 +40,10 @@ document.addEventListener("click", async ({ target }) => {
 async function actOnEntry(button, body, report) {
   const { verb, url, confirm: question } = button.dataset;
   if (question && !body.dry_run && !confirm(question)) return;
-  const [result] = await post(url, body);
+  // A refresh may take the entry off the page before the answer is here.
   const { place } = button.closest("[data-place]").dataset;
+  const next = pageAfter(verb);
+  const [result] = await post(url, body);
   let said = `${DONE[verb]} ${place}.`;
   if (body.dry_run) said = `Dry run: nothing stands against this ${verb} of ${place}. Nothing was changed.`;
   else if (result.state === "running") said = `Requested: ${verb} ${place}. Its worker will see to it.`;
@@ -50,7 +52,7 @@ async function actOnEntry(button, body, report) {
   if (["patch", "supply"].includes(verb) && !result.checked) lines.push("The value could not be checked from here. Its worker will check it.");
   const text = [...lines, result.warning].filter(Boolean).join("\n");
   if (body.dry_run) report(text, "info");
-  else await goOn(pageAfter(verb), text, result.warning ? "warning" : "success");
+  else await goOn(next, text, result.warning ? "warning" : "success");
 }
 
 async function actOnSelected(button, body, report) {
@@ -108,7 +110,7 @@ async function keepNote(button, body, report) {
   controls.querySelector("textarea").value = "";
   report("The note is kept.", "success");
   // Loading the page again would lose what has been typed elsewhere on it.
-  const fresh = await fetchPage(location.href).catch(() => null);
+  const fresh = await fetchPage(document.getElementById("lz-page").dataset.live || location.href).catch(() => null);
   const notes = controls.querySelector("[data-notes]");
   const now = fresh?.getElementById(notes.id);
   if (now) notes.replaceChildren(...now.childNodes);
