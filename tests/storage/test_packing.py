@@ -1,5 +1,6 @@
 """Packing changes no record, and opens no slot to a writer that is behind."""
 
+import threading
 from collections import Counter
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from shop import expected
 from lazaretto.model import events as ev
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log import segments
+from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import rows
 from lazaretto.storage.log.writer import Log
@@ -113,6 +115,21 @@ def test_a_death_in_packing_loses_nothing_and_the_next_owner_finishes_it(step):
     work(claimed(store), 520)
     assert outputs(store) == [*range(1, 521)]
     assert len(store.names("logs/job/records")) < 20
+
+
+def test_a_slow_packing_goes_on_to_the_blocks_that_were_filled_meanwhile():
+    class Slow(MemoryStore):
+        def delete(self, *keys):
+            written.wait(60)
+            super().delete(*keys)
+
+    written = threading.Event()
+    log = claimed(store := Slow())
+    log.packer = Packer(log.reader, in_background=True)
+    work(log, 800)
+    written.set()
+    wait_for(lambda: len(store.names("logs/job/records")) < 40)
+    assert outputs(store) == [*range(1, 801)]
 
 
 def test_a_damaged_segment_is_reported_and_not_guessed_at():

@@ -51,7 +51,12 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if (
+            len(body) < length
+        ):  # Its sender was killed. MinIO would lock the key, and wait for more.
+            self.close_connection = True
+            return None
         self.server.times.append(time.time())
         self.server.requests.append((self.command, self.path))
         fault = self.server.fault(self.command, self.path)

@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
+from itertools import count, takewhile
 
 from lazaretto.model import records
 from lazaretto.storage.log import segments
@@ -26,6 +27,7 @@ class Packer:
         self._written: dict[int, bytes] = {}
         self._packed: int | None = None
         self._seen = -1
+        self._last_full = 0
         self._busy: dict[str, threading.Thread] = {}
 
     def snapshot(self, seq: int, data: bytes) -> None:
@@ -40,7 +42,8 @@ class Packer:
             written = self._written
             self._written = {seq: data}
             if below and self._history.store.packs:
-                self._start("packing", partial(self._pack, below, written))
+                self._last_full = below
+                self._start("packing", partial(self._pack, written))
         self._seen = below
 
     def _start(self, name: str, work: Callable[[], object]) -> None:
@@ -53,15 +56,16 @@ class Packer:
         self._busy = {each: thread for each, thread in self._busy.items() if thread.is_alive()}
         if not self._in_background:
             work()
-        elif name not in self._busy:  # or else the next round sees to this one's work too
+        elif name not in self._busy:  # or else the one under way sees to this work too
             self._busy[name] = threading.Thread(target=attempt, daemon=True)
             self._busy[name].start()
 
-    def _pack(self, last: int, written: dict[int, bytes]) -> None:
+    def _pack(self, written: dict[int, bytes]) -> None:
         reader = self._history
         # The newest segment is gone over again, since its packer may have died while deleting.
         first = max(1, reader.last_block()) if self._packed is None else self._packed + 1
-        for number in range(first, last + 1):
+        # More blocks may be filled meanwhile.
+        for number in takewhile(lambda each: each <= self._last_full, count(first)):
             seqs = segments.seqs_of(number)
             unknown = max((seq for seq in seqs if seq not in written), default=0)
             known = written | dict(reader.fetch_range(seqs[0], unknown))
