@@ -45,9 +45,9 @@ def test_stages_have_their_own_time_and_cost_and_a_long_step_is_the_current_one(
 def test_the_running_units_the_rate_and_the_time_left(shared, concurrency):
     job = shared.shop.pipeline.delay(60, pace=0.05, held_from=31, concurrency=concurrency)
     held = [*range(31, 31 + concurrency)]
-    shown = report(
-        shared, job, lambda j: [r.unit for r in j.running] == held and j.progress.done == 30
-    )
+    # The count of a stage with no checkpoint comes from Redis, which is read after the log.
+    report(shared, job, lambda j: [s.done for s in j.stages] == [60, 30])
+    shown = report(shared, job, lambda j: [r.unit for r in j.running] == held)
     assert counts(shown) == ("embed", 30, 60)
     assert shown.seconds_left == pytest.approx(30 / shown.units_per_second, abs=0.06, rel=0.01)
     assert 0 < shown.units_per_second < 1.5 * concurrency / 0.05
