@@ -118,17 +118,17 @@ class Finder:
             )
         if hurry:
             rows = self._rows_in_a_hurry([*_each_once(ids)])
+            rows = [row for row in rows if search.state in (None, row.status.state)]
             found = [_row(row) for row in rows if search.matches(row.call)]
         else:
             found = [*self._with_results_from_store(ids, search)]
-        found = [job for job in found if search.state in (None, job.state)]
         found.sort(key=lambda job: job.created_at or _NO_DATE, reverse=True)
         page = found[offset:][:limit]
         return Found(page, offset + len(page) < len(found), len(found), notice)
 
     def _with_results_from_store(self, ids: Iterable[str], search: Search) -> Iterator[JobRow]:
         for log in self._catalog.views(ids):
-            if (row := self._listed(log)) and search.matches(row.call):
+            if row := self._listed(log, search):
                 result = {"has_result": True, "result": result_of(log)}
                 yield _row(Listed(row.call, row.status.model_copy(update=result)))
 
@@ -138,16 +138,20 @@ class Finder:
         known = _FINISHED.get(url, {})
         rows = {job_id: known[job_id] for job_id in ids if job_id in known}
         for log in self._catalog.views([job_id for job_id in ids if job_id not in rows]):
-            if row := self._listed(log):
+            if row := self._listed(log, Search()):
                 rows[log.state.id] = row
         _FINISHED[url] = {job_id: row for job_id, row in rows.items() if row.status.is_finished}
         return [*rows.values()]
 
-    def _listed(self, log: Log) -> Listed | None:
+    def _listed(self, log: Log, search: Search) -> Listed | None:
+        """Its row, if the search means it. The status comes last, since it reads its children."""
         if log.state.is_shard:
             return None
         call = listed_call(log, self._definitions.get(log.state.task))
-        return Listed(call, ListedStatus.of(self._catalog.summary(log.state)))
+        if not search.matches(call):
+            return None
+        status = ListedStatus.of(self._catalog.summary(log.state))
+        return Listed(call, status) if search.state in (None, status.state) else None
 
 
 def _from_redis(
