@@ -58,8 +58,9 @@ class JobView:
         self._code = definitions.get(log.state.task)
         self._children = Children(catalog, channel)
         self._summary = self._children.summary(log.state) if self._is_now else summarize(log.state)
-        is_moving = self._is_now and self._summary.state in ("queued", "running", "waiting")
-        self._now = datetime.now(UTC) if is_moving else log.state.updated_at or datetime.now(UTC)
+        self._is_moving = self._is_now and self._summary.state in ("queued", "running", "waiting")
+        now = datetime.now(UTC)
+        self._now = now if self._is_moving else log.state.updated_at or now
         masker = masker_of(self._code)
         self.activity = Activity(
             log, self._children, channel, masker, self._now, is_now=self._is_now
@@ -103,7 +104,7 @@ class JobView:
         """Nobody knows when a stage ends that has a child who waits for a person."""
         children = self.activity.at_work(self._current_stage)
         held = [reasons.held_by(job) for job in children if job.state not in ENDINGS]
-        if self._summary.state not in ("queued", "running", "waiting") or (held and all(held)):
+        if not self._is_moving or (held and all(held)):
             return None, None
         rate = self.activity.rate(self._current_stage)
         progress = self._summary.progress

@@ -18,7 +18,8 @@ _STEADY_RECORDS = 8
 _GAPS_UNTIL_LATE = 3
 _LULL = timedelta(seconds=1)
 _SAMPLES = 32
-_RECORDS_UNDER_A_LIMIT = 48
+# How far to look back for a limit's waits. The short look settles it for a job that has none.
+_LOOKS_BACK = (4, 48)
 _LOOK_AHEAD = 8
 SLOWEST_OF_RECORDS = 500
 
@@ -78,7 +79,7 @@ def _going_since(log: Log) -> int | None:
     if state.phase not in ("running", "waiting", "queued"):
         return None
     end = since or state.seq
-    for back in (_LOOK_AHEAD // 2, _RECORDS_UNDER_A_LIMIT):
+    for back in _LOOKS_BACK:
         for record in reversed([*log.reader.scan(state, max(1, end - back), end)]):
             match record.event:
                 case ev.Claimed():

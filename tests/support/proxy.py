@@ -52,9 +52,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
-        if (
-            len(body) < length
-        ):  # Its sender was killed. MinIO would lock the key, and wait for more.
+        if len(body) < length:
+            # Its sender was killed. MinIO would lock the key, and wait for more.
             self.close_connection = True
             return None
         self.server.times.append(time.time())

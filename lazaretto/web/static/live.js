@@ -21,6 +21,9 @@ for (const name of ["pointerup", "pointercancel", "dragend", "blur"]) {
 }
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 
+// This page as the server has it now.
+export const fetchAgain = () => fetchPage(page.dataset.live || location.href);
+
 // Now, if the page is live, and from then on at intervals.
 export async function refresh() {
   if (!("live" in page.dataset || document.getElementById("redis-down"))) return;
@@ -29,7 +32,7 @@ export async function refresh() {
   const began = performance.now();
   const slow = setTimeout(() => mine === turn && banner.hidden && markStale("Flower is slow to answer, or down."), SECONDS_UNTIL_SLOW * 1000);
   try {
-    const fresh = await fetchPage(page.dataset.live || location.href);
+    const fresh = await fetchAgain();
     // Between the press and the release, a button must not move.
     while (pressed) await new Promise((resolve) => setTimeout(resolve, 50));
     if (mine === turn) take(fresh.getElementById("lz-page"));

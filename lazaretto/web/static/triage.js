@@ -1,6 +1,7 @@
 // Acting on entries of the quarantine: on one, on those that are selected, or on a group. And notes.
 import { bodyOf, show, showNext } from "./lazaretto.js";
-import { fetchPage, post } from "./requests.js";
+import { fetchAgain } from "./live.js";
+import { post } from "./requests.js";
 
 const DONE = {
   retry: "Retried",
@@ -110,7 +111,7 @@ async function keepNote(button, body, report) {
   controls.querySelector("textarea").value = "";
   report("The note is kept.", "success");
   // Loading the page again would lose what has been typed elsewhere on it.
-  const fresh = await fetchPage(document.getElementById("lz-page").dataset.live || location.href).catch(() => null);
+  const fresh = await fetchAgain().catch(() => null);
   const notes = controls.querySelector("[data-notes]");
   const now = fresh?.getElementById(notes.id);
   if (now) notes.replaceChildren(...now.childNodes);
