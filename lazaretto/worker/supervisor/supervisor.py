@@ -5,7 +5,6 @@ Any number of supervisors may run, with no leader: each verdict is a conditional
 
 import logging
 import random
-from itertools import chain
 
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import NewerFormat, Unavailable
@@ -28,13 +27,13 @@ from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.log_lines import about
 from lazaretto.worker.periodic import repeat, troubles
 from lazaretto.worker.reporting import report, report_from_outside
+from lazaretto.worker.supervisor.due_jobs import DueJobs
 from lazaretto.worker.supervisor.expiry import Expiry
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.inbox_reader import InboxReader
+from lazaretto.worker.supervisor.rebuilder import Rebuilder
 from lazaretto.worker.supervisor.resends import Resends
 from lazaretto.worker.supervisor.sweeper import Sweeper
-
-_BATCH = 10
 
 logger = logging.getLogger("lazaretto")
 
@@ -65,9 +64,9 @@ class Supervisor:
         self._name = name
 
     def start(self) -> None:
-        repeat(self.see_to_due, 0.1)
+        repeat(DueJobs(self._dispatcher, self.examine).see_to, 0.1)
         repeat(self.take_census, 0.25)
-        repeat(self.rebuild, 0.5)
+        repeat(Rebuilder(self._dispatcher, self.examine).rebuild, 0.5)
         repeat(Neighbours(self._dispatcher.cache).look_around, 0.25)
         repeat(InboxReader(self._dispatcher, self._lease, self.examine).read, 0.5)
         repeat(Resends(self._dispatcher, self._name).check, 0.5)
@@ -136,12 +135,6 @@ class Supervisor:
     def _may_judge(self) -> bool:
         return self._heartbeat.steady() and not self._rebuild.in_grace()
 
-    def see_to_due(self) -> None:
-        while batch := self._schedule.take(_BATCH):
-            for due in batch:
-                if self.examine(due.job_id, due.tag):
-                    self._schedule.done(due)
-
     def take_census(self) -> None:
         if not self._heartbeat.steady() or not self._turn("census", 0.2):
             return
@@ -164,16 +157,6 @@ class Supervisor:
                 if not self.examine(job_id):
                     self._leave_for_later(job_id)
             self._leases.forget(lease)
-
-    def rebuild(self) -> None:
-        """After Redis has lost its data, find every unfinished job again."""
-        if not self._rebuild.intact() and self._turn("rebuild", self._lease / 2):
-            catalog = self._catalog
-            self._rebuild.begin(chain(catalog.ids("live"), catalog.ids("parked")))
-        while batch := self._rebuild.unread(1):
-            if not self.examine(batch[0]):
-                self._leave_for_later(batch[0])
-            self._rebuild.done(batch[0])
 
     def _leave_for_later(self, job_id: str) -> None:
         self._schedule.add(Due("later", job_id), self._lease)
