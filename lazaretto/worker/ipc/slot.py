@@ -61,7 +61,7 @@ class Slot:
             # Written out, because touching a hole of a full disk would be a SIGBUS.
             self._file.write(bytes(_SIZE))
             self._file.flush()
-        self._map = mmap.mmap(self._file.fileno(), _SIZE)
+        self._map: mmap.mmap | bytearray = mmap.mmap(self._file.fileno(), _SIZE)
         self.header = _Header.from_buffer(self._map)
         self.counters = memoryview(self._map)[_Header.counters.offset :][:COUNTER_BYTES].cast("q")
         if create:
@@ -73,6 +73,17 @@ class Slot:
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
+
+    def close(self) -> None:
+        """Give the file back now: a run's objects refer to each other, and so are freed late.
+
+        A thread that outlives the run may still write its position, which then goes nowhere.
+        """
+        self.counters.release()
+        self.header = _Header.from_buffer_copy(self.header)
+        # The mapping, with its own descriptor, goes with the last reference to it.
+        self._map = bytearray()
+        self._file.close()
 
     def write_position(self, position: Position) -> None:
         # Into the half that is not being read, so that a death mid-write spoils nothing.
@@ -140,4 +151,5 @@ class Slot:
         self._map[start : start + 4 + len(data)] = len(data).to_bytes(4) + data
 
     def _get(self, start: int) -> bytes:
-        return self._map[start + 4 : start + 4 + int.from_bytes(self._map[start : start + 4])]
+        size = int.from_bytes(self._map[start : start + 4])
+        return bytes(self._map[start + 4 : start + 4 + size])

@@ -92,6 +92,7 @@ class Recorder(Hooks):
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as undo:
+            undo.callback(self._slot.close)
             undo.enter_context(lines_of(self._ticket.job_id, lambda: self._place))
             undo.callback(self._spans.close)
             report_for_monitor(self.folder)
