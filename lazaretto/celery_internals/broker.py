@@ -2,6 +2,56 @@
 
 from typing import Any
 
+from kombu.messaging import Producer
+from redis import exceptions
+
+# What a Redis that is up answers while it takes no writes from anybody.
+_REFUSALS = (
+    "BUSY",
+    "CLUSTERDOWN",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "NOREPLICAS",
+    "OOM",
+    "READONLY",
+    "TRYAGAIN",
+    "UNBLOCKED",
+)
+# For these, redis-py has a class, and takes the code out of the text.
+_CLASSES = {
+    exceptions.BusyLoadingError: "LOADING",
+    exceptions.MasterDownError: "MASTERDOWN",
+    exceptions.ClusterDownError: "CLUSTERDOWN",
+    exceptions.OutOfMemoryError: "OOM",
+    exceptions.ReadOnlyError: "READONLY",
+    exceptions.TryAgainError: "TRYAGAIN",
+}
+
+
+def redis_refusal(error: BaseException | None) -> str | None:
+    """The code of such an answer, if that is what has caused `error`."""
+    while error and not isinstance(error, exceptions.RedisError):
+        error = error.__cause__
+    if not error:
+        return None
+    for kind, code in _CLASSES.items():
+        if isinstance(error, kind):
+            return code
+    # A pipeline puts its command first, and a transaction that is dropped its own excuse.
+    reply = str(error).rpartition(" caused error: ")[2].rpartition(" because of: ")[2]
+    return next((code for code in _REFUSALS if reply.lstrip("(\"'").startswith(f"{code} ")), None)
+
+
+def try_writing(connection: Any, size: int = 1) -> None:
+    """Raises if the broker takes no message now. Nothing is left there."""
+    channel = connection.default_channel
+    if connection.transport.driver_type == "redis":
+        with channel.conn_or_acquire() as client:
+            client.set("lazaretto-probe", bytes(size), px=1)
+    elif connection.transport.driver_type == "amqp":  # which drops what has no queue
+        Producer(channel).publish(b"", routing_key="lazaretto-probe", timeout=3, confirm_timeout=3)
+
 
 def is_empty(connection: Any, queue: str) -> bool:
     """Whether no message waits in `queue`."""

@@ -5,14 +5,16 @@ import importlib
 import logging
 import os
 import sys
+import time
 from functools import partial
 from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from lazaretto.celery_internals.broker import survive_lost_connection
+from lazaretto.celery_internals.broker import redis_refusal, survive_lost_connection
+from lazaretto.celery_internals.consumer import Bookkeeping, never_give_up, wait_out_refusals
 from lazaretto.celery_internals.worker import hear_of_revoking, intercept_unknown_tasks, pool_name
-from lazaretto.errors import ConfigError, LazarettoError
+from lazaretto.errors import ConfigError, LazarettoError, Unavailable
 from lazaretto.settings import Settings
 from lazaretto.worker.ipc.cgroups import limiting_group
 from lazaretto.worker.log_lines import label_lines
@@ -50,7 +52,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 'only under `if __name__ == "__main__":`.'
             )
         wiring: Wiring = worker.app.lazaretto._wiring
-        check_servers(wiring.dispatcher)
+        _wait_for_servers(wiring)
         pool = pool_name(worker)
         _warn_of_limits(pool, wiring.settings)
         self._tracker = worker.app.lazaretto_tracker = MessageTracker(worker, wiring, pool)
@@ -66,6 +68,19 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _after_pool(self, **kwargs: Any) -> None:
         self._tracker.close()
+
+
+def _wait_for_servers(wiring: Wiring) -> None:
+    """A Redis that says why it cannot serve us yet is the right one, so that is not given up on."""
+    may_wait = wiring.dispatcher.app.conf.broker_connection_retry_on_startup is not False
+    while True:
+        try:
+            return check_servers(wiring.dispatcher)
+        except Unavailable as error:
+            if not (may_wait and redis_refusal(error)):
+                raise
+            logger.warning("Lazaretto waits to start. %s", error)
+            time.sleep(1)
 
 
 def _warn_of_limits(pool: str, settings: Settings) -> None:
@@ -96,11 +111,20 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         dispatcher = consumer.app.lazaretto._wiring.dispatcher
         folder = tracker_of(consumer.app).folder
         intercept_unknown_tasks(consumer, partial(pass_on, dispatcher, folder, consumer))
+        self._bookkeeping = Bookkeeping()
+        never_give_up(consumer)
+        if consumer.conninfo.transport.driver_type == "redis":
+            wait_out_refusals(consumer)
 
     def start(self, consumer: Any) -> None:
-        self._timer = consumer.timer.call_repeatedly(0.1, tracker_of(consumer.app).tick)
+        self._timer = consumer.timer.call_repeatedly(0.1, self._tick, (consumer.app,))
         if consumer.connection.transport.driver_type == "redis":
             survive_lost_connection(consumer.task_consumer.channel)
+            self._bookkeeping.take_over(consumer.task_consumer.channel)
+
+    def _tick(self, app: Celery) -> None:
+        tracker_of(app).tick()
+        self._bookkeeping.catch_up()
 
     def stop(self, consumer: Any) -> None:
         if self._timer:
