@@ -12,16 +12,22 @@ from celery import Task, states
 from celery.app.task import Context
 from celery.canvas import maybe_signature
 from celery.exceptions import TaskRevokedError
+from celery.result import result_from_tuple
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
-from lazaretto.celery_internals.results import fail_chain
-from lazaretto.dispatch.results import outages
-from lazaretto.errors import Fail, UnitFailed
+from lazaretto.celery_internals.results import call_errback, fail_chain, without_retries
+from lazaretto.dispatch.refusals import NeverTaken, insist
+from lazaretto.dispatch.results import reason_of
+from lazaretto.dispatch.sent_callbacks import SentCallbacks
+from lazaretto.dispatch.sizes import size_of
+from lazaretto.errors import Fail, LazarettoError, Rejected, Unavailable, UnitFailed
+from lazaretto.formatting.text import size
 from lazaretto.model.events import Call
 from lazaretto.model.parts import Ending
 from lazaretto.model.tagged import untagged
 from lazaretto.storage.backends.retrying import Retrier
+from lazaretto.storage.log.writer import Log
 from lazaretto.values.arguments import from_data
 from lazaretto.values.codec import Codec
 
@@ -43,43 +49,138 @@ def error_for_celery(ending: Ending) -> Exception:
     return Fail(ending.why) if ending.outcome == "failed" else TaskRevokedError(ending.why)
 
 
-def deliver(task: Task, call: Call, ending: Ending, result: Any, retrying: Retrier) -> None:
-    """Each part is repeated alone through an outage, so that none that is done is sent twice."""
-    request = _request(task, call)
-    store = not request.ignore_result
+def state_for_celery(ending: Ending) -> str:
+    by_outcome = {"succeeded": states.SUCCESS, "failed": states.FAILURE}
+    return str(by_outcome.get(ending.outcome, states.REVOKED))
 
-    def do(part: Callable[[], object]) -> None:
-        def once() -> None:
-            with outages("broker or result backend"):
-                part()
 
-        retrying(once)
+class Postponed(Exception):
+    """The outage goes on, and the worker may have other things to do."""
 
-    if ending.outcome != "succeeded":
-        state = states.FAILURE if ending.outcome == "failed" else states.REVOKED
-        store = store or task.store_errors_even_if_ignored
-        error = error_for_celery(ending)
-        fail = task.backend.mark_as_failure
-        do(partial(fail, request.id, error, None, request, store_result=store, state=state))
-        return
-    lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
-    if task.app.conf.task_inherit_parent_priority:
-        lineage["priority"] = call.options.get("priority")
 
-    def send(signature: Any, **options: Any) -> Exception | None:
-        """One that cannot be called never will be, and must not hold up the others."""
+class Delivery:
+    """One run's try at handing an ending over, in a pool process.
+
+    Each part is repeated alone through an outage. A callback that has been sent is not sent again,
+    nor by a later run.
+    """
+
+    def __init__(
+        self, task: Task, log: Log, retrying: Retrier, should_give_way: Callable[[], bool]
+    ) -> None:
+        """`should_give_way` is asked after each try that an outage has spoilt."""
+        self._task = task
+        self._call = log.created().call
+        self._request = _request(task, self._call)
+        self._sent = SentCallbacks(log)
+        self._retrying = retrying
+        self._should_give_way = should_give_way
+        self._result: Any = None
+
+    def deliver(self, ending: Ending, result: Any) -> None:
+        """Raises `Rejected` for what will never be taken, or `Postponed`."""
+        self._result = result
         try:
-            do(partial(maybe_signature(signature, app=task.app).apply_async, (result,), **options))
+            if ending.outcome == "succeeded":
+                self._succeed()
+            else:
+                self._fail(ending)
+        except Exception:
+            self._sent.save()
+            raise
+
+    def _succeed(self) -> None:
+        request = self._request
+        for number, link in enumerate(request.callbacks or ()):
+            self._send(f"link-{number}", link)
+        chain = request.chain
+        if chain and (broken := self._send("chain", chain[-1], chain=chain[:-1])):
+            self._store(lambda backend: fail_chain(backend, chain, broken))
+        store = not request.ignore_result
+        self._store(lambda backend: backend.mark_as_done(request.id, self._result, request, store))
+
+    def _fail(self, ending: Ending) -> None:
+        request = self._request
+        error = error_for_celery(ending)
+        options = {
+            "state": state_for_celery(ending),
+            "store_result": not request.ignore_result or self._task.store_errors_even_if_ignored,
+            "call_errbacks": False,
+        }
+        self._store(
+            lambda backend: backend.mark_as_failure(request.id, error, None, request, **options)
+        )
+        for number, errback in enumerate(request.errbacks or ()):
+            if not self._sent.find(name := f"errback-{number}"):
+                call = partial(call_errback, self._task.backend, request, errback, error)
+                self._do(call, f"The errback {errback.get('task')} cannot be called")
+                self._sent.add(name, None)
+
+    def _send(self, name: str, signature: Any, **options: Any) -> Exception | None:
+        """One that cannot be called never will be, and must not hold up the others."""
+        app = self._task.app
+        request = self._request
+        if earlier := self._sent.find(name):
+            request.children.append(result_from_tuple(earlier.result, app))
+            return None
+        options |= {"parent_id": request.id, "root_id": request.root_id or request.id}
+        if app.conf.task_inherit_parent_priority:
+            options["priority"] = self._call.options.get("priority")
+
+        def send() -> None:
+            sent = maybe_signature(signature, app=app).apply_async((self._result,), **options)
+            self._sent.add(name, sent.as_tuple())
+
+        try:
+            self._do(send, f"The broker does not take the message for {signature.get('task')}")
+        except (Rejected, Postponed):
+            raise
         except Exception as error:
             logger.exception("Job %s cannot call %s", request.id, signature.get("task"))
             return error
         return None
 
-    for link in request.callbacks or ():
-        send(link, **lineage)
-    if request.chain and (broken := send(request.chain[-1], chain=request.chain[:-1], **lineage)):
-        do(partial(fail_chain, task.backend, request.chain, broken))
-    do(partial(task.backend.mark_as_done, request.id, result, request, store))
+    def _store(self, write: Callable[[Any], object]) -> None:
+        fault = "The result backend does not take the job's result"
+        try:
+            self._do(lambda: write(without_retries(self._task.backend)), fault)
+        except (Rejected, Postponed):
+            raise
+        except Exception as error:
+            # Each driver has errors of its own. This one may pass, so it uses only one attempt.
+            reason = f"{type(error).__name__}: {reason_of(error)}"
+            raise LazarettoError(self._explained(fault, reason)) from error
+
+    def _do(self, part: Callable[[], object], fault: str) -> None:
+        def once() -> None:
+            try:
+                insist(part, self._task, self._size)
+            except NeverTaken as refusal:
+                # Without its causes, whose text may quote the whole result.
+                raise Rejected(self._explained(fault, str(refusal))) from None
+            except Unavailable as error:
+                self._sent.save()
+                if self._should_give_way():
+                    raise Postponed(str(error)) from error
+                raise
+
+        self._retrying(once)
+
+    def _size(self) -> int:
+        arguments = [self._call.args, self._call.kwargs]
+        return size_of(self._result) + (size_of(arguments) if self._is_extended else 0)
+
+    @property
+    def _is_extended(self) -> bool:
+        return bool(self._task.app.conf.result_extended)
+
+    def _explained(self, fault: str, reason: str) -> str:
+        extended = " with the arguments that result_extended adds" if self._is_extended else ""
+        return (
+            f"{fault} ({reason.rstrip('.')}). The result is {size(self._size())}{extended}. Make "
+            "room or raise the server's limit, and retry. Or cancel the job, whose outputs stay "
+            "readable, and have it return less, such as a path."
+        )
 
 
 def _request(task: Task, call: Call) -> Context:

@@ -16,11 +16,13 @@ from celery.exceptions import BackendError, TaskRevokedError
 
 from lazaretto import django_db
 from lazaretto.celery_internals.results import chord_lifetime, encoded_state
+from lazaretto.dispatch.sizes import SMALL, size_of
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.parts import Ending
 from lazaretto.model.summary import Progress, Summary
 from lazaretto.storage.backends.base import Store
+from lazaretto.storage.cache.transactions import transaction
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.arguments import from_data
 
@@ -34,6 +36,16 @@ _CHORD_KEYS = ("", ".j", ".t", ".s", ".d")
 _OUTAGES = {"OperationalError", "InterfaceError", "ConnectionFailure", "ConnectionError"}
 
 
+class Outage(Unavailable):
+    """Of the broker or the result backend, and not of the store."""
+
+
+def reason_of(error: BaseException) -> str:
+    """Without the command or the statement, which redis-py and SQLAlchemy quote with its data."""
+    text = str(error).rpartition(" of pipeline caused error: ")[2].partition("[SQL:")[0]
+    return " ".join(text[:1000].split())[:160]
+
+
 @contextmanager
 def outages(what: str) -> Iterator[None]:
     try:
@@ -45,8 +57,8 @@ def outages(what: str) -> Iterator[None]:
         if not (is_named or isinstance(cause, BackendError | redis.RedisError | OSError)):
             raise
         django_db.drop_dead_connections()
-        reason = " ".join(str(cause).split())[:160]
-        raise Unavailable(f"The {what} is unreachable ({reason}). Check its URL.") from error
+        reason = reason_of(cause or error)
+        raise Outage(f"The {what} is unreachable ({reason}). Check its URL.") from error
 
 
 class Results:
@@ -88,20 +100,31 @@ class Results:
         result: Any,
         keep: Iterable[str] = (),
     ) -> None:
-        task = self._app.tasks.get(name)
-        backend = _backend_of(task or self._app)
-        if not _can_be_read(backend) or (task or self._app.Task).ignore_result:
+        if not (backend := self.backend_of(name)):
             return
         kept = {*states.READY_STATES, *keep}
-        request = None
-        if self._app.conf.result_extended:
-            request = Context(self._call_of(job_id), hostname=worker)
-        with outages("result backend"):
-            django_db.drop_dead_connections()
-            if isinstance(backend, RedisBackend):
-                _set_in_redis(backend, job_id, status, result, request, kept)
-            elif not _stays(backend.get_task_meta(job_id), kept):
-                backend.store_result(job_id, result, status, request=request)
+        request = self.extended(job_id, worker)
+        try:
+            _store(backend, job_id, status, result, request, kept)
+        except Outage:
+            if not request or size_of([request.args, request.kwargs]) <= SMALL:
+                raise
+            # The arguments may be what does not fit, and no job is to wait for ever to show them.
+            request.update(args=None, kwargs=None)
+            _store(backend, job_id, status, result, request, kept)
+
+    def backend_of(self, name: str) -> Any:
+        """Where the task with this name has its states. None if nobody could read them."""
+        task = self._app.tasks.get(name)
+        backend = _backend_of(task or self._app)
+        is_read = _can_be_read(backend) and not (task or self._app.Task).ignore_result
+        return backend if is_read else None
+
+    def extended(self, job_id: str, worker: str | None) -> Context | None:
+        """The request to store with a state, if `result_extended` is set."""
+        if not self._app.conf.result_extended:
+            return None
+        return Context(self._call_of(job_id), hostname=worker)
 
     def _read_call(self, job_id: str) -> dict[str, Any]:
         """What `result_extended` takes from a task's request."""
@@ -176,6 +199,17 @@ def _stays(old: Mapping[str, Any], kept: set[str]) -> bool:
     return old["status"] in kept and not is_mistaken
 
 
+def _store(
+    backend: Any, job_id: str, status: str, result: Any, request: Context | None, kept: set[str]
+) -> None:
+    with outages("result backend"):
+        django_db.drop_dead_connections()
+        if isinstance(backend, RedisBackend):
+            _set_in_redis(backend, job_id, status, result, request, kept)
+        elif not _stays(backend.get_task_meta(job_id), kept):
+            backend.store_result(job_id, result, status, request=request)
+
+
 def _set_in_redis(
     backend: Any, job_id: str, status: str, result: Any, request: Context | None, kept: set[str]
 ) -> None:
@@ -189,4 +223,4 @@ def _set_in_redis(
         batch.multi()
         batch.set(key, value, ex=backend.expires or None).publish(key, value)
 
-    backend.client.transaction(change, key)
+    transaction(backend.client, change, key)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 from celery import Task
 
-from lazaretto.dispatch.delivery import deliver, result_for_celery
+from lazaretto.dispatch.delivery import Delivery, Postponed, result_for_celery
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import NewerFormat, Unavailable, UsageError
@@ -36,6 +37,9 @@ from lazaretto.worker.pool.argument_changes import argument_changes
 from lazaretto.worker.pool.entry_publisher import EntryPublisher
 from lazaretto.worker.pool.recorder import Recorder
 from lazaretto.worker.pool.run_metrics import RunMetrics
+
+# A delivery that an outage holds up for one lease frees its slot for so many.
+_LEASES_BETWEEN_DELIVERIES = 3
 
 logger = logging.getLogger("lazaretto")
 
@@ -211,8 +215,25 @@ class Execution:
         if ending.outcome == "succeeded":
             data = self._log.reader.values.read(ending.result, self.state.progressed)
             self.result = result_for_celery(self._task, self._definition.codec, data)
-        deliver(self._task, self._log.created().call, ending, self.result, self._recorder.retrying)
+        lease = self._dispatcher.lease_seconds
+        should_give_way = partial(self._could_run_others, after=time.monotonic() + lease)
+        delivery = Delivery(self._task, self._log, self._recorder.retrying, should_give_way)
+        try:
+            delivery.deliver(ending, self.result)
+        except Postponed as outage:
+            why = self._masker.text(f"its ending cannot be handed to Celery yet. {outage}")
+            return ev.Waiting(wait=ev.Wait(why=why, seconds=_LEASES_BETWEEN_DELIVERIES * lease))
         return ev.Delivered()
+
+    def _could_run_others(self, after: float) -> bool:
+        """Without our own Redis no job starts, so this one may as well keep the slot."""
+        if time.monotonic() < after:
+            return False
+        try:
+            self._dispatcher.schedule.add(Due("delivery", self.state.id), 0)
+        except Unavailable:
+            return False
+        return True
 
     def _hand_on(self) -> bool:
         if not self.state.ending:

@@ -1,0 +1,78 @@
+"""Telling a server that will never take one thing from a server that takes nothing just now.
+
+The error cannot tell: Redis answers OOM in both cases, or just closes the connection. So the server
+is given something small after each failure. If it keeps taking that, the fault is not the server's.
+"""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery import Celery, Task, states
+from celery.backends.base import DisabledBackend
+from celery.backends.redis import RedisBackend
+from celery.backends.rpc import RPCBackend
+from kombu.exceptions import ChannelError, EncodeError, SerializerNotInstalled
+
+from lazaretto.celery_internals.broker import redis_refusal, try_writing
+from lazaretto.dispatch.results import Outage, outages, reason_of
+from lazaretto.dispatch.sizes import SMALL
+
+# How often it must fail, each time between two small writes that succeed.
+_REFUSALS = 3
+_PAUSE_SECONDS = 0.25
+
+
+class NeverTaken(Exception):
+    """Sending it again would not help. The message is the server's reason."""
+
+
+def insist(send: Callable[[], object], holder: Celery | Task, size: Callable[[], int]) -> None:
+    """Call `send`. Raises `Unavailable` in an outage, and else `NeverTaken` if it keeps failing.
+
+    `holder` has the result backend, and `size` gives the bytes that are being sent.
+    """
+    for refusals in range(_REFUSALS + 1):
+        time.sleep(refusals and _PAUSE_SECONDS)
+        try:
+            with outages("broker or result backend"):
+                send()
+        except (EncodeError, SerializerNotInstalled) as error:
+            raise NeverTaken(f"it cannot be encoded: {reason_of(error)}") from error
+        except (Outage, ChannelError) as error:
+            failure = error
+        else:
+            return
+        if _is_outage(failure, size):
+            raise failure
+        # Both, since sending a task may write to the backend, and storing a result may send one.
+        try:
+            _probe_broker(holder if isinstance(holder, Celery) else holder.app)
+            _probe_backend(holder.backend)
+        except Exception as error:
+            raise Outage(str(failure)) from error
+    raise NeverTaken(reason_of(failure.__cause__ or failure)) from failure
+
+
+def _is_outage(failure: Exception, size: Callable[[], int]) -> bool:
+    refusal = redis_refusal(failure)
+    # A Redis that is all but full takes some small writes and refuses others.
+    return refusal is not None and (refusal != "OOM" or size() <= SMALL)
+
+
+def _probe_broker(app: Celery) -> None:
+    with app.connection_for_write() as connection:
+        connection.ensure_connection(max_retries=0)
+        try_writing(connection, SMALL)
+
+
+def _probe_backend(backend: Any) -> None:
+    name = f"lazaretto-probe-{uuid.uuid4()}"
+    if isinstance(backend, RedisBackend):
+        backend.client.set(backend.get_key_for_task(name), bytes(SMALL), px=1)
+    elif not isinstance(backend, DisabledBackend | RPCBackend):
+        backend.store_result(name, None, states.SUCCESS)
+        with suppress(NotImplementedError):
+            backend.forget(name)
