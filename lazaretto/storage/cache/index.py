@@ -13,10 +13,16 @@ from pydantic import TypeAdapter
 from lazaretto.model.summary import Progress, QuarantineEntry, Running, Summary, with_children
 from lazaretto.storage.cache.client import Cache, Key
 from lazaretto.storage.cache.counters import COUNTERS, series
+from lazaretto.storage.cache.transactions import transaction
 
 RECENT_JOBS = 1000
 _RECENT_SECONDS = 7 * 86400
 _RUNNING = TypeAdapter(list[Running])
+
+# The keys are the set of fingerprints, and the group of the one that is given.
+_DROP_IF_EMPTY = """
+if redis.call('EXISTS', KEYS[2]) == 0 then redis.call('SREM', KEYS[1], ARGV[1]) end
+"""
 
 
 class Index:
@@ -53,14 +59,24 @@ class Index:
             return old
 
         with self._cache.redis() as client:
-            was: Summary | None = client.transaction(change, key, value_from_callable=True)
-        return was
+            return transaction(client, change, key)
 
     def _remove_entries(self, batch: Any, entries: list[QuarantineEntry]) -> None:
         for fingerprint, group in _by_fingerprint(entries).items():
             names = [*map(_name, group)]
             batch.hdel(self._entries, *names)
             batch.zrem(self._queue, *names).zrem(self._group(fingerprint), *names)
+            self._drop_if_empty(batch, fingerprint)
+
+    def _drop_if_empty(self, batch: Any, fingerprint: str) -> None:
+        batch.eval(_DROP_IF_EMPTY, 2, self._fingerprints, self._group(fingerprint), fingerprint)
+
+    def drop_unused_fingerprints(self) -> None:
+        """Release 0.1 leaves them behind."""
+        with self._cache.redis() as client, client.pipeline(transaction=False) as batch:
+            for fingerprint in client.sscan_iter(self._fingerprints, count=1000):
+                self._drop_if_empty(batch, fingerprint)
+            batch.execute()
 
     def _add_entries(self, batch: Any, entries: dict[str, QuarantineEntry]) -> None:
         """Each comes with its JSON."""
@@ -74,9 +90,29 @@ class Index:
             batch.sadd(self._fingerprints, fingerprint)
 
     def forget(self, job_id: str) -> None:
-        with self._cache.redis() as client, client.pipeline() as batch:
+        keys = [self._cache.key(name, job_id) for name in ("job", "progress", "running")]
+
+        def change(batch: Any) -> None:
+            found = batch.get(keys[0])
+            batch.multi()
+            if found and (entries := Summary.model_validate_json(found).entries):
+                self._remove_entries(batch, entries)
+                batch.srem(self._news, *(entry.model_dump_json() for entry in entries))
             batch.zrem(self._live, job_id).zrem(self._recent, job_id).hdel(self._owners, job_id)
-            batch.delete(self._cache.key("job", job_id)).execute()
+            batch.delete(*keys)
+
+        with self._cache.redis() as client:
+            transaction(client, change, keys[0])
+
+    def open_ids(self) -> set[str]:
+        """The jobs whose logs may yet grow, as far as we know: unfinished, or with an entry."""
+        with self._cache.redis() as client:
+            parked = (json.loads(name)[0] for name, _ in client.zscan_iter(self._queue, count=1000))
+            return {*client.zrange(self._live, 0, -1), *parked}
+
+    def recent_ids(self) -> list[str]:
+        with self._cache.redis() as client:
+            return list(client.zrange(self._recent, 0, -1))
 
     def news(self, limit: int) -> list[QuarantineEntry]:
         """Entries that were new to this index, and that nobody has been told of."""

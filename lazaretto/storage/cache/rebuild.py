@@ -1,5 +1,6 @@
-"""Noticing that Redis has lost our keys, and having all unfinished jobs read again."""
+"""Noticing that Redis has lost our keys or gone back in time, and having logs read again."""
 
+import random
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
@@ -8,15 +9,38 @@ from redis import ResponseError, WatchError
 
 from lazaretto.storage.cache.client import Cache, Key
 
+# A rebuild starts the pulse at the time in microseconds. One that is far lower has had no rebuild.
+_LOWEST_PULSE = 10**12
+_SHARE_IN_FULL = 0.02
+
 
 class Rebuild:
     """How far supervisors have come in filling Redis from the store."""
 
     _unread = Key("unread")
+    # A number that only grows, under the id of the server that was last rebuilt.
+    _pulse = Key("pulse")
 
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
         self._lease = lease_seconds
+        self._last_pulse = 0
+
+    def look_for_loss(self) -> bool:
+        """For a supervisor, on each of its rounds: whether a rebuild is due.
+
+        A pulse that has dropped shows a restore that has kept the run id. One that was never
+        started shows a new server, even after a rebuild by release 0.1, which mends less.
+        """
+        server = server_id(self._cache)
+        with self._cache.redis() as client:
+            pulse = client.hincrby(self._pulse, server)
+            if _LOWEST_PULSE < pulse <= self._last_pulse:
+                client.delete(self._pulse, self._cache.key("epoch"))
+                pulse = 0
+        self._last_pulse = pulse
+        # The epoch alone may have been evicted.
+        return pulse < _LOWEST_PULSE or (random.random() < _SHARE_IN_FULL and not self.intact())
 
     def intact(self) -> bool:
         """False if Redis has restarted or lost our keys since the last `begin`."""
@@ -39,7 +63,9 @@ class Rebuild:
             last.watch(flag)
             while batch := list(islice(pending, 1000)):
                 client.sadd(self._unread, *batch)
+            pulse = int(self._cache.now() * 1e6)
             last.multi()
+            last.delete(self._pulse).hset(self._pulse, server, pulse)
             last.set(self._cache.key("epoch"), server)
             last.set(self._cache.key("grace"), 1, px=int(self._lease * 1000))
             last.delete(flag).execute()

@@ -1,10 +1,11 @@
-"""Filling Redis from the store, after it has lost its data."""
+"""Filling Redis from the store, after it has lost its data or been given older data."""
 
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Iterator
 
 from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.naming import job_key
 
 
 class Rebuilder:
@@ -17,10 +18,24 @@ class Rebuilder:
         self._examine = examine
 
     def rebuild(self) -> None:
-        if not self._rebuild.intact() and self._dispatcher.cache.turn("rebuild", self._lease / 2):
-            catalog = self._dispatcher.catalog
-            self._rebuild.begin(chain(catalog.ids("live"), catalog.ids("parked")))
+        dispatcher = self._dispatcher
+        if self._rebuild.look_for_loss() and dispatcher.cache.turn("rebuild", self._lease / 2):
+            dispatcher.listing.check.withdraw()
+            dispatcher.index.drop_unused_fingerprints()
+            self._rebuild.begin(self._jobs_in_doubt())
         while batch := self._rebuild.unread(1):
             if not self._examine(batch[0]):
-                self._dispatcher.schedule.add(Due("later", batch[0]), self._lease)
+                dispatcher.schedule.add(Due("later", batch[0]), self._lease)
             self._rebuild.done(batch[0])
+
+    def _jobs_in_doubt(self) -> Iterator[str]:
+        """Those that the store or Redis takes for open, and those that have been deleted."""
+        catalog = self._dispatcher.catalog
+        index = self._dispatcher.index
+        yield from catalog.ids("live")
+        yield from catalog.ids("parked")
+        yield from index.open_ids()
+        recent = index.recent_ids()
+        keys = (f"jobs/{job_key(job_id)}" for job_id in recent)
+        markers = overlapped(catalog.store, catalog.store.get, keys)
+        yield from (job_id for job_id, found in zip(recent, markers, strict=True) if found is None)
