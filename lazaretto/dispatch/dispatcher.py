@@ -9,6 +9,8 @@ from celery import Celery
 
 from lazaretto.dispatch.headers import DISPATCH_HEADER, Interceptor, Message, are_complete
 from lazaretto.dispatch.listing import Listing
+from lazaretto.dispatch.oversized import send_or_park
+from lazaretto.dispatch.restoring import restore_result
 from lazaretto.dispatch.results import Results, outages
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
@@ -98,6 +100,8 @@ class Dispatcher:
         self, log: Log, created: ev.Created | None = None, message: Message | None = None
     ) -> None:
         state = log.state
+        if state.phase == "finished":
+            restore_result(self.app, self.results, self.index, log)
         if state.deleted:
             self.forget(state.id)
             self.sent.forget(state.id)
@@ -216,9 +220,13 @@ class Dispatcher:
         as_celery_does = partial(Celery.send_task, self.app)
         send_task = as_celery_does if are_complete(headers) else self.app.send_task
         root_id = options.get("root_id") or state.id
-        with outages("broker or result backend"), traces.in_trace_of(headers, root_id):
-            send_task(state.task, tuple(args), kwargs, **options)
-        self.expect(state, resends)
+        send = partial(send_task, state.task, **options)
+        with traces.in_trace_of(headers, root_id):
+            is_sent = send_or_park(self.app, log, send, tuple(args), kwargs)
+        if is_sent:
+            self.expect(state, resends)
+        else:
+            self.sync(log)
 
     def expect(self, state: JobState, resends: int = 0) -> None:
         """Note that the job's message is on its way, for supervisors to notice if it is lost."""
