@@ -53,6 +53,12 @@ def try_writing(connection: Any, size: int = 1) -> None:
         Producer(channel).publish(b"", routing_key="lazaretto-probe", timeout=3, confirm_timeout=3)
 
 
+def close_idle_connections(producer: Any) -> None:
+    """On Redis. The next message opens another."""
+    if producer.connection.transport.driver_type == "redis":
+        producer.channel.pool.disconnect(inuse_connections=False)
+
+
 def is_empty(connection: Any, queue: str) -> bool:
     """Whether no message waits in `queue`."""
     # On Redis a passive declaration asks whether a key exists, and leaves `global_keyprefix` out

@@ -16,12 +16,12 @@ from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from kombu.exceptions import ChannelError, EncodeError, SerializerNotInstalled
 
-from lazaretto.celery_internals.broker import redis_refusal, try_writing
+from lazaretto.celery_internals.broker import close_idle_connections, redis_refusal, try_writing
 from lazaretto.dispatch.results import Outage, outages, reason_of
 from lazaretto.dispatch.sizes import SMALL
 
-# How often it must fail, each time between two small writes that succeed.
-_REFUSALS = 3
+# How often in a row it must fail, each time followed by a small write that succeeds.
+_REFUSALS = 4
 _PAUSE_SECONDS = 0.25
 
 
@@ -34,8 +34,7 @@ def insist(send: Callable[[], object], holder: Celery | Task, size: Callable[[],
 
     `holder` has the result backend, and `size` gives the bytes that are being sent.
     """
-    for refusals in range(_REFUSALS + 1):
-        time.sleep(refusals and _PAUSE_SECONDS)
+    for _ in range(_REFUSALS):
         try:
             with outages("broker or result backend"):
                 send()
@@ -47,9 +46,13 @@ def insist(send: Callable[[], object], holder: Celery | Task, size: Callable[[],
             return
         if _is_outage(failure, size):
             raise failure
-        # Both, since sending a task may write to the backend, and storing a result may send one.
+        app = holder if isinstance(holder, Celery) else holder.app
         try:
-            _probe_broker(holder if isinstance(holder, Celery) else holder.app)
+            if redis_refusal(failure) == "OOM":
+                _free_buffers(app, holder.backend)
+            time.sleep(_PAUSE_SECONDS)
+            # Both, since sending a task may write to the backend, and storing a result may send.
+            _probe_broker(app)
             _probe_backend(holder.backend)
         except Exception as error:
             raise Outage(str(failure)) from error
@@ -60,6 +63,14 @@ def _is_outage(failure: Exception, size: Callable[[], int]) -> bool:
     refusal = redis_refusal(failure)
     # A Redis that is all but full takes some small writes and refuses others.
     return refusal is not None and (refusal != "OOM" or size() <= SMALL)
+
+
+def _free_buffers(app: Celery, backend: Any) -> None:
+    """Redis keeps a connection's buffer for seconds, so what it refused would itself fill it."""
+    if isinstance(backend, RedisBackend):
+        backend.client.connection_pool.disconnect(inuse_connections=False)
+    with app.producer_or_acquire() as producer:
+        close_idle_connections(producer)
 
 
 def _probe_broker(app: Celery) -> None:

@@ -41,9 +41,8 @@ def parked_delivery(cluster, job, size):
 @pytest.mark.parametrize(
     ("limit", "value", "mebibytes"),
     [
-        ("maxmemory", "6mb", 8),
         long("maxmemory", "20mb", 30),
-        long("proto-max-bulk-len", "1mb", 3),
+        ("proto-max-bulk-len", "1mb", 3),
         long("client-query-buffer-limit", "1mb", 3),
     ],
 )
@@ -82,6 +81,18 @@ def test_a_link_that_is_too_large_for_the_broker_parks_a_job_that_can_be_cancell
         job.get(60)
     cluster.drain()
     assert (cluster.callbacks(), len(cluster.traced("errback"))) == (["small"], 1)
+
+
+@pytest.mark.long
+def test_results_that_fill_redis_for_each_other_are_all_parked(cluster):
+    cluster.redis.client.config_set("maxmemory", "6mb")
+    cluster.start_worker(slots=4)
+    links = (None, cluster.shop.measure.s(name="link")) * 2
+    jobs = [cluster.shop.text_of.apply_async((8 * MIB, fault(hold)), link=each) for each in links]
+    wait_for(lambda: all(job.state == "PROGRESS" for job in jobs))
+    cluster.set("go")
+    for job in jobs:
+        parked_delivery(cluster, job, "8 MiB")
 
 
 @pytest.mark.long

@@ -39,6 +39,7 @@ def test_no_process_keeps_the_slot_of_a_run_that_is_over(cluster, pool, without_
     assert [len(held_by(each)) for each in processes] == [0] * len(processes)
 
 
+@pytest.mark.long
 def test_redis_keeps_nothing_of_jobs_that_have_been_deleted(shared):
     client = shared.redis.client
     prefix = shared.dispatcher.cache.key()
