@@ -20,13 +20,28 @@ def encoded_state(
     return backend.encode(meta | {"task_id": task_id})
 
 
+class _Terse:
+    """A Redis client whose pipelines do not quote a failed command: 30 MB take seconds."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def pipeline(self, *args: Any, **kwargs: Any) -> Any:
+        batch = self._client.pipeline(*args, **kwargs)
+        batch.annotate_exception = lambda *about: None
+        return batch
+
+
 def without_retries(backend: Any) -> Any:
     """Redis's backend sends a value twenty times over a connection that keeps being closed."""
     if not isinstance(backend, RedisBackend):
         return backend
     twin = object.__new__(type(backend))
     policy = {**backend.retry_policy, "max_retries": 0}
-    vars(twin).update(vars(backend), client=backend.client, retry_policy=policy)
+    vars(twin).update(vars(backend), client=_Terse(backend.client), retry_policy=policy)
     return twin
 
 
