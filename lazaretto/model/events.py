@@ -409,6 +409,8 @@ class Requeued(Spending):
     died: bool = False
     # Its worker fell silent, and may yet be running.
     lost: bool = False
+    # One more lost worker would poison the place that it has come to, so it needs one to itself.
+    alone: bool = False
     split: Place | None = None
     # The stage that has unwound the job, so that a unit of it gets a fresh start.
     stage: str | None = None

@@ -74,6 +74,8 @@ class JobState(Folded):
     # ---- What keeps it from looping for ever.
     # Its worker was lost while it ran, and it may be why. It now announces each unit in the log.
     suspect: bool = False
+    # As a suspect, it has come to a place that one more lost worker would poison.
+    alone: bool = False
     # How many units it has got past since it became a suspect.
     cleared: int = 0
     # How often it has left an owner without using an attempt, since the last checkpoint.
@@ -332,6 +334,7 @@ class JobState(Folded):
                 self._failure(event)
             case ev.Requeued():
                 self.suspect = self.suspect or event.suspect
+                self.alone = self.alone or event.alone
                 self.releases += 1
                 self.split = event.split or self.split
                 self.cleared = 0 if event.suspect else self.cleared
@@ -374,6 +377,7 @@ class JobState(Folded):
                 self._enter("finished")
             case ev.Damaged():
                 self._damaged(event)
+        self.alone = self.alone and self.suspect
 
     def _enter(self, phase: Phase, wait: ev.Wait | None = None) -> None:
         self.phase = phase

@@ -1,10 +1,11 @@
 """What it means for a job when its process, or its whole worker, dies."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 from lazaretto.model import events as ev
 from lazaretto.model.position import Position
-from lazaretto.model.rules.attempts import charge, mid_effect
+from lazaretto.model.rules.attempts import charge, is_last_attempt, mid_effect
 from lazaretto.model.state import JobState
 
 FREE_SHUTDOWNS = 25
@@ -101,7 +102,8 @@ def _outside_units(state: JobState) -> ev.Place:
 def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Requeued | ev.Failure:
     """The owner's lease ran out. Any job on that worker may be why, or none.
 
-    So the first loss uses no attempt, and makes the job a suspect. A suspect's next one is charged.
+    So the first loss uses no attempt, and makes the job a suspect. A suspect's next one is charged,
+    until the job gets past that place. It parks only one that was alone: see `isolation`.
     """
     verdict = _verdict_on_loss(state, luck, was_stopping)
     return (
@@ -127,10 +129,51 @@ def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Req
     return charge(state, place, "worker_lost", evidence, intent.policy, luck)
 
 
-def on_last_chance(state: JobState) -> bool:
-    """Whether one more lost worker could park this job."""
-    return state.suspect and any(
-        failed.cause == "worker_lost" and failed.attempts + 1 >= state.policy.max_attempts
+class Isolation(IntEnum):
+    """How far a job must be kept from others, so that a worker's death points at one of them."""
+
+    NONE = 0
+    # Its worker has been lost once. It runs beside any other job.
+    SUSPECT = 1
+    # It has been charged for a lost worker. A worker runs one such job at a time.
+    APART = 2
+    # The next loss would poison it. It runs beside no suspect, and no job may start beside it.
+    ALONE = 3
+
+
+def isolation(state: JobState) -> Isolation:
+    """What a job needs of the worker that is to claim it."""
+    if not state.suspect:
+        return Isolation.NONE
+    charged = [
+        failed.place
         for failed in state.failed_places.values()
-        if not failed.fate
-    )
+        if failed.cause == "worker_lost" and failed.attempts and not failed.fate
+    ]
+    places = [*charged, _outside_units(state)]
+    if state.alone or any(is_last_attempt(state, place, state.policy) for place in places):
+        return Isolation.ALONE
+    return Isolation.APART if charged else Isolation.SUSPECT
+
+
+def leave_to_be_alone(state: JobState, intent: ev.Intent) -> ev.Requeued | None:
+    """What a run that is not alone writes in place of `intent`, if a loss there would poison.
+
+    `isolation` cannot foresee that, since a stage may have a `max_attempts` of its own.
+    """
+    if intent.once or intent.place.last or not is_last_attempt(state, intent.place, intent.policy):
+        return None
+    why = f"one more lost worker would park it at {intent.place}, so it is to run alone"
+    return ev.Requeued(why=why, alone=True)
+
+
+def held_up(state: JobState, cut_off_from: str) -> ev.Requeued | None:
+    """Take a job from a living worker that waits for a server, which others can reach.
+
+    It stays where a new run could repeat an effect: that of a unit which must not run twice, or
+    callbacks which have been sent and not recorded.
+    """
+    assert state.owner
+    if mid_effect(state) or state.open_steps or (state.ending and cut_off_from != "Redis"):
+        return None
+    return ev.Requeued(why=f"worker {state.owner.worker} cannot reach {cut_off_from}", lost=True)

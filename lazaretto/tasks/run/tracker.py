@@ -74,7 +74,10 @@ class PositionTracker:
         self._strayed = self._strayed and place.stage != state.failed_in
         shown = None if item is _NO_INPUT else self._masker.preview(item)
         if not waiting and rules.needs_intent(state, place, once=once):
-            self._owned.append(ev.Intent(place=place, policy=policy, input=shown, once=once))
+            intent = ev.Intent(place=place, policy=policy, input=shown, once=once)
+            if not self._hooks.is_alone and (leave := rules.leave_to_be_alone(state, intent)):
+                self._owned.suspend(leave)
+            self._owned.append(intent)
         in_unit = place.part == "unit" and not waiting
         self.position = Position(
             place=place,

@@ -85,7 +85,7 @@ class Execution:
         )
         self._recorder.limits = dispatcher.limits
         self._recorder.sync = dispatcher.sync
-        self._admission = Admission(self._recorder.folder)
+        self._admission = Admission(self._recorder.folder, ticket.token, dispatcher.lease_seconds)
         self._metrics = RunMetrics(dispatcher.cache, ticket.task)
         store = dispatcher.catalog.store
         self._catalog = Catalog(RetryingStore(store, self._recorder.retrying))
@@ -158,6 +158,7 @@ class Execution:
                 return False
             if not self._dispatcher.leases.alive(ticket.lease):
                 raise Unavailable("This worker has no lease yet.")
+            self._recorder.is_alone = rules.isolation(self.state) is rules.Isolation.ALONE
             self._first_run = not self.state.started
             interrupted_at = self.state.interrupted_at
             owner = ev.Owner(
