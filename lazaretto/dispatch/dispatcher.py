@@ -156,7 +156,7 @@ class Dispatcher:
         """Flower takes the sender of any event for a worker that is online."""
         if self.leases.alive(owner.lease):
             return owner.worker
-        return next((lease.worker for lease in self.leases.census()[0] if lease.pool), None)
+        return next((lease.worker for lease in self.leases.living() if lease.pool), None)
 
     def _schedule_wait(self, state: JobState, wait: ev.Wait) -> None:
         if wait.seconds is not None:

@@ -38,6 +38,8 @@ class Position(Value):
     shared: bool = False
     # It stands for many units, and the counters say which of them the run is at.
     counting: bool = False
+    # The run does nothing but wait to start the unit at `place`.
+    only_waits: bool = False
 
     def in_step(self, step: InStep | None) -> "Position":
         if not step or self.place.part != "unit" or self.place.last:

@@ -124,6 +124,7 @@ def _supervisors(fleet: Fleet) -> Iterator[Finding]:
         yield problem("supervisor", detail, "See that worker's log.")
     else:
         yield fine("supervisor", f"Supervisors alive: {len(living)}.")
+    yield _cut_off(fleet)
     if others := [
         f"{each.worker} ({each.pool})" for each in living if each.pool not in (None, "prefork")
     ]:
@@ -135,6 +136,15 @@ def _supervisors(fleet: Fleet) -> Iterator[Finding]:
         detail = " ".join(f"Job {job}: {why}" for job, why in [*overdue.items()][:3])
         advice = "Its worker's log has the stack. Kill that worker, and the job goes on elsewhere."
         yield problem("overdue_units", detail, advice).model_copy(update={"jobs": [*overdue]})
+
+
+def _cut_off(fleet: Fleet) -> Finding:
+    if not (leases := fleet.cut_off()):
+        return fine("cut_off_workers", "Every worker reaches both Redis and the store.")
+    detail = " ".join(f"{each.worker} cannot reach {each.cut_off_from}." for each in leases[:10])
+    advice = "Check its network and keys. Its jobs move to other workers as they come to wait."
+    jobs = [job_id for each in leases for job_id in each.held]
+    return problem("cut_off_workers", detail, advice).model_copy(update={"jobs": jobs})
 
 
 def _result_backend(dispatcher: Dispatcher) -> Finding:

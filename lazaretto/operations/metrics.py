@@ -78,7 +78,7 @@ def _read(catalog: Catalog, channel: Channel) -> Iterator[Metric]:
     yield from _of_jobs([*live])
     yield from _of_quarantine(Listing(catalog, channel, Filter()).page(0, None))
     if cache := channel.cache():
-        living = Leases(cache).census()[0]
+        living = Leases(cache).living()
         about = "Supervisors with a live lease. Every worker has one."
         yield GaugeMetricFamily("lazaretto_supervisors", about, len(living))
         workers = sum(lease.pool is not None for lease in living)

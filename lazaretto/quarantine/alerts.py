@@ -14,7 +14,7 @@ from lazaretto.quarantine.reports import diagnosis
 from lazaretto.signals import job_quarantined
 from lazaretto.storage.backends.base import Store, all_names
 from lazaretto.storage.cache.alert_batches import AlertBatches
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import LONGEST_REST, Cache
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.naming import short_hash
@@ -44,9 +44,13 @@ class Alerts:
         self._listed_in = lru_cache(1000)(self._read_list)
 
     def spread_news(self) -> None:
+        # Before the look, since whoever adds news ends the turn.
+        self._cache.turn("news", LONGEST_REST)
         index = Index(self._cache)
         by_log = defaultdict(list)
-        for entry in index.news(_NEWS_AT_ONCE):
+        if news := index.news(_NEWS_AT_ONCE):
+            self._cache.end_turn("news")
+        for entry in news:
             by_log[entry.log_id].append(entry)
         for log_id, entries in by_log.items():
             folder = LogReader(self._store, log_id).told_folder

@@ -57,12 +57,15 @@ def stop_repeating() -> None:
     _ending.set()
 
 
-def repeat(work: Callable[[], object], every: float) -> None:
-    """On a thread of its own, so that one that hangs on a server holds up no other."""
-    threading.Thread(target=_forever, args=(work, every), daemon=True).start()
+def repeat(work: Callable[[], object], every: float, during: threading.Event | None = None) -> None:
+    """On a thread of its own, so that one that hangs on a server holds up no other.
+
+    With `during`, the thread sleeps for as long as that is not set.
+    """
+    threading.Thread(target=_forever, args=(work, every, during), daemon=True).start()
 
 
-def _forever(work: Callable[[], object], every: float) -> None:
+def _forever(work: Callable[[], object], every: float, during: threading.Event | None) -> None:
     complaint = ""
     closed_at = time.monotonic()
     while True:
@@ -83,3 +86,6 @@ def _forever(work: Callable[[], object], every: float) -> None:
             django_db.close_connections()
             closed_at = time.monotonic()
         time.sleep(every)
+        if during and not during.is_set():
+            django_db.close_connections()
+            during.wait()

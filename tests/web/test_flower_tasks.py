@@ -90,9 +90,7 @@ def test_a_job_that_is_resumed_does_not_bring_its_dead_worker_back(cluster):
     gone.kill()
     flower = Flower(cluster)
     wait_for(
-        lambda: (
-            [each.worker for each in cluster.dispatcher.leases.census()[0]] == [flower.worker.name]
-        )
+        lambda: [each.worker for each in cluster.dispatcher.leases.living()] == [flower.worker.name]
     )
     cluster.set("fixed")
     cluster.lz.quarantine.retry(job.id)

@@ -1,14 +1,11 @@
 """Deploys, outages and bad neighbours park nobody."""
 
+import shutil
 import signal
 
 import pytest
 from cases import long
-from faults import (
-    fault,
-    hold,
-    kill_worker,
-)
+from faults import fault, hold, segfault
 from servers import wait_for
 from shop import expected
 
@@ -35,7 +32,7 @@ def test_sigterm_finishes_the_unit_and_hands_over(cluster):
 def too_short_a_grace(cluster, worker):
     worker.process.terminate()
     leases = cluster.dispatcher.leases
-    wait_for(lambda: any(lease.stopping for lease in leases.census()[0]))
+    wait_for(lambda: any(lease.stopping for lease in leases.living()))
     worker.kill()
 
 
@@ -61,20 +58,30 @@ def test_a_rough_deploy_uses_no_attempt(cluster, deploy):
     assert not [record for record in cluster.records(job, "released") if record.get("suspect")]
 
 
-def test_a_unit_that_kills_whole_workers_is_parked_and_its_neighbour_is_not(cluster):
-    worker = cluster.start_worker(slots=2)
-    slow = cluster.start(12, pace=1, max_attempts=1)
-    cluster.wait_for_unit(1, slow)
-    killer = cluster.start(3, {2: fault(kill_worker)})
-    while cluster.state(killer) != "quarantined":
-        wait_for(lambda w=worker: not w.alive or cluster.state(killer) == "quarantined")
-        worker = worker if worker.alive else cluster.start_worker(slots=2)
-
-    entry = cluster.parked(killer)
-    assert (entry.cause, entry.unit, entry.input, entry.attempts) == ("worker_lost", 2, 2, 3)
-    assert cluster.units(killer) == [1, 2, 2, 2, 2]
-    assert slow.get(60) == expected(12)
-    assert not cluster.records(slow, "failure")
+@pytest.mark.parametrize("leaves_folders", [False, long(True)])
+def test_a_worker_whose_temporary_folder_is_emptied_goes_on(cluster, leaves_folders):
+    worker = cluster.start_worker()
+    crashing = cluster.start(2, {2: fault(segfault, times=1, after_flag="go")})
+    cluster.wait_for_unit(2)
+    prefetched = cluster.start(2)
+    wait_for(lambda: len(cluster.dispatcher.leases.living()[0].held) == 2)
+    wait_for(lambda: cluster.lz.jobs.show(crashing.id).running)
+    [folder] = cluster.folder.glob("lazaretto-worker-*")
+    if leaves_folders:
+        for path in [each for each in folder.rglob("*") if each.is_file()]:
+            path.unlink()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+    wait_for(lambda: "is made again" in worker.output)
+    cluster.set("go")
+    later = cluster.start(2, {2: fault(segfault, times=1)})
+    assert [job.get(60) for job in (crashing, prefetched, later)] == [expected(2)] * 3
+    for job in (crashing, later):
+        [failure] = cluster.records(job, "failure")
+        assert (failure["cause"], failure["place"]["unit"]) == ("signal", 2)
+    wait_for(lambda: not cluster.dispatcher.leases.living()[0].held)
+    worker.process.terminate()
+    assert (worker.process.wait(60), folder.exists()) == (0, False)
 
 
 def test_jobs_wait_out_a_store_outage(cluster, proxy):

@@ -77,7 +77,7 @@ def test_with_one_spelling_the_first_release_shares_our_keys(cluster, postgres):
     cluster.use_postgres(postgres)
     cluster.start_first_release().ready()
     cluster.start_worker().ready()
-    wait_for(lambda: len(cluster.dispatcher.leases.census()[0]) == 2)
+    wait_for(lambda: len(cluster.dispatcher.leases.living()) == 2)
     assert len(cluster.dispatcher.statuses.fleet().silent_workers) == 1
     assert "queues" not in cluster.doctor()
 

@@ -32,7 +32,8 @@ class AlertBatches:
         due = self._cache.now() + _GATHER_SECONDS
         with self._cache.redis() as client, client.pipeline() as batch:
             batch.rpush(self._cache.key("burst", fingerprint), entry.model_dump_json())
-            batch.zadd(self._due, {fingerprint: due}, nx=True).execute()
+            batch.zadd(self._due, {fingerprint: due}, nx=True)
+            batch.delete(self._cache.turn_key("bursts")).execute()
 
     def take(self) -> AlertBatch | None:
         with self._cache.redis() as client:

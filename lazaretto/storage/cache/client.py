@@ -20,7 +20,18 @@ local items = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, ARGV
 for _, item in ipairs(items) do redis.call('ZADD', KEYS[1], now + ARGV[2], item) end
 return items
 """
-
+# The longest that a duty rests, in seconds. Release 0.1 does not end the turn when it adds work.
+LONGEST_REST = 10
+_REST = f"""
+local rest = {LONGEST_REST}000
+local first = redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')[2]
+if first then
+  local time = redis.call('TIME')
+  rest = math.max(0, math.min(rest, math.ceil((first - time[1] - time[2] / 1e6) * 1000)))
+end
+if rest > 0 then redis.call('SET', KEYS[2], 1, 'PX', rest) end
+return rest
+"""
 
 # A cluster's answer about a key that another of its servers has. Some clients drop the first word.
 _MOVED = re.compile(r"(?:MOVED )?\d+ (\S*):(\d+)")
@@ -120,15 +131,32 @@ class Cache:
         with self.redis() as client:
             return list(client.eval(_TAKE, 1, key, limit, seconds))
 
+    def rest_until_due(self, name: str) -> float:
+        """The seconds until the sorted set `name` has work. Its turn is taken for that long."""
+        with self.redis() as client:
+            return int(client.eval(_REST, 2, self.key(name), self.turn_key(name))) / 1000
+
+    def read(self, names: list[str]) -> dict[str, str | None]:
+        with self.redis() as client:
+            return dict(zip(names, client.mget([*map(self.key, names)]), strict=True))
+
+    def turn_key(self, work: str) -> str:
+        return self.key("turn", work)
+
     def turn(self, work: str, every: float) -> bool:
         """True for one caller in each period, so that more supervisors do not mean more load."""
         with self.redis() as client:
-            return bool(client.set(self.key("turn", work), 1, nx=True, px=int(every * 1000)))
+            return bool(client.set(self.turn_key(work), 1, nx=True, px=int(every * 1000)))
+
+    def keep_turn(self, work: str, seconds: float, note: int) -> None:
+        """Have a turn last so long from now, unless it has been ended. Others can read `note`."""
+        with self.redis() as client:
+            client.set(self.turn_key(work), note, xx=True, px=max(1, int(seconds * 1000)))
 
     def end_turn(self, work: str) -> None:
         """Let the next caller of `turn` have it, though the period is not over."""
         with self.redis() as client:
-            client.delete(self.key("turn", work))
+            client.delete(self.turn_key(work))
 
 
 class Key:

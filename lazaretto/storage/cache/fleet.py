@@ -6,9 +6,12 @@ from lazaretto.model.summary import Derived
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.leases import Lease, Leases
 
+# Well over the time after which a monitor writes it again.
+_KEPT_SECONDS = 120
+
 
 class WorkerStatus(Derived):
-    """Kept beside a lease and not in it, because leases are read several times a second."""
+    """Kept beside a lease and not in it, because supervisors read all leases."""
 
     # The jobs that its code has, and the queues that it takes from.
     tasks: list[str] = []
@@ -56,6 +59,9 @@ class Fleet:
             return f"No worker takes from the queue {queue}."
         return f"No worker that takes from the queue {queue} knows the task {task}."
 
+    def cut_off(self) -> list[Lease]:
+        return [lease for lease, _ in self.members if lease.cut_off_from]
+
     def overdue(self, job_id: str) -> str:
         return next((s.overdue[job_id] for _, s in self.statuses if job_id in s.overdue), "")
 
@@ -65,15 +71,19 @@ class Statuses:
 
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
-        self._lease = lease_seconds
+        self._kept = int(max(_KEPT_SECONDS, 4 * lease_seconds))
 
     def put(self, lease_id: str, status: WorkerStatus) -> None:
         key = self._cache.key("status", lease_id)
         with self._cache.redis() as client:
-            client.set(key, status.model_dump_json(), px=int(self._lease * 2000))
+            client.set(key, status.model_dump_json(), ex=self._kept)
+
+    def keep(self, lease_id: str) -> None:
+        with self._cache.redis() as client:
+            client.expire(self._cache.key("status", lease_id), self._kept)
 
     def fleet(self) -> Fleet:
-        living = Leases(self._cache).census()[0]
+        living = Leases(self._cache).living()
         keys = [self._cache.key("status", lease.id) for lease in living]
         with self._cache.redis() as client:
             found = client.mget(keys) if keys else []

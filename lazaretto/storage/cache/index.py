@@ -67,7 +67,7 @@ class Index:
         if not entries:
             return
         batch.hset(self._entries, mapping={_name(each): text for text, each in entries.items()})
-        batch.sadd(self._news, *entries)
+        batch.sadd(self._news, *entries).delete(self._cache.turn_key("news"))
         for fingerprint, group in _by_fingerprint(entries.values()).items():
             times = {_name(entry): entry.at.timestamp() for entry in group}
             batch.zadd(self._queue, times).zadd(self._group(fingerprint), times)

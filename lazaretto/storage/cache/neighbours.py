@@ -9,6 +9,7 @@ from lazaretto.storage.cache.prefix import prefix_of_url
 
 _KEPT_SECONDS = 3600
 _KEYS_AT_ONCE = 2000
+_SECONDS_BETWEEN_STEPS = 0.25
 
 
 class Neighbours:
@@ -35,17 +36,25 @@ class Neighbours:
             found = client.zrange(self._found, 0, -1)
         return {*found, prefix_of_url(self._cache.store.url)} - {self._cache.key()}
 
-    def look_around(self) -> None:
-        """A step at a time, since the database may hold millions of Celery's results."""
-        if not (self._are_possible() and self._cache.turn("neighbours", 0.5)):
+    def look_around(self, lease_seconds: float) -> None:
+        """A step at a time, since the database may hold millions of Celery's results.
+
+        A worker under a new prefix judges nobody for a lease, so a round begins twice in one.
+        """
+        every = lease_seconds / 2 if self._are_possible() else _KEPT_SECONDS
+        if not (self._cache.turn("neighbours", every) and self._are_possible()):
             return
-        now = self._cache.now()
         with self._cache.redis() as client, suppress(ResponseError):  # SCAN may be forbidden
             # Only a supervisor that is running takes turns.
             pattern = "lazaretto:????????????:turn:*"
-            cursor, keys = client.scan(int(client.get(self._cursor) or 0), pattern, _KEYS_AT_ONCE)
-            with client.pipeline() as batch:
-                for key in keys:
-                    batch.zadd(self._found, {key.partition("turn:")[0]: now})
-                batch.zremrangebyscore(self._found, "-inf", now - _KEPT_SECONDS)
-                batch.set(self._cursor, cursor).execute()
+            start = int(client.get(self._cursor) or 0)
+            cursor, keys = client.scan(start, pattern, _KEYS_AT_ONCE)
+            if found := {key.partition("turn:")[0] for key in keys} - {self._cache.key()}:
+                now = self._cache.now()
+                client.zadd(self._found, dict.fromkeys(found, now))
+                client.zremrangebyscore(self._found, "-inf", now - _KEPT_SECONDS)
+                client.expire(self._found, _KEPT_SECONDS)
+            if cursor or start:
+                client.set(self._cursor, cursor)
+            if cursor:
+                self._cache.keep_turn("neighbours", _SECONDS_BETWEEN_STEPS, 1)

@@ -33,6 +33,7 @@ class Schedule:
         when = self._cache.now() + seconds
         with self._cache.redis() as client:
             client.zadd(self._due, {" ".join(due): when}, nx=True)
+        self._cache.end_turn("due")
 
     def has(self, due: Due) -> bool:
         with self._cache.redis() as client:

@@ -35,7 +35,7 @@ class SentMessages:
         with self._cache.redis() as client, client.pipeline() as batch:
             batch.hset(self._sent, sent.job_id, sent.model_dump_json())
             batch.zadd(self._sent_due, {sent.job_id: until})
-            batch.execute()
+            batch.delete(self._cache.turn_key("sent-due")).execute()
 
     def note_refusal(self, job_id: str) -> None:
         """Have a supervisor send it again: soon at first, and at the latest after a lease."""

@@ -1,6 +1,6 @@
 """Telling a running job's worker, sooner than the store would, that it is to stop."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from lazaretto.storage.cache.client import Cache
 
@@ -19,6 +19,10 @@ class StopRequests:
         with self._cache.redis() as client:
             client.set(self._cache.key("ask", action, job_id), 1, px=int(self._lease * 2000))
 
-    def asked(self, job_id: str, action: Stop) -> bool:
+    def take(self, job_ids: list[str]) -> list[tuple[str, Stop]]:
+        """What these jobs have been asked, by one request while that is nothing."""
+        possible = [(job_id, action) for job_id in job_ids for action in get_args(Stop)]
+        keys = [self._cache.key("ask", action, job_id) for job_id, action in possible]
         with self._cache.redis() as client:
-            return bool(client.delete(self._cache.key("ask", action, job_id)))
+            found = zip(possible, keys, client.mget(keys) if keys else [], strict=True)
+            return [each for each, key, is_there in found if is_there and client.delete(key)]

@@ -91,6 +91,7 @@ class PositionTracker:
             shard_of=state.parent.id if state.parent and state.is_shard else None,
             shared=counting or waiting or bool(self._checkpoints.unsaved),
             counting=counting,
+            only_waits=waiting,
         )
         self._counting_since = state.seq if counting else None
         self._waiting_since = state.seq if waiting else None

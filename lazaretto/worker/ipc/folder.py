@@ -5,10 +5,13 @@ Files, because they outlive whichever process is killed:
     held/<token>    the main process has a job's message
     runs/<token>    a pool process is on it: its slot, with stacks/<token> beside it
     over/<token>    the pool is done with it, though the run never said so
+    unstored/<token> the first record of a job that was sent by name, until the store has it
     revoked/<name>  ids that Celery was told to revoke
     unknown/<name>  the id of a job whose task this worker does not have
     reports/<tool>/ incidents that the monitor hands to a process which has that tool
     offer           the tasks and the queues of this worker
+
+If a cleaner empties it, the main process puts back what it had written.
 """
 
 import fcntl
@@ -25,10 +28,13 @@ from typing import IO
 
 from pydantic import BaseModel, ValidationError
 
+from lazaretto.model.events import Created
+
 # The field of a Celery request in which its ticket goes from the main process to the pool.
 TICKET = "lazaretto_ticket"
 _PREFIX = "lazaretto-worker-"
-_KINDS = ("held", "runs", "stacks", "over", "revoked", "unknown", "reports")
+_WORK = ("held", "runs", "over", "unstored", "revoked", "unknown")
+_KINDS = (*_WORK, "stacks", "reports")
 
 
 class Ticket(BaseModel):
@@ -54,6 +60,7 @@ class WorkerFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
+        self._name = str(path)
         self._stopping = str(self.path / "stopping")
         self._in_use: IO[bytes] | None = None
 
@@ -61,10 +68,31 @@ class WorkerFolder:
     def create(cls) -> "WorkerFolder":
         _remove_abandoned()
         folder = cls(tempfile.mkdtemp(prefix=_PREFIX))
-        folder._in_use = folder.lock("in-use")
-        for kind in _KINDS:
-            (folder.path / kind).mkdir()
+        folder.set_up()
         return folder
+
+    def set_up(self) -> None:
+        """Make all that is missing."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_ours(self.path):
+            raise PermissionError(f"Another user has taken the worker's folder, {self.path}.")
+        for kind in _KINDS:
+            (self.path / kind).mkdir(exist_ok=True)
+        if self._in_use:
+            self._in_use.close()
+        self._in_use = self.lock("in-use")
+
+    def is_whole(self) -> bool:
+        return {*_KINDS, "in-use", "offer"} <= {*self.tokens("")}
+
+    def has_work(self) -> bool:
+        return any(map(self.tokens, _WORK))
+
+    def changed_at(self) -> int:
+        """Moves with each file that is added, since all are first written at the top."""
+        with suppress(FileNotFoundError):
+            return os.stat(self._name).st_mtime_ns
+        return 0
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -78,6 +106,11 @@ class WorkerFolder:
     @property
     def stopping(self) -> bool:
         return os.access(self._stopping, os.F_OK)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the pool has ended, and the main process waits for the monitor to end."""
+        return os.access(f"{self._name}/closed", os.F_OK)
 
     def announce_stop(self) -> None:
         with suppress(OSError):
@@ -94,7 +127,10 @@ class WorkerFolder:
         return file
 
     def tokens(self, kind: str) -> list[str]:
-        return os.listdir(self.path / kind)
+        try:
+            return os.listdir(f"{self._name}/{kind}")
+        except FileNotFoundError:
+            return []
 
     def read(self, kind: str, token: str) -> Ticket | None:
         with suppress(FileNotFoundError, ValidationError):
@@ -111,6 +147,17 @@ class WorkerFolder:
     def clear(self, token: str) -> None:
         for kind in ("held", "runs", "stacks", "over"):
             (self.path / kind / token).unlink(missing_ok=True)
+
+    def report_unstored(self, token: str, created: Created) -> None:
+        self._write("unstored", token, created.model_dump_json())
+
+    def read_unstored(self, token: str) -> Created | None:
+        with suppress(FileNotFoundError):
+            return Created.model_validate_json((self.path / "unstored" / token).read_bytes())
+        return None
+
+    def clear_unstored(self, token: str) -> None:
+        (self.path / "unstored" / token).unlink(missing_ok=True)
 
     def report_revoked(self, ids: list[str]) -> None:
         self._write("revoked", uuid.uuid4().hex, json.dumps(ids))
@@ -152,15 +199,17 @@ class WorkerFolder:
         draft.rename(self.path / kind / name)
 
 
+def _is_ours(path: Path) -> bool:
+    return path.lstat().st_uid == os.getuid() and not path.is_symlink()
+
+
 def _remove_abandoned() -> None:
     """A worker that was killed outright leaves its folder behind."""
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            found = path.lstat()
-            ours = found.st_uid == os.getuid() and not path.is_symlink()
             if (
-                ours
-                and time.time() - found.st_mtime > 60
+                _is_ours(path)
+                and time.time() - path.lstat().st_mtime > 60
                 and (free := WorkerFolder(path).lock("in-use"))
             ):
                 WorkerFolder(path).remove()

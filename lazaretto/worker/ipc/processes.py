@@ -5,13 +5,29 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 # Set in the environment of a run, so that its subprocesses can be found once they are orphans.
 RUN_VARIABLE = "LAZARETTO_RUN"
 DUMP_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else signal.SIGUSR2
+_HAS_PROC = sys.platform == "linux"
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+# Fields of /proc/PID/stat, counted from the one after the name.
+_STATE = 0
+_STARTED = 19
+_EXIT_STATUS = 49
+
+
+def _read(path: str) -> bytes:
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, 4096)
+        finally:
+            os.close(file)
+    except (FileNotFoundError, ProcessLookupError):
+        return b""
 
 
 class ProcessTree:
@@ -22,27 +38,47 @@ class ProcessTree:
         self._token = token
         self._head: psutil.Process | None = None
         self._descendants: set[psutil.Process] = set()
+        self._started = b""
         with suppress(psutil.Error):
             self._head = psutil.Process(pid)
 
     def alive(self) -> bool:
+        if _HAS_PROC:
+            fields = self._stat()
+            return bool(fields) and fields[_STATE] not in b"ZX"
         with suppress(psutil.Error):
             head = self._head
             return bool(head and head.is_running() and head.status() != psutil.STATUS_ZOMBIE)
         return False
 
+    def _stat(self) -> list[bytes]:
+        """Empty once the process is gone. A watcher asks too often for psutil."""
+        if fields := _read(f"/proc/{self._pid}/stat").rpartition(b")")[2].split():
+            self._started = self._started or fields[_STARTED]
+        # A later process may have the same id.
+        return fields if fields and self._head and fields[_STARTED] == self._started else []
+
     def exit_code(self) -> int | None:
         """On Linux, for as long as its parent has not collected it."""
-        with suppress(OSError, IndexError, ValueError):
-            fields = Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()
-            if fields[0] == "Z":
-                return os.waitstatus_to_exitcode(int(fields[49]))
+        with suppress(IndexError, ValueError):
+            if (fields := self._stat())[_STATE] == b"Z":
+                return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
         return None
 
     def look_for_descendants(self) -> None:
         with suppress(psutil.Error):
-            found = self._head.children(recursive=True) if self._head else []
+            head = self._head if self._may_have_children() else None
+            found = head.children(recursive=True) if head else []
             self._descendants = {each for each in self._descendants if each.is_running()} | {*found}
+
+    def _may_have_children(self) -> bool:
+        """To find them, psutil reads every process of the machine."""
+        if not _LISTS_CHILDREN:
+            return True
+        threads = f"/proc/{self._pid}/task"
+        with suppress(OSError):
+            return any(_read(f"{threads}/{each}/children") for each in os.listdir(threads))
+        return False
 
     def memory(self) -> int:
         """Resident bytes. Of a subprocess only its own pages count: a fork shares the rest."""

@@ -59,7 +59,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._tracker.start()
 
     def close(self, *args: Any, **kwargs: Any) -> None:
-        self._tracker.folder.announce_stop()
+        self._tracker.announce_stop()
 
     def _in_pool_process(self, **kwargs: Any) -> None:
         report_for_monitor(self._tracker.folder)

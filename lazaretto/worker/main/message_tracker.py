@@ -1,5 +1,6 @@
 """Lazaretto in a worker's main process. It starts no thread: the pool forks from here."""
 
+import logging
 import os
 import time
 import uuid
@@ -7,10 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from celery import Celery, Task
-from celery.app.task import Context
 
-from lazaretto.dispatch.message import describe_request
-from lazaretto.errors import LazarettoError, Unavailable
+from lazaretto.errors import Unavailable
+from lazaretto.model.events import Created
 from lazaretto.model.summary import summarize
 from lazaretto.storage.cache.fleet import WorkerStatus
 from lazaretto.storage.cache.leases import Lease
@@ -19,6 +19,8 @@ from lazaretto.worker.ipc.dumps import WorkerDumps
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.main.monitor_keeper import MonitorKeeper
 from lazaretto.worker.wiring import Wiring
+
+logger = logging.getLogger("lazaretto")
 
 
 def tracker_of(app: Celery) -> "MessageTracker":
@@ -44,6 +46,7 @@ class MessageTracker:
         self._monitor = MonitorKeeper(worker, wiring, self.folder, self.lease)
         self._offered: tuple[int, list[str]] | None = None
         self._closed = False
+        self._stopping = False
 
     def start(self) -> None:
         self._offer()
@@ -60,11 +63,36 @@ class MessageTracker:
             self.folder.offer(WorkerStatus(tasks=tasks, queues=queues).model_dump_json())
             self._offered = len(app.tasks), queues
 
+    def announce_stop(self) -> None:
+        self._stopping = True
+        with suppress(OSError):
+            self.mend_folder()
+        self.folder.announce_stop()
+
+    def mend_folder(self) -> None:
+        """Put back what a cleaner of temporary files has taken."""
+        if self._closed or self.folder.is_whole():
+            return
+        logger.warning("The worker's folder %s was emptied, and is made again.", self.folder.path)
+        self.folder.set_up()
+        # For a run that has just ended, this only has the monitor look at the log.
+        for request in self._requests.values():
+            self._hand_to_monitor(request)
+        if self._stopping:
+            self.folder.announce_stop()
+        self._offered = None
+        self._offer()
+
+    def _hand_to_monitor(self, request: Any) -> None:
+        if request.unstored:
+            self.folder.report_unstored(request.ticket.token, request.unstored)
+        self.folder.hold(request.ticket)
+
     def close(self) -> None:
         """Let the monitor record what became of the last runs, before a container ends it."""
         if os.getpid() == self._pid and not self._closed:
+            self.announce_stop()
             self._closed = True
-            self.folder.announce_stop()
             with suppress(OSError):
                 (self.folder.path / "closed").touch()
             self._monitor.wait_for_end()
@@ -75,35 +103,35 @@ class MessageTracker:
         requests = list(self._requests.values())
         if self.worker.hub and any(r.process and r.process.exitcode is not None for r in requests):
             self.worker.pool.maintain_pool()
+        self.mend_folder()
+        held = self.folder.tokens("held") if requests else []
         for request in requests:
-            if request.ticket.started and not self.holds(request):
+            is_over = request.has_returned or request.ticket.token not in held
+            if request.ticket.started and is_over:
                 self.finish(request)
         if not self._closed:
             self._offer()
             self._monitor.tick()
 
-    def adopt(self, task: Task, request: Context) -> bool:
-        """Store a job that was sent by name. If that fails, the pool process does it."""
+    def adopt(self, created: Created, task: Task) -> bool:
+        """Store a job that was sent by name. If that fails, the monitor goes on trying."""
         # Plain tasks wait while we do, so an outage is not tried again for every message.
         if time.monotonic() < self._store_down_until:
             return False
         try:
-            created = describe_request(task, request)
             version = task._definition.version
             log = self._wiring.dispatcher.catalog.create(created, self.lease.worker, version)
         except Unavailable:
             self._store_down_until = time.monotonic() + 3 * self._wiring.settings.lease_seconds
             return False
-        except LazarettoError:
-            return False
         if log.state.seq == 1:  # It may be long before a pool process is free to announce it.
             with suppress(Unavailable):
                 listing = self._wiring.dispatcher.listing
                 listing.put(log, summarize(log.state), task._definition, created)
-        return log.state.seq > 0
+        return True
 
-    def receive(self, request: Any, dispatch: int, time_limit: float | None) -> Ticket:
-        ticket = Ticket(
+    def ticket_for(self, request: Any, dispatch: int, time_limit: float | None) -> Ticket:
+        return Ticket(
             token=uuid.uuid4().hex,
             job_id=request.id,
             task=request.type,
@@ -114,15 +142,18 @@ class MessageTracker:
             main_pid=self._pid,
             time_limit=time_limit,
         )
-        self.folder.hold(ticket)
-        self._requests[ticket.token] = request
-        return ticket
+
+    def receive(self, request: Any) -> None:
+        self.mend_folder()
+        self._hand_to_monitor(request)
+        self._requests[request.ticket.token] = request
 
     def holds(self, request: Any) -> bool:
         """False once the run has ended in good order, or the monitor has seen to its death."""
         return (self.folder.path / "held" / str(request.ticket.token)).exists()
 
     def finish(self, request: Any) -> None:
+        self.mend_folder()
         if self._requests.pop(request.ticket.token, None):
             request.ticket.exit_code = request.process.exitcode if request.process else None
             request.let_go(cleanly=request.ticket.exit_code is None and not self.holds(request))
@@ -130,6 +161,7 @@ class MessageTracker:
 
     def drop_unstarted(self) -> None:
         """Celery forgets what it had prefetched when it loses or closes its connection."""
+        self.mend_folder()
         for token, request in list(self._requests.items()):
             if not request.ticket.started:
                 self.folder.report_over(self._requests.pop(token).ticket)

@@ -6,6 +6,7 @@ reported to the monitor, and the task stays pending.
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
@@ -13,6 +14,9 @@ from celery.worker import state as worker_state
 
 from lazaretto.celery_internals.worker import OpenRequest, pool_process
 from lazaretto.dispatch.headers import DISPATCH_HEADER
+from lazaretto.dispatch.message import describe_request
+from lazaretto.errors import LazarettoError
+from lazaretto.model.events import Created
 from lazaretto.worker.ipc.folder import TICKET
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
 
@@ -36,7 +40,14 @@ class JobRequest(OpenRequest):
         super().__init__(*args, **kwargs)
         self._tracker: MessageTracker = tracker_of(self.app)
         dispatch = self.request_dict.get(DISPATCH_HEADER)
-        self._stored = isinstance(dispatch, int) or self._tracker.adopt(self.task, self.context)
+        self._stored = isinstance(dispatch, int)
+        # The first record of a job that was sent by name, if the monitor has to store it.
+        self.unstored: Created | None = None
+        if not self._stored:
+            with suppress(LazarettoError):  # The pool process meets that too, and reports it.
+                created = describe_request(self.task, self.context)
+                self._stored = self._tracker.adopt(created, self.task)
+                self.unstored = None if self._stored else created
         # The log keeps both. A message held for its ETA would also crash the worker when
         # Redis restarts.
         self.forget_times()
@@ -44,9 +55,11 @@ class JobRequest(OpenRequest):
         limit = _shortest(self.time_limits) or _shortest(of_task, self._tracker.time_limits)
         if limit:
             self.time_limits = (_NEVER, _NEVER)
-        self.ticket = self._tracker.receive(self, dispatch or 1, limit)
+        self.ticket = self._tracker.ticket_for(self, dispatch or 1, limit)
         self.request_dict[TICKET] = self.ticket.model_dump()
         self.process: Any = None
+        self._was_active = False
+        self._tracker.receive(self)
 
     def revoked(self) -> bool:
         """Never: the pool process must get the message, to cancel the job or to deliver that."""
@@ -61,7 +74,7 @@ class JobRequest(OpenRequest):
 
     def cancel(self, pool: Any, signal: Any = None, emit_retry: bool = True) -> None:
         """Celery calls this in a cold shutdown."""
-        self._tracker.folder.announce_stop()
+        self._tracker.announce_stop()
         if self.process:
             pool.terminate_job(self.worker_pid, 9)
 
@@ -74,10 +87,15 @@ class JobRequest(OpenRequest):
         self.ticket.started = True
         self.process = pool_process(self._tracker.worker, pid)
         super().on_accepted(pid, time_accepted)
+        self._was_active = True
         self.acknowledge()
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         """The pool goes on to kill the process, and that death is reported like any other."""
+
+    @property
+    def has_returned(self) -> bool:
+        return self._was_active and self not in worker_state.active_requests
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False

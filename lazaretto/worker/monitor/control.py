@@ -29,15 +29,16 @@ class RunControl:
         self._owner_at: WeakKeyDictionary[Watch, int] = WeakKeyDictionary()
 
     def pass_on_requests(self) -> None:
-        requests = self._dispatcher.stop_requests
-        for watch in self._watchdog.running():
-            if watch.position and watch.position.place.part == "delivery":
-                continue  # of the very cancellation that was asked for, perhaps
-            if requests.asked(watch.ticket.job_id, "kill"):
-                watch.slot.header.asked = True
-                watch.stop("it is being cancelled")
-            if requests.asked(watch.ticket.job_id, "yield"):
-                watch.slot.header.asked = True
+        watches = {
+            watch.ticket.job_id: watch
+            for watch in self._watchdog.running()
+            # It may be the delivery of the very cancellation that was asked for.
+            if watch.position and watch.position.place.part != "delivery"
+        }
+        for job_id, action in self._dispatcher.stop_requests.take([*watches]) if watches else ():
+            watches[job_id].slot.header.asked = True
+            if action == "kill":
+                watches[job_id].stop("it is being cancelled")
 
     def stop_the_fenced(self) -> None:
         """Asks the store, not Redis: a worker that lost its lease may well be cut off from that."""

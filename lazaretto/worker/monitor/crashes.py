@@ -64,7 +64,8 @@ class CrashRecorder:
 
     def tick(self) -> None:
         watches = self._watchdog.watches
-        for token in {*self._folder.tokens("over"), *watches}:
+        ended = [token for token, watch in watches.items() if watch.died_at and not watch.is_judged]
+        for token in {*self._folder.tokens("over"), *ended}:
             watch = watches.get(token)
             over = self._folder.read("over", token)
             if watch and watch.died_at and not watch.isolated and self._may_have_crashed():
@@ -101,6 +102,7 @@ class CrashRecorder:
                 watch.stopped = Stop(f"job {culprit.ticket.job_id} has crashed its worker")
             with suppress(NewerFormat):
                 self._append_verdict(watch.ticket, watch, -number)
+            watch.is_judged = True
             self._folder.clear(watch.ticket.token)
 
     def _is_known_enough(self, watch: Watch, over: Ticket | None) -> bool:
@@ -115,7 +117,8 @@ class CrashRecorder:
     def _record(self, ticket: Ticket, watch: Watch | None, over: Ticket | None) -> None:
         if self._worker_is_lost:
             return
-        is_held = self._folder.read("held", ticket.token)
+        is_open = bool(watch and not (watch.slot.header.closed or watch.is_judged))
+        is_held = is_open or self._folder.read("held", ticket.token)
         if is_held and self._redis_is_away():  # Waiting for it would hold up the other verdicts.
             if ticket.token not in self._judged:
                 with suppress(NewerFormat):
@@ -126,6 +129,8 @@ class CrashRecorder:
             with suppress(NewerFormat):
                 self._append_verdict(ticket, watch, _exit_code(watch, over))
         self._judged.discard(ticket.token)
+        if watch:
+            watch.is_judged = True
         self._folder.clear(ticket.token)
 
     def _append_verdict(

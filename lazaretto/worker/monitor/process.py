@@ -10,32 +10,35 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import billiard
 import kombu.pools
-import psutil
 from celery import Celery, platforms
 
 from lazaretto.celery_internals.tasks import forget_producers, never_await_results
 from lazaretto.errors import Unavailable
-from lazaretto.storage.cache.fleet import WorkerStatus
 from lazaretto.storage.cache.leases import Lease
 from lazaretto.worker import reporting
 from lazaretto.worker.ipc.cgroups import limiting_group
 from lazaretto.worker.ipc.folder import WorkerFolder
+from lazaretto.worker.monitor.adoption import Adoption
 from lazaretto.worker.monitor.control import RunControl
 from lazaretto.worker.monitor.crashes import CrashRecorder
+from lazaretto.worker.monitor.cut_off import WithoutRedis, WithoutStore
 from lazaretto.worker.monitor.memory_guard import MemoryGuard
-from lazaretto.worker.monitor.overdue import OverdueUnits
+from lazaretto.worker.monitor.own_lease import OwnLease
 from lazaretto.worker.monitor.progress import ProgressReporter
 from lazaretto.worker.monitor.store_requests import BellListener, StoreRequests
 from lazaretto.worker.monitor.watchdog import Watchdog
 from lazaretto.worker.periodic import repeat, stop_repeating
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
+from lazaretto.worker.supervisor.store_contact import StoreContact
 from lazaretto.worker.supervisor.supervisor import Supervisor
 from lazaretto.worker.wiring import Wiring
 
 _TICK = 0.05
+_LINGER_SECONDS = 2.0
 _SECONDS_TO_CLOSE = 5.0
 _SECONDS_TO_FLUSH = 2.0
 
@@ -48,51 +51,39 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     platforms.set_process_title("lazaretto monitor")
     never_await_results()
     reporting.announce_tools(folder)
-    main = psutil.Process(main_pid)
-    held = dict[str, str]()
-
-    def current() -> Lease:
-        nonlocal held
-        held = {token: held.get(token) or _job_of(folder, token) for token in folder.tokens("held")}
-        jobs = sorted(set(held.values()) - {""})
-        return lease.model_copy(update={"held": jobs, "stopping": folder.stopping})
-
-    def status() -> WorkerStatus:
-        offered = WorkerStatus.model_validate_json(folder.read_offer())
-        return offered.model_copy(update={"overdue": overdue.by_job()})
-
-    def beat() -> None:
-        # A lease speaks for the worker, and one that is frozen can start and reap nothing.
-        with suppress(psutil.Error):
-            if main.status() != psutil.STATUS_STOPPED:
-                heartbeat.beat()
-
-    heartbeat = Heartbeat(dispatcher, current, status)
+    busy = threading.Event()
     watchdog = Watchdog(folder)
+    contact = StoreContact(dispatcher.catalog.store, dispatcher.lease_seconds)
+    own_lease = OwnLease(dispatcher, folder, lease, watchdog, contact, main_pid)
+    heartbeat = own_lease.heartbeat
     bell = BellListener(dispatcher, watchdog)
     backoff = settings.retry_backoff_seconds
     crashes = CrashRecorder(dispatcher, folder, watchdog, backoff, bell.redis_is_away)
     control = RunControl(dispatcher, folder, watchdog)
-    overdue = OverdueUnits(dispatcher.catalog, folder, watchdog)
-    repeat(beat, _TICK)
-    repeat(watchdog.tick, _TICK)
-    repeat(crashes.tick, _TICK)
-    repeat(ProgressReporter(dispatcher, watchdog).report, 0.25)
-    repeat(control.pass_on_requests, 0.25)
-    repeat(bell.listen, 0.25)
-    repeat(StoreRequests(dispatcher, watchdog, bell, lease.worker).look, 0.5)
-    repeat(control.cancel_the_revoked, 0.25)
-    repeat(control.give_back_the_unknown, 0.25)
-    repeat(control.stop_the_fenced, 2)
+    adoption = Adoption(dispatcher, folder, contact, lease.worker)
+    without_redis = WithoutRedis(dispatcher, heartbeat, watchdog, own_lease.may_speak)
+    repeat(partial(own_lease.keep, busy), 0.1)
+    repeat(watchdog.tick, _TICK, busy)
+    repeat(crashes.tick, _TICK, busy)
+    repeat(ProgressReporter(dispatcher, watchdog).report, 0.25, busy)
+    repeat(control.pass_on_requests, 0.25, busy)
+    repeat(bell.listen, 0.25, busy)
+    repeat(StoreRequests(dispatcher, watchdog, bell, lease.worker).look, 0.5, busy)
+    repeat(control.cancel_the_revoked, 0.25, busy)
+    repeat(control.give_back_the_unknown, 0.25, busy)
+    repeat(control.stop_the_fenced, 2, busy)
+    repeat(adoption.store_received, 0.25, busy)
+    repeat(adoption.offer_to_others, 0.5, busy)
+    repeat(without_redis.show_life, min(0.25, dispatcher.lease_seconds / 20), busy)
+    repeat(WithoutStore(dispatcher, folder, watchdog, contact).look, 0.25, busy)
     repeat(folder.keep_fresh, 3600)
     if lease.pool != "prefork":
-        repeat(overdue.report, 0.25)
+        repeat(own_lease.overdue.report, 0.25, busy)
     elif settings.memory_guard and (group := limiting_group()):
-        repeat(MemoryGuard(group, settings.memory_guard, watchdog, main_pid).check, 0)
-    Supervisor(dispatcher, settings, heartbeat, lease.worker, folder).start()
+        repeat(MemoryGuard(group, settings.memory_guard, watchdog, main_pid).check, 0, busy)
+    Supervisor(dispatcher, settings, heartbeat, lease.worker, folder, contact).start(busy)
 
-    while os.getppid() == main_pid and not (folder.path / "closed").exists():
-        time.sleep(_TICK)
+    _follow_worker(folder, watchdog, main_pid, busy)
     # Unless the worker was shutting down, its end is a matter for supervisors, as a lost one.
     lost = not folder.stopping
     if lost:
@@ -104,6 +95,26 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     reporting.flush(_SECONDS_TO_FLUSH)
     stop_repeating()
     folder.remove()
+
+
+def _follow_worker(
+    folder: WorkerFolder, watchdog: Watchdog, main_pid: int, busy: threading.Event
+) -> None:
+    """Until the worker ends, keep `busy` set while it has jobs, and a little longer."""
+    changed_at = None
+    busy_until = 0.0
+    while os.getppid() == main_pid:
+        now = time.monotonic()
+        before, changed_at = changed_at, folder.changed_at()
+        if before != changed_at or watchdog.watches or (busy.is_set() and folder.has_work()):
+            busy_until = now + _LINGER_SECONDS
+            busy.set()
+        elif now > busy_until:
+            busy.clear()
+        if busy.is_set() and folder.is_closed:
+            break
+        time.sleep(2 * _TICK if watchdog.watches else _TICK)
+    busy.set()
 
 
 def _close(
@@ -128,11 +139,6 @@ def _close(
         time.sleep(_TICK)
     with suppress(Unavailable):
         heartbeat.end()
-
-
-def _job_of(folder: WorkerFolder, token: str) -> str:
-    ticket = folder.read("held", token)
-    return ticket.job_id if ticket else ""
 
 
 def ignore_deploys() -> None:

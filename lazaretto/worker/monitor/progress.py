@@ -73,7 +73,7 @@ def _doing(position: Position, slot: Slot) -> list[_Doing]:
     if place.part != "unit":
         is_slow = time.monotonic() - since > _WORTH_TELLING_SECONDS
         return [(str(place), None, since)] if is_slow else []
-    if position.shared and place.last == place.unit:  # it only waits to start that unit
+    if position.only_waits:
         return []
     return [(position.in_step(slot.step()).place.within_stage, place.unit, since)]
 

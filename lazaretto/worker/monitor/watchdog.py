@@ -1,5 +1,6 @@
 """Watching runs from outside, where a unit that holds the GIL makes no difference."""
 
+import math
 import signal
 import threading
 import time
@@ -15,6 +16,11 @@ from lazaretto.worker.ipc.slot import Slot
 
 # A unit that can be stopped from inside its process is left this long for that.
 _GRACE_SECONDS = 1.0
+# Between two looks at a run's memory and subprocesses. One with a `unit_memory` is measured at
+# every tick, and one that has stayed at its position for a while less often.
+_MEASURE_SECONDS = 0.25
+_MEASURE_SLOWLY_SECONDS = 1.0
+_A_WHILE = 5.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,24 @@ class Overdue:
     why: str
 
 
+class OomKills:
+    """The kernel's count over the last two seconds: a large process takes a while to die."""
+
+    def __init__(self) -> None:
+        self._counts = deque[int](maxlen=3)
+        self._read_at = -math.inf
+
+    def note(self) -> None:
+        if (since := time.monotonic() - self._read_at) > 1:
+            count = oom_kills()
+            # After a time with no runs, the earlier counts say nothing.
+            self._counts = deque([count] if since > 2 else [*self._counts, count], maxlen=3)
+            self._read_at = time.monotonic()
+
+    def have_gone_up(self) -> bool:
+        return oom_kills() > self._counts[0]
+
+
 class Watch:
     """Watches one run from the monitor process, and kills it when it passes a limit.
 
@@ -42,10 +66,13 @@ class Watch:
         position: the last one that the run has published.
         stopped: why we have killed it, if we have.
         overdue: for as long as it stays past a time limit, if it is not isolated.
+        seconds_in_request: how long it has waited for one answer of the store or Redis.
+        seconds_waiting: how long it has run no unit, for that or any other reason.
+        is_judged: whether the monitor has seen to its end.
         died_at: when it was first seen dead, on the monotonic clock.
     """
 
-    def __init__(self, folder: WorkerFolder, ticket: Ticket) -> None:
+    def __init__(self, folder: WorkerFolder, ticket: Ticket, oom_kills: OomKills) -> None:
         self.ticket = ticket
         self.slot = Slot(folder, ticket.token)
         self.processes = ProcessTree(self.slot.header.pid, ticket.token)
@@ -56,8 +83,10 @@ class Watch:
         self.overdue: Overdue | None = None
         self.died_at: float | None = None
         self.exit_code: int | None = None
-        # The last two seconds of it: a large process takes a while to die.
-        self._oom_kills = deque([oom_kills()], maxlen=8)
+        self.seconds_in_request = 0.0
+        self.seconds_waiting = 0.0
+        self.is_judged = False
+        self._oom_kills = oom_kills
         self._number = 0
         self._unit = 0
         self._spent = 0.0
@@ -76,7 +105,9 @@ class Watch:
         passed = min(now - self._ticked, 0.5)
         self._ticked = now
         header = self.slot.header
-        if self._has_moved() or not self.position:
+        has_moved = self._has_moved()
+        self._count_waiting(passed, has_moved=has_moved)
+        if has_moved or not self.position:
             self._number, self.position = self.slot.position()
             self._unit = self._counted_unit()
             began = self.slot.counters[BEGAN]
@@ -91,14 +122,24 @@ class Watch:
             if now - self._stopped_at > 0.5:
                 self.processes.signal(signal.SIGKILL)
         elif self.isolated and not header.closed:
-            if now - self._searched > 0.25:
+            pause = _MEASURE_SLOWLY_SECONDS if self._spent > _A_WHILE else _MEASURE_SECONDS
+            is_limited = bool(self.position and self.position.memory)
+            if is_due := now - self._searched > (_MEASURE_SECONDS if is_limited else pause):
                 self.processes.look_for_descendants()
-                self._oom_kills.append(oom_kills())
                 self._searched = now
-            if stop := self._order or self._limit_passed():
+            memory = self._measure() if is_due or is_limited or has_moved else 0
+            if stop := self._order or self._limit_passed(memory):
                 self._kill(stop)
         elif not header.closed:
             self.overdue = self._overdue()
+
+    def _count_waiting(self, passed: float, *, has_moved: bool) -> None:
+        position = self.position
+        dozes = bool(position and position.only_waits)
+        in_request = bool(self.slot.header.aside) and not (dozes or has_moved)
+        self.seconds_in_request = self.seconds_in_request + passed if in_request else 0
+        waits = in_request or (dozes and not has_moved)
+        self.seconds_waiting = self.seconds_waiting + passed if waits else 0
 
     def stop_at_once(self, stop: Stop) -> None:
         """From any thread. If the run has just moved on, nothing is done."""
@@ -126,15 +167,18 @@ class Watch:
     @property
     def killed_for_memory(self) -> bool:
         """Whether the kernel's count of such kills went up as this process died."""
-        return oom_kills() > self._oom_kills[0]
+        return self._oom_kills.have_gone_up()
 
-    def _limit_passed(self) -> Stop | None:
+    def _measure(self) -> int:
         memory = self.processes.memory()
         header = self.slot.header
-        position = self.position
         if memory and (header.peak_position != self._number or memory > header.peak):
             header.peak = memory
             header.peak_position = self._number
+        return memory
+
+    def _limit_passed(self, memory: int) -> Stop | None:
+        position = self.position
         if not position:
             return None
         if position.memory and memory > position.memory:
@@ -189,21 +233,29 @@ class Watchdog:
 
     def __init__(self, folder: WorkerFolder) -> None:
         self._folder = folder
+        self._oom_kills = OomKills()
         self.watches: dict[str, Watch] = {}
 
     def tick(self) -> None:
+        if tokens := self._folder.tokens("runs") + self._unlisted():
+            self._oom_kills.note()
         # Replaced whole, because other threads read it.
         watches = {}
-        for token in self._folder.tokens("runs"):
+        for token in {*tokens}:
             if watch := self.watches.get(token) or self._open(token):
                 watches[token] = watch
                 watch.tick()
         self.watches = watches
 
+    def _unlisted(self) -> list[str]:
+        """Runs that go on whether or not they have a file: a cleaner may have taken that."""
+        watches = self.watches.items()
+        return [token for token, each in watches if not (each.slot.header.closed or each.is_judged)]
+
     def _open(self, token: str) -> Watch | None:
         try:
             ticket = self._folder.read("held", token)
-            return Watch(self._folder, ticket) if ticket else None
+            return Watch(self._folder, ticket, self._oom_kills) if ticket else None
         except FileNotFoundError:  # it has finished already
             return None
 

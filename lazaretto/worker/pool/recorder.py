@@ -76,6 +76,8 @@ class Recorder(Hooks):
         self._masker = masker
         self._grace = grace
         self.folder = WorkerFolder(ticket.folder)
+        if not self.folder.read("held", ticket.token):  # A cleaner has taken it.
+            self.folder.hold(ticket)
         self._slot = Slot(self.folder, ticket.token, create=True)
         self.counters = self._slot.counters
         self._slot.header.peak = psutil.Process().memory_info().rss

@@ -33,7 +33,8 @@ class Resends:
         empty = cache(self._is_empty)
         for sent in batch:  # Queues before leases: a message moves from the one to the other.
             empty(sent.queue)
-        held = {job for lease in self._dispatcher.leases.census()[0] for job in lease.held}
+        able = (lease for lease in self._dispatcher.leases.living() if not lease.cut_off_from)
+        held = {job for lease in able for job in lease.held}
         fleet = cache(self._dispatcher.statuses.fleet)
         for sent in batch:
             summary = self._dispatcher.index.get(sent.job_id)

@@ -4,7 +4,8 @@ Any number of supervisors may run, with no leader: each verdict is a conditional
 """
 
 import logging
-import random
+import threading
+from functools import partial
 
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import NewerFormat, Unavailable
@@ -17,8 +18,10 @@ from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.quarantine.alerts import Alerts
 from lazaretto.settings import Settings
+from lazaretto.storage.cache.client import LONGEST_REST
+from lazaretto.storage.cache.leases import CENSUS
 from lazaretto.storage.cache.neighbours import Neighbours
-from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.cache.unstored import UNSTORED
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 from lazaretto.tasks.run.notifying import send_unit_failed
@@ -27,19 +30,23 @@ from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.log_lines import about
 from lazaretto.worker.periodic import repeat, troubles
 from lazaretto.worker.reporting import report, report_from_outside
+from lazaretto.worker.supervisor.adopting import adopt_for_others
+from lazaretto.worker.supervisor.census import Census
 from lazaretto.worker.supervisor.due_jobs import DueJobs
 from lazaretto.worker.supervisor.expiry import Expiry
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.inbox_reader import InboxReader
+from lazaretto.worker.supervisor.poller import Poller
 from lazaretto.worker.supervisor.rebuilder import Rebuilder
 from lazaretto.worker.supervisor.resends import Resends
+from lazaretto.worker.supervisor.store_contact import StoreContact
 from lazaretto.worker.supervisor.sweeper import Sweeper
 
 logger = logging.getLogger("lazaretto")
 
 
 class Supervisor:
-    """Repeats each of its methods on a thread of its own, for as long as the process lives."""
+    """Does each of its duties on a thread of its own, for as long as the process lives."""
 
     def __init__(
         self,
@@ -48,37 +55,49 @@ class Supervisor:
         heartbeat: Heartbeat,
         name: str,
         folder: WorkerFolder | None = None,
+        contact: StoreContact | None = None,
     ) -> None:
-        """`folder` is that of its worker, if it has one."""
+        """`folder` and `contact` are those of its worker, if it has one."""
         self._folder = folder
         self._dispatcher = dispatcher
         self._catalog = dispatcher.catalog
         self._schedule = dispatcher.schedule
-        self._rebuild = dispatcher.rebuild
-        self._leases = dispatcher.leases
-        self._turn = dispatcher.cache.turn
         self._definitions = Definitions(dispatcher.app)
         self._settings = settings
         self._lease = settings.lease_seconds
-        self._heartbeat = heartbeat
         self._name = name
+        self._contact = contact or StoreContact(self._catalog.store, self._lease)
+        self._census = Census(dispatcher, heartbeat, self._contact, self.examine)
 
-    def start(self) -> None:
-        repeat(DueJobs(self._dispatcher, self.examine).see_to, 0.1)
-        repeat(self.take_census, 0.25)
-        repeat(Rebuilder(self._dispatcher, self.examine).rebuild, 0.5)
-        repeat(Neighbours(self._dispatcher.cache).look_around, 0.25)
-        repeat(InboxReader(self._dispatcher, self._lease, self.examine).read, 0.5)
-        repeat(Resends(self._dispatcher, self._name).check, 0.5)
-        repeat(self.keep_results, 0.25)
-        repeat(Sweeper(self._dispatcher, self._lease, self.examine).sweep, self._lease)
+    def start(self, busy: threading.Event | None = None) -> None:
+        """`busy` is set while its worker has jobs."""
+        dispatcher = self._dispatcher
+        cache = dispatcher.cache
+        poller = Poller(cache, self._contact, busy or threading.Event())
+        poller.when_due("due", DueJobs(dispatcher, self.examine).see_to, 0.01)
+        poller.when_due("sent-due", Resends(dispatcher, self._name).check, 0.25)
+        poller.when_free(CENSUS, self._census.take, 0.01)
+        poller.when_free("epoch", self._rebuild, 0.25, or_while=("grace",), or_without=("epoch",))
+        poller.when_free("inbox", InboxReader(dispatcher, self._lease, self.examine).read, 0.25)
+        poller.when_free("sweep", Sweeper(dispatcher, self._lease, self.examine).sweep, 1)
+        poller.when_free(UNSTORED, partial(adopt_for_others, dispatcher, self._name), 0.25)
+        poller.when_free("keep-results", self.keep_results, 0.25, needs_store=False)
+        poller.when_free("neighbours", self._look_for_neighbours, 0.25, needs_store=False)
         if retention := self._settings.retention:
-            repeat(Expiry(self._dispatcher, retention, self._name).collect, 1)
-        cache = self._dispatcher.cache
+            poller.when_free("retention", Expiry(dispatcher, retention, self._name).collect, 1)
         alerts = Alerts(self._catalog.store, cache, self._settings.webhook_url, self._report_damage)
-        repeat(alerts.spread_news, 0.5)
+        poller.when_free("news", alerts.spread_news, 0.25)
         if self._settings.webhook_url:
-            repeat(alerts.call_webhook, 0.5)
+            poller.when_due("bursts", alerts.call_webhook, 0.25, needs_store=False)
+        poller.start()
+        repeat(self._contact.check, 0)
+
+    def _rebuild(self) -> None:
+        self._dispatcher.cache.turn("epoch", LONGEST_REST)
+        Rebuilder(self._dispatcher, self.examine).rebuild()
+
+    def _look_for_neighbours(self) -> None:
+        Neighbours(self._dispatcher.cache).look_around(self._lease)
 
     def _report_damage(self, entry: QuarantineEntry) -> None:
         """Any reader of a log may be the one to park it for damage, so no writer reports that."""
@@ -122,47 +141,15 @@ class Supervisor:
 
     def _decide(self, state: JobState, tag: str) -> ev.Event | None:
         if state.phase == "running" and state.owner:
-            if self._leases.alive(state.owner.lease) or not self._may_judge():
-                return None
-            last = self._leases.find(state.owner.lease)
-            was_stopping = bool(last and last.stopping)
-            return rules.worker_lost(state, random.random(), was_stopping=was_stopping)
+            return self._census.verdict(state)
         if state.phase == "waiting":
             began = int(tag) if tag.isdecimal() else None
             return rules.time_is_up(state, began) or self._catalog.end_of_wait(state)
         return None
 
-    def _may_judge(self) -> bool:
-        return self._heartbeat.steady() and not self._rebuild.in_grace()
-
-    def take_census(self) -> None:
-        if not self._heartbeat.steady() or not self._turn("census", 0.2):
-            return
-        # Owners first: a lease is always older than the claims under it.
-        owners = self._dispatcher.index.owners()
-        living, dead = self._leases.census()
-        alive = {lease.id for lease in living}
-        # One that is not in our list may be a neighbour's.
-        gone = {lease for lease in {*owners.values()} - alive if not self._leases.alive(lease)}
-        orphans = {job_id for job_id, lease in owners.items() if lease in gone}
-        if not (orphans or dead) or not self._may_judge():
-            return
-        for job_id in orphans:
-            if not self.examine(job_id):
-                self._leave_for_later(job_id)
-                self._dispatcher.index.disown(job_id)
-        for lease in dead:
-            for job_id in set(lease.held) - orphans:
-                self._dispatcher.sent.forget(job_id)
-                if not self.examine(job_id):
-                    self._leave_for_later(job_id)
-            self._leases.forget(lease)
-
-    def _leave_for_later(self, job_id: str) -> None:
-        self._schedule.add(Due("later", job_id), self._lease)
-
     def keep_results(self) -> None:
         results = self._dispatcher.results
         lifetime = results.lifetime()
-        if lifetime and self._turn("keep-results", min(lifetime / 4, 600)):
+        every = min(lifetime / 4, 600) if lifetime else 600
+        if self._dispatcher.cache.turn("keep-results", every) and lifetime:
             results.keep_alive(self._dispatcher.index.live())

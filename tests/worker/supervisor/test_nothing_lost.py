@@ -1,9 +1,11 @@
 """Redis may lose everything, and any process may die between any two writes."""
 
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from cases import long
 from celery import chord
 from faults import fault, hold, poison, segfault
 from servers import wait_for
@@ -39,7 +41,7 @@ def test_jobs_that_a_dead_worker_had_prefetched_start_elsewhere(cluster):
     cluster.wait_for_unit(1)
     jobs = [cluster.start(2), cluster.start(2), cluster.shop.app.send_task("shop.squares", (2,))]
     leases = cluster.dispatcher.leases
-    wait_for(lambda: len(leases.census()[0][0].held) == 4)
+    wait_for(lambda: len(leases.living()[0].held) == 4)
     doomed.kill()
     cluster.start_worker()
     assert [job.get(60) for job in (first, *jobs)] == [expected(1), *[expected(2)] * 3]
@@ -82,6 +84,29 @@ def test_a_job_sent_by_name_during_a_store_outage_is_not_lost(cluster, proxy):
     proxy.fault = lambda method, path: None
     assert job.get(60) == expected(2)
     wait_for(lambda: not cluster.redis.client.hlen("unacked"))
+
+
+@pytest.mark.parametrize("first_back", ["store", long("redis")])
+def test_a_busy_worker_stores_such_jobs_later_though_redis_loses_them(cluster, proxy, first_back):
+    cluster.start_worker().ready()
+    busy = cluster.start(1, {1: fault(hold)})
+    cluster.wait_for_unit(1)
+    send = partial(cluster.shop.app.send_task, "shop.squares", (2,))
+    proxy.fault = lambda method, path: "down"
+    jobs = [send(), send()]
+    wait_for(lambda: len(cluster.dispatcher.leases.living()[0].held) == 3)
+    if first_back == "store":
+        proxy.fault = lambda method, path: None
+        jobs.append(send())
+        wait_for(lambda: all(cluster.dispatcher.catalog.exists(job.id) for job in jobs))
+    cluster.redis.kill()
+    cluster.redis.start()
+    wait_for(cluster.dispatcher.leases.living)
+    proxy.fault = lambda method, path: None
+    cluster.set("go")
+    assert busy.get(60) == expected(1)
+    for job in jobs:
+        assert (job.get(60), cluster.units(job)) == (expected(2), [1, 2])
 
 
 def test_a_chord_outlasts_result_expires_in_quarantine(cluster):

@@ -1,0 +1,130 @@
+"""Reading all leases: taking jobs from workers that are lost, or that are cut off and wait."""
+
+import random
+from collections.abc import Callable
+
+from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.state import JobState
+from lazaretto.storage.cache.client import LONGEST_REST
+from lazaretto.storage.cache.leases import CENSUS, REDIS, Lease
+from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.signs_of_life import SignsOfLife
+from lazaretto.worker.supervisor.heartbeat import RENEWALS_A_LEASE, Heartbeat
+from lazaretto.worker.supervisor.store_contact import StoreContact
+
+# With this share of a lease left, the store is asked. Release 0.1 would not ask before it judged.
+_NEARLY_OUT = 0.3
+_SOON = 0.2
+# A run tries again every two seconds, so after an outage of all it is given this long at least.
+_SHORTEST_PATIENCE = 4.0
+
+
+class Census:
+    """The part of a supervisor that judges workers. It rests until a lease could run out."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        heartbeat: Heartbeat,
+        contact: StoreContact,
+        examine: Callable[[str], bool],
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._leases = dispatcher.leases
+        self._lease = dispatcher.lease_seconds
+        self._heartbeat = heartbeat
+        self._contact = contact
+        self._examine = examine
+
+    def verdict(self, state: JobState) -> ev.Event | None:
+        """What takes a running job from its owner, if anything does."""
+        assert state.owner
+        lease_id = state.owner.lease
+        is_alive = self._leases.alive(lease_id)
+        last = self._leases.find(lease_id)
+        if is_alive and not (last and last.waiting.get(state.id) == state.owner.run):
+            return None
+        if is_alive and last:
+            patience = max(self._lease / 2, _SHORTEST_PATIENCE)
+            waited = self._leases.seconds_seen_waiting(state.owner.run, 3 * patience)
+            may_take = waited > patience and self._may_judge()
+            return rules.held_up(state, last.cut_off_from) if may_take else None
+        if self._renew_from_store(lease_id, last) or not self._may_judge():
+            return None
+        return rules.worker_lost(state, random.random(), was_stopping=bool(last and last.stopping))
+
+    def _may_judge(self) -> bool:
+        is_steady = self._heartbeat.steady() and self._contact.steady()
+        return is_steady and not self._dispatcher.rebuild.in_grace()
+
+    def _renew_from_store(self, lease_id: str, last: Lease | None) -> Lease | None:
+        """Renew a lease for a worker that has left a new sign of life there."""
+        signs = SignsOfLife(self._dispatcher.catalog.store, lease_id)
+        while new := {*(names := signs.names())} - {*(last.signs if last else ())}:
+            # Or else the next has just taken its place.
+            if data := signs.read(new.pop()):
+                lease = Lease.model_validate_json(data).model_copy(update={"signs": names})
+                self._leases.renew(lease, self._lease, is_news=False)
+                self._dispatcher.statuses.keep(lease_id)
+                return lease
+        return None
+
+    def take(self) -> float | None:
+        """Returns the seconds until the next one is due."""
+        cache = self._dispatcher.cache
+        if not (self._heartbeat.steady() and cache.turn(CENSUS, self._lease / RENEWALS_A_LEASE)):
+            return None
+        # Owners first: a lease is always older than the claims under it.
+        owned: dict[str, set[str]] = {}
+        for job_id, lease_id in self._dispatcher.index.owners().items():
+            owned.setdefault(lease_id, set()).add(job_id)
+        leases = self._leases.all()
+        own_id = self._heartbeat.current().id
+        others = [lease for lease in leases if lease.id != own_id]
+        rests: list[float] = [LONGEST_REST]
+        for lease, left in zip(others, self._leases.seconds_left(others), strict=True):
+            rests.append(self._see_to(lease, left, owned.pop(lease.id, set())))
+        # Not in our list: it is a neighbour's, or Redis has lost it.
+        for lease_id in owned.keys() - {own_id}:
+            if not self._leases.alive(lease_id):
+                self._see_to(Lease(id=lease_id, worker=""), 0, owned[lease_id])
+            rests.append(_SOON)
+        cache.keep_turn(CENSUS, min(rests), len(leases))
+        return min(rests)
+
+    def _see_to(self, lease: Lease, left: float, owned: set[str]) -> float:
+        """Returns the seconds until this lease needs another look."""
+        nearly_out = _NEARLY_OUT * self._lease
+        if left <= nearly_out or lease.cut_off_from == REDIS:
+            if renewed := self._renew_from_store(lease.id, lease):
+                # It can tell nobody of the records that it writes, and start none of its messages.
+                self._look_at(owned, set() if lease.signs else {*renewed.held})
+                return self._lease / RENEWALS_A_LEASE
+            if not left:
+                return self._see_to_lost(lease, owned)
+        if lease.cut_off_from:
+            self._look_at({*lease.waiting}, set())
+            return min(left, self._lease / RENEWALS_A_LEASE)
+        return left - nearly_out if left > nearly_out else left
+
+    def _see_to_lost(self, lease: Lease, owned: set[str]) -> float:
+        if not self._may_judge():
+            return _SOON
+        self._look_at(owned, {*lease.held})
+        if self._leases.alive(lease.id):
+            return _SOON
+        if lease.signs:
+            SignsOfLife(self._dispatcher.catalog.store, lease.id).remove(lease.signs)
+        self._leases.forget(lease.id)
+        return _SOON
+
+    def _look_at(self, owned: set[str], held: set[str]) -> None:
+        """Those that are only held are sent again."""
+        for job_id in [*owned, *held - owned]:
+            if job_id not in owned:
+                self._dispatcher.sent.forget(job_id)
+            if not self._examine(job_id):
+                self._dispatcher.schedule.add(Due("later", job_id), self._lease)
+                self._dispatcher.index.disown(job_id)
