@@ -79,9 +79,6 @@ def simulate(rig, numbers, has_jobs):
     never_await_results()
     threading.stack_size(2**19)
     store = open_store(rig.given["store"])
-    busy = threading.Event()
-    if has_jobs:
-        busy.set()
     for number in numbers:
         wiring = connect(rig.shop.app, rig.lz._settings, store)
         held = [f"job-{number}-{slot}" for slot in range(SLOTS * has_jobs)]
@@ -89,17 +86,21 @@ def simulate(rig, numbers, has_jobs):
         heartbeat = Heartbeat(wiring.dispatcher, lambda lease=lease: lease)
         heartbeat.beat()
         repeat(lambda heartbeat=heartbeat: time.sleep(heartbeat.beat()), 0)
-        Supervisor(wiring.dispatcher, wiring.settings, heartbeat, lease.worker).start(busy)
+        Supervisor(wiring.dispatcher, wiring.settings, heartbeat, lease.worker).start()
         if held:
             owners = wiring.dispatcher.cache.key("owners")
             rig.redis.client.hset(owners, mapping=dict.fromkeys(held, lease.id))
-            repeat(lambda d=wiring.dispatcher, held=held: as_a_monitor_of_runs(d, held), 0.25)
+            repeat(lambda d=wiring.dispatcher, held=held: as_a_monitor_of_runs(d, held), 0)
         time.sleep(random.uniform(0, 0.1))
     threading.Event().wait()
 
 
 def as_a_monitor_of_runs(dispatcher, job_ids):
-    dispatcher.stop_requests.take(job_ids)
+    """What it asks of Redis in half a second."""
+    dispatcher.cache.turn("bell", 1)
+    for _ in range(2):
+        dispatcher.stop_requests.take(job_ids)
+        time.sleep(0.25)
 
 
 def fleet(make, size, has_jobs):

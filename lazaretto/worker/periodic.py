@@ -85,7 +85,8 @@ def _forever(work: Callable[[], object], every: float, during: threading.Event |
         if complaint or time.monotonic() - closed_at > _KEEP_CONNECTIONS_SECONDS:
             django_db.close_connections()
             closed_at = time.monotonic()
-        time.sleep(every)
+        if every:
+            time.sleep(every)
         if during and not during.is_set():
             django_db.close_connections()
             during.wait()

@@ -98,7 +98,7 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         intercept_unknown_tasks(consumer, partial(pass_on, dispatcher, folder, consumer))
 
     def start(self, consumer: Any) -> None:
-        self._timer = consumer.timer.call_repeatedly(0.1, tracker_of(consumer.app).tick)
+        self._timer = consumer.timer.call_repeatedly(0.5, tracker_of(consumer.app).tick)
         if consumer.connection.transport.driver_type == "redis":
             survive_lost_connection(consumer.task_consumer.channel)
 

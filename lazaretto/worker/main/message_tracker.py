@@ -20,6 +20,8 @@ from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.main.monitor_keeper import MonitorKeeper
 from lazaretto.worker.wiring import Wiring
 
+_TICK = 0.1
+
 logger = logging.getLogger("lazaretto")
 
 
@@ -47,6 +49,7 @@ class MessageTracker:
         self._offered: tuple[int, list[str]] | None = None
         self._closed = False
         self._stopping = False
+        self._next_tick = 0.0
 
     def start(self) -> None:
         self._offer()
@@ -112,6 +115,13 @@ class MessageTracker:
         if not self._closed:
             self._offer()
             self._monitor.tick()
+        self._tick_soon()
+
+    def _tick_soon(self) -> None:
+        """While there are messages in hand, between the consumer's own ticks."""
+        if self._requests and (now := time.monotonic()) >= self._next_tick:
+            self._next_tick = now + _TICK * 0.9
+            self.worker.timer.call_after(_TICK, self.tick)
 
     def adopt(self, created: Created, task: Task) -> bool:
         """Store a job that was sent by name. If that fails, the monitor goes on trying."""
@@ -147,6 +157,7 @@ class MessageTracker:
         self.mend_folder()
         self._hand_to_monitor(request)
         self._requests[request.ticket.token] = request
+        self._tick_soon()
 
     def holds(self, request: Any) -> bool:
         """False once the run has ended in good order, or the monitor has seen to its death."""

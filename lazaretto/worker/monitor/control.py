@@ -1,20 +1,12 @@
-"""Stopping this worker's runs when they are paused, cancelled, revoked or replaced."""
+"""Stopping this worker's runs when they are paused, cancelled or revoked."""
 
 import json
-import time
-from contextlib import suppress
-from weakref import WeakKeyDictionary
 
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.errors import NewerFormat, UnknownJob
 from lazaretto.operations.requests import REVOKE
 from lazaretto.storage.cache.schedule import Due
-from lazaretto.storage.log.reader import LogReader
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.monitor.watchdog import Watch, Watchdog
-
-# A run that goes from unit to unit finds out at its next checkpoint that it was replaced.
-_QUIET_SECONDS = 1.0
+from lazaretto.worker.monitor.watchdog import Watchdog
 
 
 class RunControl:
@@ -25,8 +17,6 @@ class RunControl:
         self._catalog = dispatcher.catalog
         self._folder = folder
         self._watchdog = watchdog
-        # The last record at which each run was seen to be its job's owner.
-        self._owner_at: WeakKeyDictionary[Watch, int] = WeakKeyDictionary()
 
     def pass_on_requests(self) -> None:
         watches = {
@@ -39,21 +29,6 @@ class RunControl:
             watches[job_id].slot.header.asked = True
             if action == "kill":
                 watches[job_id].stop("it is being cancelled")
-
-    def stop_the_fenced(self) -> None:
-        """Asks the store, not Redis: a worker that lost its lease may well be cut off from that."""
-        for watch in self._watchdog.running():
-            if not watch.position or time.monotonic() - watch.slot.header.since < _QUIET_SECONDS:
-                continue
-            job_id = watch.ticket.job_id
-            known = max(watch.position.seq, watch.slot.header.written, self._owner_at.get(watch, 0))
-            if LogReader(self._catalog.store, job_id).fetch(known + 1):
-                with suppress(NewerFormat, UnknownJob):
-                    state = self._catalog.view(job_id).state
-                    if state.held_by(watch.ticket.token):
-                        self._owner_at[watch] = state.seq
-                        continue
-                watch.stop("another worker has the job")
 
     def cancel_the_revoked(self) -> None:
         dispatcher = self._dispatcher

@@ -16,6 +16,8 @@ from lazaretto.worker.monitor.watchdog import Watchdog
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.store_contact import StoreContact
 
+# For what changes with no sign in the folder, such as an outage of the store.
+_LONGEST_WAIT = 1.0
 _parse_offer = lru_cache(1)(WorkerStatus.model_validate_json)
 
 
@@ -43,10 +45,10 @@ class OwnLease:
         self._held: dict[str, str] = {}
         self._offered = WorkerStatus()
 
-    def keep(self, busy: threading.Event) -> None:
+    def keep(self, changing: threading.Event) -> None:
         """Returns when it is time to do so again."""
         if self.may_speak():
-            busy.wait(self.heartbeat.beat() - 0.1)
+            changing.wait(min(self.heartbeat.beat() - 0.1, _LONGEST_WAIT))
 
     def may_speak(self) -> bool:
         """A lease speaks for the worker, and one that is frozen can start and reap nothing."""

@@ -22,10 +22,12 @@ from lazaretto.storage.cache.leases import Lease
 from lazaretto.worker import reporting
 from lazaretto.worker.ipc.cgroups import limiting_group
 from lazaretto.worker.ipc.folder import WorkerFolder
+from lazaretto.worker.monitor.activity import Activity
 from lazaretto.worker.monitor.adoption import Adoption
 from lazaretto.worker.monitor.control import RunControl
 from lazaretto.worker.monitor.crashes import CrashRecorder
 from lazaretto.worker.monitor.cut_off import WithoutRedis, WithoutStore
+from lazaretto.worker.monitor.fenced import FencedRuns
 from lazaretto.worker.monitor.memory_guard import MemoryGuard
 from lazaretto.worker.monitor.own_lease import OwnLease
 from lazaretto.worker.monitor.progress import ProgressReporter
@@ -38,7 +40,6 @@ from lazaretto.worker.supervisor.supervisor import Supervisor
 from lazaretto.worker.wiring import Wiring
 
 _TICK = 0.05
-_LINGER_SECONDS = 2.0
 _SECONDS_TO_CLOSE = 5.0
 _SECONDS_TO_FLUSH = 2.0
 
@@ -51,7 +52,8 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     platforms.set_process_title("lazaretto monitor")
     never_await_results()
     reporting.announce_tools(folder)
-    busy = threading.Event()
+    activity = Activity(folder)
+    busy = activity.busy
     watchdog = Watchdog(folder)
     contact = StoreContact(dispatcher.catalog.store, dispatcher.lease_seconds)
     own_lease = OwnLease(dispatcher, folder, lease, watchdog, contact, main_pid)
@@ -62,16 +64,16 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     control = RunControl(dispatcher, folder, watchdog)
     adoption = Adoption(dispatcher, folder, contact, lease.worker)
     without_redis = WithoutRedis(dispatcher, heartbeat, watchdog, own_lease.may_speak)
-    repeat(partial(own_lease.keep, busy), 0.1)
+    repeat(partial(own_lease.keep, activity.changing), 0.1)
     repeat(watchdog.tick, _TICK, busy)
     repeat(crashes.tick, _TICK, busy)
     repeat(ProgressReporter(dispatcher, watchdog).report, 0.25, busy)
     repeat(control.pass_on_requests, 0.25, busy)
-    repeat(bell.listen, 0.25, busy)
+    repeat(bell.listen, 0.5, busy)
     repeat(StoreRequests(dispatcher, watchdog, bell, lease.worker).look, 0.5, busy)
     repeat(control.cancel_the_revoked, 0.25, busy)
     repeat(control.give_back_the_unknown, 0.25, busy)
-    repeat(control.stop_the_fenced, 2, busy)
+    repeat(FencedRuns(dispatcher.catalog, watchdog, heartbeat, contact).stop_them, 0.5, busy)
     repeat(adoption.store_received, 0.25, busy)
     repeat(adoption.offer_to_others, 0.5, busy)
     repeat(without_redis.show_life, min(0.25, dispatcher.lease_seconds / 20), busy)
@@ -81,9 +83,14 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
         repeat(own_lease.overdue.report, 0.25, busy)
     elif settings.memory_guard and (group := limiting_group()):
         repeat(MemoryGuard(group, settings.memory_guard, watchdog, main_pid).check, 0, busy)
-    Supervisor(dispatcher, settings, heartbeat, lease.worker, folder, contact).start(busy)
+    Supervisor(dispatcher, settings, heartbeat, lease.worker, folder, contact).start(
+        activity.changing
+    )
 
-    _follow_worker(folder, watchdog, main_pid, busy)
+    while os.getppid() == main_pid and not (busy.is_set() and folder.is_closed):
+        activity.look(has_runs=bool(watchdog.watches))
+        time.sleep(2 * _TICK)
+    busy.set()
     # Unless the worker was shutting down, its end is a matter for supervisors, as a lost one.
     lost = not folder.stopping
     if lost:
@@ -95,26 +102,6 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     reporting.flush(_SECONDS_TO_FLUSH)
     stop_repeating()
     folder.remove()
-
-
-def _follow_worker(
-    folder: WorkerFolder, watchdog: Watchdog, main_pid: int, busy: threading.Event
-) -> None:
-    """Until the worker ends, keep `busy` set while it has jobs, and a little longer."""
-    changed_at = None
-    busy_until = 0.0
-    while os.getppid() == main_pid:
-        now = time.monotonic()
-        before, changed_at = changed_at, folder.changed_at()
-        if before != changed_at or watchdog.watches or (busy.is_set() and folder.has_work()):
-            busy_until = now + _LINGER_SECONDS
-            busy.set()
-        elif now > busy_until:
-            busy.clear()
-        if busy.is_set() and folder.is_closed:
-            break
-        time.sleep(2 * _TICK if watchdog.watches else _TICK)
-    busy.set()
 
 
 def _close(

@@ -66,8 +66,10 @@ class Heartbeat:
         is_same = (lease, status) == self._written and is_fresh and self.steady()
         if is_same and self._leases.extend(lease.id, self._seconds):
             return
+        if is_same:  # Redis has lost it, and may have lost those of the others too.
+            self._steady_since = math.inf
         before = self._written and self._written[0]
-        is_news = is_same or not before or before.cut_off_from != lease.cut_off_from
+        is_news = not before or before.cut_off_from != lease.cut_off_from
         self._statuses.put(lease.id, status)
         self._leases.renew(lease, self._seconds, is_news=is_news or not self.steady())
         self._written = lease, status

@@ -12,7 +12,7 @@ from lazaretto.storage.cache.leases import CENSUS
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.store_contact import StoreContact
 
-# Between two looks of a supervisor whose worker has jobs, and of one whose worker has none.
+# Between two looks of a supervisor whose worker starts or ends runs, and of any other.
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 0.4
 # In a fleet larger than this, each looks less often, since another will soon.
@@ -41,7 +41,7 @@ class Poller:
     """
 
     def __init__(self, cache: Cache, contact: StoreContact, busy: threading.Event) -> None:
-        """`busy` is set while this supervisor's worker has jobs."""
+        """`busy` is set while this supervisor's worker starts or ends runs."""
         self._cache = cache
         self._contact = contact
         self._busy = busy
@@ -93,10 +93,10 @@ class Poller:
             if has_failed or duty.is_wanted(found):
                 duty.called.set()
         crowd = max(1, int(found.get(f"turn:{CENSUS}") or 1) / _FEW_SUPERVISORS)
-        time.sleep(min(_BUSY_SECONDS * crowd, _LONGEST_SECONDS))
-        if not self._busy.is_set():
-            rest = min(_IDLE_SECONDS * crowd, _LONGEST_SECONDS) - _BUSY_SECONDS * crowd
-            self._busy.wait(max(0, rest))
+        if self._busy.is_set():
+            time.sleep(min(_BUSY_SECONDS * crowd, _LONGEST_SECONDS))
+        else:
+            self._busy.wait(min(_IDLE_SECONDS * crowd, _LONGEST_SECONDS))
 
     def _serve(self, duty: _Duty) -> None:
         duty.called.wait(duty.timer)

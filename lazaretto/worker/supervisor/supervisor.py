@@ -70,7 +70,7 @@ class Supervisor:
         self._census = Census(dispatcher, heartbeat, self._contact, self.examine)
 
     def start(self, busy: threading.Event | None = None) -> None:
-        """`busy` is set while its worker has jobs."""
+        """`busy` is set while its worker starts or ends runs."""
         dispatcher = self._dispatcher
         cache = dispatcher.cache
         poller = Poller(cache, self._contact, busy or threading.Event())
