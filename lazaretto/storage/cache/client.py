@@ -8,6 +8,7 @@ from typing import Any
 
 import redis
 
+from lazaretto import shared_clock
 from lazaretto.errors import Unavailable
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.connecting import RedisAddress
@@ -108,6 +109,9 @@ class Cache:
 
     def now(self) -> float:
         """The one clock that due times are compared on."""
+        return shared_clock.read(self._time)
+
+    def _time(self) -> float:
         with self.redis() as client:
             seconds, microseconds = client.time()
         return float(seconds + microseconds / 1e6)
