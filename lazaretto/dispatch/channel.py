@@ -4,7 +4,9 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 
+from lazaretto import shared_clock
 from lazaretto.dispatch.descendants import cancel_descendants
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import Unavailable
@@ -48,6 +50,10 @@ class Channel:
     def forget(self, job_id: str) -> None:
         """Take a job that has been deleted out of the lists."""
         self._catalog.note_unlisted_deletion()
+
+    def now(self) -> datetime:
+        """On Redis's clock if that can be reached, by which later records are then dated too."""
+        return shared_clock.now()
 
     def summary(self, job_id: str) -> Summary | None:
         """The latest that the job's worker has reported, which may be newer than its log."""
@@ -96,6 +102,11 @@ class WatchingChannel(Channel):
             if time.monotonic() - began > _HANG_SECONDS:
                 self._shunned_until = time.monotonic() + _SHUN_SECONDS
             raise
+
+    def now(self) -> datetime:
+        with suppress(Unavailable), self._unless_it_hangs():
+            self._cache.now()
+        return super().now()
 
     def summary(self, job_id: str) -> Summary | None:
         with suppress(Unavailable), self._unless_it_hangs():

@@ -160,9 +160,8 @@ class Dispatcher:
 
     def _schedule_wait(self, state: JobState, wait: ev.Wait) -> None:
         if wait.seconds is not None:
-            self.schedule.add(
-                Due(str(state.since), state.id), rules.seconds_left(state, datetime.now(UTC))
-            )
+            now = datetime.fromtimestamp(self.cache.now(), UTC)
+            self.schedule.add(Due(str(state.since), state.id), rules.seconds_left(state, now))
         if wait.job is not None:
             self.schedule.wait_for(wait.job, state.id)
         if wait.children is not None:

@@ -9,6 +9,7 @@ from celery.app.task import Context
 from celery.utils.time import maybe_make_aware
 from pydantic_core import to_json
 
+from lazaretto import shared_clock
 from lazaretto.dispatch.headers import complete_headers
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
@@ -58,7 +59,7 @@ def describe(
             f"The arguments of {task.name} cannot be stored ({error}). Pass JSON data or models."
         ) from None
     start = _moment(app, options.get("countdown") or options.get("eta"))
-    delay = (start - datetime.now(UTC)).total_seconds() if start else 0
+    delay = (start - shared_clock.now()).total_seconds() if start else 0
     return Created(
         id=job_id,
         task=task.name,
@@ -95,7 +96,7 @@ def _moment(app: Celery, when: Any) -> datetime | None:
     if isinstance(when, int | float):
         when = timedelta(seconds=when)
     if isinstance(when, timedelta):
-        return datetime.now(UTC) + when
+        return shared_clock.now() + when
     if isinstance(when, str):
         when = datetime.fromisoformat(when)
     return maybe_make_aware(when, app.timezone).astimezone(UTC) if when else None

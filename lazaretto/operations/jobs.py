@@ -270,7 +270,7 @@ class Jobs(OperatorCalls):
         # A pause must not start a job before its time.
         rest = ev.Wait(why=IN_TURN, seconds=delay) if delay else None
         if state.wait and state.wait.seconds and verb != "cancel":
-            left = rules.seconds_left(state, datetime.now(UTC))
+            left = rules.seconds_left(state, self._channel.now())
             rest = state.wait.model_copy(update={"seconds": max(delay, left, 0.001)})
             rest = rest if rest.review or left or delay else None
         action = ev.Action(
@@ -279,13 +279,13 @@ class Jobs(OperatorCalls):
         # Asked first: by the time that a shard's log is read, its request may be gone.
         shards = state.open_shards if (verb, state.phase) == ("resume", "paused") else []
         pausing = {*filter(self._actions.is_pausing, shards)}
-        children = [log.state for log in self._catalog.views(state.open_children)]
+        logs = self._catalog.views(state.open_children if verb != "cancel" else [])
+        children = [log.state for log in logs]
         # Shards are part of the job, and so is a child's pause for its share of the job's budget.
         ours = [
             each for each in children if each.is_shard or (each.pause and each.pause.over_budget)
         ]
-        allowed = (each for each in ours if each.id in pausing or not rules.objection(each, action))
-        held = [*allowed] if verb != "cancel" else []
+        held = [each for each in ours if each.id in pausing or not rules.objection(each, action)]
         if budget and held and state.phase == "waiting":
             # What its children have spent is not in its own log yet.
             whole = {"budget": budget + sum(each.usd for each in children), "wait": state.wait}

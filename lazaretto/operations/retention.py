@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from lazaretto import shared_clock
 from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog, NewerFormat
 from lazaretto.model import events as ev
@@ -103,7 +104,7 @@ class Collector:
         return "too recent" if state.updated_at and self._is_recent(state.updated_at) else None
 
     def _is_recent(self, at: datetime) -> bool:
-        return (datetime.now(UTC) - at).total_seconds() < self._seconds
+        return (shared_clock.now() - at).total_seconds() < self._seconds
 
     def _keep_shared_outputs(self, job_id: str) -> None:
         """Those under a `reuse=` name that are still only in its log."""

@@ -64,6 +64,8 @@ class Actions:
             return seen
         if seen.phase == "running":
             return self._request(seen, action, about, wait)
+        if action.wait:  # It runs from the time of its record.
+            self._channel.now()
         reminder = self._inbox.leave(seen.id)
         log = self._definitions.load_log(self._catalog.store, seen.id, action.who)
         if not log.update(decide):

@@ -34,6 +34,8 @@ class StoreThenSend(Task):  # type: ignore[misc]
         if self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, task_id, **options)
         task_id = task_id or str(uuid.uuid4())
+        if options.get("eta") and not self.app.current_worker_task:
+            self.app.lazaretto._wiring.dispatcher.cache.now()  # to know how far off that is
         created = self._describe(args, kwargs, task_id, options)
         if not self.app.current_worker_task:
             # Celery would wait long for a Redis without which we cannot accept the job anyway.

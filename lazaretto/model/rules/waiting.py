@@ -9,10 +9,13 @@ from lazaretto.model.summary import progress
 
 
 def seconds_left(state: JobState, now: datetime) -> float:
-    """What is left of the job's wait. A wrong clock can shorten it or restart it, no more."""
+    """What is left of the job's wait. `now` is on Redis's clock, as records' times are.
+
+    Release 0.1 dates a record by its own clock, which may put it before the job or in the future.
+    """
     if not (state.wait and state.wait.seconds and state.since_at):
         return 0
-    passed = (now - state.since_at).total_seconds()
+    passed = (now - max(state.since_at, state.created_at or state.since_at)).total_seconds()
     return min(state.wait.seconds, max(0, state.wait.seconds - passed))
 
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Self
 
+from lazaretto import shared_clock
 from lazaretto.errors import CorruptLog
 from lazaretto.model import events as ev
 from lazaretto.model import records
@@ -150,7 +151,7 @@ class Log:
     def _record(self, seq: int, event: ev.Event, at: datetime | None = None) -> Record:
         return Record(
             seq=seq,
-            at=at or datetime.now(UTC),
+            at=at or shared_clock.now(),
             by=self.by,
             version=self.version,
             writer=os.urandom(6).hex(),

@@ -1,7 +1,9 @@
 """The time that a run's waits are measured in."""
 
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
+
+from lazaretto import shared_clock
 
 
 class Clock:
@@ -11,7 +13,7 @@ class Clock:
         return time.monotonic()
 
     def date(self) -> datetime:
-        return datetime.now(UTC)
+        return shared_clock.now()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -27,7 +29,7 @@ class SkippingClock(Clock):
         return time.monotonic() + self._skipped
 
     def date(self) -> datetime:
-        return datetime.now(UTC) + timedelta(seconds=self._skipped)
+        return shared_clock.now() + timedelta(seconds=self._skipped)
 
     def sleep(self, seconds: float) -> None:
         self._skipped += seconds

@@ -1,7 +1,7 @@
 """What becomes of a map's calls that have raised: a wait, two halves, poison, or the run's end."""
 
-from datetime import UTC, datetime
 
+from lazaretto import shared_clock
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.tasks.options import StageOptions
@@ -59,7 +59,7 @@ class Setbacks:
         failed = self._run.state.failures_at(first.place)
         if failed.fate:
             self._keep_item(first)
-        elif failed.due_at and (left := (failed.due_at - datetime.now(UTC)).total_seconds()) > 0:
+        elif failed.due_at and (left := (failed.due_at - shared_clock.now()).total_seconds()) > 0:
             call.due = self._run.hooks.clock.now() + left
             call.waits_for = "its next attempt"
         if not failed.fate and self._needs_new_setup(first):
