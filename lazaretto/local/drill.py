@@ -58,7 +58,7 @@ class Drill:
             check_servers(real := self._lz._wiring.dispatcher)
             definition = Definitions(real.app).get(created.task)
             turn = definition.turn(created.task, created.call) if definition else None
-            if turn and (holder := real.catalog.turn_holder(turn)):
+            if turn and (holder := real.catalog.turns.holder(turn)):
                 raise Refused(f"{created.task} is exclusive, and job {holder} has not ended.")
         try:
             with LocalStack(

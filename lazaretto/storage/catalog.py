@@ -6,24 +6,28 @@ Markers are empty but for the job's id: `jobs/` for every job, `live/` for those
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Literal
 
-from lazaretto.errors import NewerFormat, Refused, UnknownJob
+from lazaretto.errors import CorruptLog, NewerFormat, Refused, UnknownJob
 from lazaretto.model import events as ev
-from lazaretto.model import rules
+from lazaretto.model import records, rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary, summarize, with_children
 from lazaretto.storage.backends.base import Store, all_names, at_once, overlapped
 from lazaretto.storage.inbox import Inbox
+from lazaretto.storage.log import segments
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.sent_values import SentValues
 from lazaretto.storage.log.writer import Log
-from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
+from lazaretto.storage.naming import job_key
+from lazaretto.storage.turns import Turns
 
 MarkerFolder = Literal["jobs", "live", "parked"]
 _UNLISTED_DELETIONS = "list-bell/deleted"
+_MOST_READ_BACK = 4
 
 
 class Catalog:
@@ -32,6 +36,7 @@ class Catalog:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.inbox = Inbox(store)
+        self.turns = Turns(store, self.has_ended)
 
     def create(self, created: ev.Created, by: str, version: str | None = None) -> Log:
         """Accept a job: once this returns, the store alone is enough to find and run it."""
@@ -57,10 +62,17 @@ class Catalog:
     def cancel_children(self, parent: str, children: list[str]) -> list[str]:
         """Leave a request for each that has not ended, and return their ids."""
         request = cancel_by_parent(parent)
-        unended = [log.state.id for log in self.views(children) if not log.state.ending]
+        ended = overlapped(self.store, self._is_past_cancelling, children)
+        unended = [child for child, is_past in zip(children, ended, strict=True) if not is_past]
         for child in unended:
             self.inbox.leave(child, request)
         return unended
+
+    def _is_past_cancelling(self, job_id: str) -> bool:
+        try:
+            return self.has_ended(job_id)
+        except NewerFormat:
+            return False
 
     def view(self, job_id: str) -> Log:
         """The log for reading, by the job's id or by a prefix that only it has."""
@@ -128,7 +140,7 @@ class Catalog:
             elif data := self.store.get(f"{folder}/{name}"):
                 yield data.decode()
 
-    def update_markers(self, state: JobState) -> None:
+    def update_markers(self, state: JobState, *, stays_live: bool = False) -> None:
         """Bring the markers in line with the log. An unfinished job always keeps `live`."""
         key = job_key(state.id)
         content = state.id.encode()
@@ -140,7 +152,7 @@ class Catalog:
             self.store.create(f"parked/{key}", content)
         elif state.last_fingerprint and state.phase != "running":  # it was parked once
             self.store.delete(f"parked/{key}")
-        if state.phase == "finished":
+        if state.phase == "finished" and not stays_live:
             self.store.delete(f"live/{key}")
 
     def note_unlisted_deletion(self) -> None:
@@ -154,26 +166,8 @@ class Catalog:
         return had
 
     def take_turn(self, name: str, job_id: str) -> str | None:
-        """Make `job_id` the one unended job under `name`, or return the job that is.
-
-        Turns are numbered and never given back: a turn is over when its job's log says so.
-        """
-        folder = f"turns/{short_hash(name)}"
-        while True:
-            number, holder = self._last_turn(folder)
-            if holder:
-                return None if holder == job_id else holder
-            self.store.create(f"{folder}/{newest_first(number + 1)}", job_id.encode())
-
-    def turn_holder(self, name: str) -> str | None:
-        """The unended job under `name`, if there is one."""
-        return self._last_turn(f"turns/{short_hash(name)}")[1]
-
-    def _last_turn(self, folder: str) -> tuple[int, str | None]:
-        for last in self.store.names(folder, limit=1):
-            holder = (self.store.get(f"{folder}/{last}") or b"").decode()
-            return number_of(last) or 0, None if self.has_ended(holder) else holder
-        return 0, None
+        """Make `job_id` the one unended job under `name`, or return the job to wait for."""
+        return self.turns.take(name, job_id)
 
     def end_of_wait(self, state: JobState) -> ev.Woken | None:
         """What wakes a job that waits for other jobs or for a value, if that wait is over."""
@@ -185,6 +179,17 @@ class Catalog:
         )
 
     def has_ended(self, job_id: str) -> bool:
+        """As a rule its last record tells, however large its state is."""
+        reader = LogReader(self.store, job_id)
+        if (last := reader.last_seq()) in (0, GONE):
+            return True
+        # A log this short has no segment that could outrank a record.
+        fetch = reader.loose if last < segments.RECORDS else reader.fetch
+        with suppress(CorruptLog):
+            latest = range(last, max(0, last - _MOST_READ_BACK), -1)
+            events = (records.decode(seq, fetch(seq)).event for seq in latest)
+            if (found := rules.shows_ending(events)) is not None:
+                return found
         state = Log(self.store, job_id, by="").view().state
         return state.seq == 0 or state.ending is not None
 

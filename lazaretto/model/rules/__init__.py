@@ -52,7 +52,13 @@ from lazaretto.model.rules.setbacks import (
 )
 from lazaretto.model.rules.setups import needs_new_setup
 from lazaretto.model.rules.triage import objection, occasion, reply, stale_objection
-from lazaretto.model.rules.waiting import must_await, others_have_ended, seconds_left, time_is_up
+from lazaretto.model.rules.waiting import (
+    must_await,
+    others_have_ended,
+    seconds_left,
+    shows_ending,
+    time_is_up,
+)
 
 __all__ = [
     "LONGEST_IDLE",
@@ -93,6 +99,7 @@ __all__ = [
     "second_tries",
     "seconds_left",
     "shard_dropped",
+    "shows_ending",
     "shutdowns_are_free",
     "stale_objection",
     "steps_run_alone",

@@ -44,6 +44,23 @@ def others_have_ended(
     return ev.Woken(done=sum(progress(shard).done for shard in shards))
 
 
+def shows_ending(newest_first: Iterable[ev.Event]) -> bool | None:
+    """Whether a job with these last events has ended. None if it takes its whole state to tell."""
+    for event in newest_first:
+        match event:
+            case ev.Ended() | ev.Delivered() | ev.Action(action="cancel"):
+                return True
+            case ev.Created() | ev.Checkpoint() | ev.Spawned() | ev.Inner():
+                return False
+            case ev.Waiting(wait=wait) if wait.children or wait.job or wait.review:
+                return False
+            case ev.Failure(place=ev.Place(part="unit" | "source" | "setup")):
+                return False
+            case ev.Damaged():
+                break
+    return None
+
+
 def must_await(children: Iterable[JobState], *, sharded: bool) -> bool:
     """A stage waits for all its children, but not for other shards once one has gone wrong."""
     outcomes = {child.ending and child.ending.outcome for child in children}

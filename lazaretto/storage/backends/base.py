@@ -44,8 +44,7 @@ class Store(Protocol):
         """The first `limit` names of objects directly in `folder` that sort after `after`."""
 
 
-def all_names(store: Store, folder: str) -> Iterator[str]:
-    after = ""
+def all_names(store: Store, folder: str, *, after: str = "") -> Iterator[str]:
     while True:
         page = store.names(folder, after=after)
         yield from page

@@ -9,6 +9,8 @@ from pathlib import Path
 from lazaretto.errors import Unavailable
 from lazaretto.storage.backends.base import PAGE
 
+_TRIES = 3
+
 
 class DirectoryStore:
     """The `Store` for `file://`."""
@@ -24,15 +26,12 @@ class DirectoryStore:
     def create(self, key: str, data: bytes) -> bool:
         folder, _, name = f"{self._root}/{key}".rpartition("/")
         with self._errors():
-            try:
-                home = os.open(folder, os.O_RDONLY)
-            except FileNotFoundError:
+            # The folder may be new, and an empty one may be removed at any moment.
+            for _ in range(_TRIES):
+                with suppress(FileNotFoundError):
+                    return _create_in(folder, name, data)
                 _make_folder(Path(folder))
-                home = os.open(folder, os.O_RDONLY)
-            try:
-                return _link_into(home, name, data)
-            finally:
-                os.close(home)
+            return _create_in(folder, name, data)
 
     def get(self, key: str) -> bytes | None:
         with self._errors(), suppress(FileNotFoundError):
@@ -44,6 +43,11 @@ class DirectoryStore:
             for key in keys:
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self._root}/{key}")
+
+    def remove_folder(self, folder: str) -> None:
+        """If it is empty. No other store keeps anything of a folder without objects."""
+        with suppress(OSError):
+            os.rmdir(self._root / folder)
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         with self._errors(), suppress(FileNotFoundError), os.scandir(self._root / folder) as found:
@@ -57,6 +61,14 @@ class DirectoryStore:
             yield
         except OSError as error:
             raise Unavailable(f"The store {self.url} cannot be used: {error.strerror}.") from error
+
+
+def _create_in(folder: str, name: str, data: bytes) -> bool:
+    home = os.open(folder, os.O_RDONLY)
+    try:
+        return _link_into(home, name, data)
+    finally:
+        os.close(home)
 
 
 def _link_into(folder: int, name: str, data: bytes) -> bool:

@@ -245,7 +245,7 @@ class LogReader:
         # A snapshot only saves reads. If one is lost, the one before it serves.
         while state is None:
             ends.append(start)
-            start = self.read(start).snapshot if start else 0
+            start = self.read(start).snapshot if start > _FETCH_BACK else 0
             state = snapshots.get(start) or self._snapshot(start)
         for end in reversed(ends):
             for record, digest in reversed(list(self._back(end, state.seq))):

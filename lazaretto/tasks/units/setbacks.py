@@ -1,6 +1,5 @@
 """What becomes of a map's calls that have raised: a wait, two halves, poison, or the run's end."""
 
-
 from lazaretto import shared_clock
 from lazaretto.model import events as ev
 from lazaretto.model import rules
