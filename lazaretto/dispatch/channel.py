@@ -135,7 +135,7 @@ class RedisChannel(WatchingChannel):
     def sync(self, log: Log) -> bool:
         try:
             with self._unless_it_hangs():
-                self._dispatcher.sync(log)
+                self._dispatcher.sync(log, paced=False)
         except Unavailable as error:
             job = f"Job {log.state.id} is {log.state.name}"
             logger.warning("%s, and Celery will be told after the outage. %s", job, error)

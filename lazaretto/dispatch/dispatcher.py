@@ -7,8 +7,10 @@ from functools import partial
 
 from celery import Celery
 
+from lazaretto.dispatch.families import Families, awaited_stage
 from lazaretto.dispatch.headers import DISPATCH_HEADER, Interceptor, Message, are_complete
 from lazaretto.dispatch.listing import Listing
+from lazaretto.dispatch.pacing import Pacing, lane_of
 from lazaretto.dispatch.results import Results, outages
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
@@ -23,13 +25,15 @@ from lazaretto.storage.cache.rebuild import Rebuild
 from lazaretto.storage.cache.schedule import Due, Schedule
 from lazaretto.storage.cache.sent import Sent, SentMessages
 from lazaretto.storage.cache.stop_requests import StopRequests
+from lazaretto.storage.cache.waiters import Waiters
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.writer import Log
-from lazaretto.storage.naming import short_hash
 from lazaretto.telemetry import traces
 from lazaretto.values.arguments import from_data
 
+# The supervisors' periodic work that the ending of an exclusive job brings forward.
+CLEAR_TURNS = "clear-turns"
 _HELD = ("quarantined", "paused")
 
 logger = logging.getLogger("lazaretto")
@@ -41,6 +45,7 @@ class Dispatcher:
     Attributes:
         schedule, sent, index, rebuild, stop_requests, leases, statuses, limits: the parts of Redis.
         listing: the list of jobs, which is there too.
+        families, pacing: see to a job's children, and to the messages of a long backlog.
         results: Celery's result backend.
     """
 
@@ -67,6 +72,9 @@ class Dispatcher:
         self.statuses = Statuses(cache, lease_seconds)
         self.limits = RedisLimits(cache, self.rebuild, catalog.store)
         self.results = Results(app, catalog.store)
+        self.families = Families(catalog, cache, self.schedule, self._announce_all)
+        self.pacing = Pacing(app, cache, self.schedule, lease_seconds, self._announce_all)
+        self._waiters = Waiters(cache, self.schedule)
         self._only_queue = only_queue
 
     def enqueue(
@@ -84,23 +92,39 @@ class Dispatcher:
                 raise
             logger.warning("Job %s is stored, and a supervisor will send it. %s", created.id, error)
 
-    def sync(self, log: Log) -> None:
-        """Finish all that the log implies. Safe to repeat, and to die in under a guard."""
+    def sync(self, log: Log, *, paced: bool = True) -> None:
+        """Finish all that the log implies. Safe to repeat, and to die in under a guard.
+
+        What an operator has done is not `paced`: it waits behind no backlog.
+        """
         while True:
-            self.catalog.update_markers(log.state)
-            self.announce(log)
+            stays_live = self.families.is_cancelling(log.state)
+            self.catalog.update_markers(log.state, stays_live=stays_live)
+            self.announce(log, paced=paced)
             # What we just wrote may have landed on top of what a later record implied.
             seen = log.state.phase, log.state.since
             if not log.catch_up() or (log.state.phase, log.state.since) == seen:
                 return
 
     def announce(
-        self, log: Log, created: ev.Created | None = None, message: Message | None = None
+        self,
+        log: Log,
+        created: ev.Created | None = None,
+        message: Message | None = None,
+        *,
+        paced: bool = True,
+    ) -> None:
+        self._announce(log, created, message, paced=paced)
+        self.pacing.refill(log.state)
+
+    def _announce(
+        self, log: Log, created: ev.Created | None, message: Message | None, *, paced: bool
     ) -> None:
         state = log.state
         if state.deleted:
             self.forget(state.id)
             self.sent.forget(state.id)
+            self._waiters.wake_one(state.id)
             return
         code = getattr(self.app.tasks.get(state.task), "_definition", None)
         self.listing.put(log, summary := summarize(state), code, created)
@@ -118,17 +142,40 @@ class Dispatcher:
             unsent = not sent or sent.dispatch != state.since
             if unsent and message and state.seq == 1 and not self._only_queue:
                 self._send_first(state, message)
-            elif unsent:
+            elif unsent and not (paced and self.pacing.holds_back(state)):
                 self.send(log, created=created if state.seq == 1 else None)
-        elif state.phase == "waiting" and state.wait:
-            self._schedule_wait(state, state.wait)
+        else:
+            self.pacing.release(state)
+        if state.phase == "waiting" and state.wait:
+            self._schedule_wait(state, state.wait, lane_of(state) if paced else "")
+        # One that is held may never have got the turn for which it was woken.
+        if state.ending or state.phase in _HELD:
+            self._waiters.wake_one(state.id)
         if state.ending:
-            self.schedule.wake_waiters(state.id)
             if state.parent:
-                # A tag of its own, or it could be taken for a sibling's that is being seen to.
-                self.schedule.add(Due(f"child-{short_hash(state.id)}", state.parent.id), 0)
-            for child in self.catalog.cancel_children(state.id, state.open_children):
-                self.schedule.add(Due("request", child), 0)
+                self.families.note_ending(state)
+            self.families.cancel_children(state)
+            if code and code.options.exclusive:
+                self.cache.end_turn(CLEAR_TURNS)
+
+    def _announce_all(self, job_ids: list[str]) -> list[str]:
+        """Returns those that have no log."""
+        logs = [*self.catalog.views(job_ids)]
+        for log in logs:
+            try:
+                self._announce(log, None, None, paced=True)
+            except Unavailable:
+                raise
+            except Exception:  # It must not hold up the others. A supervisor will say what it is.
+                self.schedule.add(Due("later", log.state.id, lane_of(log.state)), 0)
+        unread = {*job_ids} - {log.state.id for log in logs}
+        return [job_id for job_id in unread if not self.catalog.exists(job_id)]
+
+    def end_of_wait(self, state: JobState) -> ev.Woken | None:
+        """As `Catalog.end_of_wait`, but it reads no delegated child's log."""
+        if awaited_stage(state) is None:
+            return self.catalog.end_of_wait(state)
+        return ev.Woken() if self.families.have_all_ended(state) else None
 
     def forget(self, job_id: str) -> None:
         """Take a job that has been deleted out of the lists."""
@@ -158,19 +205,25 @@ class Dispatcher:
             return owner.worker
         return next((lease.worker for lease in self.leases.census()[0] if lease.pool), None)
 
-    def _schedule_wait(self, state: JobState, wait: ev.Wait) -> None:
+    def _schedule_wait(self, state: JobState, wait: ev.Wait, lane: str) -> None:
         if wait.seconds is not None:
             now = datetime.fromtimestamp(self.cache.now(), UTC)
-            self.schedule.add(Due(str(state.since), state.id), rules.seconds_left(state, now))
-        if wait.job is not None:
-            self.schedule.wait_for(wait.job, state.id)
+            self.schedule.add(Due(str(state.since), state.id, lane), rules.seconds_left(state, now))
+        if (stage := awaited_stage(state)) is not None:
+            self.families.await_children(state, stage)
+            return
         if wait.children is not None:
-            children = state.stages[wait.children].children
-            known = {child.id for child in self.index.summaries(children) if self._is_sent(child)}
-            for log in self.catalog.views(child for child in children if child not in known):
-                self.announce(log)
+            shards = state.stages[wait.children].children
+            known = {shard.id for shard in self.index.summaries(shards) if self._is_sent(shard)}
+            self._announce_all([shard for shard in shards if shard not in known])
+        elif wait.job is not None:
+            self._waiters.join(state.id, wait.job)
         # What it waits for may have ended before it knew of us.
-        if self.catalog.end_of_wait(state):
+        if not self.catalog.end_of_wait(state):
+            return
+        if wait.job is not None:
+            self._waiters.wake_one(wait.job)
+        else:
             self.schedule.add(Due(f"awaited-{state.since}", state.id), 0)
 
     def _is_sent(self, job: Summary) -> bool:

@@ -4,10 +4,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lazaretto.dispatch.channel import Channel
-from lazaretto.errors import CorruptLog
+from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model.events import Spawned
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary, summarize, with_children
+from lazaretto.storage.cache.child_sets import ChildSets
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
@@ -42,6 +43,8 @@ class Children:
         self._channel = channel
         self._logs: dict[str, Log] = {}
         self._summaries: dict[str, Summary] = {}
+        # Those whose logs are not read if Redis lacks them.
+        self._on_their_way: set[str] = set()
 
     def logs(self, job_ids: list[str]) -> list[Log]:
         unread = [job_id for job_id in job_ids if job_id not in self._logs]
@@ -50,7 +53,7 @@ class Children:
 
     def summaries(self, job_ids: list[str]) -> list[Summary]:
         known = self._summaries
-        unknown = [job_id for job_id in job_ids if job_id not in known]
+        unknown = [each for each in job_ids if not (each in known or each in self._on_their_way)]
         if len(unknown) > _MOST_READ and (index := self._channel.whole_index()):
             known |= {job.id: job for job in index.summaries(unknown)}
         for log in self.logs([job_id for job_id in unknown if job_id not in known]):
@@ -60,8 +63,22 @@ class Children:
     def summary(self, state: JobState) -> Summary:
         """With what its worker has reported, and what its own children add."""
         own = with_news(summarize(state), state, self._channel)
+        if len(own.children) > _MOST_READ and (index := self._channel.whole_index()):
+            self._summaries |= {job.id: job for job in index.summaries(own.children)}
+            if self._is_starting_children(state):
+                self._on_their_way |= {*state.open_children}
         children = self.summaries(own.children)
         return with_children(own, children) if children else own
+
+    def _is_starting_children(self, state: JobState) -> bool:
+        """If so, thousands may be unknown to Redis for a while, and have nothing to tell yet."""
+        if state.phase == "running" and not state.ending:
+            return True
+        with suppress(Unavailable):
+            cache = self._channel.cache()
+            stamp, _, unread = ChildSets(cache, state.id).standing() if cache else ("", 0, 0)
+            return bool(unread) or (state.phase == "waiting" and not stamp)
+        return False
 
 
 def with_news(job: Summary, state: JobState, channel: Channel) -> Summary:

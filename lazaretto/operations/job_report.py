@@ -191,10 +191,22 @@ class JobView:
             ):
                 if found[0]:
                     return masker_of(self._code).text(found[0]), found[1]
+        if state.phase == "waiting" and state.wait and state.wait.job and not state.wait.children:
+            return self._why_not_its_turn(state.wait.job) or why, None
         children = self.activity.at_work(self._current_stage) if state.name == "waiting" else []
         if held := reasons.held_children(children):
             return f"{why}; {held}", state.waits_until
         return why or reasons.reported_reason(state, self._channel), state.waits_until
+
+    def _why_not_its_turn(self, recorded: str) -> str:
+        """The turn may have passed on many times since the job last had a look."""
+        if not self._catalog.has_ended(recorded):
+            return ""
+        with suppress(Exception):  # of the job's own `exclusive` function
+            name = self._code and self._code.turn(self._state.task, self.log.created().call)
+            if name and (holder := self._catalog.turns.holder(name)):
+                return f"it is exclusive, and job {holder} has not ended"
+        return "it is exclusive, and waits for its turn"
 
     @property
     def busiest_stage(self) -> str | None:

@@ -89,7 +89,7 @@ class Actions:
         yield
         log = self._definitions.load_log(self._catalog.store, job_id, whoever_runs_this())
         # A job that is running looks again once it has begun to wait.
-        log.update(lambda s: self._catalog.end_of_wait(s) if s.phase == "waiting" else None)
+        log.update(lambda s: self._catalog.end_of_wait(s) if _waits_for_value(s) else None)
         if log.state.phase == "running" or self._channel.sync(log):
             self._inbox.remove(reminder)
 
@@ -122,6 +122,10 @@ class Actions:
             if refusal.request == name:
                 raise Refused(refusal.detail)
         return log.state
+
+
+def _waits_for_value(state: JobState) -> bool:
+    return bool(state.phase == "waiting" and state.wait and state.wait.sent)
 
 
 class OperatorCalls:

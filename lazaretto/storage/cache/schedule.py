@@ -11,40 +11,98 @@ from lazaretto.storage.cache.client import Cache, Key
 
 _HOST = uuid.uuid4().hex[:12]
 
+_ADD_TO_LANE = """
+if ARGV[4] == '1' then redis.call('ZREM', KEYS[1], ARGV[1]) end
+redis.call('ZADD', KEYS[1], 'NX', ARGV[2], ARGV[1])
+local next = redis.call('ZSCORE', KEYS[2], ARGV[3])
+if not next or tonumber(next) > tonumber(ARGV[2]) then
+    redis.call('ZADD', KEYS[2], ARGV[2], ARGV[3])
+end
+"""
+
+# What is taken is only hidden for a while. The lane that has had its turn goes behind the others.
+_TAKE = """
+local time = redis.call('TIME')
+local now = time[1] + time[2] / 1e6
+local found = {}
+local function take(key, limit, lane)
+    for _, item in ipairs(redis.call('ZRANGEBYSCORE', key, '-inf', now, 'LIMIT', 0, limit)) do
+        redis.call('ZADD', key, now + ARGV[2], item)
+        found[#found + 1] = {item, lane}
+    end
+end
+take(KEYS[1], ARGV[1], '')
+local before = #found
+for _, lane in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now, 'LIMIT', 0, 100)) do
+    local key = KEYS[2] .. ':' .. lane
+    take(key, 1, lane)
+    local first = redis.call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+    if first then
+        redis.call('ZADD', KEYS[2], math.max(now, tonumber(first)), lane)
+    else
+        redis.call('ZREM', KEYS[2], lane)
+    end
+    if #found > before then break end
+end
+return found
+"""
+
 
 class Due(NamedTuple):
-    """`tag` is the number of the record whose wait is over, or else any word."""
+    """`tag` is the number of the record whose wait is over, or else any word.
+
+    `lane` names the job whose backlog it is part of, if that can be long.
+    """
 
     tag: str
     job_id: str
+    lane: str = ""
+
+    @property
+    def text(self) -> str:
+        return f"{self.tag} {self.job_id}"
 
 
 class Schedule:
-    """The jobs that supervisors are to look at, each from a time on Redis's clock."""
+    """The jobs that supervisors are to look at, each from a time on Redis's clock.
+
+    Lanes take turns, an item at a time, so that a long one holds up nothing but itself.
+    """
 
     _due = Key("due")
+    # Each lane, with a time before which it has nothing due.
+    _lanes = Key("lanes")
 
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
         self._lease = lease_seconds
 
-    def add(self, due: Due, seconds: float) -> None:
-        """Keeps the earlier time if `due` is there already."""
+    def add(self, due: Due, seconds: float, *, replace: bool = False) -> None:
+        """If `due` is there already it keeps its time, unless that is to be replaced."""
         when = self._cache.now() + seconds
         with self._cache.redis() as client:
-            client.zadd(self._due, {" ".join(due): when}, nx=True)
+            if due.lane:
+                keys = self._key(due), self._lanes
+                client.eval(_ADD_TO_LANE, 2, *keys, due.text, when, due.lane, int(replace))
+            else:
+                client.zadd(self._due, {due.text: when}, nx=not replace)
 
     def has(self, due: Due) -> bool:
         with self._cache.redis() as client:
-            return client.zscore(self._due, " ".join(due)) is not None
+            return client.zscore(self._key(due), due.text) is not None
 
     def take(self, limit: int) -> list[Due]:
-        items = self._cache.take(self._due, limit, self._lease)
-        return [Due(*item.split(" ", 1)) for item in items]
+        """Up to `limit` that are in no lane, and one that is. Each comes again unless `done`."""
+        with self._cache.redis() as client:
+            found = client.eval(_TAKE, 2, self._due, self._lanes, limit, self._lease)
+        return [Due._make([*text.split(" ", 1), lane]) for text, lane in found]
 
     def done(self, due: Due) -> None:
         with self._cache.redis() as client:
-            client.zrem(self._due, " ".join(due))
+            client.zrem(self._key(due), due.text)
+
+    def _key(self, due: Due) -> str:
+        return f"{self._lanes}:{due.lane}" if due.lane else self._due
 
     @contextmanager
     def guard(self, job_id: str) -> Iterator[None]:
@@ -54,17 +112,6 @@ class Schedule:
         self.add(due, self._lease)
         yield
         self.done(due)
-
-    def wait_for(self, other_id: str, job_id: str) -> None:
-        with self._cache.redis() as client:
-            client.sadd(self._cache.key("waiters", other_id), job_id)
-
-    def wake_waiters(self, job_id: str) -> None:
-        key = self._cache.key("waiters", job_id)
-        with self._cache.redis() as client:
-            for waiter in client.smembers(key):
-                self.add(Due("awaited", waiter), 0)
-                client.srem(key, waiter)
 
     def bookmark(self, folder: str) -> str:
         """Where a slow sweep over these markers has got to."""

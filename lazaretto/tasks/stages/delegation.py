@@ -18,7 +18,7 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import DelegateOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.stages.children import await_children, child_ids
+from lazaretto.tasks.stages.children import await_children, child_ids, ended_children
 from lazaretto.tasks.unit import Unit, current_unit
 from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
@@ -61,7 +61,8 @@ def run_delegation(
 ) -> None:
     """Start a child for each of `calls`, free the worker until all have ended, and take results."""
     reference = "step" if caller.is_step else "children"
-    if not (name in run.state.stages and run.state.stages[name].spawned):
+    is_new = not (name in run.state.stages and run.state.stages[name].spawned)
+    if is_new:
         every = _all_calls(run, name, calls, options)
         buffer = buffer_for(run, name, options, SourceFacts(reference, len(every)))
         # A fork may begin with an output that was given by hand.
@@ -75,18 +76,9 @@ def run_delegation(
         buffer.save()
         _hand_over(run, name, child, every, buffer.passed, options)
 
-    stage = run.state.stages[name]
-    with run.at(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options):
-        spawned = run.log.reader.read(stage.spawned).event
-        assert isinstance(spawned, ev.Spawned) and spawned.calls and spawned.total
-        firsts = run.log.reader.values.read(spawned.calls, stage.spawned)
-    why = f'stage "{name}" waits for {len(firsts)} of {child.name}'
-    logs = await_children(run, name, why, lambda n, _: ev.Created.model_validate(firsts[n]))
-
-    buffer = buffer_for(run, name, options, SourceFacts(reference, spawned.total))
-    for number, log in enumerate(logs, spawned.total - len(logs) + 1):
-        if number <= buffer.passed:
-            continue
+    logs = _children_to_take(run, name, child, options, is_new=is_new)
+    buffer = buffer_for(run, name, options, SourceFacts(reference, run.state.stages[name].total))
+    for number, log in enumerate(logs, buffer.passed + 1):
         pending = _pending(name, number, (log.state.id,))
         if _is_settled_by_hand(run, pending):
             pending.alone = True
@@ -95,6 +87,32 @@ def run_delegation(
         else:
             _take_result(run, pending, log, caller, buffer)
     buffer.seal()
+
+
+def _children_to_take(
+    run: Run, name: str, child: Child, options: DelegateOptions, *, is_new: bool
+) -> Iterable[Log]:
+    """The logs of those past the cursor, once all have ended."""
+    stage = run.state.stages[name]
+    # A fork begins with outputs that need no child.
+    given = (stage.total or 0) - len(stage.children)
+    taken = stage.cursor.unit - given
+
+    def await_all() -> list[Log]:
+        with run.at(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options):
+            spawned = run.log.reader.read(stage.spawned).event
+            assert isinstance(spawned, ev.Spawned) and spawned.calls
+            firsts = run.log.reader.values.read(spawned.calls, stage.spawned)
+        why = f'stage "{name}" waits for {len(firsts)} of {child.name}'
+        return await_children(
+            run, name, why, lambda n, _: ev.Created.model_validate(firsts[n]), are_new=is_new
+        )
+
+    # Each child that has failed costs the parent a run, which must not read all the others again.
+    if taken or any((failed.place.unit or 0) > given for failed in run.state.failed_units(name)):
+        run.tracker.move(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options)
+        return ended_children(run, name, taken, await_all)
+    return await_all()
 
 
 def _all_calls(run: Run, name: str, calls: Iterable[Args], options: DelegateOptions) -> list[Args]:

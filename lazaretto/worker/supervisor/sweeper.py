@@ -2,14 +2,18 @@
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 
-from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.dispatch.dispatcher import CLEAR_TURNS, Dispatcher
+from lazaretto.errors import NewerFormat
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.log.reader import LogReader
 
 _SWEPT_AT_ONCE = 3
 # Of the jobs that the sweep finds at rest, the share whose logs it reads all the same.
 _SHARE_READ_AT_REST = 0.05
+_NAMES_AT_ONCE = 100
+_LEASES_BETWEEN_CLEARINGS = 60
 
 
 class Sweeper:
@@ -32,6 +36,29 @@ class Sweeper:
                 if random.random() < _SHARE_READ_AT_REST or not self._is_at_rest(job_id):
                     self._examine(job_id)
             self._schedule.set_bookmark("live", ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
+            if self._dispatcher.cache.turn(CLEAR_TURNS, _LEASES_BETWEEN_CLEARINGS * self._lease):
+                self._clear_turns()
+
+    def _clear_turns(self) -> None:
+        """Of the names that no job uses now. It goes on for as long as pages are worth it."""
+        turns = self._catalog.turns
+        while True:
+            names = turns.names(self._schedule.bookmark("turns"), _NAMES_AT_ONCE)
+            if names and self._may_have_first_release():
+                self._dispatcher.cache.end_turn(CLEAR_TURNS)
+                return
+            cleared = 0
+            for name in names:
+                with suppress(NewerFormat):
+                    cleared += turns.clear(name)
+            is_last = len(names) < _NAMES_AT_ONCE
+            self._schedule.set_bookmark("turns", "" if is_last else names[-1])
+            if is_last or cleared < _NAMES_AT_ONCE / 10:
+                return
+
+    def _may_have_first_release(self) -> bool:
+        dispatcher = self._dispatcher
+        return dispatcher.rebuild.in_grace() or bool(dispatcher.statuses.fleet().silent_workers)
 
     def _is_at_rest(self, job_id: str) -> bool:
         """Whether Redis knows what the job waits for, and its log has not grown since."""
@@ -41,9 +68,9 @@ class Sweeper:
             sent = self._dispatcher.sent.get(job_id)
             is_awaited = bool(sent and sent.dispatch == job.since)
         elif job.phase == "waiting":
-            is_awaited = (
-                job.stuck or job.in_review or self._schedule.has(Due(str(job.since), job_id))
-            )
+            lane = job.parent.id if job.parent and not job.is_shard else ""
+            timer = Due(str(job.since), job_id, lane)
+            is_awaited = job.stuck or job.in_review or self._schedule.has(timer)
         else:
             is_awaited = job.phase in ("quarantined", "paused")
         return is_awaited and not LogReader(self._catalog.store, job_id).fetch(job.seq + 1)
