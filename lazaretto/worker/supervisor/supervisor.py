@@ -129,7 +129,7 @@ class Supervisor:
             return rules.worker_lost(state, random.random(), was_stopping=was_stopping)
         if state.phase == "waiting":
             began = int(tag) if tag.isdecimal() else None
-            return rules.time_is_up(state, began) or self._catalog.end_of_wait(state)
+            return rules.time_is_up(state, began) or self._dispatcher.end_of_wait(state)
         return None
 
     def _may_judge(self) -> bool:
