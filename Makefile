@@ -37,6 +37,7 @@ bench: .venv/ready .venv/peers/ready
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/units.py .venv/peers/bin/python
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/failures.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/scale.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/children.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/quarantine.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/job_list.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/csv_resume.py
