@@ -71,7 +71,7 @@ class Schedule:
 
     _due = Key("due")
     # Each lane, with a time before which it has nothing due.
-    _lanes = Key("lanes")
+    _lanes = Key("due-lanes")
 
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
@@ -86,6 +86,7 @@ class Schedule:
                 client.eval(_ADD_TO_LANE, 2, *keys, due.text, when, due.lane, int(replace))
             else:
                 client.zadd(self._due, {due.text: when}, nx=not replace)
+        self._cache.end_turn("due")
 
     def has(self, due: Due) -> bool:
         with self._cache.redis() as client:
