@@ -25,10 +25,12 @@ return items
 LONGEST_REST = 10
 _REST = f"""
 local rest = {LONGEST_REST}000
-local first = redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')[2]
-if first then
-  local time = redis.call('TIME')
-  rest = math.max(0, math.min(rest, math.ceil((first - time[1] - time[2] / 1e6) * 1000)))
+for _, key in ipairs({{KEYS[1], KEYS[3]}}) do
+  local first = redis.call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+  if first then
+    local time = redis.call('TIME')
+    rest = math.max(0, math.min(rest, math.ceil((first - time[1] - time[2] / 1e6) * 1000)))
+  end
 end
 if rest > 0 then redis.call('SET', KEYS[2], 1, 'PX', rest) end
 return rest
@@ -136,9 +138,10 @@ class Cache:
             return list(client.eval(_TAKE, 1, key, limit, seconds))
 
     def rest_until_due(self, name: str) -> float:
-        """The seconds until the sorted set `name` has work. Its turn is taken for that long."""
+        """The seconds until the sorted set `name` or a lane of it has work. Takes its turn."""
+        keys = self.key(name), self.turn_key(name), self.key(f"{name}-lanes")
         with self.redis() as client:
-            return int(client.eval(_REST, 2, self.key(name), self.turn_key(name))) / 1000
+            return int(client.eval(_REST, 3, *keys)) / 1000
 
     def read(self, names: list[str]) -> dict[str, str | None]:
         with self.redis() as client:
