@@ -15,6 +15,11 @@ def job_key(job_id: str) -> str:
     return f"~{short_hash(job_id)}"
 
 
+def looks_like_child(job_id: str) -> bool:
+    """The id of a shard or a child is a UUID of version 5, and Celery's own are of version 4."""
+    return len(job_id) == 36 and job_id[13:15] == "-5"
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
