@@ -97,8 +97,11 @@ class Pacing:
         self._announce(admitted := self._backlogs.admit(lane))
         return _SOON if admitted else min(1, self._lease / 2)
 
-    def holds_any(self, lane: str) -> bool:
-        return self._backlogs.holds_any(lane)
+    def has_unsent(self, lane: str) -> bool:
+        if self._backlogs.holds_any(lane):
+            return True
+        window = self._backlogs.window(lane)
+        return len(self._messages(window)) < len(window)
 
     def _messages(self, job_ids: list[str]) -> list[Sent]:
         """Those that have been sent for these jobs, and not claimed."""

@@ -1,16 +1,13 @@
 """An app with jobs that come in crowds, whose workers count what they ask of the store."""
 
 import os
-from collections import Counter
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 from celery import Celery, current_app
 from faults import fault, folder, hold, is_set, misbehave, poison, trace, value_error
 
 from lazaretto import Fail, Lazaretto
-from lazaretto.storage.backends.directory import DirectoryStore
-from lazaretto.storage.backends.postgres import PostgresStore
-from lazaretto.storage.backends.s3 import S3Store
 
 
 def double(number, how):
@@ -64,10 +61,7 @@ def waiting(job, how, seconds):
 def requests(cluster):
     """How many its workers have made, and the bytes that they have read."""
     lines = (cluster.folder / "requests").read_text().split("\n")[:-1]
-    kinds = Counter(line.split()[0] for line in lines)
-    return SimpleNamespace(
-        count=len(lines), kinds=kinds, bytes=sum(int(line.split()[1]) for line in lines)
-    )
+    return SimpleNamespace(count=len(lines), bytes=sum(map(int, lines)))
 
 
 def _count(store, name):
@@ -75,16 +69,20 @@ def _count(store, name):
 
     def counted(self, *args, **options):
         found = original(self, *args, **options)
-        if args:
+        if args:  # To delete no key is no request.
             with open(folder() / "requests", "a") as file:
-                file.write(f"{name} {len(found) if isinstance(found, bytes) else 0}\n")
+                file.write(f"{len(found) if isinstance(found, bytes) else 0}\n")
         return found
 
     setattr(store, name, counted)
 
 
-if "SHOP" in os.environ:
-    for each in (DirectoryStore, PostgresStore, S3Store):
+# The first release, which can run these jobs too, has its stores elsewhere.
+if "SHOP" in os.environ and find_spec("lazaretto.storage.backends"):
+    from lazaretto.storage.backends.directory import DirectoryStore
+    from lazaretto.storage.backends.postgres import PostgresStore
+
+    for each in (DirectoryStore, PostgresStore):
         for method in ("create", "get", "delete", "names"):
             _count(each, method)
 

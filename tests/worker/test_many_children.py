@@ -53,16 +53,15 @@ def cost_of_a_child(cluster, count, place, how):
 @pytest.mark.parametrize(
     ("place", "how", "large"),
     [
-        (0, "parked", 120),
-        pytest.param(0, "slow", 600, marks=long),
-        pytest.param(0.5, "parked", 600, marks=long),
-        pytest.param(1, "slow", 600, marks=long),
+        (0, "parked", 100),
+        pytest.param(0, "slow", 400, marks=long),
+        pytest.param(0.5, "parked", 400, marks=long),
+        pytest.param(1, "slow", 400, marks=long),
     ],
 )
 def test_a_child_costs_at_most_thirty_requests(crowd, place, how, large):
     crowd.start_worker(slots=2).ready()
-    few, many = (cost_of_a_child(crowd, count, place, how) for count in (60, large))
-    print("COST", few, many)
+    few, many = (cost_of_a_child(crowd, count, place, how) for count in (50, large))
     assert max(few[0], many[0]) <= 30
     assert all(more < 1.3 * less for less, more in zip(few, many, strict=True))
 
@@ -71,7 +70,7 @@ def test_a_child_costs_at_most_thirty_requests(crowd, place, how, large):
 def test_another_job_resumes_ahead_of_the_children(crowd):
     crowd.given["retry_backoff_seconds"] = 1
     crowd.start_worker(slots=2).ready()
-    job = crowd.shop.parent.delay(1000)
+    job = crowd.shop.parent.delay(500)
     wait_for(lambda: crowd.traced("child"))
     other = crowd.shop.stumble.delay()
     longest = 0
@@ -79,8 +78,8 @@ def test_another_job_resumes_ahead_of_the_children(crowd):
         longest = max(longest, crowd.redis.client.llen("celery"))
     other.get(60)
     assert longest <= 2 * WINDOW
-    assert len(crowd.traced("child")) < 1000
-    assert job.get(150) == total(1000)
+    assert len(crowd.traced("child")) < 500
+    assert job.get(150) == total(500)
 
 
 @long

@@ -41,7 +41,6 @@ def test_a_waiting_job_costs_the_same_however_many_wait(crowd, large):
         costs.append((requests(crowd).count - before) / (count + 1))
         assert sum(len(crowd.records(job, "woken")) for job in jobs) < 1.3 * count + 2
         (crowd.folder / "flag-go").unlink()
-    print("COST", costs)
     assert costs[1] < 1.4 * costs[0]
     assert_one_at_a_time(crowd)
 

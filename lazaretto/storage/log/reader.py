@@ -278,6 +278,8 @@ class LogReader:
             if seq not in fetched:
                 fetched = dict(self.fetch_range(max(stop + 1, seq - _FETCH_BACK), seq))
             record = records.decode(seq, fetched[seq])
+            if seq == 1:
+                self.keep(1, fetched[1])
             yield record, records.digest(fetched[seq] or b"")
             seq = record.follows
 

@@ -27,7 +27,7 @@ class DueJobs:
                     self._repeat_while(self._families.has_unread, due, 0)
                 elif due.tag == CHECK_WINDOW:
                     seconds = self._pacing.check_window(due.lane)
-                    self._repeat_while(self._pacing.holds_any, due, seconds)
+                    self._repeat_while(self._pacing.has_unsent, due, seconds)
                 elif self._examine(due.job_id, due.tag):
                     self._schedule.done(due)
 
