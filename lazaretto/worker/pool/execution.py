@@ -3,12 +3,12 @@
 import logging
 import os
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from celery import Task
 
+from lazaretto import shared_clock
 from lazaretto.dispatch.delivery import deliver, result_for_celery
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.message import describe_request
@@ -195,7 +195,7 @@ class Execution:
         state = self.state
         parent_ended = state.parent is not None and self._catalog.has_ended(state.parent.id)
         if ended := rules.no_longer_wanted(
-            state, datetime.now(UTC), first_run=self._first_run, parent_ended=parent_ended
+            state, shared_clock.now(), first_run=self._first_run, parent_ended=parent_ended
         ):
             return ended
         changes = argument_changes(call, self._task.request, self._args, self._kwargs)
