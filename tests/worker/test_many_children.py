@@ -124,6 +124,19 @@ def test_the_parent_is_woken_whatever_is_lost(cluster, loss):
 
 
 @long
+def test_a_process_may_die_after_a_write_about_the_parent(cluster):
+    cluster.module = crowd_shop
+    cluster.start_worker(slots=2, SHOP_DYING="worker")
+    count = WINDOW + 4
+    send = cluster.shop.parent.apply_async
+    send((count,), task_id="die-9999-x").get(60)
+    writes = (cluster.folder / "die-9999-x").stat().st_size
+    for job in [send((count,), task_id=f"die-{n}-x") for n in range(1, writes, writes // 12)]:
+        assert job.get(120) == total(count)
+    assert len(cluster.traced("died")) > 8
+
+
+@long
 @pytest.mark.parametrize("emptied", [False, True])
 def test_cancelling_the_parent_reaches_every_child_at_a_constant_cost(crowd, emptied):
     count = 200
