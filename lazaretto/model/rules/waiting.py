@@ -9,10 +9,13 @@ from lazaretto.model.summary import progress
 
 
 def seconds_left(state: JobState, now: datetime) -> float:
-    """What is left of the job's wait. A wrong clock can shorten it or restart it, no more."""
+    """What is left of the job's wait. `now` is on Redis's clock, as records' times are.
+
+    Release 0.1 dates a record by its own clock, which may put it before the job or in the future.
+    """
     if not (state.wait and state.wait.seconds and state.since_at):
         return 0
-    passed = (now - state.since_at).total_seconds()
+    passed = (now - max(state.since_at, state.created_at or state.since_at)).total_seconds()
     return min(state.wait.seconds, max(0, state.wait.seconds - passed))
 
 
@@ -39,6 +42,23 @@ def others_have_ended(
     if must_await(shards, sharded=True):
         return None
     return ev.Woken(done=sum(progress(shard).done for shard in shards))
+
+
+def shows_ending(newest_first: Iterable[ev.Event]) -> bool | None:
+    """Whether a job with these last events has ended. None if it takes its whole state to tell."""
+    for event in newest_first:
+        match event:
+            case ev.Ended() | ev.Delivered() | ev.Action(action="cancel"):
+                return True
+            case ev.Created() | ev.Checkpoint() | ev.Spawned() | ev.Inner():
+                return False
+            case ev.Waiting(wait=wait) if wait.children or wait.job or wait.review:
+                return False
+            case ev.Failure(place=ev.Place(part="unit" | "source" | "setup")):
+                return False
+            case ev.Damaged():
+                break
+    return None
 
 
 def must_await(children: Iterable[JobState], *, sharded: bool) -> bool:

@@ -144,7 +144,7 @@ class Supervisor:
             return self._census.verdict(state)
         if state.phase == "waiting":
             began = int(tag) if tag.isdecimal() else None
-            return rules.time_is_up(state, began) or self._catalog.end_of_wait(state)
+            return rules.time_is_up(state, began) or self._dispatcher.end_of_wait(state)
         return None
 
     def keep_results(self) -> None:
