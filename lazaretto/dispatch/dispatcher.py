@@ -10,7 +10,9 @@ from celery import Celery
 from lazaretto.dispatch.families import Families, awaited_stage
 from lazaretto.dispatch.headers import DISPATCH_HEADER, Interceptor, Message, are_complete
 from lazaretto.dispatch.listing import Listing
+from lazaretto.dispatch.oversized import send_or_park
 from lazaretto.dispatch.pacing import Pacing, lane_of
+from lazaretto.dispatch.restoring import restore_result
 from lazaretto.dispatch.results import Results, outages
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
@@ -121,6 +123,8 @@ class Dispatcher:
         self, log: Log, created: ev.Created | None, message: Message | None, *, paced: bool
     ) -> None:
         state = log.state
+        if state.phase == "finished":
+            restore_result(self.app, self.results, self.index, log)
         if state.deleted:
             self.forget(state.id)
             self.sent.forget(state.id)
@@ -268,9 +272,13 @@ class Dispatcher:
         as_celery_does = partial(Celery.send_task, self.app)
         send_task = as_celery_does if are_complete(headers) else self.app.send_task
         root_id = options.get("root_id") or state.id
-        with outages("broker or result backend"), traces.in_trace_of(headers, root_id):
-            send_task(state.task, tuple(args), kwargs, **options)
-        self.expect(state, resends)
+        send = partial(send_task, state.task, **options)
+        with traces.in_trace_of(headers, root_id):
+            is_sent = send_or_park(self.app, log, send, tuple(args), kwargs)
+        if is_sent:
+            self.expect(state, resends)
+        else:
+            self.sync(log)
 
     def expect(self, state: JobState, resends: int = 0) -> None:
         """Note that the job's message is on its way, for supervisors to notice if it is lost."""

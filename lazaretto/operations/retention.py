@@ -141,5 +141,6 @@ def _fences(reader: LogReader) -> Iterator[int]:
     """The slots that an owner who was taken for dead would write to next, were it to wake."""
     for seq, data in reader.loose_records():
         with suppress(CorruptLog, NewerFormat):
-            if rules.is_fence(records.decode(seq, data).event):
+            # Another collector may have written the tombstone just now.
+            if seq != GONE and rules.is_fence(records.decode(seq, data).event):
                 yield seq
