@@ -28,10 +28,10 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-FAULTS ?= 500
-SEED ?= 1
+FAULTS ?= 1000
+SEEDS ?= 1 2
 chaos: .venv/ready
-	$(BIN)/python tests/support/chaos.py --faults $(FAULTS) --seed $(SEED)
+	PYTHONPATH=tests/support $(BIN)/python -m chaos --faults $(FAULTS) --seed $(SEEDS) $(OPTIONS)
 
 bench: .venv/ready .venv/peers/ready
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/units.py .venv/peers/bin/python

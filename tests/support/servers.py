@@ -190,19 +190,29 @@ class RabbitMq(Server):
         self.ready = lambda: wait_for(lambda: listens(port), 120)
 
 
+def postgres_programs(folder):
+    """PostgreSQL refuses to run as root, and no other user may look into root's cache.
+
+    So for root the programs are installed into `folder`.
+    """
+    cache = folder if os.geteuid() == 0 else None
+    return Path(programs.from_conda_forge("postgresql", "postgres", print, cache)).parent
+
+
 class Postgres(Server):
-    def __init__(self, *, syncs=False):
-        self.folder, port = Path(tempfile.mkdtemp(prefix="lazaretto-postgres-")), free_port()
-        # PostgreSQL refuses to run as root, and no other user may look into root's cache.
-        cache = self.folder if os.geteuid() == 0 else None
-        programs_in = Path(programs.from_conda_forge("postgresql", "postgres", print, cache)).parent
-        as_other_user = ["setpriv", "--reuid=nobody", "--clear-groups"] if cache else []
-        if cache:
+    def __init__(self, *settings, syncs=False, programs_in=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="lazaretto-postgres-"))
+        self.port = port = free_port()
+        programs_in = programs_in or postgres_programs(self.folder)
+        as_other_user = []
+        if os.geteuid() == 0:
+            as_other_user = ["setpriv", "--reuid=nobody", "--clear-groups"]
             shutil.chown(self.folder, "nobody")
         data = self.folder / "data"
         initdb = [programs_in / "initdb", "-D", data, "-U", "test", "-A", "trust", "--no-sync"]
         subprocess.run([*as_other_user, *initdb], check=True, capture_output=True, cwd=self.folder)
         options = ["-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-c", f"fsync={syncs}"]
+        options += [f"--{setting}" for setting in settings]
         self.launch([*as_other_user, programs_in / "postgres", *options], self.folder / "log")
         self.url = f"postgresql+psycopg://test@127.0.0.1:{port}/postgres"
         wait_for(lambda: "ready to accept" in (self.folder / "log").read_text())
@@ -232,9 +242,13 @@ class SeaweedFs(Server):
             client.put_object(Bucket=BUCKET, Key=f"ready/{number}", Body=b"1")
 
 
+def minio_program():
+    return shutil.which("minio") or programs.from_conda_forge("minio-server", "minio", print)
+
+
 class Minio(Server):
     def __init__(self, folder):
-        program = shutil.which("minio") or programs.from_conda_forge("minio-server", "minio", print)
+        program = minio_program()
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.launch(

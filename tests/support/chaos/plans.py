@@ -1,0 +1,116 @@
+"""Random plans for jobs. A plan is a job's one argument, and says all that it is to do."""
+
+import uuid
+
+# Of a map, each with whether the first release knows it.
+WAYS = [
+    ({}, True),
+    ({}, True),
+    ({"checkpoint": "auto"}, True),
+    ({"concurrency": 4}, True),
+    ({"shards": 2}, True),
+    ({"idempotent": False}, True),
+    ({"idempotent": False, "concurrency": 3}, False),
+    ({"limit": {"name": "provider", "rate": "40/s", "concurrent": 4}, "concurrency": 2}, False),
+    ({"reuse": "squares"}, False),
+]
+# How a unit goes wrong and how often, where None is until it is mended; and a weight.
+BAD_UNITS = {
+    None: 45,
+    ("raise", 1): 12,
+    ("raise", 2): 8,
+    ("raise", None): 12,
+    ("poison", None): 6,
+    ("put_off", 2): 5,
+    ("segfault", 1): 5,
+    ("segfault", None): 5,
+}
+
+
+def pick(random, weights):
+    return random.choices([*weights], [*weights.values()])[0]
+
+
+def plan_for(task, **details):
+    return {"task": task, "tag": uuid.uuid4().hex[:12], "queue": "celery", **details}
+
+
+def plain_squares(units, pace=0.05, task="squares"):
+    return plan_for(task, items=[*range(1, units + 1)], pace=pace, options={})
+
+
+def squares(random, task="squares", most_units=14):
+    options, is_old = random.choice(WAYS)
+    plan = plan_for(
+        task,
+        items=random.sample(range(1, 200), random.randint(most_units // 2, most_units)),
+        pace=0.05 * options.get("concurrency", 1),
+        options=dict(options),
+        queue="celery" if is_old else "upgraded",
+    )
+    if "reuse" in options:
+        # Many names, so that each is still filling up while jobs share it.
+        plan["options"]["reuse"] += f"-{random.randrange(20)}"
+        plan["items"] = random.sample(range(1, 30), len(plan["items"]))
+    if bad := pick(random, BAD_UNITS):
+        plan["bad"] = {"item": random.choice(plan["items"]), "how": bad[0], "times": bad[1]}
+        plan["options"]["on_poison"] = random.choice(["park", "park", "skip", "defer"])
+    return plan
+
+
+def nightly(random):
+    return squares(random, "nightly", most_units=4)
+
+
+def family(random):
+    children = [squares(random, most_units=4) for _ in range(random.randint(2, 4))]
+    is_old = all(child["queue"] == "celery" for child in children)
+    # A child goes to its task's queue, where a worker of the first release may take it.
+    children = children if is_old else [plain_squares(3) for _ in children]
+    return plan_for("family", children=children)
+
+
+def worker_killer(random):
+    return plain_squares(3) | {"bad": {"item": 2, "how": "kill_worker", "times": None}}
+
+
+def long_unit(random):
+    return plan_for("long_unit", seconds=random.uniform(4, 12))
+
+
+def asking(random):
+    return plan_for("asking", queue="upgraded")
+
+
+def saving(random):
+    items = random.sample(range(1, 200), 3)
+    options = random.choice([{}, {"concurrency": 3}])
+    plan = plan_for("saving", items=items, pace=0.1, options=options, queue="upgraded")
+    if how := random.choice([None, "raise", "segfault"]):
+        plan["bad"] = {"item": random.choice(items), "how": how, "times": 1}
+    return plan
+
+
+def too_large(random):
+    return plan_for("too_large", queue="upgraded")
+
+
+KINDS = {
+    squares: 120,
+    nightly: 8,
+    family: 14,
+    worker_killer: 1,
+    long_unit: 6,
+    asking: 18,
+    saving: 20,
+    too_large: 3,
+}
+
+
+def random_plans(random):
+    """The first ones are one of each kind, so that a short run has them all."""
+    for kind in KINDS:
+        if kind is not worker_killer:
+            yield kind(random)
+    while True:
+        yield pick(random, KINDS)(random)

@@ -1,0 +1,239 @@
+"""One run. `python -m chaos` starts it, in namespaces of its own unless it is to use relays."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from cluster import FIRST_RELEASE
+from servers import BUCKET, Minio, Postgres, Redis, isolate_environment
+
+from chaos import scenarios
+from chaos.app import build
+from chaos.faults import Faults
+from chaos.hosts import ROOT, Host
+from chaos.network import OFFICE, Namespaces, Relays
+from chaos.operators import ENDED, OUTAGES, Operators
+from chaos.relay import Relay, postgres_error, s3_error
+from chaos.trace import TraceReader, trace
+from chaos.writes import copy_log
+from lazaretto.storage.backends.base import all_names
+from lazaretto.storage.backends.urls import open_store
+
+SLOTS = 3
+JOBS_FOR_EACH_HOST = 5
+# The share of the faults between which one host has the first release.
+FIRST_RELEASE_SPAN = (0.3, 0.5)
+# S3 refuses a signature that is 15 minutes off.
+LARGEST_SKEW = {"s3": 600, "postgres": 3600}
+
+
+class Run:
+    """Owns the servers, the hosts and the operators. It leaves a trace and a copy of each log."""
+
+    def __init__(self, options, cleanup):
+        self.options = options
+        self.folder = Path(options["folder"])
+        self.random = random.Random(options["seed"])
+        self.hosts = []
+        self._cleanup = cleanup
+        self._reader = TraceReader(self.folder / "trace")
+        self._sent = set()
+        self._receivers = {}
+        self._stored = set()
+        for name in ("logs", "flags"):
+            (self.folder / name).mkdir()
+        trace("began", **options)
+        self._network = Relays() if options["relays"] else Namespaces()
+        self._start_servers()
+        settings = self._settings_of(OFFICE)[0]
+        os.environ["AWS_ENDPOINT_URL"] = settings["endpoint"]
+        self.app = build(settings)
+        self.operators = Operators(self.app, random.Random(f"operators {options['seed']}"))
+        self._store = open_store(settings["store"])
+        largest_skew = LARGEST_SKEW[options["store"]]
+        self.faults = Faults(self.hosts, self._network, self.redis, self.random, largest_skew)
+
+    def _start_servers(self):
+        options = ("--proto-max-bulk-len", "1mb", *self._network.redis_options)
+        self.redis = Redis(self.folder / "redis", *options)
+        self._cleanup.callback(self.redis.kill)
+        if self.options["store"] == "s3":
+            server = Minio(self.folder)
+            self._cleanup.callback(server.kill)
+            store_relay = Relay(server.port, s3_error)
+        else:
+            server = Postgres("max_connections=400", programs_in=Path(self.options["postgres"]))
+            self._cleanup.callback(server.stop)
+            store_relay = Relay(server.port, postgres_error)
+        self._network.connect(self.redis.port, store_relay)
+
+    def _settings_of(self, name):
+        servers, command_prefix = self._network.add_host(name)
+        settings = {"redis": f"redis://{servers['redis']}/0"}
+        settings["endpoint"] = f"http://{servers['store']}"
+        settings["store"] = f"s3://{BUCKET}/chaos"
+        if self.options["store"] == "postgres":
+            settings["store"] = f"postgresql://test@{servers['store']}/postgres?sslmode=disable"
+        return settings, command_prefix
+
+    def add_hosts(self, count, slots=SLOTS):
+        for _ in range(count):
+            name = f"host{len(self.hosts) + 1}"
+            self.hosts.append(host := Host(name, self.folder, *self._settings_of(name), slots))
+            self._cleanup.callback(host.close)
+            host.start()
+        self.wait_until(lambda: all(host.is_up for host in self.hosts))
+        return self.hosts[-count:]
+
+    def pass_time(self, seconds):
+        deadline = time.monotonic() + seconds
+        while True:
+            self.faults.tend()
+            for host in self.hosts:
+                host.tend()
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            time.sleep(min(left, 0.05))
+
+    def wait_until(self, condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not (found := condition()):
+            assert time.monotonic() < deadline, f"gave up waiting for {condition}"
+            self.pass_time(0.1)
+        return found
+
+    def traced(self, what, **facts):
+        events = TraceReader(self.folder / "trace").news()
+        return [each for each in events if each["what"] == what and facts.items() <= each.items()]
+
+    def live_jobs(self):
+        return {*all_names(self._store, "live")}
+
+    def random_faults(self):
+        total = self.options["faults"]
+        self.app.lazaretto.jobs.recent()  # The first to use PostgreSQL names its keys in Redis.
+        self.add_hosts(self.options["hosts"])
+        self.operators.meddle = True
+        at_once = JOBS_FOR_EACH_HOST * len(self.hosts)
+        self.operators.keep_sending(lambda: len(self.live_jobs()), at_once)
+        self.operators.keep_attending()
+        first_release = self._first_release()
+        began = time.monotonic()
+        due = began
+        while (done := self.faults.counts.total()) < total:
+            is_its_time = FIRST_RELEASE_SPAN[0] <= done / total < FIRST_RELEASE_SPAN[1]
+            self._deploy(self.hosts[0], first_release if is_its_time else None)
+            self.pass_time(due - time.monotonic())
+            if self.faults.apply_any():
+                due += self.random.expovariate(self.options["rate"])
+            else:
+                due = max(due, time.monotonic() + 0.02)
+        self.wait_until(lambda: self._deploy(self.hosts[0], None))
+        trace("faults_over", seconds=time.monotonic() - began)
+
+    def _deploy(self, host, first_release):
+        """Returns whether the host has that release, or will have with its next worker."""
+        if host.first_release != first_release and host.is_up and not host.is_frozen:
+            host.first_release = first_release
+            self.faults.apply("deploy", host)
+        return host.first_release == first_release
+
+    def _first_release(self):
+        """A folder with its code, or None in a checkout with no history."""
+        command = ["git", "archive", FIRST_RELEASE, "lazaretto"]
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            return None
+        (code := self.folder / "first-release").mkdir()
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
+        return code
+
+    def settle(self):
+        """With no more faults, wait for as long as the work that is left keeps shrinking."""
+        self.operators.meddle = False
+        self.faults.end_all()
+        ever_left = set()
+        done = set()
+        deadline = 0
+        quiet_rounds = 0
+        while quiet_rounds < 3:
+            self.pass_time(0.5)
+            with suppress(*OUTAGES):
+                left = self._work_left()
+                ever_left |= left
+                if not deadline or ever_left - left - done:
+                    done |= ever_left - left
+                    deadline = time.monotonic() + self.options["patience"]
+                quiet_rounds = 0 if left else quiet_rounds + 1
+            if deadline and time.monotonic() > deadline:
+                return
+
+    def _work_left(self):
+        for event in self._reader.news():
+            if event["what"] == "received":
+                self._receivers[event["job"]] = event["worker"]
+            elif event["what"] == "written":
+                self._stored.add(event["log"])
+            elif event["what"] == "sending":
+                self._sent.add(event["job"])
+        workers = {host.worker for host in self.hosts}
+        held = {job for job, worker in self._receivers.items() if worker in workers}
+        queued = {queue for queue in ("celery", "upgraded") if self.redis.client.llen(queue)}
+        return self.live_jobs() | (held - self._stored) | {*self._listed()} | queued
+
+    def _listed(self):
+        """The state of each job that the lists show as unfinished."""
+        lz = self.app.lazaretto
+        listed = {job.id: job.state for job in lz.jobs.recent() if job.state not in ENDED}
+        parked = (entry for entry in lz.quarantine.list() if entry.status != "skipped")
+        return listed | {entry.job_id: "quarantined" for entry in parked}
+
+    def record_the_end(self):
+        self.operators.stop()
+        for host in self.hosts:
+            host.freeze()
+        messages = [*self.redis.client.hvals("unacked")]
+        for queue in ("celery", "upgraded"):
+            messages += self.redis.client.lrange(queue, 0, -1)
+        in_broker = [job for job in self._sent if any(job.encode() in each for each in messages)]
+        trace("end", listed=self._listed(), in_broker=in_broker)
+        for job_id in {*all_names(self._store, "jobs"), *self._stored}:
+            copy_log(self._store, job_id)
+
+
+def end_with_parent():
+    """The parent holds our input open, and so closes it however it ends."""
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main():
+    options = json.loads(sys.argv[1])
+    isolate_environment()
+    os.environ["CHAOS_FOLDER"] = options["folder"]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    # The relays share this process with the operators, and must not wait long for their turn.
+    sys.setswitchinterval(0.001)
+    with ExitStack() as cleanup:
+        run = Run(options, cleanup)
+        try:
+            if options["scenario"]:
+                getattr(scenarios, options["scenario"])(run)
+            else:
+                run.random_faults()
+            run.settle()
+            run.record_the_end()
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+if __name__ == "__main__":
+    main()

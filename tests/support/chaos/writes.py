@@ -1,0 +1,69 @@
+"""Watching a process's writes to the store.
+
+That gives each record a time on a true clock, tells which run a process is in, and lets a log be
+copied before retention deletes it. The first release's workers use this too.
+"""
+
+import importlib
+import json
+import os
+import re
+import threading
+
+from chaos.trace import folder, trace
+
+RECORD = re.compile(r"logs/([^/]+)/records/\d+-(\d+)")
+TOMBSTONE = 10**12 - 1
+
+_claim = None
+
+
+def current_claim():
+    """The name of the claim that this process has written last. A pool process has one run."""
+    return _claim
+
+
+def name_of(record):
+    return record["sha256"][:16]
+
+
+def watch(store_url, *, is_first_release):
+    package = "lazaretto.storage" if is_first_release else "lazaretto.storage.backends"
+    module, name = (
+        ("s3", "S3Store") if store_url.startswith("s3") else ("postgres", "PostgresStore")
+    )
+    store_class = getattr(importlib.import_module(f"{package}.{module}"), name)
+    create = store_class.create
+
+    def watched_create(store, key, data):
+        global _claim
+        if not (data and (found := RECORD.fullmatch(key))):
+            return create(store, key, data)
+        job_id = found[1]
+        if int(found[2]) == TOMBSTONE:
+            copy_log(store, job_id)
+            trace("deleting", log=job_id)
+            return create(store, key, data)
+        record = json.loads(data)
+        if record["body"]["kind"] == "claimed":
+            _claim = name_of(record)
+        trace("writing", record=name_of(record), claim=_claim)
+        created = create(store, key, data)
+        trace("written", record=name_of(record), log=job_id, seq=int(found[2]), created=created)
+        return created
+
+    store_class.create = watched_create
+
+
+def copy_log(store, job_id):
+    """Keep its records as they are stored, one to a line."""
+    from lazaretto.storage.log.reader import LogReader
+
+    reader = LogReader(store, job_id)
+    if (last := reader.last_seq()) in (0, TOMBSTONE):
+        return
+    records = [data or b"null\n" for _, data in reader.fetch_range(1, last)]
+    if not reader.is_deleted():
+        new = folder() / f"copy-{os.getpid()}-{threading.get_ident()}"
+        new.write_bytes(b"".join(records))
+        new.rename(folder() / "logs" / job_id)
