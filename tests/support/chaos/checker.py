@@ -509,7 +509,7 @@ def _unit(event):
     return f'unit {event["key"]} of "{event["stage"]}"'
 
 
-CHECKS = [
+PROMISES = [
     nothing_accepted_is_lost,
     a_resume_starts_at_the_next_unit,
     a_resumed_job_equals_an_uninterrupted_one,
@@ -521,6 +521,9 @@ CHECKS = [
     nothing_is_silently_altered,
     a_unit_fails_alone,
     finished_work_is_not_paid_for_twice,
+]
+CHECKS = [
+    *PROMISES,
     workers_wait_out_outages,
     lists_agree_with_logs,
     exclusive_jobs_take_turns,
