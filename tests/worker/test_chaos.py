@@ -51,6 +51,26 @@ def test_a_short_run_breaks_no_promise(start, network, tmp_path):
     assert any(job.outcome == "succeeded" for job in history.jobs.values())
 
 
+SCENARIOS = {
+    "sent_by_name_in_an_outage": "nothing_accepted_is_lost",
+    "long_unit_without_redis": "blame_is_fair",
+    "result_too_large": "no_loop_is_endless",
+}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_scenario_breaks_no_promise(start, scenario):
+    assert start("--store", "s3", "--scenario", scenario).wait() == 0
+
+
+@pytest.mark.parametrize(("scenario", "promise"), SCENARIOS.items())
+def test_the_checker_finds_what_breaks_without_a_fix(start, tmp_path, scenario, promise):
+    options = ["--store", "s3", "--scenario", scenario, "--without-fix", "--patience", 8]
+    assert start(*options).wait() == 1
+    violations = check(History.read(tmp_path / "s3-1")).violations
+    assert promise in {each.promise for each in violations}
+
+
 def test_nothing_outlives_a_run_that_is_killed(start, network, tmp_path):
     chaos = start(*network, "--store", "s3", "--hosts", 1, TMPDIR=str(tmp_path))
     wait_for(lambda: any(tmp_path.glob("s3-1/host1/ready-*")), 120)

@@ -107,7 +107,7 @@ class Story:
             self.run()
             how()
             if number == 1 and first_is_free:
-                self.write("released", lost=True)
+                self.write("released", lost=True, suspect=True)
             else:
                 self.fail("worker_lost", "park" if number == times else "retry")
 

@@ -20,6 +20,7 @@ from chaos.history import History
 from chaos.hosts import FAKETIME, ROOT, SUPPORT
 from chaos.network import IN_NAMESPACES, can_make_namespaces
 from chaos.report import Figures
+from chaos.without_fix import PATCHES
 from lazaretto.local import programs
 
 STORES = ["s3", "postgres"]
@@ -36,10 +37,14 @@ def parse(arguments):
     add("--hosts", type=int, default=4, help="in each run")
     add("--at-once", type=int, default=2, help="how many runs go side by side")
     add("--patience", type=float, default=240, help="seconds to wait for jobs that seem stuck")
-    add("--scenario", help="a function of scenarios.py, in place of random faults")
+    add("--scenario", choices=PATCHES, help="set faults in place of random ones")
+    add("--without-fix", action="store_true", help="take out what keeps the scenario's promise")
     add("--folder", type=Path, help="for the traces and logs; by default a new temporary one")
     add("--check", type=Path, nargs="+", metavar="RUN", help="only check these runs' folders again")
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.without_fix and not options.scenario:
+        parser.error("--without-fix needs a --scenario")
+    return options
 
 
 class Runs:
@@ -68,7 +73,7 @@ class Runs:
         folder.mkdir(parents=True)
         given = {"folder": str(folder), "seed": seed, "store": store, "faults": faults}
         given |= {"relays": self._relays, "postgres": str(self._postgres)}
-        for name in ("rate", "hosts", "patience", "scenario"):
+        for name in ("rate", "hosts", "patience", "scenario", "without_fix"):
             given[name] = getattr(self._options, name)
         command = [sys.executable, "-m", "chaos.run", json.dumps(given)]
         environment = {"PYTHONPATH": f"{ROOT}{os.pathsep}{SUPPORT}", "TMPDIR": str(self._scratch)}

@@ -19,7 +19,7 @@ def why_unfair(history, job, charges):
             return f"no fault explains record {record['seq']} ({failure['cause']}: {detail})"
     if last["cause"] != "worker_lost":
         return None
-    runs = [run for run in job.runs if run.claim["seq"] < last_record["seq"] and _was_lost(run)]
+    runs = [run for run in job.runs if run.claim["seq"] < last_record["seq"] and run.was_lost]
     if len(runs) <= sum(failure["cause"] == "worker_lost" for _, failure in charges):
         return "the first loss of its worker was not free"
     if not (_killed_its_worker(runs[-1]) or _was_silenced(history, runs[-1])):
@@ -77,11 +77,6 @@ def _is_past_free_hand_overs(job, record):
         if earlier["kind"] == "checkpoint" and not failures_in(earlier):
             hand_overs = 0
     return hand_overs >= FREE_HAND_OVERS
-
-
-def _was_lost(run):
-    last = run.last or {}
-    return last.get("lost") or last.get("cause") in ("worker_lost", "outcome_unknown")
 
 
 def _was_asked_to_stop(history, run):

@@ -31,7 +31,8 @@ def nothing_accepted_is_lost(history):
         if is_gone and not _may_be_lost(history, event):
             yield job_id, "a worker received it, and it has no log"
     for job in history.jobs.values():
-        if not (job.is_finished or _waits_visibly(history, job) or _is_being_delivered(job)):
+        # One that has its result is a case for `no_loop_is_endless`.
+        if not (job.is_finished or _waits_visibly(history, job) or job.of_kind("ended")):
             last = job.records[-1]
             yield job.id, f"it is stuck after record {last['seq']} ({last['kind']})"
 
@@ -66,10 +67,6 @@ def _waits_visibly(history, job):
     is_parked = last["kind"] == "parked" or last.get("verdict") == "park"
     listed = history.end["listed"].get(job.parent_id if job.is_shard else job.id)
     return (is_parked or last.get("action") == "pause") and listed in WAITS_FOR_A_PERSON
-
-
-def _is_being_delivered(job):
-    return bool(job.of_kind("ended")) and not job.runs[-1].last
 
 
 def a_resume_starts_at_the_next_unit(history):
@@ -191,7 +188,7 @@ def _decided_for(job):
 
 def no_loop_is_endless(history):
     for job in history.jobs.values():
-        if _is_being_delivered(job):
+        if job.of_kind("ended") and not (job.is_finished or _waits_visibly(history, job)):
             yield job.id, "its delivery has neither ended nor been parked"
         yield from ((job.id, each) for each in _attempts_past_the_cap(job))
         yield from ((job.id, each) for each in _uncharged_failures(history, job))
@@ -248,9 +245,11 @@ def _too_many_deaths(history, job):
     deaths = 0
     for run in job.runs:
         for death in (each for each in run.traced("misbehaved") if each["how"] == "kill_worker"):
-            # The death may pass for a deploy, or come when the job has been taken from the run.
+            # It may pass for a deploy or an outage, or come when the run has lost the job.
             is_stale = run.last and run.last["tried"] < death["at"]
-            deaths += not (is_stale or history.faults_on(run.worker, 0, death["at"], "deploy"))
+            was_stopping = history.faults_on(run.worker, 0, death["at"], "deploy")
+            was_held_up = not run.was_lost and history.faults_on(run.worker, *run.span, "cut")
+            deaths += not (is_stale or was_stopping or was_held_up)
             if deaths > MAX_ATTEMPTS + 1:
                 yield f"{_unit(death)} has taken {deaths} workers down, and was not parked"
                 return

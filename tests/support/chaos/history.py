@@ -128,6 +128,13 @@ class Run:
         return self._history.in_run(self.claim["name"], what)
 
     @property
+    def was_lost(self):
+        """Whether its worker was taken for dead."""
+        last = self.last or {}
+        is_first_loss = last.get("lost") and last.get("suspect")
+        return bool(is_first_loss) or last.get("cause") in ("worker_lost", "outcome_unknown")
+
+    @property
     def span(self):
         return self.claim["tried"], self.last["stored"] if self.last else inf
 

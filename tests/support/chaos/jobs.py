@@ -108,9 +108,16 @@ def family(job, plan):
     return job.delegate_map("children", current_app.tasks["squares"], plan["children"])
 
 
+def go_flag():
+    return folder() / "flags" / "go"
+
+
 def work_long(seconds) -> str:
+    """With no `seconds`, until a scenario lets it go."""
     trace_start()
-    time.sleep(seconds)
+    time.sleep(seconds or 0)
+    while seconds is None and not go_flag().exists():
+        time.sleep(0.1)
     return "done"
 
 

@@ -218,6 +218,7 @@ def main():
     options = json.loads(sys.argv[1])
     isolate_environment()
     os.environ["CHAOS_FOLDER"] = options["folder"]
+    os.environ["CHAOS_WITHOUT_FIX"] = options["scenario"] if options["without_fix"] else ""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     threading.Thread(target=end_with_parent, daemon=True).start()
     # The relays share this process with the operators, and must not wait long for their turn.

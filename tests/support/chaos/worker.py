@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from chaos.trace import trace
+from chaos.without_fix import take_out
 
 
 def trace_celery(worker, host):
@@ -33,6 +34,8 @@ def main():
         time.sleep = lambda seconds: select.select([], [], [], seconds) and None
     from chaos.app import build
 
+    if scenario := os.environ.get("CHAOS_WITHOUT_FIX"):
+        take_out(scenario)
     app = build(json.loads(os.environ["CHAOS_SETTINGS"]))
     trace_celery(os.environ["CHAOS_WORKER"], Path(os.environ["CHAOS_HOST"]))
     app.worker_main(["worker", *sys.argv[1:]])
