@@ -140,7 +140,8 @@ class Run:
 
     def _deploy(self, host, first_release):
         """Returns whether the host has that release, or will have with its next worker."""
-        if host.first_release != first_release and host.is_up and not host.is_frozen:
+        is_well = host.is_up and not (host.is_frozen or host.skew)
+        if host.first_release != first_release and is_well:
             host.first_release = first_release
             self.faults.apply("deploy", host)
         return host.first_release == first_release
