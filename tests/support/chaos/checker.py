@@ -27,8 +27,7 @@ def nothing_accepted_is_lost(history):
             yield event["job"], "it was accepted, and has no log"
     for event in history.traced("sending"):
         job_id = event["job"]
-        is_gone = job_id not in history.jobs and job_id not in history.end["in_broker"]
-        if is_gone and not _may_be_lost(history, event):
+        if job_id not in history.jobs and not _may_be_unstored(history, event):
             yield job_id, "a worker received it, and it has no log"
     for job in history.jobs.values():
         # One that has its result is a case for `no_loop_is_endless`.
@@ -37,10 +36,14 @@ def nothing_accepted_is_lost(history):
             yield job.id, f"it is stuck after record {last['seq']} ({last['kind']})"
 
 
-def _may_be_lost(history, sending):
-    """Only if each worker that got it ended before it could store it, and Redis lost it too."""
+def _may_be_unstored(history, sending):
+    """Only if each worker that got it ended before it could store it.
+
+    The broker must then still have the message, unless Redis has lost data.
+    """
     receptions = history.of_job(sending["job"], "received")
-    if receptions and not any(f.loses_data and f.ended > sending["at"] for f in history.faults):
+    has_lost_data = any(each.loses_data and each.ended > sending["at"] for each in history.faults)
+    if receptions and not (has_lost_data or sending["job"] in history.end["in_broker"]):
         return False
     ended = {each["worker"]: each["at"] for each in history.traced("exited")}
     return not any(

@@ -42,6 +42,9 @@ class Figures:
                     sum(record.get("reused", {}).get("jobs", {}).values()) for record in records
                 ),
                 "jobs sent by name": sum(each["by_name"] for each in history.traced("sending")),
+                "jobs received and never stored": len(
+                    {each["job"] for each in history.traced("received")} - history.jobs.keys()
+                ),
                 "jobs deleted by retention": len({e["log"] for e in history.traced("deleting")}),
                 "jobs that met the first release": sum(
                     map(history.met_first_release, history.jobs)

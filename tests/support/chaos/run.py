@@ -130,11 +130,10 @@ class Run:
         while (done := self.faults.counts.total()) < total:
             is_its_time = FIRST_RELEASE_SPAN[0] <= done / total < FIRST_RELEASE_SPAN[1]
             self._deploy(self.hosts[0], first_release if is_its_time else None)
-            self.pass_time(due - time.monotonic())
+            self.pass_time(max(due - time.monotonic(), 0.02))
             if self.faults.apply_any():
-                due += self.random.expovariate(self.options["rate"])
-            else:
-                due = max(due, time.monotonic() + 0.02)
+                # After a time with no worker up, only a few faults are made up for.
+                due = max(due, time.monotonic() - 3) + self.random.expovariate(self.options["rate"])
         self.wait_until(lambda: self._deploy(self.hosts[0], None))
         trace("faults_over", seconds=time.monotonic() - began)
 
