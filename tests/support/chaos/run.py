@@ -89,7 +89,8 @@ class Run:
             self.hosts.append(host := Host(name, self.folder, *self._settings_of(name), slots))
             self._cleanup.callback(host.close)
             host.start()
-        self.wait_until(lambda: all(host.is_up for host in self.hosts))
+        self.wait_until(lambda: all(host.is_up for host in self.hosts) or self.traced("exited"))
+        assert not self.traced("exited"), "A worker could not start. See its log."
         return self.hosts[-count:]
 
     def pass_time(self, seconds):
