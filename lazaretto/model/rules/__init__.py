@@ -17,8 +17,11 @@ from lazaretto.model.rules.attempts import (
 )
 from lazaretto.model.rules.deaths import (
     Death,
+    Isolation,
     cut_short,
-    on_last_chance,
+    held_up,
+    isolation,
+    leave_to_be_alone,
     process_died,
     shutdowns_are_free,
     worker_lost,
@@ -52,12 +55,19 @@ from lazaretto.model.rules.setbacks import (
 )
 from lazaretto.model.rules.setups import needs_new_setup
 from lazaretto.model.rules.triage import objection, occasion, reply, stale_objection
-from lazaretto.model.rules.waiting import must_await, others_have_ended, seconds_left, time_is_up
+from lazaretto.model.rules.waiting import (
+    must_await,
+    others_have_ended,
+    seconds_left,
+    shows_ending,
+    time_is_up,
+)
 
 __all__ = [
     "LONGEST_IDLE",
     "NOT_INLINE",
     "Death",
+    "Isolation",
     "Raised",
     "backoff",
     "charge",
@@ -68,11 +78,14 @@ __all__ = [
     "fate_of",
     "free_worker",
     "goes_nowhere",
+    "held_up",
     "in_place",
     "inline_child_copes",
     "is_fence",
     "is_last_attempt",
     "is_put_off",
+    "isolation",
+    "leave_to_be_alone",
     "may_be_outage",
     "may_run_beside_others",
     "members_of",
@@ -83,7 +96,6 @@ __all__ = [
     "no_longer_wanted",
     "objection",
     "occasion",
-    "on_last_chance",
     "others_have_ended",
     "outages",
     "over_budget",
@@ -93,6 +105,7 @@ __all__ = [
     "second_tries",
     "seconds_left",
     "shard_dropped",
+    "shows_ending",
     "shutdowns_are_free",
     "stale_objection",
     "steps_run_alone",

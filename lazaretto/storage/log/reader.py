@@ -245,7 +245,7 @@ class LogReader:
         # A snapshot only saves reads. If one is lost, the one before it serves.
         while state is None:
             ends.append(start)
-            start = self.read(start).snapshot if start else 0
+            start = self.read(start).snapshot if start > _FETCH_BACK else 0
             state = snapshots.get(start) or self._snapshot(start)
         for end in reversed(ends):
             for record, digest in reversed(list(self._back(end, state.seq))):
@@ -278,6 +278,8 @@ class LogReader:
             if seq not in fetched:
                 fetched = dict(self.fetch_range(max(stop + 1, seq - _FETCH_BACK), seq))
             record = records.decode(seq, fetched[seq])
+            if seq == 1:
+                self.keep(1, fetched[1])
             yield record, records.digest(fetched[seq] or b"")
             seq = record.follows
 

@@ -61,7 +61,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._tracker.start()
 
     def close(self, *args: Any, **kwargs: Any) -> None:
-        self._tracker.folder.announce_stop()
+        self._tracker.announce_stop()
 
     def _in_pool_process(self, **kwargs: Any) -> None:
         report_for_monitor(self._tracker.folder)
@@ -117,7 +117,7 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             wait_out_refusals(consumer)
 
     def start(self, consumer: Any) -> None:
-        self._timer = consumer.timer.call_repeatedly(0.1, self._tick, (consumer.app,))
+        self._timer = consumer.timer.call_repeatedly(0.5, self._tick, (consumer.app,))
         if consumer.connection.transport.driver_type == "redis":
             survive_lost_connection(consumer.task_consumer.channel)
             self._bookkeeping.take_over(consumer.task_consumer.channel)

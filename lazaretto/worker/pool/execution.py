@@ -4,12 +4,12 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from celery import Task
 
+from lazaretto import shared_clock
 from lazaretto.dispatch.delivery import Delivery, Postponed, result_for_celery
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.message import describe_request
@@ -89,7 +89,7 @@ class Execution:
         )
         self._recorder.limits = dispatcher.limits
         self._recorder.sync = dispatcher.sync
-        self._admission = Admission(self._recorder.folder)
+        self._admission = Admission(self._recorder.folder, ticket.token, dispatcher.lease_seconds)
         self._metrics = RunMetrics(dispatcher.cache, ticket.task)
         store = dispatcher.catalog.store
         self._catalog = Catalog(RetryingStore(store, self._recorder.retrying))
@@ -162,6 +162,7 @@ class Execution:
                 return False
             if not self._dispatcher.leases.alive(ticket.lease):
                 raise Unavailable("This worker has no lease yet.")
+            self._recorder.is_alone = rules.isolation(self.state) is rules.Isolation.ALONE
             self._first_run = not self.state.started
             interrupted_at = self.state.interrupted_at
             owner = ev.Owner(
@@ -198,7 +199,7 @@ class Execution:
         state = self.state
         parent_ended = state.parent is not None and self._catalog.has_ended(state.parent.id)
         if ended := rules.no_longer_wanted(
-            state, datetime.now(UTC), first_run=self._first_run, parent_ended=parent_ended
+            state, shared_clock.now(), first_run=self._first_run, parent_ended=parent_ended
         ):
             return ended
         changes = argument_changes(call, self._task.request, self._args, self._kwargs)

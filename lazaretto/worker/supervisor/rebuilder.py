@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.cache.schedule import Due
-from lazaretto.storage.naming import job_key
+from lazaretto.storage.naming import job_key, looks_like_child
 
 
 class Rebuilder:
@@ -22,11 +22,18 @@ class Rebuilder:
         if self._rebuild.look_for_loss() and dispatcher.cache.turn("rebuild", self._lease / 2):
             dispatcher.listing.check.withdraw()
             dispatcher.index.drop_unused_fingerprints()
-            self._rebuild.begin(self._jobs_in_doubt())
+            self._rebuild.begin(ids := [*self._jobs_in_doubt()])
+            # In a random order, a few jobs would wait for thousands of another's children.
+            others = {job_id for job_id in ids if not looks_like_child(job_id)}
+            for job_id in others if len(others) < len(ids) / 2 else ():
+                self._read(job_id)
         while batch := self._rebuild.unread(1):
-            if not self._examine(batch[0]):
-                dispatcher.schedule.add(Due("later", batch[0]), self._lease)
-            self._rebuild.done(batch[0])
+            self._read(batch[0])
+
+    def _read(self, job_id: str) -> None:
+        if not self._examine(job_id):
+            self._dispatcher.schedule.add(Due("later", job_id), self._lease)
+        self._rebuild.done(job_id)
 
     def _jobs_in_doubt(self) -> Iterator[str]:
         """Those that the store or Redis takes for open, and those that have been deleted."""
