@@ -5,8 +5,8 @@ import json
 import bare_shop
 import pytest
 from cases import long
+from chaos.relay import DROPPED, REFUSED, Relay
 from faults import fault, hold, segfault
-from relay import DROPPED, REFUSED, Relay
 from servers import wait_for
 from shop import expected
 

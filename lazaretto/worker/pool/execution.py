@@ -217,7 +217,7 @@ class Execution:
             data = self._log.reader.values.read(ending.result, self.state.progressed)
             self.result = result_for_celery(self._task, self._definition.codec, data)
         lease = self._dispatcher.lease_seconds
-        should_give_way = partial(self._could_run_others, after=time.monotonic() + lease)
+        should_give_way = partial(self._should_give_way, after=time.monotonic() + lease)
         delivery = Delivery(self._task, self._log, self._recorder.retrying, should_give_way)
         try:
             delivery.deliver(ending, self.result)
@@ -226,8 +226,10 @@ class Execution:
             return ev.Waiting(wait=ev.Wait(why=why, seconds=_LEASES_BETWEEN_DELIVERIES * lease))
         return ev.Delivered()
 
-    def _could_run_others(self, after: float) -> bool:
+    def _should_give_way(self, after: float) -> bool:
         """Without our own Redis no job starts, so this one may as well keep the slot."""
+        if self._log.catch_up() and not self.state.held_by(self._ticket.token):
+            return True  # A worker that has Redis delivers it.
         if time.monotonic() < after:
             return False
         try:
