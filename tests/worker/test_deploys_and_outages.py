@@ -9,7 +9,9 @@ from faults import fault, hold, segfault
 from servers import wait_for
 from shop import expected
 
+from lazaretto.model import events as ev
 from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.log.writer import Log
 
 
 def test_sigterm_finishes_the_unit_and_hands_over(cluster):
@@ -82,6 +84,38 @@ def test_a_worker_whose_temporary_folder_is_emptied_goes_on(cluster, leaves_fold
     wait_for(lambda: not cluster.dispatcher.leases.living()[0].held)
     worker.process.terminate()
     assert (worker.process.wait(60), folder.exists()) == (0, False)
+
+
+@pytest.mark.long
+def test_a_crash_in_the_last_write_is_recorded_though_the_folder_was_emptied(cluster, proxy):
+    worker = cluster.start_worker().ready()
+
+    def refuse_the_delivered_record(method, path):
+        has_result = b"SUCCESS" in (cluster.redis.client.get("celery-task-meta-job") or b"")
+        return "down" if method == "PUT" and "/records/" in path and has_result else None
+
+    proxy.fault = refuse_the_delivered_record
+    job = cluster.start(1, task_id="job")
+    wait_for(lambda: "Job job waits" in worker.output)
+    [folder] = cluster.folder.glob("lazaretto-worker-*")
+    shutil.rmtree(folder, ignore_errors=True)
+    wait_for(lambda: "is made again" in worker.output)
+    cluster.kill_process_of_unit(job)
+    proxy.fault = lambda method, path: None
+    cluster.delivered(job)
+    assert [each["place"]["part"] for each in cluster.records(job, "failure")] == ["delivery"]
+
+
+@pytest.mark.long
+def test_a_job_that_its_living_worker_knows_nothing_of_is_taken_from_it(cluster):
+    cluster.start_worker().ready()
+    [lease] = wait_for(cluster.dispatcher.leases.living)
+    job = cluster.shop.squares.apply_async((2,), countdown=3600)
+    log = Log(cluster.dispatcher.catalog.store, job.id, "test").load()
+    log.append(ev.Claimed(owner=ev.Owner(lease=lease.id, run="gone", worker=lease.worker, pid=0)))
+    cluster.dispatcher.sync(log)
+    assert job.get(60) == expected(2)
+    assert "no longer has it" in cluster.records(job, "released")[0]["why"]
 
 
 def test_jobs_wait_out_a_store_outage(cluster, proxy):

@@ -105,10 +105,7 @@ def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Reque
     So the first loss uses no attempt, and makes the job a suspect. A suspect's next one is charged,
     until the job gets past that place. It parks only one that was alone: see `isolation`.
     """
-    verdict = _verdict_on_loss(state, luck, was_stopping)
-    return (
-        verdict.model_copy(update={"lost": True}) if isinstance(verdict, ev.Requeued) else verdict
-    )
+    return _as_fence(_verdict_on_loss(state, luck, was_stopping))
 
 
 def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Requeued | ev.Failure:
@@ -165,6 +162,18 @@ def leave_to_be_alone(state: JobState, intent: ev.Intent) -> ev.Requeued | None:
         return None
     why = f"one more lost worker would park it at {intent.place}, so it is to run alone"
     return ev.Requeued(why=why, alone=True)
+
+
+def forgotten(state: JobState) -> ev.Requeued | ev.Failure:
+    """Take a job from a living worker that has lost track of its run, with its temporary files."""
+    assert state.owner
+    verdict = cut_short(state, f"worker {state.owner.worker} no longer has it")
+    return _as_fence(verdict)
+
+
+def _as_fence(verdict: ev.Requeued | ev.Failure) -> ev.Requeued | ev.Failure:
+    is_release = isinstance(verdict, ev.Requeued)
+    return verdict.model_copy(update={"lost": True}) if is_release else verdict
 
 
 def held_up(state: JobState, cut_off_from: str) -> ev.Requeued | None:

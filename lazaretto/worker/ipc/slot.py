@@ -31,6 +31,7 @@ class _Header(ctypes.Structure):
         ("lines", ctypes.c_uint64),
         ("aside", ctypes.c_int64),  # waiting for the store, which is not the unit's time
         ("closed", ctypes.c_bool),  # out of the job's code for good
+        ("finished", ctypes.c_bool),  # it has left the monitor nothing to do
         ("counters", ctypes.c_int64 * (COUNTER_BYTES // 8)),
         ("written", ctypes.c_int64),  # the last record that a running unit has written
         ("unit", ctypes.c_int64),  # the one that has told of its progress, or 0

@@ -107,10 +107,9 @@ class MessageTracker:
         if self.worker.hub and any(r.process and r.process.exitcode is not None for r in requests):
             self.worker.pool.maintain_pool()
         self.mend_folder()
-        held = self.folder.tokens("held") if requests else []
         for request in requests:
-            is_over = request.has_returned or request.ticket.token not in held
-            if request.ticket.started and is_over:
+            has_died = request.process and request.process.exitcode is not None
+            if request.has_returned or (has_died and not self.holds(request)):
                 self.finish(request)
         if not self._closed:
             self._offer()

@@ -117,8 +117,7 @@ class CrashRecorder:
     def _record(self, ticket: Ticket, watch: Watch | None, over: Ticket | None) -> None:
         if self._worker_is_lost:
             return
-        is_open = bool(watch and not (watch.slot.header.closed or watch.is_judged))
-        is_held = is_open or self._folder.read("held", ticket.token)
+        is_held = (watch and watch.is_open) or self._folder.read("held", ticket.token)
         if is_held and self._redis_is_away():  # Waiting for it would hold up the other verdicts.
             if ticket.token not in self._judged:
                 with suppress(NewerFormat):

@@ -59,7 +59,8 @@ class OwnLease:
     def _current(self) -> Lease:
         tokens = self._folder.tokens("held")
         self._held = {token: self._held.get(token) or self._job_of(token) for token in tokens}
-        jobs = sorted({*self._held.values()} - {""})
+        running = (each.ticket.job_id for each in self._watchdog.watches.values() if each.is_open)
+        jobs = sorted({*self._held.values(), *running} - {""})
         lease = self._lease.model_copy(update={"held": jobs, "stopping": self._folder.stopping})
         if self._contact.is_lost():
             return as_cut_off(lease, STORE, self._watchdog, self._seconds)

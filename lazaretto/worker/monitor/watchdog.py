@@ -95,6 +95,11 @@ class Watch:
         self._stopped_at = 0.0
         self._lock = threading.RLock()
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the job may still be this run's."""
+        return not (self.slot.header.finished or self.is_judged)
+
     def tick(self) -> None:
         with self._lock:
             self._tick()
@@ -249,8 +254,7 @@ class Watchdog:
 
     def _unlisted(self) -> list[str]:
         """Runs that go on whether or not they have a file: a cleaner may have taken that."""
-        watches = self.watches.items()
-        return [token for token, each in watches if not (each.slot.header.closed or each.is_judged)]
+        return [token for token, watch in self.watches.items() if watch.is_open]
 
     def _open(self, token: str) -> Watch | None:
         try:

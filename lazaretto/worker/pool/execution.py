@@ -123,8 +123,8 @@ class Execution:
                 self._admission.release()
                 self._entries.close()
                 self._recorder.close()
-        if not self.state.held_by(self._ticket.token):
-            self._recorder.folder.clear(self._ticket.token)
+            if not self.state.held_by(self._ticket.token):
+                self._recorder.finish()
 
     def _past_a_unit(self) -> None:
         self._metrics.saved(self.state, self._log.write_seconds)

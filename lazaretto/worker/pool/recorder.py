@@ -163,6 +163,11 @@ class Recorder(Hooks):
         with self._slot.locked():
             self._slot.header.closed = True
 
+    def finish(self) -> None:
+        """The run has ended in good order."""
+        self._slot.header.finished = True
+        self.folder.clear(self._ticket.token)
+
     def saved(self) -> None:
         self._progressed = True
         self._on_save()

@@ -1,5 +1,6 @@
 """Reading all leases: taking jobs from workers that are lost, or that are cut off and wait."""
 
+import math
 import random
 from collections.abc import Callable
 
@@ -44,16 +45,22 @@ class Census:
         lease_id = state.owner.lease
         is_alive = self._leases.alive(lease_id)
         last = self._leases.find(lease_id)
-        if is_alive and not (last and last.waiting.get(state.id) == state.owner.run):
-            return None
-        if is_alive and last:
-            patience = max(self._lease / 2, _SHORTEST_PATIENCE)
-            waited = self._leases.seconds_seen_waiting(state.owner.run, 3 * patience)
-            may_take = waited > patience and self._may_judge()
-            return rules.held_up(state, last.cut_off_from) if may_take else None
+        if is_alive:
+            return self._verdict_on_living(state, last) if last else None
         if self._renew_from_store(lease_id, last) or not self._may_judge():
             return None
         return rules.worker_lost(state, random.random(), was_stopping=bool(last and last.stopping))
+
+    def _verdict_on_living(self, state: JobState, lease: Lease) -> ev.Event | None:
+        assert state.owner
+        is_forgotten = state.id not in lease.held
+        if not (is_forgotten or lease.waiting.get(state.id) == state.owner.run):
+            return None
+        patience = max(self._lease / 2, _SHORTEST_PATIENCE)
+        waited = self._leases.seconds_seen_waiting(state.owner.run, 3 * patience)
+        if waited < patience or not self._may_judge():
+            return None
+        return rules.forgotten(state) if is_forgotten else rules.held_up(state, lease.cut_off_from)
 
     def _may_judge(self) -> bool:
         is_steady = self._heartbeat.steady() and self._contact.steady()
@@ -83,9 +90,11 @@ class Census:
         leases = self._leases.all()
         own_id = self._heartbeat.current().id
         others = [lease for lease in leases if lease.id != own_id]
+        left = dict(zip((e.id for e in others), self._leases.seconds_left(others), strict=True))
         rests: list[float] = [LONGEST_REST]
-        for lease, left in zip(others, self._leases.seconds_left(others), strict=True):
-            rests.append(self._see_to(lease, left, owned.pop(lease.id, set())))
+        for lease in leases:
+            jobs = owned.pop(lease.id, set())
+            rests.append(self._see_to(lease, left.get(lease.id, math.inf), jobs))
         # Not in our list: it is a neighbour's, or Redis has lost it.
         for lease_id in owned.keys() - {own_id}:
             if not self._leases.alive(lease_id):
@@ -104,8 +113,8 @@ class Census:
                 return self._lease / RENEWALS_A_LEASE
             if not left:
                 return self._see_to_lost(lease, owned)
-        if lease.cut_off_from:
-            self._look_at({*lease.waiting}, set())
+        if lease.cut_off_from or owned - {*lease.held}:
+            self._look_at({*lease.waiting} | owned - {*lease.held}, set())
             return min(left, self._lease / RENEWALS_A_LEASE)
         return left - nearly_out if left > nearly_out else left
 
