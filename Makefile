@@ -38,6 +38,7 @@ bench: .venv/ready .venv/peers/ready
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/failures.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/scale.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/children.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/supervision.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/quarantine.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/job_list.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/csv_resume.py

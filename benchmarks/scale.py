@@ -133,21 +133,6 @@ def supervised(rig, count):
     return dispatcher.catalog.store
 
 
-def polling(make):
-    """What one more idle worker asks of Redis, with Celery's own commands counted in."""
-    rigs_by_size = {count: make("directory").with_workers(count) for count in (1, 3)}
-    time.sleep(15)
-
-    def commands(rig):
-        return rig.redis.client.info("stats")["total_commands_processed"]
-
-    before = {count: commands(rig) for count, rig in rigs_by_size.items()}
-    time.sleep(30)
-    for count, rig in rigs_by_size.items():
-        rate = (commands(rig) - before[count]) / 30
-        print(f"| {count} idle workers | {rate:.0f} Redis commands a second |", flush=True)
-
-
 def idle(make):
     never_await_results()
     stores = {count: supervised(make("directory"), count) for count in (100, 10_000)}
@@ -159,7 +144,7 @@ def idle(make):
 
 
 if __name__ == "__main__":
-    for part in (resumes, growth, shards, polling, idle):
+    for part in (resumes, growth, shards, idle):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             with rigs() as make:
                 part(make)
