@@ -1,5 +1,6 @@
 """Kombu's connections and channels."""
 
+import traceback
 from typing import Any
 
 from kombu.messaging import Producer
@@ -41,6 +42,14 @@ def redis_refusal(error: BaseException | None) -> str | None:
     # A pipeline puts its command first, and a transaction that is dropped its own excuse.
     reply = str(error).rpartition(" caused error: ")[2].rpartition(" because of: ")[2]
     return next((code for code in _REFUSALS if reply.lstrip("(\"'").startswith(f"{code} ")), None)
+
+
+def met_closed_channel(error: BaseException) -> bool:
+    """If kombu has to reconnect to declare a queue, it then publishes on the channel it closed."""
+    if not (isinstance(error, AttributeError) and error.obj is None and error.__traceback__):
+        return False
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("kombu.")
 
 
 def try_writing(connection: Any, size: int = 1) -> None:

@@ -55,6 +55,17 @@ def pool_process(worker: Any, pid: int) -> Any:
     return next((each for each in processes if each.pid == pid), None)
 
 
+def watch_dying_processes_again(worker: Any) -> None:
+    """Before the pool joins a new connection's event loop.
+
+    It stops watching a process as that dies, which may be before the process can be collected. If
+    the broker is then lost, the pool tries to watch a descriptor of None, and the worker ends.
+    """
+    for process in getattr(getattr(worker.pool, "_pool", None), "_pool", ()):
+        if getattr(process, "_sentinel_poll", 0) is None:
+            del process._sentinel_poll
+
+
 def hear_of_revoking(listener: Callable[[Celery, list[str]], object]) -> None:
     """Celery has no signal for revoking a task that no worker holds, such as a parked job."""
 

@@ -15,6 +15,7 @@ from celery.backends.rpc import RPCBackend
 from celery.exceptions import BackendError, TaskRevokedError
 
 from lazaretto import django_db
+from lazaretto.celery_internals.broker import met_closed_channel
 from lazaretto.celery_internals.results import chord_lifetime, encoded_state
 from lazaretto.dispatch.sizes import SMALL, size_of
 from lazaretto.errors import CorruptLog, Unavailable
@@ -54,7 +55,8 @@ def outages(what: str) -> Iterator[None]:
         # Celery's result consumer raises RuntimeError when it gives up reconnecting.
         cause = error.__cause__ if type(error) is RuntimeError else error
         is_named = any(kind.__name__ in _OUTAGES for kind in type(cause).__mro__)
-        if not (is_named or isinstance(cause, BackendError | redis.RedisError | OSError)):
+        is_known = isinstance(cause, BackendError | redis.RedisError | OSError)
+        if not (is_named or is_known or met_closed_channel(error)):
             raise
         django_db.drop_dead_connections()
         reason = reason_of(cause or error)

@@ -90,3 +90,29 @@ def test_a_worker_that_waits_can_be_stopped(cluster):
         wait_for(lambda: "Lazaretto waits" in worker.output or not worker.alive)
         worker.process.terminate()
         assert worker.process.wait(60) == 0
+
+
+@pytest.mark.long
+def test_a_callback_is_sent_though_the_outage_ends_while_its_queue_is_declared(cluster):
+    cluster.start_worker("--include", "racing").ready()
+    link = cluster.shop.callback.s(name="link").set(queue="new")
+    job = cluster.shop.squares.apply_async((1, {1: fault(hold)}), link=link)
+    cluster.wait_for_unit(1)
+    for flag in ("refuse-once", "go"):
+        cluster.set(flag)
+    cluster.delivered(job)
+    assert not (cluster.folder / "flag-refuse-once").exists()
+    assert cluster.redis.client.llen("new") == 1
+
+
+@pytest.mark.long
+def test_a_worker_outlasts_a_lost_connection_while_a_pool_process_dies(cluster):
+    worker = cluster.start_worker("--include", "racing").ready()
+    assert cluster.shop.app.control.broadcast(
+        "notice_a_death_early", reply=True, limit=1, timeout=30
+    )
+    cluster.redis.client.client_kill_filter(_type="normal", skipme=True)
+    wait_for(lambda: worker.output.count("Connected to redis") > 1)
+    job = cluster.start(1)
+    wait_for(lambda: job.ready() or not worker.alive)
+    assert worker.alive

@@ -13,7 +13,12 @@ from celery import Celery, bootsteps, signals
 
 from lazaretto.celery_internals.broker import redis_refusal, survive_lost_connection
 from lazaretto.celery_internals.consumer import Bookkeeping, never_give_up, wait_out_refusals
-from lazaretto.celery_internals.worker import hear_of_revoking, intercept_unknown_tasks, pool_name
+from lazaretto.celery_internals.worker import (
+    hear_of_revoking,
+    intercept_unknown_tasks,
+    pool_name,
+    watch_dying_processes_again,
+)
 from lazaretto.errors import ConfigError, LazarettoError, Unavailable
 from lazaretto.settings import Settings
 from lazaretto.worker.ipc.cgroups import limiting_group
@@ -117,6 +122,7 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             wait_out_refusals(consumer)
 
     def start(self, consumer: Any) -> None:
+        watch_dying_processes_again(consumer.controller)
         self._timer = consumer.timer.call_repeatedly(0.5, self._tick, (consumer.app,))
         if consumer.connection.transport.driver_type == "redis":
             survive_lost_connection(consumer.task_consumer.channel)
