@@ -30,6 +30,10 @@ def tracker_of(app: Celery) -> "MessageTracker":
     return tracker
 
 
+def _has_died(request: Any) -> bool:
+    return request.process is not None and request.process.exitcode is not None
+
+
 class MessageTracker:
     """Keeps track of the job messages that the worker holds, and keeps its monitor process alive.
 
@@ -102,25 +106,28 @@ class MessageTracker:
             self.folder.remove()
 
     def tick(self) -> None:
-        # The pool itself can take five seconds to notice a death and replace the process.
-        requests = list(self._requests.values())
-        if self.worker.hub and any(r.process and r.process.exitcode is not None for r in requests):
-            self.worker.pool.maintain_pool()
-        self.mend_folder()
-        for request in requests:
-            has_died = request.process and request.process.exitcode is not None
-            if request.has_returned or (has_died and not self.holds(request)):
-                self.finish(request)
+        """On the consumer's timer."""
         if not self._closed:
+            self.mend_folder()
             self._offer()
             self._monitor.tick()
-        self._tick_soon()
+        self._follow_requests()
 
-    def _tick_soon(self) -> None:
+    def _follow_requests(self) -> None:
+        # The pool itself can take five seconds to notice a death and replace the process.
+        requests = list(self._requests.values())
+        if self.worker.hub and any(map(_has_died, requests)):
+            self.worker.pool.maintain_pool()
+        for request in requests:
+            if request.has_returned or (_has_died(request) and not self.holds(request)):
+                self.finish(request)
+        self._follow_soon()
+
+    def _follow_soon(self) -> None:
         """While there are messages in hand, between the consumer's own ticks."""
         if self._requests and (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + _TICK * 0.9
-            self.worker.timer.call_after(_TICK, self.tick)
+            self.worker.timer.call_after(_TICK, self._follow_requests)
 
     def adopt(self, created: Created, task: Task) -> bool:
         """Store a job that was sent by name. If that fails, the monitor goes on trying."""
@@ -156,10 +163,11 @@ class MessageTracker:
         self.mend_folder()
         self._hand_to_monitor(request)
         self._requests[request.ticket.token] = request
-        self._tick_soon()
+        self._follow_soon()
 
     def holds(self, request: Any) -> bool:
         """False once the run has ended in good order, or the monitor has seen to its death."""
+        self.mend_folder()
         return (self.folder.path / "held" / str(request.ticket.token)).exists()
 
     def finish(self, request: Any) -> None:
