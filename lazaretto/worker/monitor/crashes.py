@@ -74,9 +74,11 @@ class CrashRecorder:
                 if watch.died_at:
                     watch.processes.end_descendants()
                 self._record(watch.ticket, watch, over)
-            elif over and token not in self._folder.tokens("runs"):
+            elif watch or not over:
+                continue
+            elif token not in self._folder.tokens("runs"):
                 self._record(over, None, over)
-            elif over and not watch and not self._folder.read("held", token):
+            elif not self._folder.read("held", token):
                 self._folder.clear(token)
 
     def _may_have_crashed(self) -> bool:
