@@ -96,11 +96,12 @@ def test_a_crash_in_the_last_write_is_recorded_though_the_folder_was_emptied(clu
 
     proxy.fault = refuse_the_delivered_record
     job = cluster.start(1, task_id="job")
-    wait_for(lambda: "Job job waits" in worker.output)
+    wait_for(lambda: "Job job waits. The store" in worker.output)
     [folder] = cluster.folder.glob("lazaretto-worker-*")
     shutil.rmtree(folder, ignore_errors=True)
     wait_for(lambda: "is made again" in worker.output)
     cluster.kill_process_of_unit(job)
+    wait_for(lambda: "Lazaretto will try again. The store" in worker.output)  # to record the crash
     proxy.fault = lambda method, path: None
     cluster.delivered(job)
     assert [each["place"]["part"] for each in cluster.records(job, "failure")] == ["delivery"]
