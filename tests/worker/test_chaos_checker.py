@@ -158,6 +158,16 @@ def test_an_accepted_job_with_no_log_is_lost(story):
     assert str(violation) == "nothing_accepted_is_lost: other: it was accepted, and has no log"
 
 
+@pytest.mark.parametrize("was_accepted", [True, False])
+def test_a_job_may_stay_at_its_first_record_only_if_its_sender_got_an_error(story, was_accepted):
+    story.finish()
+    story.create("other")
+    story.trace("sending", job="other", by_name=False)
+    if was_accepted:
+        story.trace("accepted", job="other")
+    assert story.broken() == ({"nothing_accepted_is_lost"} if was_accepted else set())
+
+
 @pytest.mark.parametrize(
     ("lives_for", "redis_loses_it", "is_lost"),
     [(None, True, True), (60, True, True), (1, False, True), (1, True, False)],

@@ -30,10 +30,18 @@ def nothing_accepted_is_lost(history):
         if job_id not in history.jobs and not _may_be_unstored(history, event):
             yield job_id, "a worker received it, and it has no log"
     for job in history.jobs.values():
+        if _was_refused(history, job):
+            continue
         # One that has its result is a case for `no_loop_is_endless`.
         if not (job.is_finished or _waits_visibly(history, job) or job.of_kind("ended")):
             last = job.records[-1]
             yield job.id, f"it is stuck after record {last['seq']} ({last['kind']})"
+
+
+def _was_refused(history, job):
+    """`.delay()` raised, because the store went away just after it had taken the first record."""
+    was_called = any(not each.get("by_name") for each in history.of_job(job.id, "sending"))
+    return len(job.records) == 1 and was_called and not history.of_job(job.id, "accepted")
 
 
 def _may_be_unstored(history, sending):
@@ -504,7 +512,8 @@ def exclusive_jobs_take_turns(history):
 
 def operators_meet_only_our_errors(history):
     for detail in {each["detail"] for each in history.traced("operator_error")}:
-        yield "operators", detail
+        if "_app.send_task(" not in detail:  # which runs none of Lazaretto's code
+            yield "operators", detail
 
 
 def _unit(event):
