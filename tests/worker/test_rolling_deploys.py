@@ -59,7 +59,7 @@ def test_two_spellings_of_a_database_host_are_one_fleet(cluster, postgres, other
     workers["b"] = cluster.start_worker("-Q", "b").ready()
     jobs = [cluster.shop.held.apply_async(queue=queue) for queue in workers]
     cluster.wait_for_unit(2, times=2)
-    prefixes = cluster.redis.client.keys("lazaretto:*:leases")
+    prefixes = cluster.redis.client.keys("lazaretto:????????????:leases")
     assert len(prefixes) == (1 if other == "this release" else 2)
     judged_for_a_while(cluster)
     assert [cluster.records(job, "released") for job in jobs] == [[], []]
