@@ -12,6 +12,7 @@ from shop import expected
 from lazaretto.model import events as ev
 from lazaretto.storage.cache.leases import Lease
 from lazaretto.storage.log.writer import Log
+from lazaretto.worker.ipc.folder import WorkerFolder
 
 
 def test_sigterm_finishes_the_unit_and_hands_over(cluster):
@@ -117,6 +118,15 @@ def test_a_job_that_its_living_worker_knows_nothing_of_is_taken_from_it(cluster)
     cluster.dispatcher.sync(log)
     assert job.get(60) == expected(2)
     assert "no longer has it" in cluster.records(job, "released")[0]["why"]
+
+
+def test_any_process_can_use_a_folder_that_has_just_been_emptied(tmp_path):
+    folder = WorkerFolder(tmp_path / "worker")
+    with folder.lock("alone"):
+        shutil.rmtree(folder.path)
+    folder.report_unknown("job")
+    assert len(folder.tokens("unknown")) == 1
+    assert not folder.is_whole()  # so the main process still puts back the rest
 
 
 def test_jobs_wait_out_a_store_outage(cluster, proxy):

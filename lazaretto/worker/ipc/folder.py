@@ -21,17 +21,20 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from lazaretto.model.events import Created
 
+T = TypeVar("T")
+
 # The field of a Celery request in which its ticket goes from the main process to the pool.
 TICKET = "lazaretto_ticket"
+_TRIES_BESIDE_CLEANER = 5
 _PREFIX = "lazaretto-worker-"
 _WORK = ("held", "runs", "over", "unstored", "revoked", "unknown")
 _KINDS = (*_WORK, "stacks", "reports")
@@ -72,15 +75,27 @@ class WorkerFolder:
         return folder
 
     def set_up(self) -> None:
-        """Make all that is missing."""
+        """Make all that is missing, and mark it as in use."""
+        self._make_folders()
+        if self._in_use:
+            self._in_use.close()
+        self._in_use = self.lock("in-use")
+
+    def _make_folders(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if not _is_ours(self.path):
             raise PermissionError(f"Another user has taken the worker's folder, {self.path}.")
         for kind in _KINDS:
             (self.path / kind).mkdir(exist_ok=True)
-        if self._in_use:
-            self._in_use.close()
-        self._in_use = self.lock("in-use")
+
+    def _despite_cleaners(self, write: Callable[[], T]) -> T:
+        """A cleaner may be at work right now, and the main process may not have noticed yet."""
+        for _ in range(_TRIES_BESIDE_CLEANER):
+            with suppress(FileNotFoundError):
+                return write()
+            with suppress(FileNotFoundError):
+                self._make_folders()
+        return write()
 
     def is_whole(self) -> bool:
         return {*_KINDS, "in-use", "offer"} <= {*self.tokens("")}
@@ -118,7 +133,7 @@ class WorkerFolder:
 
     def lock(self, name: str, *, shared: bool = False) -> IO[bytes] | None:
         """A lock that lasts until its file is closed or its process dies. None if it is taken."""
-        file = (self.path / name).open("ab")
+        file = self._despite_cleaners(lambda: (self.path / name).open("ab"))
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -194,9 +209,12 @@ class WorkerFolder:
                 yield data
 
     def _write(self, kind: str, name: str, text: str) -> None:
-        draft = self.path / f"draft-{uuid.uuid4().hex}"
-        draft.write_text(text, encoding="utf-8")
-        draft.rename(self.path / kind / name)
+        def write() -> None:
+            draft = self.path / f"draft-{uuid.uuid4().hex}"
+            draft.write_text(text, encoding="utf-8")
+            draft.rename(self.path / kind / name)
+
+        self._despite_cleaners(write)
 
 
 def _is_ours(path: Path) -> bool:
