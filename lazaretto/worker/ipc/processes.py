@@ -1,10 +1,12 @@
 """A run's process and its subprocesses, seen from outside."""
 
 import os
+import select
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -28,6 +30,19 @@ def _read(path: str) -> bytes:
             os.close(file)
     except (FileNotFoundError, ProcessLookupError):
         return b""
+
+
+def sleep_while_alive(pids: Iterable[int], seconds: float) -> bool:
+    """False as soon as one of them ends, and at once where the system cannot wait for that."""
+    if not hasattr(os, "pidfd_open"):
+        return False
+    with suppress(OSError), ExitStack() as opened:
+        exits = select.poll()
+        for pid in pids:
+            opened.callback(os.close, handle := os.pidfd_open(pid))
+            exits.register(handle, select.POLLIN)
+        return not exits.poll(seconds * 1000)
+    return False
 
 
 class ProcessTree:

@@ -116,10 +116,11 @@ class MessageTracker:
     def _follow_requests(self) -> None:
         # The pool itself can take five seconds to notice a death and replace the process.
         requests = list(self._requests.values())
-        if self.worker.hub and any(map(_has_died, requests)):
+        dead = [*filter(_has_died, requests)]
+        if self.worker.hub and dead:
             self.worker.pool.maintain_pool()
         for request in requests:
-            if request.has_returned or (_has_died(request) and not self.holds(request)):
+            if request.has_returned or (request in dead and not self.holds(request)):
                 self.finish(request)
         self._follow_soon()
 

@@ -11,7 +11,7 @@ from lazaretto.model.events import Cause, Place
 from lazaretto.model.position import BEGAN, REACHED, RUNNING, Position
 from lazaretto.worker.ipc.cgroups import oom_kills
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.ipc.processes import DUMP_SIGNAL, ProcessTree
+from lazaretto.worker.ipc.processes import DUMP_SIGNAL, ProcessTree, sleep_while_alive
 from lazaretto.worker.ipc.slot import Slot
 
 # A unit that can be stopped from inside its process is left this long for that.
@@ -21,6 +21,8 @@ _GRACE_SECONDS = 1.0
 _MEASURE_SECONDS = 0.25
 _MEASURE_SLOWLY_SECONDS = 1.0
 _A_WHILE = 5.0
+# The pause between two ticks while every run has stayed at its position for that while.
+_SLOW_TICK = 0.25
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,13 @@ class Watch:
     def is_open(self) -> bool:
         """Whether the job may still be this run's."""
         return not (self.slot.header.finished or self.is_judged)
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it is deep in a long unit, of which only the death must be noticed at once."""
+        is_limited = bool(self.position and self.position.memory)
+        is_ending = bool(self._order or self.stopped or self.died_at)
+        return self.isolated and self._spent > _A_WHILE and not (is_limited or is_ending)
 
     def tick(self) -> None:
         with self._lock:
@@ -234,12 +243,29 @@ class Watch:
 
 
 class Watchdog:
-    """Has a `Watch` for each run in the worker's folder, by its ticket's token."""
+    """Has a `Watch` for each run in the worker's folder, by its ticket's token.
+
+    Attributes:
+        has_endings: set while a run has died, or the pool has reported a message as over.
+    """
 
     def __init__(self, folder: WorkerFolder) -> None:
         self._folder = folder
         self._oom_kills = OomKills()
         self.watches: dict[str, Watch] = {}
+        self.has_endings = threading.Event()
+
+    def watch(self, pause: float, changing: threading.Event) -> None:
+        """Tick, and return when it is time to do so again. `changing` is set while runs start."""
+        self.tick()
+        watches = self.watches.values()
+        is_quiet = watches and all(each.is_quiet for each in watches) and not changing.is_set()
+        pids = (each.slot.header.pid for each in watches)
+        if not is_quiet:
+            time.sleep(pause)
+        elif not sleep_while_alive(pids, _SLOW_TICK):
+            self.tick()
+            time.sleep(pause)
 
     def tick(self) -> None:
         if tokens := self._folder.tokens("runs") + self._unlisted():
@@ -251,6 +277,10 @@ class Watchdog:
                 watches[token] = watch
                 watch.tick()
         self.watches = watches
+        if any(each.died_at for each in watches.values()) or self._folder.tokens("over"):
+            self.has_endings.set()
+        else:
+            self.has_endings.clear()
 
     def _unlisted(self) -> list[str]:
         """Runs that go on whether or not they have a file: a cleaner may have taken that."""

@@ -1,5 +1,7 @@
 """A failure says where, why and on what."""
 
+import time
+
 import pytest
 from cases import long
 from faults import (
@@ -21,6 +23,7 @@ from servers import is_gone, wait_for
 from shop import expected
 
 from lazaretto.worker.ipc.cgroups import oom_kills
+from lazaretto.worker.monitor import watchdog
 
 
 @pytest.mark.parametrize(
@@ -139,3 +142,20 @@ def test_a_crash_outside_any_unit_is_charged_to_that_place(shared):
         shared.lz.quarantine.retry(job.id)
         assert job.get(60) == [1, 4]
         assert shared.units(job) == [1, 2]
+
+
+@pytest.mark.long
+def test_a_unit_that_is_watched_less_often_for_being_long_is_still_blamed_and_cancelled(cluster):
+    cluster.start_worker(slots=2).ready()
+    killed, cancelled = (cluster.start(2, {2: fault(hold)}) for _ in range(2))
+    cluster.wait_for_unit(2, times=2)
+    began = cluster.traced("unit")[-1]["at"]
+    wait_for(lambda: time.time() > began + watchdog._A_WHILE + 1)
+    cluster.lz.jobs.cancel(cancelled.id)
+    cluster.wait_for_state(cancelled, "cancelled")
+    cluster.kill_process_of_unit(killed)
+    cluster.wait_for_unit(2, killed, times=2)
+    cluster.set("go")
+    assert killed.get(60) == expected(2)
+    [failure] = cluster.records(killed, "failure")
+    assert (failure["place"]["unit"], failure["evidence"]["signal"]) == (2, "SIGKILL")
