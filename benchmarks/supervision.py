@@ -1,5 +1,6 @@
 """What supervision costs: a worker's CPU and Redis commands, and Redis's load at 1,000 workers."""
 
+import gc
 import logging
 import multiprocessing
 import random
@@ -125,7 +126,9 @@ def simulate(rig, numbers, has_jobs):
     logging.disable()
     never_await_results()
     threading.stack_size(2**19)
-    store = open_store(rig.given["store"])
+    # Or all hosts would copy their memory, and make their S3 clients, in the midst of the run.
+    gc.disable()
+    (store := open_store(rig.given["store"])).get("settings/probe")
     for number in numbers:
         wiring = connect(rig.shop.app, rig.lz._settings, store)
         held = [f"job-{number}-{slot}" for slot in range(SLOTS * has_jobs)]
@@ -138,7 +141,7 @@ def simulate(rig, numbers, has_jobs):
             owners = wiring.dispatcher.cache.key("owners")
             rig.redis.client.hset(owners, mapping=dict.fromkeys(held, lease.id))
             repeat(lambda d=wiring.dispatcher, held=held: as_a_monitor_of_runs(d, held), 0)
-        time.sleep(random.uniform(0, 0.1))
+        time.sleep(random.uniform(0, 4))
     threading.Event().wait()
 
 
@@ -153,7 +156,7 @@ def as_a_monitor_of_runs(dispatcher, job_ids):
 def fleet(make, size, has_jobs):
     rig = make("minio")
     rig.dispatcher.rebuild.begin([])
-    shares = [range(first, size, 10) for first in range(10)]
+    shares = [range(first, first + 20) for first in range(0, size, 20)]
     context = multiprocessing.get_context("fork")
     hosts = [context.Process(target=simulate, args=(rig, each, has_jobs)) for each in shares]
     for host in hosts:

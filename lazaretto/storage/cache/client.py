@@ -155,10 +155,10 @@ class Cache:
         with self.redis() as client:
             return bool(client.set(self.turn_key(work), 1, nx=True, px=int(every * 1000)))
 
-    def keep_turn(self, work: str, seconds: float, note: int) -> None:
-        """Have a turn last so long from now, unless it has been ended. Others can read `note`."""
+    def keep_turn(self, work: str, seconds: float) -> None:
+        """Have a turn last so long from now, unless it has been ended."""
         with self.redis() as client:
-            client.set(self.turn_key(work), note, xx=True, px=max(1, int(seconds * 1000)))
+            client.set(self.turn_key(work), 1, xx=True, px=max(1, int(seconds * 1000)))
 
     def end_turn(self, work: str) -> None:
         """Let the next caller of `turn` have it, though the period is not over."""

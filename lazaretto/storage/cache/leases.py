@@ -6,6 +6,8 @@ from lazaretto.storage.cache.neighbours import Neighbours
 
 # The turn of the supervisor that reads all leases.
 CENSUS = "leases"
+# The key with the number of leases that it last found.
+FLEET_SIZE = "fleet-size"
 REDIS = "Redis"
 STORE = "the store"
 
@@ -78,6 +80,10 @@ class Leases:
     def all(self) -> list[Lease]:
         with self._cache.redis() as client:
             return [Lease.model_validate_json(each) for each in client.hvals(self._contents)]
+
+    def note_fleet_size(self, size: int, seconds: float) -> None:
+        with self._cache.redis() as client:
+            client.set(self._cache.key(FLEET_SIZE), size, px=int(seconds * 1000))
 
     def living(self) -> list[Lease]:
         if not (leases := self.all()):

@@ -57,4 +57,4 @@ class Neighbours:
             if cursor or start:
                 client.set(self._cursor, cursor)
             if cursor:
-                self._cache.keep_turn("neighbours", _SECONDS_BETWEEN_STEPS, 1)
+                self._cache.keep_turn("neighbours", _SECONDS_BETWEEN_STEPS)

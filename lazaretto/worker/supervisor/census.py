@@ -20,6 +20,10 @@ _NEARLY_OUT = 0.3
 _SOON = 0.2
 # A run tries again every two seconds, so after an outage of all it is given this long at least.
 _SHORTEST_PATIENCE = 4.0
+# Each worker that joins ends the census's turn. It cannot end this one, which lasts so many seconds
+# for each lease that was read: or a fleet that starts would read all leases once for each worker.
+_BREATHER = "leases-breather"
+_BREATHER_A_LEASE = 0.001
 
 
 class Census:
@@ -81,7 +85,11 @@ class Census:
     def take(self) -> float | None:
         """Returns the seconds until the next one is due."""
         cache = self._dispatcher.cache
-        if not (self._heartbeat.steady() and cache.turn(CENSUS, self._lease / RENEWALS_A_LEASE)):
+        longest = self._lease / RENEWALS_A_LEASE
+        if not (self._heartbeat.steady() and cache.turn(_BREATHER, longest)):
+            return None
+        if not cache.turn(CENSUS, longest):
+            cache.end_turn(_BREATHER)
             return None
         # Owners first: a lease is always older than the claims under it.
         owned: dict[str, set[str]] = {}
@@ -100,8 +108,11 @@ class Census:
             if not self._leases.alive(lease_id):
                 self._see_to(Lease(id=lease_id, worker=""), 0, owned[lease_id])
             rests.append(_SOON)
-        cache.keep_turn(CENSUS, min(rests), len(leases))
-        return min(rests)
+        breather = min(len(leases) * _BREATHER_A_LEASE, longest)
+        cache.keep_turn(CENSUS, min(rests))
+        cache.keep_turn(_BREATHER, breather)
+        self._leases.note_fleet_size(len(leases), 3 * LONGEST_REST)
+        return max(min(rests), breather)
 
     def _see_to(self, lease: Lease, left: float, owned: set[str]) -> float:
         """Returns the seconds until this lease needs another look."""

@@ -8,7 +8,7 @@ from functools import partial
 
 from lazaretto.errors import Unavailable
 from lazaretto.storage.cache.client import Cache
-from lazaretto.storage.cache.leases import CENSUS
+from lazaretto.storage.cache.leases import FLEET_SIZE
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.store_contact import StoreContact
 
@@ -46,7 +46,7 @@ class Poller:
         self._contact = contact
         self._busy = busy
         self._duties: list[_Duty] = []
-        self._names: list[str] = []
+        self._names = [FLEET_SIZE]
         self._has_failed = False
 
     def when_free(
@@ -92,7 +92,7 @@ class Poller:
             # After an outage this may be another server, whose turns say nothing.
             if has_failed or duty.is_wanted(found):
                 duty.called.set()
-        crowd = max(1, int(found.get(f"turn:{CENSUS}") or 1) / _FEW_SUPERVISORS)
+        crowd = max(1, int(found[FLEET_SIZE] or 1) / _FEW_SUPERVISORS)
         if self._busy.is_set():
             time.sleep(min(_BUSY_SECONDS * crowd, _LONGEST_SECONDS))
         else:

@@ -2,12 +2,16 @@
 
 from datetime import UTC, datetime, timedelta
 
+from servers import wait_for
+
 from lazaretto.model import events as ev
 from lazaretto.storage.cache.leases import Lease
 from lazaretto.storage.catalog import Catalog
+from lazaretto.worker.supervisor.census import Census
 from lazaretto.worker.supervisor.expiry import Expiry
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.inbox_reader import InboxReader
+from lazaretto.worker.supervisor.store_contact import StoreContact
 from lazaretto.worker.supervisor.supervisor import Supervisor
 from lazaretto.worker.supervisor.sweeper import Sweeper
 
@@ -98,3 +102,27 @@ def test_retention_gets_past_jobs_that_must_stay_and_is_not_misled_by_a_copy(clu
 
     monkeypatch.setattr(dispatcher.catalog.store, "times", just_copied)
     assert left_after(2) == 7
+
+
+def test_workers_that_join_during_a_census_start_no_other_and_are_found_by_the_next(cluster):
+    cluster.given["lease_seconds"] = 600
+    dispatcher, sizes = cluster.dispatcher, []
+    leases, read_all = dispatcher.leases, dispatcher.leases.all
+    heartbeat = Heartbeat(dispatcher, lambda: Lease(id="l", worker="w"))
+    heartbeat.beat()
+    heartbeat.steady = lambda: True
+    contact = StoreContact(dispatcher.catalog.store, 600)
+    first, second = (Census(dispatcher, heartbeat, contact, bool) for _ in range(2))
+
+    def while_workers_join():
+        sizes.append(len(found := read_all()))
+        for number in range(20 if len(sizes) == 1 else 0):
+            leases.renew(Lease(id=f"new-{number}", worker="w"), 600)
+            second.take()
+        return found
+
+    leases.all = while_workers_join
+    first.take()
+    assert sizes == [1]
+    wait_for(second.take)
+    assert sizes == [1, 21]
