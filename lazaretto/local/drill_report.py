@@ -70,11 +70,10 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
         problems.append("Nothing was checkpointed before the kill. Split the work into more units.")
     elif not saved:
         remarks.append("No checkpoint was due before the kill. A larger input would show more.")
-    spent = _time_by_part(after)
     remaining = _time_in_units(after, finished)
     work = _time_in_units(before, set()) + remaining
-    outside = spent.get("code", 0)
-    skipping = _time_by_part(after[: after.index(first)] if first else []).get("source", 0)
+    outside = sum(each.outside for each in after)
+    skipping = sum(each.source for each in after[: after.index(first) + 1]) if first else 0
     if skipping > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * work):
         problems.append(
             f"The resume spent {skipping:.1f} s in the source before its first unit, against "
@@ -92,19 +91,23 @@ def observe(trace: list[Seen], saved: set[str]) -> dict[str, Any]:
         "resumed_stage": first and first.stage,
         "resumed_at": first and first.numbers[0],
         "redone": len(redone),
-        "resume_seconds": round(sum(spent.values()), 3),
+        "resume_seconds": round(_time_in_runs(after), 3),
         "remaining_seconds": round(remaining, 3),
         "problems": problems,
         "remarks": remarks,
     }
 
 
-def _time_by_part(trace: list[Seen]) -> dict[str, float]:
-    spent: dict[str, float] = {}
-    for position, following in pairwise(each for each in trace if each.what == "move"):
-        if position.part not in ("idle", "delivery"):
-            spent[position.part] = spent.get(position.part, 0) + following.at - position.at
-    return spent
+def _time_in_runs(trace: list[Seen]) -> float:
+    return sum(
+        _between(each, following)
+        for each, following in pairwise(trace)
+        if each.part not in ("idle", "delivery")
+    )
+
+
+def _between(line: Seen, following: Seen) -> float:
+    return max(0, following.at - line.at - following.starved)
 
 
 def _time_in_units(trace: list[Seen], but_for: set[str]) -> float:
@@ -118,5 +121,5 @@ def _time_in_units(trace: list[Seen], but_for: set[str]) -> float:
             running.discard(each.units[0])
         elif each.part == "idle":
             running.clear()
-        seconds += following.at - each.at if running else 0
+        seconds += _between(each, following) if running else 0
     return seconds

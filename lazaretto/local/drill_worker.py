@@ -4,10 +4,11 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+from lazaretto.local.drill_stopwatch import Stopwatch
 from lazaretto.model.position import Position
 from lazaretto.model.summary import Derived
 from lazaretto.tasks.run.hooks import between
@@ -37,6 +38,11 @@ class Seen(Derived):
     numbers: list[int] = []
     units: list[str] = []
     shares_checkpoints: bool = False
+    # Seconds since this process's last line: in the job function between its stages, in the job's
+    # own iterables, and waiting for a core.
+    outside: float = 0
+    source: float = 0
+    starved: float = 0
 
 
 class Trace:
@@ -64,12 +70,26 @@ class Trace:
 
 
 def observer(trace: Trace) -> type[Recorder]:
+    """The hooks for the runs of a drill's worker."""
+    stopwatch = Stopwatch()
+    stopwatch.leave_out_our_work()
+
+    def add(**facts: Any) -> None:
+        trace.add(**facts, **stopwatch.lap())
+
     class Observer(Recorder):
         _total: int | None = None
         _started: set[str] | None = None
 
         def started(self, owned: OwnedLog) -> None:
             self._job_id = owned.log.state.id
+            stopwatch.start()
+
+        def job_function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+            return stopwatch.calls("outside", fn)
+
+        def items_for(self, stage: str, items: Iterable[Any]) -> Iterable[Any]:
+            return stopwatch.items(items)
 
         def moved(self, position: Position) -> None:
             super().moved(position)
@@ -77,11 +97,11 @@ def observer(trace: Trace) -> type[Recorder]:
             self._total = (
                 position.progress.total if position.progress.stage == position.place.stage else None
             )
-            trace.add(what="move", part=position.place.part)
+            add(what="move", part=position.place.part)
 
         def close(self) -> None:
             super().close()
-            trace.add(what="move", part="idle")
+            add(what="move", part="idle")
 
         def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
             def facts() -> dict[str, Any]:
@@ -98,11 +118,11 @@ def observer(trace: Trace) -> type[Recorder]:
                 now = facts()
                 if self._is_the_one(now):
                     trace.plan.unlink(missing_ok=True)
-                    trace.add(what="kill", shares_checkpoints=self._shares_checkpoints, **now)
+                    add(what="kill", shares_checkpoints=self._shares_checkpoints, **now)
                     os.killpg(0, signal.SIGKILL)
-                trace.add(what="start", **now)
+                add(what="start", **now)
 
-            return between(before, fn, lambda: trace.add(what="end", **facts()))
+            return between(before, fn, lambda: add(what="end", **facts()))
 
         def _is_the_one(self, now: dict[str, Any]) -> bool:
             try:

@@ -89,7 +89,7 @@ class Definition:
 
         def call_with(run: Run, stages: Stages) -> Any:
             bound = arguments(self.fn, call, changes)
-            return self.fn(Job(run, stages), *bound.args, **bound.kwargs)
+            return run.hooks.job_function(self.fn)(Job(run, stages), *bound.args, **bound.kwargs)
 
         redo = Redo(run) if run.job_log.state.redo and run.hooks.follows_original else None
         if redo:

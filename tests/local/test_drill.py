@@ -1,15 +1,22 @@
 """A drill kills a worker, and judges the resume by what really ran."""
 
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from servers import BUCKET
 from shop import expected
 
 from lazaretto.local.drill_report import observe
+from lazaretto.local.drill_stopwatch import Stopwatch
 from lazaretto.local.drill_worker import Seen
 
 
-def move(part):
-    return [{"what": "move", "part": part}]
+def move(part, **seconds):
+    return [{"what": "move", "part": part, **seconds}]
 
 
 def call(number, *, log="a", killed=False):
@@ -29,8 +36,10 @@ KILLED_AT_3 = call(1) + call(2) + call(3, killed=True)
         (move("code"), "No unit ran"),
         (KILLED_AT_3 + call(1) + call(2) + call(3), "2 units ran again"),
         (KILLED_AT_3 + call(4), "not where the job was"),
-        (KILLED_AT_3 + move("code") + call(3), "outside any stage"),
-        (KILLED_AT_3 + move("source") + call(3), "in the source"),
+        (KILLED_AT_3 + move("code") + move("source") + call(3), None),
+        (KILLED_AT_3 + move("code") + move("source", outside=0.9) + call(3), "outside any stage"),
+        (KILLED_AT_3 + move("source") + move("unit", source=0.9) + call(3), "in the source"),
+        (KILLED_AT_3 + call(3) + move("unit", source=0.9) + call(4), None),
     ],
 )
 def test_a_drill_judges_by_what_ran(events, problem):
@@ -57,3 +66,42 @@ def test_a_drill_fails_a_job_that_works_outside_its_stages(cluster):
     report = cluster.json("drill", "unprotected", 1, expect=1, own_process=True)
     assert (report["passed"], report["killed_at"]) == (False, 4)
     assert "outside any stage" in report["problems"][0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["generator", "dataset", "source"])
+def test_a_drill_fails_a_job_whose_items_are_slow_to_pass_over(cluster, kind):
+    report = cluster.json("drill", "slow_items", kind, "--at", "80%", expect=1, own_process=True)
+    assert ["in the source" in each for each in report["problems"]] == [True]
+
+
+@pytest.mark.long
+def test_a_drill_does_not_blame_a_job_for_imports_or_for_a_slow_store(cluster, proxy):
+    proxy.fault = lambda method, path: time.sleep(0.15)
+    report = cluster.json("drill", "slow_to_start", "--stage", "square", own_process=True)
+    assert (report["problems"], report["result"]) == ([], 25)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells the wait for a core")
+def test_the_stopwatch_leaves_out_the_wait_for_a_core():
+    """Beside four busy processes on one core, a thread waits for longer than it runs."""
+    core = {min(os.sched_getaffinity(0))}
+    hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(4)]
+
+    def measure():
+        os.sched_setaffinity(0, core)
+        (stopwatch := Stopwatch()).start()
+        until = time.thread_time() + 0.1
+        stopwatch.calls("outside", lambda: any(iter(lambda: time.thread_time() > until, True)))()
+        return stopwatch.lap()
+
+    try:
+        for hog in hogs:
+            os.sched_setaffinity(hog.pid, core)
+        with ThreadPoolExecutor() as thread:
+            seconds = thread.submit(measure).result()
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert 0 < seconds["outside"] < seconds["starved"]

@@ -287,6 +287,37 @@ def unprotected(job, seconds):
     return len(job.map("square", partial(square, {}, 0), range(1, 6)))
 
 
+class SlowDataset:
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        time.sleep(0.25)
+        return range(1, 6)[index]
+
+
+class SourceThatCannotSeek(sources.Source):
+    def total(self):
+        return 5
+
+    def read(self, cursor):
+        return (sources.Entry(str(n), n, n) for n in SlowDataset() if n > (cursor or 0))
+
+
+def slow_items(job, kind):
+    kinds = {"dataset": SlowDataset(), "source": SourceThatCannotSeek()}
+    items = kinds.get(kind, (n for n in SlowDataset()))
+    return len(job.map("square", partial(square, {}, 0), items))
+
+
+def slow_to_start(job):
+    import slow_import  # noqa: F401
+
+    first = job.step("first", int, "5")
+    numbers = job.map("numbers", abs, range(1, first + 1))
+    return max(job.map("square", lambda n: n * n, [*numbers]))
+
+
 def callback(*args, name):
     trace("callback", name=name, args=args)
     return args[0] if args else None
@@ -312,6 +343,8 @@ def build(broker, redis_url, conf=(), **settings):
         fragile_check,
         stamping,
         unprotected,
+        slow_items,
+        slow_to_start,
         asking,
         values,
         unstorable,

@@ -46,6 +46,10 @@ class Hooks:
     def moved(self, position: Position) -> None:
         """The run is now at `position`."""
 
+    def job_function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The job function that the run is really to call."""
+        return fn
+
     def items_for(self, stage: str, items: Iterable[Any]) -> Iterable[Any]:
         """The items that a map is really to run on."""
         return items
