@@ -1,4 +1,4 @@
-"""`Lazaretto`: settings in, and all the parts wired to one Celery app."""
+"""The `Lazaretto` class and the `shared_job` decorator, which add jobs to a Celery app."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -37,21 +37,39 @@ _shared: list[tuple[Callable[..., Any], dict[str, Any]]] = []
 
 
 class Lazaretto:
-    """Gives a Celery app jobs, and every worker of that app a supervisor.
+    """Adds resumable jobs to a Celery app.
 
-    An argument wins over `app.conf.lazaretto_<name>`, which wins over `LAZARETTO_<NAME>`. They are
-    read when first needed, so the app may be configured after this.
+    Create one beside your app. Every worker of that app then also runs a supervisor, which resumes
+    the jobs of workers that have died.
+
+    Each setting comes from the argument, or else from `app.conf.lazaretto_<name>`, or else from the
+    environment variable `LAZARETTO_<NAME>`. Settings are read on first use, so you can configure
+    the app afterwards.
 
     Args:
-        app: the Celery app. It can have one Lazaretto.
-        store: where logs are kept: `s3://bucket/prefix`, `postgresql://...` or `file://...`.
-        redis_url: the Redis for leases and lists. By default the broker.
-        lease_seconds: how long a worker may be silent before its jobs go to others. By default 10.
-        retry_backoff_seconds: the wait after a first failure, which then doubles. By default 1.
-        retention: how long finished jobs are kept, such as "30d". By default for ever.
-        webhook_url: is sent a message when jobs are parked.
-        memory_guard: such as "90%": once the worker's container has used that much of its memory,
-            the largest unit is stopped. By default off.
+        app: The Celery app.
+        store: Where checkpoints are kept: `s3://bucket/prefix`, `postgresql://...` or
+            `file:///folder`.
+        redis_url: The Redis that holds leases and job indexes. Defaults to the broker, if that is
+            Redis.
+        lease_seconds: How long a worker may be silent before other workers take over its jobs.
+            Defaults to 10, and must be at least 2.
+        retry_backoff_seconds: The wait after a unit's first failure. It doubles with each further
+            failure, up to 5 minutes. Defaults to 1.
+        retention: How long finished jobs are kept: text such as `"30d"`, seconds or a `timedelta`.
+            By default they are never deleted.
+        webhook_url: A URL that receives a Slack-compatible message when jobs are parked.
+        memory_guard: A share of the container's memory, such as `"90%"`. When that much is in use,
+            the worker stops its largest unit. Off by default. Needs the prefork pool.
+
+    Raises:
+        UsageError: The app already has a `Lazaretto`.
+
+    Example:
+        ```python
+        app = Celery("tasks", broker="redis://localhost")
+        lz = Lazaretto(app, store="s3://my-bucket/jobs")
+        ```
     """
 
     def __init__(
@@ -107,17 +125,17 @@ class Lazaretto:
 
     @property
     def jobs(self) -> "Jobs":
-        """Every job in the store: list, show, pause, resume, cancel, fork and audit."""
+        """Lists, inspects and controls the jobs in the store: pause, resume, cancel and more."""
         return self._client.jobs
 
     @property
     def quarantine(self) -> "Quarantine":
-        """The parked jobs: list, show and release."""
+        """Lists, inspects and releases parked jobs, and skipped or deferred units."""
         return self._client.quarantine
 
     @property
     def reviews(self) -> "Reviews":
-        """What jobs are waiting to hear from a person: list and answer."""
+        """Lists and answers the questions that jobs have asked with `job.review`."""
         return self._client.reviews
 
     @overload
@@ -150,31 +168,77 @@ class Lazaretto:
     ) -> Callable[[JobFunction[P, R]], JobTask[P, R]]: ...
 
     def job(self, fn: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
-        """Make `fn(job, ...)` a Celery task that resumes at its next unit after any crash.
+        """Turn a function into a job: a Celery task that resumes where it stopped after a crash.
 
-        The options up to `idempotent` are defaults, which a stage can override.
+        Use it as `@lz.job` or `@lz.job(...)`. The function takes a `Job` as its first argument, and
+        cannot be `async` or a generator. Start it like any task, with `.delay()` or
+        `.apply_async()`, leaving that first argument out.
+
+        The options from `max_attempts` to `idempotent` are defaults for the job's stages, and each
+        stage can override them. A duration is a number of seconds or a `timedelta`.
 
         Args:
-            max_attempts: how many failures at one place poison it.
-            on_poison: what becomes of a poisoned unit: "park", "defer", "skip" or "raise".
-            max_poisoned: how many units of a stage may be set aside, or a share such as "1%".
-            transient: exception types that use no attempt, as `RetryLater` does not.
-            retry_for: how long one unit may be put off in all, as seconds or a `timedelta`.
-            unit_timeout: how long one unit may run.
-            unit_memory: how much memory its process may use, as bytes or "2GiB".
-            escalate_to: the job's queue once it has run out of memory.
-            checkpoint: "each" saves every unit. "auto" lets cheap ones share a checkpoint.
-            checkpoint_after: how much work may go unsaved under "auto".
-            cost: what redoing one unit costs.
-            limit: one `Limit` or several, which every call of a unit waits for.
-            idempotent: with False, a unit is never run twice unless a person says so.
-            exclusive: True, or a function of the arguments: one such job at a time.
-            on_conflict: whether a second exclusive job is to "wait" or "skip".
-            version: is kept in every record. By default a hash of the job's file.
-            governance: on whose authority the job acts, for its audit trail.
-            max_cost_usd: the job is paused once it has spent this much.
-            redact: more field names to mask in evidence, or a function from text to text.
-            **task_options: go on to `app.task`, as `name` and `queue` do.
+            fn: The job function.
+            **options: The options below. Any others, such as `name` and `queue`, are passed to
+                `app.task`. `bind`, `autoretry_for` and Celery's other retry options are refused.
+
+        Keyword Args:
+            max_attempts (int): How many times a unit may fail or crash before it becomes a poison
+                unit. Defaults to 3.
+            on_poison (str): What happens to a poison unit. `"park"`, the default, stops the job and
+                puts it in quarantine. `"defer"` finishes the stage's other units first, and then
+                parks the job. `"skip"` leaves the unit out and continues. `"raise"` raises
+                `UnitFailed` in the job function.
+            max_poisoned (int | str): How many units of one stage may be skipped or deferred: a
+                count, or a share such as `"1%"`. One more parks the job. Defaults to 10.
+            transient (type | Sequence[type]): Exception types to treat like `RetryLater`: the unit
+                is retried later, and uses no attempt.
+            retry_for (float | timedelta): How long in total `RetryLater` and `transient` errors may
+                postpone one unit before it becomes a poison unit. Defaults to an hour.
+            unit_timeout (float | timedelta): How long one attempt of a unit may run. Only the
+                prefork pool can stop every kind of unit.
+            unit_memory (int | str): How much memory the process and its subprocesses may use while
+                a unit runs: bytes, or text such as `"2GiB"`. Needs the prefork pool.
+            escalate_to (str): The queue that the job moves to once it has run out of memory.
+            checkpoint (str): When progress is stored. `"each"`, the default, stores it after every
+                unit. `"auto"` lets cheap units share a checkpoint, which is faster, but a crash
+                runs all units since the last checkpoint again.
+            checkpoint_after (Cost): Under `checkpoint="auto"`, how much unsaved work triggers a
+                checkpoint. Defaults to 500 ms or $0.01, whichever comes first. On a slow store the
+                time is longer.
+            cost (Cost): What one unit costs. It counts towards `checkpoint_after` and
+                `max_cost_usd`.
+            limit (Limit | Sequence[Limit]): Rate or concurrency limits that each unit waits for.
+            idempotent (bool): Pass `False` if a unit must not run twice, as with a payment. A crash
+                during such a unit parks the job until an operator decides what to do, and an
+                exception makes it a poison unit at once.
+            exclusive (bool | Callable): `True` allows only one unfinished job of this task at a
+                time, parked ones included. A function of the job's arguments allows one for each
+                value that it returns.
+            on_conflict (str): What a second exclusive job does: `"wait"`, the default, or `"skip"`,
+                which ends it as `cancelled`.
+            version (str): The version of the job's code, written into every record. Defaults to a
+                hash of the file that defines the job.
+            governance (Governance): The agent and policy versions to record for the audit trail.
+            max_cost_usd (float): A budget. Once the job has spent this much, it is paused before
+                its next unit.
+            redact (Sequence[str] | Callable): More field names whose values are masked in failure
+                reports, or a function that takes text and returns it masked.
+
+        Returns:
+            The Celery task or, if called with options only, a decorator that makes it.
+
+        Raises:
+            UsageError: An option is invalid, or the function cannot be a job.
+
+        Example:
+            ```python
+            @lz.job(on_poison="skip", unit_timeout=60)
+            def thumbnails(job: Job, folder: str) -> int:
+                return len(job.map("resize", resize, sources.files(folder)))
+
+            thumbnails.delay("photos")
+            ```
         """
 
         def decorate(fn: Callable[..., Any]) -> Any:
@@ -193,10 +257,23 @@ def shared_job(**options: Any) -> Callable[[JobFunction[P, R]], JobTask[P, R]]: 
 
 
 def shared_job(fn: Any = None, /, **options: Any) -> Any:
-    """`@lz.job` for a module that cannot import the app: every app with a Lazaretto gets it.
+    """Define a job without importing the app, as Celery's `shared_task` does for a task.
+
+    The job is registered with every app that has a `Lazaretto`, now or later.
 
     Args:
-        **options: those of `Lazaretto.job`.
+        fn: The job function.
+        **options: The same options as for `Lazaretto.job`.
+
+    Returns:
+        A proxy for the current app's task or, if called with options only, a decorator.
+
+    Example:
+        ```python
+        @shared_job(max_attempts=5)
+        def send_invoices(job: Job) -> None:
+            job.map("send", send_invoice, sources.queryset(Invoice.objects.all()))
+        ```
     """
 
     def decorate(fn: Callable[..., Any]) -> Any:

@@ -1,4 +1,8 @@
-"""Every exception that Lazaretto raises or reacts to, grouped by who acts on it."""
+"""The exceptions that Lazaretto raises, and those that a job raises to control it.
+
+A job raises `Poison`, `RetryLater` or `Fail`. The errors that Lazaretto raises are subclasses of
+`LazarettoError`.
+"""
 
 from datetime import timedelta
 
@@ -6,25 +10,49 @@ from datetime import timedelta
 
 
 class Poison(Exception):
-    """This unit is poisoned at once: another attempt would not help."""
+    """Raise this in a unit that can never succeed, to make it a poison unit with no more attempts.
+
+    The stage's `on_poison` option decides what happens next. By default the job is parked.
+
+    Example:
+        ```python
+        if not row["email"]:
+            raise Poison("the row has no email address")
+        ```
+    """
 
 
 class Fail(Exception):
-    """End the job as `failed`, as an exception ends a plain task."""
+    """Raise this in a job or a unit to end the whole job as `failed`.
+
+    The job is neither retried nor parked, and `.get()` on its result raises `Fail`.
+
+    Example:
+        ```python
+        if account.is_closed:
+            raise Fail("the account was closed")
+        ```
+    """
 
 
 class RetryLater(Exception):
-    """Not this unit's fault: try it again later, using no attempt.
+    """Raise this in a unit to run it again later, without using an attempt.
 
-    A long wait frees the worker. A unit that has been put off for longer than `retry_for` is
-    poisoned.
+    Use it when the fault is not the unit's own, as with a rate limit or an outage. A long wait
+    frees the worker. A unit that has been postponed for `retry_for` in total becomes a poison unit.
 
     Args:
-        why: the reason, for whoever looks at the job.
-        after: the wait, in seconds or as a timedelta. Seconds may be text, as in a `Retry-After`
-            header. By default it doubles each time. Under a `Limit`, a wait that is given here
-            pauses all who use that limit.
-        alone: only this unit is to wait, and not the others under its limits.
+        why: The reason, which operators see. A number or a `timedelta` here is taken as `after`.
+        after: How long to wait: seconds or a `timedelta`. The seconds may be text, as in a
+            `Retry-After` header, but not a date. By default the wait doubles each time. If the
+            stage has a `Limit`, giving `after` pauses every job that uses that limit.
+        alone: Postpone only this unit, and do not pause its limits.
+
+    Example:
+        ```python
+        if reply.status_code == 429:
+            raise RetryLater("rate limited", after=reply.headers["Retry-After"])
+        ```
     """
 
     def __init__(
@@ -48,47 +76,77 @@ class RetryLater(Exception):
 
 
 class LazarettoError(Exception):
-    """The base of all errors that Lazaretto raises."""
+    """The base class of the errors that Lazaretto raises."""
 
 
 class ConfigError(LazarettoError):
-    """A setting is missing or wrong. Fix it and start again."""
+    """A setting is missing or invalid, or an extra is not installed."""
 
 
 class UsageError(LazarettoError):
-    """The code uses Lazaretto wrongly. In a job this parks at once: deploy a fix, then retry."""
+    """The code uses Lazaretto wrongly, for example by giving two stages the same name.
+
+    It is not retried. In the job function it parks the job, and in a unit it makes a poison unit.
+    Deploy a fix, then retry the job.
+    """
 
 
 class Unavailable(LazarettoError):
-    """The store, Redis or the broker cannot be used now. Workers wait; others may try again."""
+    """The store, Redis or the broker cannot be reached right now.
+
+    Workers wait until it is back. Other callers can try again.
+    """
 
 
 class Misconfigured(ConfigError, Unavailable):
-    """The store answers, but refuses us. Fatal at start-up; a running job waits for the fix."""
+    """The store cannot be used as it is set up, for example because it rejects the credentials.
+
+    A worker does not start with this error. A job that is already running waits for the fix.
+    """
 
 
 class UnknownJob(LazarettoError):
-    """No job has this id."""
+    """No job has this id, the job has been deleted, or an id prefix matches several jobs."""
 
 
 class Refused(LazarettoError):
-    """The job's state does not allow this action. Nothing was changed."""
+    """The action is not allowed in the job's current state. Nothing was changed."""
 
 
 class UnitFailed(LazarettoError):
-    """A unit was poisoned under `on_poison="raise"` or in a job run eagerly, or a child failed."""
+    """A stage could not finish, because of a poison unit or a failed child job.
+
+    A stage raises it in the job function when it has `on_poison="raise"`, or when a child job has
+    failed or was cancelled. It is raised again on every resume. If the job does not catch it, the
+    job ends as `failed`.
+
+    A job that runs without a worker, by a plain call or `.apply()`, raises it to the caller where a
+    worker would park the job.
+
+    Example:
+        ```python
+        try:
+            job.step("charge", charge, order, on_poison="raise")
+        except UnitFailed:
+            job.step("release", release_stock, order)
+        ```
+    """
 
 
 class ChildFailed(LazarettoError):
-    """A delegated job failed or was cancelled. Its parent's code meets this as `UnitFailed`."""
+    """Internal: a child job failed or was cancelled. The parent job sees `UnitFailed`."""
 
 
 class Rejected(LazarettoError):
-    """A value cannot be stored, or does not fit its type. Its place is parked at once."""
+    """A value cannot be stored, or does not fit its type. It is not retried."""
 
 
 class Unverified(LazarettoError):
-    """`verify=` turned an output down. Another attempt may give a better one."""
+    """An output did not pass `verify=`. This uses an attempt, as the next output may be better.
+
+    Attributes:
+        output: The output that did not pass, as JSON data.
+    """
 
     def __init__(self, message: str, output: object = None) -> None:
         super().__init__(message)
@@ -96,34 +154,49 @@ class Unverified(LazarettoError):
 
 
 class Unreadable(LazarettoError):
-    """S3 will not give an input, however often it is asked. Its place is poisoned at once."""
+    """An input in S3 cannot be read, for example because it is archived. It is not retried."""
 
 
 class TimedOut(BaseException):
-    """A unit has passed its `unit_timeout`, on a pool that has no process to kill.
+    """Raised in a unit that exceeds its `unit_timeout`, on a pool that has no process to kill.
 
-    Not an `Exception`, so that neither the unit nor `transient=` can catch it by accident.
+    It is not an `Exception`, so that neither the unit nor `transient=` catches it by accident.
     """
 
 
 class HandedOver(BaseException):
-    """Ends a unit just after it has stored its progress, because its run has been asked to stop."""
+    """Stops a unit that has just stored its progress, because its job or worker is stopping.
+
+    The unit continues in a later run, and uses no attempt. Do not catch it.
+    """
 
 
 class OutcomeUnknown(BaseException):
-    """Ends a unit that has come to an inner step which must not run twice, and may have run."""
+    """Stops a unit at an inner step with `idempotent=False` that may already have run.
+
+    An operator then decides whether to run the step again. Do not catch it.
+    """
 
 
 class SourceChanged(LazarettoError):
-    """A source no longer matches its checkpoint, so going on could pass over or repeat items."""
+    """The input has changed since the last checkpoint, so resuming could miss or repeat items.
+
+    The job is parked with the cause `source_changed`. Raise it from your own `Source.read` when the
+    cursor no longer fits the input.
+    """
 
 
 class NewerFormat(LazarettoError):
-    """A later release wrote to this job's log. Only such a release may work on it."""
+    """A newer release of Lazaretto wrote to this job's log. Upgrade to work on the job."""
 
 
 class CorruptLog(LazarettoError):
-    """A record is missing or damaged, so neither it nor any later one can be trusted."""
+    """A record in a job's log is missing or damaged, so no record from there on can be trusted.
+
+    Attributes:
+        seq: The number of the record.
+        fault: What is wrong with it.
+    """
 
     def __init__(self, seq: int, fault: str) -> None:
         super().__init__(seq, fault)

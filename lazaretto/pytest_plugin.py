@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture
 def lazaretto() -> ModuleType:
-    """`lazaretto.testing`, with `run_job` and `check_resumes`."""
+    """The `lazaretto.testing` module, with `run_job`, `check_resumes` and `replay_export`."""
     from lazaretto import testing
 
     return testing

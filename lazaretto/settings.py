@@ -14,6 +14,7 @@ _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def seconds_in(duration: Any) -> Any:
+    """Convert text such as "30d", or a `timedelta`, to seconds."""
     if isinstance(duration, str):
         found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw]?)", duration.strip())
         # A bare 30 is likelier to mean days than seconds, and what is that old gets deleted.
@@ -24,7 +25,7 @@ def seconds_in(duration: Any) -> Any:
 
 
 def share_in(given: Any) -> Any:
-    """From "90%" or 0.9."""
+    """Convert "90%" or 0.9 to a share between 0 and 1."""
     if given is None:
         return None
     found = re.fullmatch(r"(\d*\.?\d+) ?(%?)", str(given).strip())
@@ -34,7 +35,7 @@ def share_in(given: Any) -> Any:
 
 
 class Settings(BaseSettings):
-    """What `Lazaretto` has been told. Its docstring says what each field means."""
+    """The checked settings. The docstring of `Lazaretto` describes each field."""
 
     model_config = SettingsConfigDict(
         env_prefix="LAZARETTO_", env_ignore_empty=True, frozen=True, allow_inf_nan=False

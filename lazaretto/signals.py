@@ -2,10 +2,39 @@
 
 from celery.utils.dispatch import Signal
 
-# Receivers get `sender`, the task's name, and `entry`, as in `lz.quarantine.list()`.
 job_quarantined = Signal(name="job_quarantined", providing_args={"entry"})
+"""A Celery signal that is sent for each new entry in quarantine.
 
-# Sent after each attempt that is charged to a unit, by the process that has stored it. Receivers
-# get `sender`, the task's name; `unit`, as `current_unit()` was in that attempt; `cause`, as in a
-# quarantine entry; and `exception`, which is None after a crash.
+It is sent in the monitor process of one worker. After a crash, it may be sent twice for an entry.
+Receivers get these keyword arguments:
+
+- `sender`: the name of the job's task.
+- `entry`: the quarantine entry, as `lz.quarantine.list()` returns it.
+
+Example:
+    ```python
+    @job_quarantined.connect
+    def page_someone(sender, entry, **kwargs):
+        pager.send(f"{sender} {entry.job_id}: {entry.detail}")
+    ```
+"""
+
 unit_failed = Signal(name="unit_failed", providing_args={"unit", "cause", "exception"})
+"""A Celery signal that is sent after each failure of a unit that uses an attempt.
+
+It is sent once the failure is stored, by the process that stored it. Receivers get these keyword
+arguments:
+
+- `sender`: the name of the job's task.
+- `unit`: the unit, with the `job_id`, `stage`, `number`, `key`, `attempt` and `idempotency_key`
+  that `current_unit()` had in that attempt.
+- `cause`: the kind of failure, such as `"exception"`, `"timeout"` or `"out_of_memory"`.
+- `exception`: the exception, or `None` after a crash.
+
+Example:
+    ```python
+    @unit_failed.connect
+    def count_failure(sender, unit, cause, **kwargs):
+        statsd.increment(f"{sender}.{unit.stage}.{cause}")
+    ```
+"""

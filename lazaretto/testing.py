@@ -1,4 +1,7 @@
-"""Help for users' own test suites. Nothing here needs Redis, S3 or a worker."""
+"""Test that your jobs resume correctly, without Redis, S3 or a worker.
+
+This module is also available as the pytest fixture `lazaretto`.
+"""
 
 import contextlib
 import importlib
@@ -38,7 +41,7 @@ _CREATED_AT = datetime.now(UTC)
 
 
 class _InnerPoint(NamedTuple):
-    """A moment inside a unit: the nth time that it passes `point` at `place`."""
+    """A moment inside a unit: the nth time that it passes `point`, such as a save, at `place`."""
 
     place: str
     point: str
@@ -47,23 +50,31 @@ class _InnerPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """What came of running a job with `run_job`."""
+    """The outcome of running a job with `run_job` or `check_resumes`.
+
+    Attributes:
+        state: The job's last state, such as `"succeeded"`, `"failed"`, `"waiting"` or
+            `"quarantined"`.
+        result: What the job returned, as its return annotation describes it. `None` unless the job
+            succeeded.
+        why: Why the job failed, is waiting or is parked.
+        units: The stage name and number of each unit that was started, in order. A unit that ran
+            twice is listed twice.
+        quarantine: The job's quarantine entries, including those of skipped units.
+    """
 
     state: str
-    # As the job's return annotation has it. None unless it has succeeded.
     result: Any
-    # Why it failed, waits or is parked.
     why: str
-    # The stage and number of every unit that was started, in order.
     units: list[tuple[str, int]]
     quarantine: list[QuarantineEntry]
-    # Those whose function returned, which are the ones that can be crashed at.
+    # The units whose function returned. Only those can be crashed at.
     _returned: list[tuple[str, int]] = field(default_factory=list, repr=False)
     _inner_points: list[_InnerPoint] = field(default_factory=list, repr=False)
 
 
 class _Crasher(Hooks):
-    """Drops the run just after a unit's function has returned: its effects stay, unsaved."""
+    """Ends the run just after a unit's function returns, and before its output is stored."""
 
     def __init__(self, crash_at: object) -> None:
         super().__init__()
@@ -106,17 +117,33 @@ def run_job(
     crash_at: int | tuple[str, int] | None = None,
     answers: Mapping[str, Any] | None = None,
 ) -> Trial:
-    """Run a job in this process, with no waits, until it ends or needs a person.
+    """Run a job in this process until it ends or needs a person, with a simulated crash if asked.
 
-    A crash here unwinds the job, and leaves the process's memory as it is.
+    Checkpoints are kept in memory. Sleeps and the waits between retries take no time. A simulated
+    crash stops the job function and runs it again from the top. Unlike a real crash, it runs
+    `finally` blocks and does not clear the process's memory.
 
     Args:
-        job: a function with `@lz.job`.
-        args: its arguments.
-        kwargs: its keyword arguments.
-        crash_at: `(stage, unit)`, or a number for the first unit that has it. The job crashes once,
-            when that unit has returned and is not yet saved.
-        answers: for its reviews and for `wait_for`, by name.
+        job: A function decorated with `@lz.job`.
+        args: The job's positional arguments.
+        kwargs: The job's keyword arguments.
+        crash_at: Where to crash once: `(stage, unit_number)`, or a number alone for the first unit
+            that has it. The crash comes after the unit's function has returned, and before its
+            output is stored.
+        answers: Values for the job's `review` and `wait_for` stages, by stage name.
+
+    Returns:
+        The outcome. A job that fails or is parked raises nothing, so check `state`.
+
+    Raises:
+        UsageError: The job succeeded without reaching `crash_at`.
+
+    Example:
+        ```python
+        trial = run_job(send_invoices, ["2024-05"], crash_at=("mail", 3))
+        assert trial.state == "succeeded"
+        assert trial.units.count(("mail", 3)) == 2
+        ```
     """
     return _run(job, args, kwargs, crash_at, answers or {})
 
@@ -185,18 +212,33 @@ def check_resumes(
     reset: Callable[[], object] = lambda: None,
     effects: Callable[[], object] = lambda: None,
 ) -> Trial:
-    """Crash the job at every unit in turn, and raise `AssertionError` if one resume goes wrong.
+    """Crash a job at every unit in turn, and check that each resume matches a run with no crash.
 
-    It is also crashed after every inner step, and before and after every save. Each resume must
-    give the result of a clean run, which is returned, with the same units.
+    The job is also crashed after every inner step, and before and after every `save`. It runs from
+    the start for each crash, so give it a small input. A crash that parks a unit with
+    `idempotent=False` as `outcome_unknown` counts as correct.
 
     Args:
-        job: a function with `@lz.job`.
-        args: its arguments.
-        kwargs: its keyword arguments.
-        answers: for its reviews and for `wait_for`, by name.
-        reset: is called before each run.
-        effects: returns what the job has changed outside itself, which must equal a clean run's.
+        job: A function decorated with `@lz.job`.
+        args: The job's positional arguments.
+        kwargs: The job's keyword arguments.
+        answers: Values for the job's `review` and `wait_for` stages, by stage name.
+        reset: Called before each run, to undo the side effects of the run before.
+        effects: Called after each run. It returns the job's side effects, such as the emails sent,
+            which must equal those of the run with no crash.
+
+    Returns:
+        The outcome of the run with no crash.
+
+    Raises:
+        AssertionError: A run did not succeed, the job has no units, or a resume gave a different
+            result, different units or different effects.
+
+    Example:
+        ```python
+        def test_invoices_resume(outbox):
+            check_resumes(send_invoices, ["2024-05"], reset=outbox.clear, effects=lambda: outbox)
+        ```
     """
     __tracebackhide__ = True
     reset()
@@ -233,10 +275,21 @@ def check_resumes(
 
 
 def replay_export(folder: str | Path) -> Replayed:
-    """Run an exported unit on today's code.
+    """Run an exported poison unit again with the current code, as a regression test.
+
+    The unit runs in a child process, so a segfault does not end the test run.
 
     Args:
-        folder: the one that `lazaretto quarantine export` wrote.
+        folder: The folder that `lazaretto quarantine export` wrote.
+
+    Returns:
+        The outcome, with `passed`, `detail`, `cause`, `stack` and `output`.
+
+    Example:
+        ```python
+        outcome = replay_export("tests/cases/bad-photo")
+        assert outcome.passed, outcome.detail
+        ```
     """
     folder = Path(folder).resolve()
     case = Case.model_validate_json((folder / "case.json").read_bytes())

@@ -1,1 +1,1 @@
-"""Lazaretto for other libraries. Each module needs the extra of its name."""
+"""Integrations with other libraries. Each needs its extra: `langgraph` or `pydantic-ai`."""

@@ -1,4 +1,8 @@
-"""Inputs that a resume can seek in. A checkpoint holds a cursor into one, never a copy of it."""
+"""Inputs for `job.map` that a resume can continue in, without reading them from the start.
+
+A checkpoint stores a cursor into the input, and never a copy of it. So every worker must be able to
+reach the input under the same path or URL. For another kind of input, subclass `Source`.
+"""
 
 from lazaretto.errors import SourceChanged
 from lazaretto.sources._csv import csv

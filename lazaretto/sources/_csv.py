@@ -41,28 +41,47 @@ def csv(path: PathLike, **options: Unpack[CsvOptions]) -> Source[dict[str, str]]
 @overload
 def csv(path: PathLike, *, model: type[M], **options: Unpack[CsvOptions]) -> Source[M]: ...
 def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any) -> Source[Any]:
-    """The rows of a CSV file: dicts of text, or else `model`s.
+    """Read the rows of a CSV file, as dicts of strings or as pydantic models.
 
-    A row that is malformed, or does not fit the model, is a poison unit.
+    The encoding, delimiter and header line are detected. Where the file is ambiguous, an error
+    names the option to pass. Headers are stripped and lower-cased, but `row["Name"]` works in any
+    case. Blank rows are ignored. A row that is malformed, or does not fit the model, is a poison
+    unit.
+
+    A unit's key is its row's number among the data rows. A resume seeks to the next row. If a
+    finished row has changed, the job is parked as `source_changed`.
 
     Args:
-        path: a local path or an `s3://` URL. The file may be gzipped.
-        model: a pydantic model for each row.
-        encoding: by default it is found from the file.
-        delimiter: by default it is found from the file.
-        header: the header's line, or False for none. By default it is found.
-        names: replace the header's, and are needed with `header=False`.
-        decimal: "." or ",", where a model could read a number both ways.
-        date_format: as for `strptime`, where a model could read a date two ways.
-        quoting: with False, quotes are ordinary characters. With True they quote, even across lines
-            that look like rows of their own.
-        footer: so many of the last rows that are not blank are no data.
+        path: A local path or an `s3://` URL. The file may be gzipped.
+        model: A pydantic model to convert each row to. Columns are matched to its fields, ignoring
+            case, spaces, hyphens and underscores.
+        **options: The options below.
+
+    Keyword Args:
+        encoding (str): The file's encoding. By default UTF-8, UTF-16 and UTF-32 are detected, and
+            anything else is read as Windows-1252.
+        delimiter (str): The character between cells. By default a comma, semicolon, tab or `|` is
+            detected.
+        header (int | False): The header's line number, from 1, or `False` if there is no header.
+        names (Sequence[str]): Column names to use instead of the header's. Required with
+            `header=False`.
+        decimal (str): The decimal mark, `"."` or `","`, for a model's number fields.
+        date_format (str): A `strptime` format, such as `"%d/%m/%Y"`, for a model's date fields.
+        quoting (bool): `False` treats quotes as ordinary characters. `True` lets a quoted cell span
+            lines, even if they look like separate rows.
+        footer (int): How many rows at the end to ignore, such as totals. Blank rows do not count.
+
+    Example:
+        ```python
+        orders = sources.csv("s3://inbox/orders.csv", model=Order)
+        job.map("import", import_order, orders, on_poison="skip")
+        ```
     """
     return Table(path, model, **options)
 
 
 class Row(dict[str, str]):
-    """Headers are kept in lower case without stray spaces, and are found in any spelling."""
+    """A CSV row. Its keys are lower-cased headers, and look-ups ignore case and extra spaces."""
 
     def _spelling(self, name: object) -> str | None:
         wanted = header_key(name) if isinstance(name, str) else None
@@ -86,7 +105,7 @@ class Row(dict[str, str]):
 
 
 class UnfitRow(Row):
-    """One that does not fit the model. It can be read again once a cell has been patched."""
+    """A row that does not fit the model. It can be converted again once a cell is patched."""
 
     read: Callable[[Row], tuple[Any, str | None]]
 

@@ -15,14 +15,21 @@ Parts = tuple[str, ...]
 
 
 def files(folder: str | os.PathLike[str], pattern: str = "**/*") -> Source[Path]:
-    """The files under `folder` that match a glob, in the order of `sorted(paths)`.
+    """List the files in a folder that match a glob pattern, as `Path` objects in sorted order.
 
-    A file's key is its path within `folder`. A resume goes on after the last name, whatever has
-    been added or removed.
+    A unit's key is the file's path relative to `folder`. A resume continues after the last finished
+    path, so it does not see a new file that sorts before that one.
 
     Args:
-        folder: a local folder.
-        pattern: a glob within it, in which `**` stands for any depth.
+        folder: A folder that every worker can reach under this path.
+        pattern: A glob relative to `folder`, in which `**` matches any depth. By default all files
+            match, including hidden ones and those in subfolders.
+
+    Example:
+        ```python
+        photos = sources.files("/data/photos", "**/*.jpg")
+        job.map("resize", resize, photos)
+        ```
     """
     return Files(Path(folder), pattern)
 

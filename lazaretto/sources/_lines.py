@@ -16,12 +16,22 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def lines(path: PathLike, *, encoding: str | None = None, keep_blank: bool = False) -> Source[str]:
-    """The lines of a file, without their endings.
+    """Read the lines of a text file, without their line endings.
+
+    A unit's key is its number among the lines that are used. A resume seeks to the next line. If a
+    finished line has changed, the job is parked as `source_changed`.
 
     Args:
-        path: a local path or an `s3://` URL. The file may be gzipped.
-        encoding: by default it is found from the file.
-        keep_blank: whether a blank line is a unit too.
+        path: A local path or an `s3://` URL. The file may be gzipped.
+        encoding: The file's encoding. By default UTF-8, UTF-16 and UTF-32 are detected, and
+            anything else is read as Windows-1252.
+        keep_blank: Whether blank lines are units too.
+
+    Example:
+        ```python
+        urls = sources.lines("urls.txt")
+        job.map("fetch", fetch, urls)
+        ```
     """
     return PlainLines(path, encoding, keep_blank)
 
@@ -33,12 +43,21 @@ def jsonl(path: PathLike, *, model: type[M], encoding: str | None = None) -> Sou
 def jsonl(
     path: PathLike, *, model: type[BaseModel] | None = None, encoding: str | None = None
 ) -> Source[Any]:
-    """The JSON value on each line that is not blank. A line that has none is a poison unit.
+    """Read a JSON Lines file, with one JSON value on each line.
+
+    Blank lines are ignored. A line that is not valid JSON, or does not fit the model, is a poison
+    unit. Keys and resumes work as for `lines`.
 
     Args:
-        path: a local path or an `s3://` URL. The file may be gzipped.
-        model: a pydantic model for each value.
-        encoding: by default it is found from the file.
+        path: A local path or an `s3://` URL. The file may be gzipped.
+        model: A pydantic model to convert each value to.
+        encoding: The file's encoding. By default it is detected, as for `lines`.
+
+    Example:
+        ```python
+        events = sources.jsonl("s3://logs/events.jsonl.gz", model=Event)
+        job.map("load", load_event, events)
+        ```
     """
     return JsonLines(path, encoding, model)
 

@@ -16,14 +16,28 @@ Fetch = Callable[[Any], tuple[Iterable[T], Any]]
 
 
 def pages(fetch: Fetch[T]) -> Source[T]:
-    """The items of a paged API.
+    """Read the items of a paginated API.
 
-    A resume in mid-page fetches that page again and checks its finished items: give the stage
-    `key=` if they hold something that changes with every fetch.
+    A unit's key is its position among all items. A checkpoint stores the page's token, so tokens
+    must still be valid at a resume.
+
+    A resume in the middle of a page fetches that page again, and parks the job as `source_changed`
+    if its finished items differ. If items hold something that changes on every fetch, such as a
+    signed URL, give the stage `key=`. Then only keys are compared.
 
     Args:
-        fetch: `fetch(token)` returns a page's items and the next page's token, which must be JSON
-            data. The first call gets None. A token of None or "" ends it; an empty page does not.
+        fetch: `fetch(token)` returns a tuple of the page's items and the next page's token, which
+            must be JSON data. The first call gets `None`. A next token of `None` or `""` ends the
+            source, and an empty page does not.
+
+    Example:
+        ```python
+        def fetch(token):
+            page = client.list_orders(after=token)
+            return page.items, page.next_token
+
+        job.map("sync", sync_order, sources.pages(fetch))
+        ```
     """
     return Pages(fetch)
 

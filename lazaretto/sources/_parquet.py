@@ -36,14 +36,23 @@ def parquet(
 def parquet(
     path: PathLike, *, columns: Sequence[str] | None = None, model: type[BaseModel] | None = None
 ) -> Source[Any]:
-    """The rows of a Parquet file, as pyarrow's `to_pylist` gives them.
+    """Read the rows of one Parquet file, as dicts or as pydantic models.
 
-    A row's key is its number. A resume seeks to its row group, if the file has not changed.
+    This needs the extra `lazaretto[parquet]`. Values are as pyarrow's `to_pylist` gives them.
+
+    A unit's key is its row number. A resume seeks to the row group of the next row. Any change to
+    the file parks the job as `source_changed`.
 
     Args:
-        path: a local path or an `s3://` URL.
-        columns: the names of the columns to read; by default all.
-        model: a pydantic model for each row. A row that does not fit is a poison unit.
+        path: The local path or `s3://` URL of a file, not of a folder.
+        columns: The top-level columns to read. Defaults to all.
+        model: A pydantic model to convert each row to. A row that does not fit is a poison unit.
+
+    Example:
+        ```python
+        rows = sources.parquet("s3://lake/orders.parquet", columns=["id", "address"])
+        job.map("geocode", geocode, rows)
+        ```
     """
     try:
         import pyarrow.parquet  # noqa: F401

@@ -16,11 +16,13 @@ _FETCHED_BY_KEY = 500
 
 
 class Rows(BuiltIn[Any]):
-    """By primary key, a row has one place for life, and a cursor is all that a resume needs.
+    """What `queryset` returns.
 
-    In any other order a row moves when it is saved with a new value, as under `auto_now`. One
-    that has moved ahead is passed over, and those that have moved behind the cursor are looked for
-    at the end. So a resume must know the keys of all the rows that have had their units.
+    Ordered by primary key, a row never moves, and a cursor is all that a resume needs.
+
+    In any other order a row moves when it is saved with a new value, as under `auto_now`. One that
+    has moved ahead is ignored when it comes again, and those that have moved behind the cursor are
+    looked for at the end. So a resume must know the keys of all finished units.
     """
 
     def __init__(self, rows: Any, page_size: int) -> None:
@@ -85,14 +87,27 @@ def _cursor(position: Any, facts: dict[str, Any]) -> Any:
 
 
 def queryset(rows: Any, *, page_size: int = 1000) -> Source[Any]:
-    """The rows of a queryset or a manager, by primary key or in the order of its `order_by()`.
+    """Read the rows of a Django queryset, one page at a time.
 
-    A unit's key is its row's primary key. Units may change their rows, or take them out of the
-    filter. A row that moves in the order is still given once.
+    Rows come in the order of the queryset's `order_by()`, or else by primary key. A unit's key is
+    its row's primary key, and a resume continues after the last finished row. Units may update
+    their rows, even so that they leave the filter or move in the order. Each row is still processed
+    once.
 
     Args:
-        rows: a Django queryset or manager.
-        page_size: how many rows one query fetches.
+        rows: A queryset or manager that gives models, or `values()` that include the primary key
+            and the ordering fields. It can be ordered only by the model's own non-null fields.
+        page_size: How many rows each query fetches.
+
+    Raises:
+        UsageError: The queryset cannot be read in pages, for example because it is sliced, is a
+            union or uses a window function.
+
+    Example:
+        ```python
+        unsent = sources.queryset(Invoice.objects.filter(sent=False))
+        job.map("send", send_invoice, unsent)
+        ```
     """
     if not hasattr(rows, "all") or not hasattr(rows := rows.all(), "query"):
         raise UsageError("sources.queryset needs a queryset, such as Order.objects.all().")

@@ -14,19 +14,35 @@ if TYPE_CHECKING:
 
 
 def s3(url: str) -> "Source[S3Object]":
-    """The objects under a prefix in S3, by name.
+    """List the objects under an S3 prefix, as `S3Object` items in the order of their keys.
 
-    An object's key is its name. A resume goes on after the last one, whatever has changed.
+    A unit's key is the object's key. A resume continues after the last finished key, so it does not
+    see a new object that sorts before that one. Credentials and the endpoint come from boto3's
+    usual settings.
 
     Args:
-        url: `s3://bucket/prefix`. The prefix need not end at a slash.
+        url: `s3://bucket/prefix`. The prefix is matched as text, so end it with `/` to list only
+            one folder and its subfolders.
+
+    Example:
+        ```python
+        scans = sources.s3("s3://scans/2024/")
+        job.map("ocr", lambda scan: ocr(scan.read()), scans)
+        ```
     """
     return Objects(url)
 
 
 @dataclass(frozen=True)
 class S3Object:
-    """An object that `s3` has listed. Its content is not fetched until `read()`."""
+    """An object listed by `sources.s3`. Its content is downloaded only when you call `read()`.
+
+    Attributes:
+        bucket: The name of its bucket.
+        key: Its full key in the bucket.
+        size: Its size in bytes, when it was listed.
+        etag: Its ETag without quotes, when it was listed.
+    """
 
     bucket: str
     key: str
@@ -35,9 +51,15 @@ class S3Object:
 
     @property
     def url(self) -> str:
+        """The object's URL, `s3://bucket/key`."""
         return f"s3://{self.bucket}/{self.key}"
 
     def read(self) -> bytes:
+        """Download the whole object, and return its content.
+
+        Raises:
+            FileNotFoundError: The object no longer exists.
+        """
         bucket = open_bucket(self.bucket)
         with bucket.errors():
             try:

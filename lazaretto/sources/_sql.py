@@ -35,17 +35,25 @@ def sql(
     params: Mapping[str, Any] | None = None,
     page_size: int = 500,
 ) -> Source[Row]:
-    """The rows of a query, as dicts.
+    """Read the rows of a SQL query as dicts, one page at a time.
 
-    A resume goes on after the last key. No transaction is held between pages.
+    This needs the extra `lazaretto[sql]`. A unit's key is made from its row's `order_by` values,
+    and a resume continues after the last finished row. No transaction stays open between pages.
 
     Args:
-        engine_or_url: a SQLAlchemy engine, or its URL.
-        query: text, or a SQLAlchemy `select`.
-        order_by: the columns to ascend by. Together they must be unique and never NULL. They are
-            the unit's key.
-        params: values for the query's parameters. A resume keeps those of the first run.
-        page_size: how many rows one statement fetches.
+        engine_or_url: A SQLAlchemy engine, or a database URL.
+        query: SQL text, or a SQLAlchemy `select`.
+        order_by: The column or columns to sort by, in ascending order. Together they must be unique
+            and never NULL, and units must not change them. They should have an index.
+        params: Values for the query's named parameters. A resume uses those of the first run.
+        page_size: How many rows each query fetches.
+
+    Example:
+        ```python
+        query = "SELECT * FROM orders WHERE day >= :since"
+        orders = sources.sql(url, query, order_by="id", params={"since": since})
+        job.map("export", export_order, orders)
+        ```
     """
     try:
         import sqlalchemy  # noqa: F401

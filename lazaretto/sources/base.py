@@ -1,4 +1,4 @@
-"""What a source is."""
+"""`Source`, the base class of all sources."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,19 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Source(ABC, Generic[T_co]):
-    """Items that can be read again from a cursor, by another process on another day."""
+    """The base class for an input that `job.map` can resume in.
+
+    To write your own source, implement `read`. The other methods are optional. You can also iterate
+    over a source outside a stage, where a malformed item raises `Poison`.
+
+    Example:
+        ```python
+        class Tickets(sources.Source):
+            def read(self, cursor):
+                for ticket in helpdesk.tickets(after_id=cursor):
+                    yield sources.Entry(key=str(ticket.id), item=ticket, cursor=ticket.id)
+        ```
+    """
 
     # Whether each item is made anew from stored data, so that a copy of it is as good.
     _makes_rows = False
@@ -24,27 +36,48 @@ class Source(ABC, Generic[T_co]):
 
     @property
     def reference(self) -> str:
-        """The kind of source and then the input. It is kept with the cursor, credentials masked."""
+        """Names the kind of source and then its input, such as `"csv orders.csv"`.
+
+        It is stored with the cursor, with credentials masked. If it differs at a resume, the job is
+        parked as `source_changed`. Defaults to the name of the class.
+        """
         return type(self).__qualname__
 
     def resumes(self, reference: str) -> bool:
-        """Whether a cursor from the source with that reference means anything to this one."""
+        """Return whether this source can continue from a cursor stored under `reference`.
+
+        By default that is so if `reference` equals this source's own.
+        """
         return reference == Masker().text(self.reference)
 
     @abstractmethod
     def read(self, cursor: Any) -> Iterator[Entry[T_co]]:
-        """The entries after `cursor`, or all of them for None."""
+        """Yield the entries after `cursor`, in the same order on every call.
+
+        A resume calls this in another process, perhaps days later, so it must not rely on anything
+        that an earlier call left in memory.
+
+        Args:
+            cursor: The `cursor` of the last finished entry, or `None` to start from the beginning.
+
+        Raises:
+            SourceChanged: The input has changed, so that the cursor no longer fits.
+        """
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[T_co]]:
-        """As `read`, once an operator has accepted what made that raise `SourceChanged`."""
+        """Yield the entries after `cursor` in an input that has changed.
+
+        This is called instead of `read` once `read` has raised `SourceChanged` and an operator has
+        run `lazaretto quarantine accept`. By default it calls `read`.
+        """
         return self.read(cursor)
 
     def keyed_by(self, key: Callable[[Any], object]) -> "Source[T_co]":
-        """This source with the keys that a stage's `key=` gives."""
+        """Return this source with `key(item)` as each entry's key. A stage's `key=` calls this."""
         return _Rekeyed(self, key)
 
     def total(self) -> int | None:
-        """How many items there are, if that is cheap to find out."""
+        """Return the number of items, for progress bars, or `None` if counting them is slow."""
         return None
 
     def _unwatched(self) -> "Source[T_co]":
@@ -52,11 +85,11 @@ class Source(ABC, Generic[T_co]):
         return self
 
     def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
-        """Those of the entry that has this cursor, if the cursor tells."""
+        """The key and checksum of the entry that has this cursor, if the cursor holds them."""
         return None
 
     def __iter__(self) -> Iterator[T_co]:
-        """The items, outside a stage. There a malformed one can only be an error."""
+        """Iterate over the items outside a stage. A malformed item raises `Poison`."""
         for entry in self.read(None):
             if entry.fault:
                 raise Poison(entry.fault)
@@ -67,20 +100,20 @@ class Source(ABC, Generic[T_co]):
 
 
 class EarlierKeys(Protocol):
-    """The keys of the units that earlier runs have settled. Reading them all takes a while."""
+    """Returns the keys of the units that earlier runs finished. Reading them all is slow."""
 
     def __call__(self, *, recent: bool) -> Iterable[str]: ...
 
 
 class BuiltIn(Source[T_co]):
-    """What our own sources can do beyond the public interface."""
+    """The base of Lazaretto's own sources, which can do more than the public interface."""
 
     # Whether an item can move to another place in the order while a stage runs.
     can_move = False
     _makes_rows = True
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T_co]]:
-        """As `read` or `read_changed`, for a stage, which knows what it has had."""
+        """As `read` or `read_changed`, for a stage, which knows the keys of its finished units."""
         return self.read_changed(cursor) if changed else self.read(cursor)
 
     def notice(self, cursor: Any) -> str:

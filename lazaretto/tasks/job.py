@@ -1,4 +1,4 @@
-"""The object that a job function is handed."""
+"""`Job`, the first argument of every job function."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
@@ -32,9 +32,29 @@ class _Delegation(StepOptions, total=False):
 
 
 class Job:
-    """A resume runs the job function again from the top, and finished stages answer from the log.
+    """The first argument of a job function. Each of its methods runs one stage of the job.
 
-    So do the work in stages, and keep whatever must not change between runs in a step.
+    Stages store their progress. After a crash, the job function runs again from the top: finished
+    stages return their stored outputs without running, and the unfinished stage continues at its
+    next unit. So:
+
+    - Do the work in stages. Code between them runs again on every resume.
+    - Compute anything that must not change between runs, such as the time or a random id, in a
+      step.
+    - Give each stage a name that is unique in the job, and the same on every run.
+    - Do not start a stage inside another. A unit can have inner steps, with `current_unit().step`.
+
+    Outputs are stored as JSON, and the job always gets the stored copy, even on the first run.
+    Annotate the return type of a stage's function to get back models, dataclasses, dates and the
+    like. Without an annotation, a tuple comes back as a list and a date as text.
+
+    Example:
+        ```python
+        @lz.job
+        def index(job: Job, folder: str) -> None:
+            texts = job.map("extract", extract_text, sources.files(folder, "*.pdf"))
+            job.step("publish", publish, texts)
+        ```
     """
 
     # For a redo that compares what functions hold: this is the same in any job.
@@ -46,12 +66,12 @@ class Job:
 
     @property
     def id(self) -> str:
-        """The Celery task id, the same on every run."""
+        """The job's id, which is its Celery task id. It is the same on every run."""
         return self._run.state.public_id
 
     @property
     def created_at(self) -> datetime:
-        """When the job was accepted, in UTC. The same on every run."""
+        """When the job was created, in UTC. It is the same on every run."""
         assert self._run.job_log.state.created_at
         return self._run.job_log.state.created_at
 
@@ -107,29 +127,56 @@ class Job:
     def map(
         self, name: str, fn: Callable[..., Any], items: Iterable[Any], **options: Any
     ) -> Outputs[Any]:
-        """Call `fn(item)` for each item, now, and return the stored copies of the outputs.
+        """Call `fn(item)` for each item, and return the outputs. Each item is one unit.
 
-        Each output is in the store before the next unit starts. After SIGKILL, only the calls
-        that were running run again, and with `checkpoint="auto"` those since the last checkpoint.
+        By default, each output is stored before the next unit starts, so after a crash only the
+        calls that were running are made again. With `checkpoint="auto"`, so are those since the
+        last checkpoint. A unit that raises is retried until it has used `max_attempts`, and then
+        `on_poison` applies.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            fn: a plain or `async` function.
-            items: any iterable, or one of `lazaretto.sources`, in which a resume can seek.
-            key: `key(item)`, unique in the stage. By default the source's key, or else the
-                position.
-            setup: called once in a process. `fn` gets its value as the last argument.
-            batch_size: `fn` takes a list of up to so many items, and returns an output for each.
-            concurrency: how many calls are made at once, on threads or on an event loop.
-            shards: how many child jobs share the units, on any workers.
-            reuse: a name. A unit whose item equals that of one which any job has finished under
-                this name takes its output, and is not run. Change the name with the function.
-            reuse_by: `reuse_by(item)` is compared in place of the item.
-            returns: the type of one output, in place of the function's return annotation.
-            verify: `verify(output)`. A false result uses an attempt.
-            migrate: turns a stored output of an old shape into the new one.
-            **options: those of `Lazaretto.job` from `max_attempts` to `idempotent`, for this stage
-                alone.
+            name: The stage's name. It must be unique in the job, and the same on every run.
+            fn: A plain or `async` function.
+            items: A source from `lazaretto.sources`, the `Outputs` of an earlier stage, or any
+                iterable that gives the same items in the same order on every run. A resume reads a
+                plain iterable again from its start. A `set` is refused.
+            **options: The options below, and those of `Lazaretto.job` from `max_attempts` to
+                `idempotent`, which then apply to this stage only.
+
+        Keyword Args:
+            key (Callable): `key(item)` returns a string, int or UUID that identifies the unit, and
+                is unique in the stage. Defaults to the source's key, or else the item's position.
+            setup (Callable): Makes something expensive, such as a model or a connection, which `fn`
+                gets as its last argument. It is called once in each process, and again when
+                failures suggest that the value is broken.
+            batch_size (int): Call `fn` with lists of up to this many items. It returns one output
+                for each item, or `None`. A batch shares one checkpoint, and one that raises is
+                split to find the bad item. Cannot be used with `idempotent=False`.
+            concurrency (int): How many calls run at once in this process, up to 1,000. They run on
+                threads or, if `fn` is `async`, on an event loop. Outputs keep their order.
+            shards (int): Split the units among this many child jobs, up to 256, so that several
+                workers can run them.
+            reuse (str): A name under which jobs share outputs. If any job has already finished an
+                equal item under this name, its output is used and `fn` is not called. Change the
+                name whenever `fn` changes.
+            reuse_by (Callable): With `reuse`, compare `reuse_by(item)` instead of the item.
+            returns (type): The type of one output. Defaults to the return annotation of `fn`.
+            verify (Callable): `verify(output)` checks each output before it is stored. A false
+                result or an exception uses an attempt.
+            migrate (Callable): `migrate(old)` gets the JSON data of a stored output that no longer
+                fits its type, as after a deploy, and returns a value that does.
+
+        Returns:
+            The outputs, in the order of the items, once the whole stage has finished.
+
+        Raises:
+            UnitFailed: The stage has `on_poison="raise"`, and met a poison unit.
+
+        Example:
+            ```python
+            pages = job.map("fetch", fetch, urls, concurrency=16, on_poison="skip")
+            titles = job.map("parse", parse_title, pages, checkpoint="auto")
+            ```
         """
         return self._stages.map(name, fn, items, options)
 
@@ -160,17 +207,29 @@ class Job:
     def step(  # type: ignore[misc]
         self, name: str, fn: Callable[..., Any], *args: Any, **options: Any
     ) -> Any:
-        """Call `fn(*args)` once, and return the stored copy of its output.
+        """Call `fn(*args)` as a stage with one unit, and return its output.
 
-        Once this has returned, `fn` is not called again, whatever is killed, unless it is to
-        share a checkpoint by `checkpoint="auto"`. A step that was skipped returns None.
+        The output is stored before this returns, so a resume returns it without calling `fn`. With
+        `checkpoint="auto"`, it may instead be stored later, with those of other cheap steps.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            fn: a plain or `async` function.
-            *args: for `fn`. Keywords are options, so give `fn` its own with `partial`.
-            **options: as for `map`, but for `key`, `batch_size`, `concurrency`, `shards` and
-                `reuse`.
+            name: The stage's name. It must be unique in the job, and the same on every run.
+            fn: A plain or `async` function.
+            *args: The arguments for `fn`. To pass it keywords, use `functools.partial`.
+            **options: `setup`, `returns`, `verify` and `migrate`, as for `map`, and the options of
+                `Lazaretto.job` from `max_attempts` to `idempotent`.
+
+        Returns:
+            The stored copy of the output, or `None` if the step was skipped.
+
+        Raises:
+            UnitFailed: The stage has `on_poison="raise"`, and the step became a poison unit.
+
+        Example:
+            ```python
+            total = job.step("total", add_up, order_id)
+            job.step("charge", charge, order_id, total, idempotent=False)
+            ```
         """
         return self._stages.step(name, fn, args, options)
 
@@ -182,75 +241,144 @@ class Job:
         until: Callable[[Out], object],
         **options: Unpack[_Loop],
     ) -> Out:
-        """Do `state = fn(state)` until `until(state)` holds, and return the last state.
+        """Repeat `state = fn(state)` until `until(state)` is true, and return the last state.
 
-        Each turn is a unit, saved before the next starts. A resume reads only the last state.
+        Each turn is a unit. By default its state is stored before the next turn starts, and a
+        resume continues from the last stored state. Each turn needs the one before it, so
+        `on_poison="skip"` and `"defer"` park the job instead.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            fn: makes the next state from the last.
-            state: the first one.
-            until: says whether a state is the last.
-            max_turns: after so many the job is parked. By default 100.
-            label: `label(state)` names a turn, in its unit's key.
-            **options: as for `step`.
+            name: The stage's name. It must be unique in the job, and the same on every run.
+            fn: A plain or `async` function that takes a state and returns the next.
+            state: The first state.
+            until: Takes a state, and returns true to stop. It is called before every turn,
+                including the first.
+            **options: The options below, and those of `step`.
+
+        Keyword Args:
+            max_turns (int): The job is parked if the loop has not ended after this many turns.
+                Defaults to 100.
+            label (Callable): `label(state)` names the turn that starts from that state. The name
+                becomes part of the unit's key.
+
+        Example:
+            ```python
+            notes = job.loop("research", think, Notes(), until=lambda notes: notes.done)
+            ```
         """
         last: Out = self._stages.loop(name, fn, state, until, options)
         return last
 
     def review(self, name: str, payload: Any, **options: Unpack[_Review]) -> Any:
-        """Free the worker until a person has answered, and return the answer.
+        """Ask a person a question, wait for the answer, and return it.
 
-        Question and answer are in the store, and outlast workers and Redis.
+        The worker is free while the job waits. The question and the answer are kept in the store,
+        so they survive the loss of workers and of Redis. Answer in Flower, with
+        `lazaretto review answer`, or with `lz.reviews.answer`.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            payload: what the person is shown. It is stored as an output is.
-            timeout: how long to wait, as seconds or a `timedelta`. By default for ever.
-            default: the answer after `timeout`.
-            **options: as for `step`. The answer must fit `returns` and `verify`.
+            name: The stage's name. It must be unique in the job, and the same on every run.
+            payload: What the person sees. It is stored as JSON, and secrets in it are not masked.
+            **options: The options below, and `migrate` as for `map`.
+
+        Keyword Args:
+            returns (type): The type of the answer, from which Flower builds a form. By default any
+                JSON value is accepted.
+            verify (Callable): `verify(answer)` checks the answer. One that fails this check or does
+                not fit `returns` is refused, and the question is asked again.
+            timeout (float | timedelta): How long to wait, in seconds or as a `timedelta`. Needs
+                `default`. By default there is no limit.
+            default (Any): What to return once `timeout` has passed.
+
+        Example:
+            ```python
+            if job.review("approve", draft, returns=bool, timeout=86400, default=False):
+                job.step("publish", publish, draft)
+            ```
         """
         return self._stages.review(name, payload, options)
 
     def sleep(self, name: str, until: float | timedelta | datetime) -> None:
-        """Free the worker until a time, which is stored when the job first comes here.
+        """Wait for a duration or until a given time, without holding a worker.
 
-        The wait outlasts workers and Redis.
+        The end time is stored when the job first reaches this stage, so a resume does not restart
+        the wait. It survives the loss of workers and of Redis.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            until: seconds or a `timedelta` from now, or a `datetime` with a zone.
+            name: The stage's name. It must be unique in the job, and the same on every run.
+            until: Seconds or a `timedelta` from now, or a `datetime` with a time zone.
+
+        Example:
+            ```python
+            job.step("welcome", send_welcome, user_id)
+            job.sleep("wait a week", timedelta(days=7))
+            job.step("follow up", send_survey, user_id)
+            ```
         """
         self._stages.sleep(name, until)
 
     def wait_for(self, name: str, **options: Unpack[_Review]) -> Any:
-        """Free the worker until `lz.jobs.send` has given a value for `name`, and return that.
+        """Wait until a value is sent to this job, and return it.
 
-        A value that was sent before the job came here is taken at once.
+        Send the value with `lz.jobs.send(job_id, name, value)` or `lazaretto send`. It is kept in
+        the store, and can be sent before the job reaches this stage. The worker is free while the
+        job waits.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            timeout: how long to wait, as seconds or a `timedelta`. By default for ever.
-            default: what is returned after `timeout`.
-            **options: `returns` and `verify`. A value that does not fit them parks the job.
+            name: The stage's name, which the sender gives too. It must be unique in the job, and
+                the same on every run.
+            **options: The options below, and `migrate` as for `map`.
+
+        Keyword Args:
+            returns (type): The type of the value. By default any JSON value is accepted.
+            verify (Callable): `verify(value)` checks the value. One that fails this check or does
+                not fit `returns` parks the job.
+            timeout (float | timedelta): How long to wait, in seconds or as a `timedelta`. Needs
+                `default`. By default there is no limit.
+            default (Any): What to return once `timeout` has passed.
+
+        Example:
+            ```python
+            payment = job.wait_for("paid", returns=Payment | None, timeout=3600, default=None)
+            if payment is None:
+                job.step("cancel", cancel_order, order_id)
+            ```
         """
         return self._stages.wait_for(name, options)
 
     def delegate(
         self, name: str, child: Callable[[*Args], Out], *args: *Args, **options: Unpack[_Delegation]
     ) -> Out:
-        """Run another job, free the worker meanwhile, and return that job's result.
+        """Run another job as a child job, wait for it, and return its result.
 
-        The child is started exactly once, whatever is killed. If it fails, this raises
-        `UnitFailed`.
+        The child's id is stored before it starts, so a crash never starts a second child. The
+        worker is free while this job waits. If the child is parked, this job keeps waiting. If this
+        job is cancelled, so is the child.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            child: a job of the same app.
-            *args: the child's arguments.
-            steps: about how many the child takes. Up to 2, it is run inside this job as one step.
-            uses_tools: it has effects, so it is a job of its own however few its `steps`.
-            **options: as for `step`.
+            name: The stage's name. It must be unique in the job, and the same on every run.
+            child: A job of the same app.
+            *args: The child's arguments.
+            **options: The options below, and `returns`, `verify` and `migrate` as for `map`.
+                `idempotent=False` becomes the default for the child's units. Set other options,
+                such as `max_attempts`, on the child's own `@lz.job`.
+
+        Keyword Args:
+            steps (int): About how many steps the child has. With 1 or 2, it runs inline, as one
+                step of this job: that is faster, but a crash repeats the whole child, and it cannot
+                wait or ask for a review. A child that is not idempotent, or has a different
+                `governance`, never runs inline.
+            uses_tools (bool): Pass `True` if the child has side effects, so that it never runs
+                inline. With `steps` of up to 5, it then defaults to `checkpoint="auto"`.
+
+        Raises:
+            UnitFailed: The child job failed or was cancelled.
+
+        Example:
+            ```python
+            summary = job.delegate("summarize", summarize_report, report_id)
+            job.step("send", send_email, summary)
+            ```
         """
         result: Out = self._stages.delegate(name, child, args, options, single=True)
         return result
@@ -262,13 +390,27 @@ class Job:
         items: Iterable[Item],
         **options: Unpack[_Delegation],
     ) -> list[Out]:
-        """As `delegate`, with one child for each item, side by side. The results are in order.
+        """Run one child job for each item, in parallel, and return their results.
+
+        Each child works as in `delegate`. Children that run inline run one after another.
 
         Args:
-            name: the stage's name: unique in the job, and the same on every run.
-            child: a job of the same app, which takes one item.
-            items: any iterable.
-            **options: as for `delegate`.
+            name: The stage's name. It must be unique in the job, and the same on every run.
+            child: A job of the same app that takes one item as its argument.
+            items: An iterable of up to 10,000 items.
+            **options: The same options as for `delegate`.
+
+        Returns:
+            The children's results, in the order of the items.
+
+        Raises:
+            UnitFailed: A child job failed or was cancelled. This is raised once all have ended.
+
+        Example:
+            ```python
+            reports = job.delegate_map("regions", build_report, ["eu", "us", "apac"])
+            job.step("merge", merge, reports)
+            ```
         """
         results: list[Out] = self._stages.delegate(name, child, items, options, single=False)
         return results

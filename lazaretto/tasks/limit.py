@@ -1,4 +1,4 @@
-"""A limit, as a job's author declares it."""
+"""`Limit`: a rate or concurrency limit that jobs share."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -10,16 +10,28 @@ from lazaretto.model.limits import checked_concurrent, checked_name, per_second
 
 @dataclass(frozen=True)
 class Limit:
-    """A bound on calls that all jobs, shards and workers of a store share by its name.
+    """A rate or concurrency limit, shared by all jobs and workers that use its name.
 
-    Give it to a job or a stage as `limit=`. Waiting for it uses no attempt, and is off the unit's
-    clock. `lazaretto limits set` changes it while jobs run.
+    Pass it to a job or a stage as `limit=`. Each call of the stage's function then waits until the
+    limit allows it. The wait uses no attempt, and does not count towards `unit_timeout`.
+    `lazaretto limits set` changes a limit while jobs are running.
 
     Attributes:
-        name: what it protects, such as "openai".
-        rate: how many calls may start in a second, a minute or an hour: "40/s", "90000/min", "5/h".
-        concurrent: how many calls may be under way at once.
-        weight: `weight(item)` is what a unit counts towards the rate, such as its tokens.
+        name: Identifies the limit. Name what it protects, such as `"openai"`.
+        rate: How many calls may start per second, minute or hour: `"40/s"`, `"90000/min"` or
+            `"5/h"`.
+        concurrent: How many calls may run at once.
+        weight: `weight(item)` returns how much a unit counts towards `rate`, such as its number of
+            tokens. By default each call counts as 1.
+
+    Raises:
+        UsageError: Neither `rate` nor `concurrent` is given, or a value is invalid.
+
+    Example:
+        ```python
+        API = Limit("geocoder", rate="40/s", concurrent=16)
+        job.map("geocode", geocode, addresses, concurrency=16, limit=API)
+        ```
     """
 
     name: str

@@ -28,12 +28,25 @@ ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """What redoing work costs.
+    """An amount of work, in time or money, for the options `cost` and `checkpoint_after`.
+
+    As `cost=`, it says what one unit costs, and so what a crash would waste. As
+    `checkpoint_after=`, it says how much unsaved work triggers a checkpoint under
+    `checkpoint="auto"`.
 
     Attributes:
-        ms: milliseconds.
-        usd: dollars.
-        human: it takes a person's time, and so is always saved.
+        ms: Time in milliseconds. A unit's real time is measured anyway, so `cost=` needs this only
+            to count more than that.
+        usd: Money in US dollars. As `cost=`, it also counts towards the job's `max_cost_usd`,
+            unless the unit reports its real cost with `current_unit().spent()`.
+        human: For `cost=` only. The unit takes a person's time, so it always gets its own
+            checkpoint.
+
+    Example:
+        ```python
+        # One checkpoint for every five units, at the default of $0.01.
+        job.map("ask", ask, rows, checkpoint="auto", cost=Cost(usd=0.002))
+        ```
     """
 
     ms: float | None = None
@@ -48,7 +61,27 @@ class Cost:
 
 @dataclass(frozen=True)
 class Governance:
-    """On whose authority a job acts. Every checkpoint of the job carries it."""
+    """Identifies the agent and the rules that a job runs under, for its audit trail.
+
+    Pass it to `@lz.job` as `governance=`. It is stored with every checkpoint, and `lazaretto audit`
+    shows it. `lazaretto gc` keeps such jobs unless it is given `--governed`. Lazaretto only records
+    the values, and enforces no policy.
+
+    Attributes:
+        agent_id: The name of the agent.
+        agent_version: The version of the agent.
+        policy_version: The version of the policy that it follows.
+        rule_set_version: The version of the rules that it applies.
+
+    Raises:
+        UsageError: A field is empty, or is not printable text.
+
+    Example:
+        ```python
+        @lz.job(governance=Governance("refund-agent", "3", "policy-7", "rules-2"))
+        def refund(job: Job, order_id: int) -> None: ...
+        ```
+    """
 
     agent_id: str
     agent_version: str
@@ -130,7 +163,7 @@ Share = Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 
 
 class Options(BaseModel):
-    """Keywords that have been checked."""
+    """The base of the option models. `checked` turns a validation error into a `UsageError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -151,7 +184,7 @@ class Options(BaseModel):
 
 
 class Shared(Options):
-    """Set on a job as the default, and on a stage to override it."""
+    """The options that a job sets as defaults, and that a stage can override."""
 
     max_attempts: int = Field(default=3, ge=1, strict=True)
     on_poison: OnPoison = "park"
@@ -174,7 +207,7 @@ class Shared(Options):
         return self.checkpoint == "auto" and self.idempotent and not self.cost.human
 
     def policy(self, backoff_seconds: float, units: int = 0, used: int = 0) -> Policy:
-        """A share in `max_poisoned` is one of `units`. Other shards have `used` some of it."""
+        """Build the stored policy. A share is of `units`, less what other shards have `used`."""
         given = self.max_poisoned
         most = given if isinstance(given, int) else int(Decimal(given[:-1]) * units / 100)
         return Policy(
@@ -198,7 +231,7 @@ class JobOptions(Shared):
     max_cost_usd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
     def for_child(self, parent: Parent) -> Self:
-        """These options for a run as the child of `parent`, whose stage has a say."""
+        """These options with the overrides from the stage of `parent` that started the job."""
         caps = filter(None, (self.max_cost_usd, parent.max_cost_usd))
         changes = {
             "checkpoint": "auto" if parent.short else self.checkpoint,
@@ -241,21 +274,21 @@ class StageOptions(Shared):
 
 
 class LoopOptions(StageOptions):
-    """Those of `Job.loop`."""
+    """The checked options of `Job.loop`."""
 
     max_turns: int = Field(default=100, ge=1, strict=True)
     label: Callable[[Any], object] | None = None
 
 
 class ReviewOptions(StageOptions):
-    """Those of `Job.review` and `Job.wait_for`."""
+    """The checked options of `Job.review` and `Job.wait_for`."""
 
     timeout: Seconds | None = None
     default: Any = None
 
 
 class DelegateOptions(StageOptions):
-    """Those of `Job.delegate` and `Job.delegate_map`."""
+    """The checked options of `Job.delegate` and `Job.delegate_map`."""
 
     steps: int | None = Field(default=None, ge=1, strict=True)
     uses_tools: bool = Field(default=False, strict=True)
@@ -270,7 +303,7 @@ class DelegateOptions(StageOptions):
 
 
 class InnerStepOptions(Options):
-    """Those of `Unit.step`."""
+    """The checked options of `Unit.step`."""
 
     idempotent: bool = Field(default=True, strict=True)
     max_attempts: int | None = Field(default=None, ge=1, strict=True)
@@ -296,7 +329,7 @@ _NO_EQUIVALENT = {
 
 
 def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, dict[str, Any]]:
-    """Ours, and those that go on to `app.task`."""
+    """Split the options of `@lz.job` into Lazaretto's, checked, and those for `app.task`."""
     subject = f"Job {name}"
     for option, value in given.items():
         if option in _NO_EQUIVALENT and value:

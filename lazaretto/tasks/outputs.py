@@ -19,9 +19,19 @@ T = TypeVar("T")
 
 
 class Outputs(Source[T]):
-    """What `job.map` returns: ordered, sized and re-iterable, and never all in memory.
+    """The outputs of a `job.map` stage, in the order of its items.
 
-    Skipped units are left out, so pair outputs with inputs by `items()`, not by `zip`.
+    You can iterate over it any number of times, take its `len`, or pass it as the items of another
+    `job.map`, whose units then keep the same keys. Outputs are streamed from the store, so they
+    need not fit in memory. There is no indexing: use `list(outputs)` for that.
+
+    Skipped units are left out. So match outputs to inputs with `items()`, and not with `zip`.
+
+    Example:
+        ```python
+        sizes = job.map("measure", measure, sources.files(folder), on_poison="skip")
+        return {"sizes": dict(sizes.items()), "total": sum(sizes), "bad": sizes.skipped}
+        ```
     """
 
     _makes_rows = True
@@ -35,7 +45,7 @@ class Outputs(Source[T]):
         migrate: Callable[[Any], object] | None,
         on_use: Callable[[], None] | None = None,
     ) -> None:
-        """A redo has to know of every use but as the items of a map, and gives `on_use`."""
+        # A redo gives `on_use`, to learn of every use other than as the items of a map.
         self._on_use = on_use or _nothing
         self._run = run
         self._log = log
@@ -49,28 +59,32 @@ class Outputs(Source[T]):
         return unwatched
 
     def __len__(self) -> int:
+        """The number of outputs. Skipped units do not count."""
         self._on_use()
         return self._log.state.stages[self._stage].done
 
     def items(self) -> Iterator[tuple[str, T]]:
-        """Each unit's key with its output."""
+        """Iterate over `(key, output)` pairs, in order. A key is always a string."""
         return ((entry.key, entry.item) for entry in self.read(None))
 
     @property
     def skipped(self) -> list[str]:
-        """The keys of the units that have no output."""
+        """The keys of the units that were skipped and so have no output, in order."""
         self._on_use()
         skipped = self._log.state.stages[self._stage].skipped
         return sorted(skipped, key=skipped.__getitem__)
 
     @property
     def reference(self) -> str:
+        """Names these outputs in the checkpoints of a stage that takes them as its items."""
         return f"outputs of {self._stage}"
 
     def total(self) -> int:
+        """Return the number of outputs, as `len` does."""
         return len(self)
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
+        """Yield an `Entry` for each output after `cursor`. A later stage resumes with this."""
         self._on_use()
         try:
             for unit, key, data, outcome, at in rows(self._log, self._stage, cursor or (0, 0)):
@@ -81,7 +95,7 @@ class Outputs(Source[T]):
             self._run.found_damage(self._log, damage)
 
     def _only(self) -> T | None:
-        """A step's output. One that has only just run need not be read back, and may be unsaved."""
+        """A step's output. If the step has just run, it is in memory and may not be stored yet."""
         fresh = self._run.checkpoints.latest
         if not (fresh and fresh.stage == self._stage and fresh.units and not fresh.units[0].blob):
             return next(iter(self), None)
@@ -89,7 +103,7 @@ class Outputs(Source[T]):
         return self._decode(unit.value, 1) if unit.outcome == "done" else None
 
     def _converted(self, data: Any) -> Any:
-        """As `_decode`, but a misfit is `Rejected` and does not end the run."""
+        """As `_decode`, but an output of the wrong type raises `Rejected` and the run goes on."""
         try:
             return self._codec.decode(data)
         except Rejected:

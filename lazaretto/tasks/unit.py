@@ -1,4 +1,4 @@
-"""What a unit can know about itself."""
+"""`current_unit()` and the `Unit` that it returns."""
 
 import hashlib
 import json
@@ -59,14 +59,18 @@ def key_for(job_id: str, stage: str, key: str, edition: int) -> str:
 
 @dataclass(slots=True)
 class Unit:
-    """What `current_unit()` returns.
+    """The unit that is running, as `current_unit()` returns it.
+
+    It identifies the unit, and lets a long unit store its own progress with `save` or `step`. Those
+    two cannot be used in a stage with `batch_size`.
 
     Attributes:
-        job_id: the job's Celery task id.
-        stage: the stage's name.
-        number: the unit's place in its stage, from 1.
-        key: the text that tells it from the stage's other units.
-        attempt: 1, and one more for each failure that was charged to it.
+        job_id: The job's id, which is its Celery task id.
+        stage: The name of the unit's stage.
+        number: The unit's position in its stage, from 1.
+        key: The string that identifies the unit in its stage.
+        attempt: The number of this attempt, from 1. A failure that uses no attempt, such as
+            `RetryLater`, does not raise it.
     """
 
     job_id: str
@@ -88,12 +92,23 @@ class Unit:
 
     @property
     def batch(self) -> tuple["Unit", ...]:
-        """Under `batch_size`, a unit for each item of the list. Use their keys, not the first's."""
+        """The units of this call: one for each item under `batch_size`, and else only this one.
+
+        In a batch, use each unit's own `key` and `idempotency_key`. Those of `current_unit()`
+        belong to the first item.
+        """
         return self._batch or (self,)
 
     @property
     def idempotency_key(self) -> str:
-        """A UUID that is the same on every attempt, on any worker. An inner step has its own."""
+        """A UUID string that is the same for every attempt of this unit, on any worker.
+
+        A crash can make a unit run twice. To keep its side effect from happening twice, send this
+        key to the API that it calls, or store it in the same transaction as the effect.
+
+        The key changes only when an operator asks for different work: with `patch`, `restart` or
+        `fork`, and for some units of a `redo`. Each inner step has its own key.
+        """
         earlier = self._pending and not self._edition and self._pending.earlier
         own = (earlier and earlier.key) or key_for(self.job_id, self.stage, self.key, self._edition)
         return str(uuid.uuid5(uuid.UUID(own), self._step)) if self._step else own
@@ -107,32 +122,48 @@ class Unit:
         return self._inside or self._host(self)
 
     def save(self, state: Any) -> None:
-        """Store how far this unit has come. Once this returns, `state` survives any crash.
+        """Store how far this unit has got, so that a later attempt can continue from `saved`.
 
-        If the worker is shutting down or the job is being paused, the unit ends here, and goes on
-        from `saved` in a later run.
+        The state is in the store when this returns. If the unit is `stopping`, it ends here and
+        continues in a later run, using no attempt. That does not happen in a stage with
+        `idempotent=False`, or while another inner step is running.
+
+        Every save stays in the log until the job is deleted, so keep large data elsewhere.
 
         Args:
-            state: anything that an output may be. It comes back with its types.
+            state: Any value that could be an output. It comes back with the same types.
+
+        Example:
+            ```python
+            unit = current_unit()
+            for chunk in range(unit.saved or 0, CHUNKS):
+                encode(path, chunk)
+                unit.save(chunk + 1)
+            ```
         """
         self._opened().save(self, state)
 
     @property
     def saved(self) -> Any:
-        """A copy of what this unit saved last, in any attempt. None at first."""
+        """A copy of the state that this unit last saved, in any attempt, or else `None`."""
         return self._opened().saved(self)
 
     @property
     def stopping(self) -> bool:
-        """Whether a deploy, a pause or a cancel is waiting for this unit. It should save soon."""
+        """Whether the unit should `save` soon, because its run has been asked to stop.
+
+        That happens when the worker shuts down, or the job is paused, cancelled or over budget.
+        """
         return self._opened().is_stopping()
 
     def progress(self, done: float, total: float) -> None:
-        """Tell progress bars how far this unit has come. It is cheap, and writes nothing itself.
+        """Report how far this unit has got, for `lazaretto show`, `lazaretto watch` and Flower.
+
+        It is cheap to call, and stores nothing that a resume could continue from.
 
         Args:
-            done: in any measure, such as frames.
-            total: in the same measure.
+            done: How much is done, in any measure, such as frames or bytes.
+            total: How much there is in all, in the same measure.
         """
         total = checked_amount("progress(total=)", total)
         self._opened().progress(min(checked_amount("progress(done=)", done), total), total)
@@ -140,16 +171,28 @@ class Unit:
     def step(
         self, name: str, fn: Callable[..., Out], *args: Any, **options: Unpack[InnerOptions]
     ) -> Out:
-        """Call `fn(*args)`, store its output, and return the stored copy.
+        """Call `fn(*args)` as an inner step of this unit, and store its output before returning it.
 
-        A later attempt of this unit gets that copy, and does not call `fn`. An exception reaches
-        the unit as it is. Inside the call, `current_unit()` has the step's own `idempotency_key`.
+        A later attempt runs the unit from the top, and a finished step then returns its stored
+        output without calling `fn`. An exception from `fn` is raised to the unit as usual. Inside
+        `fn`, `current_unit()` has the step's own `idempotency_key` and `attempt`.
 
         Args:
-            name: unique in this unit, and the same on every attempt.
-            fn: a plain function.
-            *args: for `fn`. Keywords are options, so give `fn` its own with `partial`.
+            name: The step's name. It must be unique in this unit, and the same on every attempt.
+            fn: The function to call. In an `async` unit, use `astep` instead.
+            *args: The arguments for `fn`. To pass it keywords, use `functools.partial`.
             **options: `idempotent`, `max_attempts`, `returns` and `verify`, as for a stage.
+
+        Returns:
+            The stored copy of the output.
+
+        Example:
+            ```python
+            def ingest(path: Path) -> str:
+                unit = current_unit()
+                text = unit.step("extract", extract, path)
+                return unit.step("summarize", summarize, text)
+            ```
         """
         output: Out = self._opened().step(self, name, fn, args, options)
         return output
@@ -169,34 +212,53 @@ class Unit:
     ) -> Out: ...
 
     async def astep(self, name: str, fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """As `step`, in an `async def` unit. Several may run at once, as under `asyncio.gather`.
+        """Run an inner step in an `async` unit. It works like `step`, and several can run at once.
 
         Args:
-            name: unique in this unit, and the same on every attempt.
-            fn: an `async` function. A plain one is called on the event loop.
-            *args: for `fn`.
-            **options: as for `step`.
+            name: The step's name. It must be unique in this unit, and the same on every attempt.
+            fn: An `async` function. A plain function works too, but blocks the event loop.
+            *args: The arguments for `fn`.
+            **options: The same options as for `step`.
+
+        Returns:
+            The stored copy of the output.
+
+        Example:
+            ```python
+            unit = current_unit()
+            vector, tags = await asyncio.gather(
+                unit.astep("embed", embed, text), unit.astep("tag", tag, text)
+            )
+            ```
         """
         return await self._opened().astep(self, name, fn, args, options)
 
     def spent(self, *, usd: float) -> None:
-        """Add to what this attempt has cost. It counts in place of the stage's `Cost(usd=)`.
+        """Record money that this attempt has spent. Several calls add up.
 
-        It is stored with the unit's checkpoint or failure, so SIGKILL in mid-unit loses it.
+        The amount counts towards `max_cost_usd`, and replaces the stage's `Cost(usd=...)` for this
+        unit. It is stored with the unit's next save, checkpoint or failure, and is lost if the
+        process is killed before then.
 
         Args:
-            usd: dollars, not negative.
+            usd: The amount in US dollars. It cannot be negative.
         """
         self._declarations.append(checked_amount("spent(usd=)", usd))
 
     def decided(self, decision: str, *, inputs: Any, step: str | None = None) -> None:
-        """Put a decision into the audit trail. It is stored as `spent` is.
+        """Record a decision in the job's audit trail.
+
+        It is stored with the unit's next save, checkpoint or failure, and is lost if the process is
+        killed before then.
 
         Args:
-            decision: what was decided.
-            inputs: what it rests on. Only the SHA-256 of their JSON is kept, with keys sorted and
-                no spaces.
-            step: a name for this point in the work. By default the stage's.
+            decision: What was decided, such as `"refund"`.
+            inputs: The data that the decision was based on. Only a hash is stored: the SHA-256 of
+                its JSON, with sorted keys and no spaces.
+            step: A name for this point in the work. Defaults to the stage's name.
+
+        Raises:
+            Rejected: `decision` or `step` is empty, or `inputs` cannot be converted to JSON.
         """
         step = self.stage if step is None else step
         _require_text("A decision", decision=decision, step=step)
@@ -216,12 +278,18 @@ class Unit:
         )
 
     def accessed(self, source: str, mode: Literal["read", "write"], ids: Iterable[object]) -> None:
-        """Put the use of a data source's records into the audit trail. Stored as `spent` is.
+        """Record in the job's audit trail that this unit read or wrote some data.
+
+        It is stored with the unit's next save, checkpoint or failure, and is lost if the process is
+        killed before then.
 
         Args:
-            source: its name or URL. Credentials are masked.
-            mode: "read" or "write".
-            ids: those of the records, or [] for none.
+            source: The name or URL of the data source. Credentials in it are masked.
+            mode: `"read"` or `"write"`.
+            ids: The ids of the rows or documents, or `[]` for none.
+
+        Raises:
+            Rejected: `source` is empty, `mode` is invalid, or `ids` is `None`.
         """
         _require_text("An access", source=source)
         if mode not in ("read", "write"):
@@ -265,7 +333,20 @@ running: ContextVar[Unit] = ContextVar("lazaretto_unit")
 
 
 def current_unit() -> Unit:
-    """The unit whose function is running."""
+    """Return the unit that is running. Call it inside a function that a stage runs.
+
+    A thread that you start yourself does not inherit the unit, so pass it to the thread.
+
+    Raises:
+        UsageError: No unit is running.
+
+    Example:
+        ```python
+        def charge(order: Order) -> str:
+            key = current_unit().idempotency_key
+            return payments.charge(order.total, idempotency_key=key)
+        ```
+    """
     try:
         return running.get()
     except LookupError:

@@ -1,4 +1,7 @@
-"""LangGraph on Lazaretto: a checkpointer for any graph, and a graph run as a job."""
+"""LangGraph integration: run a graph inside a job, or use a store as a graph's checkpointer.
+
+This needs the extra `lazaretto[langgraph]`.
+"""
 
 from importlib.util import find_spec
 

@@ -1,7 +1,7 @@
-"""A graph as a `job.loop` with one turn for each node.
+"""Runs a graph as a `job.loop`, with one turn for each node.
 
-The loop's state is all that LangGraph has saved. So that is in the job's own log, behind its fence,
-and is forked, replayed and deleted with the job.
+The loop's state is all that LangGraph has saved. So it is in the job's own log, which only the
+worker that runs the job can write to, and it is forked, replayed and deleted with the job.
 """
 
 from collections.abc import Sequence
@@ -30,6 +30,8 @@ _NOT_A_RESULT = ("__interrupt__", "__resume__", "__error__")
 
 
 class _Turn(TypedDict):
+    """The state of the loop between two nodes. `objects` is what the saver has stored."""
+
     # The node that is next and its task, and what a person has to see before it runs.
     node: str | None
     task: str
@@ -49,20 +51,36 @@ def run_graph(
     max_turns: int = 1000,
     **options: Unpack[SharedOptions],
 ) -> Any:
-    """Run a compiled graph to its end, and return what `graph.invoke(input)` would.
+    """Run a compiled graph inside a job, and return what `graph.invoke(input)` would return.
 
-    Each node is a unit, with its name in its key; a subgraph is one node. After SIGKILL only the
-    node that was running runs again. An interrupt is a review, whose answer `interrupt()` returns.
+    Each node is a unit, with a key such as `draft#4`. By default the graph's state is stored in the
+    job's log after each node, so after a crash only the node that was running runs again. Parallel
+    nodes run one after another, and a subgraph is one unit.
+
+    Each interrupt becomes a review, named `NAME:review:1` and so on. The answer to the review is
+    what `interrupt()` returns.
 
     Args:
-        job: the job that the graph runs in.
-        name: the stage's name: unique in the job, and the same on every run.
-        graph: a compiled graph. Its state is kept in the job's log.
-        input: as for `graph.invoke`.
-        config: as for `graph.invoke`.
-        context: as for `graph.invoke`.
-        max_turns: how many nodes may run between two interrupts.
-        **options: a stage's options, as for `Job.loop`.
+        job: The job to run the graph in.
+        name: The stage's name. It must be unique in the job, and the same on every run.
+        graph: A compiled graph. It needs no checkpointer.
+        input: The graph's input, as for `graph.invoke`.
+        config: The graph's configuration, as for `graph.invoke`.
+        context: The graph's runtime context, as for `graph.invoke`.
+        max_turns: How many nodes may run without an interrupt before the job is parked.
+        **options: The options of `Lazaretto.job` from `max_attempts` to `idempotent`. They apply to
+            each node.
+
+    Raises:
+        UsageError: The graph is not compiled, or has an untracked channel.
+
+    Example:
+        ```python
+        @lz.job
+        def answer(job: Job, question: str) -> str:
+            state = run_graph(job, "agent", graph, {"messages": [question]})
+            return state["messages"][-1].content
+        ```
     """
     if not isinstance(graph, Pregel):
         raise UsageError(f'Stage "{name}" needs a compiled graph: call .compile() on the builder.')
@@ -133,6 +151,8 @@ class _OneNode(LazarettoSaver):
 
 
 class _Driver:
+    """Runs a graph one node at a time, for one call of `run_graph`."""
+
     def __init__(self, graph: Graph, config: RunnableConfig, context: Any, input: Any) -> None:
         self._graph = graph
         self._context = context

@@ -26,11 +26,23 @@ from lazaretto.storage.naming import job_key, newest_first, number_of, short_has
 
 
 class LazarettoSaver(base.BaseCheckpointSaver[int]):
-    """A checkpointer on `s3://`, `file://` or `postgresql://`. Each call is durable on return.
+    """A LangGraph checkpointer that keeps its threads in S3, PostgreSQL or a folder.
+
+    Use it for graphs that run outside a job. Inside a job, `run_graph` needs no checkpointer.
+
+    Each write is in the store when its call returns. Threads cannot be copied or pruned, and
+    `lazaretto gc` does not delete them: use `delete_thread`.
 
     Args:
-        store_url: where the checkpoints are kept.
-        serde: LangGraph's serializer, in place of its default.
+        store_url: Where checkpoints are kept: `s3://bucket/prefix`, `postgresql://...` or
+            `file:///folder`.
+        serde: A LangGraph serializer to use instead of the default.
+
+    Example:
+        ```python
+        graph = builder.compile(checkpointer=LazarettoSaver("s3://my-bucket/graphs"))
+        graph.invoke({"messages": [question]}, {"configurable": {"thread_id": "42"}})
+        ```
     """
 
     def __init__(self, store_url: str | Store, *, serde: SerializerProtocol | None = None) -> None:
@@ -44,6 +56,7 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         metadata: base.CheckpointMetadata,
         new_versions: base.ChannelVersions,
     ) -> RunnableConfig:
+        """Store a checkpoint, and return the config that identifies it."""
         thread, space = _place(config)
         fields = {
             "parent": base.get_checkpoint_id(config),
@@ -62,6 +75,7 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
+        """Store a task's pending writes for the checkpoint that `config` identifies."""
         fields = {
             "task": task_id,
             "path": task_path,
@@ -71,6 +85,7 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         self._add(_folder(*_place(config), "writes"), name, fields)
 
     def get_tuple(self, config: RunnableConfig) -> base.CheckpointTuple | None:
+        """Return the checkpoint that `config` identifies, or else the thread's latest one."""
         thread, space = _place(config)
         folder = _folder(thread, space, "checkpoints")
         wanted = base.get_checkpoint_id(config)
@@ -86,6 +101,7 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[base.CheckpointTuple]:
+        """Iterate over the matching checkpoints, newest first."""
         given = config["configurable"] if config else {}
         only = given.get("checkpoint_id")
         newer = base.get_checkpoint_id(before) if before else None
@@ -110,6 +126,7 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         return islice(matching, None if limit is None else max(0, limit))
 
     def delete_thread(self, thread_id: str) -> None:
+        """Delete all checkpoints and writes of a thread."""
         thread = str(thread_id)
         spaces = f"graphs/{job_key(thread)}/spaces"
         folders = [
@@ -122,22 +139,27 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         self._store.delete(f"graphs/threads/{job_key(thread)}")
 
     async def aput(self, *args: Any, **kwargs: Any) -> RunnableConfig:
+        """The async version of `put`."""
         return await asyncio.to_thread(self.put, *args, **kwargs)
 
     async def aput_writes(self, *args: Any, **kwargs: Any) -> None:
+        """The async version of `put_writes`."""
         await asyncio.to_thread(self.put_writes, *args, **kwargs)
 
     async def aget_tuple(self, config: RunnableConfig) -> base.CheckpointTuple | None:
+        """The async version of `get_tuple`."""
         return await asyncio.to_thread(self.get_tuple, config)
 
     async def alist(
         self, config: RunnableConfig | None, **where: Any
     ) -> AsyncIterator[base.CheckpointTuple]:
+        """The async version of `list`."""
         found = await asyncio.to_thread(self.list, config, **where)
         while each := await asyncio.to_thread(next, found, None):
             yield each
 
     async def adelete_thread(self, thread_id: str) -> None:
+        """The async version of `delete_thread`."""
         await asyncio.to_thread(self.delete_thread, thread_id)
 
     def _register(self, thread: str, space: str) -> None:

@@ -1,4 +1,7 @@
-"""Pydantic AI on Lazaretto: an agent whose model requests and tool calls are inner steps."""
+"""Pydantic AI integration: store each model request and tool call, so that an agent can resume.
+
+This needs the extra `lazaretto[pydantic-ai]`.
+"""
 
 from importlib.util import find_spec
 

@@ -33,14 +33,30 @@ _DECIDING = (
 def checkpointed(
     agent: AbstractAgent[Deps, Out], *, name: str = "agent"
 ) -> AbstractAgent[Deps, Out]:
-    """The same agent, but inside a unit each model request and tool call is an inner step.
+    """Wrap an agent so that, inside a unit, each model request and tool call is an inner step.
 
-    After SIGKILL only the calls that were running run again. Outside a unit it is the plain agent.
+    The result of each call is stored as soon as the call ends, so after a crash only the calls that
+    were running are made again. Outside a unit, the wrapper behaves like the plain agent.
+
+    Inside a unit the agent cannot stream, and its tools must not change `deps`. A tool can set
+    `idempotent` and `max_attempts` for its own calls, as in
+    `metadata={"lazaretto": {"idempotent": False}}`.
 
     Args:
-        agent: it is not changed. A tool's `metadata={"lazaretto": {...}}` may give its steps
-            `idempotent` and `max_attempts`.
-        name: what the names of its steps begin with.
+        agent: The Pydantic AI agent. It is not modified.
+        name: The prefix of the step names. Give different names to agents that run at the same time
+            in one unit. It cannot contain `:` or `#`.
+
+    Returns:
+        An agent with the same interface.
+
+    Example:
+        ```python
+        def answer(question: str) -> str:
+            return checkpointed(agent).run_sync(question).output
+
+        job.map("answer", answer, questions, concurrency=8)
+        ```
     """
     if not isinstance(agent, AbstractAgent):
         raise UsageError(f"checkpointed() needs a Pydantic AI agent, not {agent!r:.100}.")

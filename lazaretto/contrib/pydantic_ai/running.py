@@ -45,20 +45,34 @@ def run_agent(
     usage_limits: UsageLimits | None = None,
     **options: Unpack[SharedOptions],
 ) -> AgentRunResult[Out]:
-    """Run an agent to its end as a stage, and return the stored copy of its result.
+    """Run a Pydantic AI agent as a stage of a job, and return its result.
 
-    It is `checkpointed`. Each tool call that needs approval is a review: true approves it, and
-    false denies it, as does text, which the model is given. A stage that was skipped returns None.
+    The agent is wrapped with `checkpointed`, so each model request and tool call is stored as soon
+    as it ends.
+
+    Each tool call that needs approval becomes a review, named `NAME:review:1` and so on. Answer
+    `true` to approve the call or `false` to deny it. Any text also denies it, and is passed to the
+    model as the reason.
 
     Args:
-        job: the job that the agent runs in.
-        name: the stage's name: unique in the job, and the same on every run.
-        agent: any agent.
-        prompt: as for `agent.run`.
-        deps: as for `agent.run`.
-        message_history: as for `agent.run`.
-        usage_limits: as for `agent.run`. They hold for the whole run, across its reviews.
-        **options: a stage's options, as for `Job.step`.
+        job: The job to run the agent in.
+        name: The stage's name. It must be unique in the job, and the same on every run.
+        agent: The Pydantic AI agent.
+        prompt: The user prompt, as for `agent.run`.
+        deps: The agent's dependencies, as for `agent.run`. Tools must not change them.
+        message_history: Earlier messages, as for `agent.run`.
+        usage_limits: As for `agent.run`. They apply to the whole run, across its reviews.
+        **options: The options of `Lazaretto.job` from `max_attempts` to `idempotent`.
+
+    Returns:
+        The stored copy of the agent's result, or `None` if the stage was skipped.
+
+    Example:
+        ```python
+        @lz.job(max_cost_usd=2)
+        def support(job: Job, question: str) -> str:
+            return run_agent(job, "help", agent, question).output
+        ```
     """
     agent = checkpointed(agent)
     given: dict[str, Any] = {"user_prompt": prompt, "message_history": message_history}
