@@ -85,7 +85,10 @@ class Lazaretto:
         memory_guard: str | float | None = None,
     ) -> None:
         if hasattr(app, "lazaretto"):
-            raise UsageError("This app has a Lazaretto already. Import that one.")
+            raise UsageError(
+                "This Celery app already has a Lazaretto. Import that one instead of creating "
+                "another."
+            )
         self.app = app
         self._arguments = {
             "store": store,

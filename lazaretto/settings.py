@@ -53,7 +53,7 @@ class Settings(BaseSettings):
         if not self.store:
             raise ConfigError(
                 "No checkpoint store is set. Set LAZARETTO_STORE=s3://bucket/prefix, or pass "
-                "store= to Lazaretto(); `lazaretto dev` brings a local one for development."
+                "store= to Lazaretto(); `lazaretto dev` starts a local one for development."
             )
         return self.store
 

@@ -172,7 +172,8 @@ def _run(
     is_missed = hooks.crash_at is not None and not isinstance(crash_at, _InnerPoint)
     if is_missed and report.state == "succeeded":
         raise UsageError(
-            f"crash_at={crash_at!r} is no unit that returns. Those are {hooks.returned[:9]}."
+            f"crash_at={crash_at!r} matches no unit that returned an output. Choose one that "
+            f"did, as (stage, unit): {hooks.returned[:9]}."
         )
     result = None
     log = log.view()
@@ -247,7 +248,10 @@ def check_resumes(
     if clean.state != "succeeded":
         raise AssertionError(f"Even without a crash, {job.name} is {clean.state}: {clean.why}")
     if not clean.units:
-        raise AssertionError(f"{job.name} has no units, so a crash would lose all its work.")
+        raise AssertionError(
+            f"{job.name} has no units, so a crash would lose all its work. Do the work in job.map "
+            "or job.step."
+        )
     crashes: dict[object, str] = {e: f'stage "{e[0]}", unit {e[1]}' for e in clean._returned}
     crashes |= {e: f"{e.place}, {e.point} (number {e.nth})" for e in clean._inner_points}
     for place, where in crashes.items():
@@ -257,7 +261,8 @@ def check_resumes(
             trial = _run(job, args, kwargs, place, answers or {})
         except UsageError:
             raise AssertionError(
-                f"{job.name} does not have the same stages on every run."
+                f"{job.name} does not have the same stages on every run. Keep times and random "
+                "values out of stage names, or compute them in a step."
             ) from None
         if any(entry.cause == "outcome_unknown" for entry in trial.quarantine):
             continue  # as a unit that is not idempotent must be

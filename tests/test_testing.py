@@ -24,7 +24,7 @@ def test_a_crash_runs_just_that_unit_again(lz, lazaretto):
     job = as_job(lz, lambda job: job.step("add", sum, job.map("m", int, [1, 2, 3])))
     trial = lazaretto.run_job(job, crash_at=("m", 2))
     assert (trial.result, trial.units) == (6, [("m", 1), ("m", 2), ("m", 2), ("m", 3), ("add", 1)])
-    with pytest.raises(LazarettoError, match="is no unit"):
+    with pytest.raises(LazarettoError, match="matches no unit"):
         lazaretto.run_job(job, crash_at=9)
 
 

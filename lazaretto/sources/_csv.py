@@ -199,7 +199,7 @@ class Table(TextSource[Any]):
         if len(cells) < needed or any(cell.strip() for cell in unnamed):
             return cells, f"has {len(cells)} cells, but the header has {needed}."
         if len(named) > 1 and all(header_key(cell) == name for name, cell in named.items()):
-            return named, "repeats the header, as files that were joined do."
+            return named, "repeats the header, perhaps because several files were joined."
         if not self._typist:
             return named, None
         item, fault = self._typist.build(named, layout.delimiter, habits)

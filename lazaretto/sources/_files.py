@@ -58,7 +58,9 @@ class Files(Source[Path]):
         self._pattern = PurePosixPath(pattern).parts
         self._reference = f"files {folder} {pattern}"
         if not self._pattern or pattern.startswith("/") or ".." in self._pattern:
-            raise UsageError(f'The pattern {pattern!r} must stay within the folder, as "**/*.txt".')
+            raise UsageError(
+                f'The pattern {pattern!r} must stay within the folder, as in "**/*.txt".'
+            )
         if self._pattern[-1] == "**":
             self._pattern += ("*",)
 

@@ -91,8 +91,8 @@ def queryset(rows: Any, *, page_size: int = 1000) -> Source[Any]:
 
     Rows come in the order of the queryset's `order_by()`, or else by primary key. A unit's key is
     its row's primary key, and a resume continues after the last finished row. Units may update
-    their rows, even so that they leave the filter or move in the order. Each row is still processed
-    once.
+    their rows, even so that they leave the filter or move in the order. No row is missed or
+    repeated.
 
     Args:
         rows: A queryset or manager that gives models, or `values()` that include the primary key

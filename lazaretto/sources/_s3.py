@@ -106,8 +106,8 @@ class Objects(Source[S3Object]):
             found, after = self._page(after)
             if asked and (after == asked or any(each.key == asked for each in found)):
                 raise UsageError(
-                    f"The listing of {self._url} does not go on after {asked!r}, so its pages "
-                    "would never end. The server must honour StartAfter."
+                    f"The listing of {self._url} does not continue after {asked!r}, so its pages "
+                    "would never end. Use an S3 server that supports StartAfter."
                 )
             yield from (Entry(each.key, each, each.key[len(self._prefix) :]) for each in found)
 

@@ -107,7 +107,10 @@ class Query(BuiltIn[Row]):
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Row]]:
         same_values = not cursor or cursor["fixed"] == self._fixed
         if not (same_values or changed):
-            raise SourceChanged("The values written into the query differ. Pass them as params=.")
+            raise SourceChanged(
+                "The values written into the query differ from those of the first run. Pass them "
+                "as params=, which a resume keeps."
+            )
         if cursor and len(cursor["last"]) != len(self._columns):
             raise SourceChanged("order_by has other columns now, so the stage must be restarted.")
         return self._once_each(cursor, earlier, pass_moved=changed and same_values)
@@ -124,9 +127,9 @@ class Query(BuiltIn[Row]):
                     if pass_moved:
                         continue
                     raise SourceChanged(
-                        f"The row with the key {entry.key} has had its unit under another key, so "
+                        f"The row with the key {entry.key} has already run under another key, so "
                         f"rows move in the order by {self._order}. Order by {self._columns[-1]} "
-                        "alone and restart; or accept, which passes over rows that come again."
+                        "alone and `restart`, or use `accept` to ignore rows that come again."
                     )
             yield entry
 
@@ -164,9 +167,9 @@ class Query(BuiltIn[Row]):
             with self._engine.connect() as connection:
                 if self._sql.count(connection, params, most=at_first + 1) == at_first:
                     raise UsageError(
-                        f"The query has given {given - 1} rows, and has {at_first} as it had at "
-                        f"first. So rows move in the order by {self._order}, and come again. Order "
-                        "by columns that units do not change, and restart."
+                        f"The query has given {given - 1} rows, but still has only {at_first}. So "
+                        f"rows move in the order by {self._order}, and come again. Order by "
+                        "columns that units do not change, and restart the stage."
                     )
 
     def _first_look(self, connection: Any) -> dict[str, Any]:
@@ -209,8 +212,8 @@ class Query(BuiltIn[Row]):
 
 def _two_rows(key: str) -> UsageError:
     return UsageError(
-        f"Two rows have the key {key[:200]}, so a resume could pass over one. Add a unique column "
-        "to order_by."
+        f"Two rows have the key {key[:200]}, so a resume could miss one. Add a unique column to "
+        "order_by."
     )
 
 

@@ -21,7 +21,9 @@ LEFT_BEHIND = "left_behind"
 def key_of(key: Callable[[Any], object], item: object) -> str:
     value = key(item)
     if not isinstance(value, str | int | UUID):
-        raise UsageError(f"key= must return text, but returned a {type_name(value)}.")
+        raise UsageError(
+            f"key= must return text, an int or a UUID, but returned a {type_name(value)}."
+        )
     return storable(str(value))
 
 

@@ -127,7 +127,8 @@ class Pager:
             pk = self._text_of(row, self._order[-1][0])
             if self._content(found.setdefault(pk, (pk, row, position))[1]) != self._content(row):
                 raise UsageError(
-                    "A join gives several rows for one primary key. Map over its model."
+                    "A join gives several different rows for one primary key. Map over a queryset "
+                    "of the joined model instead."
                 )
         more = len(page) > self._page_size and len(found) > 1
         return [*found.values()][: -1 if more else None]

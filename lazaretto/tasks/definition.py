@@ -98,7 +98,8 @@ class Definition:
         run.owned.unwind_if_suspended()
         if run.state.parent and run.state.is_shard:
             raise UsageError(
-                f'The job no longer comes to its sharded stage "{run.state.parent.stage}".'
+                f'The job function no longer reaches its sharded stage "{run.state.parent.stage}". '
+                "Put the stage back and retry, or cancel the job."
             )
         try:
             data = self.codec.encode(list(result) if isinstance(result, Outputs) else result)

@@ -44,13 +44,13 @@ class Limit:
         checked_name(self.name)
         subject = f'The limit "{self.name}"'
         if self.rate is None and self.concurrent is None:
-            raise UsageError(f'{subject} bounds nothing. Give it rate="40/s", or concurrent=8.')
+            raise UsageError(f'{subject} limits nothing. Give it rate="40/s", or concurrent=8.')
         if self.rate is not None:
             per_second(self.rate)
         if self.concurrent is not None:
             checked_concurrent(self.concurrent)
         if self.weight is not None and not (callable(self.weight) and self.rate):
             raise UsageError(
-                f"{subject} has a wrong weight=. That is a function of the item, and what it "
-                'returns counts towards a rate, as in rate="90000/min", weight=count_tokens.'
+                f"{subject} has a wrong weight=. It must be a function of the item, and needs a "
+                'rate to count towards, as in rate="90000/min", weight=count_tokens.'
             )

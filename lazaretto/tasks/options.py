@@ -154,7 +154,9 @@ def _several(value: Any) -> Any:
 
 def _distinct(limits: tuple[Limit, ...]) -> tuple[Limit, ...]:
     if len({limit.name for limit in limits}) < len(limits):
-        raise ValueError("two of them have one name. Give a rate and concurrent= to one Limit")
+        raise ValueError(
+            "two limits have the same name. One Limit can take both rate= and concurrent="
+        )
     return limits
 
 
@@ -315,7 +317,7 @@ S = TypeVar("S", bound=StageOptions)
 
 _NO_EQUIVALENT = {
     "bind": "the function gets the Job, and job.id is the task id",
-    "pydantic": "a job's annotations are always honoured",
+    "pydantic": "a job always converts its arguments and result by their annotations",
     "autoretry_for": "every exception is retried up to max_attempts=, and transient= names "
     "those that use no attempt",
     "dont_autoretry_for": "raise Poison or Fail",
@@ -339,7 +341,7 @@ def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, 
         # Celery takes any keyword as an attribute, so a slip would be ignored in silence.
         for meant in difflib.get_close_matches(option, JobOptions.model_fields, 1, 0.85):
             if meant != option:
-                raise UsageError(f"{subject} has no option {option}=. Is it {meant}=?")
+                raise UsageError(f"{subject} has no option {option}=. Did you mean {meant}=?")
     ours = {option: given[option] for option in given.keys() & JobOptions.model_fields.keys()}
     rest = {option: value for option, value in given.items() if option not in ours}
     return JobOptions.checked(subject, ours), rest

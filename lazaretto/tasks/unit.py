@@ -116,8 +116,8 @@ class Unit:
     def _opened(self) -> Inside:
         if not self._host:
             raise UsageError(
-                "A unit can save, have steps and tell of its progress only while it runs. Under "
-                "batch_size=, only current_unit() itself can tell of progress."
+                "A unit can save, run steps and report progress only while it runs. Under "
+                "batch_size=, report progress on current_unit(), not on a unit of its .batch."
             )
         return self._inside or self._host(self)
 

@@ -195,7 +195,10 @@ class Codec:
     def _encode_plain(self, value: Any) -> tuple[Any, int]:
         text = self._dump(value)
         if b'"**********"' in text and "Secret" in repr(value):
-            raise Rejected(f"a {type_name(value)} with a secret, which would be stored as stars.")
+            raise Rejected(
+                f"a {type_name(value)} with a secret, which would be stored as stars. Return it "
+                "without the secret."
+            )
         data = _parsed(value, text)
         return {TAG: "", "value": data, "types": {}} if is_tagged(data) else data, len(text)
 

@@ -407,7 +407,7 @@ def test_a_prompt_that_changes_gets_no_old_answer_and_repeats_no_effect(lz):
     prompts = map(str, count())
     fails = flaky(1)
     bench = one_unit(lz, lambda: fails(agent.run_sync(next(prompts)).output))
-    assert ("has another prompt" in bench.parked().detail, mails) == (True, [1])
+    assert ("has a different prompt" in bench.parked().detail, mails) == (True, [1])
 
 
 def test_a_replay_that_takes_another_way_is_parked(lz):

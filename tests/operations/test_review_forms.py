@@ -173,7 +173,7 @@ def test_verify_objects_in_its_own_words(lz):
         raise ValueError("ask your manager")
 
     [fault] = Asked(lz, int, verify=is_small).send("7").faults
-    assert fault.text.endswith("turned this answer down: ask your manager")
+    assert fault.text.endswith("rejected this answer: ask your manager")
 
 
 def test_with_no_type_a_word_is_sent_only_when_it_is_meant_as_text(lz):

@@ -76,7 +76,7 @@ def test_patch_runs_the_unit_on_a_new_input_under_a_new_idempotency_key(shared):
 
 def test_supply_is_checked_against_the_type_and_verify_here_and_by_the_worker(shared):
     shared.parked(job := shared.start(3, {2: fault(poison)}, verify=True))
-    for output, message in {'"x"': "does not fit int", "-1": "verify= turned"}.items():
+    for output, message in {'"x"': "does not fit int", "-1": "verify= rejected"}.items():
         refused = shared.cli("quarantine", "supply", job.id, "--output", output, expect=1)
         assert message in refused.stderr
     assert not shared.records(job, "action")

@@ -254,7 +254,7 @@ def test_a_row_that_comes_again_under_another_key_parks_the_job(lz, engine, rest
 
     rows = sources.sql(engine, "SELECT * FROM t", order_by=["a", "id"], page_size=3)
     bench = Bench(lz, lambda job: len(job.map("m", touch, rows)), restless=restless)
-    assert "has had its unit under another key" in bench.parked().detail
+    assert "has already run under another key" in bench.parked().detail
     bench.queue.accept("job")
     assert (bench.result(), sorted(started)) == (7, [*range(7)])
 

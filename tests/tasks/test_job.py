@@ -133,7 +133,7 @@ def test_fail_is_not_for_the_job_to_catch(lz):
     [
         ({"autoretry_for": (OSError,)}, "max_attempts=.*transient="),
         ({"retry_backoff": True}, "retry_backoff_seconds"),
-        ({"max_atempts": 5}, "Is it max_attempts="),
+        ({"max_atempts": 5}, "Did you mean max_attempts="),
         ({"concurrency": 4}, "give it to a stage"),
         ({"cost": 5}, "wrong cost="),
         ({"bind": True}, "job.id"),

@@ -511,7 +511,7 @@ def test_a_damaged_original_parks_the_redo_without_damaging_it(lz, work):
     redo = bench.jobs.redo("job")
     bench.store.delete(bench.log().reader.slot(10))
     [entry] = bench.run(redo).quarantine
-    assert (entry.cause, "which this redoes, is damaged" in entry.detail) == ("rejected", True)
+    assert (entry.cause, "which this job redoes, is damaged" in entry.detail) == ("rejected", True)
     with pytest.raises(Refused, match="cannot be redone"):
         bench.jobs.redo("job")
 

@@ -8,7 +8,9 @@ from importlib.util import find_spec
 from lazaretto.errors import ConfigError
 
 if not find_spec("langgraph"):
-    raise ConfigError("This needs LangGraph: pip install 'lazaretto[langgraph]'")
+    raise ConfigError(
+        "lazaretto.contrib.langgraph needs LangGraph: pip install 'lazaretto[langgraph]'"
+    )
 
 from lazaretto.contrib.langgraph.running import run_graph
 from lazaretto.contrib.langgraph.saver import LazarettoSaver

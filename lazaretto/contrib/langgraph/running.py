@@ -87,7 +87,10 @@ def run_graph(
     for channel in (
         key for key, kind in graph.channels.items() if isinstance(kind, UntrackedValue)
     ):
-        raise UsageError(f'Channel "{channel}" is untracked, and would be lost. Use context=.')
+        raise UsageError(
+            f'Channel "{channel}" is untracked, so its value would be lost between nodes. Pass the '
+            "value in context= instead."
+        )
     driver = _Driver(graph, config or {}, context, input)
     state = _Turn(node=_START, task="", ask=[], interrupt=None, objects={})
     for part in count(1):

@@ -8,7 +8,9 @@ from importlib.util import find_spec
 from lazaretto.errors import ConfigError
 
 if not find_spec("pydantic_ai"):
-    raise ConfigError("This needs Pydantic AI: pip install 'lazaretto[pydantic-ai]'")
+    raise ConfigError(
+        "lazaretto.contrib.pydantic_ai needs Pydantic AI: pip install 'lazaretto[pydantic-ai]'"
+    )
 
 from lazaretto.contrib.pydantic_ai.agent import checkpointed
 from lazaretto.contrib.pydantic_ai.running import run_agent

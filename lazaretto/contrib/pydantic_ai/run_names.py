@@ -42,10 +42,11 @@ class RunName:
         """A run that stands in for an earlier one would repeat its effects, under other keys."""
         for earlier in (name for name in self._passed_over if name not in self._taken):
             raise UsageError(
-                f'The run "{self.text}" has another prompt, history, deps or last save than '
+                f'The run "{self.text}" has a different prompt, history, deps or last save than '
                 f'"{earlier}" had in an earlier attempt, so its tools might repeat the effects of '
-                "that run. Make what varies in a step, or give runs that are meant to differ a "
-                "checkpointed(name=) each. A retry with the same inputs goes on as a new run."
+                "that run. Compute values that vary in a step, or give each run that is meant to "
+                "differ its own checkpointed(name=). If you retry with the same inputs, this "
+                "continues as a new run."
             )
 
 
@@ -80,8 +81,8 @@ class RunNames:
             looks_alike = (its_name, other.digest) == (name, inputs.digest)
             if looks_alike and not inputs.has_the_objects_of(other):
                 raise UsageError(
-                    f'Two runs named "{name}" are side by side, and differ only in objects that '
-                    "are not data, so a resume could mix them up. Give each its own "
+                    f'Two runs named "{name}" are running at once, and differ only in objects '
+                    "that are not data, so a resume could mix them up. Give each its own "
                     "checkpointed(agent, name=...)."
                 )
 

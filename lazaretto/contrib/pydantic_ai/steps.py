@@ -148,7 +148,7 @@ class Steps:
             return stored
         if stored[_AFTER] != after:
             raise errors.UsageError(
-                f'The agent has come to step "{step}" by other calls than when that was stored. '
+                f'The agent reached step "{step}" by other calls than when that step was stored. '
                 "Put its tools and hooks back as they were and retry, or restart the job."
             )
         if "usage" in stored:

@@ -43,7 +43,9 @@ def detect(sample: bytes, given: str | None, name: str) -> tuple[str, int]:
         try:
             found = codecs.lookup(given).name
         except LookupError:
-            raise UsageError(f"There is no encoding {given!r}.") from None
+            raise UsageError(
+                f'There is no encoding {given!r}. Give a Python codec name, such as "cp1250".'
+            ) from None
         return {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(
             found, found
         ), 0

@@ -119,7 +119,7 @@ def _delimiter(sample: list[Line], wishes: Wishes, file: str) -> str:
             best.append(other)
     if len(best) > 1:
         raise UsageError(
-            f"The columns of {file} could be parted by {best[0]!r} or by {best[1]!r}. Say which "
+            f"The columns of {file} could be separated by {best[0]!r} or by {best[1]!r}. Say which "
             f"with delimiter={best[0]!r}."
         )
     return best[0] if best else ","

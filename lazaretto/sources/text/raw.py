@@ -23,7 +23,10 @@ class Touched(Exception):
 class _Local:
     def __init__(self, path: str) -> None:
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise UsageError(f"{path} is not a plain file, so it could not be read again.")
+            raise UsageError(
+                f"{path} is not a plain file, so a resume could not read it again. Save its "
+                "content to a file, or use sources.files for a folder."
+            )
         self._file = io.FileIO(path)
         self.size = os.fstat(self._file.fileno()).st_size
         self.stamp = self._stamp()

@@ -161,7 +161,7 @@ class _Redone(BuiltIn[Any]):
         """Keys are positions, so any other change would pair outputs with the wrong items."""
         old = self._old
         marks = old.marks(self._source)
-        changed = f"The source is not known to be as it was in job {old.log.state.id}"
+        changed = f"The source may have changed since job {old.log.state.id}"
         count = 0
         confirmed = 0
         # Whether no unit that is to run comes after the last item that is known to be in its place.
@@ -174,7 +174,7 @@ class _Redone(BuiltIn[Any]):
                 self._mended |= {entry.key} if known not in (None, entry.mark) else set()
             elif known not in (None, entry.mark):
                 if self._verdicts.was_done(entry.key):
-                    raise SourceChanged(f"{changed}: item {entry.key} is another. {_RESTART}")
+                    raise SourceChanged(f"{changed}: item {entry.key} has changed. {_RESTART}")
             elif known:
                 confirmed += self._verdicts.was_done(entry.key)
         if count < old.passed or (old.state.sealed and count != old.passed and not seems_same):

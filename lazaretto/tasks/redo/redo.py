@@ -68,9 +68,11 @@ class Redo:
     def original(self) -> Log:
         log = Log(self._run.log.reader.store, self._original_id, "").view()
         if log.state.deleted or not log.state.seq:
-            raise Rejected(f"Job {self._original_id}, which this is a redo of, has been deleted.")
+            raise Rejected(f"Job {self._original_id}, which this job redoes, has been deleted.")
         if not log.state.ending:
-            raise Rejected(f"The log of job {self._original_id}, which this redoes, is unreadable.")
+            raise Rejected(
+                f"The log of job {self._original_id}, which this job redoes, is unreadable."
+            )
         return log
 
     def begins_at(self, name: str) -> bool:
@@ -146,7 +148,7 @@ class Redo:
             try:
                 yield
             except CorruptLog as damage:
-                problem = f"The log of job {self._original_id}, which this redoes, is damaged."
+                problem = f"The log of job {self._original_id}, which this job redoes, is damaged."
                 raise Rejected(f"{problem} {damage}") from None
 
     def note_keys(self, name: str, items: object, options: StageOptions) -> None:

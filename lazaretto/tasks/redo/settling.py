@@ -20,7 +20,7 @@ def dismiss_settled(run: Run, old: OldStage, is_settled: Callable[[str], bool]) 
         if not (places and state.phase == "finished"):
             return None
         who = f"job {run.state.id}"
-        why = "its redo has settled it"
+        why = "its redo has dealt with this unit"
         return ev.Action(action="dismiss", who=who, why=why, place=places[0], more=places[1:])
 
     for seen in (each for each in _with_entries(catalog, old) if decide(each.state)):

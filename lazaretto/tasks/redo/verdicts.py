@@ -87,5 +87,5 @@ class Verdicts:
     def _may_have_run(self) -> str:
         return (
             f"This unit, or an inner step of it, is not idempotent, and may have had its effect in "
-            f"{self._job} or in another redo of that. Here it would begin anew. {_WAYS_OUT}"
+            f"{self._job} or in another redo of that. Here it would run from the start. {_WAYS_OUT}"
         )

@@ -119,7 +119,10 @@ def _all_calls(run: Run, name: str, calls: Iterable[Args], options: DelegateOpti
     with run.at(ev.Place(part="source", stage=name, unit=1), options):
         every = [*islice(calls, MOST_CHILDREN + 1)]
         if len(every) > MOST_CHILDREN:
-            raise UsageError(f'Stage "{name}" has over {MOST_CHILDREN} children. Use shards=.')
+            raise UsageError(
+                f'Stage "{name}" has over {MOST_CHILDREN} children, which is the limit. Give each '
+                "child several items, or use job.map with shards=."
+            )
     return every
 
 

@@ -19,7 +19,7 @@ _REASONS: dict[Kind, dict[str, str]] = {
     "inline": {"limit": "the calls are the child's, so give it to the child's @lz.job"},
     "loop": dict.fromkeys(
         ("on_poison", "max_poisoned"),
-        "a turn cannot be set aside, since the next one needs its output",
+        "a turn cannot be skipped or deferred, since the next one needs its output",
     ),
     "review": dict.fromkeys(
         (*_OF_RUNNING, "idempotent"), "a review runs no function, and its answer is always saved"
@@ -57,7 +57,9 @@ def _idle(
     if options.on_poison not in ("defer", "skip"):
         reasons.setdefault("max_poisoned", 'on_poison= is neither "defer" nor "skip"')
     if not options.shares_checkpoints:
-        reasons.setdefault("checkpoint", "a unit that is not idempotent or is human is saved alone")
+        reasons.setdefault(
+            "checkpoint", "idempotent=False and Cost(human=True) give each unit its own checkpoint"
+        )
         reasons.setdefault("checkpoint_after", "every unit has a checkpoint of its own")
     if not options.reuse:
         reasons["reuse_by"] = "the stage has no reuse= with a name"

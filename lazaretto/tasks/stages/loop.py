@@ -76,7 +76,7 @@ class Turns(Source[Any]):
         while not self._until(self.state):
             if turn >= most:
                 raise Poison(
-                    f"The loop has had its {most} turns, and until= does not hold yet. Raise "
+                    f"The loop has had its {most} turns, and until= is still false. Increase "
                     "max_turns= and retry, or cancel the job."
                 )
             turn += 1

@@ -93,7 +93,7 @@ def _faults(refusal: Rejected | Unverified) -> list[Fault]:
     cause = refusal.__context__
     if isinstance(refusal, Unverified):
         why = f": {cause}" if refusal.__cause__ and str(cause) else "."
-        return [Fault(text=storable(f"The job's own check turned this answer down{why}"))]
+        return [Fault(text=storable(f"The job's own check rejected this answer{why}"))]
     # The refusal's own text has only the first of these.
     if isinstance(cause, ValidationError):
         return faults_of(cause)

@@ -153,7 +153,7 @@ def _check_agreement(run: Run, name: str, shards: list[Log]) -> None:
         counts = ", ".join(str(cursor.unit) for cursor in seen)
         raise SourceChanged(
             f"The shards did not all read the same items ({counts} of them), so some may have been "
-            "passed over or repeated. Make the items the same on every run, and restart the stage."
+            "missed or repeated. Make the items the same on every run, and restart the stage."
         )
 
 

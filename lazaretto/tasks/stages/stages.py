@@ -183,7 +183,8 @@ class Stages:
         run = self._run
         if not hasattr(child, "_definition"):
             raise UsageError(
-                f'Stage "{name}" can only delegate to a job: give it an @lz.job itself.'
+                f'Stage "{name}" can only delegate to a job. Pass a function that is decorated '
+                "with @lz.job, without calling it."
             )
         fn = delegation.inline(run, child)
         definition = child._definition
@@ -260,7 +261,10 @@ class Stages:
         run.owned.unwind_if_suspended()
         self._check(name, fn, kind)
         for option in given.keys() & refused:
-            raise UsageError(f'Stage "{name}" has no {option}=. To pass one on, use a partial.')
+            raise UsageError(
+                f'Stage "{name}" has no {option}=: that option is not for this kind of stage. To '
+                f"pass a keyword to a function, use functools.partial(fn, {option}=...)."
+            )
         checked = run.options.for_stage(name, given, options)
         if run.hooks.inline and not checked.idempotent:
             raise UsageError(rules.NOT_INLINE)

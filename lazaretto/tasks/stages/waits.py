@@ -47,7 +47,10 @@ def run_wait(run: Run, name: str, caller: Caller, options: ReviewOptions) -> Non
         default = default_of(f'Stage "{name}"', caller.codec, options)
         sent = _await_value(run, buffer, name, options)
         if sent.timed_out and options.timeout is None:
-            raise Rejected(f'The time for "{name}" was up, and it has no default= now.')
+            raise Rejected(
+                f'The wait for "{name}" has timed out, but the code no longer has its default=. '
+                "Put timeout= and default= back and retry, or supply a value."
+            )
         run.tracker.move(pending.place, options, sent.value)
         data = default if sent.timed_out else _checked(caller, pending, sent.value)
     buffer.add_copy(1, "1", data)

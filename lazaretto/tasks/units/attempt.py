@@ -185,7 +185,9 @@ class Attempt:
         run = self._run
         inside = run.state.inside_of(self._place)
         if inside and step.facts.name in inside.started:
-            self._end_with(errors.OutcomeUnknown("An earlier attempt has started this step."))
+            self._end_with(
+                errors.OutcomeUnknown("An earlier attempt started this step, and stored no output.")
+            )
         if not (step.facts.once or run.state.suspect):
             return False
         shown = Masker(run.options.redact).preview(self._pending.entry.item)
@@ -225,7 +227,7 @@ class Attempt:
     def _hand_over_if_asked(self, unit: Unit) -> None:
         may_run_again = self._options.idempotent and self._steps.may_be_cut_short(unit._step)
         if may_run_again and (why := self._run.reason_to_stop(self._place)):
-            self._end_with(errors.HandedOver(f"{why}, and {self._place} goes on from here"))
+            self._end_with(errors.HandedOver(f"{why}, and {self._place} will continue from here"))
 
     def _end_with(self, error: BaseException) -> NoReturn:
         self._ending = error

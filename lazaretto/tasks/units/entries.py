@@ -23,9 +23,15 @@ def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[En
 def checked(entry: Entry[Any]) -> Entry[Any]:
     """With its key fit to store, and its cursor as a resume would see it."""
     if not isinstance(entry, Entry) or not isinstance(entry.key, str) or entry.cursor is None:
-        raise UsageError("A source must yield Entry(key, item, cursor), with a text key.")
+        raise UsageError(
+            "A source must yield Entry(key, item, cursor), with a text key and a cursor that is "
+            "not None."
+        )
     if len(entry.key) > _LONGEST_KEY:
-        raise UsageError(f"A key may have {_LONGEST_KEY} characters; this has {len(entry.key)}.")
+        raise UsageError(
+            f"A key may have {_LONGEST_KEY} characters, and this one has {len(entry.key)}. Use a "
+            "shorter one, such as a hash."
+        )
     try:
         cursor = from_json(to_json(entry.cursor))
     except PydanticSerializationError:

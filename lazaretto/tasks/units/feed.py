@@ -28,8 +28,8 @@ from lazaretto.tasks.units.repeats import Repeats, earlier_keys
 from lazaretto.tasks.units.set_aside import Finder
 
 _MOVED = (
-    "A unit at this place was done ahead of its turn, and the item here is now another. Retry runs "
-    "this one and all after it as they are now, those that were done ahead too."
+    "This unit finished before earlier ones did, and its item has changed since. `retry` runs it "
+    "and all later units on their current items, including those that had already finished."
 )
 
 

@@ -104,7 +104,7 @@ class Gate:
             read_at = state.setting_read_at
             if state.name in settings:
                 if read_at is None and not settings[state.name]:
-                    raise Unavailable("What an operator has set cannot be read from the store.")
+                    raise Unavailable("The limit's settings cannot be read from the store.")
                 state.take_setting(settings[state.name], now)
             elif read_at is None or now - read_at > _READ_SETTING_EVERY:
                 return state.name

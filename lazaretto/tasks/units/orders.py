@@ -13,8 +13,8 @@ from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.set_aside import GONE
 
 _REPLACED = (
-    "The item at this place is not the one that failed here, so what was decided for that one was "
-    "not done. Retry runs it as it is now."
+    "This unit's item is not the one that failed here, so the decision made for that one was not "
+    "applied. `retry` runs the unit on the current item."
 )
 
 

@@ -140,7 +140,7 @@ class Setbacks:
         if self._options.max_attempts > 1 and self._options.idempotent:
             self._proven.add(failure.fingerprint)
         elif failure.like in self.outages and failure.like not in self._proven:
-            self._unwind("many units have failed alike, so the job starts afresh")
+            self._unwind("many units failed with the same error, so the job function runs again")
 
     def _keep_item(self, pending: Pending) -> None:
         if pending.pristine is not NO_COPY and len(self._poisoned) < _MOST_KEPT:
@@ -164,7 +164,7 @@ class Setbacks:
             self._outcomes.take_back(pending)
             self._again([pending])
         elif self._run.state.failures_at(event.place).before:
-            self._unwind("an outage is over, and the units that it poisoned are read again")
+            self._unwind("an outage is over, so the units that failed during it are tried again")
 
     def saved(self) -> None:
         """The log now has all that was added here."""
@@ -197,7 +197,7 @@ class Setbacks:
             failed.fingerprint not in self._proven
         )
         if is_last and is_new:
-            self._unwind(f"{first.place} is to have its last attempt after a fresh start")
+            self._unwind(f"the job function runs again before the last attempt of {first.place}")
         elif self._needs_new_setup(first):
             self._unwind(f"{first.place} is run again on a new setup= value")
         return self.ends_run

@@ -21,4 +21,4 @@ def hold_to(verify: Callable[[Any], object], codec: Codec, data: Any) -> None:
         why = f"verify= raised {type(error).__name__}: {error}"
         raise Unverified(why, untagged(data)) from error
     if not passed:
-        raise Unverified("verify= turned the output down.", untagged(data))
+        raise Unverified("verify= rejected the output.", untagged(data))

@@ -175,7 +175,7 @@ def test_a_cursor_of_the_first_release_goes_on(fill):
 def test_a_join_that_gives_one_row_with_several_values_is_refused(fill):
     fill(9)
     assert len([*sources.queryset(Shelf.objects.filter(item__id__gt=0), page_size=2)]) == 2
-    with pytest.raises(LazarettoError, match="A join gives several rows"):
+    with pytest.raises(LazarettoError, match="A join gives several different rows"):
         list(sources.queryset(Shelf.objects.annotate(item_id=models.F("item__id"))))
 
 

@@ -37,7 +37,7 @@ class Overlap:
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "bounds nothing"),
+        ({}, "limits nothing"),
         ({"rate": "40"}, "per s, min or h"),
         ({"rate": 40}, "per s, min or h"),
         ({"rate": "0/s"}, "positive"),
@@ -45,7 +45,7 @@ class Overlap:
         ({"rate": "4/day"}, "per s, min or h"),
         ({"concurrent": 0}, "from 1 up"),
         ({"concurrent": True}, "from 1 up"),
-        ({"concurrent": 2, "weight": len}, "counts towards a rate"),
+        ({"concurrent": 2, "weight": len}, "needs a rate to count towards"),
         ({"rate": "1/s", "weight": 5}, "function of the item"),
         ({"name": "", "rate": "1/s"}, "short name"),
     ],
