@@ -5,6 +5,8 @@ from typing import Any, Generic, TypeVar
 
 T_co = TypeVar("T_co", covariant=True)
 
+LONGEST_KEY = 2000
+
 
 @dataclass(slots=True)
 class Entry(Generic[T_co]):

@@ -8,6 +8,8 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from lazaretto.sources.entry import LONGEST_KEY
+
 T = TypeVar("T")
 
 # `{key}` as text that reads back exactly, whatever the session's settings. With fewer float digits
@@ -24,8 +26,6 @@ POSTGRESQL_VALUE = "CASE WHEN true THEN {text} ELSE {key} END"
 SQLITE_VALUE = "+{key}"
 # In a cursor: a column of the key holds both text and numbers, as only SQLite's can.
 MIXED = "mixed"
-
-_LONGEST_KEY = 2000
 
 
 def ranges_after(key: Sequence[T]) -> Iterator[tuple[Sequence[T], T]]:
@@ -49,6 +49,6 @@ def equality(database: str) -> tuple[str, ...]:
 
 def unit_key(text: str) -> str:
     """The database's keys may be longer than a unit's."""
-    if len(text) <= _LONGEST_KEY:
+    if len(text) <= LONGEST_KEY:
         return text
     return f"{text[:200]}...{hashlib.sha256(text.encode()).hexdigest()}"

@@ -2,7 +2,6 @@
 
 import re
 import types
-import typing
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -10,6 +9,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, PlainValidator, ValidationError, WrapValidator
 from pydantic.fields import FieldInfo
+
+from lazaretto.values.annotations import members
 
 _GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{3}})+"
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})(?:[ T]+(\d.*))?")
@@ -124,17 +125,13 @@ _WHOLE = {int, types.NoneType}
 
 
 def _kinds(annotation: Any) -> set[Any]:
-    origin = typing.get_origin(annotation)
-    args = typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _kinds(args[0])
-    if origin in (typing.Union, types.UnionType):
-        return {kind for each in args for kind in _kinds(each)}
-    name = getattr(annotation, "__name__", "")
-    # Pydantic's PastDate, AwareDatetime and so on are no subclasses.
-    return {
-        datetime if name.endswith("Datetime") else date if name.endswith("Date") else annotation
-    }
+    return {_kind(each) for each in members(annotation)}
+
+
+def _kind(member: Any) -> Any:
+    name = getattr(member, "__name__", "")
+    # Pydantic's PastDate, AwareDatetime and so on are not subclasses of date and datetime.
+    return datetime if name.endswith("Datetime") else date if name.endswith("Date") else member
 
 
 def _number(text: str, decimal: str | None, doubt_point: bool) -> Reading:

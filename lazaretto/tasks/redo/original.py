@@ -88,8 +88,9 @@ class OldStage:
         cursor = max(cursors, key=lambda each: each.unit, default=self.state.cursor)
         if not cursor.source.startswith(REDONE):
             return cursor
-        own = {"source": cursor.source.removeprefix(REDONE), "position": None}
-        return cursor.model_copy(update=own | {"position": (cursor.position or {}).get("source")})
+        source = cursor.source.removeprefix(REDONE)
+        position = (cursor.position or {}).get("source")
+        return cursor.model_copy(update={"source": source, "position": position})
 
     def checkpoints(self) -> Iterator[tuple[Log, int, ev.Checkpoint]]:
         """Each with its log and its record."""

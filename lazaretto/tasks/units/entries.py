@@ -8,9 +8,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
-
-_LONGEST_KEY = 2000
+from lazaretto.sources.entry import LONGEST_KEY, Entry
 
 
 def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[Entry[Any]]:
@@ -27,9 +25,9 @@ def checked(entry: Entry[Any]) -> Entry[Any]:
             "A source must yield Entry(key, item, cursor), with a text key and a cursor that is "
             "not None."
         )
-    if len(entry.key) > _LONGEST_KEY:
+    if len(entry.key) > LONGEST_KEY:
         raise UsageError(
-            f"A key may have {_LONGEST_KEY} characters, and this one has {len(entry.key)}. Use a "
+            f"A key may have {LONGEST_KEY} characters, and this one has {len(entry.key)}. Use a "
             "shorter one, such as a hash."
         )
     try:

@@ -40,7 +40,7 @@ class RunningSteps:
         try:
             yield
         except BaseException as error:
-            self.note(error, step)
+            self._raised.append((error, step))
             raise
         finally:
             with self._lock:
@@ -55,9 +55,6 @@ class RunningSteps:
         last = next(reversed(self._running), None)
         is_clear = last and all(is_within(last, name) for name in self._running)
         self._run.hooks.entered_step(self._running[last].step if last and is_clear else None)
-
-    def note(self, error: BaseException, step: InStep) -> None:
-        self._raised.append((error, step))
 
     def step_of(self, error: BaseException) -> InStep | None:
         """The innermost that raised `error` or its cause, or one around it that must run once."""

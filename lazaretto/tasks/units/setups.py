@@ -75,7 +75,7 @@ _made: dict[object, _Made] = {}
 _lock = threading.RLock()
 
 
-def _made_by(setup: Callable[[], Any], run: object, unit: str, *, renew: bool = False) -> _Made:
+def _made_by(setup: Callable[[], Any], run: object, unit: str, *, renew: bool) -> _Made:
     """With `renew`, a value from an earlier run is dropped."""
     code, given = _parts(setup)
     with _lock:
