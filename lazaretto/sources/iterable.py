@@ -33,7 +33,7 @@ class IterableCursor(NamedTuple):
 
 
 class Positional(Source[T]):
-    """A plain iterable, whose items are known only by their places."""
+    """A plain iterable as a source. Without `key=`, an item's key is its position."""
 
     def __init__(self, items: Iterable[T], *, again: bool = False) -> None:
         """With `again`, it will be read more than once."""

@@ -32,7 +32,10 @@ class _Template(models.Func):  # type: ignore[misc]
 
 
 class Pager:
-    """A position is a list of Python's texts for the key, or `{"own": the database's forms}`."""
+    """Reads a queryset in pages, each starting after the last row of the page before.
+
+    A position is a list of Python's texts for the key, or `{"own": the database's forms}`.
+    """
 
     def __init__(self, rows: Any, page_size: int) -> None:
         self._page_size = page_size

@@ -71,7 +71,10 @@ def _filled_in(element: _Template, compiler: Any, **options: Any) -> str:
 
 
 class Statements:
-    """Every method takes an open connection, and the query's parameters as JSON data."""
+    """Builds and runs the statements for one query.
+
+    Every method takes an open connection, and the query's parameters as JSON data.
+    """
 
     def __init__(self, dialect: str, query: Any, columns: Sequence[str]) -> None:
         self._dialect = dialect

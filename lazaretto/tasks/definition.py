@@ -61,7 +61,7 @@ class Definition:
     def claim(
         self, log: Log, owner: Owner, backoff: float = 0, dispatch: int | None = None
     ) -> bool:
-        """Make `owner` the job's owner, with the policy that this code has."""
+        """Record that `owner` now runs the job, with this code's policy. False if it may not."""
         policy = self.options.policy(backoff)
         claimed = Claimed(owner=owner, policy=policy, governed=bool(self.options.governance))
         return claim(log, claimed, dispatch)
@@ -69,13 +69,13 @@ class Definition:
     def run(
         self, log: Log, hooks: Hooks, backoff: float, masker: Masker, work: Callable[[Run], Event]
     ) -> Run:
-        """Do one run of a job that we have claimed, as far as its final record."""
+        """Do one run of a job that this process has taken, up to its final record."""
         run = Run(log, self.options, hooks, backoff, masker)
         run.execute(work)
         return run
 
     def run_here(self, log: Log, hooks: Hooks) -> Run:
-        """Claim a job that no worker competes for, and run its function once, with no backoff."""
+        """Take a job that no worker competes for, and run its function once, with no backoff."""
         self.claim(log, local_owner(log))
         masker = Masker(self.options.redact)
         return self.run(log, hooks, 0, masker, lambda run: self.call(run, log.created().call))
@@ -108,7 +108,7 @@ class Definition:
         return Ended(outcome="succeeded", result=run.log.reader.values.keep(data))
 
     def turn(self, task: str, call: Call, changes: ArgumentChanges | None = None) -> str | None:
-        """The name under which only one job may be unfinished, for an exclusive job."""
+        """For an exclusive job, the name that only one unfinished job may have at a time."""
         exclusive = self.options.exclusive
         if not callable(exclusive):
             return json.dumps([task]) if exclusive else None
@@ -139,7 +139,7 @@ class Definitions:
 
 
 def local_owner(log: Log) -> Owner:
-    """This process as the owner of a job, where there is no worker and so no lease."""
+    """Describe this process as the one that runs a job, where there is no worker or lease."""
     return Owner(lease="", run="", worker=log.by, pid=os.getpid())
 
 

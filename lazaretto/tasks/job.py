@@ -16,17 +16,23 @@ Args = TypeVarTuple("Args")
 
 
 class _Loop(StepOptions, total=False):
+    """For editors: the options of `Job.loop`."""
+
     max_turns: int
     label: Callable[[Any], object]
     setup: Callable[[], Any]
 
 
 class _Review(StepOptions, total=False):
+    """For editors: the options of `Job.review` and `Job.wait_for`."""
+
     timeout: float | timedelta
     default: Any
 
 
 class _Delegation(StepOptions, total=False):
+    """For editors: the options of `Job.delegate` and `Job.delegate_map`."""
+
     steps: int
     uses_tools: bool
 

@@ -244,7 +244,7 @@ class JobOptions(Shared):
 
     def for_stage(self, name: str, given: Mapping[str, Any], kind: type["S"]) -> "S":
         inherited = {field: getattr(self, field) for field in Shared.model_fields}
-        if not given.get("idempotent", True):  # leave to run again has to be given to this stage
+        if not given.get("idempotent", True):  # only its own transient= may repeat such a unit
             inherited["transient"] = ()
         options = kind.checked(f'Stage "{name}"', inherited | dict(given))
         if not options.idempotent and (options.batch_size or 1) > 1:
@@ -338,7 +338,7 @@ def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, 
             raise UsageError(f"{subject} cannot take {option}=: {_NO_EQUIVALENT[option]}.")
         if option in StageOptions.model_fields.keys() - Shared.model_fields.keys():
             raise UsageError(f"{subject} cannot take {option}=: give it to a stage.")
-        # Celery takes any keyword as an attribute, so a slip would be ignored in silence.
+        # Celery takes any keyword as an attribute, so a typo would be silently ignored.
         for meant in difflib.get_close_matches(option, JobOptions.model_fields, 1, 0.85):
             if meant != option:
                 raise UsageError(f"{subject} has no option {option}=. Did you mean {meant}=?")

@@ -22,7 +22,7 @@ from lazaretto.contrib.pydantic_ai.toolset import SteppedToolset
 
 @dataclass
 class Checkpoints(AbstractCapability[Any]):
-    """Made for one run."""
+    """The capability that makes the calls of one run of an agent into steps."""
 
     steps: Steps
     _turn: int = 0

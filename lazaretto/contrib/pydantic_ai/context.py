@@ -51,6 +51,8 @@ def _refused(method: str) -> Any:
 
 
 class _ToolContext(RunContext[Any]):
+    """A tool's context. It refuses the calls that change the run, as a resume would lose them."""
+
     cancel = _refused("cancel")
     dequeue = _refused("dequeue")
     enqueue = _refused("enqueue")

@@ -16,7 +16,7 @@ from lazaretto.tasks.unit import current_unit
 
 
 class SteppedModel(WrapperModel):
-    """Made for one attempt at the request of one turn."""
+    """Makes a model's request a step. One is made for each try at a turn's request."""
 
     def __init__(self, wrapped: Model, steps: Steps, turn: int) -> None:
         super().__init__(wrapped)

@@ -51,7 +51,7 @@ class RunName:
 
 
 class RunNames:
-    """Those of one attempt of a unit, or of one of its steps. Any thread may use it."""
+    """Names the agent runs in one attempt of a unit or a step. Any thread may use it."""
 
     def __init__(self) -> None:
         self._digests: dict[str, list[str]] = {}

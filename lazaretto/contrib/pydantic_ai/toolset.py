@@ -21,7 +21,7 @@ _OPTIONS = {"idempotent", "max_attempts"}
 
 @dataclass
 class SteppedToolset(WrapperToolset[Any]):
-    """Made for one run. `used` is what its calls have added to the run's usage."""
+    """Makes one run's tool calls steps. `used` is what they have added to the run's usage."""
 
     steps: Steps
     used: RunUsage

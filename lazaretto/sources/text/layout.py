@@ -1,4 +1,4 @@
-"""Finding a CSV file's delimiter and header, or saying which option would settle them."""
+"""Finding a CSV file's delimiter and header, or saying which option would decide them."""
 
 import re
 from collections import Counter
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
 
 class Wishes(NamedTuple):
-    """What the user has said. `header` is a line number, or 0 for a file with no header."""
+    """The options that the user gave. `header` is a line number, or 0 for no header."""
 
     delimiter: str | None
     header: int | None

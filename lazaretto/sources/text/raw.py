@@ -21,6 +21,8 @@ class Touched(Exception):
 
 
 class _Local:
+    """A local file, read by offset."""
+
     def __init__(self, path: str) -> None:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise UsageError(
@@ -127,7 +129,7 @@ class _Blocks(io.RawIOBase):
 
 
 class RawFile:
-    """`bytes` is what is inside, whatever the file's name says."""
+    """An open file, local or in S3. `bytes` reads it, unzipped if its content is gzip."""
 
     def __init__(self, path: str) -> None:
         self.is_remote = path.startswith("s3://")

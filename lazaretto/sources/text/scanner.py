@@ -11,7 +11,7 @@ LONGEST_LINE = 64 * 2**20
 
 
 class Spot(NamedTuple):
-    """After `offset` bytes, whose checksum is `crc` and which hold `line` lines."""
+    """A position in a file: after `offset` bytes, which have this `crc` and `line` lines."""
 
     offset: int = 0
     crc: int = 0
@@ -29,7 +29,7 @@ class Line(NamedTuple):
 
 
 class Lines:
-    """Any of LF, CRLF and CR ends a line, and is kept."""
+    """Iterates over a stream's lines. LF, CRLF and CR each end a line, and are kept."""
 
     def __init__(self, stream: BinaryIO, encoding: str, start: Spot) -> None:
         self._encoding = encoding

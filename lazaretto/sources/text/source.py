@@ -40,7 +40,7 @@ class Found(NamedTuple):
 
 
 class TextSource(BuiltIn[T]):
-    """A unit's key is its number.
+    """The base of the sources that read a text file. A unit's key is its number.
 
     A resume seeks. If the file's stamp has changed, it first checks the bytes behind the cursor.
     """

@@ -24,7 +24,10 @@ _RESTART = "`restart` runs the whole stage on the source as it is now."
 
 
 class FirstStage:
-    """A `RedoneStage`. With `is_trusted`, an operator has vouched for what cannot be checked."""
+    """The `RedoneStage` for the first map that has units to run again.
+
+    With `is_trusted`, an operator has confirmed what cannot be checked about the source.
+    """
 
     reads_twice = True
 
@@ -145,7 +148,7 @@ class _Redone(BuiltIn[Any]):
         return found
 
     def _given_a_key(self, missing: set[str]) -> dict[str, Entry[Any]]:
-        """A malformed row or a repeat had no key. Mended, it has a new one in its place."""
+        """A malformed or repeated row had no key. Once fixed it has one, at the same position."""
         keyless = (key for key in missing if key.startswith("#") or first_key(key) != key)
         wanted = {unit.place: unit.key for unit in filter(None, map(self._old.unit, keyless))}
         found = {}

@@ -17,7 +17,10 @@ Judge = Callable[[Entry[Any]], Inherited]
 
 @dataclass
 class LaterStage:
-    """A `RedoneStage`. `judge_for` is given the source, and returns what judges its entries."""
+    """The `RedoneStage` for any stage that runs on its own items.
+
+    `judge_for` takes the source, and returns the function that decides what to do with each entry.
+    """
 
     verdicts: Verdicts
     judge_for: Callable[[Source[Any]], Judge]

@@ -1,4 +1,4 @@
-"""Taking the original's skipped units out of quarantine, once a redo has settled them."""
+"""Taking the original's skipped units out of quarantine, once a redo has dealt with them."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,7 +11,7 @@ from lazaretto.tasks.run.run import Run
 
 
 def dismiss_settled(run: Run, old: OldStage, is_settled: Callable[[str], bool]) -> None:
-    """For a stage that is finished in the redo. Safe to repeat, and to die in."""
+    """For a stage that is finished in the redo. Safe to repeat, also after a crash in it."""
     catalog = Catalog(run.log.reader.store)
 
     def decide(state: JobState) -> ev.Action | None:

@@ -11,11 +11,11 @@ _WAYS_OUT = "`retry` runs it, `supply` and `skip` do not, and `restart` runs the
 
 
 class Verdicts:
-    """For one stage.
+    """Decides for each unit of one stage whether it is copied or run, and its idempotency key.
 
     Attributes:
-        once: something in it is not idempotent, so no unit may run twice unasked.
-        all_named: the operator has asked for all of it, by `--stage` or by a restart.
+        once: something in the stage is not idempotent, so no unit may run twice unasked.
+        all_named: the operator has asked for the whole stage, by `--stage` or by a restart.
     """
 
     def __init__(self, run: Run, plan: RedoPlan, old: OldStage, options: StageOptions) -> None:

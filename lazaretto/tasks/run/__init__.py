@@ -1,1 +1,1 @@
-"""One run of a job function, from claiming the job to giving it up."""
+"""One run of a job function, from taking the job to giving it up."""

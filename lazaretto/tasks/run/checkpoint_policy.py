@@ -11,7 +11,7 @@ AFTER_USD = 0.01
 # The promise is 2%. The rest is for the unit loop, and for the write that ends a stage.
 SHARE_FOR_SAVING = 0.012
 _LONGEST_STRETCH = 60.0
-# After a worker's loss: how many cheap units are announced singly, and then how many at a time.
+# After a worker's loss: how many cheap units are recorded one by one, and then how many at a time.
 CAREFUL_UNITS = 1000
 
 
@@ -70,5 +70,5 @@ class CheckpointPolicy:
         return self._seconds < 2 * self.window(options) * options.concurrency
 
     def announced_enough(self, options: StageOptions) -> bool:
-        """Whether a suspect's units are so cheap that it goes on by the thousand."""
+        """After a lost worker: whether enough units have run alone to share checkpoints again."""
         return options.shares_checkpoints and self._units >= CAREFUL_UNITS + options.at_once

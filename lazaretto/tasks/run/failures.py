@@ -47,7 +47,7 @@ class FailureReporter:
         """The record, and the fingerprint that the error has even if it uses no attempt."""
         state = self._log.state
         position = position.in_step(call.step)
-        # A stage's leave to run again does not reach a step that is not idempotent.
+        # The stage's `transient=` does not apply to an inner step that is not idempotent.
         transient = () if call.step and call.step.once else options.transient
         deciding = rules.deciding_member(state, error, transient)
         if isinstance(deciding, errors.CorruptLog):

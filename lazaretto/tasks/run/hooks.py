@@ -66,7 +66,7 @@ class Hooks:
         """The next unit, which runs alone, has these arguments. Its set-up has not run yet."""
 
     def saved(self) -> None:
-        """The run has written a checkpoint that settles something."""
+        """The run has written a checkpoint with real progress, and not only with failures."""
 
     def entered_step(self, step: InStep | None) -> None:
         """The unit at the run's position is now in this inner step, or in no single one."""
@@ -81,7 +81,7 @@ class Hooks:
         """What the unit with this number has said. With a `total` of 0, it has ended."""
 
     def recorded(self, state: JobState, events: Sequence[InPlace]) -> None:
-        """The run has written these, and is still the job's owner."""
+        """The run has written these events, and continues."""
 
     def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
         """The run has written this failure, in place or as its final record."""

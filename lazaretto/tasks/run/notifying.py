@@ -1,4 +1,4 @@
-"""Telling the app of each attempt that is charged to a unit."""
+"""Sending the `unit_failed` signal for each failure that uses an attempt."""
 
 from lazaretto.model.events import Failure
 from lazaretto.signals import unit_failed

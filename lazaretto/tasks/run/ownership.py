@@ -1,4 +1,4 @@
-"""Owning a job's log: claiming it, writing to it while it is ours, and giving it up."""
+"""Taking a job, writing to its log while this process runs it, and giving it up."""
 
 import threading
 from typing import NoReturn
@@ -14,11 +14,11 @@ FinalRecord = ev.Event | CorruptLog | None
 
 
 class Suspended(BaseException):
-    """Unwinds the job function. Not an `Exception`, so that the job cannot catch it by accident."""
+    """Stops the job function. Not an `Exception`, so that the job cannot catch it by accident."""
 
 
 def claim(log: Log, claimed: ev.Claimed, dispatch: int | None = None) -> bool:
-    """Become the job's owner. With a message's `dispatch`, only if the job is queued for that."""
+    """Take the job. Given a message's `dispatch`, only if the job is queued for that message."""
 
     def if_claimable(state: JobState) -> ev.Claimed | None:
         return claimed if dispatch is None or rules.claimable(state, dispatch) else None
@@ -27,7 +27,7 @@ def claim(log: Log, claimed: ev.Claimed, dispatch: int | None = None) -> bool:
 
 
 class OwnedLog:
-    """A log that this process has claimed. A run makes all its writes through it.
+    """The log of a job that this process runs. A run makes all its writes through it.
 
     Attributes:
         log: the log itself, for reading.
@@ -49,12 +49,12 @@ class OwnedLog:
         return state.phase == "running" and state.since == self._claimed_at
 
     def append(self, event: ev.Event) -> None:
-        """Add to the log, or unwind if the job is no longer ours."""
+        """Add to the log, or stop the job function if this process no longer runs the job."""
         if self.suspended or not self._append_if_ours(event):
             self.suspend(None)
 
     def suspend(self, final_record: FinalRecord) -> NoReturn:
-        """Unwind the job function. Of several calls, the first one's record counts."""
+        """Stop the job function. Of several calls, the first one's record counts."""
         if not self.suspended:
             self.suspended = True
             self.final_record = final_record
@@ -68,7 +68,7 @@ class OwnedLog:
     def give_up(self) -> bool:
         """Write the final record. False if there is none, or the job is no longer ours.
 
-        This is done only once the job function has unwound, so that its `finally` blocks never
+        This is done only once the job function has stopped, so that its `finally` blocks never
         overlap the next run.
         """
         if isinstance(self.final_record, CorruptLog):

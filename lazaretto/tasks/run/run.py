@@ -30,7 +30,7 @@ _LOOK_EVERY = 0.1
 
 
 class Run:
-    """One run of a job function, on the thread that has claimed the job.
+    """One run of a job function, on the thread that has taken the job.
 
     Its parts do the everyday work, and each changes only its own fields. `Run` itself ends the
     run, which needs them all: work that is under way is saved before the final record is chosen.
@@ -111,7 +111,7 @@ class Run:
         return rules.over_budget(self.state, self.job_log.state, unsaved, cap, self.log.by)
 
     def wait(self, place: ev.Place, options: Shared, delay: Delay) -> None:
-        """Nothing runs, and the unit at `place` cannot start: doze, or free the worker."""
+        """Nothing is running, and the unit at `place` cannot start: sleep, or free the worker."""
         self.before_unit(place)
         if delay.seconds > rules.LONGEST_IDLE and not self.hooks.inline:
             self.suspend(rules.free_worker(place, delay))
@@ -146,7 +146,7 @@ class Run:
         self.owned.suspend(final_record)
 
     def fail(self, error: BaseException, options: Shared, call: CallFacts = _NO_CALL) -> NoReturn:
-        """End the run for `error`, which is charged to the current position."""
+        """End the run for `error`, which counts against the current position."""
         if isinstance(error, _NOT_FAILURES):
             raise error
         self.owned.unwind_if_suspended()
@@ -170,7 +170,7 @@ class Run:
 
     @contextmanager
     def charging(self, options: Shared) -> Iterator[None]:
-        """Charge whatever goes wrong in the block to where the run then is."""
+        """Count any error in the block against the position that the run then has."""
         try:
             yield
         except BaseException as error:
@@ -178,13 +178,13 @@ class Run:
 
     @contextmanager
     def at(self, place: ev.Place, options: Shared) -> Iterator[None]:
-        """Charge whatever goes wrong in the block to `place`."""
+        """Count any error in the block against `place`."""
         self.tracker.move(place, options)
         with self.charging(options):
             yield
 
     def fail_at(self, place: ev.Place, error: Exception) -> NoReturn:
-        """Charge `error` to `place`, past any `except` in the job's code or in a unit."""
+        """End the run for `error` at `place`. No `except` in the job or a unit can catch it."""
         self.wind_up()
         self.tracker.move(place, self.options)
         self.fail(error, self.options)

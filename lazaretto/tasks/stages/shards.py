@@ -131,6 +131,7 @@ def _plan(log: Log, name: str) -> ev.Spawned:
 
 
 def _share_their_fate(run: Run, shards: list[Log]) -> None:
+    """If a shard has failed or was cancelled, cancel the others and end the same way."""
     wrong = [log for log in shards if log.state.ending and log.state.name != "succeeded"]
     if not wrong:
         return

@@ -137,7 +137,7 @@ class Stages:
         self._warn(name, "loop", given, options)
         if not callable(until):
             raise UsageError(f'Loop "{name}" needs until= to be a function of the state.')
-        if options.on_poison != "raise":  # a turn cannot be set aside: the next needs its output
+        if options.on_poison != "raise":  # a turn cannot be skipped: the next needs its output
             options = options.model_copy(update={"on_poison": "park"})
         caller = Caller(run, name, fn, options, is_step=False)
         earlier = self._for_call(caller, fn, state, options)

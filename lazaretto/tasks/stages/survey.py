@@ -56,6 +56,8 @@ def _raised_in(log: Log) -> list[str]:
 
 
 class _Surveying(Stages):
+    """Notes what each wanted stage is given, and ends the run before any unit would start."""
+
     def __init__(self, run: Run, redo: Redo, wanted: set[str]) -> None:
         super().__init__(run)
         self._of = redo

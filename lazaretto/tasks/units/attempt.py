@@ -1,4 +1,4 @@
-"""The work behind `current_unit().save`, `.step` and their kin, for one attempt of one unit."""
+"""The work behind `save`, `step` and `progress` of `current_unit()`, for one attempt."""
 
 import asyncio
 import inspect
@@ -49,7 +49,10 @@ class Attempts:
 
 
 class Attempt:
-    """Any thread may use it. The `unit` of a method is the unit, or one of its running steps."""
+    """Stores and reads the saves and inner steps of one attempt of one unit.
+
+    Any thread may use it. The `unit` of a method is the unit, or one of its running steps.
+    """
 
     def __init__(self, run: Run, log: InnerLog, options: StageOptions, pending: Pending) -> None:
         self._run = run

@@ -8,11 +8,11 @@ from lazaretto.tasks.units.pending import UnitCall
 
 
 class Backlog:
-    """Owned by a `Scheduler`.
+    """The calls that a `Scheduler` has yet to start.
 
     Attributes:
-        ready: the lowest unit first. So a retry goes before new units, and a batch is halved
-            depth first.
+        ready: the lowest unit first. So a retry goes before new units, and a batch is halved depth
+            first.
         waiting: the first to be due first.
     """
 

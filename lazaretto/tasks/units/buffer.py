@@ -66,7 +66,7 @@ class CheckpointBuffer:
         self._stored_cursor = known.cursor if known else Cursor()
         self._passed = self._stored_cursor.unit
         self._cursor = self._stored_cursor.position
-        # See `Checkpoint.streak`. The streak goes on if the log's last record is this one.
+        # See `Checkpoint.streak`. It counts on only if the log's last record is this one.
         self._streak = 0
         self._last_plain_seq = 0
         self._clear()
@@ -146,7 +146,7 @@ class CheckpointBuffer:
         return self._bytes >= _MOST_BYTES
 
     def add(self, pending: Pending, output: Any, size: int = 0) -> None:
-        """Add the outcome of the next unit in order, or of one that was set aside."""
+        """Add the outcome of the next unit in order, or of an earlier skipped or deferred one."""
         if pending.earlier:
             self.add_reused_before(pending)
             is_done = type(output) is not Settled or output.outcome == "done"
@@ -196,7 +196,7 @@ class CheckpointBuffer:
         self._bytes += size
 
     def add_in_place(self, event: InPlace) -> None:
-        """Add what has happened to a unit, after all that is here, without settling it."""
+        """Add an event, such as a failure, that does not finish its unit."""
         if self._numbers or self._early:
             self.end_part()
         self._in_place.append(event)

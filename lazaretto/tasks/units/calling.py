@@ -165,7 +165,7 @@ class Caller:
     def judge(self, call: UnitCall, *, also_poisoned: int = 0) -> Event | None:
         """The record with which the call's error would end the run, if it is a failure.
 
-        `also_poisoned` units have been set aside that the log does not know of yet.
+        `also_poisoned` units have been skipped or deferred that the log does not know of yet.
         """
         assert call.error is not None
         tracker = self._run.tracker

@@ -18,10 +18,10 @@ _LOOK_EVERY = 0.01
 
 
 def settle(run: Run, caller: Caller, pending: Pending, options: StageOptions) -> UnitCall:
-    """The call of a step or a turn, with its outputs. If it fails, the run ends here.
+    """Run a step or a loop's turn, and return the call with its outputs. A failure ends the run.
 
-    Only the job's own code can give such a unit its arguments again, so it is never retried in
-    place.
+    Only the job function can make such a unit's arguments again, so it is never retried within the
+    same run.
     """
     if pending.alone:
         run.checkpoints.save()
@@ -60,7 +60,7 @@ def get_ready(run: Run, caller: Caller, call: UnitCall) -> bool:
 
 
 def make_announced(caller: Caller, call: UnitCall, options: StageOptions) -> None:
-    """Under a position of its own, so that a crash is charged to it."""
+    """Make the call under a position of its own, so that a crash is blamed on it."""
     caller.announce(call, once=not options.idempotent)
     caller.make(call)
 

@@ -1,4 +1,4 @@
-"""Reading a source that anyone may have written, and holding its entries to the contract."""
+"""Reading a source that a user may have written, and checking its entries."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The units that a stage has still to settle."""
+"""The units that a stage has still to run."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -34,11 +34,11 @@ _MOVED = (
 
 
 class Feed(SourceFacts):
-    """Yields the units that were set aside and have been released, then those after the cursor.
+    """Yields the skipped or deferred units that were released, then the units after the cursor.
 
-    Whatever goes wrong in the source is charged to the source, not to a unit. A shard passes over
-    the keys that are not `mine`. Units that `earlier` has an output for are not yielded, and go
-    with the next that is.
+    An error in the source counts against the source, and not against a unit. A shard ignores the
+    keys that are not `mine`. Units that `earlier` has an output for are not yielded, and go with
+    the next unit that is.
 
     Attributes:
         reached: the number of the last unit that was read.
@@ -76,7 +76,7 @@ class Feed(SourceFacts):
         return source.notice(self.cursor) if isinstance(source, BuiltIn) else ""
 
     def check(self) -> None:
-        """Before the stage is sealed."""
+        """Before the stage is finished: fail if a redo has copied outputs that may be stale."""
         if self._redo:
             with self._in_source():
                 self._redo.check()
@@ -90,7 +90,7 @@ class Feed(SourceFacts):
         return isinstance(self._items, Source) and self._items._makes_rows
 
     def first_entries(self, count: int) -> list[Entry[Any]]:
-        """Only a look: none of them is settled."""
+        """Read the first entries, without running them or moving the cursor."""
         with self._in_source():
             entries = map(checked, self._open(again=False).read(None))
             return [replace(entry, item=None) for entry in islice(entries, count)]
@@ -195,7 +195,7 @@ class Feed(SourceFacts):
             yield pending
 
     def _fail(self, error: BaseException, number: int, *, is_published: bool) -> NoReturn:
-        """Charge `error` to the source, before unit `number`."""
+        """End the run for an error in the source, before unit `number`."""
         if not is_published:
             self._run.wind_up()
             self._run.tracker.move_to_source(self.stage, number, self.total, self._options)

@@ -9,7 +9,7 @@ from lazaretto.tasks.run.run import Run
 
 
 class InnerLog:
-    """Events that are added while one record is being written share the next."""
+    """Writes saves and inner steps. Those added during one write share the next record."""
 
     def __init__(self, run: Run, *, overlapping: bool) -> None:
         """Unless units are `overlapping`, the job's thread does nothing else while one runs."""

@@ -18,11 +18,11 @@ from lazaretto.values.codec import Codec
 
 
 class InnerStep:
-    """Made by an `Attempt`, which stores what comes of it.
+    """One inner step of a unit. An `Attempt` makes it, and stores its output.
 
     Attributes:
-        place: that of its unit, with its full name.
-        facts: what a verdict on it needs.
+        place: that of its unit, with the step's full name.
+        facts: what the rules need to know if it fails.
         unit: what `current_unit()` gives inside it.
     """
 

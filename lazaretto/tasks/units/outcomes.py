@@ -15,14 +15,14 @@ _MOST_BYTES_AHEAD = 64 * 2**20
 
 
 class Outcomes:
-    """Owned by a `Scheduler`.
+    """Puts the outcomes of a `Scheduler`'s calls into the buffer, in the order of their units.
 
-    Under `concurrency=`, a unit that is done before its turn is saved as early, and passed when
-    those before it are settled.
+    Under `concurrency=`, a unit that finishes before earlier ones is saved as early. The cursor
+    passes it once those have finished.
 
     Attributes:
-        wants_landmark: units were set aside, and the next one that is done is to carry a checksum
-            of its item, which helps to find them again.
+        wants_landmark: units were skipped or deferred, so the next one that is done is to carry a
+            checksum of its item, which helps to find them again.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Outcomes:
             self._bytes_ahead += sum(map(_room_of_reused, batch))
 
     def pass_reused_before(self, pending: Pending) -> None:
-        """For the next unit in order. If those before it are settled, its reused ones are too."""
+        """For the next unit in order: add the reused units before it, if all others are done."""
         if not self._unpassed:
             self._buffer.add_reused_before(pending)
 
@@ -86,7 +86,7 @@ class Outcomes:
                 self._buffer.add_early(pending, early, pending.outcome[1])
 
     def take_back(self, pending: Pending) -> None:
-        """For a unit that was set aside, and is to be tried once more."""
+        """For a skipped or deferred unit that is to be tried once more."""
         if pending.outcome:
             pending.outcome = None
         else:
@@ -136,7 +136,7 @@ class Outcomes:
             return
         if not is_set_aside:
             output = self._as_landmark(pending, output)
-        # A unit that is set aside is found again from the cursor of the checkpoint before it.
+        # A skipped or deferred unit is found again from the cursor of the checkpoint before it.
         if buffer.count and (is_set_aside or self._makes_spans):
             buffer.end_part()
         buffer.add(pending, output, size)

@@ -149,7 +149,7 @@ def _converted(kind: Any, old: Any, value: Any) -> Any:
     try:
         codec = Codec(kind)
         converted = codec.convert(value)
-        # A field that the old input had is no slip, even if the type does not take it.
+        # A field that the old input had is no typo, even if the type does not take it.
         for path in unknown_fields(value, converted):
             if path.partition(".")[0] not in _parts_of(old) or has_fields(type(old)):
                 raise Rejected(f"a value with the field {path!r}, which {codec.shape} lacks.")

@@ -22,15 +22,16 @@ class Pending:
     stage: str
     number: int
     entry: Entry[Any]
-    # It may be why a process died, or has an order: nothing else is to be under way or unsaved.
+    # It may have killed a process, or an operator has acted on it: nothing else may be running or
+    # unsaved.
     alone: bool = False
-    # It was set aside, and the cursor is past it.
+    # It was skipped or deferred, and the cursor is past it.
     late: bool = False
     # It has failed before, or its source has found fault with it.
     has_history: bool = False
     # Its item as the source gave it.
     pristine: Any = NO_COPY
-    # Its outcome and the stored size of that, while it waits for those before it to be settled.
+    # Its outcome and the stored size of that, while it waits for those before it to finish.
     outcome: tuple[Settled, int] | None = None
     # It was done ahead of its turn, by an earlier run.
     saved: Settled | None = None

@@ -15,7 +15,7 @@ _MOST_RECALLED = 1000
 
 
 class Reusing:
-    """Owned by an `EarlierWork`."""
+    """Looks up and shares the outputs under one `reuse=` name, for an `EarlierWork`."""
 
     def __init__(self, run: Run, stage: str, options: StageOptions) -> None:
         assert options.reuse

@@ -21,7 +21,7 @@ class _Running(NamedTuple):
 
 
 class RunningSteps:
-    """Owned by an `Attempt`. Any thread may use it."""
+    """Tracks the running inner steps of an `Attempt`. Any thread may use it."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

@@ -27,7 +27,7 @@ class Scheduler:
     """Holds the units of one map that are ready, running, or waiting until a time.
 
     It lives on the thread that runs the job. Concurrency 1 is its simplest case: the next unit
-    starts only when this one is settled. With more, a call counts towards the concurrency until
+    starts only when this one has ended. With more, a call counts towards the concurrency until
     its outcome is saved or shares a checkpoint by choice, and a waiting unit does not count.
     """
 
@@ -103,7 +103,7 @@ class Scheduler:
         return None
 
     def finish(self) -> None:
-        """Settle all that was taken."""
+        """Run every unit that was taken until it has an outcome."""
         self._work(to_the_end=True)
 
     def wind_up(self) -> None:
@@ -162,14 +162,14 @@ class Scheduler:
         if self._setbacks.outages:
             return not (self._busy or backlog.lowest(self._setbacks.is_in_outage))
         ready = backlog.ready
-        if self._gate and self._gate.is_paused:  # a unit that was put off makes a poor probe
+        if self._gate and self._gate.is_paused:  # a unit that was postponed makes a poor probe
             ready = [call for call in ready if not call.was_put_off]
         if any(call.batch[0].alone for call in ready[:1]):
             return False
         return len(self._busy) + len(ready) < self._options.concurrency
 
     def _start_calls(self) -> Delay | None:
-        """Start all that can start. Returns what holds the next one up, if time will mend that."""
+        """Start all calls that can start. Returns the delay of the next one, if it has one."""
         admitted: list[UnitCall] = []
         delay = None
         while not self._setbacks.ends_run:

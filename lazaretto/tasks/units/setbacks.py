@@ -18,11 +18,13 @@ _MOST_KEPT = 10_000
 
 
 class Setbacks:
-    """Owned by a `Scheduler`. It adds to the buffer, which is saved before any unit starts again.
+    """Deals with the failed calls of a `Scheduler`, without ending the run where it can.
+
+    It adds to the buffer, which is saved before any unit starts again.
 
     Attributes:
         ends_run: whether something has happened after which no more calls may start.
-        outages: the streaks of failures that may not be their units' fault.
+        outages: the series of failures with the same error, which may not be their units' fault.
     """
 
     def __init__(
@@ -42,10 +44,10 @@ class Setbacks:
         self._options = options
         self._backlog = backlog
         self._outcomes = outcomes
-        # The calls that cannot be got over in place, and any other reason to unwind the job.
+        # The failed calls that must end the run, and any other reason to end it.
         self._fatal: list[UnitCall] = []
         self._why_unwind = ""
-        # The fingerprints that have poisoned a unit though the job had just been unwound.
+        # The fingerprints that have poisoned a unit even just after the job function ran again.
         parked = run.state.failure_index.parked[caller.stage].values()
         self._proven = {failed.fingerprint for failed in parked}
         self._newly_poisoned = 0
@@ -65,7 +67,7 @@ class Setbacks:
             first.alone = True
 
     def handle(self, call: UnitCall) -> bool:
-        """True if the call now has its outputs, as that of a unit which is set aside."""
+        """Record a failed call. True if its unit is now skipped or deferred, and so has outputs."""
         assert call.error is not None
         if not (event := self._judge(call)):
             self._fatal.append(call)
@@ -136,7 +138,7 @@ class Setbacks:
         self._newly_poisoned += 1
         if failure.like:
             self._keep_item(call.batch[0])
-        # With one attempt there was no unwinding before it. An outage is when one is called for.
+        # With one attempt, the job function did not run again before it. An outage calls for that.
         if self._options.max_attempts > 1 and self._options.idempotent:
             self._proven.add(failure.fingerprint)
         elif failure.like in self.outages and failure.like not in self._proven:
@@ -186,7 +188,10 @@ class Setbacks:
         return ends_stage and rules.is_last_attempt(state, place, policy)
 
     def unwinds_before(self, call: UnitCall) -> bool:
-        """Programs rely on an unwinding to reopen what the job's own code has opened."""
+        """Whether the job function is to run again from the top before this call.
+
+        Jobs rely on that to reopen what their own code has opened, such as a connection.
+        """
         if not call.has_failed_here:
             return False
         first = call.batch[0]
@@ -221,7 +226,7 @@ class Setbacks:
         self.ends_run = True
 
     def end_run(self) -> None:
-        """Do so if `ends_run`. No call may be under way."""
+        """End the run if `ends_run` says so. No call may be under way."""
         fatal = sorted(self._fatal, key=lambda call: call.unit.number)
         why = self._why_unwind
         self._fatal = []
@@ -246,7 +251,7 @@ class Setbacks:
         self._caller.blame(first, others)
 
     def _blame_all(self, calls: list[UnitCall]) -> None:
-        """None of them may run again unasked, so each is recorded. The gravest ends the run."""
+        """None may run again unasked, so each is recorded. The most serious ends the run."""
         verdicts = {call: self._caller.judge(call) for call in calls}
         gravest = min(calls, key=lambda call: _mildness(verdicts[call]))
         for call, verdict in verdicts.items():

@@ -14,7 +14,7 @@ from lazaretto.tasks.units.scheduler import Scheduler
 
 
 def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
-    """Settle every unit that the feed has, then seal the stage."""
+    """Run every unit that the feed has, then finish the stage."""
     buffer = buffer_for(run, feed.stage, options, feed)
     if run.state.intents:
         run.suspend(rules.cut_short(run.state, "its run ended before it had an outcome"))
@@ -29,7 +29,7 @@ def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None
 
 
 def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
-    """A step is sealed with its one unit, and if it is cheap, saved with whatever comes next."""
+    """Run a step's one unit and finish the stage. A cheap step is saved with what comes next."""
     buffer = buffer_for(run, feed.stage, options, feed)
     for pending in feed:
         if pending.saved:  # A redo leaves it skipped.

@@ -1,4 +1,4 @@
-"""Holding an output to its `verify=`."""
+"""Checking an output with its `verify=`."""
 
 from collections.abc import Callable
 from types import CoroutineType
