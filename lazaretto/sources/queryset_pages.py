@@ -32,7 +32,10 @@ class _Template(models.Func):  # type: ignore[misc]
 
 
 class Pager:
-    """A position is a list of Python's texts for the key, or `{"own": the database's forms}`."""
+    """Reads a queryset in pages, each starting after the last row of the page before.
+
+    A position is a list of Python's texts for the key, or `{"own": the database's forms}`.
+    """
 
     def __init__(self, rows: Any, page_size: int) -> None:
         self._page_size = page_size
@@ -127,7 +130,8 @@ class Pager:
             pk = self._text_of(row, self._order[-1][0])
             if self._content(found.setdefault(pk, (pk, row, position))[1]) != self._content(row):
                 raise UsageError(
-                    "A join gives several rows for one primary key. Map over its model."
+                    "A join gives several different rows for one primary key. Map over a queryset "
+                    "of the joined model instead."
                 )
         more = len(page) > self._page_size and len(found) > 1
         return [*found.values()][: -1 if more else None]

@@ -1,4 +1,4 @@
-"""Finding a CSV file's delimiter and header, or saying which option would settle them."""
+"""Finding a CSV file's delimiter and header, or saying which option would decide them."""
 
 import re
 from collections import Counter
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
 
 class Wishes(NamedTuple):
-    """What the user has said. `header` is a line number, or 0 for a file with no header."""
+    """The options that the user gave. `header` is a line number, or 0 for no header."""
 
     delimiter: str | None
     header: int | None
@@ -119,7 +119,7 @@ def _delimiter(sample: list[Line], wishes: Wishes, file: str) -> str:
             best.append(other)
     if len(best) > 1:
         raise UsageError(
-            f"The columns of {file} could be parted by {best[0]!r} or by {best[1]!r}. Say which "
+            f"The columns of {file} could be separated by {best[0]!r} or by {best[1]!r}. Say which "
             f"with delimiter={best[0]!r}."
         )
     return best[0] if best else ","

@@ -21,9 +21,14 @@ class Touched(Exception):
 
 
 class _Local:
+    """A local file, read by offset."""
+
     def __init__(self, path: str) -> None:
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise UsageError(f"{path} is not a plain file, so it could not be read again.")
+            raise UsageError(
+                f"{path} is not a plain file, so a resume could not read it again. Save its "
+                "content to a file, or use sources.files for a folder."
+            )
         self._file = io.FileIO(path)
         self.size = os.fstat(self._file.fileno()).st_size
         self.stamp = self._stamp()
@@ -124,7 +129,7 @@ class _Blocks(io.RawIOBase):
 
 
 class RawFile:
-    """`bytes` is what is inside, whatever the file's name says."""
+    """An open file, local or in S3. `bytes` reads it, unzipped if its content is gzip."""
 
     def __init__(self, path: str) -> None:
         self.is_remote = path.startswith("s3://")

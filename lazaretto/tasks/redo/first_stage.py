@@ -24,7 +24,10 @@ _RESTART = "`restart` runs the whole stage on the source as it is now."
 
 
 class FirstStage:
-    """A `RedoneStage`. With `is_trusted`, an operator has vouched for what cannot be checked."""
+    """The `RedoneStage` for the first map that has units to run again.
+
+    With `is_trusted`, an operator has confirmed what cannot be checked about the source.
+    """
 
     reads_twice = True
 
@@ -145,7 +148,7 @@ class _Redone(BuiltIn[Any]):
         return found
 
     def _given_a_key(self, missing: set[str]) -> dict[str, Entry[Any]]:
-        """A malformed row or a repeat had no key. Mended, it has a new one in its place."""
+        """A malformed or repeated row had no key. Once fixed it has one, at the same position."""
         keyless = (key for key in missing if key.startswith("#") or first_key(key) != key)
         wanted = {unit.place: unit.key for unit in filter(None, map(self._old.unit, keyless))}
         found = {}
@@ -161,7 +164,7 @@ class _Redone(BuiltIn[Any]):
         """Keys are positions, so any other change would pair outputs with the wrong items."""
         old = self._old
         marks = old.marks(self._source)
-        changed = f"The source is not known to be as it was in job {old.log.state.id}"
+        changed = f"The source may have changed since job {old.log.state.id}"
         count = 0
         confirmed = 0
         # Whether no unit that is to run comes after the last item that is known to be in its place.
@@ -174,7 +177,7 @@ class _Redone(BuiltIn[Any]):
                 self._mended |= {entry.key} if known not in (None, entry.mark) else set()
             elif known not in (None, entry.mark):
                 if self._verdicts.was_done(entry.key):
-                    raise SourceChanged(f"{changed}: item {entry.key} is another. {_RESTART}")
+                    raise SourceChanged(f"{changed}: item {entry.key} has changed. {_RESTART}")
             elif known:
                 confirmed += self._verdicts.was_done(entry.key)
         if count < old.passed or (old.state.sealed and count != old.passed and not seems_same):

@@ -131,6 +131,7 @@ def _plan(log: Log, name: str) -> ev.Spawned:
 
 
 def _share_their_fate(run: Run, shards: list[Log]) -> None:
+    """If a shard has failed or was cancelled, cancel the others and end the same way."""
     wrong = [log for log in shards if log.state.ending and log.state.name != "succeeded"]
     if not wrong:
         return
@@ -153,7 +154,7 @@ def _check_agreement(run: Run, name: str, shards: list[Log]) -> None:
         counts = ", ".join(str(cursor.unit) for cursor in seen)
         raise SourceChanged(
             f"The shards did not all read the same items ({counts} of them), so some may have been "
-            "passed over or repeated. Make the items the same on every run, and restart the stage."
+            "missed or repeated. Make the items the same on every run, and restart the stage."
         )
 
 

@@ -1,4 +1,4 @@
-"""The work behind `current_unit().save`, `.step` and their kin, for one attempt of one unit."""
+"""The work behind `save`, `step` and `progress` of `current_unit()`, for one attempt."""
 
 import asyncio
 import inspect
@@ -49,7 +49,10 @@ class Attempts:
 
 
 class Attempt:
-    """Any thread may use it. The `unit` of a method is the unit, or one of its running steps."""
+    """Stores and reads the saves and inner steps of one attempt of one unit.
+
+    Any thread may use it. The `unit` of a method is the unit, or one of its running steps.
+    """
 
     def __init__(self, run: Run, log: InnerLog, options: StageOptions, pending: Pending) -> None:
         self._run = run
@@ -185,7 +188,9 @@ class Attempt:
         run = self._run
         inside = run.state.inside_of(self._place)
         if inside and step.facts.name in inside.started:
-            self._end_with(errors.OutcomeUnknown("An earlier attempt has started this step."))
+            self._end_with(
+                errors.OutcomeUnknown("An earlier attempt started this step, and stored no output.")
+            )
         if not (step.facts.once or run.state.suspect):
             return False
         shown = Masker(run.options.redact).preview(self._pending.entry.item)
@@ -225,7 +230,7 @@ class Attempt:
     def _hand_over_if_asked(self, unit: Unit) -> None:
         may_run_again = self._options.idempotent and self._steps.may_be_cut_short(unit._step)
         if may_run_again and (why := self._run.reason_to_stop(self._place)):
-            self._end_with(errors.HandedOver(f"{why}, and {self._place} goes on from here"))
+            self._end_with(errors.HandedOver(f"{why}, and {self._place} will continue from here"))
 
     def _end_with(self, error: BaseException) -> NoReturn:
         self._ending = error

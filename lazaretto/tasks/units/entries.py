@@ -1,4 +1,4 @@
-"""Reading a source that anyone may have written, and holding its entries to the contract."""
+"""Reading a source that a user may have written, and checking its entries."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +8,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
-
-_LONGEST_KEY = 2000
+from lazaretto.sources.entry import LONGEST_KEY, Entry
 
 
 def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[Entry[Any]]:
@@ -23,9 +21,15 @@ def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[En
 def checked(entry: Entry[Any]) -> Entry[Any]:
     """With its key fit to store, and its cursor as a resume would see it."""
     if not isinstance(entry, Entry) or not isinstance(entry.key, str) or entry.cursor is None:
-        raise UsageError("A source must yield Entry(key, item, cursor), with a text key.")
-    if len(entry.key) > _LONGEST_KEY:
-        raise UsageError(f"A key may have {_LONGEST_KEY} characters; this has {len(entry.key)}.")
+        raise UsageError(
+            "A source must yield Entry(key, item, cursor), with a text key and a cursor that is "
+            "not None."
+        )
+    if len(entry.key) > LONGEST_KEY:
+        raise UsageError(
+            f"A key may have {LONGEST_KEY} characters, and this one has {len(entry.key)}. Use a "
+            "shorter one, such as a hash."
+        )
     try:
         cursor = from_json(to_json(entry.cursor))
     except PydanticSerializationError:

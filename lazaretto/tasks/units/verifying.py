@@ -1,4 +1,4 @@
-"""Holding an output to its `verify=`."""
+"""Checking an output with its `verify=`."""
 
 from collections.abc import Callable
 from types import CoroutineType
@@ -21,4 +21,4 @@ def hold_to(verify: Callable[[Any], object], codec: Codec, data: Any) -> None:
         why = f"verify= raised {type(error).__name__}: {error}"
         raise Unverified(why, untagged(data)) from error
     if not passed:
-        raise Unverified("verify= turned the output down.", untagged(data))
+        raise Unverified("verify= rejected the output.", untagged(data))
