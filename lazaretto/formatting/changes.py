@@ -21,7 +21,13 @@ _NOTHING = object()
 
 
 class FieldChange(Derived):
-    """One field by its path. Its values are JSON text, or a remark in brackets."""
+    """One field that a patch changes in a unit's input. Secrets are masked.
+
+    Attributes:
+        field: the field's path, such as `address.city`.
+        before: its old value as JSON text, or a remark in brackets, such as `(absent)`.
+        after: its new value, in the same form.
+    """
 
     field: str
     before: str

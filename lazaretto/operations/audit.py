@@ -19,38 +19,66 @@ _TOLD = ("created", "action", "refused", "spawned", "failure", "second_try", "en
 
 
 class Happening(Derived):
-    """A decision, an access, or a record that bears on what was decided."""
+    """One event in an audit: a decision, an access to data, or a record that bears on them.
+
+    Attributes:
+        job_id: the id of the job whose log has it.
+        seq: the number of its record in that log.
+        at: when it happened.
+        kind: `"decision"`, `"access"`, or the record's kind, such as `"action"` or `"failure"`.
+        text: the event in one line.
+        by: the worker or person who wrote the record.
+        version: the version of the job's code that the writer had.
+        stage: the stage of a decision or an access.
+        governance: the fields of the job's `Governance` at that time.
+        detail: the stored fields of a decision, an access or an operator's action.
+        standing: for a decision or an access, `"saved"` if its work was checkpointed, `"failed"`
+            if its attempt failed, or `"inherited"` if it was copied from another job.
+    """
 
     job_id: str
     seq: int
     at: datetime
     kind: str
     text: str
-    # The worker or person who wrote the record, and the version of the job's code there.
     by: str
     version: str | None
     stage: str | None = None
     governance: dict[str, str] = {}
     detail: dict[str, Any] = {}
-    # Whether it belongs to an output that was saved, to an attempt that failed, or to work that a
-    # fork has from its original.
     standing: Literal["saved", "failed", "inherited"] | None = None
 
 
 class Chain(Derived):
-    """Whether one log's hashes hold, from its first record to its last."""
+    """The result of checking one log's hash chain, from its first record to its last.
+
+    Attributes:
+        job_id: the id of the log's job.
+        task: the name of its task.
+        relation: `"self"` for the audited job, or else `"child"` or `"fork"`.
+        records: how many records the log has.
+        head: the hash of the last record. Keep it elsewhere to detect a log that has been
+            rewritten from the start, or cut short.
+        problems: a sentence for each fault. It is empty if the log is intact.
+    """
 
     job_id: str
     task: str
     relation: Literal["self", "child", "fork"]
     records: int
-    # The last record's hash. Kept elsewhere, it shows a log that was rewritten whole, or cut short.
     head: str
     problems: list[str]
 
 
 class AuditReport(Derived):
-    """What `Jobs.audit` returns."""
+    """What a job, its child jobs and its forks decided, as `Jobs.audit` returns it.
+
+    Attributes:
+        id: the audited job's id.
+        intact: whether all the logs passed their checks.
+        chains: the result for each log, that of the audited job first.
+        trace: the events of all those logs, oldest first.
+    """
 
     id: str
     intact: bool

@@ -18,33 +18,53 @@ _S3_PUT_USD = 0.005 / 1000
 
 
 class StageCost(Derived):
-    """One stage's figures, over all the jobs that were read."""
+    """What one stage has cost, over all the jobs that were read.
+
+    Attributes:
+        stage: its name. Names such as `approve:1` and `approve:2` count together, as `approve:*`.
+        units: how many units ran and were checkpointed.
+        seconds: the sum of their running times.
+        usd: what its attempts have spent, in US dollars.
+        checkpoints: how many checkpoints it wrote.
+        checkpoint_ms: the median time of one write.
+        checkpoint_share: the share of the stage's time that went into those writes, from 0 to 1.
+        bytes: how much it wrote, before packing and compression.
+        failures: how many failures used an attempt.
+        crashes: how often a process died in it, whether or not that used an attempt.
+        failure_rate: the share of attempts that failed, from 0 to 1.
+        best_checkpoint: the cheapest value for its `checkpoint=`.
+        best_interval_ms: with `"auto"`, the cheapest time between two checkpoints.
+        reused: how many units took their output from another job. They are not in `units`.
+        usd_saved: what those had cost there.
+        seconds_saved: how long they had taken there.
+    """
 
     stage: str
     units: int
-    # Of units that were saved, added up over all that ran at once.
     seconds: float
     usd: float
     checkpoints: int
-    # The median write, and all writes as a share of the stage's time.
     checkpoint_ms: float
     checkpoint_share: float
-    # As written, before packing and compression.
     bytes: int
-    # Charged attempts; and deaths of a process, charged or not, which lose what is unsaved.
     failures: int
     crashes: int
     failure_rate: float
     best_checkpoint: Literal["each", "auto"]
     best_interval_ms: float | None
-    # Units that took another job's output, and so are not in `units`; and what they had cost there.
     reused: int = 0
     usd_saved: float = 0
     seconds_saved: float = 0
 
 
 class TaskCost(Derived):
-    """What `lazaretto costs` prints."""
+    """What a task's jobs have cost, as `lazaretto costs --json` prints it.
+
+    Attributes:
+        task: the task's full name.
+        jobs: how many jobs were read.
+        stages: the figures of each stage.
+    """
 
     task: str
     jobs: int

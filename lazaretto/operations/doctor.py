@@ -23,7 +23,15 @@ _SHARED_DISKS = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "glusterfs", "b
 
 
 class Finding(Derived):
-    """The outcome of one check, and what to do about it."""
+    """The result of one check, as `lazaretto doctor --json` prints it.
+
+    Attributes:
+        check: the check's name, such as `"store"`.
+        level: `"ok"`, `"warning"` or `"problem"`.
+        detail: what was found.
+        advice: what to do about it.
+        jobs: the ids of the jobs that it concerns.
+    """
 
     check: str
     level: Literal["ok", "warning", "problem"]

@@ -36,17 +36,34 @@ _NO_DATE = datetime.min.replace(tzinfo=UTC)
 
 
 class Jobs(OperatorCalls):
-    """`lz.jobs`: every job in the store. The CLI and Flower call this class too.
+    """Inspect and control the jobs in the store. You get it as `lz.jobs`.
 
     These parameters mean the same in every method:
-        job_id: the job's id, or a prefix that only it has.
-        state: take only the jobs in this state, such as "running".
-        reason: is kept in the job's log.
-        dry_run: check the action, and change nothing.
+
+    - `job_id`: the job's id, or a prefix that no other id has. If no job has it, the method
+      raises `UnknownJob`.
+    - `reason`: why you take the action. It is stored with your name and the time.
+    - `dry_run`: check that the action is allowed, and change nothing.
+
+    An action is stored by the time that its method returns, and survives any crash. If the job's
+    state does not allow it, the method raises `Refused`. Both errors are in `lazaretto.errors`.
+
+    Example:
+        ```python
+        job = lz.jobs.show(result.id)
+        print(job.state, job.progress.done, job.progress.total)
+        lz.jobs.pause(job.id, reason="database maintenance")
+        ```
     """
 
     def list(self, state: State | None = None) -> list[JobRow]:
-        """Oldest first. Reads the log of every job that may be in `state`."""
+        """List jobs with their results, oldest first.
+
+        This reads each job's log from the store. With many jobs, `recent` is faster.
+
+        Args:
+            state: list only the jobs in this state, such as `"running"`.
+        """
         ids = self._catalog.ids("live" if state in _STEERABLE["cancel"] else "jobs")
         logs = (log for log in self._catalog.views(ids) if not log.state.is_shard)
         seen = ((self._catalog.summary(log.state), log) for log in logs)
@@ -54,7 +71,14 @@ class Jobs(OperatorCalls):
         return sorted(found, key=lambda each: each.created_at or _NO_DATE)
 
     def recent(self, state: State | None = None) -> builtins.list[JobRow]:
-        """Newest first: every unfinished job and the last that ended, without their results."""
+        """List all unfinished jobs and up to 1,000 of the latest ended ones, newest first.
+
+        The list comes from Redis, and leaves `result` empty. While Redis cannot give it, this reads
+        the whole store, as `list` does.
+
+        Args:
+            state: list only the jobs in this state, such as `"running"`.
+        """
         if index := self._channel.whole_index():
             found = [row(job) for job in chain(index.live(), index.recent()) if not job.is_shard]
             found.sort(key=lambda each: each.created_at or _NO_DATE)
@@ -63,10 +87,14 @@ class Jobs(OperatorCalls):
         return [each for each in reversed(found) if state in (None, each.state)]
 
     def show(self, job_id: str, *, at: int | None = None) -> JobReport:
-        """One job: its arguments, state, stages and result.
+        """Return one job's arguments, state, stages and result.
 
         Args:
-            at: a record's number, for the job as it was after that record.
+            at: the number of a record in the job's log. With it, you get the job as it was just
+                after that record.
+
+        Raises:
+            Refused: the log has no record `at`.
         """
         return self._view(job_id, at).report
 
@@ -86,15 +114,28 @@ class Jobs(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> str:
-        """Start a new job that has all outputs before one unit, and return its id.
+        """Start a new job that goes on from one unit of another job.
 
-        The fork is durable once this returns, and the original is not changed.
+        The new job has a copy of every output before that unit, and new idempotency keys. It runs
+        the current code, without the original's callbacks. It is stored by the time that this
+        returns. The original may be in any state, and is not changed.
 
         Args:
-            stage: the stage of that unit.
-            unit: its number.
-            output: JSON data to take the place of that unit's output. Without it, the unit runs
-                again.
+            stage: the name of the stage to start in.
+            unit: the number of the unit to start at, counted from 1.
+            output: JSON data to use as that unit's output. Without it, the unit runs again.
+
+        Returns:
+            The new job's id. After a dry run, no job has that id.
+
+        Raises:
+            Refused: the job has not reached that unit, or `output` does not fit it.
+
+        Example:
+            ```python
+            new_id = lz.jobs.fork(job_id, "draft", reason="try the new prompt")
+            print(lz.jobs.show(new_id).state)
+            ```
         """
         log = self._catalog.view(job_id)
         why = storable(reason)
@@ -119,14 +160,28 @@ class Jobs(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> str:
-        """Start a new job that runs only some units of an ended one again, and return its id.
+        """Start a new job that runs only some units of an ended job again.
 
-        By default those are the units that were skipped or never finished. What depends on them
-        runs too, and all else is copied. A dry run returns "".
+        By default those are the units that were skipped or never finished. Whatever depends on
+        them runs too, and all other outputs are copied. The new job runs the current code, and is
+        stored by the time that this returns.
 
         Args:
-            stage: all of this stage is to run again, or else its units in `keys`.
-            keys: those of the units that are to run again.
+            stage: run this whole stage again or, with `keys`, only those units of it.
+            keys: the keys of the units to run again. They need `stage` only if several unrelated
+                maps have the same key.
+
+        Returns:
+            The new job's id, or `""` after a dry run.
+
+        Raises:
+            Refused: the job has not ended, has no such stage or key, or has nothing to redo.
+
+        Example:
+            ```python
+            lz.jobs.redo(job_id)  # the units that were skipped
+            lz.jobs.redo(job_id, "enrich", keys=["17", "40"])  # two outputs that were wrong
+            ```
         """
         planned = self._plan_redo(job_id, stage, keys)
         return "" if dry_run else self._start_redo(planned, reason)
@@ -134,11 +189,14 @@ class Jobs(OperatorCalls):
     def preview_redo(
         self, job_id: str, stage: str | None = None, *, keys: Sequence[str] = ()
     ) -> RedoPreview:
-        """How many units a redo would run, what they cost last time, and what would follow.
+        """Tell which units a `redo` would run, and what they cost last time. Changes nothing.
 
         Args:
             stage: as for `redo`.
             keys: as for `redo`.
+
+        Raises:
+            Refused: `redo` would be refused.
         """
         return self._plan_redo(job_id, stage, keys).preview()
 
@@ -149,55 +207,96 @@ class Jobs(OperatorCalls):
         return planned.start(self._actions, self._definitions, who=self._who, why=storable(reason))
 
     def audit(self, job_id: str) -> AuditReport:
-        """What the job, its children and its forks decided, and whether their logs are intact."""
+        """Return what a job, its child jobs and its forks decided, and check their logs.
+
+        Every record is read and checked against the hash chain. Damage raises nothing: see the
+        report's `intact`.
+        """
         return audit(self._catalog, job_id)
 
     def log(self, job_id: str, *, after: int = 0, skim: bool = False) -> Iterator[dict[str, Any]]:
-        """Every record as it is stored. One that cannot be read has the kind `unreadable`.
+        """Yield the records of a job's log as dicts, oldest first.
 
-        That of a patch also has its `changes`.
+        Each has `seq` (its number), `at`, `kind` and the fields of its kind. The record of a patch
+        also has `changes`. A record that cannot be read has the kind `"unreadable"`.
 
         Args:
-            after: the number of the last record to leave out.
-            skim: neither read nor return most of each run of plain checkpoints.
+            after: start after the record with this number.
+            skim: leave out the middle of each series of ordinary checkpoints, which makes a long
+                log much faster to read.
         """
         log = self._catalog.view(job_id)
         yield from with_changes(log, self._definitions, log.reader.flat_records(after, skim=skim))
 
     def outputs(self, job_id: str, stage: str) -> Iterator[dict[str, Any]]:
-        """`{unit, key, output}` for each unit done so far, with the output as JSON data.
+        """Iterate over the outputs that a stage has stored so far, in the order of its units.
+
+        The job may be in any state. Skipped units are left out.
 
         Args:
-            stage: the name of the stage whose units are wanted.
+            stage: the stage's name.
+
+        Returns:
+            A dict for each unit, with its number as `unit`, its `key`, and its `output` as JSON
+                data.
+
+        Raises:
+            Refused: the job has not reached that stage.
+
+        Example:
+            ```python
+            for row in lz.jobs.outputs(job_id, "resize"):
+                print(row["key"], row["output"])
+            ```
         """
         return StageOutputs(self._catalog.view(job_id), stage).all()
 
     def pause(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
-        """A running job first finishes its unit, so it may still be running when this returns."""
+        """Pause a job until `resume` is called. It holds no worker meanwhile.
+
+        A running job first finishes its current unit. This waits up to 3 seconds for that, so the
+        job that it returns may still be running.
+
+        Raises:
+            Refused: the job is already paused, is parked or has ended.
+        """
         return self._act(job_id, "pause", reason, dry_run)
 
     def resume(
         self, job_id: str, *, budget: float | None = None, reason: str = "", dry_run: bool = False
     ) -> JobRow:
-        """Let a paused job go on, at its next unit.
+        """Let a paused job go on from its next unit.
 
         Args:
-            budget: the dollars that it may spend from here on. By default, a job that has spent
+            budget: how many more US dollars the job may spend. By default, a job that has spent
                 its budget may spend as much again.
+
+        Raises:
+            Refused: the job is not paused. For a parked job, use `lz.quarantine.retry`.
         """
         return self._act(job_id, "resume", reason, dry_run, budget=budget)
 
     def send(
         self, job_id: str, name: str, value: Any, *, reason: str = "", dry_run: bool = False
     ) -> JobRow:
-        """Give a job the value for a `wait_for`, which it need not have reached.
+        """Give a job the value that its `job.wait_for(name)` returns.
 
-        The value is durable once this returns. The same one may be sent again. Another is refused,
-        and so is one that comes after the wait's timeout.
+        The job need not have reached the `wait_for` yet. The value is stored by the time that this
+        returns, and sending the same value again is harmless.
 
         Args:
-            name: that of the `wait_for`.
-            value: JSON data, or a model.
+            name: the name that the job gives to `wait_for`.
+            value: JSON data, or a pydantic model.
+
+        Raises:
+            Refused: another value has been sent under that name, the wait has timed out, or the
+                job has ended without one.
+
+        Example:
+            ```python
+            # In the job: payment = job.wait_for("payment")
+            lz.jobs.send(job_id, "payment", {"amount": 120})
+            ```
         """
         log = self._catalog.view(job_id)
         why = storable(reason)
@@ -205,17 +304,25 @@ class Jobs(OperatorCalls):
         return row(self._catalog.summary(log.view().state))
 
     def cancel(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
-        """A running unit is killed within seconds. Errbacks fire once; outputs stay readable."""
+        """End a job as `cancelled`. Its errbacks fire once, and its outputs stay readable.
+
+        On the prefork pool a running unit is killed, and on other pools it finishes first. This
+        waits up to 3 seconds for that, so the job that it returns may still be running.
+
+        Raises:
+            Refused: the job has already ended.
+        """
         return self._act(job_id, "cancel", reason, dry_run)
 
     def select(
         self, action: ev.Verb, *, task: str | None = None, state: State | None = None
     ) -> builtins.list[str]:
-        """The ids of the jobs that an action is meant for, oldest first.
+        """Return the ids of the jobs whose state allows an action, oldest first, for `steer`.
 
         Args:
-            action: "pause", "resume" or "cancel".
-            task: take only the jobs of the task with this name.
+            action: `"pause"`, `"resume"` or `"cancel"`.
+            task: select only the jobs of the task with this full name.
+            state: select only the jobs in this state.
         """
         found = (job for job in reversed(self.recent(state)) if job.state in _STEERABLE[action])
         return [job.id for job in found if task in (None, job.task)]
@@ -230,13 +337,23 @@ class Jobs(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> builtins.list[Released]:
-        """Pause, resume or cancel several jobs. Resumed ones go back to work in turn.
+        """Pause, resume or cancel several jobs. Resumed jobs go back to work five a second.
 
         Args:
-            action: "pause", "resume" or "cancel".
-            job_ids: as from `select`.
-            state: a job that is no longer in this state is refused.
+            action: `"pause"`, `"resume"` or `"cancel"`.
+            job_ids: the jobs' ids, such as those from `select`.
+            state: refuse each job that is no longer in this state.
             budget: as for `resume`, for each job.
+
+        Returns:
+            One result for each id. A job that is unknown or refused raises nothing and does not
+                stop the others: its result has the reason in `refused`.
+
+        Example:
+            ```python
+            ids = lz.jobs.select("pause", task="tasks.enrich")
+            lz.jobs.steer("pause", ids, reason="the provider is down")
+            ```
         """
 
         def one(job_id: str, delay: float) -> Released:

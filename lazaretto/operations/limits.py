@@ -26,22 +26,32 @@ from lazaretto.storage.log.writer import Log
 
 
 class LimitReport(Derived):
-    """One row of `lazaretto limits`."""
+    """One limit, as `lazaretto limits --json` prints it.
+
+    Attributes:
+        name: the limit's name.
+        rate: the rate that is in force, such as `"40/s"`.
+        concurrent: how many calls it allows at once.
+        declared: the rate and concurrency that the code gave when it last used the limit.
+        set_by: who has overridden those with `lazaretto limits set`.
+        in_use: how many calls are under way.
+        waiting_jobs: how many jobs wait for it, whether or not they hold a worker.
+        next_call_seconds: how long the next call has to wait for the rate.
+        used_per_second: calls a second, or their weight, over the last ten seconds.
+        paused: whether it is paused. After `paused_until` it stays so until a trial call succeeds.
+        paused_until: when that trial call may start.
+        pause_reason: why it was paused.
+    """
 
     name: str
-    # What is in force; what the code gave when the limit was last used; and who has changed that.
     rate: str | None
     concurrent: int | None
     declared: Bounds
     set_by: str | None
-    # The calls that are under way, and the jobs that wait for their turn, on a worker or not.
     in_use: int = 0
     waiting_jobs: int = 0
-    # How long the rate holds up the next call.
     next_call_seconds: float = 0
-    # Calls, or their weight, over the last ten seconds.
     used_per_second: float = 0
-    # It stays paused after `paused_until`, until a probe has succeeded.
     paused: bool = False
     paused_until: datetime | None = None
     pause_reason: str = ""

@@ -11,31 +11,51 @@ from lazaretto.tasks.redo.original import OldStage
 
 
 class RedoStage(Derived):
-    """A stage that has chosen units, or comes after one that has."""
+    """What a redo would do in one stage.
+
+    Attributes:
+        name: the stage's name.
+        units: how many units are chosen to run. Those that never finished count too, as far as
+            their number is known.
+        usd: what the chosen units cost last time, in US dollars.
+        others: what happens to the stage's other units: `"copied"`, `"copied_if_unchanged"`,
+            `"run_again"`, `"asked_again"` for a review or a `wait_for`, or `"not_run_twice"` under
+            `idempotent=False`, where a changed input parks the redo.
+        other_units: how many other units it has.
+        other_usd: what those cost last time.
+        is_unfinished: whether the original ended before it had finished this stage.
+        unsure: how many chosen units may already have had an effect that is not idempotent. The
+            redo is parked at those, for you to decide.
+    """
 
     name: str
-    # Its chosen units, with those that were never finished as far as their number is known.
     units: int
     usd: float
-    # What becomes of its other units, how many they are, and what they have cost.
     others: Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]
     other_units: int
     other_usd: float
     is_unfinished: bool
-    # How many of its chosen units may have had an effect, and so will wait for a person.
     unsure: int
 
 
 class RedoPreview(Derived):
-    """What `Jobs.preview_redo` returns. Dollars are those of last time."""
+    """What a redo would run, as `Jobs.preview_redo` returns it.
+
+    Attributes:
+        job_id: the original job's id.
+        units: how many units are chosen to run, in all stages.
+        usd: what they cost last time, in US dollars.
+        stages: the first stage that has chosen units, and those after it.
+        later_stages: the names of the stages that may also run in full.
+        goes_on: true if the original did not succeed. Stages that it never reached then run too.
+        earlier_redos: the ids of earlier redos of the job. A new redo has none of their work.
+    """
 
     job_id: str
     units: int
     usd: float
     stages: list[RedoStage]
-    # Those that may run in full.
     later_stages: list[str]
-    # The job has not succeeded, so whatever it had not come to runs too.
     goes_on: bool
     earlier_redos: list[str]
 

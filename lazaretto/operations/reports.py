@@ -11,7 +11,23 @@ LONGEST_SHOWN = 2000
 
 
 class JobRow(Derived):
-    """One job in a list."""
+    """One job in a list.
+
+    Attributes:
+        id: the job's id, which is its Celery task id.
+        task: the name of its task.
+        state: `"queued"`, `"running"`, `"waiting"`, `"paused"`, `"quarantined"`, `"succeeded"`,
+            `"failed"` or `"cancelled"`.
+        units_done: how many units are done, in all stages.
+        result: what the job returned, as JSON data. `Jobs.list` and `Jobs.show` fill it in.
+        skipped: how many units were skipped.
+        progress: how far its current stage has come.
+        created_at: when it was created.
+        updated_at: when its last record was written.
+        args: its positional arguments, shortened and with secrets masked. `Jobs.show` and
+            `lazaretto jobs` fill them in.
+        kwargs: its keyword arguments, in the same way.
+    """
 
     id: str
     task: str
@@ -22,35 +38,58 @@ class JobRow(Derived):
     progress: Progress
     created_at: datetime | None
     updated_at: datetime | None
-    # Masked and shortened, like all evidence. Only `show` and the command line's list have them.
     args: Any = None
     kwargs: Any = None
 
 
 class StageReport(Derived):
-    """One stage of a `JobReport`."""
+    """One stage of a `JobReport`.
+
+    Attributes:
+        name: the stage's name.
+        done: how many of its units are done.
+        total: how many units it has, if that is known.
+        finished: whether the whole stage is finished.
+        skipped: the keys of its skipped units.
+        children: the ids of its shards or child jobs.
+        notice: a warning about its source, such as that an encoding was guessed.
+        reused: how many units took their output from another job, and did not run.
+        reused_from: the ids of those jobs.
+        usd_saved: what the reused units had cost there, in US dollars.
+        seconds_saved: how long they had taken there.
+        seconds: the time since the stage before it ended, up to its own end. Waits are included.
+        usd: what its attempts have spent, failed ones included.
+    """
 
     name: str
     done: int
     total: int | None
     finished: bool
     skipped: list[str]
-    # Its shards, or its child jobs.
     children: list[str]
-    # What to know of its source, such as an encoding that was guessed.
     notice: str = ""
-    # Its units that took another job's output, those jobs, and what the units had cost there.
     reused: int = 0
     reused_from: list[str] = []
     usd_saved: float = 0
     seconds_saved: float = 0
-    # From the end of the stage before it, with all waits; and what its attempts have cost.
     seconds: float | None = None
     usd: float = 0
 
 
 class Request(Derived):
-    """An action that was accepted while the job ran. One that is done is only in the log."""
+    """An action on a running job that its worker has not carried out.
+
+    Once it has been carried out, it is only in the job's log.
+
+    Attributes:
+        status: `"pending"`, or `"refused"` if the job no longer allowed it.
+        action: its name, such as `"pause"` or `"retry"`.
+        who: who asked for it.
+        why: the reason that they gave.
+        stage: the stage that it is for, if any.
+        unit: the number of the unit that it is for, if any.
+        detail: why it was refused.
+    """
 
     status: Literal["pending", "refused"]
     action: str
@@ -58,18 +97,40 @@ class Request(Derived):
     why: str
     stage: str | None
     unit: int | None
-    # Why it was refused.
     detail: str = ""
 
 
 class JobReport(JobRow):
-    """What `Jobs.show` returns."""
+    """One job in full, as `Jobs.show` returns it. It has all the fields of `JobRow` too.
 
-    # Why it waits, is not moving, failed or was cancelled.
+    Attributes:
+        why: why the job is waiting, paused or not moving, or why it failed or was cancelled.
+        worker: the worker that runs it, or ran it last.
+        queue: its Celery queue.
+        seq: the number of the last record that this report covers.
+        stages: the stages that have stored anything.
+        finished_stages: the names of those that are finished.
+        current_stage: the name of the stage that the job is in.
+        last_output: the latest stored output, shortened and with secrets masked.
+        forked_from: the id of the original, if this job is a fork.
+        quarantine: its entries in quarantine, with those of its shards and child jobs.
+        usd: what it has spent, in US dollars, with its shards and child jobs.
+        parent: the id of the job that started it, if it is a shard or a child job.
+        stuck: whether it cannot go on until someone releases an entry from quarantine.
+        requests: all pending requests, and the last few that were refused.
+        until: when its sleep, its backoff or another timed wait ends.
+        redo_of: the id of the original, if this job is a redo.
+        redone_by: the ids of the redos of this job.
+        reused: how many units took their output from another job, in all stages.
+        usd_saved: what those units had cost there.
+        units_per_second: the current stage's rate over about the last minute, while it is moving.
+        seconds_left: an estimate of the time until the current stage ends.
+        running: the units that are running now. Those of each worker come longest first.
+    """
+
     why: str
     worker: str | None
     queue: str | None
-    # The last record that this takes in.
     seq: int
     stages: list[StageReport]
     finished_stages: list[str]
@@ -79,21 +140,15 @@ class JobReport(JobRow):
     quarantine: list[QuarantineEntry]
     usd: float
     parent: str | None
-    # Whether it or the jobs that it waits for can go no further without triage.
     stuck: bool
-    # All that are pending, and the last few that were refused.
     requests: list[Request] = []
-    # When its sleep, its backoff or another wait with a limit is over.
     until: datetime | None = None
     redo_of: str | None = None
     redone_by: list[str] = []
-    # Those of all its stages.
     reused: int = 0
     usd_saved: float = 0
-    # Of the current stage, over the last minute or so. None unless it is moving.
     units_per_second: float | None = None
     seconds_left: float | None = None
-    # Longest first, for each of its runs.
     running: list[Running] = []
 
 

@@ -20,13 +20,18 @@ from lazaretto.storage.reuse.shared_outputs import SharedOutputs
 
 
 class Collected(Derived):
-    """What `lazaretto gc` has deleted, and what it has kept."""
+    """What was deleted and what was kept, as `lazaretto gc --json` prints it.
+
+    Attributes:
+        deleted: the ids of the deleted jobs.
+        kept: how many jobs were kept, for each reason.
+        dry_run: if true, nothing was really deleted.
+        notice: a warning if deleted data can still be read, as in a versioned bucket.
+    """
 
     deleted: list[str]
-    # How many jobs were kept, by the reason.
     kept: dict[str, int]
     dry_run: bool
-    # Says so if what is deleted can still be read, as on a versioned bucket.
     notice: str = ""
 
 

@@ -19,31 +19,53 @@ _REFUSING = ("no", "n", "false", "0", "none", "null", "reject", "rejected", "den
 
 
 class Review(Derived):
-    """A question that a job is waiting to have answered."""
+    """A question that a job has asked with `job.review`, and that nobody has answered yet.
+
+    Attributes:
+        job_id: the id of the job that asks.
+        task: the name of its task.
+        stage: the review's name.
+        payload: what the job shows the person, as JSON data. Secrets in it are not masked.
+        answer_schema: the JSON Schema of the review's `returns=`, if it has one.
+        asked_at: when the job asked.
+        due_at: when the review times out and its default is taken, if it has a timeout.
+        refused: why the last answer was refused, or `""`.
+        has_default: whether `default` is known. It is false if release 0.1 asked the question,
+            even with a `due_at`.
+        default: the answer that is taken at `due_at`.
+        token: identifies this exact question. Pass it to `Reviews.answer`.
+    """
 
     job_id: str
     task: str
     stage: str
     payload: Any
-    # The JSON Schema of the answer, if it has a type.
     answer_schema: Any
     asked_at: datetime
-    # When its default will be taken.
     due_at: datetime | None
-    # Why the last answer was not taken.
     refused: str
-    # False with a `due_at` too, if release 0.1 asked the question: that did not store the default.
     has_default: bool = False
     default: Any = None
-    # Names this very question, for `answer`.
     token: str = ""
 
 
 class Reviews(OperatorCalls):
-    """`lz.reviews`. The CLI and Flower call this class too."""
+    """List and answer the questions that jobs ask with `job.review`. You get it as `lz.reviews`.
+
+    Example:
+        ```python
+        for review in lz.reviews.list():
+            if review.payload["amount"] < 100:
+                lz.reviews.answer(review.job_id, True, token=review.token)
+        ```
+    """
 
     def list(self, *, job_id: str | None = None) -> builtins.list[Review]:
-        """Oldest first. With `job_id`, those of that job and of its children."""
+        """List the open reviews, oldest first.
+
+        Args:
+            job_id: list only the reviews of this job and of its child jobs.
+        """
         return [*map(_as_review, self._questions(job_id)[0])]
 
     def answer(
@@ -56,15 +78,23 @@ class Reviews(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Answer a job's review. The answer is durable once this returns.
+        """Answer the review that a job waits for, so that the job goes on.
+
+        The answer is stored by the time that this returns. To check it, a child process runs the
+        job function as far as the review. If the job's code is not loaded here, a worker checks
+        it instead, and asks again if it does not fit.
 
         Args:
-            job_id: the job's id, or a prefix that only it has.
-            value: JSON data that fits the review's `returns` and `verify`.
-            stage: with it, the call is refused if the job is at another review.
-            token: that of a `Review`. With it, the call is refused if the job asks anything else.
-            reason: is kept in the job's log.
-            dry_run: only check the answer.
+            job_id: the job's id, or a prefix that no other id has.
+            value: the answer, as JSON data that fits the review's `returns=` and `verify=`.
+            stage: refuse the answer unless the open review has this name.
+            token: a `Review.token`. Refuse the answer unless the job still asks that question.
+            reason: a remark, which is stored in the job's log.
+            dry_run: check the answer, and change nothing.
+
+        Raises:
+            UnknownJob: no job has that id.
+            Refused: the job waits for no such review, or the answer does not fit.
         """
         log, question = self._asking(job_id, stage, token)
         return self._answer(log, question, value, reason=reason, dry_run=dry_run)

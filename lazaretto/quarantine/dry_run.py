@@ -1,4 +1,4 @@
-"""Running a parked job as far as its parked place, on a log that takes no real writes."""
+"""Running a parked job as far as its failure, without writing to its real log."""
 
 import bdb
 import sys
@@ -19,7 +19,15 @@ from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog
 
 
 class Replayed(Derived):
-    """What came of running a parked unit again."""
+    """The result of running a failed unit again.
+
+    Attributes:
+        passed: whether the unit succeeds now.
+        detail: what happened, in a sentence.
+        cause: how it failed, such as `"exception"` or `"signal"`.
+        stack: the traceback of that failure.
+        output: what the unit returned, as JSON data, if it passed.
+    """
 
     passed: bool
     detail: str

@@ -44,7 +44,12 @@ def test_the_parked_unit_passes():
 
 
 class Exported(Derived):
-    """Where an export is, and whether it holds the real input."""
+    """The result of `Quarantine.export`.
+
+    Attributes:
+        folder: the folder that was written.
+        about_input: a sentence that says whether `input.json` is the real input or a preview.
+    """
 
     folder: str
     about_input: str

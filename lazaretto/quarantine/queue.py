@@ -1,4 +1,4 @@
-"""The quarantine queue. The CLI and Flower are faces of this class."""
+"""The quarantine queue. The command line and Flower call this class too."""
 
 import builtins
 from collections.abc import Iterator, Sequence
@@ -37,31 +37,45 @@ _ATTEMPTS_SHOWN = 50
 
 
 class Quarantine(OperatorCalls):
-    """`lz.quarantine`: parked jobs, and units that were set aside. The CLI and Flower call it too.
+    """Inspect and release the work that is in quarantine. You get it as `lz.quarantine`.
 
-    An action is a record in the job's log, durable once the call returns. If the job's state does
-    not allow it, the call raises `Refused`.
+    The quarantine has an entry for each failure that has parked a job, and for each unit that was
+    deferred or skipped. One job can have several entries.
 
     These parameters mean the same in every method:
-        job_id: the job's id, or a prefix that only it has.
-        unit, stage: pick one of the job's entries.
-        token: picks the entry that was listed or shown with it. The call is refused if that entry
-            has been released since, even if the same place is parked again.
-        reason: is kept in the job's log.
-        dry_run: check the action, and change nothing.
+
+    - `job_id`: the job's id, or a prefix that no other id has. If no job has it, the method
+      raises `UnknownJob`.
+    - `unit`, `stage`: a unit's number and a stage's name, to pick one of the job's entries.
+    - `token`: an entry's `token`, to pick exactly that entry. The call is refused if the entry has
+      been released since, even if the same unit is parked again.
+    - `reason`: why you take the action. It is stored in the job's log, with your name and the time.
+    - `dry_run`: check that the action is allowed, and change nothing.
+
+    An action is stored by the time that its method returns, and survives any crash. If the job is
+    running, its worker carries the action out after the current unit. A method raises `Refused` if
+    no entry matches, if it needs one entry and several match, or if the entry does not allow the
+    action. Both errors are in `lazaretto.errors`.
+
+    Example:
+        ```python
+        for entry in lz.quarantine.list(cause="timeout"):
+            print(entry.job_id, entry.stage, entry.key, entry.detail)
+            lz.quarantine.retry(entry.job_id, token=entry.token)
+        ```
     """
 
     def list(
         self, *, offset: int = 0, limit: int | None = None, **where: str | None
     ) -> builtins.list[QuarantineEntry]:
-        """The entries, oldest first.
+        """List the entries in quarantine, oldest first.
 
         Args:
-            offset: how many to leave out at the start.
-            limit: the most to return.
-            **where: `task`, `stage`, `cause` or `fingerprint`, to list only those that match.
-                `job` is a part of a job's id. Each word of `search` is a part of the task's name,
-                the stage's name or the job's id.
+            offset: how many entries to leave out at the start.
+            limit: the most entries to return.
+            **where: filters, all of which must match. `task`, `stage` and `cause` are whole names,
+                `fingerprint` is the start of one, and `job` is any part of a job's id. Each word of
+                `search` must be a part of the task's name, the stage's name or the job's id.
         """
         return self._listing(**where).page(offset, limit)
 
@@ -69,16 +83,23 @@ class Quarantine(OperatorCalls):
         return Listing(self._catalog, self._channel, Filter(**where))
 
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
-        """The entries of `list` that `action` is meant for: a skipped unit is only dismissed.
+        """List the entries that an action is meant for, to pass to `release`.
+
+        For `"dismiss"` those are the skipped units, and for any other action the rest. For
+        `"restart"` and `"cancel"` you get one entry for each job.
 
         Args:
-            action: the name of an action, such as "retry".
-            **where: as for `list`.
+            action: the name of an action, as for `release`.
+            **where: the filters of `list`.
         """
         return meant_for(action, self.list(**where))
 
     def groups(self, **where: str | None) -> builtins.list[Group]:
-        """One row for each fingerprint, oldest first. Takes the filters of `list`."""
+        """List one group for each fingerprint, oldest first. A group is usually one bug.
+
+        Args:
+            **where: the filters of `list`.
+        """
         return self._listing(**where).groups()
 
     def entry(
@@ -89,7 +110,7 @@ class Quarantine(OperatorCalls):
         stage: str | None = None,
         token: str | None = None,
     ) -> QuarantineEntry:
-        """One of a job's entries, as `list` has it."""
+        """Return one of a job's entries, as `list` has it. For its evidence, use `show`."""
         return self._find(job_id, Choice(unit, stage, token))[1]
 
     def show(
@@ -100,7 +121,15 @@ class Quarantine(OperatorCalls):
         stage: str | None = None,
         token: str | None = None,
     ) -> EntryReport:
-        """One of a job's entries, with its input, the evidence of each attempt, and notes."""
+        """Return one of a job's entries, with its input, its failed attempts and any notes.
+
+        Example:
+            ```python
+            entry = lz.quarantine.show(job_id)
+            print(entry.diagnosis, entry.input)
+            print(entry.failures[-1].stack)
+            ```
+        """
         log, entry = self._find(job_id, Choice(unit, stage, token))
         attempts = [*_attempts(log, entry)]
         original = attempts[0].input if attempts else None
@@ -124,13 +153,24 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Give fresh attempts.
+        """Try what failed again, with a fresh set of attempts.
 
-        Without `unit` or `token` this takes all the job's entries, or all in `stage`. Of several,
-        one whose cause is `outcome_unknown` is left, since it may have had its effect.
+        Without `unit` or `token`, this retries all of the job's entries, or all in `stage`. If
+        there are several, it leaves out any whose cause is `outcome_unknown`, because that unit
+        may already have had its effect. Retry such an entry by its `unit` or `token`.
 
         Args:
-            queue: the Celery queue for the job from now on.
+            queue: move the job to this Celery queue from now on.
+
+        Returns:
+            The result for one entry. Its `others` has the rest, and its `left` names any that were
+                left out.
+
+        Example:
+            ```python
+            lz.quarantine.retry(job_id, reason="the fix is deployed")
+            lz.quarantine.retry(other_id, queue="large-memory")
+            ```
         """
         catalog = self._catalog
         choice = Choice(unit, stage, token)
@@ -194,7 +234,11 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Go on without the parked unit. The job's reports keep saying that it was skipped."""
+        """Let the job go on without the failed unit.
+
+        The unit has no output, and the job's reports list it as skipped. Once the job has ended,
+        `lz.jobs.redo` can still run it.
+        """
         return self._release(
             *self._find(job_id, Choice(unit, stage, token)), "skip", reason, dry_run
         )
@@ -211,12 +255,25 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Run the unit on a corrected input, under a new idempotency key.
+        """Run the failed unit on a corrected input, with a new idempotency key.
+
+        To check the input, a child process runs the job function as far as the unit. If that is
+        not possible here, a worker checks it.
 
         Args:
-            input: JSON data. Text that was masked or shortened for show is refused.
-            partial: `input` has new values for some fields of the real item, by their paths, as in
-                `{"address.city": "Bern"}`.
+            input: the new input, as JSON data. For a step with several arguments, give a list.
+            partial: change only some fields of the real input. `input` then maps the path of each
+                field to its new value.
+
+        Raises:
+            Refused: the input does not fit the unit, or has masked or shortened text that was
+                copied from `show`.
+
+        Example:
+            ```python
+            lz.quarantine.patch(job_id, {"address.city": "Bern"}, partial=True)
+            lz.quarantine.patch(other_id, "photos/0040-repaired.png")
+            ```
         """
         log, entry = self._find(job_id, Choice(unit, stage, token))
         return self._release(log, entry, "patch", reason, dry_run, value=input, partial=partial)
@@ -232,10 +289,16 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Give the unit an output, in place of running it.
+        """Give the failed unit its output by hand, so that the job goes on without running it.
+
+        The output is checked in the same way as the input of a `patch`. If the unit stopped in an
+        inner step with `idempotent=False`, this gives that step's output, and the unit goes on.
 
         Args:
-            output: JSON data that fits the unit's return type and its `verify`.
+            output: the output, as JSON data.
+
+        Raises:
+            Refused: the output does not fit the unit's return type or its `verify=`.
         """
         return self._release(
             *self._find(job_id, Choice(unit, stage, token)), "supply", reason, dry_run, value=output
@@ -250,7 +313,11 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Go on with a source that has changed, after the item that was finished last."""
+        """Let a job go on although its source has changed, after the last item that it finished.
+
+        This is for an entry whose cause is `source_changed`. To run the whole stage on the changed
+        source, use `restart`.
+        """
         return self._release(
             *self._find(job_id, Choice(None, stage, token)), "accept", reason, dry_run
         )
@@ -265,7 +332,10 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Run the parked stage again from its first unit, under new idempotency keys."""
+        """Run the entry's whole stage again from its first unit, with new idempotency keys.
+
+        Units that had finished run again, and so repeat their effects.
+        """
         return self._release(
             *self._find(job_id, Choice(unit, stage, token)), "restart", reason, dry_run
         )
@@ -280,7 +350,7 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Take a unit that `on_poison="skip"` left out off the list. It stays skipped."""
+        """Remove the entry of a unit that `on_poison="skip"` left out. It stays skipped."""
         return self._release(
             *self._find(job_id, Choice(unit, stage, token)), "dismiss", reason, dry_run
         )
@@ -297,16 +367,27 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> builtins.list[Released]:
-        """Take one action on many entries. One that is refused does not stop the rest.
+        """Take one action on many entries.
 
         Args:
-            action: the name of an action, such as "retry".
+            action: `"retry"`, `"skip"`, `"patch"`, `"supply"`, `"accept"`, `"restart"`,
+                `"dismiss"`, or `"cancel"` to cancel each entry's job.
             selection: entries from `list` or `select`.
-            value: the input for "patch", or the output for "supply".
+            value: the input for `"patch"`, or the output for `"supply"`.
             partial: as for `patch`.
             queue: as for `retry`.
-            spread: the seconds over which the jobs go back to work, so that they do not all hit
-                whatever has just been mended. By default five go back each second.
+            spread: send the jobs back to work over this many seconds, so that they do not overload
+                a service that has just recovered. By default five go back each second.
+
+        Returns:
+            One result for each entry, in the same order. An entry that is refused raises nothing
+                and does not stop the others: its result has the reason in `refused`.
+
+        Example:
+            ```python
+            parked = lz.quarantine.select("retry", fingerprint="9c41")
+            lz.quarantine.release("retry", parked, spread=60, reason="the provider is back")
+            ```
         """
 
         def one(group: builtins.list[QuarantineEntry], delay: float) -> builtins.list[Released]:
@@ -351,13 +432,17 @@ class Quarantine(OperatorCalls):
         fingerprint: str | None = None,
         dry_run: bool = False,
     ) -> Note:
-        """Keep a post-mortem with the job's failure, to be shown whenever that failure is.
+        """Store a note on a job's failure, to be shown with every entry of the same fingerprint.
 
-        The entry may have been released since: then the last one that matches is meant.
+        This works after the entry has been released too: the note then goes to the last entry
+        that matches. Notes stay when their job is deleted.
 
         Args:
-            text: the post-mortem.
-            fingerprint: picks one of the failures that the job has been parked by, in full.
+            text: the note, such as the cause and the fix.
+            fingerprint: a whole fingerprint, to pick one of the job's failures.
+
+        Raises:
+            Refused: the text is empty, or the job has never had such an entry.
         """
         log = self._catalog.view(job_id)
         fingerprint = self._failure_meant(log, Choice(unit, stage, token), fingerprint)
@@ -391,10 +476,10 @@ class Quarantine(OperatorCalls):
         raise Refused(f"Job {job.id} has never been in quarantine.")
 
     def notes(self, fingerprint: str) -> builtins.list[Note]:
-        """The notes that are kept with one failure, oldest first.
+        """List the notes on one failure, oldest first.
 
         Args:
-            fingerprint: that of an entry or a group, in full.
+            fingerprint: the whole fingerprint of an entry or a group.
         """
         return notes.read(self._catalog.store, fingerprint)
 
@@ -407,10 +492,23 @@ class Quarantine(OperatorCalls):
         token: str | None = None,
         pdb: bool = False,
     ) -> Replayed:
-        """Run just the parked unit, in a child of this process. Writes nothing to the log.
+        """Run only the failed unit again, in a child process, to see whether it still fails.
+
+        The job function runs from the top, and finished stages return their stored outputs.
+        Nothing is written to the log and the entry stays in quarantine, but the unit has its real
+        effects. A failure or a crash of the unit is returned, and not raised.
 
         Args:
-            pdb: stop in the debugger at the unit's function.
+            pdb: stop in the debugger at the start of the unit's function.
+
+        Raises:
+            Refused: the job's task is not registered in this app.
+
+        Example:
+            ```python
+            if lz.quarantine.replay(job_id).passed:
+                lz.quarantine.retry(job_id)
+            ```
         """
         log, entry = self._find(job_id, Choice(unit, stage, token))
         return replay(DryRun(self._definition(entry), log, entry.place, pdb=pdb))
@@ -425,11 +523,19 @@ class Quarantine(OperatorCalls):
         token: str | None = None,
         app: str | None = None,
     ) -> Exported:
-        """Write the log, the input, a post-mortem and a failing test into a folder.
+        """Write a folder that reproduces the failure, with no need for Redis or the store.
+
+        It has the job's log, the unit's input, a post-mortem, and a pytest file that fails until
+        the bug is fixed. The data in it is real, and secrets are not masked.
 
         Args:
-            folder: one that is new or empty.
-            app: as for `celery -A`, if importing the job's own module does not make the app.
+            folder: a folder that is empty or does not exist yet.
+            app: your app, as for `celery -A`. It is needed only if importing the job's own module
+                does not create the app.
+
+        Raises:
+            Refused: the folder is not empty or cannot be written, or the job's task is not
+                registered in this app.
         """
         log, entry = self._find(job_id, Choice(unit, stage, token))
         records = log.reader.flat_records()

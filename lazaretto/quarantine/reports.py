@@ -11,7 +11,26 @@ from lazaretto.model.summary import Derived, QuarantineEntry
 
 
 class Attempt(Evidence):
-    """One failed attempt's evidence, and the record that has it."""
+    """The evidence of one failed attempt. Long values are shortened, and secrets are masked.
+
+    Attributes:
+        seq: the number of its record in the job's log.
+        cause: how it failed, such as `"exception"`, `"signal"` or `"timeout"`.
+        at: when the failure was recorded.
+        detail: the error's message, or a sentence on how the process ended.
+        error: the name of the exception's type.
+        signal: the name of the signal that killed the process.
+        exit_code: the code that the process exited with.
+        stack: the traceback, as text.
+        frames: the innermost frames of your code. The first three go into the fingerprint.
+        input: the unit's input.
+        output: the output that `verify=` turned down.
+        seconds: how long the attempt ran.
+        peak_memory: the most memory that its process used, in bytes.
+        worker: the worker that ran it.
+        version: the version of the job's code.
+        logs: the last lines that were logged before the failure.
+    """
 
     seq: int
     cause: Cause
@@ -19,7 +38,15 @@ class Attempt(Evidence):
 
 
 class Note(Derived):
-    """A post-mortem, kept with a fingerprint."""
+    """An operator's note on a failure, shown with every entry of the same fingerprint.
+
+    Attributes:
+        fingerprint: the failure's fingerprint.
+        job_id: the id of the job that it was written for.
+        who: who wrote it.
+        at: when it was written.
+        text: what it says.
+    """
 
     fingerprint: str
     job_id: str
@@ -29,18 +56,34 @@ class Note(Derived):
 
 
 class EntryReport(QuarantineEntry):
-    """What `Quarantine.show` returns."""
+    """An entry with its evidence, as `Quarantine.show` returns it.
+
+    It has all the fields of `QuarantineEntry` too.
+
+    Attributes:
+        diagnosis: what failed, how often and why, in one sentence.
+        input: the input of the last attempt, shortened and with secrets masked.
+        failures: the last 50 failed attempts, oldest first. Those before a retry are included.
+        notes: the notes on this fingerprint, oldest first.
+        changes: how a patch has changed the input, if there is one.
+    """
 
     diagnosis: str
     input: Any
     failures: list[Attempt]
     notes: list[Note]
-    # If the unit was patched: how `input` differs from the source's item.
     changes: list[FieldChange] = []
 
 
 class Group(QuarantineEntry):
-    """The oldest of `count` entries with one fingerprint."""
+    """The entries that have one fingerprint.
+
+    Its other fields are those of the oldest, which is a `QuarantineEntry`.
+
+    Attributes:
+        count: how many entries there are.
+        newest_at: when the newest went into quarantine.
+    """
 
     count: int
     newest_at: datetime
@@ -66,7 +109,26 @@ class GroupReport(Group):
 
 
 class Released(Derived):
-    """What became of one entry or job that an action was meant for."""
+    """The result of an action on one entry, job or review.
+
+    Attributes:
+        job_id: the job's id.
+        stage: the entry's stage, or the review's name.
+        unit: the number of the entry's unit.
+        key: that unit's key.
+        action: the action's name, such as `"retry"`.
+        dry_run: if true, nothing was changed.
+        state: the job's state after the call. `"running"` means that the action is stored as a
+            request, which the job's worker has yet to carry out.
+        refused: why the action was refused, or None if it was not.
+        delay: the seconds until the job is sent to a worker.
+        checked: whether a patched input, a supplied output or an answer was checked in this call.
+            A worker checks it in any case.
+        others: after a retry of a whole job, the results for its other entries.
+        left: after a retry of a whole job, a sentence for each entry that was not retried.
+        warning: a likely mistake, such as a `queue` that no worker takes from.
+        changes: how a patch changes the input of the last attempt.
+    """
 
     job_id: str
     stage: str | None = None
@@ -76,16 +138,11 @@ class Released(Derived):
     dry_run: bool
     state: State | None = None
     refused: str | None = None
-    # Seconds until it is sent to a worker.
     delay: float = 0
-    # For a patch or an output: whether it was checked here. A worker checks it in any case.
     checked: bool = False
-    # For a retry of a whole job: its other entries, and why any were left for a person.
     others: list["Released"] = []
     left: list[str] = []
-    # Says so if nobody takes from the queue that the job was sent to.
     warning: str = ""
-    # For a patch: how it changes the input that failed last.
     changes: list[FieldChange] = []
 
 
