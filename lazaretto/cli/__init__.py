@@ -1,1 +1,1 @@
-"""The command line: a thin face over `quarantine/`, `operations/` and `local/`."""
+"""The command line. The work is done in `quarantine/`, `operations/` and `local/`."""

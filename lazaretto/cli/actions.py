@@ -29,13 +29,17 @@ Decorator = Callable[[Any], Any]
 
 
 def entry_options(command: F) -> F:
-    """These pick one of a job's entries."""
+    """Add the options that pick one of a job's entries."""
     for option in (
         click.option(
-            "--token", help="Only the entry that `show` gave it for, if that is unchanged."
+            "--token",
+            help="Pick the entry with this token, from `quarantine show`. Each time that a unit "
+            "is parked, it gets a new token.",
         ),
-        click.option("--unit", type=int, help="Which of the job's parked units."),
-        click.option("--stage", help="The stage of the entry."),
+        click.option(
+            "--unit", type=int, metavar="N", help="Pick the entry of the unit with this number."
+        ),
+        click.option("--stage", metavar="NAME", help="Pick the entry in this stage."),
     ):
         command = option(command)
     return command
@@ -43,10 +47,20 @@ def entry_options(command: F) -> F:
 
 _SELECTING: list[Decorator] = [
     id_argument(required=False),
-    click.option("--fingerprint", help="In place of ID: all that are parked by this failure."),
-    click.option("--task", help="In place of ID: all of this task."),
-    click.option("--all", "everything", is_flag=True, help="In place of ID: all."),
+    click.option(
+        "--fingerprint", help="Instead of ID: all in quarantine whose fingerprint starts with this."
+    ),
+    click.option(
+        "--task", metavar="NAME", help="Instead of ID: all of the task with this full name."
+    ),
+    click.option(
+        "--all", "everything", is_flag=True, help="Instead of ID: all that the action applies to."
+    ),
 ]
+_HOW_TO_SELECT = (
+    "Give a job's ID, or select many with --fingerprint, --task or --all. A selection asks for "
+    "confirmation, so in a script it needs --yes."
+)
 
 
 def _command(name: str, about: str, run: Callable[..., None], *more: Decorator) -> click.Command:
@@ -59,7 +73,7 @@ def _command(name: str, about: str, run: Callable[..., None], *more: Decorator) 
     made: Any = changing(with_context(command))
     for decorator in reversed([*_SELECTING, *more]):
         made = decorator(made)
-    return click.command(name, help=about)(made)
+    return click.command(name, help=f"{about}\n\n{_HOW_TO_SELECT}")(made)
 
 
 def value_option(name: str, about: str, *, required: bool = True) -> Decorator:
@@ -206,25 +220,40 @@ def _say_what_still_runs(context: Context, verb: Verb, job: JobRow) -> None:
 
 _RELEASING = (
     entry_options,
-    click.option("--queue", help="Send the job to this queue from now on."),
+    click.option("--queue", metavar="NAME", help="Move the job to this Celery queue from now on."),
     click.option(
         "--spread",
         type=click.FloatRange(0, 86400 * 7),
         metavar="SECONDS",
-        help="Let a selection go over this long. By default five a second.",
+        help="Send the selected jobs back to work over this time. By default five go each second.",
     ),
 )
 RELEASES = (
     _command(
-        "retry", "Give fresh attempts: to one entry, or to all of a job's.", _release, *_RELEASING
+        "retry",
+        "Try what failed again, with fresh attempts.\n\n"
+        "Without --unit or --token, it retries all of the job's entries. If there are several, it "
+        "leaves out any whose cause is outcome_unknown, since that unit may have had its effect.",
+        _release,
+        *_RELEASING,
     ),
-    _command("skip", "Go on without the parked unit.", _release, *_RELEASING),
+    _command(
+        "skip",
+        "Let the job go on without the failed unit.\n\n"
+        "The unit has no output. Once the job has ended, `lazaretto redo` can still run it.",
+        _release,
+        *_RELEASING,
+    ),
     _command(
         "patch",
-        "Run the parked unit on a corrected input.",
+        "Run the failed unit on a corrected input.\n\n"
+        "Use --set to change some fields, or --input to replace the whole input. The unit gets a "
+        "new idempotency key. With -A the input is checked at once, and otherwise by a worker.",
         _release,
         value_option(
-            "--input", "The whole input; for a step with several arguments, a list.", required=False
+            "--input",
+            "The whole new input. For a step with several arguments, give a list.",
+            required=False,
         ),
         click.option(
             "--set",
@@ -232,31 +261,65 @@ RELEASES = (
             multiple=True,
             metavar="FIELD=VALUE",
             callback=_fields,
-            help="Change one field of the real input. VALUE is JSON if it parses, and else text.",
+            help="Change one field of the input, as in address.city=Bern. VALUE is JSON if it "
+            "parses as JSON, and otherwise text. Repeat the option for more fields.",
         ),
         *_RELEASING,
     ),
     _command(
         "supply",
-        "Give the parked unit's output by hand.",
+        "Give the failed unit its output by hand.\n\n"
+        "The job goes on without running the unit. With -A the output is checked at once, and "
+        "otherwise by a worker.",
         _release,
-        value_option("--output", "The output. It must fit the return type and verify=."),
+        value_option("--output", "The output. It must fit the unit's return type and verify=."),
         *_RELEASING,
     ),
-    _command("accept", "Go on with a source that has changed.", _release, *_RELEASING),
-    _command("restart", "Run the parked stage again from its first unit.", _release, *_RELEASING),
-    _command("dismiss", "Take a skipped unit off the list.", _release, *_RELEASING),
+    _command(
+        "accept",
+        "Let a job go on although its source has changed.\n\n"
+        "This is for the cause source_changed. The job goes on after the last item that it "
+        "finished. To run the whole stage on the changed source, use `restart`.",
+        _release,
+        *_RELEASING,
+    ),
+    _command(
+        "restart",
+        "Run the parked stage again from its first unit.\n\n"
+        "Units that had finished run again with new idempotency keys, and so repeat their effects.",
+        _release,
+        *_RELEASING,
+    ),
+    _command(
+        "dismiss",
+        "Remove the entry of a skipped unit.\n\n"
+        'This is for units that on_poison="skip" has skipped. The unit stays skipped.',
+        _release,
+        *_RELEASING,
+    ),
 )
-pause = _command("pause", "Pause a job after its current unit.", _steer)
+pause = _command(
+    "pause",
+    "Pause a job after its current unit.\n\n"
+    "A paused job holds no worker, and waits for `lazaretto resume`.",
+    _steer,
+)
 resume = _command(
     "resume",
-    "Let a paused job go on.",
+    "Let a paused job go on.\n\nFor a parked job, use `lazaretto quarantine retry`.",
     _steer,
     click.option(
         "--budget",
         type=click.FloatRange(0, 10**12, min_open=True),
         metavar="USD",
-        help="How much more it may spend. By default as much again, if it has spent its budget.",
+        help="How many more dollars the job may spend. By default, a job that has spent its "
+        "budget may spend as much again.",
     ),
 )
-cancel = _command("cancel", "End a job. A running unit is killed; errbacks fire once.", _steer)
+cancel = _command(
+    "cancel",
+    "Cancel a job.\n\n"
+    "On the prefork pool a running unit is killed, and on other pools it finishes first. The job's "
+    "errbacks fire once, and its outputs stay readable.",
+    _steer,
+)

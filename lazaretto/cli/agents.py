@@ -17,11 +17,16 @@ _PAYLOAD_SHOWN = 2000
 
 @click.group()
 def review() -> None:
-    """What jobs are waiting to hear from a person."""
+    """List and answer the questions that jobs ask with job.review()."""
 
 
 @review.command("list")
-@click.option("--job", "job_id", metavar="ID", help="Only this job's and its children's, uncut.")
+@click.option(
+    "--job",
+    "job_id",
+    metavar="ID",
+    help="Only the reviews of this job and its child jobs, with their whole payloads.",
+)
 @json_option
 @with_context
 def list_reviews(context: Context, job_id: str | None, as_json: bool) -> None:
@@ -59,15 +64,27 @@ def _shortened(payload: str, job_id: str) -> str:
 
 @review.command()
 @id_argument()
-@value_option("--value", "The answer.")
-@click.option("--stage", help="Refuse the answer if the job is at another review by now.")
-@click.option("--token", help="From `list --json`. Refuse the answer if the question has changed.")
+@value_option("--value", "The answer, such as true, 42 or '\"some text\"'.")
+@click.option(
+    "--stage", metavar="NAME", help="Refuse the answer unless the open review has this name."
+)
+@click.option(
+    "--token",
+    help="A token from `review list --json`. Refuse the answer if the question has changed.",
+)
 @changing
 @with_context
 def answer(
     context: Context, /, job_id: str, value: Any, yes: bool, as_json: bool, **options: Any
 ) -> None:
-    """Answer the review that a job waits for."""
+    """Answer the review that a job waits for.
+
+    The answer must fit the review's returns= and verify=. With -A it is checked at once. Otherwise
+    a worker checks it, and asks again if it does not fit.
+
+    \b
+        lazaretto -A tasks review answer 7f3a --value true
+    """
     report(
         [context.client_with_code().reviews.answer(job_id, value, **options)],
         as_json,
@@ -78,13 +95,20 @@ def answer(
 @click.command()
 @id_argument()
 @click.argument("name")
-@value_option("--value", "What the job's wait_for(NAME) is to return.")
+@value_option("--value", "The value that job.wait_for(NAME) returns.")
 @changing
 @with_context
 def send(
     context: Context, /, job_id: str, name: str, yes: bool, as_json: bool, **options: Any
 ) -> None:
-    """Give a job the value that it waits for, or is going to. Sending it again is harmless."""
+    """Give a job the value for its job.wait_for(NAME).
+
+    The job need not have reached the wait yet. Sending the same value again is harmless, but a
+    different one is refused.
+
+    \b
+        lazaretto send 7f3a payment --value '{"amount": 120}'
+    """
     job = context.jobs.send(job_id, name, **options)
     if as_json:
         print_json(job)
@@ -96,15 +120,28 @@ def send(
 
 @click.command()
 @id_argument()
-@click.option("--stage", required=True, help="The stage to begin at.")
-@click.option("--unit", type=int, default=1, help="The unit to begin at. By default the first.")
-@value_option("--output", "Use this for that unit, and do not run it.", required=False)
+@click.option("--stage", required=True, metavar="NAME", help="The stage to start in.")
+@click.option(
+    "--unit",
+    type=int,
+    default=1,
+    metavar="N",
+    help="The number of the unit to start at. By default 1.",
+)
+@value_option("--output", "Use this as that unit's output, instead of running it.", required=False)
 @changing
 @with_context
 def fork(
     context: Context, /, job_id: str, value: Any, yes: bool, as_json: bool, **options: Any
 ) -> None:
-    """Start a new job from a stage or unit of another, and print its id."""
+    """Start a new job from a stage or unit of another.
+
+    The new job has a copy of every output before that unit, runs the current code and has new
+    idempotency keys. Its id is printed. The original is not changed.
+
+    \b
+        lazaretto -A tasks fork 7f3a --stage think --unit 4
+    """
     new = context.client_with_code().jobs.fork(job_id, output=value, **options)
     if options["dry_run"]:
         print_json({"id": None, "dry_run": True}) if as_json else say(f"Would fork job {job_id}.")
@@ -121,7 +158,11 @@ def fork(
 @json_option
 @with_context
 def audit(context: Context, job_id: str, as_json: bool) -> None:
-    """Print a job's decision trace and check its hash chain. Exits with 1 if that is broken."""
+    """Print what a job decided, and check that its log is intact.
+
+    It lists the decisions, data accesses, failures and operators' actions of the job, its child
+    jobs and its forks. Exits with 1 if the hash chain of any of their logs is broken.
+    """
     found = context.jobs.audit(job_id)
     if as_json:
         print_json(found)

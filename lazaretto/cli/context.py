@@ -88,16 +88,16 @@ class Context:
 
 
 with_context = click.make_pass_decorator(Context)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def changing(command: F) -> F:
     """The options of a command that changes something."""
     for option in (
         json_option,
-        click.option("--dry-run", is_flag=True, help="Check it, and change nothing."),
-        click.option("--yes", "-y", is_flag=True, help="Do not ask first."),
-        click.option("--reason", default="", help="Why; kept in the job's log."),
+        click.option("--dry-run", is_flag=True, help="Check the action, and change nothing."),
+        click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation."),
+        click.option("--reason", default="", help="Why you do this. It is stored with the action."),
     ):
         command = option(command)
     return command

@@ -11,18 +11,30 @@ from lazaretto.operations.reports import saving
 
 @click.command()
 @click.argument("task")
-@click.option("--last", type=click.IntRange(1), default=50, show_default=True, help="Jobs to read.")
+@click.option(
+    "--last",
+    type=click.IntRange(1),
+    default=50,
+    show_default=True,
+    metavar="N",
+    help="How many of the latest jobs to read.",
+)
 @click.option(
     "--worker-price",
     type=click.FloatRange(0, 10**6, min_open=True),
     default=pricing.WORKER_USD_PER_HOUR,
     show_default=True,
-    help="Dollars an hour for one worker slot.",
+    metavar="USD",
+    help="What one worker process costs you for an hour, in dollars.",
 )
 @json_option
 @with_context
 def costs(context: Context, task: str, last: int, worker_price: float, as_json: bool) -> None:
-    """Show what each stage of a task has cost, and the cheapest way to checkpoint it."""
+    """Show what each stage of a task has cost.
+
+    TASK is the task's full name, or the part after any dot in it. The figures come from the logs
+    of its latest jobs. The column BEST has the cheapest checkpoint= for each stage.
+    """
     report = pricing.costs(context.client.catalog, task, last, worker_price)
     if as_json:
         print_json(report)

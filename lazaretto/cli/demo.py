@@ -45,7 +45,12 @@ def index(job: Job, folder: str) -> int:
 @click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False))
 @json_option
 def demo(folder: str | None, as_json: bool) -> None:
-    """See a job survive a killed worker and a segfault. By default on Python's own library."""
+    """See a job survive a killed worker and a segfault.
+
+    The job measures how well up to 600 files in FOLDER compress, and changes none of them. By
+    default it reads Python's standard library. The demo starts its own Redis and worker, and needs
+    no app.
+    """
     root = os.path.abspath(folder or sysconfig.get_path("stdlib"))
     names = list(islice(_files(root, "" if folder else ".py"), _MOST_FILES))
     if not names:
@@ -71,6 +76,8 @@ def _files(root: str, suffix: str) -> Iterator[str]:
 
 
 class _Demo:
+    """One run of the demo. With `loud`, it prints each step."""
+
     def __init__(self, home: Home, root: str, names: list[str], *, loud: bool) -> None:
         self._home = home
         self._root = root

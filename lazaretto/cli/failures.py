@@ -14,14 +14,21 @@ from lazaretto.operations.files import failure_lines
 @click.command()
 @id_argument()
 @click.option(
-    "--format", "form", type=click.Choice(["csv", "jsonl"]), help="By default, it is csv."
+    "--format",
+    "form",
+    type=click.Choice(["csv", "jsonl"]),
+    help="The format to print. By default csv.",
 )
 @json_option
 @with_context
 def failures(context: Context, job_id: str, form: str | None, as_json: bool) -> None:
-    """Print a row for each unit that has failed and has no output, with its input and error.
+    """Print a job's failed units, with their inputs and errors.
 
-    Those of the job's shards and children are among them. Secrets are masked.
+    There is a row for each unit that has failed and has no output, in the job, its shards and its
+    child jobs. Secrets are masked.
+
+    \b
+        lazaretto failures 7f3a > failed.csv
     """
     log = context.client.catalog.view(job_id)
     rest = failed_units(log, context.client.definitions)

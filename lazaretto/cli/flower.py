@@ -14,12 +14,16 @@ from lazaretto.local.stack import LOOPBACK, VARIABLE
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("flower_options", nargs=-1, type=click.UNPROCESSED)
-@click.option("--json", "as_json", is_flag=True, help="Print the store's address as JSON.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the store's URL as JSON before starting."
+)
 @with_context
 def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> None:
-    """Start Flower with Quarantine and Jobs in it. Takes Flower's own options.
+    """Start Flower with the Quarantine, Jobs and Reviews pages.
 
-    It listens on loopback, unless --address says otherwise.
+    FLOWER_OPTIONS are Flower's own, such as --port=5555. It listens on 127.0.0.1 unless you give
+    --address. Buttons that change a job need a login, such as --basic-auth=USER:PASSWORD, or else
+    LAZARETTO_FLOWER_ALLOW_CHANGES=true.
     """
     from celery.bin.base import CLIContext
     from flower.command import flower as stock

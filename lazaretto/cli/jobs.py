@@ -52,7 +52,14 @@ def enqueue(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Start a job and print its id. An ARG is JSON where it parses as JSON, and else text."""
+    """Start a job and print its id.
+
+    TASK is the name of the job's task or function. Each ARG is a positional argument: JSON if it
+    parses as JSON, and otherwise text.
+
+    \b
+        lazaretto -A tasks enqueue resize photos/ 800
+    """
     created = new_job(find_job(context.code(), task), parse_arguments(args), reason)
     if dry_run:
         print_json({"task": created.task, "args": created.call.args, "dry_run": True})
@@ -71,7 +78,11 @@ def enqueue(
 @json_option
 @with_context
 def watch(context: Context, job_id: str, as_json: bool) -> None:
-    """Show a job's progress until it ends or is parked."""
+    """Show a job's progress until it ends or is parked.
+
+    Exits with 0 if the job succeeds, 1 if it fails or is cancelled, and 3 if it is parked. Ctrl-C
+    stops the watching, and not the job.
+    """
     log = context.client.catalog.view(job_id)
     following.follow(log, jobs=context.jobs)
     following.finish(context.jobs._view(log.state.id), context.command, as_json)
@@ -79,12 +90,16 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
 
 @click.command()
 @click.option("--state", type=click.Choice(get_args(State)), help="Only jobs in this state.")
-@click.option("--search", default="", help="Only jobs with this in their id, task or arguments.")
-@click.option("--task", default="", help="Only jobs with this in their task's name.")
+@click.option(
+    "--search", default="", help="Only jobs with this text in their id, task or arguments."
+)
+@click.option("--task", default="", help="Only jobs with this text in their task's name.")
 @click.option(
     "--limit",
     type=click.IntRange(0),
-    help=f"Only the newest so many; 0 is all. By default {_SHOWN} at a terminal, and else all.",
+    metavar="N",
+    help=f"Only the newest N jobs, or all for 0. By default {_SHOWN} in a terminal, and all in a "
+    "pipe or with --json.",
 )
 @json_option
 @with_context
@@ -110,11 +125,16 @@ def jobs(
 
 @click.command()
 @id_argument()
-@click.option("--at", type=int, metavar="SEQ", help="As it was after this record of its log.")
+@click.option(
+    "--at",
+    type=int,
+    metavar="SEQ",
+    help="Show the job as it was after the record with this number in its log.",
+)
 @json_option
 @with_context
 def show(context: Context, job_id: str, at: int | None, as_json: bool) -> None:
-    """Show one job: its goal, state, stages and result."""
+    """Show a job's arguments, state, stages and result."""
     view = context.jobs._view(job_id, at)
     if as_json:
         print_json(view.report)
@@ -124,11 +144,18 @@ def show(context: Context, job_id: str, at: int | None, as_json: bool) -> None:
 
 @click.command()
 @id_argument()
-@click.option("--full", is_flag=True, help="Do not fold runs of plain checkpoints.")
+@click.option(
+    "--full",
+    is_flag=True,
+    help="Give each checkpoint its own line, instead of one line for a series.",
+)
 @json_option
 @with_context
 def log(context: Context, job_id: str, full: bool, as_json: bool) -> None:
-    """Print a job's log."""
+    """Print a job's log, oldest record first.
+
+    With --json, every record is printed in full, one to a line.
+    """
     if as_json:
         for record in context.jobs.log(job_id):
             print_json(record)

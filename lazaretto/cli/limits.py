@@ -18,7 +18,11 @@ def _calls(context: Context) -> LimitCalls:
 @json_option
 @with_context
 def limits(context: Context, as_json: bool) -> None:
-    """Show the limits that jobs share: what they allow, their use, and any pause."""
+    """Show the rate limits that jobs share, or change one.
+
+    With no command, it lists what each limit allows, how much of that is in use, and whether it is
+    paused. Use and pauses are in Redis, so they need -A.
+    """
     if click.get_current_context().invoked_subcommand:
         return
     found = _calls(context).list()
@@ -34,11 +38,13 @@ def limits(context: Context, as_json: bool) -> None:
 
 @limits.command("set")
 @click.argument("name")
-@click.option("--rate", metavar="R", help="Such as 40/s, 90000/min or 5/h.")
-@click.option("--concurrent", type=int, metavar="N", help="How many calls at once.")
-@click.option("--reset", is_flag=True, help="Go back to what the code gives.")
+@click.option("--rate", metavar="RATE", help="The new rate, such as 40/s, 90000/min or 5/h.")
+@click.option("--concurrent", type=int, metavar="N", help="How many calls may run at once.")
+@click.option("--reset", is_flag=True, help="Go back to the values in the code.")
 @click.option("--dry-run", is_flag=True, help="Show the result, and change nothing.")
-@click.option("-y", "--yes", is_flag=True, expose_value=False, hidden=True)
+@click.option(
+    "-y", "--yes", is_flag=True, expose_value=False, hidden=True, help="Ignored: nothing is asked."
+)
 @json_option
 @with_context
 def set_limit(
@@ -50,7 +56,14 @@ def set_limit(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Change a limit, for running jobs too. It outranks the code until you --reset it."""
+    """Change a limit, for running jobs too.
+
+    NAME is the name that the code gives to Limit(). What you set overrides the code until you use
+    --reset.
+
+    \b
+        lazaretto -A tasks limits set openai --rate 20/s
+    """
     report = _calls(context).set(
         name, rate=rate, concurrent=concurrent, reset=reset, dry_run=dry_run
     )

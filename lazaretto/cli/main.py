@@ -10,38 +10,40 @@ import click
 
 from lazaretto.errors import LazarettoError, UsageError
 
-# The module of each command, and its line in `--help`, which thus imports none of them.
+# The module of each command, and its line in `--help`, so that `--help` imports no module.
 _COMMANDS = {
-    "audit": ("agents", "Print a job's decision trace and check its hash chain."),
-    "cancel": ("actions", "End a job."),
+    "audit": ("agents", "Print what a job decided, and check that its log is intact."),
+    "cancel": ("actions", "Cancel a job."),
     "costs": ("costs", "Show what each stage of a task has cost."),
     "demo": ("demo", "See a job survive a killed worker and a segfault."),
     "dev": ("stack", "Start Redis, a store, a worker and Flower on this machine."),
-    "doctor": ("operations", "Check the set-up, and logs for signs of failing checkpoints."),
+    "doctor": ("operations", "Check the store, Redis, the workers and recent jobs."),
     "drill": ("drill", "Run a job, SIGKILL its worker, and check the resume."),
     "enqueue": ("jobs", "Start a job and print its id."),
     "failures": ("failures", "Print a job's failed units, with their inputs and errors."),
-    "flower": ("flower", "Start Flower with Quarantine and Jobs in it."),
+    "flower": ("flower", "Start Flower with the Quarantine, Jobs and Reviews pages."),
     "fork": ("agents", "Start a new job from a stage or unit of another."),
-    "gc": ("operations", "Delete old finished jobs, with their outputs."),
+    "gc": ("operations", "Delete old finished jobs, with their logs and outputs."),
     "jobs": ("jobs", "List jobs, oldest first."),
-    "limits": ("limits", "Show how shared limits are used, or change one."),
-    "log": ("jobs", "Print a job's log."),
-    "outputs": ("outputs", "Print a stage's outputs so far."),
+    "limits": ("limits", "Show the rate limits that jobs share, or change one."),
+    "log": ("jobs", "Print a job's log, oldest record first."),
+    "outputs": ("outputs", "Print the outputs that a stage has stored so far."),
     "pause": ("actions", "Pause a job after its current unit."),
-    "quarantine": ("quarantine", "See and release parked jobs."),
-    "redo": ("redo", "Run only the skipped or chosen units of an ended job again."),
+    "quarantine": ("quarantine", "Inspect and release parked jobs and failed units."),
+    "redo": ("redo", "Run only some units of an ended job again, as a new job."),
     "resume": ("actions", "Let a paused job go on."),
-    "review": ("agents", "What jobs are waiting to hear from a person."),
-    "run": ("stack", "Run one job on a local stack."),
-    "send": ("agents", "Give a job the value that it waits for."),
-    "show": ("jobs", "Show one job: its goal, state, stages and result."),
+    "review": ("agents", "List and answer the questions that jobs ask with job.review()."),
+    "run": ("stack", "Run one job on this machine, with its own Redis and worker."),
+    "send": ("agents", "Give a job the value for its job.wait_for(NAME)."),
+    "show": ("jobs", "Show a job's arguments, state, stages and result."),
     "supervise": ("operations", "Run a supervisor with no worker, and serve Prometheus metrics."),
     "watch": ("jobs", "Show a job's progress until it ends or is parked."),
 }
 
 
 class _ImportedOnUse(UserDict[str, Any]):
+    """The commands by name. Looking one up imports its module."""
+
     def __getitem__(self, name: str) -> Any:
         module, _ = self.data[name]
         return getattr(importlib.import_module(f"lazaretto.cli.{module}"), name)
@@ -70,15 +72,28 @@ class _Commands(click.Group):
     commands=_ImportedOnUse(_COMMANDS),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.option("-A", "--app", envvar="CELERY_APP", help="Your Celery app, as for `celery -A`.")
+@click.option(
+    "-A",
+    "--app",
+    envvar="CELERY_APP",
+    metavar="APP",
+    help="Your Celery app, as for `celery -A`, or a Python file. By default CELERY_APP.",
+)
 @click.version_option(package_name="lazaretto")
 @click.pass_context
 def lazaretto(ctx: click.Context, app: str | None) -> None:
-    """Celery jobs that resume after any crash, and a quarantine for poison inputs.
+    """Run, inspect and repair Celery jobs that resume after a crash.
 
-    Exit codes: 0 done, 1 failed, 2 wrong call, 3 the job that was waited for is in quarantine.
+    Without -A, commands work on the store in LAZARETTO_STORE, or else on the local store in
+    .lazaretto/. Wherever a command takes a job's ID, a prefix that no other id has will do.
 
-    For completion in bash: eval "$(_LAZARETTO_COMPLETE=bash_source lazaretto)"
+    The exit code is 0 for success, 1 for a failure, 2 for wrong usage, and 3 if the job that the
+    command waited for is parked in quarantine.
+
+    For tab completion in bash, run:
+
+    \b
+        eval "$(_LAZARETTO_COMPLETE=bash_source lazaretto)"
     """
     from lazaretto.cli.context import Context
 

@@ -33,12 +33,22 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 @click.command()
 @click.option(
-    "--last", type=click.IntRange(1), default=200, show_default=True, help="Jobs to read."
+    "--last",
+    type=click.IntRange(1),
+    default=200,
+    show_default=True,
+    metavar="N",
+    help="How many of the latest jobs to read.",
 )
 @json_option
 @with_context
 def doctor(context: Context, last: int, as_json: bool) -> None:
-    """Check the set-up, and logs for signs of failing checkpoints. Exits with 1 on a problem."""
+    """Check the store, Redis, the workers and recent jobs.
+
+    Each problem comes with advice. The logs of recent jobs are searched for resumes that did their
+    work again, and for units that keep crashing. Redis and the workers are checked only with -A.
+    Exits with 1 if there is a problem, but not for a warning.
+    """
     client = context.client
     findings = [*check_store(client.catalog.store)]
     if findings[0].level == "ok":
@@ -69,10 +79,17 @@ def _duration(context: click.Context, option: click.Parameter, text: str | None)
     "--older-than",
     metavar="AGE",
     callback=_duration,
-    help="Such as 30d. By default the retention setting.",
+    help="Delete jobs that finished longer ago than this, such as 30d. By default the "
+    "retention setting.",
 )
-@click.option("--governed", is_flag=True, help="Delete governed jobs too.")
-@click.option("--reuse", metavar="NAME", help="Delete no job, but all outputs under this name.")
+@click.option(
+    "--governed", is_flag=True, help="Also delete jobs with governance=, which are otherwise kept."
+)
+@click.option(
+    "--reuse",
+    metavar="NAME",
+    help="Instead of jobs, delete all outputs that are shared under reuse=NAME.",
+)
 @changing
 @with_context
 def gc(
@@ -85,7 +102,14 @@ def gc(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Delete finished jobs that are older than AGE, with their outputs. It may be interrupted."""
+    """Delete old finished jobs, with their logs and outputs.
+
+    A job goes together with its child jobs. One that still has an entry in quarantine is kept. It
+    is safe to interrupt this command, and to run it again.
+
+    \b
+        lazaretto gc --older-than 30d --dry-run
+    """
     client = context.client
     if reuse is not None:
         if older_than is not None or governed:
@@ -137,13 +161,18 @@ def _clear_reuse(store: Store, name: str, *, yes: bool, dry_run: bool, as_json: 
     type=click.IntRange(0, 65535),
     default=9464,
     show_default=True,
-    help="0 picks a free one.",
+    metavar="PORT",
+    help="The port to serve /metrics on. 0 picks a free one.",
 )
-@click.option("--address", default=LOOPBACK, show_default=True, help="Where to serve the metrics.")
+@click.option("--address", default=LOOPBACK, show_default=True, help="The address to listen on.")
 @json_option
 @with_context
 def supervise(context: Context, metrics_port: int, address: str, as_json: bool) -> None:
-    """Run a supervisor with no worker, and serve Prometheus metrics. Every worker has one too."""
+    """Run a supervisor with no worker, and serve Prometheus metrics.
+
+    A supervisor resumes the jobs of lost workers, and wakes jobs whose wait is over. Every worker
+    has one already, so this is optional. It runs until Ctrl-C or SIGTERM.
+    """
     import prometheus_client
 
     from lazaretto.operations.metrics import Metrics

@@ -24,7 +24,8 @@ Rows = Iterable[dict[str, Any]]
     "form",
     type=click.Choice(["jsonl", "csv", "parquet"]),
     default="jsonl",
-    help="Redirect parquet to a file.",
+    show_default=True,
+    help="The format to print. Parquet needs the parquet extra, and must be redirected to a file.",
 )
 @click.option("--flat", is_flag=True, help="Give each field of the output a column of its own.")
 @click.option("--key", help="Only the unit with this key.")
@@ -33,7 +34,14 @@ Rows = Iterable[dict[str, Any]]
 def outputs(
     context: Context, job_id: str, stage: str, form: str, flat: bool, key: str | None, as_json: bool
 ) -> None:
-    """Print a stage's outputs so far, one {unit, key, output} a line."""
+    """Print the outputs that a stage has stored so far.
+
+    STAGE is the stage's name. Each row has a unit's number, its key and its output. The job may be
+    in any state.
+
+    \b
+        lazaretto outputs 7f3a enrich --format csv --flat > enriched.csv
+    """
     if form == "parquet":
         _check_parquet(as_json)
     elif as_json:

@@ -25,27 +25,44 @@ _ERRORS_SHOWN = 5
 
 @click.group()
 def quarantine() -> None:
-    """See and release parked jobs."""
+    """Inspect and release parked jobs and failed units.
+
+    The quarantine has an entry for each failure that has parked a job, and for each unit that was
+    deferred or skipped. Entries with the same fingerprint usually come from the same bug.
+
+    \b
+        lazaretto quarantine list --group
+        lazaretto quarantine show 7f3a
+        lazaretto quarantine retry --fingerprint 9c41
+    """
 
 
 @quarantine.command("list")
-@click.option("--group", is_flag=True, help="One row for each fingerprint, with its errors.")
-@click.option("--task", help="Only this task.")
-@click.option("--stage", help="Only this stage.")
-@click.option("--cause", type=click.Choice(get_args(Cause)), help="Only this cause.")
-@click.option("--fingerprint", help="Only this fingerprint.")
-@click.option("--job", metavar="TEXT", help="Only jobs whose id has this in it.")
+@click.option("--group", is_flag=True, help="Show one row for each fingerprint, with its errors.")
+@click.option("--task", metavar="NAME", help="Only entries of the task with this full name.")
+@click.option("--stage", metavar="NAME", help="Only entries in this stage.")
+@click.option("--cause", type=click.Choice(get_args(Cause)), help="Only entries with this cause.")
+@click.option("--fingerprint", help="Only entries whose fingerprint starts with this.")
+@click.option("--job", metavar="TEXT", help="Only entries with this text in their job's id.")
 @click.option(
-    "--search", metavar="WORDS", help="Each a part of the task, the stage or the job's id."
+    "--search",
+    metavar="WORDS",
+    help="Only entries with each of these words in their task, stage or job's id.",
 )
-@click.option("--limit", type=click.IntRange(min=1), help="At most this many rows.")
-@click.option("--offset", type=click.IntRange(min=0), default=0, help="Leave out the first rows.")
+@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Show at most N rows.")
+@click.option(
+    "--offset",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Leave out the first N rows.",
+)
 @json_option
 @with_context
 def list_(
     context: Context, /, group: bool, limit: int | None, offset: int, as_json: bool, **where: Any
 ) -> None:
-    """List the queue, oldest first."""
+    """List the entries in quarantine, oldest first."""
     triage = Triage(context.quarantine)
     found: list[Any] = (
         triage.groups(offset, limit, **where)
@@ -128,7 +145,11 @@ def _errors(group: GroupReport, most: int | None) -> str:
 @json_option
 @with_context
 def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None:
-    """Show why a job is parked: its input, its attempts and its log."""
+    """Show why a job is in quarantine.
+
+    It prints the unit's input, each failed attempt, any notes, the job's log, and the commands that
+    you can run next.
+    """
     entry = context.quarantine.show(job_id, **choice)
     if as_json:
         print_json(entry)
@@ -149,7 +170,11 @@ def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None
 @json_option
 @with_context
 def replay(context: Context, /, job_id: str, pdb: bool, as_json: bool, **choice: Any) -> None:
-    """Run just the parked unit here, and exit with 1 if it still fails. Writes nothing."""
+    """Run only the failed unit again, on this machine.
+
+    It needs the job's code, so name your app with -A. Nothing is written to the log and the entry
+    stays in quarantine, but the unit has its real effects. Exits with 1 if it still fails.
+    """
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         outcome = context.client_with_code().quarantine.replay(job_id, **choice, pdb=pdb)
     if as_json:
@@ -169,7 +194,13 @@ def replay(context: Context, /, job_id: str, pdb: bool, as_json: bool, **choice:
 def export(
     context: Context, /, job_id: str, folder: str | None, as_json: bool, **choice: Any
 ) -> None:
-    """Write the log, the input, a post-mortem and a failing test into FOLDER."""
+    """Write a test that reproduces the failure.
+
+    FOLDER gets the job's log, the unit's input, a post-mortem and a pytest file that needs no
+    servers. It must be new or empty, and is by default "poison-" and the start of the job's id.
+    The data in it is real, and secrets are not masked. This needs the job's code, so name your app
+    with -A.
+    """
     queue = context.client_with_code().quarantine
     folder = folder or f"poison-{job_key(queue.show(job_id, **choice).job_id).lstrip('~')[:8]}"
     exported = queue.export(job_id, folder, **choice, app=context.code_target)
@@ -198,7 +229,11 @@ def note_(
     as_json: bool,
     **choice: Any,
 ) -> None:
-    """Keep a post-mortem, to be shown the next time that this failure appears."""
+    """Store a note on a job's failure.
+
+    TEXT is shown from then on with every entry that has the same fingerprint. You can add a note
+    after the entry has been released too. A --reason is added to the text.
+    """
     text = f"{text} ({reason})" if reason else text
     kept = context.quarantine.note(job_id, text, **choice, dry_run=dry_run)
     if as_json:

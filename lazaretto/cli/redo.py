@@ -9,8 +9,17 @@ from lazaretto.operations.redo_preview import sentences
 
 @click.command()
 @id_argument()
-@click.option("--stage", help="Run all of this stage again, or the --key units in it.")
-@click.option("--key", "keys", multiple=True, help="Run this unit again. It may be repeated.")
+@click.option(
+    "--stage",
+    metavar="NAME",
+    help="Run this whole stage again or, with --key, only those units of it.",
+)
+@click.option(
+    "--key",
+    "keys",
+    multiple=True,
+    help="Run the unit with this key again. Repeat the option for more units.",
+)
 @changing
 @with_context
 def redo(
@@ -23,10 +32,15 @@ def redo(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Start a new job that runs only some units of an ended one again, and print its id.
+    """Run only some units of an ended job again, as a new job.
 
-    By default those are the units that were skipped or never finished. What depends on them runs
-    too, and all else is copied.
+    By default those are the units that were skipped or never finished. Whatever depends on them
+    runs too, and all other outputs are copied. The new job's id is printed. With --dry-run you see
+    how many units would run, and what they cost last time.
+
+    \b
+        lazaretto redo 7f3a --dry-run
+        lazaretto redo 7f3a --stage enrich --key 17 --key 40
     """
     jobs = context.jobs
     planned = jobs._plan_redo(job_id, stage, keys)

@@ -21,7 +21,9 @@ port_option = click.option(
     "--port",
     type=click.IntRange(0, 65535),
     default=5555,
-    help="Flower's port. If it is taken, it says so and uses another.",
+    show_default=True,
+    metavar="PORT",
+    help="Flower's port. If it is taken, a free one is used.",
 )
 
 
@@ -39,7 +41,15 @@ def _open_home() -> Home:
 @json_option
 @with_context
 def dev(context: Context, port: int, as_json: bool) -> None:
-    """Start Redis, a directory store, a worker and Flower on this machine, until Ctrl-C."""
+    """Start Redis, a store, a worker and Flower on this machine.
+
+    This is for development, and runs until Ctrl-C. It ignores the broker and the store that your
+    app names, and keeps jobs in .lazaretto/. Start jobs from another terminal, with `lazaretto
+    enqueue`.
+
+    \b
+        lazaretto -A tasks dev
+    """
     if context.target:
         targets.load(context.target)
     home = _open_home()
@@ -75,7 +85,17 @@ def dev(context: Context, port: int, as_json: bool) -> None:
 @port_option
 @json_option
 def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
-    """Run one job on a local stack. After Ctrl-C or a kill, the same command goes on with it."""
+    """Run one job on this machine, with its own Redis and worker.
+
+    JOB is the name of a job in FILE.py. Each ARG is a positional argument: JSON if it parses as
+    JSON, and otherwise text. Progress is kept in .lazaretto/, so after Ctrl-C or a kill the same
+    command resumes the job.
+
+    Exits with 0 if the job succeeds, 1 if it fails or is cancelled, and 3 if it is parked.
+
+    \b
+        lazaretto run tasks.py:resize photos/ 800
+    """
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name:
         raise click.UsageError("Name the file and the job in it, as in tasks.py:index.")
