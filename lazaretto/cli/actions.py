@@ -83,7 +83,9 @@ def value_option(name: str, about: str, *, required: bool = True) -> Decorator:
         try:
             return UNCHANGED if text is None else json.loads(text)
         except ValueError as error:
-            raise click.BadParameter(f"not JSON ({error}). Text needs quotes: '\"so\"'.") from None
+            raise click.BadParameter(
+                f"not JSON ({error}). Text needs double quotes, as in '\"Bern\"'."
+            ) from None
 
     return click.option(
         name, "value", required=required, metavar="JSON", callback=parse, help=about
@@ -110,7 +112,9 @@ def _release(
     choice = {name: options.pop(name) for name in ("unit", "stage", "token")}
     if verb == "patch":
         if bool(fields := options.pop("fields")) == (options["value"] is not UNCHANGED):
-            raise click.UsageError("Give --set for some fields, or else --input for the whole.")
+            raise click.UsageError(
+                "Give either --set to change some fields, or --input to replace the whole input."
+            )
         options |= {"value": fields, "partial": True} if fields else {}
     queue = context.client_with_code().quarantine if "value" in options else context.quarantine
     fleet = context.client.channel.fleet() if options["queue"] else None
@@ -157,10 +161,10 @@ def _sentence(released: Released) -> str:
     if released.dry_run:
         return f"Would {released.action} {job}."
     if released.state == "running":
-        return f"Requested: {released.action} {job}. Its worker will see to it."
+        return f"Requested: {released.action} {job}. Its worker will carry it out."
     later = f" It goes on in {released.delay:.1f} s." if released.delay else ""
     unchecked = released.action in ("patch", "supply", "answer") and not released.checked
-    caveat = " It could not be checked from here; its worker will." if unchecked else ""
+    caveat = " It could not be checked from here, so its worker will check it." if unchecked else ""
     return f"Recorded: {released.action} {job}.{later}{caveat}"
 
 

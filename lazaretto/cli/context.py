@@ -139,4 +139,6 @@ def confirm(question: str, *, yes: bool, needed: bool = False) -> None:
     if sys.stdin.isatty():
         click.confirm(f"{plain(question)} Go ahead?", abort=True, err=True)
     elif needed:
-        raise click.UsageError(f"{plain(question)} Add --yes to go ahead, or --dry-run to look.")
+        raise click.UsageError(
+            f"{plain(question)} Add --yes to go ahead, or --dry-run to check it first."
+        )

@@ -148,7 +148,7 @@ class _Demo:
         if self._loud:
             views.show_log(records, fold=True)
         if not reached(summarize(self._log.state)):
-            raise LazarettoError(f"The demo's job is {self._log.state.name} too early.")
+            raise LazarettoError(f"The demo stopped early: its job is {self._log.state.name}.")
 
     def _heading(self, text: str) -> None:
         self._say()

@@ -84,7 +84,7 @@ def _show_facts(view: JobView, as_json: str) -> None:
         {
             "Job": job.id,
             "Task": job.task,
-            "Goal": as_text(job.args) + (f" {as_text(job.kwargs)}" if job.kwargs else ""),
+            "Arguments": as_text(job.args) + (f" {as_text(job.kwargs)}" if job.kwargs else ""),
             "State": job.state,
             "Why": job.why,
             "Until": job.until and when(job.until),

@@ -72,7 +72,7 @@ def set_limit(
         return
     _show([report])
     if context.wiring and not (report.declared.rate or report.declared.concurrent):
-        tell("No job has lately used a limit of that name. Check it with: lazaretto limits")
+        tell("No recent job has used a limit of that name. To see the names: lazaretto limits")
 
 
 def _show(found: list[LimitReport]) -> None:
@@ -96,7 +96,7 @@ def _pause(limit: LimitReport) -> str:
     if not limit.paused_until:
         return ""
     left = (limit.paused_until - datetime.now(UTC)).total_seconds()
-    until = f"for {left:.0f} s more" if left > 0 else "until a probe succeeds"
+    until = f"for {left:.0f} s more" if left > 0 else "until a trial call succeeds"
     return f"paused {until}: {limit.pause_reason}"
 
 

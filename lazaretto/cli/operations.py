@@ -114,7 +114,8 @@ def gc(
     if reuse is not None:
         if older_than is not None or governed:
             raise click.UsageError(
-                "--reuse clears a whole name, and deletes no job. Give it alone."
+                "--reuse deletes shared outputs and no job, so it does not go with --older-than "
+                "or --governed."
             )
         _clear_reuse(client.catalog.store, reuse, yes=yes, dry_run=dry_run, as_json=as_json)
         return
@@ -123,8 +124,8 @@ def gc(
         raise click.UsageError("Say how old a job must be, as in --older-than 30d.")
     notice = what_deleting_leaves(client.catalog.store)
     if not dry_run:
-        for_good = "" if notice else " for good"
-        confirm(f"This will delete old jobs from {client.catalog.store.url}{for_good}.", yes=yes)
+        permanently = "" if notice else " permanently"
+        confirm(f"This will delete old jobs from {client.catalog.store.url}{permanently}.", yes=yes)
     collector = Collector(
         client.catalog, client.channel, seconds, client.who, why=storable(reason), governed=governed
     )

@@ -55,7 +55,7 @@ def outputs(
     if key is None and found.is_known and (found.skipped or not found.is_finished):
         state = context.client.catalog.summary(found.job).state
         so_far = "" if found.is_finished else f"the stage is unfinished ({state}), and "
-        tell(f"These are not all: {so_far}{found.skipped} were skipped.")
+        tell(f"Some outputs are missing: {so_far}{found.skipped} were skipped.")
 
 
 def _check_parquet(as_json: bool) -> None:

@@ -75,7 +75,7 @@ def list_(
     if not found:
         tell("Nothing in quarantine matches." if any(where.values()) else "Quarantine is empty.")
         if where["task"] or where["stage"]:
-            tell("--task and --stage take whole names. --search takes parts.")
+            tell("--task and --stage take whole names. For a part of a name, use --search.")
         return
     noted, problem = triage.flags(found)
     if group:
@@ -90,7 +90,7 @@ def _show_entries(entries: list[QuarantineEntry], noted: set[str]) -> None:
     ids = short_ids(entry.job_id for entry in entries)
     masker = Masker()
     table(
-        ("JOB", "TASK", "STAGE", "UNIT", "KEY", "CAUSE", "TRIES", "STATUS", "SINCE", "NOTE"),
+        ("JOB", "TASK", "STAGE", "UNIT", "KEY", "CAUSE", "ATTEMPTS", "STATUS", "SINCE", "NOTE"),
         (
             (
                 ids[e.job_id],

@@ -113,7 +113,7 @@ def _describe(record: Flat) -> str:
             data = record["data"]
             return f"{place}: {'a large value' if 'blob' in data else _shown(data, 60)}"
         case "step_put_off":
-            return f"{place} has asked to be put off, and so may run again"
+            return f"{place} has asked to be postponed, and so may run again"
         case "spawned":
             kind = "shards" if record.get("sharded") else "child jobs"
             ids = record["children"]
@@ -134,7 +134,7 @@ def _describe(record: Flat) -> str:
             return f"{record['why']}; no attempt used"
         case "waiting":
             seconds = record["wait"].get("seconds")
-            whose = f"{place} is put off: " if "in_place" in record else ""
+            whose = f"{place} is postponed: " if "in_place" in record else ""
             return f"{whose}{record['wait']['why']}" + (f"; for {seconds:g} s" if seconds else "")
         case "action" if record["action"] == "answer" and place:
             data = record["data"]

@@ -126,10 +126,10 @@ def _verified(log: Log, problems: list[str]) -> Iterator[Record]:
         try:
             record = records.decode(seq, data)
             if isinstance(record.event, ev.Damaged):
-                problems.append(f"Record {seq} tells of damage: {record.event.detail}")
+                problems.append(f"Record {seq} reports damage: {record.event.detail}")
             elif before is not None and record.prev != before:
                 problems.append(
-                    f"Record {seq} does not follow from record {seq - 1} as that is now."
+                    f"Record {seq} does not follow from record {seq - 1}: the hashes differ."
                 )
             before = records.digest(data or b"")
             yield record

@@ -60,16 +60,16 @@ def check_store(store: Store) -> Iterator[Finding]:
         store.names("probes", limit=1)
         store.delete(key)
     except LazarettoError as error:
-        yield problem(
-            "store", str(error), "Mend that first: no worker can start without the store."
-        )
+        yield problem("store", str(error), "Fix that first: no worker can start without the store.")
         return
     yield fine("store", f"{store.url} can be written, read, listed and deleted from.")
     try:
         probe(store)
         yield fine("conditional_writes", "A second write of a key is refused.")
     except LazarettoError as error:
-        yield problem("conditional_writes", str(error), "Move to a store that honours them.")
+        yield problem(
+            "conditional_writes", str(error), "Use a store that supports conditional writes."
+        )
     if store.url.startswith("file:") and not _is_shared(Path(unquote(store.url[len("file://") :]))):
         yield problem(
             "store_on_own_disk",
@@ -90,7 +90,7 @@ def _is_shared(folder: Path) -> bool:
 
 def workers_unchecked() -> Finding:
     """What takes the place of `check_workers` where there is only the store."""
-    advice = "With your own store set, name your app: lazaretto -A tasks doctor."
+    advice = "To check them, set a store and name your app: lazaretto -A tasks doctor."
     return warning("redis", "Redis, the workers and the queues were not checked.", advice)
 
 
@@ -117,7 +117,7 @@ def _eviction(dispatcher: Dispatcher) -> Finding:
     if (policy := memory.get("maxmemory_policy")) == "noeviction":
         return fine("redis_eviction", "Redis is reachable, and evicts nothing.")
     if policy is None:
-        return warning("redis_eviction", "Redis does not tell its eviction policy.", advice)
+        return warning("redis_eviction", "Redis does not report its eviction policy.", advice)
     detail = f"Redis's eviction policy is {policy}: it may drop leases, and live workers look dead."
     return problem("redis_eviction", detail, advice)
 
@@ -136,7 +136,7 @@ def _supervisors(fleet: Fleet) -> Iterator[Finding]:
     if others := [
         f"{each.worker} ({each.pool})" for each in living if each.pool not in (None, "prefork")
     ]:
-        detail = f"A crash ends the worker, and no memory limit holds, on {', '.join(others[:10])}."
+        detail = f"A crash ends the worker, and memory is not limited, on {', '.join(others[:10])}."
         yield warning("pool", detail, "Where units may crash or hang, use --pool=prefork.")
     else:
         yield fine("pool", "No worker has a pool other than prefork.")
@@ -150,7 +150,7 @@ def _cut_off(fleet: Fleet) -> Finding:
     if not (leases := fleet.cut_off()):
         return fine("cut_off_workers", "Every worker reaches both Redis and the store.")
     detail = " ".join(f"{each.worker} cannot reach {each.cut_off_from}." for each in leases[:10])
-    advice = "Check its network and keys. Its jobs move to other workers as they come to wait."
+    advice = "Check its network and credentials. Jobs that need that server move to other workers."
     jobs = [job_id for each in leases for job_id in each.held]
     return problem("cut_off_workers", detail, advice).model_copy(update={"jobs": jobs})
 
@@ -160,7 +160,10 @@ def _result_backend(dispatcher: Dispatcher) -> Finding:
         is_there = dispatcher.results.probe()
     except LazarettoError as error:
         return problem("result_backend", str(error), "Jobs wait until it is back.")
-    return fine("result_backend", "It can be read." if is_there else "None keeps jobs' states.")
+    return fine(
+        "result_backend",
+        "The result backend can be read." if is_there else "No result backend keeps jobs' states.",
+    )
 
 
 def _tasks(fleet: Fleet, live: list[JobState]) -> Finding:

@@ -55,9 +55,9 @@ def _what_stays(found: "Lifecycle") -> str:
     if found.version_days is not None:
         until = f"for {found.version_days} more {'day' if found.version_days == 1 else 'days'}"
     elif found.rules_are_known:
-        until = "for good"
+        until = "permanently"
     else:
-        until = "unless a lifecycle rule removes them (these keys may not read the rules)"
+        until = "unless a lifecycle rule removes them (these credentials cannot read the rules)"
     locked = " Object Lock keeps them for its own period in any case." if found.is_locked else ""
     return (
         f"The bucket is versioned: a deleted job's data stays readable as old versions, {until}."

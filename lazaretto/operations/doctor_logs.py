@@ -28,7 +28,7 @@ _SIGNS = {
     ),
     "costly_resumes": (
         "No resume cost nearly as much as the work before it.",
-        "Move slow code that lies between stages into a step, and use a source that can seek.",
+        "Move slow code between stages into a step, and read large inputs with lazaretto.sources.",
     ),
     "repeated_crashes": (
         "No unit has crashed again and again.",
@@ -36,7 +36,7 @@ _SIGNS = {
     ),
     "never_resumed": (
         "Every task that writes checkpoints has resumed from one, or passed a drill.",
-        "Prove that it can: lazaretto drill TASK ARG...",
+        "Check that it can resume: lazaretto drill TASK ARG...",
     ),
 }
 

@@ -380,7 +380,7 @@ class Jobs(OperatorCalls):
         budget: float | None = None,
     ) -> JobRow:
         if budget is not None and not (verb == "resume" and 0 < budget < math.inf):
-            raise Refused(f"A budget is given to resume, in dollars above 0, not {budget!r}.")
+            raise Refused(f"A budget is only for resume, and must be above $0, not {budget!r}.")
         state = self._catalog.view(job_id).state
         if seen and (now := self._catalog.summary(state).state) != seen:
             raise Refused(f"Job {job_id} was {seen}, and is now {now}.")

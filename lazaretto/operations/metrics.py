@@ -27,7 +27,7 @@ from lazaretto.storage.catalog import Catalog
 _UNFINISHED = ("queued", "running", "waiting", "paused", "quarantined")
 _COUNTERS = {
     "units": ("units_done", "Units whose outputs were saved.", ["task"]),
-    "failures": ("failures", "Charged attempts.", ["task", "cause"]),
+    "failures": ("failures", "Failures that used an attempt.", ["task", "cause"]),
     "ended": ("jobs_ended", "Jobs that have ended.", ["task", "outcome"]),
 }
 _HISTOGRAMS = {

@@ -165,7 +165,7 @@ def sentences(found: RedoPreview) -> Iterator[str]:
     if len(found.stages) > 30:
         yield f"{len(found.stages) - 30} more stages follow. --json lists them."
     if found.goes_on:
-        yield "Any stage that the job had not come to runs too."
+        yield "Any stage that the job had not reached runs too."
     if found.earlier_redos:
         yield (
             f"It has been redone before, as job {', '.join(found.earlier_redos[:5])}. This redo "

@@ -130,5 +130,5 @@ def _check_has_ended(old: Log) -> None:
     if state.is_shard:
         raise Refused(f"Job {state.id} is a shard. Redo job {state.public_id}.")
     if not state.ending or state.name == "quarantined":
-        hint = "`quarantine retry` lets it go on" if state.parked else "Wait for its end"
+        hint = "Release it with `quarantine retry`" if state.parked else "Wait until it ends"
         raise Refused(f"Job {state.id} is {state.name}, and has not ended. {hint}, or cancel it.")

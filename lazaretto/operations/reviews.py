@@ -118,7 +118,7 @@ class Reviews(OperatorCalls):
             raise Refused(why_not)
         assert question
         if token is not None and token != question.token:
-            raise Refused(f"Job {log.state.id} asks another question by now. Read that one first.")
+            raise Refused(f"Job {log.state.id} now asks another question. Read that one first.")
         return log, question
 
     def _answer(
@@ -128,6 +128,7 @@ class Reviews(OperatorCalls):
         action, checked = with_value(self._definitions, log, action, value, dry_run)
         state = self._actions.take(log.state, action, dry_run=dry_run)
         is_misleading = not question.notes.answer_schema and reads_as_no(value)
+        warning = f'The text "{value}" counts as true in the job. To say no, answer JSON false.'
         return Released(
             job_id=state.id,
             stage=question.stage,
@@ -135,7 +136,7 @@ class Reviews(OperatorCalls):
             dry_run=dry_run,
             state=state.name,
             checked=checked,
-            warning=f'The text "{value}" is true to a job. No is false.' if is_misleading else "",
+            warning=warning if is_misleading else "",
         )
 
     def _action(self, stage: str | None, reason: str = "") -> ev.Action:

@@ -19,7 +19,9 @@ def send(
     """Raises `Refused` unless the job has this very value for `name`, or now gets it."""
     state = log.state
     if not isinstance(name, str) or not 0 < len(name) <= 500 or name != storable(name):
-        raise Refused("Give the name that the job's wait_for() has.")
+        raise Refused(
+            "Give the name that the job passes to wait_for(): 1 to 500 characters of text."
+        )
     if state.is_shard:
         raise Refused(f"Job {state.id} is a shard. Send the value to job {state.public_id}.")
     try:

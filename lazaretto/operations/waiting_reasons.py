@@ -26,7 +26,7 @@ def reported_reason(state: JobState, channel: Channel) -> str:
             "" if fleet.has_workers else "No worker is running."
         )
     if state.owner and state.owner.lease and not fleet.has_workers:
-        return f"Its worker, {state.owner.worker}, is silent, and no other is running."
+        return f"Its worker, {state.owner.worker}, does not respond, and no other is running."
     return fleet.overdue(state.id)
 
 

@@ -163,4 +163,4 @@ def _taken(job: JobState, earlier: Action | None) -> Refused:
     what = (
         f"A request to {earlier.action} that, by {earlier.who}," if earlier else "Another request"
     )
-    return Refused(f"{what} is pending for job {job.id}. Its worker will see to it.")
+    return Refused(f"{what} is pending for job {job.id}. Its worker will carry it out.")

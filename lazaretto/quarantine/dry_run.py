@@ -102,12 +102,14 @@ class DryRun(Hooks):
             detail = f"It passes now. The output: {as_text(output)[:500]}"
             return Replayed(passed=True, detail=detail, output=output)
         if isinstance(final, ev.Waiting):
-            return Replayed(passed=False, detail=f"It asks to be put off: {final.wait.why}")
+            return Replayed(
+                passed=False, detail=f"It asks to be tried again later: {final.wait.why}"
+            )
         if isinstance(final, ev.Ended) and final.outcome == "failed":
             return Replayed(passed=False, detail=f"It ends the job as failed: {final.why}")
         if self._place.part != "unit" and not isinstance(final, Exception):
             return Replayed(passed=True, detail=f"The job now gets past {self._place}.")
-        reason = final if isinstance(final, Exception) else f"it comes to {self._next or 'its end'}"
+        reason = final if isinstance(final, Exception) else f"it stops at {self._next or 'its end'}"
         return Replayed(passed=False, detail=f"The job does not reach {self._place}: {reason}.")
 
     def started(self, owned: OwnedLog) -> None:

@@ -144,7 +144,7 @@ def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, A
         return (
             None,
             entry.input,
-            f"The input is out of reach from here, so {preview} {outcome.detail}",
+            f"The input cannot be read from here, so {preview} {outcome.detail}",
         )
     if dry_run.in_step:
         return (

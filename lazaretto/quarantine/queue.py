@@ -472,7 +472,7 @@ class Quarantine(OperatorCalls):
         if found := [*filter(is_meant, past)]:
             return found[-1].fingerprint
         if current or past:
-            raise Refused(f"Job {job.id} has no such entry, and its log tells of none.")
+            raise Refused(f"Job {job.id} has no such entry, and has never had one.")
         raise Refused(f"Job {job.id} has never been in quarantine.")
 
     def notes(self, fingerprint: str) -> builtins.list[Note]:

@@ -147,10 +147,10 @@ class Handler(BaseHandler):  # type: ignore[misc]
         while not (await asyncio.wait([call], timeout=0.5))[0]:
             trouble = await health.store.trouble()
             if not trouble and self._only_reads and time.monotonic() > deadline:
-                trouble = f"The store has not given all of this in {_SECONDS_TO_READ} seconds."
+                trouble = f"The store has not returned all the data in {_SECONDS_TO_READ} seconds."
             if trouble and not call.done():
                 call.cancel()
-                doubt = " This may yet be recorded: look before you try again."
+                doubt = " This may yet be recorded: check before you try again."
                 raise Problem(503, trouble + ("" if self._only_reads else doubt))
         return call.result()
 

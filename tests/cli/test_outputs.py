@@ -151,7 +151,7 @@ def test_a_stage_with_no_outputs_still_has_columns(export):
 def test_an_unfinished_stage_is_said_to_be_so_outside_the_file(export):
     done = export([1, 0], lambda n: n or poisoned())("--format", "parquet")
     assert as_table(done)["output"].to_pylist() == [1]
-    assert "These are not all" in done.stderr
+    assert "Some outputs are missing" in done.stderr
 
 
 def test_what_cannot_be_exported_says_the_way_out(export, monkeypatch):

@@ -36,7 +36,7 @@ def test_every_checkpoint_carries_the_governance_and_the_audit_finds_a_forged_on
     store.delete(slot)
     store.create(slot, forged)
     assert bench.jobs.audit("job").chains[0].problems == [
-        "Record 4 does not follow from record 3 as that is now."
+        "Record 4 does not follow from record 3: the hashes differ."
     ]
 
 

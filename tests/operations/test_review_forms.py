@@ -180,7 +180,7 @@ def test_with_no_type_a_word_is_sent_only_when_it_is_meant_as_text(lz):
     asked = Asked(lz, Any)
     assert all(asked.send(word, "json").could_be_text for word in ("approve", "no", '"No"'))
     assert "not JSON" in asked.send('{"a": ', "json").faults[0].text
-    assert "is true to a job" in asked.reviews.answer("job", "no", dry_run=True).warning
+    assert "counts as true" in asked.reviews.answer("job", "no", dry_run=True).warning
     assert asked.send("no", "text").answer == 'the text "no"'
     assert asked.received() == "no"
 

@@ -139,13 +139,13 @@ def test_gc_and_doctor_say_that_a_versioned_bucket_keeps_what_is_deleted(minio, 
     minio.client.put_bucket_versioning(Bucket=name, VersioningConfiguration={"Status": "Enabled"})
     cluster.given["store"] = f"s3://{name}/PREFIX"
     cluster.start(1)
-    assert "stays readable as old versions, for good" in cluster.doctor()["versioning"]["detail"]
+    assert "stays readable as old versions, permanently" in cluster.doctor()["versioning"]["detail"]
     assert "stays readable" in cluster.cli("gc", "--older-than", "0s").stdout
 
     proxy.fault = lambda method, path: (
         DENIAL if path.startswith(f"/{name}?") and "=" not in path else None
     )
-    assert "may not read the rules" in cluster.json("gc", "--older-than", "0s")["notice"]
+    assert "cannot read the rules" in cluster.json("gc", "--older-than", "0s")["notice"]
     proxy.fault = lambda method, path: None
 
     cure = json.loads((ROOT / "ops/lifecycle.json").read_text())

@@ -19,7 +19,7 @@ from lazaretto.values.answers import Fault
 Entered = Literal["form", "json", "text"]
 
 _ONLY_TEXT = (
-    "Nothing was sent. This is text, and a job that asks for yes or no takes any text for yes. "
+    "Nothing was sent. This is text, and a job that asks for yes or no counts any text as yes. "
     "Press Yes or No, or send it as text if the job expects that."
 )
 _HINTS = {

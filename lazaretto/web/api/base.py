@@ -63,7 +63,7 @@ class Change(BaseModel):
             return options | {"value": self.fields, "partial": True}
         if name := _VALUES.get(verb):
             if name not in self.model_fields_set:
-                raise Problem(400, f"{verb} needs {name}.")
+                raise Problem(400, f"{verb} needs {name} in the request's body.")
             options["value"] = getattr(self, name)
         return options
 

@@ -19,7 +19,7 @@ class SteerAll(Api):
         change = self.change()
         given = change.model_dump(include={"reason", "dry_run", "state"})
         if not (change.all or change.task or change.state or change.ids is not None):
-            raise Problem(400, "Choose with task, state, ids or all.")
+            raise Problem(400, "Choose the jobs with task, state, ids or all.")
 
         def act(client: Client) -> Any:
             ids = _jobs_meant(client, verb, change)

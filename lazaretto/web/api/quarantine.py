@@ -57,7 +57,7 @@ class Selection(Api):
         options = change.for_release(verb)
         where = change.model_dump(include={*FILTERS})
         if not (change.all or any(where.values()) or change.tokens is not None):
-            raise Problem(400, f"Choose with {', '.join(FILTERS)} or all.")
+            raise Problem(400, f"Choose the entries with {', '.join(FILTERS)} or all.")
         narrowing = change.model_dump(include={"job", "search"})
 
         def act(queue: Quarantine, _: object) -> Any:

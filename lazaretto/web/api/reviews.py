@@ -18,6 +18,6 @@ class Answer(Api):
     async def post(self, job_id: str) -> None:
         change = self.change()
         if "value" not in change.model_fields_set:
-            raise Problem(400, "answer needs value.")
+            raise Problem(400, "answer needs value in the request's body.")
         given = change.model_dump(include={"reason", "dry_run", "stage", "token"})
         self.send_json(await self.call_reviews(lambda r: r.answer(job_id, change.value, **given)))

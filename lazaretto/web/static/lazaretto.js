@@ -36,7 +36,7 @@ document.addEventListener("click", async (event) => {
     const kind = refusals.length ? "warning" : "success";
     if (body.dry_run) report(`Dry run: ${done} would be changed, ${refused}`, refusals.length ? kind : "info");
     else if (!bulk) {
-      report(pending ? "Requested. The job goes on until its worker has seen to that." : "Recorded.", kind);
+      report(pending ? "Requested. The job goes on until its worker carries that out." : "Recorded.", kind);
       refresh();
     } else {
       const waiting = pending ? `${pending} requested of running jobs, ` : "";

@@ -26,7 +26,7 @@ export async function post(url, { raw, ...body }) {
     },
     body: `{${raw || ""}${JSON.stringify({ reason: "", ...body }).slice(1)}`,
   };
-  const away = `${AWAY} This may not have been recorded: look before you try again.`;
+  const away = `${AWAY} This may not have been recorded: check before you try again.`;
   const { response, text } = await exchange(url, request, SECONDS_TO_CHANGE, away);
   if (!response.headers.get("Content-Type")?.includes("json")) throw new Error(unexpected(response, away));
   const answer = JSON.parse(text);

@@ -46,8 +46,8 @@ async function actOnEntry(button, body, report) {
   const next = pageAfter(verb);
   const [result] = await post(url, body);
   let said = `${DONE[verb]} ${place}.`;
-  if (body.dry_run) said = `Dry run: nothing stands against this ${verb} of ${place}. Nothing was changed.`;
-  else if (result.state === "running") said = `Requested: ${verb} ${place}. Its worker will see to it.`;
+  if (body.dry_run) said = `Dry run: this ${verb} of ${place} is allowed. Nothing was changed.`;
+  else if (result.state === "running") said = `Requested: ${verb} ${place}. Its worker will carry it out.`;
   const lines = [said, ...result.changes.map((each) => `${each.field}: ${each.before} → ${each.after}`)];
   if (verb === "patch" && !result.changes.length) lines.push("The input is the same as before.");
   if (["patch", "supply"].includes(verb) && !result.checked) lines.push("The value could not be checked from here. Its worker will check it.");
