@@ -7,7 +7,14 @@ from typing import Any
 import click
 
 from lazaretto.cli.actions import report, value_option
-from lazaretto.cli.context import Context, changing, id_argument, json_option, with_context
+from lazaretto.cli.context import (
+    IN_LOCAL_STORE,
+    Context,
+    changing,
+    id_argument,
+    json_option,
+    with_context,
+)
 from lazaretto.cli.output import print_json, say, short_ids, table, tell
 from lazaretto.formatting.text import as_text, when
 from lazaretto.operations.audit import AuditReport, Happening
@@ -150,7 +157,7 @@ def fork(
     else:
         say(new)
         if context.home:
-            tell("It is in the local store, and runs when `lazaretto dev` does.")
+            tell(IN_LOCAL_STORE)
 
 
 @click.command()

@@ -24,6 +24,7 @@ from lazaretto.worker.wiring import Wiring
 F = TypeVar("F", bound=Callable[..., Any])
 
 QUARANTINED_EXIT = 3
+IN_LOCAL_STORE = "It is in the local store, and runs when `lazaretto dev` does."
 
 
 class Context:
@@ -47,7 +48,7 @@ class Context:
 
     @property
     def wiring(self) -> Wiring | None:
-        """The app's own connections, if it was named and the local store is not in its place."""
+        """The app's own connections, unless no app was named or the local store is used."""
         return self._given._wiring if self._given and not self.home else None
 
     @cached_property
@@ -92,7 +93,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 
 def changing(command: F) -> F:
-    """The options of a command that changes something."""
+    """Add the options of a command that changes something."""
     for option in (
         json_option,
         click.option("--dry-run", is_flag=True, help="Check the action, and change nothing."),
@@ -118,7 +119,7 @@ def id_argument(*, required: bool = True) -> Callable[[F], F]:
 
 
 def parse_arguments(texts: tuple[str, ...]) -> list[Any]:
-    """Each is JSON where it parses as JSON, and else text."""
+    """Read each as JSON if it parses, and otherwise as text."""
 
     def refuse(constant: str) -> None:
         raise ValueError(constant)

@@ -8,6 +8,7 @@ import click
 
 from lazaretto.cli import following, views
 from lazaretto.cli.context import (
+    IN_LOCAL_STORE,
     Context,
     changing,
     id_argument,
@@ -70,7 +71,7 @@ def enqueue(
         return
     say(created.id)
     if context.home:
-        tell("It is in the local store, and runs when `lazaretto dev` does.")
+        tell(IN_LOCAL_STORE)
 
 
 @click.command()

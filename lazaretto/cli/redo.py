@@ -2,7 +2,14 @@
 
 import click
 
-from lazaretto.cli.context import Context, changing, confirm, id_argument, with_context
+from lazaretto.cli.context import (
+    IN_LOCAL_STORE,
+    Context,
+    changing,
+    confirm,
+    id_argument,
+    with_context,
+)
 from lazaretto.cli.output import print_json, say, tell
 from lazaretto.operations.redo_preview import sentences
 
@@ -59,4 +66,4 @@ def redo(
         return
     say(new)
     if context.home:
-        tell("It is in the local store, and runs when `lazaretto dev` does.")
+        tell(IN_LOCAL_STORE)

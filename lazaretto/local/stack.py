@@ -52,7 +52,10 @@ def _last_line(log: Path, start: int = 0) -> str:
 
 
 class LocalStack:
-    """Use it in a `with` block. Nothing that it starts outlives this process, even by SIGKILL."""
+    """A Redis, a worker and Flower, as subprocesses of one command.
+
+    Use it in a `with` block. Nothing that it starts outlives this process, even after a SIGKILL.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ _MOST_READ = 40
 
 
 class Child(NamedTuple):
-    """`number` counts from 1 in its stage. One that is not stored yet has no summary."""
+    """A shard or child job, numbered from 1 in its stage. It has no summary until stored."""
 
     stage: str
     number: int

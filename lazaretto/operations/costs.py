@@ -73,6 +73,8 @@ class TaskCost(Derived):
 
 @dataclass
 class _Tally:
+    """The running totals of one stage."""
+
     units: int = 0
     ms: float = 0
     usd: float = 0

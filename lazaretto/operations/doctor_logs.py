@@ -48,6 +48,8 @@ def drill_key(task: str) -> str:
 
 @dataclass
 class _Run:
+    """One run of a job on a worker, as its log has it."""
+
     claim: Record
     # Its checkpoints, as far as they were read, and its last record of any kind.
     saved: list[Record] = field(default_factory=list)

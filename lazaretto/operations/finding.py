@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import chain, islice
 
 from lazaretto.dispatch.channel import Channel
@@ -13,7 +12,7 @@ from lazaretto.errors import Unavailable
 from lazaretto.model.search import ListedStatus, Search
 from lazaretto.model.summary import ENDINGS
 from lazaretto.operations.job_list_repair import Repair
-from lazaretto.operations.reports import JobRow
+from lazaretto.operations.reports import JobRow, by_creation
 from lazaretto.operations.stored_values import result_of
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.job_list import MOST_JOBS, Listed
@@ -21,7 +20,6 @@ from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 
-_NO_DATE = datetime.min.replace(tzinfo=UTC)
 # For a reader in a hurry: how long it waits for a repair, and how many logs it reads without Redis.
 _SECONDS_FOR_REPAIR = 2
 _MOST_LOGS = 200
@@ -47,7 +45,7 @@ class Found:
 
 
 class Finder:
-    """Reads the list in Redis or, without Redis, the jobs' logs."""
+    """Lists and searches jobs, from the list in Redis or, without Redis, from their logs."""
 
     def __init__(self, catalog: Catalog, channel: Channel, definitions: Definitions) -> None:
         self._catalog = catalog
@@ -57,7 +55,7 @@ class Finder:
     def find(
         self, search: Search, offset: int = 0, limit: int | None = None, *, hurry: bool = False
     ) -> Found:
-        """With `hurry`, an answer that says what it lacks is better than a late one."""
+        """Return one page. With `hurry`, answer soon, and say in `notice` what may be missing."""
         if cache := self._channel.cache():
             with suppress(Unavailable):  # If it is the store that is away, we meet that again.
                 listing = Listing(cache, self._catalog)
@@ -122,7 +120,7 @@ class Finder:
             found = [_row(row) for row in rows if search.matches(row.call)]
         else:
             found = [*self._with_results_from_store(ids, search)]
-        found.sort(key=lambda job: job.created_at or _NO_DATE, reverse=True)
+        found.sort(key=by_creation, reverse=True)
         page = found[offset:][:limit]
         return Found(page, offset + len(page) < len(found), len(found), notice)
 

@@ -68,7 +68,7 @@ def fork(
 
 
 def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
-    """The key of the unit that the fork begins at. Refuses a place that the job has not reached."""
+    """The key of the unit that the fork begins at. Refuses one that the job has not reached."""
     state = old.state
     failed_places = old.state.failed_units(name)
     if state.is_shard:
@@ -98,7 +98,7 @@ def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:
 
 
 def _inherit(old: Log, new: Log, stage: str, unit: int) -> None:
-    # With no process id, which tells this claim from that of a run.
+    # With no process id, which tells this record from the start of a real run.
     claim(new, ev.Claimed(owner=ev.Owner(lease="", run="", worker=new.by, pid=0)))
     writer = CheckpointWriter(OwnedLog(new), Hooks(), previous_stage=None)
     state = old.state

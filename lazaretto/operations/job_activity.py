@@ -13,7 +13,7 @@ from lazaretto.storage.log.writer import Log
 
 
 class Activity:
-    """Part of a `JobView`. Each method takes the name of a stage."""
+    """The speed and the running units of a `JobView`'s stages. Methods take a stage's name."""
 
     def __init__(
         self,

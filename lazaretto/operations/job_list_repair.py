@@ -1,6 +1,6 @@
 """Bringing the list of jobs in Redis up to date with the store, before it is read.
 
-It misses what Redis has lost, and what was done without Redis or by release 0.1. Its readers mend
+It misses what Redis has lost, and what was done without Redis or by release 0.1. Its readers fix
 that, so that workers never pay for reading finished jobs.
 """
 
@@ -22,7 +22,7 @@ _COMPARING = threading.Lock()
 
 
 class Repair:
-    """Safe to stop at any point, and to run in several processes at once."""
+    """Updates the list. Safe to stop at any point, and to run in several processes at once."""
 
     def __init__(
         self, catalog: Catalog, listing: Listing, index: Index, definitions: Definitions

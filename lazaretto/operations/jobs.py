@@ -4,7 +4,6 @@ import builtins
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
@@ -20,7 +19,7 @@ from lazaretto.operations.children import Children
 from lazaretto.operations.job_report import JobView, row
 from lazaretto.operations.redo_preview import RedoPreview
 from lazaretto.operations.redos import PlannedRedo
-from lazaretto.operations.reports import JobReport, JobRow
+from lazaretto.operations.reports import JobReport, JobRow, by_creation
 from lazaretto.operations.stage_outputs import StageOutputs
 from lazaretto.operations.stored_values import result_of
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
@@ -32,7 +31,6 @@ _STEERABLE = {
     "resume": ("paused",),
     "cancel": ("queued", "running", "waiting", "paused", "quarantined"),
 }
-_NO_DATE = datetime.min.replace(tzinfo=UTC)
 
 
 class Jobs(OperatorCalls):
@@ -68,7 +66,7 @@ class Jobs(OperatorCalls):
         logs = (log for log in self._catalog.views(ids) if not log.state.is_shard)
         seen = ((self._catalog.summary(log.state), log) for log in logs)
         found = (row(job, result_of(log)) for job, log in seen if state in (None, job.state))
-        return sorted(found, key=lambda each: each.created_at or _NO_DATE)
+        return sorted(found, key=by_creation)
 
     def recent(self, state: State | None = None) -> builtins.list[JobRow]:
         """List all unfinished jobs and up to 1,000 of the latest ended ones, newest first.
@@ -81,7 +79,7 @@ class Jobs(OperatorCalls):
         """
         if index := self._channel.whole_index():
             found = [row(job) for job in chain(index.live(), index.recent()) if not job.is_shard]
-            found.sort(key=lambda each: each.created_at or _NO_DATE)
+            found.sort(key=by_creation)
         else:
             found = self.list(state)
         return [each for each in reversed(found) if state in (None, each.state)]

@@ -40,7 +40,7 @@ logger = logging.getLogger("lazaretto")
 
 
 class Metrics(Collector):
-    """`collect` only hands out what `refresh` has read, so it neither waits nor raises."""
+    """A store's metrics. `collect` returns what `refresh` has read, so never waits or raises."""
 
     def __init__(self) -> None:
         self._families: list[Metric] = []

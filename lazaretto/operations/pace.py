@@ -18,7 +18,7 @@ _STEADY_RECORDS = 8
 _GAPS_UNTIL_LATE = 3
 _LULL = timedelta(seconds=1)
 _SAMPLES = 32
-# How far to look back for a limit's waits. The short look settles it for a job that has none.
+# How far to look back for a limit's waits. The short look is enough for a job that has none.
 _LOOKS_BACK = (4, 48)
 _LOOK_AHEAD = 8
 SLOWEST_OF_RECORDS = 500
@@ -70,7 +70,7 @@ def units_per_second(log: Log, name: str, now: datetime) -> float | None:
 
 
 def _going_since(log: Log) -> int | None:
-    """The claim of the run that is under way, or an earlier one if only limits have parted them.
+    """The first record of the current run, or of an earlier one if only limits came between.
 
     Under a slow limit a job frees its worker after every unit.
     """

@@ -4,15 +4,13 @@ from collections import Counter, defaultdict
 
 from lazaretto.model import events as ev
 from lazaretto.model.redo_plan import RedoPlan
+from lazaretto.operations.failures import UnitName
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
-# A stage and a unit's key.
-UnitName = tuple[str, str]
-
 
 class History:
-    """Of an ended job, its shards and its children.
+    """What a redo needs from the logs of an ended job, its shards and its children.
 
     Attributes:
         earlier_plan: its own, if it is a redo.

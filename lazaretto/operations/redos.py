@@ -20,7 +20,7 @@ from lazaretto.tasks.redo.original import OldStage
 
 
 class PlannedRedo:
-    """What an operator has asked for, checked against the original. Raises `Refused`."""
+    """A redo that has been checked and not yet started. Making one may raise `Refused`."""
 
     def __init__(self, old: Log, stage: str | None, keys: Sequence[str]) -> None:
         _check_has_ended(old)

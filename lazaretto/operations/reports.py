@@ -1,6 +1,6 @@
 """What operators are told about jobs: the same in Python, the CLI's JSON and Flower's."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from lazaretto.model.state import State
@@ -150,6 +150,11 @@ class JobReport(JobRow):
     units_per_second: float | None = None
     seconds_left: float | None = None
     running: list[Running] = []
+
+
+def by_creation(job: JobRow) -> datetime:
+    """The key for sorting jobs, oldest first. One that has lost its first record has no date."""
+    return job.created_at or datetime.min.replace(tzinfo=UTC)
 
 
 def reuse_line(stage: StageReport) -> str:

@@ -10,7 +10,7 @@ REVOKE = Action(action="cancel", who="Celery", why="the task was revoked")
 
 
 def take_action(log: Log, action: Action) -> bool:
-    """Append `action` if the job allows it. False if that has to wait for the job's owner."""
+    """Append `action` if the job allows it. False if that has to wait for the job's worker."""
     log.update(lambda s: None if s.phase == "running" or rules.objection(s, action) else action)
     return log.state.phase != "running" or rules.objection(log.state, action) is not None
 
@@ -18,7 +18,7 @@ def take_action(log: Log, action: Action) -> bool:
 def carry_out_requests(
     log: Log, inbox: Inbox, items: list[InboxItem] | None = None
 ) -> list[InboxItem]:
-    """Carry out this job's requests, and return those that have to wait for its owner.
+    """Carry out this job's requests, and return those that have to wait for its worker.
 
     The caller may have read them already, as `items`. It syncs the job afterwards, under a guard.
     """
@@ -40,7 +40,7 @@ def carry_out_requests(
 
 
 def _reply_to(item: InboxItem, log: Log, inbox: Inbox) -> bool:
-    """Record that the request is done or refused. False if that has to wait for the owner."""
+    """Record that the request is done or refused. False if that has to wait for the worker."""
     request = item.request
     assert request
 

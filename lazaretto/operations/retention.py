@@ -36,7 +36,7 @@ class Collected(Derived):
 
 
 class Collector:
-    """A job goes together with its children, and only when all of them may."""
+    """Deletes old jobs. A job goes together with its children, and only when all of them may."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class Collector:
 
 
 def _fences(reader: LogReader) -> Iterator[int]:
-    """The slots that an owner who was taken for dead would write to next, were it to wake."""
+    """The slots that a worker that was taken for dead would write to next, were it to wake."""
     for seq, data in reader.loose_records():
         with suppress(CorruptLog, NewerFormat):
             # Another collector may have written the tombstone just now.

@@ -10,7 +10,7 @@ from lazaretto.storage.log.writer import Log
 
 # A longer stretch of records is passed by a snapshot.
 _LONGEST_READ = 128
-# Where the job's first claim is looked for.
+# The job's first start is looked for in this many records.
 _FIRST_RECORDS = 8
 
 
@@ -38,7 +38,7 @@ def stage_seconds(log: Log, now: datetime) -> dict[str | None, float]:
 
 
 def _started_at(log: Log) -> datetime:
-    """That of its first claim. A fork has checkpoints before any."""
+    """When a worker first took the job. A fork has checkpoints before that."""
     for seq in range(1, min(log.state.seq, _FIRST_RECORDS) + 1):
         if isinstance((record := log.reader.read(seq)).event, ev.Claimed | ev.Checkpoint):
             break

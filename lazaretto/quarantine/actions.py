@@ -48,7 +48,7 @@ class Actions:
         """Take `action` on a job that the operator saw as `seen`, and return its new state.
 
         Once this returns, the action survives any crash. Of two at once, the second is `Refused`.
-        A running job's owner has to take the action; `wait` gives it a few seconds to.
+        A running job's worker has to take the action; `wait` gives it a few seconds to.
         """
         about = rules.occasion(seen, action)
 
@@ -84,7 +84,7 @@ class Actions:
 
     @contextmanager
     def waking(self, job_id: str) -> Iterator[None]:
-        """Around a write that may end the job's wait. A supervisor sees to that if we die."""
+        """Around a write that may end the job's wait. If we die, a supervisor wakes the job."""
         reminder = self._inbox.leave(job_id)
         yield
         log = self._definitions.load_log(self._catalog.store, job_id, whoever_runs_this())

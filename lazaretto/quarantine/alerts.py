@@ -27,7 +27,7 @@ logger = logging.getLogger("lazaretto")
 
 
 class Alerts:
-    """Sends the signal for each new entry, and the webhook for each batch of like ones."""
+    """Sends the signal for each new entry, and one webhook for a batch with one fingerprint."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def grouped(verb: Verb, selection: Sequence[QuarantineEntry]) -> list[list[int]]
 
 
 def gone_meanwhile(job: JobState, entry: QuarantineEntry) -> str | None:
-    """Why not to act on `entry`, if the stay in quarantine that it stands for is over."""
+    """Why not to act on `entry`, if it has been released since it was listed."""
     failed = job.failures_at(entry.place)
     if failed.parked_at and entry_of(job, failed).token == entry.token:
         return None

@@ -23,7 +23,7 @@ class Choice:
         return all(wanted in (None, found) for wanted, found in pairs)
 
     def matching(self, job: JobState, entries: list[QuarantineEntry]) -> list[QuarantineEntry]:
-        """At least one."""
+        """The entries that match. Raises `Refused` if there is none."""
         found = [*filter(self.matches, entries)]
         if found:
             return found
@@ -36,9 +36,9 @@ class Choice:
 
     def one(self, job: JobState, entries: list[QuarantineEntry]) -> QuarantineEntry:
         chosen = self.matching(job, entries)
-        if self.unit is None:  # What holds the job up comes before what was only set aside.
+        if self.unit is None:  # A parked entry comes before a deferred or skipped one.
             chosen = [entry for entry in chosen if entry.status == "parked"] or chosen
-        # Shards that are parked at one place, such as a set-up, are taken in turn.
+        # Shards that are parked by the same thing, such as a set-up, are taken in turn.
         if len({(entry.job_id, entry.place.id) for entry in chosen}) > 1:
             raise Refused(
                 f"Job {job.id} is in quarantine for {_places(chosen)}. Pick one with --unit and "

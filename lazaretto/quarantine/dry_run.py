@@ -37,7 +37,7 @@ class Replayed(Derived):
 
 
 class Checked(Derived):
-    """With neither field, the job did not come to the place, and a worker has to tell."""
+    """The check of a value. With neither field set, the job did not reach the unit here."""
 
     passed: bool = False
     refusal: str = ""
@@ -46,14 +46,14 @@ class Checked(Derived):
 
 
 class DryRun(Hooks):
-    """Stops before any unit but the one at `place`, and straight after that one.
+    """Runs a job in this process, and stops it at any unit but `place`, or just after that.
 
     Attributes:
         on_position: is told of each move, for a parent process that enforces limits.
         items: if set, takes the place of the stage's source.
         only_find: if set, the run stops as soon as `args` are known.
         args: the arguments of the unit, once it has been found.
-        in_step: whether the place is in a step, and so not in a map.
+        in_step: whether the unit is in a step, and so not in a map.
     """
 
     watches_each_unit = True

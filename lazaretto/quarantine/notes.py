@@ -42,7 +42,7 @@ def noted(store: Store, fingerprints: Iterable[str]) -> set[str]:
 
 
 def past_entries(catalog: Catalog, log: Log) -> list[QuarantineEntry]:
-    """Every stay in quarantine of a job and its shards, released or not, oldest first."""
+    """Every entry that a job and its shards have had, released or not, oldest first."""
     stages = log.state.stages.values()
     shards = catalog.views(shard for stage in stages if stage.sharded for shard in stage.children)
     found = [

@@ -1,4 +1,4 @@
-"""What the patches in a log have changed. The input before one is in the failure that it mends."""
+"""What the patches in a log have changed. The old input comes from the failure before each."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

@@ -639,7 +639,7 @@ def _on_top_of_earlier_patch(log: Log, entry: QuarantineEntry, fields: Any) -> t
 
 
 def _attempts(log: Log, entry: QuarantineEntry) -> Iterator[Attempt]:
-    """Those of earlier stays in quarantine too."""
+    """The entry's failed attempts, with those from before it was last released."""
     if entry.cause == "corrupt_log":
         yield Attempt(seq=log.state.since, cause=entry.cause, at=entry.at, detail=entry.detail)
         return

@@ -100,6 +100,8 @@ def _be_child(
 
 
 class _Watch:
+    """Waits for the child process, and stops it at its time or memory limit."""
+
     def __init__(self, pid: int, seconds: float | None, *, limited: bool) -> None:
         self._process = psutil.Process(pid)
         self._seconds = seconds

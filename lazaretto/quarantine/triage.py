@@ -29,7 +29,7 @@ class NotedFailure(NamedTuple):
 
 
 class Triage:
-    """Reads beside a `Quarantine`, whose own methods are a promise to users' programs."""
+    """Queries for the command line and Flower, kept out of `Quarantine`'s public API."""
 
     def __init__(self, queue: Quarantine) -> None:
         self._queue = queue

@@ -1,1 +1,1 @@
-"""Quarantine and Jobs in Flower: a thin face over `quarantine/` and `operations/`."""
+"""Our pages and routes in Flower. The work is done in `quarantine/` and `operations/`."""

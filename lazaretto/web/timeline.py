@@ -1,4 +1,4 @@
-"""A job's log as bars and marks on lanes: for the job, its stages, each worker and each shard."""
+"""A job's log as rows of bars and dots: for the job, its stages, each worker and each shard."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -21,7 +21,7 @@ Records = list[dict[str, Any]]
 
 
 class Shape(NamedTuple):
-    """`start` and `end` are in percent of the width. A mark has no `end`."""
+    """`start` and `end` are in percent of the width. A dot has no `end`."""
 
     kind: str
     title: str
@@ -50,7 +50,7 @@ class _Stretch(NamedTuple):
 
 
 def timeline(records: Records, shards: Sequence[tuple[str, Records]], now: datetime) -> Timeline:
-    """Each shard comes with the name of its lane."""
+    """Each shard comes with the name of its row."""
     if not (own := _stretches(records, now)):
         return Timeline()
     theirs = [(lane, _stretches(each, now)) for lane, each in shards]

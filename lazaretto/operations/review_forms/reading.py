@@ -40,7 +40,7 @@ class Reading:
     Attributes:
         value: the answer, as JSON data. Fields that were left at their default are not in it.
         unreadable: the faults of fields that stand for no value.
-        doubts: the bounds that are not kept. The type has the last word: it may mend a value.
+        doubts: the bounds that are not kept. The type has the last word: it may fix a value.
     """
 
     def __init__(self, fields: list[Field], draft: Any, *, for_display: bool = False) -> None:

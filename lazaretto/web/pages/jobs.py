@@ -100,7 +100,7 @@ class JobDetail(Page):
 
 
 def _recent_records(log: Log) -> Records:
-    """Runs of plain checkpoints count for two. A run that is cut into keeps its claim."""
+    """The end of the log, skimmed. If that begins inside a run, the run's start is added."""
     reader = log.reader
     last = log.state.seq
     before = reader.skim(1, last, _MOST_RECORDS)[0] - 1
@@ -112,7 +112,7 @@ def _recent_records(log: Log) -> Records:
 
 
 def _shards(view: JobView) -> tuple[list[tuple[str, Records]], int]:
-    """The lane and the records of each that is drawn, and how many are not."""
+    """The name and the records of each shard that is drawn, and how many are not."""
     sharded = [name for name, stage in view.log.state.stages.items() if stage.sharded]
     logs = [log for name in reversed(sharded) for log in view.activity.working_logs(name)]
     shards = []

@@ -16,7 +16,6 @@ export async function fetchPage(url) {
 }
 
 // The route's answer, always as a list. `raw` is JSON text of more members, each with its comma.
-// If the route refuses, the error's `answer` is all that it said.
 export async function post(url, { raw, ...body }) {
   const request = {
     method: "POST",
@@ -30,7 +29,7 @@ export async function post(url, { raw, ...body }) {
   const { response, text } = await exchange(url, request, SECONDS_TO_CHANGE, away);
   if (!response.headers.get("Content-Type")?.includes("json")) throw new Error(unexpected(response, away));
   const answer = JSON.parse(text);
-  if (!response.ok) throw Object.assign(new Error(answer.error), { answer });
+  if (!response.ok) throw new Error(answer.error);
   return [answer].flat();
 }
 

@@ -93,7 +93,7 @@ async function actOnMany(verb, url, body, report, next) {
   else await goOn(next || location.pathname + location.search, text, refusals.length ? "warning" : "success");
 }
 
-// Where an entry's page leads, once that entry has been seen to.
+// Where an entry's page leads, once that entry has been dealt with.
 function pageAfter(verb) {
   return document.getElementById("release")?.dataset[verb === "cancel" ? "jobPage" : "next"];
 }
