@@ -27,7 +27,7 @@ from lazaretto.storage.catalog import Catalog
 _UNFINISHED = ("queued", "running", "waiting", "paused", "quarantined")
 _COUNTERS = {
     "units": ("units_done", "Units whose outputs were saved.", ["task"]),
-    "failures": ("failures", "Charged attempts.", ["task", "cause"]),
+    "failures": ("failures", "Failures that used an attempt.", ["task", "cause"]),
     "ended": ("jobs_ended", "Jobs that have ended.", ["task", "outcome"]),
 }
 _HISTOGRAMS = {
@@ -40,7 +40,7 @@ logger = logging.getLogger("lazaretto")
 
 
 class Metrics(Collector):
-    """`collect` only hands out what `refresh` has read, so it neither waits nor raises."""
+    """A store's metrics. `collect` returns what `refresh` has read, so never waits or raises."""
 
     def __init__(self) -> None:
         self._families: list[Metric] = []

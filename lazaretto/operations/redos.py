@@ -20,7 +20,7 @@ from lazaretto.tasks.redo.original import OldStage
 
 
 class PlannedRedo:
-    """What an operator has asked for, checked against the original. Raises `Refused`."""
+    """A redo that has been checked and not yet started. Making one may raise `Refused`."""
 
     def __init__(self, old: Log, stage: str | None, keys: Sequence[str]) -> None:
         _check_has_ended(old)
@@ -130,5 +130,5 @@ def _check_has_ended(old: Log) -> None:
     if state.is_shard:
         raise Refused(f"Job {state.id} is a shard. Redo job {state.public_id}.")
     if not state.ending or state.name == "quarantined":
-        hint = "`quarantine retry` lets it go on" if state.parked else "Wait for its end"
+        hint = "Release it with `quarantine retry`" if state.parked else "Wait until it ends"
         raise Refused(f"Job {state.id} is {state.name}, and has not ended. {hint}, or cancel it.")

@@ -20,18 +20,23 @@ from lazaretto.storage.reuse.shared_outputs import SharedOutputs
 
 
 class Collected(Derived):
-    """What `lazaretto gc` has deleted, and what it has kept."""
+    """What was deleted and what was kept, as `lazaretto gc --json` prints it.
+
+    Attributes:
+        deleted: the ids of the deleted jobs.
+        kept: how many jobs were kept, for each reason.
+        dry_run: if true, nothing was really deleted.
+        notice: a warning if deleted data can still be read, as in a versioned bucket.
+    """
 
     deleted: list[str]
-    # How many jobs were kept, by the reason.
     kept: dict[str, int]
     dry_run: bool
-    # Says so if what is deleted can still be read, as on a versioned bucket.
     notice: str = ""
 
 
 class Collector:
-    """A job goes together with its children, and only when all of them may."""
+    """Deletes old jobs. A job goes together with its children, and only when all of them may."""
 
     def __init__(
         self,
@@ -138,7 +143,7 @@ class Collector:
 
 
 def _fences(reader: LogReader) -> Iterator[int]:
-    """The slots that an owner who was taken for dead would write to next, were it to wake."""
+    """The slots that a worker that was taken for dead would write to next, were it to wake."""
     for seq, data in reader.loose_records():
         with suppress(CorruptLog, NewerFormat):
             # Another collector may have written the tombstone just now.

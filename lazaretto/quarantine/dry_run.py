@@ -1,4 +1,4 @@
-"""Running a parked job as far as its parked place, on a log that takes no real writes."""
+"""Running a parked job as far as its failure, without writing to its real log."""
 
 import bdb
 import sys
@@ -19,7 +19,15 @@ from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog
 
 
 class Replayed(Derived):
-    """What came of running a parked unit again."""
+    """The result of running a failed unit again.
+
+    Attributes:
+        passed: whether the unit succeeds now.
+        detail: what happened, in a sentence.
+        cause: how it failed, such as `"exception"` or `"signal"`.
+        stack: the traceback of that failure.
+        output: what the unit returned, as JSON data, if it passed.
+    """
 
     passed: bool
     detail: str
@@ -29,7 +37,7 @@ class Replayed(Derived):
 
 
 class Checked(Derived):
-    """With neither field, the job did not come to the place, and a worker has to tell."""
+    """The check of a value. With neither field set, the job did not reach the unit here."""
 
     passed: bool = False
     refusal: str = ""
@@ -38,14 +46,14 @@ class Checked(Derived):
 
 
 class DryRun(Hooks):
-    """Stops before any unit but the one at `place`, and straight after that one.
+    """Runs a job in this process, and stops it at any unit but `place`, or just after that.
 
     Attributes:
         on_position: is told of each move, for a parent process that enforces limits.
         items: if set, takes the place of the stage's source.
         only_find: if set, the run stops as soon as `args` are known.
         args: the arguments of the unit, once it has been found.
-        in_step: whether the place is in a step, and so not in a map.
+        in_step: whether the unit is in a step, and so not in a map.
     """
 
     watches_each_unit = True
@@ -94,12 +102,14 @@ class DryRun(Hooks):
             detail = f"It passes now. The output: {as_text(output)[:500]}"
             return Replayed(passed=True, detail=detail, output=output)
         if isinstance(final, ev.Waiting):
-            return Replayed(passed=False, detail=f"It asks to be put off: {final.wait.why}")
+            return Replayed(
+                passed=False, detail=f"It asks to be tried again later: {final.wait.why}"
+            )
         if isinstance(final, ev.Ended) and final.outcome == "failed":
             return Replayed(passed=False, detail=f"It ends the job as failed: {final.why}")
         if self._place.part != "unit" and not isinstance(final, Exception):
             return Replayed(passed=True, detail=f"The job now gets past {self._place}.")
-        reason = final if isinstance(final, Exception) else f"it comes to {self._next or 'its end'}"
+        reason = final if isinstance(final, Exception) else f"it stops at {self._next or 'its end'}"
         return Replayed(passed=False, detail=f"The job does not reach {self._place}: {reason}.")
 
     def started(self, owned: OwnedLog) -> None:

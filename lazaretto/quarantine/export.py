@@ -44,7 +44,12 @@ def test_the_parked_unit_passes():
 
 
 class Exported(Derived):
-    """Where an export is, and whether it holds the real input."""
+    """The result of `Quarantine.export`.
+
+    Attributes:
+        folder: the folder that was written.
+        about_input: a sentence that says whether `input.json` is the real input or a preview.
+    """
 
     folder: str
     about_input: str
@@ -139,7 +144,7 @@ def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, A
         return (
             None,
             entry.input,
-            f"The input is out of reach from here, so {preview} {outcome.detail}",
+            f"The input cannot be read from here, so {preview} {outcome.detail}",
         )
     if dry_run.in_step:
         return (
