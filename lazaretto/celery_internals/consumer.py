@@ -56,7 +56,7 @@ def wait_out_refusals(consumer: Any) -> None:
         tries = 0
         while refusal := _refusal_of(consumer.app):
             if not tries % _TRIES_BETWEEN_WARNINGS:
-                logger.warning("Lazaretto waits for the broker to take writes. %s", refusal)
+                logger.warning("Lazaretto waits for the broker to accept writes. %s", refusal)
             tries += 1
             time.sleep(_PAUSE_SECONDS)
             maybe_shutdown()

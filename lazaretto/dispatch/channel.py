@@ -158,7 +158,7 @@ class RedisChannel(WatchingChannel):
         try:
             return self._dispatcher.index if self._dispatcher.rebuild.complete() else None
         except Unavailable as error:
-            logger.warning("Reading the store instead. %s", error)
+            logger.warning("Reading the store instead of Redis, which is slower. %s", error)
             return None
 
     def limits(self) -> RedisLimits:

@@ -132,7 +132,7 @@ class Delivery:
             self._sent.add(name, sent.as_tuple())
 
         try:
-            self._do(send, f"The broker does not take the message for {signature.get('task')}")
+            self._do(send, f"The broker refuses the message for {signature.get('task')}")
         except (Rejected, Postponed):
             raise
         except Exception as error:
@@ -141,7 +141,7 @@ class Delivery:
         return None
 
     def _store(self, write: Callable[[Any], object]) -> None:
-        fault = "The result backend does not take the job's result"
+        fault = "The result backend refuses the job's result"
         try:
             self._do(lambda: write(without_retries(self._task.backend)), fault)
         except (Rejected, Postponed):

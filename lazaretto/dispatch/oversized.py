@@ -41,7 +41,7 @@ def send_or_park(
 def _park(log: Log, reason: str, weight: int) -> None:
     dispatch = log.state.since
     evidence = ev.Evidence(
-        detail=f"The broker does not take the job's message ({reason}). Its arguments are "
+        detail=f"The broker refuses the job's message ({reason}). Its arguments are "
         f"{size(weight)}. Make room or raise the broker's limit, and retry. Or cancel the job, "
         "and pass it less, such as a path."
     )

@@ -33,7 +33,9 @@ def restore_result(app: Celery, results: Results, index: Index, log: Log) -> Non
     except Unavailable:
         raise
     except Exception as error:
-        logger.warning("Job %s cannot be given its result in Celery again. %s", state.id, error)
+        logger.warning(
+            "The result of job %s cannot be restored to the result backend. %s", state.id, error
+        )
 
 
 def _is_stale(backend: Any, index: Index, job_id: str) -> bool:

@@ -146,7 +146,7 @@ def pasted(stand_ins: Collection[str], data: Any) -> str | None:
         if text in stand_ins or any(sign.search(text) for sign in signs):
             short = text if len(text) <= 60 else f"{text[:20]} [...] {text[-30:]}"
             return (
-                f"{short!r} is how a value is shown, masked or shortened, and not that value. "
+                f"{short!r} is a masked or shortened preview, and not the real value. "
                 "Give the real one, or patch only the fields that change, with --set FIELD=VALUE."
             )
     return None

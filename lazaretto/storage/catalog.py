@@ -49,8 +49,8 @@ class Catalog:
         # An equal call is a duplicate, such as a chain's link that was sent twice.
         if _as_text(first := log.created()) != _as_text(created):
             raise Refused(
-                f"The id {created.id!r} belongs to another call of {first.task}, for life. "
-                "Use a new task id."
+                f"The id {created.id!r} belongs to another call of {first.task}, and a job's id "
+                "is never reused. Use a new task id."
             )
         self.update_markers(log.state)
         return log
@@ -89,7 +89,9 @@ class Catalog:
             try:
                 return Log(self.store, job_id, by="").view()
             except NewerFormat as error:
-                logging.getLogger("lazaretto").warning("Job %r is left out. %s", job_id, error)
+                logging.getLogger("lazaretto").warning(
+                    "Job %r cannot be read, and is left out. %s", job_id, error
+                )
                 return None
 
         found = overlapped(self.store, view, job_ids)

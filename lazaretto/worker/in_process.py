@@ -120,7 +120,10 @@ def run_eagerly(app: Celery, created: ev.Created) -> Any:
         for entry in catalog.summary(log.state).entries:
             raise UnitFailed(f"Job {entry.job_id}, {entry.place}: {entry.detail}") from worker.error
         why = log.state.wait.why if log.state.wait else log.state.last_action
-        raise UnitFailed(f"Job {created.id} is {log.state.name} ({why}), which needs a worker.")
+        raise UnitFailed(
+            f"Job {created.id} is {log.state.name} ({why}), which needs a worker. Send it to one "
+            "with .delay(), and with task_always_eager off."
+        )
     if ending.outcome != "succeeded":
         raise error_for_celery(ending)
     return log.reader.values.read(ending.result, log.state.seq)

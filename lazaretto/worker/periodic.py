@@ -77,7 +77,11 @@ def _forever(work: Callable[[], object], every: float, during: threading.Event |
             troubles.note(error)
             if complaint != repr(error):
                 outage = isinstance(error, Unavailable)
-                logger.warning("Lazaretto will try again. %s", error, exc_info=not outage)
+                logger.warning(
+                    "Background work has failed, and Lazaretto will try again. %s",
+                    error,
+                    exc_info=not outage,
+                )
             complaint = repr(error)
             time.sleep(0.2)
         else:

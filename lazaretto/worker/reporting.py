@@ -118,4 +118,4 @@ def _harmless() -> Iterator[None]:
     try:
         yield
     except Exception:
-        logger.warning("A failure could not be reported.", exc_info=True)
+        logger.warning("A failure could not be reported to Sentry or OpenTelemetry.", exc_info=True)

@@ -80,7 +80,9 @@ def _with_context(created: Created, message: Message) -> Created:
         options["headers"] = complete_headers(to_data(message.own_headers))
         args, kwargs = _arguments(created.call, message)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"The headers of {created.task} cannot be stored ({error}).") from None
+        raise UsageError(
+            f"The headers of {created.task} cannot be stored ({error}). Put only JSON data in them."
+        ) from None
     if (priority := message.options.get("priority")) is not None:
         options["priority"] = priority
     for declared in message.options.get("declare") or ():

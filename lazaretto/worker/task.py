@@ -120,7 +120,9 @@ def _run_in_worker(
         execution.perform()
     except Exception:
         # A full disk, say. The job is not at fault, and the monitor sends its message again.
-        logger.exception("Job %s cannot be started on this worker", ticket.job_id)
+        logger.exception(
+            "Job %s cannot be started on this worker, and will be sent again", ticket.job_id
+        )
         time.sleep(1)
         raise Ignore from None
     if execution.refusal and not execution.state.seq:

@@ -70,7 +70,7 @@ def test_a_broker_url_leads_us_to_the_server_and_database_that_kombu_uses(tmp_pa
     [
         ("sentinel://127.0.0.1:1", "name of its master"),
         ("redis://127.0.0.1:1;redis://127.0.0.1:2", "Set LAZARETTO_REDIS_URL"),
-        ("redis://127.0.0.1:1/jobs", "is a number"),
+        ("redis://127.0.0.1:1/jobs", "must be a number"),
     ],
 )
 def test_a_broker_that_cannot_hold_leases_is_refused_with_the_reason(tmp_path, broker, why):

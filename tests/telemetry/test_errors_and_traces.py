@@ -53,7 +53,7 @@ def test_a_deferred_unit_is_an_error_and_so_is_the_parking_that_follows(shared):
     wait_for(lambda: len(errors_about(shared.workers[0], job)) == 2)
     deferred, parked = errors_about(shared.workers[0], job)
     assert 'has deferred stage "square", unit 2, after 1 attempt' in deferred
-    assert 'is parked: stage "square" is done but for 1 deferred' in parked
+    assert 'is parked: stage "square" is done except for 1 unit deferred' in parked
 
 
 def test_the_error_is_masked_and_stays_text(shared):

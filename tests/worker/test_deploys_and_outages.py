@@ -75,7 +75,7 @@ def test_a_worker_whose_temporary_folder_is_emptied_goes_on(cluster, leaves_fold
             path.unlink()
     else:
         shutil.rmtree(folder, ignore_errors=True)
-    wait_for(lambda: "is made again" in worker.output)
+    wait_for(lambda: "is being restored" in worker.output)
     cluster.set("go")
     later = cluster.start(2, {2: fault(segfault, times=1)})
     assert [job.get(60) for job in (crashing, prefetched, later)] == [expected(2)] * 3
@@ -100,7 +100,7 @@ def test_a_crash_in_the_last_write_is_recorded_though_the_folder_was_emptied(clu
     wait_for(lambda: "Job job waits. The store" in worker.output)
     [folder] = cluster.folder.glob("lazaretto-worker-*")
     shutil.rmtree(folder, ignore_errors=True)
-    wait_for(lambda: "is made again" in worker.output)
+    wait_for(lambda: "is being restored" in worker.output)
     cluster.kill_process_of_unit(job)
     wait_for(lambda: "Lazaretto will try again. The store" in worker.output)  # to record the crash
     proxy.fault = lambda method, path: None
@@ -117,7 +117,7 @@ def test_a_job_that_its_living_worker_knows_nothing_of_is_taken_from_it(cluster)
     log.append(ev.Claimed(owner=ev.Owner(lease=lease.id, run="gone", worker=lease.worker, pid=0)))
     cluster.dispatcher.sync(log)
     assert job.get(60) == expected(2)
-    assert "no longer has it" in cluster.records(job, "released")[0]["why"]
+    assert "has lost track of it" in cluster.records(job, "released")[0]["why"]
 
 
 def test_any_process_can_use_a_folder_that_has_just_been_emptied(tmp_path):

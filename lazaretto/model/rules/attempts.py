@@ -101,10 +101,15 @@ def unsealable(state: JobState, stage: str, policy: ev.Policy) -> ev.Parked | No
     """Why a stage that is through its source must wait for a person, if it must."""
     fates = [failed.fate for failed in state.failed_units(stage) if failed.parked_at]
     if deferred := fates.count("defer"):
-        return ev.Parked(why=f'stage "{stage}" is done but for {deferred} deferred')
+        return ev.Parked(why=f'stage "{stage}" is done except for {_units(deferred)} deferred')
     if len(fates) > policy.max_poisoned:
-        return ev.Parked(why=f'stage "{stage}" has skipped {len(fates)}, past its max_poisoned')
+        skipped = _units(len(fates))
+        return ev.Parked(why=f'stage "{stage}" has skipped {skipped}, more than its max_poisoned')
     return None
+
+
+def _units(count: int) -> str:
+    return "1 unit" if count == 1 else f"{count} units"
 
 
 def put_off(
@@ -121,7 +126,7 @@ def put_off(
     if failed.put_off_seconds + elsewhere >= policy.retry_for:
         if elsewhere:  # a policy that went on would only meet the next name
             policy = policy.model_copy(update={"on_poison": "park"})
-        detail = f"Put off for longer than retry_for ({policy.retry_for:g} s): {evidence.detail}"
+        detail = f"Postponed for longer than retry_for ({policy.retry_for:g} s): {evidence.detail}"
         evidence = evidence.model_copy(update={"detail": detail})
         return charge(state, place, "exception", evidence, policy, luck, hopeless=True)
     if after is None:

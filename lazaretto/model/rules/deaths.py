@@ -64,7 +64,10 @@ def _suspects(death: Death, position: Position) -> ev.Place:
 def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Requeued:
     """The first such death uses no attempt. The units at `place` then run one at a time."""
     detail = detail.rstrip(".")
-    why = f"it died at {place}, in a wait or beside other work ({detail}), so that is run alone"
+    why = (
+        f"it died at {place} ({detail}) during a wait, or with other work running or unsaved. "
+        "That work now runs one unit at a time, to find the one at fault"
+    )
     # If the last such death led nowhere, care must begin with the very next unit.
     suspect = bool(state.split and state.releases)
     return ev.Requeued(why=why, split=place, died=True, suspect=suspect)
@@ -117,7 +120,8 @@ def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Req
         return cut_short(state, f"worker {worker} was lost", suspect=True)
     intent = state.intent or ev.Intent(place=_outside_units(state), policy=state.policy)
     evidence = ev.Evidence(
-        detail=f"The whole worker {worker} was lost, again with the job at this place.",
+        detail=f"The whole worker {worker} was lost while it ran this. The job has lost a worker "
+        "before.",
         worker=worker,
         input=intent.input,
     )
@@ -160,14 +164,16 @@ def leave_to_be_alone(state: JobState, intent: ev.Intent) -> ev.Requeued | None:
     """
     if intent.once or intent.place.last or not is_last_attempt(state, intent.place, intent.policy):
         return None
-    why = f"one more lost worker would park it at {intent.place}, so it is to run alone"
+    why = (
+        f"one more lost worker would park it at {intent.place}, so no other job may start beside it"
+    )
     return ev.Requeued(why=why, alone=True)
 
 
 def forgotten(state: JobState) -> ev.Requeued | ev.Failure:
     """Take a job from a living worker that has lost track of its run, with its temporary files."""
     assert state.owner
-    verdict = cut_short(state, f"worker {state.owner.worker} no longer has it")
+    verdict = cut_short(state, f"worker {state.owner.worker} has lost track of it")
     return _as_fence(verdict)
 
 

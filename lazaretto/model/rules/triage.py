@@ -70,12 +70,13 @@ def _objection_at(state: JobState, action: Action, place: Place) -> str | None:
     if verb == "restart" and stage and stage.sharded and not (stage.sealed or state.ending):
         return None  # for what one of its shards has parked
     if not failed.parked_at:
-        return f"{job} is {state.name}, and released already ({state.last_action})."
+        return f"{job} is {state.name}, and was released already ({state.last_action})."
     if not state.task:
         return f"{job} has lost its first record, and so its arguments. Cancel it."
     if verb == "dismiss":
         skipped = failed.fate == "skip"
-        return None if skipped else f"{job} waits for {place}. Only a skipped unit is dismissed."
+        why_not = f"{job} still needs {place}. Only a skipped unit can be dismissed."
+        return None if skipped else why_not
     if failed.fate == "skip" and (verb == "skip" or state.ending or (stage and stage.sealed)):
         return f"{job} has gone on without {place}, so that can only be dismissed."
     if verb == "accept" and (place.part, failed.cause) != ("source", "source_changed"):

@@ -112,7 +112,7 @@ class Cache:
             self._node = None  # Our keys may have moved.
             reason = str(error).rstrip(".").rpartition(". ")[2]
             raise Unavailable(
-                f"Redis at {self._address} is unreachable or refuses us ({reason}). "
+                f"Redis at {self._address} is unreachable or refuses requests ({reason}). "
                 "Start it, or correct the broker URL or LAZARETTO_REDIS_URL."
             ) from error
 

@@ -70,7 +70,7 @@ def address_of_broker(broker: Any) -> RedisAddress:
     is_sentinel = broker.transport_cls in ("sentinel", "sentinels")
     if not is_sentinel and (broker.transport_cls not in ("redis", "rediss") or len(broker.alt) > 1):
         raise ConfigError(
-            "Leases need Redis, and the broker is neither one Redis server nor Sentinel. Set "
+            "Lazaretto needs Redis, and the broker is not a single Redis server or Sentinel. Set "
             "LAZARETTO_REDIS_URL=redis://host:6379/0, or pass redis_url= to Lazaretto()."
         )
     if "://" in (broker.hostname or ""):
@@ -117,7 +117,9 @@ def _address_of_server(url: str) -> RedisAddress:
 def _database(virtual_host: object) -> int:
     name = str(virtual_host or "").strip("/") or "0"
     if not name.isdecimal():
-        raise ConfigError(f"A Redis database is a number, and the URL names {name!r}.")
+        raise ConfigError(
+            f"A Redis URL's database must be a number, as in redis://host:6379/0, not {name!r}."
+        )
     return int(name)
 
 
@@ -128,7 +130,9 @@ def _with_credentials(options: dict[str, Any]) -> dict[str, Any]:
     try:
         made = symbol_by_name(provider)() if isinstance(provider, str) else provider
     except (ImportError, AttributeError) as error:
-        raise ConfigError(f"The credential_provider {provider} is not found: {error}.") from None
+        raise ConfigError(
+            f"The credential_provider {provider} is not found: {error}. Name it as module.Class."
+        ) from None
     return options | {"username": None, "password": None, "credential_provider": made}
 
 

@@ -51,7 +51,12 @@ class Packer:
             try:
                 work()
             except Exception as error:
-                logger.warning("Job %s: %s is put off. %s", self._history.job_id, name, error)
+                logger.warning(
+                    "Upkeep of the log of job %s (%s) is postponed. No progress is lost. %s",
+                    self._history.job_id,
+                    name,
+                    error,
+                )
 
         self._busy = {each: thread for each, thread in self._busy.items() if thread.is_alive()}
         if not self._in_background:

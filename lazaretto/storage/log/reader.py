@@ -250,7 +250,9 @@ class LogReader:
         for end in reversed(ends):
             for record, digest in reversed(list(self._back(end, state.seq))):
                 if record.prev != state.hash:
-                    raise CorruptLog(record.follows or 1, "is not the one that the next follows")
+                    raise CorruptLog(
+                        record.follows or 1, "does not match the next record's hash of it"
+                    )
                 state.apply(record, digest)
         return state, start
 

@@ -39,7 +39,10 @@ class SentValues:
         if (data := self._store.get(self._key(name))) is None:
             return None
         if (fields := records.unseal(data)) is None:
-            raise Rejected(f'The value that was sent for "{name}" is damaged. Supply it by hand.')
+            raise Rejected(
+                f'The value that was sent for "{name}" is damaged. Give it again with '
+                "`lazaretto quarantine supply`."
+            )
         return SentValue.model_validate(fields)
 
     def offer(self, sent: SentValue) -> SentValue:

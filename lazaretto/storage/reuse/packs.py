@@ -47,5 +47,7 @@ def unpacked(key: str, data: bytes) -> list[Group]:
     try:
         return [Group(*each) for each in from_json(zstandard.decompress(data), cache_strings=False)]
     except (zstandard.ZstdError, ValueError, TypeError):
-        logging.getLogger("lazaretto").warning("%s is damaged, so its units will run again.", key)
+        logging.getLogger("lazaretto").warning(
+            "The reuse= data in %s is damaged, so its units will run again.", key
+        )
         return []

@@ -84,7 +84,10 @@ class WorkerFolder:
     def _make_folders(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if not _is_ours(self.path):
-            raise PermissionError(f"Another user has taken the worker's folder, {self.path}.")
+            raise PermissionError(
+                f"Another user has taken the worker's folder, {self.path}. Restart the worker, "
+                "which gives it a new one."
+            )
         for kind in _KINDS:
             (self.path / kind).mkdir(exist_ok=True)
 

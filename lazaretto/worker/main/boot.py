@@ -53,8 +53,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _start_monitor(self, worker: Any) -> None:
         if os.environ.get(IS_MONITOR):
             raise ConfigError(
-                "Lazaretto's monitor has imported the app, and that starts a worker. Start it "
-                'only under `if __name__ == "__main__":`.'
+                "Importing the app starts a worker, and Lazaretto's monitor process has to import "
+                'it. Start the worker only under `if __name__ == "__main__":`.'
             )
         wiring: Wiring = worker.app.lazaretto._wiring
         _wait_for_servers(wiring)
@@ -91,14 +91,18 @@ def _wait_for_servers(wiring: Wiring) -> None:
 def _warn_of_limits(pool: str, settings: Settings) -> None:
     if pool != "prefork":
         logger.warning(
-            "The %s pool runs jobs inside the worker itself, so a crash ends the worker, no memory "
-            "limit holds, and a unit that is cancelled runs to its end. unit_timeout stops a unit "
-            "that %s, and only reports any other. The prefork pool lacks none of this.",
+            "The %s pool runs jobs inside the worker itself. So a crash ends the whole worker, "
+            "memory limits are not enforced, and a cancelled unit runs to its end. unit_timeout "
+            "can stop a unit only if it %s; other overruns are only reported. Use --pool=prefork "
+            "to avoid these limits.",
             pool,
-            "waits" if pool == "gevent" else "is async",
+            "is waiting for I/O or sleeping" if pool == "gevent" else "is async",
         )
     elif settings.memory_guard and not limiting_group():
-        logger.warning("memory_guard does nothing here: this worker's cgroup has no memory limit.")
+        logger.warning(
+            "memory_guard does nothing here: this worker's cgroup has no memory limit. Give its "
+            "container a limit, or remove the setting."
+        )
 
 
 def _cancel_the_revoked(app: Celery, ids: list[str]) -> None:

@@ -80,7 +80,11 @@ class MessageTracker:
         """Put back what a cleaner of temporary files has taken."""
         if self._closed or self.folder.is_whole():
             return
-        logger.warning("The worker's folder %s was emptied, and is made again.", self.folder.path)
+        logger.warning(
+            "The worker's folder %s was emptied, and is being restored. Exclude it from whatever "
+            "cleans temporary files, or set TMPDIR to another folder.",
+            self.folder.path,
+        )
         self.folder.set_up()
         # For a run that has just ended, this only has the monitor look at the log.
         for request in self._requests.values():

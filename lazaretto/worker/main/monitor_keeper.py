@@ -51,7 +51,7 @@ class MonitorKeeper:
         if not self._location and self._lease.pool in ("gevent", "eventlet"):
             raise ConfigError(
                 f"On the {self._lease.pool} pool, Lazaretto's monitor must be able to import the "
-                "Celery app. Make the app a global of a module."
+                "Celery app. Assign the app to a variable at the top level of a module."
             )
         self._launch(fork=self._may_fork)
 
@@ -82,7 +82,7 @@ class MonitorKeeper:
                 leave_parent_behind(self._worker.app)
                 run_monitor(self._wiring, self._folder, self._lease, main_pid)
             except BaseException:
-                logger.exception("The monitor failed")
+                logger.exception("Lazaretto's monitor process has failed")
             finally:
                 os._exit(0)
 
@@ -93,7 +93,7 @@ class MonitorKeeper:
             wait = 0 if was_steady else self._wait
             self._wait = min(2 * wait or _FIRST_WAIT, self._wiring.settings.lease_seconds)
             self._restart_at = now + wait
-            logger.error("Lazaretto's monitor process died, and is started again in %g s", wait)
+            logger.error("Lazaretto's monitor process died, and will be restarted in %g s", wait)
         if self._restart_at is not None and now >= self._restart_at:
             self._restart_at = None
             try:

@@ -156,7 +156,9 @@ class CrashRecorder:
         elif isinstance(event, ev.Requeued):
             fields = about(ticket.job_id, event.split)
             why = Masker().text(event.why)
-            logger.info("Job %s goes on uncharged: %r", ticket.job_id, why, extra=fields)
+            logger.info(
+                "Job %s will resume, with no attempt used: %r", ticket.job_id, why, extra=fields
+            )
         if log.state.seq and hand_on:
             with dispatcher.schedule.guard(ticket.job_id):
                 is_unclaimed = rules.claimable(log.state, ticket.dispatch)
@@ -201,14 +203,15 @@ def _cause(watch: Watch | None, code: int | None) -> tuple[ev.Cause, dict[str, A
     if watch and watch.stopped and watch.stopped.cause:
         return watch.stopped.cause, {"detail": watch.stopped.why}
     if watch and not watch.died_at:
-        return "exception", {"detail": "Lazaretto met an error of its own: see the log lines."}
+        detail = "Lazaretto had an internal error. The worker's output has the traceback."
+        return "exception", {"detail": detail}
     if code is None:
-        return "exit", {"detail": "Its process ended, and the status could not be read."}
+        return "exit", {"detail": "Its process ended, and its exit code could not be read."}
     if code >= 0:
         return "exit", {"detail": f"Its process exited with code {code}.", "exit_code": code}
     name = stacks.signal_name(-code)
     if -code == signal.SIGKILL and watch and watch.killed_for_memory:
-        detail = "The kernel killed its process (SIGKILL) for want of memory."
+        detail = "The kernel killed its process (SIGKILL) because memory ran out."
         return "out_of_memory", {"detail": detail, "signal": name}
     detail = f"Its process was killed by {name} ({signal.strsignal(-code)})."
     return "signal", {"detail": detail, "signal": name}

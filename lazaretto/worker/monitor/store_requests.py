@@ -106,7 +106,11 @@ class StoreRequests:
             self._inbox.leave(log.state.id)
             carry_out_requests(log, self._inbox, requests)
             self._catalog.update_markers(log.state)
-            logger.info("Job %s is %s, while Redis is away.", log.state.id, log.state.name)
+            logger.info(
+                "Job %s is %s. Celery will be told when Redis is back.",
+                log.state.id,
+                log.state.name,
+            )
         state = log.state
         asked = (item.request for item in requests if item.request)
         verbs = {action.action for action in asked if not rules.objection(state, action)}

@@ -117,7 +117,9 @@ class Execution:
             except Suspended:
                 return  # The ticket stays, so the monitor finishes what we could not.
             except Exception as error:
-                logger.exception("Job %s met an internal error: %r", self.state.id, error)
+                logger.exception(
+                    "Lazaretto had an internal error in job %s: %r", self.state.id, error
+                )
                 return
             finally:
                 self._admission.release()
@@ -170,7 +172,7 @@ class Execution:
             )
             if self._definition.claim(log, owner, self._backoff, ticket.dispatch):
                 self._metrics.claimed(self.state, interrupted_at)
-                logger.info("Claimed, with %d units done", self.state.units_done)
+                logger.info("Started, with %d units done", self.state.units_done)
                 # If the job is taken from us meanwhile, the run's end puts all this right.
                 self._catalog.update_markers(self.state)
                 self._dispatcher.announce(log)
@@ -222,7 +224,7 @@ class Execution:
         try:
             delivery.deliver(ending, self.result)
         except Postponed as outage:
-            why = self._masker.text(f"its ending cannot be handed to Celery yet. {outage}")
+            why = self._masker.text(f"its outcome cannot be delivered to Celery yet. {outage}")
             return ev.Waiting(wait=ev.Wait(why=why, seconds=_LEASES_BETWEEN_DELIVERIES * lease))
         return ev.Delivered()
 

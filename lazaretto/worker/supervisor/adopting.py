@@ -20,7 +20,7 @@ def adopt(dispatcher: Dispatcher, created: Created, by: str) -> None:
     except Unavailable:
         raise
     except LazarettoError as error:
-        logger.warning("Job %s is not stored. %s", created.id, error)
+        logger.warning("Job %s was sent by name, and cannot be stored. %s", created.id, error)
         return
     if log.state.seq == 1:
         dispatcher.catalog.inbox.leave(created.id)

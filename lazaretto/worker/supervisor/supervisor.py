@@ -115,7 +115,12 @@ class Supervisor:
             except Exception as error:
                 if not (expected := isinstance(error, NewerFormat)):
                     troubles.note(error)
-                logger.warning("Job %s is left as it is. %s", job_id, error, exc_info=not expected)
+                logger.warning(
+                    "This supervisor cannot handle job %s, which is left as it is. %s",
+                    job_id,
+                    error,
+                    exc_info=not expected,
+                )
                 return False
         return True
 
