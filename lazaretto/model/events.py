@@ -302,7 +302,23 @@ class Setback(Spending):
 
 
 class Evidence(Value):
-    """What is kept of one failed attempt, with secrets masked."""
+    """What is kept of one failed attempt, with secrets masked and long values shortened.
+
+    Attributes:
+        detail: what went wrong, in words.
+        error: the name of the exception's type, if one was raised.
+        signal: the name of the signal that killed the process, if one did.
+        exit_code: the code with which the process exited, or that of a `SystemExit`.
+        stack: the traceback or, after a crash or a timeout, the stack at that moment.
+        frames: the innermost frames of your code, as `file:function`. The fingerprint uses them.
+        input: a preview of the unit's input.
+        output: a preview of the output, if `verify=` rejected it.
+        seconds: how long the attempt ran.
+        peak_memory: the most resident memory that was seen in use, in bytes.
+        worker: the name of the worker that ran it.
+        version: the version of the job's code there.
+        logs: the run's last log lines, up to 20. Only the prefork pool keeps them.
+    """
 
     detail: str
     error: str | None = None
@@ -311,7 +327,6 @@ class Evidence(Value):
     stack: str = ""
     frames: list[str] = []
     input: Any = None
-    # What `verify` turned down.
     output: Any = None
     seconds: float | None = None
     peak_memory: int | None = None

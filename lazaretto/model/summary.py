@@ -26,7 +26,28 @@ def _token(entry: dict[str, Any]) -> str:
 
 
 class QuarantineEntry(Derived):
-    """One row of the quarantine queue."""
+    """One entry in quarantine: a parked job, or a unit that was skipped or deferred.
+
+    Attributes:
+        job_id: the job's Celery task id.
+        task: the job's task name.
+        part: what failed: a `"unit"`, a stage's `"source"` or `"setup"`, a stored `"output"`, the
+            job's own `"code"`, the `"delivery"` of its result, or its `"log"`.
+        stage: the stage's name. For `"code"`, it is the last stage before the failure, if any.
+        unit: the unit's number in its stage, from 1. For `"source"`, the unit that was to be read.
+        key: the unit's key.
+        cause: how the last attempt failed, such as `"exception"`, `"signal"` or `"timeout"`.
+        attempts: how many attempts were used.
+        fingerprint: the same for all failures that look like the same bug.
+        detail: the last failure's message, with secrets masked.
+        at: when it entered quarantine.
+        status: `"parked"` has stopped the job. `"deferred"` stops it once the stage's other units
+            are done. `"skipped"` does not stop it.
+        shard: the id of the shard that ran the unit, if the stage has shards.
+        step: the inner step that the unit was in, if any.
+        token: identifies this stay in quarantine. Pass it to an action, and that is refused if
+            someone else has released the entry meanwhile.
+    """
 
     job_id: str
     task: str
@@ -39,33 +60,39 @@ class QuarantineEntry(Derived):
     fingerprint: str
     detail: str
     at: datetime
-    # Only a `parked` one holds its job up where it stands.
     status: Literal["parked", "deferred", "skipped"] = "parked"
-    # The id of the log that holds it, if that is not the job's own.
     shard: str | None = None
-    # The inner step that the unit was in.
     step: str | None = None
-    # Names this very stay in quarantine. An action that is given it is refused once that is over.
-    # It is worked out anew when an entry is read, so Redis holds the same for every release.
+    # Worked out anew when an entry is read, so Redis holds the same for every release.
     token: str = Field(default_factory=_token, exclude=True)
 
     @property
     def log_id(self) -> str:
+        """The id of the log that holds the failure: the shard's, or else the job's."""
         return self.shard or self.job_id
 
     @property
     def place(self) -> Place:
+        """What failed. As text it reads like `stage "resize", unit 40`."""
         return Place(part=self.part, stage=self.stage, unit=self.unit, key=self.key, step=self.step)
 
 
 class Progress(Derived):
-    """`done` and `total` count the units of `stage`; `units_done` those of the whole job."""
+    """How far a job has come.
+
+    Attributes:
+        units_done: how many units have an output, in all stages.
+        stage: the current stage. None before the first, and between two.
+        done: how many of that stage's units are done or skipped.
+        total: how many units that stage has, if that is known.
+        unit_done: how far the running unit is, as it last told `current_unit().progress()`.
+        unit_total: the total that it gave. Both are None, and left out of JSON, unless it has.
+    """
 
     units_done: int = 0
     stage: str | None = None
     done: int = 0
     total: int | None = None
-    # What a running unit has said by `progress()`. They are left out unless one has.
     unit_done: float | None = None
     unit_total: float | None = None
 
@@ -78,20 +105,25 @@ class Progress(Derived):
 
     @property
     def with_fraction(self) -> float:
-        """`done`, with the part of a unit that `progress()` has told of."""
+        """`done`, plus the finished fraction of the running unit."""
         return self.done + ((self.unit_done or 0) / self.unit_total if self.unit_total else 0)
 
     def between_stages(self) -> "Progress":
-        """For a job that is past its last saved stage, which would look like the whole job done."""
+        """A copy with no stage, since a finished one would look as if the job were done."""
         return Progress(units_done=self.units_done)
 
 
 class Running(Derived):
-    """What a job is doing now: a unit, or anything else that takes a while."""
+    """What a job is doing now: a unit, or anything else that takes a while.
+
+    Attributes:
+        what: in words, such as `unit 40` or `the set-up of stage "resize"`.
+        unit: the unit's number, if it is a unit.
+        since: when it began. None for a unit that shares its checkpoint and runs on its own.
+    """
 
     what: str
     unit: int | None
-    # Not known of a unit that shares its checkpoint with others and runs alone.
     since: datetime | None
 
 

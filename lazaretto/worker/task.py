@@ -38,7 +38,19 @@ _OURS_TO_DECIDE = {
 
 
 class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
-    """What `@lz.job` makes: a Celery task that is accepted into the store before it is sent."""
+    """The Celery task that `@lz.job` makes.
+
+    Use it as any other task. `delay` and `apply_async` write the job to the store before they send
+    its message. A plain call, `apply` and `task_always_eager` run it in this process, with its log
+    in memory. Callers leave out the function's first argument, `job`.
+
+    Example:
+        ```python
+        result = resize_all.delay("photos/")
+        print(result.id)  # the job's id
+        result.get()
+        ```
+    """
 
     Request = "lazaretto.worker.main.request:JobRequest"
     _definition: Definition
@@ -47,9 +59,21 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
     if TYPE_CHECKING:
 
         def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult:
-            """Once this returns the job is in the store, and survives the loss of all else."""
+            """Start the job on a worker.
 
-        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+            Once this returns the job is in the store, and runs even if its message is lost.
+
+            Raises:
+                Unavailable: a server cannot be reached, and the job was not accepted.
+                UsageError: the arguments cannot be stored.
+            """
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+            """Run the job in this process, and return its result. Nothing is stored.
+
+            Raises:
+                UnitFailed: a worker would have parked the job, or waited for a person.
+            """
 
     @classmethod
     def on_bound(cls, app: Celery) -> None:
