@@ -51,8 +51,11 @@ def pool_spawns(worker: Any) -> bool:
 
 def pool_process(worker: Any, pid: int) -> Any:
     """The prefork pool's own object for one of its processes, or None."""
-    processes = getattr(getattr(worker.pool, "_pool", None), "_pool", ())
-    return next((each for each in processes if each.pid == pid), None)
+    return next((each for each in _pool_processes(worker) if each.pid == pid), None)
+
+
+def _pool_processes(worker: Any) -> Any:
+    return getattr(getattr(worker.pool, "_pool", None), "_pool", ())
 
 
 def watch_dying_processes_again(worker: Any) -> None:
@@ -61,7 +64,7 @@ def watch_dying_processes_again(worker: Any) -> None:
     It stops watching a process as that dies, which may be before the process can be collected. If
     the broker is then lost, the pool tries to watch a descriptor of None, and the worker ends.
     """
-    for process in getattr(getattr(worker.pool, "_pool", None), "_pool", ()):
+    for process in _pool_processes(worker):
         if getattr(process, "_sentinel_poll", 0) is None:
             del process._sentinel_poll
 

@@ -24,6 +24,13 @@ CHECK_WINDOW = "window"
 _SOON = 0.05
 
 
+def queue_is_empty(app: Celery, queue: str) -> bool:
+    """Asks the broker, on a connection of its own. Raises `Unavailable` at once in an outage."""
+    with outages("broker"), app.connection_for_write() as connection:
+        connection.ensure_connection(max_retries=0)
+        return is_empty(connection, queue)
+
+
 def lane_of(state: JobState) -> str:
     """The backlog that a job may be part of: its parent's, or that of its task's turns."""
     if state.parent:
@@ -110,6 +117,4 @@ class Pacing:
         return [sent for job, sent in found if sent and sent.dispatch == job.since]
 
     def _is_empty(self, queue: str | None) -> bool:
-        with outages("broker"), self._app.connection_for_write() as connection:
-            connection.ensure_connection(max_retries=0)
-            return is_empty(connection, queue or self._app.conf.task_default_queue)
+        return queue_is_empty(self._app, queue or self._app.conf.task_default_queue)

@@ -128,7 +128,7 @@ class LimitState(BaseModel):
         return sum(user.calls for user in self.users.values())
 
     def join(self, user_id: str, user: User, declared: Bounds) -> None:
-        """Take a user's own word for its calls, so that a lost reply or a wipe mends itself."""
+        """Take a user's own word for its calls, so that a lost reply or a wipe is corrected."""
         self.users.setdefault(user_id, user.model_copy()).calls = user.calls
         self.declared = declared
 

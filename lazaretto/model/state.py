@@ -26,6 +26,10 @@ _OUTLIVE_THE_JOB = ("skip", "raise")
 _AGES = 1e10
 
 
+def _after(start: datetime, seconds: float) -> datetime:
+    return start + timedelta(seconds=min(seconds, _AGES))
+
+
 class JobState(Folded):
     """All that is known of a job: what `apply` makes of its log's records, taken in order.
 
@@ -207,7 +211,7 @@ class JobState(Folded):
     def waits_until(self) -> datetime | None:
         if not (self.wait and self.wait.seconds and self.since_at) or self.ending:
             return None
-        return self.since_at + timedelta(seconds=min(self.wait.seconds, _AGES))
+        return _after(self.since_at, self.wait.seconds)
 
     @property
     def open_review(self) -> Review | None:
@@ -262,9 +266,8 @@ class JobState(Folded):
         return sorted(found, key=lambda failed: failed.place.unit or 0)
 
     def failures_at(self, place: ev.Place) -> PlaceFailures:
-        return (self.failed_places and self.failed_places.get(place.id)) or PlaceFailures(
-            place=place
-        )
+        found = self.failed_places.get(place.id) if self.failed_places else None
+        return found or PlaceFailures(place=place)
 
     def units_to_run_alone(self, stage: str | None) -> range:
         split = self.split
@@ -591,8 +594,7 @@ class JobState(Folded):
         elif isinstance(event, ev.Waiting):
             self._put_off(event.place, event.lost)
         if not isinstance(event, ev.Halved) and event.wait and event.wait.seconds:
-            due_at = self.updated_at + timedelta(seconds=min(event.wait.seconds, _AGES))
-            self.failed_places[name].due_at = due_at
+            self.failed_places[name].due_at = _after(self.updated_at, event.wait.seconds)
         if (
             event.like
             and name not in (streak := self.streaks.setdefault(event.like, Streak())).units
@@ -611,7 +613,7 @@ class JobState(Folded):
         """The units' own waits lose all of the job's, even if this record's clock is behind."""
         if not (self.wait and self.wait.seconds and self.since_at) or self.wait.limit:
             return
-        early = self.since_at + timedelta(seconds=min(self.wait.seconds, _AGES)) - now
+        early = _after(self.since_at, self.wait.seconds) - now
         for failed in self.failure_index.unsettled.values():
             if failed.due_at and early > timedelta():
                 failed.due_at -= early
@@ -652,9 +654,8 @@ class JobState(Folded):
             self.split = None
         if event.cause == "source_changed":
             failed.order = None
-            if (
-                stage := self.stages.get(event.place.stage or "")
-            ) and failed.place.key in stage.early:
+            stage = self.stages.get(event.place.stage or "")
+            if stage and failed.place.key in stage.early:
                 # Whatever was done ahead was done for items that are no longer at those places.
                 self.units_done -= len(stage.early)
                 stage.early = {}

@@ -17,7 +17,7 @@ def is_tagged(data: Any) -> bool:
 
 
 def holds_tag(text: bytes) -> bool:
-    """Whether this JSON has a marked object anywhere."""
+    """Whether this JSON has a tagged object anywhere."""
     return _IN_JSON in text
 
 

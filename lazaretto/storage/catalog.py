@@ -167,10 +167,6 @@ class Catalog:
             self.store.delete(_UNLISTED_DELETIONS)
         return had
 
-    def take_turn(self, name: str, job_id: str) -> str | None:
-        """Make `job_id` the one unended job under `name`, or return the job to wait for."""
-        return self.turns.take(name, job_id)
-
     def end_of_wait(self, state: JobState) -> ev.Woken | None:
         """What wakes a job that waits for other jobs or for a value, if that wait is over."""
         if state.wait and state.wait.sent:

@@ -17,6 +17,8 @@ logger = logging.getLogger("lazaretto")
 
 
 class _Spell(NamedTuple):
+    """When one type of error began to come, when it last came, and what it said then."""
+
     began: float
     latest: float
     text: str

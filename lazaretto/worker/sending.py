@@ -1,6 +1,5 @@
 """`apply_async` for a job: Celery makes the message, and it is stored before it is sent."""
 
-import logging
 import uuid
 from typing import Any
 
@@ -13,8 +12,6 @@ from lazaretto.dispatch.message import serializer_of
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.model.events import Call, Created
 from lazaretto.values.arguments import from_data, to_data
-
-logger = logging.getLogger("lazaretto")
 
 
 class StoreThenSend(Task):  # type: ignore[misc]

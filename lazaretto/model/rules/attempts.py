@@ -57,7 +57,7 @@ def charge(
             cause = "outcome_unknown"
             evidence = evidence.model_copy(update={"detail": detail})
             if policy.on_poison != "defer":  # the other policies would close the question
-                policy = policy.model_copy(update={"on_poison": "park"})
+                policy = _parking(policy)
     earlier = state.failures_at(place).attempts
     bigger = policy.escalate_to if cause == "out_of_memory" else None
     if strayed and state.strays + 2 >= max(3, policy.max_attempts):
@@ -65,9 +65,9 @@ def charge(
         hint = f"Each run has failed in another stage: {_CHANGING_NAMES}"
         evidence = evidence.model_copy(update={"detail": f"{evidence.detail} {hint}"})
         hopeless = True
-        policy = policy.model_copy(update={"on_poison": "park"})
+        policy = _parking(policy)
     if cause == "source_changed":  # no policy may drop an item that has never been tried
-        policy = policy.model_copy(update={"on_poison": "park"})
+        policy = _parking(policy)
     poisoned = hopeless or earlier + 1 >= policy.max_attempts
     seconds = 0 if poisoned else backoff(policy.backoff_seconds, earlier, luck)
     return ev.Failure(
@@ -80,6 +80,10 @@ def charge(
         queue=bigger,
         strayed=strayed,
     )
+
+
+def _parking(policy: ev.Policy) -> ev.Policy:
+    return policy.model_copy(update={"on_poison": "park"})
 
 
 def mid_effect(state: JobState) -> bool:
@@ -125,7 +129,7 @@ def put_off(
     elsewhere = state.detour_seconds if state.is_detour(place.stage) else 0
     if failed.put_off_seconds + elsewhere >= policy.retry_for:
         if elsewhere:  # a policy that went on would only meet the next name
-            policy = policy.model_copy(update={"on_poison": "park"})
+            policy = _parking(policy)
         detail = f"Postponed for longer than retry_for ({policy.retry_for:g} s): {evidence.detail}"
         evidence = evidence.model_copy(update={"detail": detail})
         return charge(state, place, "exception", evidence, policy, luck, hopeless=True)

@@ -48,9 +48,8 @@ def over_budget(
 ) -> ev.Action | None:
     """The pause for `max_cost_usd`, if it is due. `job` differs from `state` only for a shard."""
     spent = state.usd + unsaved_usd - state.usd_allowed_from
-    if (
-        state.parent and state.is_shard and not state.budget
-    ):  # each has an equal share of what was left
+    if state.parent and state.is_shard and not state.budget:
+        # Each shard has an equal share of what was left.
         spent *= len(job.stages[state.parent.stage].children)
         spent += 0 if state.usd_allowed_from else job.usd - job.usd_allowed_from
     if spent + 1e-9 < cap:

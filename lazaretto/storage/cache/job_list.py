@@ -75,7 +75,7 @@ class Listed(NamedTuple):
 
 
 class JobList:
-    """Written after a change of a log. `operations/job_list_repair.py` mends what it has missed."""
+    """Written after a change of a log. `operations/job_list_repair.py` fixes what it has missed."""
 
     _numbers = Key("list:numbers")
     _calls = Key("list:calls")

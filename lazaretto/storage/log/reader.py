@@ -133,7 +133,7 @@ class LogReader:
         return block or ()
 
     def put_segment(self, number: int, block: Block) -> bool:
-        """Whether the store now has a sound segment with just these records."""
+        """Whether the store now has an intact segment with just these records."""
         if self.store.create(self._segment_key(number), segments.pack(block)):
             return True
         return self._unpack(number, self._segment(number)) == block

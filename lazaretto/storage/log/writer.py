@@ -138,7 +138,7 @@ class Log:
         return event
 
     def _damaged(self, damage: CorruptLog, last: int) -> Record:
-        """Go back to the last sound state, and make the record that says so."""
+        """Go back to the last intact state, and make the record that says so."""
         self.reader.forget()
         while True:
             try:

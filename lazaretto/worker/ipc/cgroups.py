@@ -38,7 +38,7 @@ def limiting_group(root: Path = Path("/")) -> MemoryGroup | None:
 
 
 def oom_kills(root: Path = Path("/")) -> int:
-    """How many processes the kernel has killed in our cgroup for want of memory."""
+    """How many processes the kernel has killed in our cgroup for lack of memory."""
     for group in _groups(root):
         with suppress(OSError, KeyError, ValueError):
             name = "memory.events" if group.is_v2 else "memory.oom_control"

@@ -97,10 +97,10 @@ class Slot:
         """The current position and its number. None before the first, or while they fly past."""
         number = self.header.positions
         data = self._get(_POSITIONS_AT + number % 2 * _POSITION_BYTES)
+        if number != self.header.positions:
+            return number, None
         try:
-            return number, Position.model_validate_json(
-                data
-            ) if number == self.header.positions else None
+            return number, Position.model_validate_json(data)
         except ValidationError:
             return number, None
 

@@ -73,10 +73,10 @@ class MessageTracker:
     def announce_stop(self) -> None:
         self._stopping = True
         with suppress(OSError):
-            self.mend_folder()
+            self._restore_folder()
         self.folder.announce_stop()
 
-    def mend_folder(self) -> None:
+    def _restore_folder(self) -> None:
         """Put back what a cleaner of temporary files has taken."""
         if self._closed or self.folder.is_whole():
             return
@@ -112,7 +112,7 @@ class MessageTracker:
     def tick(self) -> None:
         """On the consumer's timer."""
         if not self._closed:
-            self.mend_folder()
+            self._restore_folder()
             self._offer()
             self._monitor.tick()
         self._follow_requests()
@@ -164,18 +164,18 @@ class MessageTracker:
         )
 
     def receive(self, request: Any) -> None:
-        self.mend_folder()
+        self._restore_folder()
         self._hand_to_monitor(request)
         self._requests[request.ticket.token] = request
         self._follow_soon()
 
     def holds(self, request: Any) -> bool:
         """False once the run has ended in good order, or the monitor has seen to its death."""
-        self.mend_folder()
+        self._restore_folder()
         return (self.folder.path / "held" / str(request.ticket.token)).exists()
 
     def finish(self, request: Any) -> None:
-        self.mend_folder()
+        self._restore_folder()
         if self._requests.pop(request.ticket.token, None):
             request.ticket.exit_code = request.process.exitcode if request.process else None
             request.let_go(cleanly=request.ticket.exit_code is None and not self.holds(request))
@@ -183,7 +183,7 @@ class MessageTracker:
 
     def drop_unstarted(self) -> None:
         """Celery forgets what it had prefetched when it loses or closes its connection."""
-        self.mend_folder()
+        self._restore_folder()
         for token, request in list(self._requests.items()):
             if not request.ticket.started:
                 self.folder.report_over(self._requests.pop(token).ticket)

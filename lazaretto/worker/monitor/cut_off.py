@@ -60,7 +60,7 @@ class WithoutRedis:
             self._signs.remove(before)
 
     def withdraw(self) -> None:
-        """A sign that stayed would put off the verdict on this worker's death by a lease."""
+        """A sign that stayed would delay the verdict on this worker's death by a lease."""
         if self._may_have_left_some:
             self._signs.remove(self._signs.names())
             self._may_have_left_some = False

@@ -1,4 +1,4 @@
-"""Stopping one unit before the kernel kills the whole container for want of memory."""
+"""Stopping one unit before the kernel kills the whole container for lack of memory."""
 
 import time
 from contextlib import suppress

@@ -71,6 +71,6 @@ class OwnLease:
         return ticket.job_id if ticket else ""
 
     def _status(self) -> WorkerStatus:
-        with suppress(FileNotFoundError):  # until the main process has mended the folder
+        with suppress(FileNotFoundError):  # until the main process has restored the folder
             self._offered = _parse_offer(self._folder.read_offer())
         return self._offered.model_copy(update={"overdue": self.overdue.by_job()})

@@ -206,7 +206,7 @@ class Execution:
             return ended
         changes = argument_changes(call, self._task.request, self._args, self._kwargs)
         turn = None if state.is_shard else self._definition.turn(state.task, call, changes)
-        if turn and (holder := self._catalog.take_turn(turn, state.id)):
+        if turn and (holder := self._catalog.turns.take(turn, state.id)):
             return rules.turn_is_taken(holder, skip=self._definition.options.on_conflict == "skip")
         return self._definition.call(run, call, changes)
 

@@ -39,6 +39,8 @@ logger = logging.getLogger("lazaretto")
 
 
 class _LastLines(logging.Handler):
+    """Copies a run's log lines, masked, to its slot, where they outlast a crash."""
+
     def __init__(self, slot: Slot, masker: Masker) -> None:
         super().__init__()
         self._slot = slot

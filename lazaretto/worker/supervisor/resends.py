@@ -3,9 +3,8 @@
 from contextlib import suppress
 from functools import cache
 
-from lazaretto.celery_internals.broker import is_empty
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.dispatch.results import outages
+from lazaretto.dispatch.pacing import queue_is_empty
 from lazaretto.errors import NewerFormat
 from lazaretto.model import rules
 from lazaretto.storage.cache.sent import Sent
@@ -67,8 +66,4 @@ class Resends:
                     self._dispatcher.sync(log)
 
     def _is_empty(self, queue: str | None) -> bool:
-        if queue is None:
-            return False
-        with outages("broker"), self._dispatcher.app.connection_for_write() as connection:
-            connection.ensure_connection(max_retries=0)
-            return is_empty(connection, queue)
+        return queue is not None and queue_is_empty(self._dispatcher.app, queue)
