@@ -17,6 +17,8 @@ logger = logging.getLogger("lazaretto")
 
 
 class _Spell(NamedTuple):
+    """When one type of error began to come, when it last came, and what it said then."""
+
     began: float
     latest: float
     text: str
@@ -77,7 +79,11 @@ def _forever(work: Callable[[], object], every: float, during: threading.Event |
             troubles.note(error)
             if complaint != repr(error):
                 outage = isinstance(error, Unavailable)
-                logger.warning("Lazaretto will try again. %s", error, exc_info=not outage)
+                logger.warning(
+                    "Background work has failed, and Lazaretto will try again. %s",
+                    error,
+                    exc_info=not outage,
+                )
             complaint = repr(error)
             time.sleep(0.2)
         else:

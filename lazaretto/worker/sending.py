@@ -1,6 +1,5 @@
 """`apply_async` for a job: Celery makes the message, and it is stored before it is sent."""
 
-import logging
 import uuid
 from typing import Any
 
@@ -13,8 +12,6 @@ from lazaretto.dispatch.message import serializer_of
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.model.events import Call, Created
 from lazaretto.values.arguments import from_data, to_data
-
-logger = logging.getLogger("lazaretto")
 
 
 class StoreThenSend(Task):  # type: ignore[misc]
@@ -80,7 +77,9 @@ def _with_context(created: Created, message: Message) -> Created:
         options["headers"] = complete_headers(to_data(message.own_headers))
         args, kwargs = _arguments(created.call, message)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"The headers of {created.task} cannot be stored ({error}).") from None
+        raise UsageError(
+            f"The headers of {created.task} cannot be stored ({error}). Put only JSON data in them."
+        ) from None
     if (priority := message.options.get("priority")) is not None:
         options["priority"] = priority
     for declared in message.options.get("declare") or ():

@@ -133,7 +133,7 @@ class LogReader:
         return block or ()
 
     def put_segment(self, number: int, block: Block) -> bool:
-        """Whether the store now has a sound segment with just these records."""
+        """Whether the store now has an intact segment with just these records."""
         if self.store.create(self._segment_key(number), segments.pack(block)):
             return True
         return self._unpack(number, self._segment(number)) == block
@@ -250,7 +250,9 @@ class LogReader:
         for end in reversed(ends):
             for record, digest in reversed(list(self._back(end, state.seq))):
                 if record.prev != state.hash:
-                    raise CorruptLog(record.follows or 1, "is not the one that the next follows")
+                    raise CorruptLog(
+                        record.follows or 1, "does not match the next record's hash of it"
+                    )
                 state.apply(record, digest)
         return state, start
 
