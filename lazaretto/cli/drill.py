@@ -35,13 +35,18 @@ def _share(context: click.Context, option: click.Parameter, text: str) -> float:
 @click.argument("task")
 @click.argument("args", metavar="[ARG]...", nargs=-1)
 @click.option(
-    "--at", "share", default="60%", show_default=True, callback=_share, help="When to kill."
+    "--at",
+    "share",
+    default="60%",
+    show_default=True,
+    callback=_share,
+    help="Kill the worker when this share of the units is done.",
 )
 @click.option("--stage", help="The map to kill in. By default the first whose size is known.")
 @click.option(
     "--compare", is_flag=True, help="Also run it without a kill, and compare the results."
 )
-@value_option("--answer", "The answer to give to its reviews.", required=False)
+@value_option("--answer", "The answer to give to the job's reviews.", required=False)
 @changing
 @with_context
 def drill(
@@ -57,10 +62,11 @@ def drill(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Run a job on a worker of its own, SIGKILL that worker, and check the resume.
+    """Run a job, SIGKILL its worker, and check the resume.
 
-    TASK is a job of the app, or FILE.py:JOB. It has its real effects: twice with --compare, or if
-    none of its stages tells its size. Exits with 1 if the drill fails.
+    TASK is a job of the app, or FILE.py:JOB. It runs on a worker of its own, and has its real
+    effects. It runs twice with --compare, or if the size of none of its stages is known.
+    Exits with 1 if the drill fails.
     """
     file, _, name = task.rpartition(":")
     if file.endswith(".py"):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from lazaretto.errors import Refused
+from lazaretto.errors import Refused, UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
@@ -31,6 +31,15 @@ _STEERABLE = {
     "resume": ("paused",),
     "cancel": ("queued", "running", "waiting", "paused", "quarantined"),
 }
+
+
+def _states_that_allow(action: str) -> tuple[str, ...]:
+    if action not in _STEERABLE:
+        raise UsageError(
+            f'The action must be "pause", "resume" or "cancel", not {action!r}. For parked jobs, '
+            "use lz.quarantine.release."
+        )
+    return _STEERABLE[action]
 
 
 class Jobs(OperatorCalls):
@@ -322,7 +331,8 @@ class Jobs(OperatorCalls):
             task: select only the jobs of the task with this full name.
             state: select only the jobs in this state.
         """
-        found = (job for job in reversed(self.recent(state)) if job.state in _STEERABLE[action])
+        allowed = _states_that_allow(action)
+        found = (job for job in reversed(self.recent(state)) if job.state in allowed)
         return [job.id for job in found if task in (None, job.task)]
 
     def steer(
@@ -353,6 +363,7 @@ class Jobs(OperatorCalls):
             lz.jobs.steer("pause", ids, reason="the provider is down")
             ```
         """
+        _states_that_allow(action)
 
         def one(job_id: str, delay: float) -> Released:
             delay = delay if action == "resume" else 0

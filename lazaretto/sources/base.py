@@ -133,6 +133,9 @@ class _Rekeyed(BuiltIn[T]):
     def reference(self) -> str:
         return self._source.reference
 
+    def resumes(self, reference: str) -> bool:
+        return self._source.resumes(reference)
+
     def total(self) -> int | None:
         return self._source.total()
 

@@ -9,6 +9,8 @@ from faults import fault, give_up, hold, poison, sigkill
 from servers import wait_for
 from shop import add_up, expected
 
+from lazaretto import LazarettoError
+
 
 def requests_of(cluster, job):
     return [(each.action, each.status) for each in cluster.lz.jobs.show(job.id).requests]
@@ -72,3 +74,11 @@ def test_retry_of_all_entries_leaves_one_whose_outcome_is_unknown(shared):
     shared.wait_for_state(job, "quarantined")
     shared.cli("quarantine", "supply", job.id, "--output", 9)
     assert (job.get(60), sorted(shared.units())) == (expected(3), [1, 1, 2, 2, 3])
+
+
+def test_only_a_pause_a_resume_or_a_cancel_can_be_given_to_many_jobs(cluster):
+    job = cluster.start(1)
+    with pytest.raises(LazarettoError, match='must be "pause", "resume" or "cancel"'):
+        cluster.lz.jobs.select("retry")
+    with pytest.raises(LazarettoError, match='must be "pause", "resume" or "cancel"'):
+        cluster.lz.jobs.steer("retry", [job.id])

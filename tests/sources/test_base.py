@@ -1,5 +1,8 @@
 """A source that is the user's own."""
 
+import uuid
+
+import pytest
 from inline import Bench
 
 from lazaretto import sources
@@ -17,3 +20,15 @@ def test_a_source_of_ones_own(lz):
         2,
         1,
     ]
+
+
+@pytest.mark.parametrize("options", [{}, {"key": str}])
+def test_a_source_decides_which_references_it_resumes_from(lz, options):
+    class Renamed(Countdown):
+        reference = property(lambda self: f"countdown {uuid.uuid4()}")
+
+        def resumes(self, reference):
+            return reference.startswith("countdown")
+
+    bench = Bench(lz, lambda job: job.map("m", int, Renamed(), **options), restless=True)
+    assert bench.result() == [3, 2, 1]
