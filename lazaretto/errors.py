@@ -4,7 +4,8 @@ A job raises `Poison`, `RetryLater` or `Fail`. The errors that Lazaretto raises 
 `LazarettoError`.
 """
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 
 # Raised by a job's code, to tell Lazaretto something.
 
@@ -43,9 +44,9 @@ class RetryLater(Exception):
 
     Args:
         why: The reason, which operators see. A number or a `timedelta` here is taken as `after`.
-        after: How long to wait: seconds or a `timedelta`. The seconds may be text, as in a
-            `Retry-After` header, but not a date. By default the wait doubles each time. If the
-            stage has a `Limit`, giving `after` pauses every job that uses that limit.
+        after: How long to wait: seconds, a `timedelta`, or the text of a `Retry-After` header. By
+            default the wait doubles each time. If the stage has a `Limit`, giving `after` pauses
+            every job that uses that limit.
         alone: Postpone only this unit, and do not pause its limits.
 
     Example:
@@ -66,10 +67,14 @@ class RetryLater(Exception):
             after = why
             why = ""
         super().__init__(why)
-        if isinstance(after, timedelta):
-            after = after.total_seconds()
-        self.after = None if after is None else float(after)
+        self.after = None if after is None else _seconds(after)
         self.alone = alone
+
+
+def _seconds(wait: float | str | timedelta) -> float:
+    if isinstance(wait, str) and "," in wait:  # a header may name a date: "Wed, 21 Oct 2026 ..."
+        wait = max(timedelta(0), parsedate_to_datetime(wait).astimezone(UTC) - datetime.now(UTC))
+    return wait.total_seconds() if isinstance(wait, timedelta) else float(wait)
 
 
 # Raised by Lazaretto. Each message is one line that names the thing, the fault and the way out.
