@@ -24,7 +24,7 @@ from lazaretto.worker.wiring import Wiring
 F = TypeVar("F", bound=Callable[..., Any])
 
 QUARANTINED_EXIT = 3
-IN_LOCAL_STORE = "It is in the local store, and runs when `lazaretto dev` does."
+IN_LOCAL_STORE = "The job is in the local store, so it runs under `lazaretto dev`."
 
 
 class Context:

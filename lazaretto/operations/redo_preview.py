@@ -145,10 +145,8 @@ _OTHERS = {
 
 
 def sentences(found: RedoPreview) -> Iterator[str]:
-    yield (
-        f"A redo of job {found.job_id} runs {_units(found.units)}, which cost "
-        f"${found.usd:.4f} last time."
-    )
+    cost = f", which cost ${found.usd:.4f} last time" if found.usd else ""
+    yield f"A redo of job {found.job_id} runs {_units(found.units)}{cost}."
     for stage in found.stages[:30]:
         if stage.units:
             kept = f", and keeps {stage.other_units}" if stage.others == "copied" else ""
@@ -160,7 +158,8 @@ def sentences(found: RedoPreview) -> Iterator[str]:
                 "not idempotent. The redo parks there, for you to decide."
             )
         if stage.name in found.later_stages:
-            last_time = f"{_units(stage.other_units)} and ${stage.other_usd:.4f} last time"
+            cost = f" and ${stage.other_usd:.4f}" if stage.other_usd else ""
+            last_time = f"{_units(stage.other_units)}{cost} last time"
             yield f'Later stage "{stage.name}" ({last_time}) {_OTHERS[stage.others]}.'
     if len(found.stages) > 30:
         yield f"{len(found.stages) - 30} more stages follow. --json lists them."

@@ -21,7 +21,7 @@ def test_a_redo_from_the_command_line(shared):
     shared.set("fixed")
     told = shared.cli("redo", job.id, "--dry-run").stdout
     assert "runs 2 units, which cost $1.0000 last time" in told
-    assert 'Later stage "publish" (18 units and $0.0000 last time) runs only its new' in told
+    assert 'Later stage "publish" (18 units last time) runs only its new' in told
     assert shared.json("redo", job.id, "--dry-run")["later_stages"] == ["publish"]
     assert "Add --stage" not in shared.cli("redo", job.id, "--key", "4", "--dry-run").output
     assert len(shared.lz.jobs.list()) == 1
