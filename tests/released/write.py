@@ -3,18 +3,24 @@
 Run it once for each release. A store that is committed is never written again.
 """
 
-import importlib.metadata
 import io
+import sys
 import tarfile
+import tomllib
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType
 
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.operations.client import Client
+from lazaretto.operations.limits import LimitCalls
 from lazaretto.operations.retention import Collector
 from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.clock import SkippingClock
+from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.values.arguments import stored_call
 from lazaretto.worker.in_process import InProcessWorker
 
 HERE = Path(__file__).parent
@@ -27,8 +33,12 @@ class InterruptingAtAWait(SkippingClock):
         super().sleep(seconds)
 
 
-def write(code):
-    client = Client.on_store(MemoryStore()).with_code(code.app).acting_as("operator")
+class BesideOtherJobs(Hooks):
+    is_alone = False
+
+
+def write_jobs(store, code):
+    client = Client.on_store(store).with_code(code.app).acting_as("operator")
     jobs = client.jobs
     runner = InProcessWorker(client.catalog, code.app, clock=InterruptingAtAWait())
     code.faults.update(code.FAULTS)
@@ -64,16 +74,59 @@ def write(code):
     runner.drive("cancelled")
     jobs.fork("succeeded", "auto", unit=20)
     client.quarantine.note("quarantined", "Seen before.")
-    return client.catalog.store.objects()
+
+
+def write_jobs_0_2(store, code):
+    client = Client.on_store(store).with_code(code.app).acting_as("operator")
+    jobs = client.jobs
+    runner = InProcessWorker(client.catalog, code.app, clock=InterruptingAtAWait())
+    code.faults.update(code.FAULTS)
+    code.faults["new-refused", "flaky", 1] = code.poison_after(lambda: jobs.pause("new-refused"))
+
+    def start(name, *, paid=True):
+        call = stored_call(code.newer._definition.fn, [code.Dog(name="Odie")], {}, as_json=True)
+        client.catalog.create(ev.Created(id=name, task="newer", call=call), "client", "1")
+        if paid:
+            jobs.send(name, "paid", 500)
+        with suppress(KeyboardInterrupt):
+            runner.drive(name)
+
+    start("new-succeeded")
+    start("new-unpaid", paid=False)
+    for name in ("inside", "in-step", "unknown", "retried", "patched", "over-budget", "refused"):
+        start(f"new-{name}")
+    for name in ("new-inside", "new-in-step", "new-unknown"):
+        lose_worker(client, name)
+    start("new-suspect")
+    lose_worker(client, "new-suspect")
+    suspect = Log(store, "new-suspect", "worker").load()
+    code.newer._definition.run_here(suspect, BesideOtherJobs())
+    client.quarantine.release("retry", client.quarantine.list(job="new-retried"), spread=0)
+    client.quarantine.patch("new-patched", {"n": 2}, partial=True)
+    jobs.resume("new-over-budget", budget=5)
+    runner.drive(jobs.redo("new-succeeded", "flaky", keys=["2"]))
+    LimitCalls(client.catalog, client.channel, "operator").set("provider", rate="5/s")
+
+
+def lose_worker(client, name):
+    log = Log(client.catalog.store, name, "supervisor").load()
+    log.update(lambda state: rules.worker_lost(state, 0, was_stopping=False))
+    client.catalog.update_markers(log.state)
+
+
+def load(name):
+    """Under a bare name, so that no stack in the store has a path of this machine."""
+    sys.modules[f"released.{name}"] = module = ModuleType(f"released.{name}")
+    exec(compile((HERE / f"{name}.py").read_text(), f"{name}.py", "exec"), vars(module))
+    return module
 
 
 if __name__ == "__main__":
-    names = {"__name__": "jobs"}
-    # Under a bare name, so that no stack in the store has a path of this machine.
-    exec(compile((HERE / "jobs.py").read_text(), "jobs.py", "exec"), names)
-    with tarfile.open(
-        HERE / f"{importlib.metadata.version('lazaretto')}.tar.gz", "x:gz"
-    ) as archive:
-        for key, data in sorted(write(SimpleNamespace(**names))):
+    store = MemoryStore()
+    write_jobs(store, load("jobs"))
+    write_jobs_0_2(store, load("jobs_0_2"))
+    version = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]["version"]
+    with tarfile.open(HERE / f"{version}.tar.gz", "x:gz") as archive:
+        for key, data in sorted(store.objects()):
             (member := tarfile.TarInfo(key)).size = len(data)
             archive.addfile(member, io.BytesIO(data))

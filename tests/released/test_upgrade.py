@@ -1,0 +1,88 @@
+"""Jobs that the first release has sent and left half done are finished by this one."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from decimal import Decimal
+
+import pytest
+import upgraded_shop
+from faults import fault, hold, segfault, value_error
+from servers import wait_for
+
+TOTALS = ["1.10", "2.20", "3.30", "4.40", "5.50", "6.60"]
+SEND = """
+import json, os, sys, lazaretto, shop_app
+assert lazaretto.__file__.startswith(os.getcwd())
+tasks = shop_app.app.tasks
+for name, kwargs in json.loads(sys.argv[1]).items():
+    options = {"task_id": name, "queue": sys.argv[2], "link": tasks["upgraded_shop.report"].s()}
+    tasks["upgraded_shop.add_up"].apply_async(kwargs=kwargs, **options)
+"""
+
+
+def send_by_first_release(cluster, queue="celery", **calls):
+    command = [sys.executable, "-c", SEND, json.dumps(calls), queue]
+    environment = os.environ | cluster.environment
+    subprocess.run(command, cwd=cluster.first_release, env=environment, check=True)
+    return [cluster.shop.app.AsyncResult(name) for name in calls]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("store", ["s3", "postgres"])
+def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, store):
+    cluster.module = upgraded_shop
+    if store == "postgres":
+        cluster.use_postgres(request.getfixturevalue("postgres"))
+    (cluster.folder / "orders.csv").write_text("total\n" + "\n".join(TOTALS))
+
+    old = cluster.start_first_release().ready()
+    *parked, reviewed = send_by_first_release(
+        cluster,
+        raised={"planned": fault(value_error)},
+        crashed={"planned": fault(segfault)},
+        sharded={"planned": fault(value_error), "on_poison": "defer", "shards": 2},
+        reviewed={"review": True},
+    )
+    for job in parked:
+        cluster.wait_for_state(job, "quarantined")
+    wait_for(cluster.lz.reviews.list)
+
+    [handed_over] = send_by_first_release(cluster, handed_over={"planned": fault(hold)})
+    cluster.wait_for_unit(4, handed_over)
+    old.process.send_signal(signal.SIGTERM)
+    wait_for(lambda: "Warm shutdown" in old.output)
+    cluster.set("go")
+    old.process.wait(60)
+
+    old = cluster.start_first_release("-Q", "last")
+    [killed] = send_by_first_release(cluster, "last", killed={"planned": fault(hold, until="new")})
+    cluster.wait_for_unit(4, killed)
+    old.kill()
+    [queued] = send_by_first_release(cluster, queued={})
+
+    jobs = [*parked, reviewed, handed_over, killed, queued]
+    assert not any(job.ready() for job in jobs if job is not handed_over)
+    before = {job.id: cluster.units(job) for job in jobs}
+    cluster.set("fixed")
+    cluster.start_worker("-Q", "celery,last", slots=2)
+    cluster.cli("quarantine", "retry", "--all", "--yes")
+    cluster.cli("review", "answer", reviewed.id, "--value", "true")
+
+    total = str(sum(map(Decimal, TOTALS)))
+    assert [job.get(60) for job in jobs] == [total] * len(jobs)
+    after = {job.id: cluster.units(job)[len(before[job.id]) :] for job in jobs}
+    assert after.pop("handed_over") == [n for n in (5, 6) if n not in before["handed_over"]]
+    assert after == {
+        "raised": [4, 5, 6],
+        "crashed": [4, 5, 6],
+        "sharded": [4],
+        "reviewed": [],
+        "killed": [4, 5, 6],
+        "queued": [1, 2, 3, 4, 5, 6],
+    }
+    wait_for(lambda: len(cluster.callbacks()) >= len(jobs))
+    assert cluster.callbacks() == [total] * len(jobs)
+    assert all(cluster.lz.jobs.audit(job.id).intact for job in jobs)
