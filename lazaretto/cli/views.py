@@ -23,7 +23,7 @@ def show_entry(entry: EntryReport) -> None:
         {
             "Job": entry.job_id,
             "Task": entry.task,
-            "Parked": when(entry.at),
+            entry.status.title(): when(entry.at),
             "Fingerprint": entry.fingerprint,
             "Input": as_text(entry.input) if entry.part == "unit" else None,
         }

@@ -51,7 +51,11 @@ def next_commands(entry: QuarantineEntry, command: str = "lazaretto") -> list[st
     chosen = pick(entry, bound=True)
     lines = [f"{command} quarantine {verb} {chosen}" for verb in words]
     lines.append(f"{command} quarantine {verbs(entry)[0]} --fingerprint {entry.fingerprint}")
-    return lines + [f"{command} cancel {_with_id(entry.job_id, [])}"] * ("cancel" in verbs(entry))
+    if entry.status == "skipped":
+        lines.insert(0, f"{command} redo {_with_id(entry.job_id, [])}")
+    if "cancel" in verbs(entry):
+        lines.append(f"{command} cancel {_with_id(entry.job_id, [])}")
+    return lines
 
 
 def circumstances(attempt: Attempt) -> str:
