@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-oldest lint chaos bench
+.PHONY: demo test test-long test-oldest lint docs reference chaos bench
 
 demo: .venv/ready
 	$(BIN)/lazaretto demo
@@ -27,6 +27,14 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in site/. A broken link fails the build.
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
+
+# After a change to a public docstring or to a command's help.
+reference: .venv/ready
+	$(BIN)/python scripts/fill_reference.py
 
 FAULTS ?= 1000
 SEEDS ?= 1 2

@@ -1,4 +1,4 @@
-# Valkey, SeaweedFS, two workers and Flower, on one machine. See docs/deploying.md.
+# Valkey, SeaweedFS, two workers and Flower, on one machine. See docs/guides/deploying.md.
 #
 #   export FLOWER_PASSWORD=... STORE_SECRET=...
 #   docker compose up --build --detach

@@ -12,20 +12,34 @@ _NOTICEABLE_SHARE = 0.25
 
 
 class DrillReport(Derived):
-    """What `lazaretto drill` prints."""
+    """What `lazaretto drill` found.
+
+    Attributes:
+        passed: whether the drill found no problem.
+        task: the name of the job's task.
+        state: the state in which the job ended.
+        result: what the job returned.
+        stage: the stage in which the worker was killed.
+        killed_at: the number of the unit in which it was killed.
+        resumed_stage: the stage of the first unit that ran after the kill.
+        resumed_at: that unit's number.
+        redone: how many units had finished before the kill and ran again.
+        resume_seconds: all the time that the job ran after the kill.
+        remaining_seconds: the part of that time in units that were still to do.
+        equals_clean_run: with `--compare`, whether a run without a kill gave the same result.
+        problems: why the drill failed.
+        remarks: anything else worth knowing.
+    """
 
     passed: bool
     task: str
     state: str
     result: Any = None
-    # The unit that the worker was killed in, and the first that ran afterwards.
     stage: str | None = None
     killed_at: int | None = None
     resumed_stage: str | None = None
     resumed_at: int | None = None
-    # Units that had finished before the kill and ran again.
     redone: int = 0
-    # All the job's time after the kill, and the part of it in units that were still to do.
     resume_seconds: float | None = None
     remaining_seconds: float | None = None
     equals_clean_run: bool | None = None

@@ -77,7 +77,7 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     @classmethod
     def on_bound(cls, app: Celery) -> None:
-        """A pool process that was spawned runs its tasks in a copy of their app."""
+        # A pool process that was spawned runs its tasks in a copy of their app.
         super().on_bound(app)
         if app.main == cls._defined_in.main and not hasattr(app, "lazaretto"):
             app.lazaretto = cls._defined_in.lazaretto

@@ -1,4 +1,4 @@
-"""The table of hooks and signals in docs/monitoring.md."""
+"""The table of hooks and signals in docs/reference/celery.md."""
 
 from collections import Counter
 

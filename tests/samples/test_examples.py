@@ -1,4 +1,4 @@
-"""The examples and the README's job, run as their readers would."""
+"""The examples, run as their readers would."""
 
 import re
 import shutil
@@ -18,17 +18,6 @@ from lazaretto.operations.client import Client
 from lazaretto.storage.backends.urls import open_store
 
 EXAMPLES = ROOT / "examples"
-
-
-@pytest.mark.long
-def test_the_readmes_job(here):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    (here.path / "tasks.py").write_text(code)
-    (here.path / "docs").mkdir()
-    for name in "abc":
-        (here.path / f"docs/{name}.md").write_text("one two three")
-    assert here.json("run", "tasks.py:index", "docs")["result"] == 9
-    assert here.json("drill", "tasks.py:index", "docs")["resumed_at"] == 2
 
 
 @pytest.mark.long

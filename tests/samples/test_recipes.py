@@ -1,4 +1,4 @@
-"""The jobs of docs/recipes.md, on a real worker."""
+"""The jobs of docs/guides/recipes.md, on a real worker."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq

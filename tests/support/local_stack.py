@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import uuid
 from contextlib import suppress
 
@@ -29,6 +30,18 @@ class Folder:
             )
         )
         return self._started[-1]
+
+    def start_shell(self, line, **environment):
+        """A line as a reader of the manual would type it."""
+        path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+        return self.start(line, program=["bash", "-c"], PATH=path, **environment)
+
+    def shell(self, line, expect=0, **environment):
+        """All that the line prints."""
+        process = self.start_shell(f"exec 2>&1; {line}", **environment)
+        out, _ = process.communicate(timeout=180)
+        assert process.returncode == expect, out
+        return out
 
     def cli(self, *args, expect=0, **options):
         process = self.start(*args, **options)

@@ -1,4 +1,4 @@
-"""The code of docs/recipes.md as an app. Its clients add to the trace, and kill their caller."""
+"""The manual's recipes as an app. Its clients add to the trace, and kill their caller."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from faults import fault, folder, is_set, misbehave, sigkill, trace
 
 from lazaretto import Lazaretto
 
-RECIPES = Path(__file__).parents[2] / "docs/recipes.md"
+RECIPES = Path(__file__).parents[2] / "docs/guides/recipes.md"
 
 
 def die_once():

@@ -118,7 +118,7 @@ def test_an_agent_workflow_on_postgresql(cluster, postgres):
     relations = [chain.relation for chain in cluster.lz.jobs.audit(job.id).chains]
     assert relations == ["self", "child", "child", "child", "fork"]
 
-    manual = (ROOT / "docs/deploying.md").read_text()
+    manual = (ROOT / "docs/reference/stores.md").read_text()
     [query] = re.findall(r"```sql\n(.*?)```", manual, re.S)
     with psycopg.connect(cluster.given["store"]) as db:
         found = db.execute(query.replace("JOB_ID", fork)).fetchall()
