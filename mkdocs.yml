@@ -120,3 +120,4 @@ nav:
   - Contributing:
       - CONTRIBUTING.md
       - docs/architecture.md
+      - docs/test-methods.md

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 
 import pytest
 from chaos import checker
@@ -147,7 +148,7 @@ def test_a_sound_history_breaks_nothing(story):
 
 def test_every_promise_in_the_docs_has_a_check(pytestconfig):
     lines = (pytestconfig.rootpath / "docs/guarantees.md").read_text().splitlines()
-    promises = [line for line in lines if line.startswith("| **")]
+    promises = [line for line in lines if re.match(r"## \d+\. ", line)]
     assert len(promises) == len(checker.PROMISES) == 11
 
 
