@@ -121,13 +121,15 @@ class BuiltIn(Source[T_co]):
         return ""
 
 
-class _Rekeyed(BuiltIn[T]):
-    """Another source, with the keys that `key=` gives."""
+class Wrapped(BuiltIn[T]):
+    """Another source, with the same reference and cursors, whose entries a subclass alters."""
 
-    def __init__(self, source: Source[T], key: Callable[[Any], object]) -> None:
+    def __init__(self, source: Source[T]) -> None:
         self._source = source
-        self._key = key
         self.can_move = isinstance(source, BuiltIn) and source.can_move
+
+    @abstractmethod
+    def _altered(self, entry: Entry[T]) -> Entry[T]: ...
 
     @property
     def reference(self) -> str:
@@ -140,10 +142,27 @@ class _Rekeyed(BuiltIn[T]):
         return self._source.total()
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._rekeyed(self._source.read(cursor))
+        return self._all_altered(self._source.read(cursor))
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._rekeyed(self._source.read_changed(cursor))
+        return self._all_altered(self._source.read_changed(cursor))
+
+    def notice(self, cursor: Any) -> str:
+        return self._source.notice(cursor) if isinstance(self._source, BuiltIn) else ""
+
+    def _all_altered(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
+        return (self._altered(entry) for entry in entries)
+
+
+class _Rekeyed(Wrapped[T]):
+    """Another source, with the keys that `key=` gives."""
+
+    def __init__(self, source: Source[T], key: Callable[[Any], object]) -> None:
+        super().__init__(source)
+        self._key = key
+
+    def _altered(self, entry: Entry[T]) -> Entry[T]:
+        return with_key(entry, self._key)
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T]]:
         if not (self.can_move and isinstance(self._source, BuiltIn)):
@@ -160,6 +179,3 @@ class _Rekeyed(BuiltIn[T]):
             # It is a row that has moved, or else another with the same key. A person can tell.
             elif keyed.key != entry.key and not entry.cursor.get(LEFT_BEHIND):
                 yield as_repeat(keyed, f"{keyed.key} (again {crc32(entry.key.encode())})")
-
-    def _rekeyed(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
-        return (with_key(entry, self._key) for entry in entries)

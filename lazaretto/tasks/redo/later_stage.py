@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lazaretto.evidence.masking import storable
-from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
+from lazaretto.sources.base import BuiltIn, EarlierKeys, Source, Wrapped
 from lazaretto.sources.entry import Entry
 from lazaretto.tasks.redo.inputs import InputTable, hash_of, is_as_it_was
 from lazaretto.tasks.redo.verdicts import Verdicts
@@ -97,37 +97,17 @@ def by_mark(verdicts: Verdicts, source: Source[Any], may_copy: Callable[[], bool
     return by_hash(verdicts, source, old, may_copy, keys_shift=True, hash_entry=lambda e: e.mark)
 
 
-class _Judged(BuiltIn[Any]):
-    """Another source, with the same reference and cursors."""
+class _Judged(Wrapped[Any]):
+    """Another source, each of whose entries says what the redo does with it."""
 
     def __init__(self, source: Source[Any], judge: Judge) -> None:
-        self._source = source
+        super().__init__(source)
         self._judge = judge
-        self.can_move = isinstance(source, BuiltIn) and source.can_move
 
-    @property
-    def reference(self) -> str:
-        return self._source.reference
-
-    def resumes(self, reference: str) -> bool:
-        return self._source.resumes(reference)
-
-    def total(self) -> int | None:
-        return self._source.total()
-
-    def read(self, cursor: Any) -> Iterator[Entry[Any]]:
-        return self._judged(self._source.read(cursor))
-
-    def read_changed(self, cursor: Any) -> Iterator[Entry[Any]]:
-        return self._judged(self._source.read_changed(cursor))
+    def _altered(self, entry: Entry[Any]) -> Entry[Any]:
+        return replace(entry, _inherited=self._judge(entry))
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Any]]:
         if isinstance(self._source, BuiltIn):
-            return self._judged(self._source.resume(cursor, earlier, changed=changed))
-        return self._judged(read_from(self._source, cursor, changed=changed))
-
-    def notice(self, cursor: Any) -> str:
-        return self._source.notice(cursor) if isinstance(self._source, BuiltIn) else ""
-
-    def _judged(self, entries: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
-        return (replace(entry, _inherited=self._judge(entry)) for entry in entries)
+            return self._all_altered(self._source.resume(cursor, earlier, changed=changed))
+        return self._all_altered(read_from(self._source, cursor, changed=changed))

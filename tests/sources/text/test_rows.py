@@ -140,12 +140,13 @@ def test_a_first_accent_may_come_late(write, encoding):
     ("encoding", "given", "said"),
     [("cp1250", None, 1), ("cp1250", "cp1250", 0), ("utf-8", None, 0), ("utf-16", None, 0)],
 )
+@pytest.mark.parametrize("key", [None, len])
 def test_the_log_and_the_report_say_which_encoding_was_guessed(
-    lz, write, caplog, encoding, given, said
+    lz, write, caplog, encoding, given, said, key
 ):
     path = write("Ann\nDvořák\nČapek\n".encode(encoding))
     source = sources.lines(path, encoding=given)
-    bench = Bench(lz, lambda job: job.map("m", str, source), restless=True)
+    bench = Bench(lz, lambda job: job.map("m", str, source, key=key), restless=True)
     with caplog.at_level(logging.WARNING):
         assert (bench.result()[1] != "Dvořák") == said
     told = [str(bench.jobs.show("job")), str([*bench.jobs.log("job")]), caplog.text]
