@@ -29,7 +29,8 @@ arguments:
 - `unit`: the unit, with the `job_id`, `stage`, `number`, `key`, `attempt` and `idempotency_key`
   that `current_unit()` had in that attempt.
 - `cause`: the kind of failure, such as `"exception"`, `"timeout"` or `"out_of_memory"`.
-- `exception`: the exception, or `None` after a crash.
+- `exception`: the exception. After a crash or a timeout it is `None`, and the signal is sent in the
+  worker's monitor process.
 
 Example:
     ```python
