@@ -155,6 +155,8 @@ def _run(
     crash_at: object,
     answers: Mapping[str, Any],
 ) -> Trial:
+    if isinstance(args, str):
+        raise UsageError(f"A job's arguments go in a list. Pass [{args!r}] instead of {args!r}.")
     hooks = _Crasher(crash_at)
     # Without the job's code, or checking an answer would run that once more.
     client = Client.on_store(MemoryStore())

@@ -69,3 +69,12 @@ def test_a_skipped_unit_and_the_time_of_creation_do_not_fail_the_check(lz, lazar
         lz, lambda job: [job.created_at, *job.map("m", lambda n: 1 // n, [0, 1], on_poison="skip")]
     )
     assert lazaretto.check_resumes(job).result[1:] == [1]
+
+
+def test_one_text_is_not_taken_for_a_list_of_arguments(lz, lazaretto):
+    @lz.job
+    def echo(job, *words):
+        return words
+
+    with pytest.raises(LazarettoError, match=r"Pass \['runs.txt'\]"):
+        lazaretto.run_job(echo, "runs.txt")

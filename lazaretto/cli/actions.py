@@ -128,6 +128,8 @@ def _release(
     else:
         results = [queue._release_by_id(verb, job_id, choice, **options)]
     report(results, as_json, single=bool(job_id))
+    if any(each.state in ("queued", "waiting") and not each.dry_run for each in results):
+        context.tell_if_no_worker()
 
 
 def report(results: list[Released], as_json: bool, *, single: bool) -> None:

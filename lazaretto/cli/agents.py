@@ -8,7 +8,6 @@ import click
 
 from lazaretto.cli.actions import report, value_option
 from lazaretto.cli.context import (
-    IN_LOCAL_STORE,
     Context,
     changing,
     id_argument,
@@ -156,8 +155,7 @@ def fork(
         print_json({"id": new})
     else:
         say(new)
-        if context.home:
-            tell(IN_LOCAL_STORE)
+        context.tell_if_no_worker()
 
 
 @click.command()

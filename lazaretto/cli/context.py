@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from lazaretto.app import Lazaretto
+from lazaretto.cli.output import tell
 from lazaretto.errors import ConfigError
 from lazaretto.formatting.text import plain
 from lazaretto.local import targets
@@ -24,7 +25,6 @@ from lazaretto.worker.wiring import Wiring
 F = TypeVar("F", bound=Callable[..., Any])
 
 QUARANTINED_EXIT = 3
-IN_LOCAL_STORE = "The job is in the local store, so it runs under `lazaretto dev`."
 
 
 class Context:
@@ -86,6 +86,14 @@ class Context:
     def command(self) -> str:
         """How the user calls us, for the commands that we suggest."""
         return f"lazaretto -A {shlex.quote(self.target)}" if self.target else "lazaretto"
+
+    def tell_if_no_worker(self) -> None:
+        """For a job that is to run. In the local store, nothing runs unless a stack is up."""
+        if self.home and not self.home.has_stack():
+            tell(
+                "No worker is running here. Start `lazaretto dev`, or repeat the `lazaretto run` "
+                "command if that is how you started the job."
+            )
 
 
 with_context = click.make_pass_decorator(Context)

@@ -130,7 +130,7 @@ def _show_stages(view: JobView, as_json: str) -> None:
         for stage in stages
     )
     say()
-    table(("STAGE", "DONE", "OF", "FINISHED", "SKIPPED", "TIME", "COST"), rows)
+    table(("STAGE", "DONE", "OF", "FINISHED", "SKIPPED KEYS", "TIME", "COST"), rows)
     if len(every) > len(stages):
         say(f"These are the last {len(stages)} of {len(every)} stages. For all: {as_json}")
     for stage in (stage for stage in stages if stage.reused):

@@ -8,7 +8,6 @@ import click
 
 from lazaretto.cli import following, views
 from lazaretto.cli.context import (
-    IN_LOCAL_STORE,
     Context,
     changing,
     id_argument,
@@ -24,6 +23,7 @@ from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.search import Search
 from lazaretto.model.state import State
+from lazaretto.values.arguments import without_job
 from lazaretto.worker.task import JobTask
 
 _SHOWN = 100
@@ -36,7 +36,11 @@ def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Creat
             update={"why": storable(reason)}
         )
     except TypeError as error:
-        raise UsageError(f"The arguments do not fit {task.name}: {error}.") from None
+        names = ", ".join(without_job(task._definition.fn).parameters) or "none"
+        raise UsageError(
+            f"The arguments do not fit {task.name}: {error}. Its first parameter is for the job "
+            f"itself, and its others are: {names}."
+        ) from None
 
 
 @click.command(context_settings=TAKES_ARGUMENTS)
@@ -70,8 +74,7 @@ def enqueue(
         print_json(context.jobs.show(created.id))
         return
     say(created.id)
-    if context.home:
-        tell(IN_LOCAL_STORE)
+    context.tell_if_no_worker()
 
 
 @click.command()
@@ -85,6 +88,8 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
     stops the watching, and not the job.
     """
     log = context.client.catalog.view(job_id)
+    if not following.at_rest(context.client.catalog.summary(log.state)):
+        context.tell_if_no_worker()
     following.follow(log, jobs=context.jobs)
     following.finish(context.jobs._view(log.state.id), context.command, as_json)
 

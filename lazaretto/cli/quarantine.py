@@ -161,6 +161,9 @@ def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None
     say("Next", bold=True)
     for line in next_commands(entry, context.command):
         say(f"  {line}")
+    if entry.part == "unit" and entry.cause != "outcome_unknown":
+        then = "`redo` runs it again" if entry.status == "skipped" else "`retry` continues the job"
+        say(f"Once you have fixed the code, `replay` tries the unit here, and {then}.")
 
 
 @quarantine.command()

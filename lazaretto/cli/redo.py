@@ -3,7 +3,6 @@
 import click
 
 from lazaretto.cli.context import (
-    IN_LOCAL_STORE,
     Context,
     changing,
     confirm,
@@ -65,5 +64,4 @@ def redo(
         print_json({"id": new})
         return
     say(new)
-    if context.home:
-        tell(IN_LOCAL_STORE)
+    context.tell_if_no_worker()

@@ -113,7 +113,7 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
     if earlier and earlier.state.phase != "finished" and earlier.state.name != "cancelled":
         log = earlier
         client.catalog.update_markers(log.state)
-        tell(f"Job {log.state.id} goes on, with {log.state.units_done} units done.")
+        tell(f"Resuming job {log.state.id}. Units done so far: {log.state.units_done}.")
     else:
         home.remember(this_run, created.id)
         client.submit(created)

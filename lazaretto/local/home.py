@@ -77,6 +77,15 @@ class Home:
     def run_name(self, task: str, args: list[Any]) -> str:
         return f"runs/{short_hash(json.dumps([task, args]))}"
 
+    def has_stack(self) -> bool:
+        """Whether a `lazaretto dev` or `run` is using this folder."""
+        try:
+            with (self.path / "stack.lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def lock(self, name: str, *, shared: bool, otherwise: str) -> None:
         """Held until this command and its stack have gone. Waits for a stack that is going."""
         file = (self.path / f"{name}.lock").open("ab")

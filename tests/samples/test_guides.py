@@ -43,7 +43,9 @@ def test_the_readmes_job_is_parked_at_its_poison_input(here):
     [shown] = [text for kind, _, text in manual.blocks("README.md") if kind == "text"]
     assert shown in here.shell(command("lazaretto run"), expect=3)
     [job] = here.json("jobs")
-    here.cli("quarantine", "skip", job["id"])
+    code = here.path / "tasks.py"
+    code.write_text(code.read_text().replace(r"([a-z]+\.?)+@", "[a-z.]+@"))
+    assert "No worker is running" in here.cli("quarantine", "retry", job["id"]).stderr
     here.shell(command("lazaretto run"))
     assert here.json("show", job["id"])["result"] == 2
 

@@ -78,5 +78,6 @@ def test_the_tutorial(here):
                 reader.type(line, shown)
 
     assert re.findall(r'Result +"(.*)"', "".join(reader.printed)) == ["590.00", "615.00"]
+    assert "No worker" not in "".join(reader.printed)
     # Each order once, one more for the kill, two for order 60's retries, and one for the redo.
     assert (len(reader.calls()), reader.calls().count("60")) == (64, 4)
