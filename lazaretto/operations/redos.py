@@ -6,14 +6,17 @@ This makes its first record. `tasks/redo/` has what a worker then does with it.
 import uuid
 from collections.abc import Sequence
 
+from lazaretto import shared_clock
 from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.model.redo_plan import RedoPlan
 from lazaretto.operations.forks import raised_before
 from lazaretto.operations.redo_history import History
 from lazaretto.operations.redo_preview import RedoPreview, preview
 from lazaretto.quarantine.actions import Actions
+from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 from lazaretto.tasks.redo.original import OldStage
@@ -121,8 +124,18 @@ class PlannedRedo:
             new.append(failure)
         # It has no markers yet, so nothing runs a redo that its original does not name.
         old.reader.add_redo(new.state.id)
+        if _is_going(old.reader):
+            old.reader.remove_redo(new.state.id)
+            new.reader.erase()
+            raise Refused(f"Job {old.state.id} cannot be redone, because it is being deleted.")
         actions.start(new, unstarted)
         return new.state.id
+
+
+def _is_going(reader: LogReader) -> bool:
+    """The other half of `Collector._close_to_redos`. A notice stays until there is a tombstone."""
+    notices = reader.deletion_notices()
+    return rules.is_being_deleted(notices, shared_clock.now()) or reader.is_deleted()
 
 
 def _check_has_ended(old: Log) -> None:

@@ -18,6 +18,8 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key
 from lazaretto.storage.reuse.shared_outputs import SharedOutputs
 
+_NEEDED = "needed by a redo"
+
 
 class Collected(Derived):
     """What was deleted and what was kept, as `lazaretto gc --json` prints it.
@@ -64,10 +66,14 @@ class Collector:
             if isinstance(verdict, str):
                 kept[job_id] = verdict
                 continue
-            for each in (each for each in verdict if each not in deleted):
-                deleted[each] = None
+            family = [LogReader(self._store, each) for each in verdict if each not in deleted]
+            if not (dry_run or self._close_to_redos(family)):
+                kept[job_id] = _NEEDED
+                continue
+            for reader in family:
+                deleted[reader.job_id] = None
                 if not dry_run:
-                    self._delete(LogReader(self._store, each))
+                    self._delete(reader)
         reasons = Counter(why for job_id, why in kept.items() if job_id not in deleted)
         return Collected(deleted=[*deleted], kept=reasons, dry_run=dry_run)
 
@@ -104,9 +110,25 @@ class Collector:
         state = log.state
         if why := rules.why_kept(state, governed_too=self._governed):
             return why
-        if any(not redo.state.ending for redo in self._catalog.views(log.reader.redos())):
-            return "needed by a redo"
+        if self._has_open_redo(log.reader):
+            return _NEEDED
         return "too recent" if state.updated_at and self._is_recent(state.updated_at) else None
+
+    def _has_open_redo(self, reader: LogReader) -> bool:
+        return any(not redo.state.ending for redo in self._catalog.views(reader.redos()))
+
+    def _close_to_redos(self, family: list[LogReader]) -> bool:
+        """False if a redo has started since the jobs were judged.
+
+        We leave a notice and then look for redos. A redo names itself and then looks for a notice.
+        So at least one of the two sees the other.
+        """
+        now = shared_clock.now()
+        notices = [*overlapped(self._store, lambda each: each.add_deletion_notice(now), family)]
+        if any(overlapped(self._store, self._has_open_redo, family)):
+            self._store.delete(*notices)
+            return False
+        return True
 
     def _is_recent(self, at: datetime) -> bool:
         return (shared_clock.now() - at).total_seconds() < self._seconds

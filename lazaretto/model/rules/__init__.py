@@ -33,7 +33,7 @@ from lazaretto.model.rules.exceptions import (
     is_put_off,
     members_of,
 )
-from lazaretto.model.rules.retention import is_fence, why_kept
+from lazaretto.model.rules.retention import is_being_deleted, is_fence, why_kept
 from lazaretto.model.rules.running import (
     NOT_INLINE,
     claimable,
@@ -82,6 +82,7 @@ __all__ = [
     "held_up",
     "in_place",
     "inline_child_copes",
+    "is_being_deleted",
     "is_fence",
     "is_last_attempt",
     "is_put_off",

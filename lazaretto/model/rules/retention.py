@@ -1,7 +1,13 @@
 """Which old jobs may be deleted, and what must stay of them."""
 
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
 from lazaretto.model import events as ev
 from lazaretto.model.state import JobState
+
+# After this long, whoever left a notice of deletion is taken to have died.
+_NOTICE_LASTS = timedelta(minutes=10)
 
 
 def why_kept(state: JobState, *, governed_too: bool) -> str | None:
@@ -11,6 +17,10 @@ def why_kept(state: JobState, *, governed_too: bool) -> str | None:
     if state.parked:
         return "still listed in quarantine"
     return "governed" if state.governed and not governed_too else None
+
+
+def is_being_deleted(notices: Iterable[datetime], now: datetime) -> bool:
+    return any(now - at < _NOTICE_LASTS for at in notices)
 
 
 def is_fence(event: ev.Event) -> bool:

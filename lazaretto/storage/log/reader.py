@@ -1,7 +1,9 @@
 """Reading one job's records and snapshots, trusting none of them unchecked."""
 
+import uuid
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
@@ -204,8 +206,21 @@ class LogReader:
     def add_redo(self, redo_id: str) -> None:
         self.store.create(f"{self._home}/redos/{redo_id}", b"")
 
+    def remove_redo(self, redo_id: str) -> None:
+        self.store.delete(f"{self._home}/redos/{redo_id}")
+
     def redos(self) -> list[str]:
         return [*all_names(self.store, f"{self._home}/redos")]
+
+    def add_deletion_notice(self, at: datetime) -> str:
+        """Say that the job is about to be deleted. Returns the notice's key."""
+        key = f"{self._home}/deleting/{at.timestamp():.0f}-{uuid.uuid4().hex}"
+        self.store.create(key, b"")
+        return key
+
+    def deletion_notices(self) -> list[datetime]:
+        names = all_names(self.store, f"{self._home}/deleting")
+        return [datetime.fromtimestamp(int(name.partition("-")[0]), UTC) for name in names]
 
     def erase(self, keep: Container[str] = ()) -> None:
         """Delete every object of the job but for the keys in `keep`."""
@@ -216,6 +231,7 @@ class LogReader:
             "sent",
             "forks",
             "redos",
+            "deleting",
             "segments",
             "records",
         ):
