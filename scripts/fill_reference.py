@@ -92,7 +92,7 @@ def _options(function: griffe.Function) -> Iterator[str]:
 
 def _signature(name: str, function: griffe.Function) -> str:
     Kind = griffe.ParameterKind
-    parts = []
+    parts: list[str] = []
     for each in function.parameters:
         if each.name == "self" or each.name.startswith("_"):
             continue
