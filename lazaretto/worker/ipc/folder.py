@@ -53,6 +53,8 @@ class Ticket(BaseModel):
     main_pid: int
     time_limit: float | None = None
     revoked: bool = False
+    # False if the job was sent by name, and the main process could not finish storing it.
+    stored: bool = True
     started: bool = False
     # As `subprocess` gives it: a signal is negative.
     exit_code: int | None = None

@@ -56,7 +56,7 @@ class JobRequest(OpenRequest):
         if limit:
             self.time_limits = (_NEVER, _NEVER)
         self.ticket = self._tracker.ticket_for(self, dispatch or 1, limit)
-        self.request_dict[TICKET] = self.ticket.model_dump()
+        self.request_dict[TICKET] = self.ticket.model_dump() | {"stored": self._stored}
         self.process: Any = None
         self._was_active = False
         self._tracker.receive(self)

@@ -153,6 +153,10 @@ class Execution:
                 log.version,
             )
             log.load()
+        elif not ticket.stored:
+            # Its first record may have been written without its markers. Nobody adds those once it
+            # is claimed, and without them it could not be found after a loss of Redis.
+            self._catalog.update_markers(self.state)
         if ticket.revoked:
             take_action(log, REVOKE)
         if rules.claimable(self.state, ticket.dispatch):

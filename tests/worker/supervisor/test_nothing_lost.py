@@ -86,6 +86,26 @@ def test_a_job_sent_by_name_during_a_store_outage_is_not_lost(cluster, proxy):
     wait_for(lambda: not cluster.redis.client.hlen("unacked"))
 
 
+def test_a_job_whose_storing_was_cut_short_can_be_found_once_it_runs(cluster, proxy):
+    worker = cluster.start_worker().ready()
+
+    def refuse_markers(method, path):
+        return "down" if method == "PUT" and ("/live/" in path or "/jobs/" in path) else None
+
+    proxy.fault = refuse_markers
+    job = cluster.shop.app.send_task("shop.squares", (3, {2: fault(hold, times=1)}))
+    wait_for(lambda: f"Job {job.id} waits" in worker.output or cluster.units(job))
+    proxy.fault = lambda method, path: None
+    cluster.wait_for_unit(2, job)
+    worker.kill()
+    cluster.redis.kill()
+    cluster.redis.start()
+    cluster.start_worker()
+    cluster.wait_for_state(job, "succeeded")
+    assert cluster.units(job) == [1, 2, 2, 3]
+    assert [each.id for each in cluster.lz.jobs.list()] == [job.id]
+
+
 @pytest.mark.parametrize("first_back", ["store", long("redis")])
 def test_a_busy_worker_stores_such_jobs_later_though_redis_loses_them(cluster, proxy, first_back):
     cluster.start_worker().ready()
