@@ -43,6 +43,9 @@ def _is_explained(history, job, record, failure):
             return failure["evidence"].get("error") in ("ValueError", "Poison")
         case "signal" if is_bad_unit and "segfault" in planned:
             return True
+        case "exit" if is_bad_unit and "segfault" in planned:
+            # The exit code passes through the worker's temporary folder, which may be emptied.
+            return "exit_code" not in failure["evidence"]
         case "signal" | "exit" | "exception":
             return _was_killed_alone(history, job, record, failure) or _is_past_free_hand_overs(
                 job, record
