@@ -96,10 +96,14 @@ def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
     cluster.parked(job := cluster.shop.two_steps.delay())
     page.goto(f"{base}/quarantine/{job.id}")
     page.locator("#value").fill('"meant for enrich"')
+    # While the button is held down, the page does not refresh and learn of the other's skip.
+    page.get_by_role("button", name="Skip").hover()
+    page.mouse.down()
     cluster.lz.quarantine.skip(job.id)
     assert cluster.parked(job).stage == "pay"
-    page.get_by_role("button", name="Skip").click()
-    expect(page.locator("[data-outcome]").first).to_contain_text("skip, by")
+    with page.expect_response(lambda response: response.request.method == "POST") as reply:
+        page.mouse.up()
+    assert (reply.value.ok, "skip, by" in reply.value.text()) == (False, True)
     page.get_by_role("link", name="Jobs").click()
     page.go_back()
     assert "meant for enrich" not in page.evaluate("document.querySelector('#value')?.value || ''")
