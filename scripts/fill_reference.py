@@ -116,9 +116,8 @@ def _summary(found: griffe.Object | griffe.Alias) -> str:
 
 def _command(context: click.Context) -> Iterator[str]:
     command = context.command
-    names = _names(context)
-    path = " ".join(names)
-    yield f"{'#' * max(2, len(names))} {path}"
+    path = context.command_path
+    yield f"{'#' * max(2, len(path.split()))} {path}"
     yield f"```text\n{path} {' '.join(command.collect_usage_pieces(context))}\n```"
     for paragraph in inspect.cleandoc(command.help or "").split("\n\n"):
         # Click marks an example with \b, to keep its lines as they are.
@@ -133,10 +132,6 @@ def _command(context: click.Context) -> Iterator[str]:
             child = command.get_command(context, name)
             assert child
             yield from _command(click.Context(child, context, info_name=name))
-
-
-def _names(context: click.Context | None) -> list[str]:
-    return [*_names(context.parent), str(context.info_name)] if context else []
 
 
 def _table(heading: str, rows: list[tuple[str, str]]) -> str:
