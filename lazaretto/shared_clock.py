@@ -7,7 +7,7 @@ A process that has never asked Redis has only its own clock.
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from lazaretto.errors import Unavailable
@@ -30,24 +30,30 @@ _last: _Reading | None = None
 def read(ask: Callable[[], float]) -> float:
     """Call `ask` for Redis's time, and go by its answer from now on."""
     global _last
-    before = time.time()
+    began = time.monotonic()
     theirs = ask()
-    after = time.time()
-    # Redis looked at its clock between the two. A right clock is thus left exactly as it is.
-    correction = min(max(_last.correction if _last else 0, theirs - after), theirs - before)
-    _last = _Reading(correction, _gap(), ask)
+    # The wall clock is read once, since it may be set at any moment, as during a slow request.
+    ours, ended = time.time(), time.monotonic()
+    # Redis looked at its clock during the request. A right clock is thus left exactly as it is.
+    least = theirs - ours
+    correction = min(max(_last.correction if _last else 0, least), least + ended - began)
+    _last = _Reading(correction, ours - ended, ask)
     return theirs
 
 
 def now() -> datetime:
     """Makes a request only if this machine's clock has jumped since the last one."""
     global _last
-    if (last := _last) and abs(jump := _gap() - last.gap) > _JUMP_SECONDS:
+    if (last := _last) and (jump := _jump_since(last, time.time())):
         _last = _Reading(last.correction - jump, last.gap + jump, last.ask)
         with suppress(Unavailable):
             read(last.ask)
-    return datetime.now(UTC) + timedelta(seconds=_last.correction if _last else 0)
+    moment = time.time()
+    if last := _last:
+        moment += last.correction - _jump_since(last, moment)
+    return datetime.fromtimestamp(moment, UTC)
 
 
-def _gap() -> float:
-    return time.time() - time.monotonic()
+def _jump_since(reading: _Reading, ours: float) -> float:
+    jump = ours - time.monotonic() - reading.gap
+    return jump if abs(jump) > _JUMP_SECONDS else 0

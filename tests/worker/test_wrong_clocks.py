@@ -1,7 +1,9 @@
 """A wait keeps its end through a loss of Redis, whichever worker's clock is wrong."""
 
+import itertools
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import crowd_shop
 import pytest
@@ -79,3 +81,20 @@ def test_a_clock_that_is_set_during_a_run_is_noticed(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() - 3600)
     assert shared_clock.now().timestamp() == pytest.approx(time.time(), abs=60, rel=0)
     assert len(asked) == 2
+
+
+@pytest.mark.parametrize("by", [3600, -3600])
+@pytest.mark.parametrize("before_look", range(6))
+def test_a_clock_may_be_set_between_any_two_looks_at_it(monkeypatch, by, before_look):
+    looks = itertools.count()
+
+    def wall_clock():
+        return time.time() + (by if next(looks) >= before_look else 0)
+
+    monkeypatch.setattr(shared_clock, "_last", None)
+    monkeypatch.setattr(
+        shared_clock, "time", SimpleNamespace(time=wall_clock, monotonic=time.monotonic)
+    )
+    shared_clock.read(time.time)
+    for _ in range(4):
+        assert shared_clock.now().timestamp() == pytest.approx(time.time(), abs=60, rel=0)
