@@ -109,6 +109,26 @@ def test_a_crash_in_the_last_write_is_recorded_though_the_folder_was_emptied(clu
 
 
 @pytest.mark.long
+def test_a_unit_that_must_not_repeat_is_named_though_its_position_is_lost(cluster):
+    worker = cluster.start_worker().ready()
+    job = cluster.start(3, {2: fault(hold)}, idempotent=False)
+    cluster.wait_for_unit(2)
+    [monitor] = [each for each in worker.children() if each.pid != cluster.traced("unit")[0]["pid"]]
+    [folder] = cluster.folder.glob("lazaretto-worker-*")
+    shutil.rmtree(folder, ignore_errors=True)
+    wait_for(lambda: "is being restored" in worker.output)
+    monitor.suspend()  # It alone still has the position.
+    cluster.kill_process_of_unit(job)
+    wait_for(lambda: WorkerFolder(folder).tokens("over"))
+    monitor.kill()
+    entry = cluster.parked(job)
+    assert (entry.cause, entry.part, entry.unit) == ("outcome_unknown", "unit", 2)
+    cluster.lz.quarantine.supply(job.id, 4)
+    assert job.get(60) == expected(3)
+    assert cluster.units() == [1, 2, 3]
+
+
+@pytest.mark.long
 def test_a_job_that_its_living_worker_knows_nothing_of_is_taken_from_it(cluster):
     cluster.start_worker().ready()
     [lease] = wait_for(cluster.dispatcher.leases.living)

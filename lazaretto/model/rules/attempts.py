@@ -40,6 +40,11 @@ def charge(
     strayed: bool = False,
 ) -> ev.Failure | ev.Requeued:
     """Charge one attempt to `place`. `hopeless` means that another one would not help."""
+    # The log says which unit may have had its effect, even where the run's position is lost or old.
+    intent = state.intent
+    if intent and intent.once and (place.id != intent.place.id or place.last):
+        place, policy, cause = intent.place, intent.policy, "outcome_unknown"
+        evidence = evidence.model_copy(update={"input": intent.input})
     if place.last:
         why = f"the batch of {place} failed ({evidence.detail}){ONE_AT_A_TIME}"
         return ev.Requeued(why=why, split=place, died=cause not in IN_GOOD_ORDER)

@@ -37,7 +37,7 @@ def process_died(
     if deploy and shutdowns_are_free(state):
         return ev.Requeued(why=f"worker {death.evidence.worker} was ended while it shut down")
     position = death.position
-    if position and position.shared:
+    if position and position.shared and not mid_effect(state):
         return _beside_unsaved_work(state, _suspects(death, position), death.evidence.detail)
     # It may have died after the unit's checkpoint, before it could publish its next position.
     if not position or position.seq < state.progressed:
