@@ -101,9 +101,10 @@ def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
     page.mouse.down()
     cluster.lz.quarantine.skip(job.id)
     assert cluster.parked(job).stage == "pay"
-    with page.expect_response(lambda response: response.request.method == "POST") as reply:
-        page.mouse.up()
-    assert (reply.value.ok, "skip, by" in reply.value.text()) == (False, True)
+    page.mouse.up()
+    # The refusal outlasts the refresh, which takes the buttons away.
+    expect(page.locator("#release")).to_have_count(0)
+    expect(outcome).to_contain_text("skip, by")
     page.get_by_role("link", name="Jobs").click()
     page.go_back()
     assert "meant for enrich" not in page.evaluate("document.querySelector('#value')?.value || ''")

@@ -6,6 +6,7 @@ import { post } from "./requests.js";
 const LAST_OUTCOME = "lazaretto-outcome";
 // A job that is not in this state after the action has only been asked.
 const STATE_AFTER = { pause: "paused", cancel: "cancelled" };
+let refusal = null;
 
 // A button with data-post sends its data-body, and the named fields around it, to a JSON route.
 document.addEventListener("click", async (event) => {
@@ -54,7 +55,19 @@ document.addEventListener("click", async (event) => {
 export function show(outcome, text, kind) {
   outcome.textContent = text;
   outcome.className = `alert my-2 alert-${kind}`;
+  refusal = kind === "danger" ? outcome : null;
+  keepRefusal();
 }
+
+// A refresh may take a refusal off the page, with its button. It is then shown at the top.
+function keepRefusal() {
+  if (!refusal || refusal.isConnected) return;
+  const top = document.querySelector("[data-last-outcome]");
+  show(top, refusal.textContent, "danger");
+  top.scrollIntoView({ block: "nearest" });
+}
+
+document.addEventListener("lazaretto:refreshed", keepRefusal);
 
 // For the page that is loaded next.
 export function showNext(text, kind) {
