@@ -29,10 +29,7 @@ def test_a_death_keeps_its_released_fingerprint(cluster):
 
 def test_a_released_export_still_runs_its_unit_on_its_input(tmp_path):
     with tarfile.open(HERE / "export-0.1.0.tgz") as packed:
-        for member in packed:
-            path = tmp_path / "case" / member.name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(packed.extractfile(member).read())
+        packed.extractall(tmp_path / "case", filter="data")
     # Another size than the job's own item has, to show that the exported input is the one used.
     stored = tmp_path / "case/input.json"
     stored.write_text(json.dumps(json.loads(stored.read_text()) | {"size": 4}))

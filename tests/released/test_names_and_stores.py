@@ -42,9 +42,7 @@ def expected(units):
 @pytest.fixture(params=sorted(RELEASED.glob("*.tar.gz")), ids=lambda path: path.name)
 def client(request, tmp_path):
     with tarfile.open(request.param) as packed:
-        for member in packed:
-            (path := tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(packed.extractfile(member).read())
+        packed.extractall(tmp_path, filter="data")
     return Client.on_store(open_store(tmp_path.as_uri())).with_code(code.app)
 
 

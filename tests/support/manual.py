@@ -1,9 +1,9 @@
 """Reading the manual's code blocks, to run them."""
 
 import re
+from pathlib import Path
 
-from cluster import ROOT
-
+ROOT = Path(__file__).parents[2]
 _BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.M | re.S)
 
 

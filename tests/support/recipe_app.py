@@ -1,15 +1,14 @@
 """The manual's recipes as an app. Its clients add to the trace, and kill their caller."""
 
-import re
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 from celery import Celery
 from faults import fault, folder, is_set, misbehave, sigkill, trace
+from manual import ROOT, blocks
 
 from lazaretto import Lazaretto
 
-RECIPES = Path(__file__).parents[2] / "docs/guides/recipes.md"
+RECIPES = ROOT / "docs/guides/recipes.md"
 
 
 def die_once():
@@ -67,6 +66,7 @@ def build(broker, redis_url, conf=(), **settings):
     recipes.lz = Lazaretto(app, **settings)
     recipes.provider = Provider()
     recipes.trainer = Trainer()
-    for code in re.findall(r"```python\n(.*?)```", RECIPES.read_text(), re.S):
-        exec(compile(code, RECIPES, "exec"), vars(recipes))
+    for language, _, code in blocks(RECIPES):
+        if language == "python":
+            exec(compile(code, RECIPES, "exec"), vars(recipes))
     return SimpleNamespace(app=app, **vars(recipes))

@@ -151,7 +151,9 @@ class MessageTracker:
                 listing.put(log, summarize(log.state), task._definition, created)
         return True
 
-    def ticket_for(self, request: Any, dispatch: int, time_limit: float | None) -> Ticket:
+    def ticket_for(
+        self, request: Any, dispatch: int, time_limit: float | None, *, stored: bool
+    ) -> Ticket:
         return Ticket(
             token=uuid.uuid4().hex,
             job_id=request.id,
@@ -162,6 +164,7 @@ class MessageTracker:
             worker=self.lease.worker,
             main_pid=self._pid,
             time_limit=time_limit,
+            stored=stored,
         )
 
     def receive(self, request: Any) -> None:

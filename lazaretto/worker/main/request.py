@@ -55,8 +55,8 @@ class JobRequest(OpenRequest):
         limit = _shortest(self.time_limits) or _shortest(of_task, self._tracker.time_limits)
         if limit:
             self.time_limits = (_NEVER, _NEVER)
-        self.ticket = self._tracker.ticket_for(self, dispatch or 1, limit)
-        self.request_dict[TICKET] = self.ticket.model_dump() | {"stored": self._stored}
+        self.ticket = self._tracker.ticket_for(self, dispatch or 1, limit, stored=self._stored)
+        self.request_dict[TICKET] = self.ticket.model_dump()
         self.process: Any = None
         self._was_active = False
         self._tracker.receive(self)
