@@ -176,7 +176,7 @@ class Execution:
             )
             if self._definition.claim(log, owner, self._backoff, ticket.dispatch):
                 self._metrics.claimed(self.state, interrupted_at)
-                logger.info("Started, with %d units done", self.state.units_done)
+                logger.info("Started. Units done so far: %d", self.state.units_done)
                 # If the job is taken from us meanwhile, the run's end puts all this right.
                 self._catalog.update_markers(self.state)
                 self._dispatcher.announce(log)
