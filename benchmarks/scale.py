@@ -1,7 +1,6 @@
 """What stays the same as jobs grow, and what shards gain."""
 
 import json
-import logging
 import multiprocessing
 import sys
 import time
@@ -133,14 +132,24 @@ def supervised(rig, count):
     return dispatcher.catalog.store
 
 
-def idle(make):
+def count_idle_requests(rig_for):
     never_await_results()
-    stores = {count: supervised(make("directory"), count) for count in (100, 10_000)}
+    stores = {count: supervised(rig, count) for count, rig in rig_for.items()}
     before = {count: store.requests for count, store in stores.items()}
     time.sleep(120)
     for count, store in stores.items():
         print(f"| {count} idle jobs | {(store.requests - before[count]) / 2} requests a minute |")
-    logging.disable()  # The supervisors' threads outlast their Redis.
+
+
+def idle(make):
+    """In a process of its own, so that the supervisors' threads end before their store does."""
+    rig_for = {count: make("directory") for count in (100, 10_000)}
+    counter = multiprocessing.get_context("fork").Process(
+        target=count_idle_requests, args=[rig_for]
+    )
+    counter.start()
+    counter.join()
+    assert counter.exitcode == 0
 
 
 if __name__ == "__main__":

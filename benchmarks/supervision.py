@@ -121,7 +121,7 @@ def resumes(make):
         report(title, found["today"], found["first"], "at most 1")
 
 
-def simulate(rig, numbers, has_jobs):
+def simulate(rig, numbers, has_jobs, all_started):
     """The real heartbeats and supervisors of many workers, as threads of this process."""
     logging.disable()
     never_await_results()
@@ -142,6 +142,7 @@ def simulate(rig, numbers, has_jobs):
             rig.redis.client.hset(owners, mapping=dict.fromkeys(held, lease.id))
             repeat(lambda d=wiring.dispatcher, held=held: as_a_monitor_of_runs(d, held), 0)
         time.sleep(random.uniform(0, 4))
+    all_started.wait()
     threading.Event().wait()
 
 
@@ -158,11 +159,14 @@ def fleet(make, size, has_jobs):
     rig.dispatcher.rebuild.begin([])
     shares = [range(first, first + 20) for first in range(0, size, 20)]
     context = multiprocessing.get_context("fork")
-    hosts = [context.Process(target=simulate, args=(rig, each, has_jobs)) for each in shares]
+    all_started = context.Barrier(len(shares) + 1)
+    hosts = [
+        context.Process(target=simulate, args=(rig, each, has_jobs, all_started)) for each in shares
+    ]
     for host in hosts:
         host.start()
     try:
-        wait_for(lambda: len(rig.dispatcher.leases.living()) == size, 300)
+        all_started.wait(600)
         time.sleep(12)
         cpu, sent = load(rig.redis.process.pid, rig.redis)
         living = len(rig.dispatcher.leases.living())
