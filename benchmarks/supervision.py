@@ -182,9 +182,11 @@ def fleet(make, size, has_jobs):
 def fleets(make):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    for has_jobs in (False, True):
-        for size in (100, 1000):
-            fleet(make, size, has_jobs)
+    for size in (100, 1000):
+        fleet(make, size, has_jobs=False)
+    # The threads of the last may need more than the machine's cores. Leases then run out.
+    for size in (100, 500, 1000):
+        fleet(make, size, has_jobs=True)
 
 
 if __name__ == "__main__":
