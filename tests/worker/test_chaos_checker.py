@@ -365,6 +365,30 @@ def test_a_record_that_was_taken_back(story):
     assert story.broken() == {"history_is_only_added_to"}
 
 
+@pytest.mark.parametrize(
+    ("because", "during", "after", "is_sound"),
+    [
+        ("it is being deleted", ["redo"], [], True),
+        ("it is being deleted", ["redo", "other"], [], False),
+        ("it is being deleted", [], ["other"], False),
+        ("it is damaged", ["redo"], [], False),
+    ],
+)
+def test_only_a_redo_that_met_a_deletion_may_erase_a_log(story, because, during, after, is_sound):
+    def create_and_erase(job_ids):
+        for job_id in job_ids:
+            story.create(job_id)
+            del story.logs[job_id]
+
+    story.finish()
+    story.trace("acting", job="job", verb="redo", ticket="ticket", keys=["3"])
+    create_and_erase(during)
+    detail = f"Job job cannot be redone, because {because}."
+    story.trace("acted", ticket="ticket", accepted=False, detail=detail)
+    create_and_erase(after)
+    assert story.broken() == (set() if is_sound else {"history_is_only_added_to"})
+
+
 def test_an_action_that_left_no_record(story):
     story.act("retry", "ticket", place=None)
     story.finish()

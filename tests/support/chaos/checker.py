@@ -331,7 +331,8 @@ def history_is_only_added_to(history):
         if not history.jobs[job_id].is_finished:
             yield job_id, "retention deleted it before it had finished"
     names = {record["name"] for job in history.jobs.values() for record in job.records}
-    for write in history.traced("written"):
+    refused = {*_logs_of_refused_redos(history)}
+    for write in (each for each in history.traced("written") if each["log"] not in refused):
         job = history.jobs.get(write["log"])
         # A writer that is behind the times may stray into a slot that is free again.
         is_packed = job and write["seq"] <= len(job.records) // SEGMENT * SEGMENT
@@ -342,6 +343,17 @@ def history_is_only_added_to(history):
         is_direct = asked["verb"] in ("retry", "skip", "supply", "answer", "dismiss", "resume")
         if is_direct and history.verdicts.get(asked["ticket"]) and not _mentions(history, asked):
             yield asked["job"], f"a {asked['verb']} was accepted, and is not in its log"
+
+
+def _logs_of_refused_redos(history):
+    """A redo that finds its original being deleted erases the log that it has just begun."""
+    asked_at = {each["ticket"]: each["at"] for each in history.traced("acting")}
+    for refusal in history.traced("acted"):
+        if "cannot be redone, because it is being deleted" in refusal.get("detail", ""):
+            began, ended = asked_at[refusal["ticket"]], refusal["at"]
+            meanwhile = (each for each in history.traced("written") if began < each["at"] < ended)
+            new_logs = [each["log"] for each in meanwhile if each["seq"] == 1]
+            yield from [log for log in new_logs if log not in history.jobs][:1]
 
 
 def _mentions(history, asked):
