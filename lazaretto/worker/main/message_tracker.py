@@ -14,6 +14,7 @@ from lazaretto.model.events import Created
 from lazaretto.model.summary import summarize
 from lazaretto.storage.cache.fleet import WorkerStatus
 from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.schedule import Due
 from lazaretto.tasks.definition import Definitions
 from lazaretto.worker.ipc.dumps import WorkerDumps
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
@@ -136,19 +137,24 @@ class MessageTracker:
 
     def adopt(self, created: Created, task: Task) -> bool:
         """Store a job that was sent by name. If that fails, the monitor goes on trying."""
+        dispatcher = self._wiring.dispatcher
+        # Should this worker die between the job's first record and its markers, a supervisor adds
+        # them. Unlike a guard, this lets the job be stored when Redis is down.
+        reminder = Due("received", created.id)
+        with suppress(Unavailable):
+            dispatcher.schedule.add(reminder, dispatcher.lease_seconds)
         # Plain tasks wait while we do, so an outage is not tried again for every message.
         if time.monotonic() < self._store_down_until:
             return False
         try:
-            version = task._definition.version
-            log = self._wiring.dispatcher.catalog.create(created, self.lease.worker, version)
+            log = dispatcher.catalog.create(created, self.lease.worker, task._definition.version)
         except Unavailable:
-            self._store_down_until = time.monotonic() + 3 * self._wiring.settings.lease_seconds
+            self._store_down_until = time.monotonic() + 3 * dispatcher.lease_seconds
             return False
-        if log.state.seq == 1:  # It may be long before a pool process is free to announce it.
-            with suppress(Unavailable):
-                listing = self._wiring.dispatcher.listing
-                listing.put(log, summarize(log.state), task._definition, created)
+        with suppress(Unavailable):
+            dispatcher.schedule.done(reminder)
+            if log.state.seq == 1:  # It may be long before a pool process is free to announce it.
+                dispatcher.listing.put(log, summarize(log.state), task._definition, created)
         return True
 
     def ticket_for(

@@ -106,6 +106,31 @@ def test_a_job_whose_storing_was_cut_short_can_be_found_once_it_runs(cluster, pr
     assert [each.id for each in cluster.lz.jobs.list()] == [job.id]
 
 
+def test_a_job_whose_worker_is_killed_as_it_stores_it_is_found(cluster, proxy):
+    doomed = cluster.start_worker().ready()
+
+    def hold_markers_until_the_kill(method, path):
+        if method == "PUT" and ("/live/" in path or "/jobs/" in path):
+            held.append(path)
+            wait_for(lambda: not doomed.alive)
+            return "down"
+        return None
+
+    held = []
+    proxy.fault = hold_markers_until_the_kill
+    job = cluster.shop.app.send_task("shop.squares", (2,))
+    wait_for(lambda: held)
+    doomed.kill()
+    wait_for(lambda: not doomed.alive)
+    proxy.fault = lambda method, path: None
+    catalog = cluster.dispatcher.catalog
+    assert catalog.exists(job.id) and not [*catalog.ids("live")]
+    assert cluster.redis.client.delete("unacked")
+    cluster.start_worker()
+    assert (job.get(60), cluster.units(job)) == (expected(2), [1, 2])
+    assert [each.id for each in cluster.lz.jobs.list()] == [job.id]
+
+
 @pytest.mark.parametrize("first_back", ["store", long("redis")])
 def test_a_busy_worker_stores_such_jobs_later_though_redis_loses_them(cluster, proxy, first_back):
     cluster.start_worker().ready()
