@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from lazaretto import shared_clock
 from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import CorruptLog, NewerFormat
 from lazaretto.model import events as ev
 from lazaretto.model import records, rules
+from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived
+from lazaretto.operations.requests import take_action
 from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import GONE, LogReader
@@ -19,6 +21,8 @@ from lazaretto.storage.naming import job_key
 from lazaretto.storage.reuse.shared_outputs import SharedOutputs
 
 _NEEDED = "needed by a redo"
+# No call of `redo` takes so long from its first record to its markers.
+_START_TAKES = timedelta(minutes=10)
 
 
 class Collected(Derived):
@@ -110,12 +114,29 @@ class Collector:
         state = log.state
         if why := rules.why_kept(state, governed_too=self._governed):
             return why
-        if self._has_open_redo(log.reader):
+        if not all(map(self._is_abandoned, self._open_redos(log.reader))):
             return _NEEDED
         return "too recent" if state.updated_at and self._is_recent(state.updated_at) else None
 
-    def _has_open_redo(self, reader: LogReader) -> bool:
-        return any(not redo.state.ending for redo in self._catalog.views(reader.redos()))
+    def _open_redos(self, reader: LogReader) -> list[JobState]:
+        redos = self._catalog.views(reader.redos())
+        return [redo.state for redo in redos if not redo.state.ending]
+
+    def _is_abandoned(self, redo: JobState) -> bool:
+        """Whether the call that made it failed midway, so that nothing would ever run it."""
+        is_old = bool(redo.updated_at and shared_clock.now() - redo.updated_at > _START_TAKES)
+        return is_old and self._store.get(f"jobs/{job_key(redo.id)}") is None
+
+    def _is_needed_by_redo(self, reader: LogReader) -> bool:
+        """An abandoned redo is cancelled here, so that it can never start without its original."""
+        cancel = ev.Action(action="cancel", who=self._who, why="the call that made it had failed")
+        for redo in self._open_redos(reader):
+            if not self._is_abandoned(redo):
+                return True
+            self._catalog.inbox.leave(redo.id, cancel)
+            if not take_action(Log(self._store, redo.id, self._who).load(), cancel):
+                return True
+        return False
 
     def _close_to_redos(self, family: list[LogReader]) -> bool:
         """False if a redo has started since the jobs were judged.
@@ -125,7 +146,7 @@ class Collector:
         """
         now = shared_clock.now()
         notices = [*overlapped(self._store, lambda each: each.add_deletion_notice(now), family)]
-        if any(overlapped(self._store, self._has_open_redo, family)):
+        if any(overlapped(self._store, self._is_needed_by_redo, family)):
             self._store.delete(*notices)
             return False
         return True

@@ -7,6 +7,7 @@ import pytest
 from inline import Bench
 
 from lazaretto import LazarettoError, shared_clock
+from lazaretto.errors import Unavailable
 from lazaretto.operations.retention import Collector
 from lazaretto.storage.log.reader import LogReader
 
@@ -69,6 +70,43 @@ def test_one_comes_before_any_request_of_the_other(lz, first, second):
                 ["list-bell/deleted"],
             )
     assert outcomes == {True, False}
+
+
+def move_clock(monkeypatch, minutes):
+    later = shared_clock.now() + timedelta(minutes=minutes)
+    monkeypatch.setattr(shared_clock, "now", lambda: later)
+
+
+def test_a_redo_that_fails_at_any_request_does_not_keep_its_original_for_ever(lz, monkeypatch):
+    def outage():
+        raise Unavailable("The store is down.")
+
+    cancelled = 0
+    for nth in count():
+        bench = finished(lz)
+        create, requests = bench.store.create, count()
+        bench.store.create = lambda *args, c=create, r=requests, n=nth: (
+            outage() if next(r) == n else c(*args)
+        )
+        has_started = redo(bench)
+        bench.store.create = create
+        named = LogReader(bench.store, "job").redos()
+        with monkeypatch.context() as patch:
+            if named:
+                move_clock(patch, 1)
+                assert collect(bench) == []
+            move_clock(patch, 11)
+            if has_started or {*named} & {*bench.catalog.ids("jobs")}:
+                assert collect(bench) == [], "it only waits for a worker"
+            else:
+                assert collect(bench) == ["job"]
+                for redo_id in named:
+                    assert redo_id in bench.catalog.inbox.reminded()
+                    assert bench.run(redo_id).state == "cancelled"
+                    cancelled += 1
+        if has_started:
+            break
+    assert cancelled
 
 
 @pytest.mark.parametrize(("minutes", "is_accepted"), [(1, False), (11, True)])

@@ -352,6 +352,15 @@ def test_a_job_that_is_claimed_after_its_end(story):
     assert story.broken() == {"it_finishes_once"}
 
 
+@pytest.mark.parametrize("has_returned", [True, False])
+def test_a_redo_that_never_starts_is_lost_if_its_call_has_returned(story, has_returned):
+    story.finish()
+    story.create("redo", redo="job")
+    if has_returned:
+        story.trace("accepted", job="redo")
+    assert story.broken() == ({"nothing_accepted_is_lost"} if has_returned else set())
+
+
 def test_a_record_that_was_changed(story):
     story.finish()
     story.logs["job"][1] = story.logs["job"][1].replace(b'"pid": 7', b'"pid": 8')

@@ -39,8 +39,9 @@ def nothing_accepted_is_lost(history):
 
 
 def _was_refused(history, job):
-    """`.delay()` raised, because the store went away just after it had taken the first record."""
+    """`.delay()` or `redo` raised: the store went away just after it had taken the first record."""
     was_called = any(not each.get("by_name") for each in history.of_job(job.id, "sending"))
+    was_called |= "redo" in job.created
     return len(job.records) == 1 and was_called and not history.of_job(job.id, "accepted")
 
 
