@@ -16,6 +16,7 @@ class FailureIndex:
         outside_units: the places that are not units.
         holding: those that have parked the job.
         unsettled: the units that are to be tried again.
+        open: for each stage, the places that it has yet to get past.
         parked: for each stage, its units that are in quarantine.
         without_landmark: for each stage, the units that it has passed, and no done one since.
     """
@@ -24,6 +25,7 @@ class FailureIndex:
         self.outside_units: Shelf = {}
         self.holding: Shelf = {}
         self.unsettled: Shelf = {}
+        self.open: dict[str | None, Shelf] = defaultdict(dict)
         self.parked: dict[str | None, Shelf] = defaultdict(dict)
         self.without_landmark: dict[str | None, Shelf] = defaultdict(dict)
         for failed in failed_places:
@@ -37,6 +39,7 @@ class FailureIndex:
             (self.outside_units, not is_unit),
             (self.holding, failed.fate == "park"),
             (self.unsettled, is_unit and not failed.fate),
+            (self.open[place.stage], failed.fate in (None, "park") and place.part != "code"),
             (self.parked[place.stage], is_unit and failed.parked_at),
             (self.without_landmark[place.stage], failed.before and not failed.landmark),
         )

@@ -184,21 +184,24 @@ class JobState(Folded):
         """As far as the log tells: a first unit that is under way leaves no trace there."""
         if self.ending:
             return None
-        open_places = (
-            failed.place.stage
-            for failed in self.failed_places.values()
-            if failed.fate in (None, "park") and failed.place.part != "code"
-        )
         stages = (
             self.review and self.review.stage,
             self.wait and self.wait.sent,
             self.intent and self.intent.place.stage,
-            *open_places,
+            *self._stages_with_open_places(),
             *(inside.place.stage for inside in self.inside.values()),
             self.stage,
         )
         named = (name for name in stages if isinstance(name, str))
         return next((n for n in named if n not in self.stages or not self.stages[n].sealed), None)
+
+    def _stages_with_open_places(self) -> list[str | None]:
+        """In the order in which those failed. As a rule there is one, which takes no search."""
+        shelves = self.failure_index.open if self.failed_places else {}
+        if len(stages := [stage for stage, shelf in shelves.items() if shelf]) < 2:
+            return stages
+        places = (failed.place for failed in self.failed_places.values())
+        return [place.stage for place in places if place.id in shelves[place.stage]]
 
     def review_of(self, stage: str) -> Review | None:
         return (
