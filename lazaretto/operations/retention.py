@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from lazaretto import shared_clock
 from lazaretto.dispatch.channel import Channel
@@ -21,8 +21,6 @@ from lazaretto.storage.naming import job_key
 from lazaretto.storage.reuse.shared_outputs import SharedOutputs
 
 _NEEDED = "needed by a redo"
-# No call of `redo` takes so long from its first record to its markers.
-_START_TAKES = timedelta(minutes=10)
 
 
 class Collected(Derived):
@@ -124,8 +122,8 @@ class Collector:
 
     def _is_abandoned(self, redo: JobState) -> bool:
         """Whether the call that made it failed midway, so that nothing would ever run it."""
-        is_old = bool(redo.updated_at and shared_clock.now() - redo.updated_at > _START_TAKES)
-        return is_old and self._store.get(f"jobs/{job_key(redo.id)}") is None
+        is_overdue = rules.should_have_markers(redo, shared_clock.now())
+        return is_overdue and not self._catalog.has_marker(redo.id)
 
     def _is_needed_by_redo(self, reader: LogReader) -> bool:
         """An abandoned redo is cancelled here, so that it can never start without its original."""

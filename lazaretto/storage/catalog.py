@@ -106,6 +106,10 @@ class Catalog:
     def exists(self, job_id: str) -> bool:
         return LogReader(self.store, job_id).last_seq() not in (0, GONE)
 
+    def has_marker(self, job_id: str) -> bool:
+        """False before the job has been accepted, and once it has been deleted."""
+        return self.store.get(f"jobs/{job_key(job_id)}") is not None
+
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         names = self.store.names("jobs", after=prefix, limit=limit)
         return [name for name in names if name.startswith(prefix) and name[0] != "~"]

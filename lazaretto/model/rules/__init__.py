@@ -33,7 +33,12 @@ from lazaretto.model.rules.exceptions import (
     is_put_off,
     members_of,
 )
-from lazaretto.model.rules.retention import is_being_deleted, is_fence, why_kept
+from lazaretto.model.rules.retention import (
+    is_being_deleted,
+    is_fence,
+    should_have_markers,
+    why_kept,
+)
 from lazaretto.model.rules.running import (
     NOT_INLINE,
     claimable,
@@ -106,6 +111,7 @@ __all__ = [
     "second_tries",
     "seconds_left",
     "shard_dropped",
+    "should_have_markers",
     "shows_ending",
     "shutdowns_are_free",
     "stale_objection",

@@ -8,6 +8,8 @@ from lazaretto.model.state import JobState
 
 # After this long, whoever left a notice of deletion is taken to have died.
 _NOTICE_LASTS = timedelta(minutes=10)
+# No call of `redo` takes so long from its first record to its markers.
+_START_TAKES = timedelta(minutes=10)
 
 
 def why_kept(state: JobState, *, governed_too: bool) -> str | None:
@@ -21,6 +23,10 @@ def why_kept(state: JobState, *, governed_too: bool) -> str | None:
 
 def is_being_deleted(notices: Iterable[datetime], now: datetime) -> bool:
     return any(now - at < _NOTICE_LASTS for at in notices)
+
+
+def should_have_markers(redo: JobState, now: datetime) -> bool:
+    return redo.updated_at is not None and now - redo.updated_at > _START_TAKES
 
 
 def is_fence(event: ev.Event) -> bool:

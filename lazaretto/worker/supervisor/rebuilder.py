@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.cache.schedule import Due
-from lazaretto.storage.naming import job_key, looks_like_child
+from lazaretto.storage.naming import looks_like_child
 
 
 class Rebuilder:
@@ -43,6 +43,5 @@ class Rebuilder:
         yield from catalog.ids("parked")
         yield from index.open_ids()
         recent = index.recent_ids()
-        keys = (f"jobs/{job_key(job_id)}" for job_id in recent)
-        markers = overlapped(catalog.store, catalog.store.get, keys)
-        yield from (job_id for job_id, found in zip(recent, markers, strict=True) if found is None)
+        marked = overlapped(catalog.store, catalog.has_marker, recent)
+        yield from (job_id for job_id, found in zip(recent, marked, strict=True) if not found)
