@@ -11,6 +11,7 @@ from lazaretto.model.events import Call, Created
 from lazaretto.model.search import ListedCall, ListedStatus
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary
+from lazaretto.model.tagged import is_tagged
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.job_list import JobList
 from lazaretto.storage.cache.job_list_check import JobListCheck
@@ -81,7 +82,11 @@ class Listing:
 
 
 def _small_result(state: JobState, code: Code | None) -> dict[str, Any]:
-    if not (code and state.ending) or (stored := state.ending.result).blob or stored.marked:
+    if (
+        not (code and state.ending)
+        or (stored := state.ending.result).blob
+        or is_tagged(stored.value)
+    ):
         return {}
     try:
         is_small = len(json.dumps(stored.value, allow_nan=False)) <= _LONGEST_RESULT

@@ -38,6 +38,8 @@ Verb = Literal[
     "answer",
 ]
 OnPoison = Literal["park", "defer", "skip", "raise"]
+# A flag that format 1 has stored, and that nothing reads or writes.
+OfFormat1 = Annotated[bool, Field(exclude=True)]
 
 
 class Value(BaseModel):
@@ -177,8 +179,7 @@ class Stored(Value):
     size: int = 0
     # The object is a list that many units share, and this one's value has this index.
     item: int | None = None
-    # It is or holds a tagged value: see tagged.py.
-    marked: bool = False
+    marked: OfFormat1 = False
 
 
 class Redo(Value):
@@ -243,8 +244,7 @@ class Cursor(Value):
     # In a fork: so many entries after `position` are settled too, and the last has this key.
     skip: int = 0
     key: str | None = None
-    # The position is a tagged value: see tagged.py.
-    marked: bool = False
+    marked: OfFormat1 = False
 
 
 class Decision(Value):
@@ -350,6 +350,8 @@ class Created(Value):
     parent: Parent | None = None
     fork: Fork | None = None
     redo: Redo | None = None
+    # For a fork or a redo of a job that was begun in an earlier format: that format.
+    begun_in: int | None = None
 
 
 class Claimed(Value):

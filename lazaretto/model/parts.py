@@ -40,8 +40,7 @@ class Stage(Folded):
     # Whether an operator has accepted a change of the source, and the cursor is from before it.
     accepted: bool = False
     misaligned: bool = False
-    # Some output is tagged. It is kept here for snapshots to say so too: see tagged.py.
-    marked: bool = False
+    marked: ev.OfFormat1 = False
     notice: str = ""
     # The outputs that came from other jobs; and the names under which it has shared its own.
     reused: ev.Reused = ev.Reused()

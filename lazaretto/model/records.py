@@ -5,13 +5,13 @@ import re
 from datetime import datetime
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import from_json, to_json
 
 from lazaretto.errors import CorruptLog, NewerFormat
 from lazaretto.model.events import Checkpoint, Damaged, Event, Value, within
 
-FORMAT = 1
+FORMAT = 2
 
 # The envelope is the same in every format, so that damage is never taken for a newer format.
 _OPEN = b'{"sha256":"'
@@ -19,6 +19,7 @@ _MIDDLE = b'","body":'
 _CLOSE = b"}\n"
 _DIGEST = slice(len(_OPEN), len(_OPEN) + 64)
 _BODY = _DIGEST.stop + len(_MIDDLE)
+_FORMAT_AT = _BODY + len(b'{"format":')
 _MID_RUN = re.compile(rb'\{"format":\d+,"seq":\d+,"kind":"(?:checkpoint|intent|inner)"')
 
 
@@ -34,6 +35,7 @@ class Record(Value):
     prev: str = ""
     snapshot: int = 0
     event: Event
+    format: int = Field(default=FORMAT, exclude=True)
 
     @property
     def follows(self) -> int:
@@ -114,6 +116,7 @@ def decode(seq: int, data: bytes | None) -> Record:
     if fields["seq"] != seq:
         raise CorruptLog(seq, f"is a copy of record {fields['seq']}")
     header = {name: fields.pop(name) for name in _HEADER & fields.keys()}
+    header["format"] = int(data[_FORMAT_AT : data.index(b",", _FORMAT_AT)])
     try:
         return Record.model_validate({**header, "event": fields})
     except ValidationError:

@@ -48,6 +48,9 @@ class JobState(Folded):
     # The times of the first record and of the last.
     created_at: datetime | None = None
     updated_at: datetime | None = None
+    # The format that its work was begun in. A job keeps that format's conversion of values and its
+    # checksums of items to its end, and so do its forks and redos, which take over its outputs.
+    begun_in: int = 1
     # Celery's `expires`. It applies only until the job has started.
     expires: datetime | None = None
     # The Celery groups and chords that wait for it, whose results must be kept from expiring.
@@ -105,8 +108,7 @@ class JobState(Folded):
     restarts: dict[str, int] = {}
     # The saves and inner steps of units that are not done, by `Place.id`.
     inside: dict[str, Inside] = {}
-    # Whether it has ever had any. Snapshots then say so too, and an older worker leaves it alone.
-    has_inner_records: bool = False
+    has_inner_records: ev.OfFormat1 = False
     # Units of which one may have caused a crash. They are run one at a time, to find it.
     split: ev.Place | None = None
     # The stage of the latest checkpoint.
@@ -299,6 +301,7 @@ class JobState(Folded):
             case ev.Created():
                 self.task = event.task
                 self.created_at = record.at
+                self.begun_in = event.begun_in or record.format
                 self.queue = event.queue
                 self.expires = event.expires
                 self.groups = event.groups
@@ -452,7 +455,6 @@ class JobState(Folded):
             lost = failed.attempts if failed.cause == "worker_lost" else 0
             inside = self.inside[event.place.id] = Inside(place=event.place, lost=lost)
         inside.apply(event, self.seq, failed)
-        self.has_inner_records = True
         if isinstance(event, ev.InnerProgress):
             self.releases = 0
 
@@ -487,8 +489,6 @@ class JobState(Folded):
             self.intents.pop(ev.Place(part="unit", stage=event.stage, key=unit.key).id, None)
         if self.inside:
             self._leave_units(event)
-        if any(each and each.marked for each in (*event.units, *event.early, event.span)):
-            stage.marked = True
         if event.sealed:
             stage.early = {}
             stage.children = stage.children if stage.sharded else []

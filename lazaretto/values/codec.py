@@ -66,6 +66,10 @@ class Codec:
             return cls(fn)
         return cls(annotation_of(fn, "return"))
 
+    def in_format(self, begun_in: int) -> "Codec":
+        """Return the codec for the values of a job that was begun in this format."""
+        return self
+
     def of_each(self) -> "Codec":
         """For the items of the list that this one is for, which may be optional."""
         kind = self.annotation

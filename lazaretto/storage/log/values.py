@@ -12,7 +12,6 @@ from pydantic_core import from_json, to_json
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model.events import Stored
-from lazaretto.model.tagged import holds_tag, is_tagged
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.log.segments import decompress
 
@@ -39,7 +38,7 @@ class Values:
         data = to_json(value)
         if len(data) > room:
             return self._put(data, [])
-        return Stored(value=value, marked=holds_tag(data))
+        return Stored(value=value)
 
     def keep_all(self, values: list[Any]) -> list[Stored]:
         """As `keep` for each, but with at most one object between them."""
@@ -47,10 +46,7 @@ class Values:
             return [self.keep(values[0])]
         blob = self.keep(values).blob
         return [
-            Stored(blob=blob, item=n, marked=is_tagged(v))
-            if blob
-            else Stored(value=v, marked=is_tagged(v))
-            for n, v in enumerate(values)
+            Stored(blob=blob, item=n) if blob else Stored(value=v) for n, v in enumerate(values)
         ]
 
     def keep_state(self, value: Any, turn: int, chain: Chain) -> Stored:
@@ -60,13 +56,13 @@ class Values:
         any state takes log n objects, and n states that each add a little take n log n of room.
         """
         if len(data := to_json(value)) <= _INLINE_STATE_BYTES:
-            return Stored(value=value, marked=holds_tag(data))
+            return Stored(value=value)
         del chain[turn.bit_count() - 1 :]
         return self._put(data, chain)
 
     def _put(self, data: bytes, chain: Chain) -> Stored:
         name = hashlib.sha256(data).hexdigest()
-        kept = Stored(blob=name, size=len(data), marked=holds_tag(data))
+        kept = Stored(blob=name, size=len(data))
         known = [each for each, _ in chain]
         if name in known:
             del chain[known.index(name) + 1 :]

@@ -6,7 +6,6 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from lazaretto.model.events import Checkpoint, Cursor, InPlace, Place, Settled, Span
-from lazaretto.model.tagged import is_tagged
 from lazaretto.sources.entry import Entry
 from lazaretto.storage.log.values import INLINE_BYTES
 from lazaretto.tasks.options import Governance, StageOptions
@@ -309,7 +308,6 @@ class CheckpointBuffer:
             unit=self._passed,
             source=self._source.reference,
             position=from_json(to_json(self._cursor)),
-            marked=is_tagged(self._cursor),
         )
 
     def _rows(self, room: int, *, has_early: bool) -> tuple[list[Settled], Span | None]:

@@ -44,7 +44,7 @@ class Caller:
         self.is_step = is_step
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
         self.is_batched = bool(options.batch_size)
-        self.codec = _codec_for(fn, options)
+        self.codec = _codec_for(fn, options).in_format(run.job_log.state.begun_in)
         self.setup = StageSetup(run, stage, options)
         self._run = run
         self._options = options

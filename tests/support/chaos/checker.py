@@ -489,7 +489,7 @@ def _covers(event, effect):
     if event["kind"] != "saved":
         return False
     state = event["data"]["value"]
-    next_chunk, _ = state["value"] if event["data"].get("marked") else state
+    next_chunk, _ = state["value"] if isinstance(state, dict) else state
     return effect["chunk"] < next_chunk
 
 
