@@ -67,7 +67,7 @@ def test_a_scenario_breaks_no_promise(start, scenario):
 def test_the_checker_finds_what_breaks_without_a_fix(start, tmp_path, scenario, promise):
     options = ["--store", "s3", "--scenario", scenario, "--without-fix", "--patience", 8]
     assert start(*options).wait() == 1
-    violations = check(History.read(tmp_path / "s3-1")).violations
+    violations = check(History.read(tmp_path / "s3-1"))
     assert promise in {each.promise for each in violations}
 
 

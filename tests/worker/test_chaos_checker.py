@@ -120,12 +120,12 @@ class Story:
             self.write("action", action=verb, who="ann", why=ticket, place=place)
         self.trace("acted", ticket=ticket, accepted=accepted)
 
-    def verdict(self):
+    def violations(self):
         self.trace("end", listed=self.listed, in_broker=self.in_broker)
         return checker.check(History(self.events, self.logs))
 
     def broken(self):
-        return {each.promise for each in self.verdict().violations}
+        return {each.promise for each in self.violations()}
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_every_promise_in_the_docs_has_a_check(pytestconfig):
 def test_an_accepted_job_with_no_log_is_lost(story):
     story.finish()
     story.trace("accepted", job="other")
-    [violation] = story.verdict().violations
+    [violation] = story.violations()
     assert str(violation) == "nothing_accepted_is_lost: other: it was accepted, and has no log"
 
 
@@ -444,19 +444,6 @@ def test_a_source_that_is_read_again(story):
     story.finish()
     story.trace("source_read")
     assert story.broken() == {"a_unit_fails_alone"}
-
-
-def test_the_first_release_is_exempt_only_from_what_it_is_known_to_fail(story):
-    story.worker = "first-release-2@host1"
-    restart_after_an_exception(story)
-    story.run()
-    story.square(2, 3)
-    story.end(result=0)
-    verdict = story.verdict()
-    assert verdict.exemptions == {"a_unit_fails_alone": 1}
-    assert [each.promise for each in verdict.violations] == [
-        "a_resumed_job_equals_an_uninterrupted_one"
-    ]
 
 
 @pytest.mark.parametrize(

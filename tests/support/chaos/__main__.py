@@ -100,12 +100,12 @@ class Runs:
 
 def judge(folder):
     history = History.read(folder)
-    verdict = check(history)
-    for violation in verdict.violations:
+    violations = check(history)
+    for violation in violations:
         print(f"{folder.name}: {violation}", flush=True)
-    if not verdict.violations:
+    if not violations:
         shutil.rmtree(folder / "data", ignore_errors=True)  # MinIO's. The logs have been copied.
-    return Figures.of(history, verdict)
+    return Figures.of(history, violations)
 
 
 def run_all(options):

@@ -1,4 +1,4 @@
-"""The Celery app of a run, for its workers of either release and for its operators."""
+"""The Celery app of a run, for its workers and for its operators."""
 
 from celery import Celery, signals
 
@@ -6,7 +6,6 @@ import lazaretto
 from chaos import jobs, writes
 from chaos.trace import trace
 
-IS_FIRST_RELEASE = not hasattr(lazaretto, "Limit")
 LEASE_SECONDS = 3
 RETENTION_SECONDS = 20
 
@@ -26,7 +25,7 @@ def trace_callback_sent(sender, body, **_):
 
 
 def build(settings):
-    writes.watch(settings["store"], is_first_release=IS_FIRST_RELEASE)
+    writes.watch(settings["store"])
     app = Celery("chaos", broker=settings["redis"], backend=settings["redis"])
     app.conf.broker_connection_retry_on_startup = True
     app.conf.broker_connection_max_retries = None
@@ -36,15 +35,12 @@ def build(settings):
         store=settings["store"],
         lease_seconds=LEASE_SECONDS,
         retry_backoff_seconds=0.1,
-        retention=None if IS_FIRST_RELEASE else RETENTION_SECONDS,
+        retention=RETENTION_SECONDS,
     )
     lz.job(name="squares")(jobs.squares)
     lz.job(name="nightly", exclusive=True)(jobs.squares)
-    lz.job(name="family")(jobs.family)
-    lz.job(name="long_unit")(jobs.long_unit)
-    if not IS_FIRST_RELEASE:
-        for fn in (jobs.asking, jobs.saving, jobs.too_large):
-            lz.job(name=fn.__name__, queue="upgraded")(fn)
+    for fn in (jobs.family, jobs.long_unit, jobs.asking, jobs.saving, jobs.too_large):
+        lz.job(name=fn.__name__)(fn)
     app.task(name="callback", ignore_result=True)(callback)
     app.task(name="errback")(errback)
     signals.after_task_publish.connect(trace_callback_sent)

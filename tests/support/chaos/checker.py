@@ -4,13 +4,13 @@ Each yields a job's id and what is wrong with it. None uses Lazaretto's own read
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
 
 from chaos import oracles
 from chaos.blame import why_unfair
-from chaos.history import failures_in, in_place, is_first_release, place_id, places_of, settled_in
+from chaos.history import failures_in, in_place, place_id, places_of, settled_in
 from chaos.jobs import PATIENT_REVIEW_SECONDS
 
 MAX_ATTEMPTS = 3
@@ -553,14 +553,6 @@ CHECKS = [
     exclusive_jobs_take_turns,
     operators_meet_only_our_errors,
 ]
-# What that release is known to do wrong: a check, and a part of what it then says.
-FIRST_RELEASE_FAULTS = {
-    nothing_accepted_is_lost: "a worker received it",
-    blame_is_fair: "was poisoned",
-    nothing_is_silently_altered: "a run got the header",
-    a_unit_fails_alone: "restarted the job",
-    workers_wait_out_outages: "exited unasked",
-}
 
 
 @dataclass(frozen=True)
@@ -573,20 +565,10 @@ class Violation:
         return f"{self.promise}: {self.subject}: {self.detail}"
 
 
-@dataclass
-class Verdict:
-    violations: list = field(default_factory=list)
-    exemptions: Counter = field(default_factory=Counter)
-
-
 def check(history):
-    verdict = Verdict()
-    for each in CHECKS:
-        known = FIRST_RELEASE_FAULTS.get(each)
-        for subject, detail in dict.fromkeys(each(history)):
-            is_known = known and known in detail
-            if is_known and (is_first_release(subject) or history.met_first_release(subject)):
-                verdict.exemptions[each.__name__] += 1
-            else:
-                verdict.violations.append(Violation(each.__name__, subject, detail))
-    return verdict
+    """Return every violation in a history."""
+    return [
+        Violation(each.__name__, subject, detail)
+        for each in CHECKS
+        for subject, detail in dict.fromkeys(each(history))
+    ]

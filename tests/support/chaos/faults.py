@@ -202,8 +202,7 @@ class Faults:
         return Applied({"does": "freeze", "worker": host.worker}, host.thaw)
 
     def skew_clock(self, host):
-        # The first release would mistime the waits of any job, and leave no mark of having done so.
-        if host.skew or host.first_release or not FAKETIME:
+        if host.skew or not FAKETIME:
             return None
         seconds = self._random.choice([5, 60, self._largest_skew]) * self._random.choice([1, -1])
         host.set_skew(seconds)

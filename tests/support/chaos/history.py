@@ -6,7 +6,6 @@ from collections import defaultdict
 from functools import cached_property
 from math import inf
 
-from chaos.hosts import FIRST_RELEASE_NAME
 from chaos.trace import TraceReader
 from chaos.writes import name_of
 
@@ -84,18 +83,6 @@ class History:
             and (not does or fault.does in does)
             and fault.meets(worker)
         ]
-
-    def met_first_release(self, job_id):
-        """Whether a worker of that release has had the job or written to its log, or its kin's."""
-        if any(is_first_release(each["worker"]) for each in self.of_job(job_id, "received")):
-            return True
-        job = self.jobs.get(job_id)
-        kin = [job, *job.shards, *filter(None, [job.original])] if job else []
-        return any(is_first_release(record["by"]) for each in kin for record in each.records)
-
-
-def is_first_release(worker):
-    return worker.startswith(FIRST_RELEASE_NAME)
 
 
 class Fault:

@@ -17,7 +17,6 @@ from chaos.trace import trace
 SUPPORT = Path(__file__).parents[1]
 ROOT = SUPPORT.parents[1]
 FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
-FIRST_RELEASE_NAME = "first-release"
 # A worker that is asked to stop is killed after so long, as an orchestrator would do it.
 GRACE_SECONDS = 30
 # Any Celery worker gives up if one of its pool processes is killed while it starts.
@@ -29,7 +28,6 @@ class Host(Server):
 
     Attributes:
         worker: the name of its present worker. Each has a new one.
-        first_release: a folder with that release's code, if the next worker is to run it.
     """
 
     def __init__(self, name, folder, settings, command_prefix, slots):
@@ -38,7 +36,6 @@ class Host(Server):
         self.temporary = self.folder / "tmp"
         self.temporary.mkdir(parents=True)
         self.worker = None
-        self.first_release = None
         self.is_frozen = False
         self.skew = 0
         self._settings = settings
@@ -50,18 +47,15 @@ class Host(Server):
 
     def start(self):
         self._started += 1
-        release = f"{FIRST_RELEASE_NAME}-" if self.first_release else ""
-        self.worker = f"{release}{self._started}@{self.name}"
+        self.worker = f"{self._started}@{self.name}"
         self._told_to_stop_at = None
-        # That release does not know the jobs that are sent to the other queue.
-        queues = "celery" if self.first_release else "celery,upgraded"
-        options = ["-n", self.worker, "-c", self._slots, "-Q", queues, "-l", "INFO"]
+        options = ["-n", self.worker, "-c", self._slots, "-l", "INFO"]
         options += ["--without-mingle", "--without-gossip"]
         environment = {
             "CHAOS_SETTINGS": json.dumps(self._settings),
             "CHAOS_WORKER": self.worker,
             "CHAOS_HOST": str(self.folder),
-            "PYTHONPATH": f"{self.first_release or ROOT}{os.pathsep}{SUPPORT}",
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{SUPPORT}",
             "AWS_ENDPOINT_URL": self._settings["endpoint"],
             "TMPDIR": str(self.temporary),
             "PYTHONDONTWRITEBYTECODE": "",

@@ -78,7 +78,7 @@ class Operators:
 
     def send(self, plan, *, by_name=False):
         job_id = str(uuid.uuid4())
-        options = {"task_id": job_id, "queue": plan["queue"], "headers": {"tenant": plan["tag"]}}
+        options = {"task_id": job_id, "headers": {"tenant": plan["tag"]}}
         if plan["task"] != "too_large":
             options["link"] = self._app.signature("callback", args=(job_id,))
             options["link_error"] = self._app.signature("errback")

@@ -2,17 +2,17 @@
 
 import uuid
 
-# Of a map, each with whether the first release knows it.
+# The options of a map.
 WAYS = [
-    ({}, True),
-    ({}, True),
-    ({"checkpoint": "auto"}, True),
-    ({"concurrency": 4}, True),
-    ({"shards": 2}, True),
-    ({"idempotent": False}, True),
-    ({"idempotent": False, "concurrency": 3}, False),
-    ({"limit": {"name": "provider", "rate": "40/s", "concurrent": 4}, "concurrency": 2}, False),
-    ({"reuse": "squares"}, False),
+    {},
+    {},
+    {"checkpoint": "auto"},
+    {"concurrency": 4},
+    {"shards": 2},
+    {"idempotent": False},
+    {"idempotent": False, "concurrency": 3},
+    {"limit": {"name": "provider", "rate": "40/s", "concurrent": 4}, "concurrency": 2},
+    {"reuse": "squares"},
 ]
 # How a unit goes wrong and how often, where None is until it is mended; and a weight.
 BAD_UNITS = {
@@ -32,7 +32,7 @@ def pick(random, weights):
 
 
 def plan_for(task, **details):
-    return {"task": task, "tag": uuid.uuid4().hex[:12], "queue": "celery", **details}
+    return {"task": task, "tag": uuid.uuid4().hex[:12], **details}
 
 
 def plain_squares(units, pace=0.05, task="squares"):
@@ -40,13 +40,12 @@ def plain_squares(units, pace=0.05, task="squares"):
 
 
 def squares(random, task="squares", most_units=14):
-    options, is_old = random.choice(WAYS)
+    options = random.choice(WAYS)
     plan = plan_for(
         task,
         items=random.sample(range(1, 200), random.randint(most_units // 2, most_units)),
         pace=0.05 * options.get("concurrency", 1),
         options=dict(options),
-        queue="celery" if is_old else "upgraded",
     )
     if "reuse" in options:
         # Many names, so that each is still filling up while jobs share it.
@@ -64,9 +63,6 @@ def nightly(random):
 
 def family(random):
     children = [squares(random, most_units=4) for _ in range(random.randint(2, 4))]
-    is_old = all(child["queue"] == "celery" for child in children)
-    # A child goes to its task's queue, where a worker of the first release may take it.
-    children = children if is_old else [plain_squares(3) for _ in children]
     return plan_for("family", children=children)
 
 
@@ -79,20 +75,20 @@ def long_unit(random):
 
 
 def asking(random):
-    return plan_for("asking", queue="upgraded")
+    return plan_for("asking")
 
 
 def saving(random):
     items = random.sample(range(1, 200), 3)
     options = random.choice([{}, {"concurrency": 3}])
-    plan = plan_for("saving", items=items, pace=0.1, options=options, queue="upgraded")
+    plan = plan_for("saving", items=items, pace=0.1, options=options)
     if how := random.choice([None, "raise", "segfault"]):
         plan["bad"] = {"item": random.choice(items), "how": how, "times": 1}
     return plan
 
 
 def too_large(random):
-    return plan_for("too_large", queue="upgraded")
+    return plan_for("too_large")
 
 
 KINDS = {

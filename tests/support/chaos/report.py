@@ -15,7 +15,7 @@ class Figures:
         self.broken_off = broken_off
 
     @classmethod
-    def of(cls, history, verdict):
+    def of(cls, history, violations):
         figures = cls()
         groups = figures.groups
         jobs = history.jobs.values()
@@ -46,9 +46,6 @@ class Figures:
                     {each["job"] for each in history.traced("received")} - history.jobs.keys()
                 ),
                 "jobs deleted by retention": len({e["log"] for e in history.traced("deleting")}),
-                "jobs that met the first release": sum(
-                    map(history.met_first_release, history.jobs)
-                ),
                 "workers that ended": len(history.traced("exited")),
             }
         )
@@ -57,8 +54,7 @@ class Figures:
         for asked in history.traced("acting"):
             group = {True: "actions taken", False: "actions refused", None: "actions unanswered"}
             groups[group[history.verdicts.get(asked["ticket"])]][asked["verb"]] += 1
-        groups["exempt for the first release"].update(verdict.exemptions)
-        groups["violations"].update(each.promise for each in verdict.violations)
+        groups["violations"].update(each.promise for each in violations)
         return figures
 
     def __add__(self, other):

@@ -4,20 +4,18 @@ import json
 import os
 import random
 import signal
-import subprocess
 import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from cluster import FIRST_RELEASE
 from servers import BUCKET, Minio, Postgres, Redis, isolate_environment
 
 from chaos import scenarios
 from chaos.app import build
 from chaos.faults import Faults
-from chaos.hosts import ROOT, Host
+from chaos.hosts import Host
 from chaos.network import OFFICE, Namespaces, Relays
 from chaos.operators import ENDED, OUTAGES, Operators
 from chaos.relay import Relay, postgres_error, s3_error
@@ -28,8 +26,6 @@ from lazaretto.storage.backends.urls import open_store
 
 SLOTS = 3
 JOBS_FOR_EACH_HOST = 5
-# The share of the faults between which one host has the first release.
-FIRST_RELEASE_SPAN = (0.3, 0.5)
 # S3 refuses a signature that is 15 minutes off.
 LARGEST_SKEW = {"s3": 600, "postgres": 3600}
 
@@ -125,36 +121,14 @@ class Run:
         at_once = JOBS_FOR_EACH_HOST * len(self.hosts)
         self.operators.keep_sending(lambda: len(self.live_jobs()), at_once)
         self.operators.keep_attending()
-        first_release = self._first_release()
         began = time.monotonic()
         due = began
-        while (done := self.faults.counts.total()) < total:
-            is_its_time = FIRST_RELEASE_SPAN[0] <= done / total < FIRST_RELEASE_SPAN[1]
-            self._deploy(self.hosts[0], first_release if is_its_time else None)
+        while self.faults.counts.total() < total:
             self.pass_time(max(due - time.monotonic(), 0.02))
             if self.faults.apply_any():
                 # After a time with no worker up, only a few faults are made up for.
                 due = max(due, time.monotonic() - 3) + self.random.expovariate(self.options["rate"])
-        self.wait_until(lambda: self._deploy(self.hosts[0], None))
         trace("faults_over", seconds=time.monotonic() - began)
-
-    def _deploy(self, host, first_release):
-        """Returns whether the host has that release, or will have with its next worker."""
-        is_well = host.is_up and not (host.is_frozen or host.skew)
-        if host.first_release != first_release and is_well:
-            host.first_release = first_release
-            self.faults.apply("deploy", host)
-        return host.first_release == first_release
-
-    def _first_release(self):
-        """A folder with its code, or None in a checkout with no history."""
-        command = ["git", "archive", FIRST_RELEASE, "lazaretto"]
-        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-        if archive.returncode:
-            return None
-        (code := self.folder / "first-release").mkdir()
-        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
-        return code
 
     def settle(self):
         """With no more faults, wait for as long as the work that is left keeps shrinking."""
@@ -186,7 +160,7 @@ class Run:
                 self._sent.add(event["job"])
         workers = {host.worker for host in self.hosts}
         held = {job for job, worker in self._receivers.items() if worker in workers}
-        queued = {queue for queue in ("celery", "upgraded") if self.redis.client.llen(queue)}
+        queued = {"celery"} if self.redis.client.llen("celery") else set()
         return self.live_jobs() | (held - self._stored) | {*self._listed()} | queued
 
     def _listed(self):
@@ -201,8 +175,7 @@ class Run:
         for host in self.hosts:
             host.freeze()
         messages = [*self.redis.client.hvals("unacked")]
-        for queue in ("celery", "upgraded"):
-            messages += self.redis.client.lrange(queue, 0, -1)
+        messages += self.redis.client.lrange("celery", 0, -1)
         in_broker = [job for job in self._sent if any(job.encode() in each for each in messages)]
         trace("end", listed=self._listed(), in_broker=in_broker)
         for job_id in {*all_names(self._store, "jobs"), *self._stored}:

@@ -1,16 +1,18 @@
 """Watching a process's writes to the store.
 
 That gives each record a time on a true clock, tells which run a process is in, and lets a log be
-copied before retention deletes it. The first release's workers use this too.
+copied before retention deletes it.
 """
 
-import importlib
 import json
 import os
 import re
 import threading
 
 from chaos.trace import folder, trace
+from lazaretto.storage.backends.postgres import PostgresStore
+from lazaretto.storage.backends.s3 import S3Store
+from lazaretto.storage.log.reader import LogReader
 
 RECORD = re.compile(r"logs/([^/]+)/records/\d+-(\d+)")
 TOMBSTONE = 10**12 - 1
@@ -27,12 +29,8 @@ def name_of(record):
     return record["sha256"][:16]
 
 
-def watch(store_url, *, is_first_release):
-    package = "lazaretto.storage" if is_first_release else "lazaretto.storage.backends"
-    module, name = (
-        ("s3", "S3Store") if store_url.startswith("s3") else ("postgres", "PostgresStore")
-    )
-    store_class = getattr(importlib.import_module(f"{package}.{module}"), name)
+def watch(store_url):
+    store_class = S3Store if store_url.startswith("s3") else PostgresStore
     create = store_class.create
 
     def watched_create(store, key, data):
@@ -57,8 +55,6 @@ def watch(store_url, *, is_first_release):
 
 def copy_log(store, job_id):
     """Keep its records as they are stored, one to a line."""
-    from lazaretto.storage.log.reader import LogReader
-
     reader = LogReader(store, job_id)
     if (last := reader.last_seq()) in (0, TOMBSTONE):
         return
