@@ -24,10 +24,6 @@ def row(number: int) -> dict[str, int | str]:
     return {"id": number, "name": f"customer {number * 7919 % 100_003}", "score": number * 31 % 997}
 
 
-def untyped_row(number):
-    return row(number)
-
-
 def wait(seconds, number: int) -> int:
     time.sleep(seconds)
     return number
@@ -56,7 +52,7 @@ def timed(job, unit, units, seconds=0, **options):
     job.map("work", fn, range(1, units + 1), **options)
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"seconds": seconds, "peak": peak, "code": lazaretto.__file__}
+    return {"seconds": seconds, "peak": peak}
 
 
 @lz.job(name="dying")

@@ -3,30 +3,18 @@
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import bare_app
 from cluster import HERE, ROOT, Cluster
 from proxy import Proxy
 from servers import Minio, isolate_environment
 
 
 class Rig(Cluster):
-    code = ROOT
-
     @property
     def environment(self):
-        return super().environment | {"PYTHONPATH": f"{self.code}:{HERE}:{Path(__file__).parent}"}
-
-    def with_first_release(self):
-        """One worker that runs the code of that release."""
-        self.code = self.first_release
-        self.module = bare_app
-        with chdir(self.code):  # Celery looks in the working folder first
-            self.with_workers()
-        assert Path(self.timed("nothing", 1)["code"]).is_relative_to(self.code)
-        return self
+        return super().environment | {"PYTHONPATH": f"{ROOT}:{HERE}:{Path(__file__).parent}"}
 
     def with_workers(self, count=1, *options):
         for _ in range(count):

@@ -10,13 +10,10 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir
-from functools import partial
 
-import bare_app
 import psutil
-from rig import interleaved, report, rigs, spread
-from servers import Server, wait_for
+from rig import rigs, spread
+from servers import Server
 
 from lazaretto.celery_internals.tasks import never_await_results
 from lazaretto.storage.backends.urls import open_store
@@ -76,49 +73,6 @@ def one_worker(make):
     for name, samples in zip(workers, zip(*rounds, strict=True), strict=True):
         cpu, sent = zip(*samples, strict=True)
         print(f"| {name} | {spread(cpu)}% of a core | {spread(sent)} commands a second |")
-
-
-def waiting_in_a_unit(rig):
-    job = rig.send("dying", 3)
-    wait_for(lambda: rig.units(job))
-    time.sleep(3 + random.random())  # so that the supervisors have come to rest
-    return job
-
-
-def after_a_crash(rig):
-    """From the death of a pool process until its unit starts again, less the backoff."""
-    job = waiting_in_a_unit(rig)
-    rig.set(job.id)
-    job.get(60)
-    backoff = rig.records(job, "failure")[0]["wait"]["seconds"]
-    return rig.traced("unit", job)[1]["at"] - rig.traced("death", job)[0]["at"] - backoff
-
-
-def after_a_lost_worker(rig):
-    """From the end of its lease until the unit starts on the other worker."""
-    while sum(each.alive for each in rig.workers) < 2:
-        with chdir(rig.code):
-            rig.with_workers()
-    job = waiting_in_a_unit(rig)
-    owner = rig.records(job, "claimed")[0]["owner"]
-    next(each for each in rig.workers if each.name == owner["worker"]).kill()
-    left = rig.redis.client.pttl(rig.dispatcher.cache.key("alive", owner["lease"]))
-    ends = time.time() + left / 1000
-    job.get(60)
-    return rig.traced("unit", job)[1]["at"] - ends
-
-
-def resumes(make):
-    today, first = make("minio"), make("minio")
-    for rig in (today, first):
-        rig.given["retry_backoff_seconds"] = 1
-        rig.module = bare_app
-    today.with_workers()
-    first.with_first_release()
-    for measure, rounds in ((after_a_crash, 7), (after_a_lost_worker, 3)):
-        found = interleaved(rounds, today=partial(measure, today), first=partial(measure, first))
-        title = f"seconds {measure.__name__.replace('_', ' ')}, today / release 0.1"
-        report(title, found["today"], found["first"], "at most 1")
 
 
 def simulate(rig, numbers, has_jobs, all_started):
@@ -190,7 +144,7 @@ def fleets(make):
 
 
 if __name__ == "__main__":
-    for part in (one_worker, resumes, fleets):
+    for part in (one_worker, fleets):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             with rigs() as make:
                 part(make)

@@ -97,14 +97,6 @@ def on_postgres(make):
     report("DBOS / a bare row", ms["dbos"], ms["row"], "")
 
 
-def against_first_release(make):
-    old, new = make("minio").with_first_release(), make("minio").with_workers()
-    for unit, target in {"row": "at least 2", "untyped_row": "at least 2", "nothing": ""}.items():
-        auto = partial(per_unit, units=100_000, unit=unit, checkpoint="auto")
-        ms = interleaved(7, old=partial(auto, old), new=partial(auto, new))
-        report(f"auto, {unit}: the first release / this one", ms["old"], ms["new"], target)
-
-
 def requests_a_unit(make):
     rig = make("proxy").with_workers()
     job = rig.send("timed", "nothing", 2000)
@@ -132,7 +124,7 @@ def slow_store(make):
 
 
 if __name__ == "__main__":
-    for part in (no_op_units, on_postgres, against_first_release, requests_a_unit, slow_store):
+    for part in (no_op_units, on_postgres, requests_a_unit, slow_store):
         if part.__name__ in (sys.argv[2:] or [part.__name__]):
             with rigs() as make:
                 part(make)
