@@ -2,8 +2,6 @@
 
 import random
 
-import bare_shop
-import pytest
 from cluster import HOSTILE
 from console_jobs import LONG_NAME
 from servers import wait_for
@@ -148,16 +146,3 @@ def test_a_full_list_drops_the_oldest_ended_jobs_and_says_so(cluster, monkeypatc
     assert listed(cluster, "--limit=9", "--search=customer 5") == sent[5:]
     assert listed(cluster, "--limit=9", "--state=cancelled") == []
     assert listed(cluster) == sent
-
-
-@pytest.mark.long
-def test_jobs_that_the_first_release_has_run_are_listed_as_they_ended(cluster):
-    cluster.module = bare_shop
-    ours = cluster.shop.held.delay()
-    assert listed(cluster, "--state=queued") == [ours.id]
-    cluster.set("go")
-    cluster.start_first_release()
-    theirs = cluster.shop.app.send_task(cluster.shop.held.name)
-    for job in (ours, theirs):
-        job.get(60)
-    wait_for(lambda: listed(cluster, "--state=succeeded") == [ours.id, theirs.id])

@@ -1,4 +1,4 @@
-"""Jobs that the first release has sent and left half done are finished by this one."""
+"""Workers of an earlier release stop, and this one finishes the jobs that they have left."""
 
 import json
 import os
@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 from decimal import Decimal
+from functools import partial
 
 import pytest
 import upgraded_shop
+from cluster import RELEASES
 from faults import fault, hold, segfault, value_error
 from servers import wait_for
 
@@ -23,24 +25,25 @@ for name, kwargs in json.loads(sys.argv[1]).items():
 """
 
 
-def send_by_first_release(cluster, queue="celery", **calls):
+def send_by(release, cluster, queue="celery", **calls):
     command = [sys.executable, "-c", SEND, json.dumps(calls), queue]
     environment = os.environ | cluster.environment
-    subprocess.run(command, cwd=cluster.first_release, env=environment, check=True)
+    subprocess.run(command, cwd=cluster.code_of(release), env=environment, check=True)
     return [cluster.shop.app.AsyncResult(name) for name in calls]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("store", ["s3", "postgres"])
-def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, store):
+@pytest.mark.parametrize("release", RELEASES)
+def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, release, store):
+    send = partial(send_by, release, cluster)
     cluster.module = upgraded_shop
     if store == "postgres":
         cluster.use_postgres(request.getfixturevalue("postgres"))
     (cluster.folder / "orders.csv").write_text("total\n" + "\n".join(TOTALS))
 
-    old = cluster.start_first_release().ready()
-    *parked, reviewed = send_by_first_release(
-        cluster,
+    old = cluster.start_release(release).ready()
+    *parked, reviewed = send(
         raised={"planned": fault(value_error)},
         crashed={"planned": fault(segfault)},
         sharded={"planned": fault(value_error), "on_poison": "defer", "shards": 2},
@@ -48,20 +51,20 @@ def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, store):
     )
     for job in parked:
         cluster.wait_for_state(job, "quarantined")
-    wait_for(cluster.lz.reviews.list)
+    cluster.wait_for_state(reviewed, "waiting")
 
-    [handed_over] = send_by_first_release(cluster, handed_over={"planned": fault(hold)})
+    [handed_over] = send(handed_over={"planned": fault(hold)})
     cluster.wait_for_unit(4, handed_over)
     old.process.send_signal(signal.SIGTERM)
     wait_for(lambda: "Warm shutdown" in old.output)
     cluster.set("go")
     old.process.wait(60)
 
-    old = cluster.start_first_release("-Q", "last")
-    [killed] = send_by_first_release(cluster, "last", killed={"planned": fault(hold, until="new")})
+    old = cluster.start_release(release, "-Q", "last")
+    [killed] = send("last", killed={"planned": fault(hold, until="new")})
     cluster.wait_for_unit(4, killed)
     old.kill()
-    [queued] = send_by_first_release(cluster, queued={})
+    [queued] = send_by(release, cluster, queued={})
 
     jobs = [*parked, reviewed, handed_over, killed, queued]
     assert not any(job.ready() for job in jobs if job is not handed_over)
@@ -86,3 +89,8 @@ def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, store):
     wait_for(lambda: len(cluster.callbacks()) >= len(jobs))
     assert cluster.callbacks() == [total] * len(jobs)
     assert all(cluster.lz.jobs.audit(job.id).intact for job in jobs)
+
+    def listed():
+        return {job["id"] for job in cluster.json("jobs", "--state=succeeded")}
+
+    wait_for(lambda: listed() == {job.id for job in jobs})

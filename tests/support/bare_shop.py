@@ -1,4 +1,4 @@
-"""An app with none of the shop's tasks, and jobs that the first release can run too."""
+"""An app with none of the shop's tasks, and jobs that release 0.1 can run too."""
 
 from types import SimpleNamespace
 

@@ -25,7 +25,8 @@ from lazaretto.cli.main import lazaretto as command_line
 from lazaretto.local.stack import free_port
 
 HOSTILE = '<img src=x onerror=alert(1)> \x1b[31m [bold]x[/] """ ``` <!here> $(id) \u202e'
-FIRST_RELEASE = "77d506b"
+# The commit of each earlier release.
+RELEASES = {"0.1": "77d506b", "0.2": "60fe05c"}
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 # For the pytest of an export, which would take seconds to load those that are installed.
@@ -132,19 +133,19 @@ class Cluster:
         self.given["store"] = f"{url}?table=t{self.prefix}"
         return self.given["store"]
 
-    @cached_property
-    def first_release(self):
-        """A folder with that release's code, out of the repository's history."""
-        command = ["git", "archive", FIRST_RELEASE, "lazaretto"]
-        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-        if archive.returncode:
-            pytest.skip("this checkout has no history")
-        (code := self.folder / "first-release").mkdir()
-        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
+    def code_of(self, release):
+        """Return a folder with that release's code, out of the repository's history."""
+        if not (code := self.folder / f"release-{release}").exists():
+            command = ["git", "archive", RELEASES[release], "lazaretto"]
+            archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+            if archive.returncode:
+                pytest.skip("this checkout has no history")
+            code.mkdir()
+            subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
         return code
 
-    def start_first_release(self, *options):
-        with chdir(self.first_release):  # Celery looks in the working folder first
+    def start_release(self, release, *options):
+        with chdir(self.code_of(release)):  # Celery looks in the working folder first
             return self.start_worker(*options)
 
     def doctor(self):

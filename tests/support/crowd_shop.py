@@ -1,13 +1,14 @@
 """An app with jobs that come in crowds, whose workers count what they ask of the store."""
 
 import os
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 from celery import Celery, current_app
 from faults import fault, folder, hold, is_set, misbehave, poison, trace, value_error
 
 from lazaretto import Fail, Lazaretto
+from lazaretto.storage.backends.directory import DirectoryStore
+from lazaretto.storage.backends.postgres import PostgresStore
 
 
 def double(number, how):
@@ -77,11 +78,7 @@ def _count(store, name):
     setattr(store, name, counted)
 
 
-# The first release, which can run these jobs too, has its stores elsewhere.
-if "SHOP" in os.environ and find_spec("lazaretto.storage.backends"):
-    from lazaretto.storage.backends.directory import DirectoryStore
-    from lazaretto.storage.backends.postgres import PostgresStore
-
+if "SHOP" in os.environ:
     for each in (DirectoryStore, PostgresStore):
         for method in ("create", "get", "delete", "names"):
             _count(each, method)

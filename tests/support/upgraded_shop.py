@@ -1,4 +1,4 @@
-"""A job that uses only what the first release has, so that both releases can run it."""
+"""A job that uses only what release 0.1 has, so that every release can run it."""
 
 from decimal import Decimal
 from types import SimpleNamespace

@@ -143,16 +143,19 @@ def test_without_the_code_a_workers_refusal_comes_back_to_the_form(cluster, ask,
     assert job.get(60) == repr(Line(article="ink"))
 
 
-def test_the_first_release_and_this_one_take_each_others_questions(cluster, page):
+def test_a_question_that_release_0_1_has_left_open_is_answered(cluster, page):
     cluster.module = bare_shop
-    worker = cluster.start_worker()
+    worker = cluster.start_release("0.1")
+    old = cluster.shop.app.send_task(cluster.shop.timed_review.name)
+    catalog = cluster.dispatcher.catalog
+    wait_for(lambda: catalog.exists(old.id) and catalog.view(old.id).state.phase == "waiting")
+    worker.kill()
+
+    cluster.start_worker()
     base = cluster.start_flower(**OPEN)
     page.goto(f"{base}/reviews")
     new = cluster.shop.timed_review.delay()
     expect(card_of(page, new)).to_contain_text("takes its default: 7")
-    worker.kill()
-    cluster.start_first_release()
-    old = cluster.shop.timed_review.delay()
     expect(card_of(page, old)).to_contain_text("did not record what that is")
     for job in (new, old):
         card_of(page, job).get_by_label("Your answer").fill("3")

@@ -2,7 +2,6 @@
 
 import json
 
-import bare_shop
 import pytest
 from cases import long
 from chaos.relay import DROPPED, REFUSED, Relay
@@ -113,21 +112,6 @@ def test_what_it_cannot_do_without_redis_is_done_elsewhere(cluster):
     line.mend()
     wait_for(lambda: not [*cluster.folder.glob("lazaretto-worker-*/held/*")])
     assert cluster.callbacks() == ["link"]
-
-
-@pytest.mark.long
-def test_a_supervisor_of_the_first_release_does_not_take_it_for_dead(cluster):
-    cluster.module = bare_shop
-    worker, line = with_own_redis_line(cluster)
-    job = cluster.shop.held.delay()
-    cluster.wait_for_unit(2)
-    for other in (cluster.start_worker(), cluster.start_first_release()):
-        other.ready()
-    line.cut(REFUSED)
-    wait_out_a_lease(cluster, worker)
-    line.mend()
-    cluster.set("go")
-    assert (job.get(60), cluster.units()) == ([1, 2, 3], [1, 2, 3])
 
 
 @pytest.mark.parametrize("how", WAYS)

@@ -169,12 +169,3 @@ def test_show_reads_no_child_while_they_are_being_started(crowd, monkeypatch):
         listed.clear()
         crowd.lz.jobs.show(job.id)
         assert len(listed) < 50
-
-
-@long
-def test_children_that_the_first_release_has_run_wake_their_parent(cluster):
-    cluster.module = crowd_shop
-    cluster.given["conf"] = {"task_routes": {"child": {"queue": "old"}}}
-    cluster.start_first_release("-Q", "old").ready()
-    cluster.start_worker().ready()
-    assert cluster.shop.parent.delay(40).get(120) == total(40)

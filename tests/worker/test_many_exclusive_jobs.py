@@ -85,14 +85,3 @@ def test_names_that_are_used_no_more_leave_nothing_in_the_store(crowd):
         job.get(60)
     turns = crowd.folder / "store" / "turns"
     wait_for(lambda: [*turns.rglob("*")] == [turns / "names"])
-
-
-@long
-def test_the_first_release_takes_turns_with_this_one(cluster):
-    cluster.module = crowd_shop
-    cluster.start_first_release("-Q", "old").ready()
-    cluster.start_worker("-Q", "new").ready()
-    send = cluster.shop.one_at_a_time.apply_async
-    for job in [send(("a",), queue=queue) for queue in ("old", "new") * 8]:
-        job.get(60)
-    assert_one_at_a_time(cluster)

@@ -2,7 +2,6 @@
 
 import signal
 
-import bare_shop
 import pytest
 from faults import fault, hold, poison, sigkill
 from servers import wait_for
@@ -102,17 +101,3 @@ def test_a_resume_reaches_a_shard_that_is_still_on_its_way_to_the_pause(shared):
     shared.cli("resume", job.id)
     shared.set("go")
     assert job.get(60) == RESULT
-
-
-@pytest.mark.long
-def test_a_worker_of_the_first_release_leaves_the_redo_of_its_job_alone(cluster):
-    cluster.module = bare_shop
-    cluster.set("go")
-    old = cluster.start_first_release().ready()
-    job = cluster.shop.held.delay()
-    assert job.get(60) == [1, 2, 3]
-    redo = cluster.shop.app.AsyncResult(cluster.lz.jobs.redo(job.id, keys=["2"]))
-    wait_for(lambda: "is left" in old.output)
-    old.signal(signal.SIGKILL)
-    cluster.start_worker()
-    assert (redo.get(60), cluster.units(redo)) == ([1, 2, 3], [2])

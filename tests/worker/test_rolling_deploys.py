@@ -1,4 +1,4 @@
-"""Workers with older code, of the app or of Lazaretto, beside newer ones."""
+"""Workers of one fleet that differ, in the app's code or in how they name the store."""
 
 import bare_shop
 import pytest
@@ -49,18 +49,16 @@ def judged_for_a_while(cluster):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("other", ["this release", "the first release"])
-def test_two_spellings_of_a_database_host_are_one_fleet(cluster, postgres, other):
+def test_two_spellings_of_a_database_host_are_one_fleet(cluster, postgres):
     cluster.module = bare_shop
     cluster.use_postgres(postgres, "localhost")
-    start = cluster.start_worker if other == "this release" else cluster.start_first_release
-    workers = {"a": start("-Q", "a").ready()}
+    workers = {"a": cluster.start_worker("-Q", "a").ready()}
     cluster.use_postgres(postgres, "127.0.0.1")
     workers["b"] = cluster.start_worker("-Q", "b").ready()
     jobs = [cluster.shop.held.apply_async(queue=queue) for queue in workers]
     cluster.wait_for_unit(2, times=2)
     prefixes = cluster.redis.client.keys("lazaretto:????????????:leases")
-    assert len(prefixes) == (1 if other == "this release" else 2)
+    assert len(prefixes) == 1
     judged_for_a_while(cluster)
     assert [cluster.records(job, "released") for job in jobs] == [[], []]
 
@@ -69,17 +67,6 @@ def test_two_spellings_of_a_database_host_are_one_fleet(cluster, postgres, other
     cluster.set("go")
     cluster.start_worker("-Q", "a")
     assert [job.get(60) for job in jobs] == [[1, 2, 3]] * 2
-
-
-@pytest.mark.long
-def test_with_one_spelling_the_first_release_shares_our_keys(cluster, postgres):
-    cluster.module = bare_shop
-    cluster.use_postgres(postgres)
-    cluster.start_first_release().ready()
-    cluster.start_worker().ready()
-    wait_for(lambda: len(cluster.dispatcher.leases.living()) == 2)
-    assert len(cluster.dispatcher.statuses.fleet().silent_workers) == 1
-    assert "queues" not in cluster.doctor()
 
 
 def test_queued_jobs_do_not_look_lost_under_a_global_keyprefix(cluster):
@@ -96,13 +83,3 @@ def test_queued_jobs_do_not_look_lost_under_a_global_keyprefix(cluster):
     assert cluster.redis.client.llen("shop:celery") == 1
     cluster.redis.client.delete("shop:celery")
     wait_for(lambda: cluster.redis.client.llen("shop:celery") == 1)
-
-
-@pytest.mark.long
-def test_a_worker_of_the_first_release_carries_out_our_requests(cluster):
-    cluster.module = bare_shop
-    cluster.start_first_release().ready()
-    job = cluster.shop.held.delay()
-    cluster.wait_for_unit(2, job)
-    cluster.cli("cancel", job.id)
-    cluster.wait_for_state(job, "cancelled")

@@ -101,22 +101,21 @@ def test_shards_pause_and_a_parents_child_is_cancelled_while_redis_is_away(clust
 
 
 @pytest.mark.parametrize("how", OUTAGES)
-def test_shards_hear_an_operator_of_the_first_release_while_redis_is_away(cluster, how):
+def test_shards_hear_an_operator_with_only_the_store_while_redis_is_away(cluster, how):
     cluster.start_worker(slots=3)
     job = cluster.start(8, dict.fromkeys(range(1, 5), HELD), shards=4)
     wait_for(lambda: len(cluster.units(job)) == 3)
     with redis_away(cluster, how):
-        cancel_by_first_release(cluster, job)
+        cancel_without_the_app(cluster, job)
         wait_for_logs(cluster, children_of(cluster, job), "cancelled")
         wait_for_deaths(cluster, "unit")
     wait_for(lambda: nothing_is_left(cluster))
     assert len(cluster.units(job)) == 3
 
 
-def cancel_by_first_release(cluster, job):
-    environment = os.environ | {"LAZARETTO_STORE": cluster.given["store"], "PYTHONPATH": ""}
-    command = [*LAZARETTO, "cancel", job.id, "--yes"]
-    subprocess.run(command, cwd=cluster.first_release, env=environment, check=True)
+def cancel_without_the_app(cluster, job):
+    environment = os.environ | {"LAZARETTO_STORE": cluster.given["store"]}
+    subprocess.run([*LAZARETTO, "cancel", job.id, "--yes"], env=environment, check=True)
 
 
 @pytest.mark.long
