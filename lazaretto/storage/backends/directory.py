@@ -1,15 +1,17 @@
 """A store in a directory, on a file system with hard links."""
 
+import errno
 import heapq
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lazaretto.errors import Unavailable
+from lazaretto.errors import Misconfigured, Unavailable
 from lazaretto.storage.backends.base import PAGE
 
 _TRIES = 3
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class DirectoryStore:
@@ -60,7 +62,8 @@ class DirectoryStore:
         try:
             yield
         except OSError as error:
-            raise Unavailable(f"The store {self.url} cannot be used: {error.strerror}.") from error
+            kind = Misconfigured if error.errno in _REFUSALS else Unavailable
+            raise kind(f"The store {self.url} cannot be used: {error.strerror}.") from error
 
 
 def _create_in(folder: str, name: str, data: bytes) -> bool:

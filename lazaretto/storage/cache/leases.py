@@ -2,7 +2,6 @@
 
 from lazaretto.model.summary import Derived
 from lazaretto.storage.cache.client import Cache, Key
-from lazaretto.storage.cache.neighbours import Neighbours
 
 # The turn of the supervisor that reads all leases.
 CENSUS = "leases"
@@ -40,17 +39,15 @@ class Leases:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._neighbours = Neighbours(cache)
 
     def renew(self, lease: Lease, seconds: float, *, is_news: bool = True) -> None:
         """With `is_news`, a supervisor looks at once. With no `seconds`, the lease is given up."""
-        signs = self._signs_of_life(lease.id)
+        sign = self._cache.key("alive", lease.id)
         with self._cache.redis() as client, client.pipeline(transaction=False) as batch:
-            for sign in signs:
-                if seconds:
-                    batch.set(sign, 1, px=int(seconds * 1000))
-                else:
-                    batch.delete(sign)
+            if seconds:
+                batch.set(sign, 1, px=int(seconds * 1000))
+            else:
+                batch.delete(sign)
             batch.hset(self._contents, lease.id, lease.model_dump_json())
             if is_news:
                 batch.delete(self._cache.turn_key(CENSUS))
@@ -58,19 +55,12 @@ class Leases:
 
     def extend(self, lease_id: str, seconds: float) -> bool:
         """The cheap way to renew one that is unchanged. False if Redis no longer has it."""
-        own, *others = self._signs_of_life(lease_id)
         with self._cache.redis() as client:
-            for sign in others:
-                client.set(sign, 1, px=int(seconds * 1000))
-            return bool(client.pexpire(own, int(seconds * 1000)))
+            return bool(client.pexpire(self._cache.key("alive", lease_id), int(seconds * 1000)))
 
     def alive(self, lease_id: str) -> bool:
         with self._cache.redis() as client:
-            return bool(client.exists(*self._signs_of_life(lease_id)))
-
-    def _signs_of_life(self, lease_id: str) -> list[str]:
-        prefixes = (self._cache.key(), *self._neighbours.prefixes())
-        return [f"{prefix}alive:{lease_id}" for prefix in prefixes]
+            return bool(client.exists(self._cache.key("alive", lease_id)))
 
     def find(self, lease_id: str) -> Lease | None:
         with self._cache.redis() as client:

@@ -7,18 +7,14 @@ from lazaretto.storage.naming import short_hash
 PREFIX_KEY = "settings/redis-prefix"
 
 
-def prefix_of_url(url: str) -> str:
-    """The one that release 0.1 uses, whatever is stored."""
-    return f"lazaretto:{short_hash(url)[:12]}:"
-
-
 def prefix_of(store: Store) -> str:
-    """A database has many addresses, so the first process to use it keeps its prefix there.
+    """Return the prefix of a store's keys, which is made from its URL.
 
-    That is the prefix of its own spelling, which a fleet with workers of release 0.1 already has.
+    A database has many addresses, and a folder may be mounted at many paths. So the first process
+    to use one keeps its own prefix there, or workers would not see each other's leases.
     """
-    own = prefix_of_url(store.url)
-    if not store.url.startswith("postgresql:"):
+    own = f"lazaretto:{short_hash(store.url)[:12]}:"
+    if not store.url.startswith(("postgresql:", "file:")):
         return own
     if stored := store.get(PREFIX_KEY):
         return stored.decode()

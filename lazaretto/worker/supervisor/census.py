@@ -103,7 +103,7 @@ class Census:
         for lease in leases:
             jobs = owned.pop(lease.id, set())
             rests.append(self._see_to(lease, left.get(lease.id, math.inf), jobs))
-        # Not in our list: it is a neighbour's, or Redis has lost it.
+        # Not in our list: Redis has lost it, or it was forgotten before its jobs were taken.
         for lease_id in owned.keys() - {own_id}:
             if not self._leases.alive(lease_id):
                 self._see_to(Lease(id=lease_id, worker=""), 0, owned[lease_id])

@@ -20,7 +20,6 @@ from lazaretto.quarantine.alerts import Alerts
 from lazaretto.settings import Settings
 from lazaretto.storage.cache.client import LONGEST_REST
 from lazaretto.storage.cache.leases import CENSUS
-from lazaretto.storage.cache.neighbours import Neighbours
 from lazaretto.storage.cache.unstored import UNSTORED
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
@@ -82,7 +81,6 @@ class Supervisor:
         poller.when_free("sweep", Sweeper(dispatcher, self._lease, self.examine).sweep, 1)
         poller.when_free(UNSTORED, partial(adopt_for_others, dispatcher, self._name), 0.25)
         poller.when_free("keep-results", self.keep_results, 0.25, needs_store=False)
-        poller.when_free("neighbours", self._look_for_neighbours, 0.25, needs_store=False)
         if retention := self._settings.retention:
             poller.when_free("retention", Expiry(dispatcher, retention, self._name).collect, 1)
         alerts = Alerts(self._catalog.store, cache, self._settings.webhook_url, self._report_damage)
@@ -95,9 +93,6 @@ class Supervisor:
     def _rebuild(self) -> None:
         self._dispatcher.cache.turn("epoch", LONGEST_REST)
         Rebuilder(self._dispatcher, self.examine).rebuild()
-
-    def _look_for_neighbours(self) -> None:
-        Neighbours(self._dispatcher.cache).look_around(self._lease)
 
     def _report_damage(self, entry: QuarantineEntry) -> None:
         """Any reader of a log may be the one to park it for damage, so no writer reports that."""
