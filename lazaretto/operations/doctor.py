@@ -10,7 +10,6 @@ import psutil
 from redis import ResponseError
 
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.dispatch.results import outages
 from lazaretto.errors import LazarettoError
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived
@@ -188,17 +187,8 @@ def _consumers(dispatcher: Dispatcher, fleet: Fleet, live: list[JobState]) -> Fi
                 app.amqp.router.route(options, name)["queue"].name,
                 definition.options.escalate_to,
             }
-    workers = fleet.silent_workers
-    with outages("broker"):
-        replies = (
-            (app.control.inspect([*workers], timeout=3).active_queues() or {}) if workers else {}
-        )
-    served = {queue["name"] for queues in replies.values() for queue in queues}
-    served |= {queue for _, status in fleet.statuses for queue in status.queues}
+    served = {queue for _, status in fleet.statuses for queue in status.queues}
     if not (idle := ", ".join(sorted(filter(None, needed - served)))):
         return fine("queues", "Every queue that jobs use has a worker.")
-    if silent := workers - replies.keys():
-        detail = f"No worker that answered takes from {idle}, but {len(silent)} did not answer."
-        return warning("queues", detail, "Check their -Q, and that remote control is on.")
     advice = f"Start one: celery worker -Q {idle.replace(', ', ',')}."
     return problem("queues", f"No worker takes jobs from: {idle}.", advice)

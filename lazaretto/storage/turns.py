@@ -1,9 +1,9 @@
 """Whose turn it is among the exclusive jobs of one name.
 
 A name's folder has numbered turns, of which the highest counts until its job's log says that it has
-ended. Release 0.1 knows only those. They are safe only while the highest is never deleted, since a
-slow writer could then create the next number above a newcomer's first. So a job first leaves a bid
-under a key of its own, and takes a number only if it then sees no other unended job's bid.
+ended. Numbers alone are safe only while the highest is never deleted, since a slow writer could
+then create the next number above a newcomer's first. So a job first leaves a bid under a key of its
+own, and takes a number only if it then sees no other unended job's bid.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,10 @@ from typing import NamedTuple
 from lazaretto.storage.backends.base import PAGE, Store, all_names
 from lazaretto.storage.naming import newest_first, number_of, short_hash
 
-# It sorts after every number, and release 0.1 reads only the first key.
+# It sorts after every number, so the first page of a listing has the highest.
 _BID = "bid-"
 # A store cannot list folders, so each name that has one has a marker here.
 _NAMES = "turns/names"
-# More numbers than these lie below the highest only where release 0.1 has left them.
-_MOST_READ = 8
 
 
 class _Seen(NamedTuple):
@@ -45,7 +43,7 @@ class Turns:
         while True:
             seen = self._look(folder, has_ended)
             if seen.holder == job_id:
-                self._store.delete(*self._outdated(seen, job_id, bid))
+                self._store.delete(*self._outdated(seen, bid))
                 return None
             rival = seen.holder or next((each for each in seen.bidders if each != job_id), None)
             if rival and bid not in seen.bids:
@@ -68,7 +66,7 @@ class Turns:
         return self._store.names(_NAMES, after=after, limit=limit)
 
     def clear(self, hashed: str) -> bool:
-        """Delete all that a name has, unless it is in use. Not while release 0.1 takes turns."""
+        """Delete all that a name has, unless it is in use."""
         folder = f"turns/{hashed}"
         seen = self._look(folder, cache(self._has_ended))
         if seen.holder or seen.bidders:
@@ -89,27 +87,22 @@ class Turns:
     def _look(self, folder: str, has_ended: Callable[[str], bool]) -> _Seen:
         names = self._store.names(folder)
         numbered = [f"{folder}/{name}" for name in names if number_of(name)]
-        if len(names) == PAGE:
+        if len(names) == PAGE:  # Release 0.1 deleted no numbers, so a store may have many.
             names = [*all_names(self._store, folder, after=_BID)]
         bids = [f"{folder}/{name}" for name in names if name.startswith(_BID)]
         bidders = [job for job in map(self._job_in, bids) if job and not has_ended(job)]
         last = self._job_in(numbered[0]) if numbered else ""
         holder = last if last and not has_ended(last) else None
-        if holder and bidders and holder not in bidders:
-            # A worker of release 0.1 that was frozen may have written above the real holder.
-            below = map(self._job_in, numbered[1:_MOST_READ])
-            holder = next((job for job in below if job in bidders), holder)
         return _Seen(numbered, bids, holder, bidders)
 
     def _job_in(self, key: str) -> str:
         return (self._store.get(key) or b"").decode()
 
-    def _outdated(self, seen: _Seen, holder: str, bid: str) -> list[str]:
+    def _outdated(self, seen: _Seen, bid: str) -> list[str]:
         """The numbers below the holder's, and the bids of jobs that have ended."""
         unended = {f"{_BID}{short_hash(job)}" for job in seen.bidders}
         bids = [key for key in seen.bids if key != bid and key.rpartition("/")[2] not in unended]
-        is_highest = seen.numbered[1:] and self._job_in(seen.numbered[0]) == holder
-        return [*(seen.numbered[1:] if is_highest else ()), *bids]
+        return [*seen.numbered[1:], *bids]
 
 
 def _number(key: str) -> int:

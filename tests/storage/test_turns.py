@@ -6,29 +6,18 @@ import threading
 import pytest
 
 from lazaretto.storage.backends.memory import MemoryStore
-from lazaretto.storage.naming import newest_first, number_of, short_hash
+from lazaretto.storage.naming import newest_first, short_hash
 from lazaretto.storage.turns import Turns
 
 FOLDER = f"turns/{short_hash('name')}"
 
 
-def take_as_the_first_release(store, has_ended, job_id):
-    while True:
-        number = 0
-        for last in store.names(FOLDER, limit=1):
-            holder = (store.get(f"{FOLDER}/{last}") or b"").decode()
-            if holder and not has_ended(holder):
-                return None if holder == job_id else holder
-            number = number_of(last) or 0
-        store.create(f"{FOLDER}/{newest_first(number + 1)}", job_id.encode())
-
-
 class Interleaving:
     """Lets one thread run at a time, up to its next request. Some are left out for long."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, store):
         self._random = random.Random(seed)
-        self._store = MemoryStore()
+        self._store = store
         self._back = threading.Semaphore(0)
         self._gates = {}
         self._errors = []
@@ -72,9 +61,13 @@ class Interleaving:
         assert not self._gates, "they wait for each other"
 
 
-def take_turns(seed, old_jobs, clearers):
-    store = Interleaving(seed)
-    ended, running = set(), set()
+def take_turns(seed, left_by_0_1):
+    """`left_by_0_1` has the jobs whose turns that release has stored, with no bids."""
+    stored = MemoryStore()
+    for number, job_id in enumerate(left_by_0_1, 1):
+        stored.create(f"{FOLDER}/{newest_first(number)}", job_id.encode())
+    store = Interleaving(seed, stored)
+    ended, running = {*left_by_0_1[:-1]}, {*left_by_0_1[-1:]}
 
     def has_ended(job_id):
         store.pause()
@@ -82,17 +75,12 @@ def take_turns(seed, old_jobs, clearers):
 
     turns = Turns(store, has_ended)
 
-    def take(job_id):
-        if int(job_id) < old_jobs:
-            return take_as_the_first_release(store, has_ended, job_id)
-        return turns.take("name", job_id)
-
     def job(job_id):
-        while rival := take(job_id):
+        while rival := turns.take("name", job_id):
             while not has_ended(rival):
                 pass
         running.add(job_id)
-        assert take(job_id) is None, "it has lost its turn at a resume"
+        assert turns.take("name", job_id) is None, "it has lost its turn at a resume"
         assert running == {job_id}
         running.remove(job_id)
         ended.add(job_id)
@@ -101,14 +89,14 @@ def take_turns(seed, old_jobs, clearers):
         for _ in range(4):
             turns.clear(short_hash("name"))
 
-    store.run([*(lambda n=n: job(str(n)) for n in range(4)), *[clear] * clearers])
+    store.run([*(lambda n=n: job(str(n)) for n in range(4)), clear, clear])
 
 
-@pytest.mark.parametrize(("old_jobs", "clearers"), [(0, 2), (2, 0)])
+@pytest.mark.parametrize("left_by_0_1", [[], ["ended", "0"]])
 @pytest.mark.parametrize("seeds", [60, pytest.param(600, marks=pytest.mark.long)])
-def test_two_jobs_never_have_the_turn_at_once(seeds, old_jobs, clearers):
+def test_two_jobs_never_have_the_turn_at_once(seeds, left_by_0_1):
     for seed in range(seeds):
-        take_turns(seed, old_jobs, clearers)
+        take_turns(seed, left_by_0_1)
 
 
 def test_a_name_that_is_used_for_ever_keeps_two_keys():
@@ -122,11 +110,3 @@ def test_a_name_that_is_used_for_ever_keeps_two_keys():
         assert turns.take("name", "other") == job_id
         ended.add(job_id)
     assert len(store.names(FOLDER)) == 2
-
-
-def test_a_late_write_of_the_first_release_does_not_take_the_turn_from_its_holder():
-    store = MemoryStore()
-    turns = Turns(store, lambda job_id: False)
-    assert turns.take("name", "holder") is None
-    store.create(f"{FOLDER}/{newest_first(8)}", b"late")
-    assert (turns.take("name", "holder"), turns.take("name", "late")) == (None, "holder")

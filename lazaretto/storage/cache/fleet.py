@@ -24,7 +24,10 @@ class WorkerStatus(Derived):
 
 @dataclass(frozen=True)
 class Fleet:
-    """The living at one moment. A worker of release 0.1 has no status, and may do anything."""
+    """The workers and supervisors that are alive at one moment.
+
+    One has no status if Redis has lost it while the worker is cut off. That worker starts no job.
+    """
 
     members: list[tuple[Lease, WorkerStatus | None]]
 
@@ -33,15 +36,11 @@ class Fleet:
         return [(lease.worker, status) for lease, status in self.members if status]
 
     @property
-    def silent_workers(self) -> set[str]:
-        return {lease.worker for lease, status in self.members if lease.pool and not status}
-
-    @property
     def has_workers(self) -> bool:
         return any(lease.pool for lease, _ in self.members)
 
     def may_serve(self, queue: str) -> bool:
-        return bool(self.silent_workers) or any(queue in each.queues for _, each in self.statuses)
+        return any(queue in each.queues for _, each in self.statuses)
 
     def is_known(self, task: str, queue: str | None = None) -> bool:
         """Whether a worker says that it has `task`, and that it takes from `queue`."""
@@ -51,7 +50,7 @@ class Fleet:
 
     def obstacle(self, task: str, queue: str | None) -> str:
         """Why none of the workers would start such a job. Empty if one may, or there are none."""
-        if self.silent_workers or not self.has_workers or self.is_known(task, queue):
+        if not self.has_workers or self.is_known(task, queue):
             return ""
         if not self.is_known(task):
             return f"No worker knows the task {task}."

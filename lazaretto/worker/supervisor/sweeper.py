@@ -44,9 +44,6 @@ class Sweeper:
         turns = self._catalog.turns
         while True:
             names = turns.names(self._schedule.bookmark("turns"), _NAMES_AT_ONCE)
-            if names and self._may_have_first_release():
-                self._dispatcher.cache.end_turn(CLEAR_TURNS)
-                return
             cleared = 0
             for name in names:
                 with suppress(NewerFormat):
@@ -55,10 +52,6 @@ class Sweeper:
             self._schedule.set_bookmark("turns", "" if is_last else names[-1])
             if is_last or cleared < _NAMES_AT_ONCE / 10:
                 return
-
-    def _may_have_first_release(self) -> bool:
-        dispatcher = self._dispatcher
-        return dispatcher.rebuild.in_grace() or bool(dispatcher.statuses.fleet().silent_workers)
 
     def _is_at_rest(self, job_id: str) -> bool:
         """Whether Redis knows what the job waits for, and its log has not grown since."""
