@@ -1,7 +1,7 @@
 """Bringing the list of jobs in Redis up to date with the store, before it is read.
 
-It misses what Redis has lost, and what was done without Redis or by release 0.1. Its readers fix
-that, so that workers never pay for reading finished jobs.
+It misses what Redis has lost, and what was done without Redis. Its readers fix that, so that
+workers never pay for reading finished jobs.
 """
 
 import threading
@@ -15,8 +15,6 @@ from lazaretto.storage.catalog import Catalog
 from lazaretto.tasks.definition import Definitions
 
 _BATCH = 64
-# So many of the newest jobs are looked at for signs of a worker that keeps no list.
-_SAMPLE = 10
 # A process makes one comparison at a time, however many pages wait for it.
 _COMPARING = threading.Lock()
 
@@ -38,7 +36,7 @@ class Repair:
         """Costs two requests of the store, however many jobs it has."""
         # A job with a reminder may have been changed by somebody who has no Redis.
         reminded = self._catalog.inbox.reminded()
-        if self._catalog.had_unlisted_deletions() or self._has_missed(self._index.newest(_SAMPLE)):
+        if self._catalog.had_unlisted_deletions():
             self._check.withdraw()
         if not self._check.holds():
             return True
@@ -47,12 +45,6 @@ class Repair:
         elif reminded:
             self._read(reminded)
         return self._check.count_unread() > 0
-
-    def _has_missed(self, jobs: list[Summary]) -> bool:
-        # A row is written before its summary, and is read after it.
-        rows = self._rows.get([job.id for job in jobs])
-        missed = [job for job in jobs if not job.is_shard and _is_behind(rows.get(job.id), job)]
-        return bool(missed) and not self._rows.is_partial()
 
     def run(self) -> None:
         with _COMPARING:

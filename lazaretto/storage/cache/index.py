@@ -66,17 +66,7 @@ class Index:
             names = [*map(_name, group)]
             batch.hdel(self._entries, *names)
             batch.zrem(self._queue, *names).zrem(self._group(fingerprint), *names)
-            self._drop_if_empty(batch, fingerprint)
-
-    def _drop_if_empty(self, batch: Any, fingerprint: str) -> None:
-        batch.eval(_DROP_IF_EMPTY, 2, self._fingerprints, self._group(fingerprint), fingerprint)
-
-    def drop_unused_fingerprints(self) -> None:
-        """Release 0.1 leaves them behind."""
-        with self._cache.redis() as client, client.pipeline(transaction=False) as batch:
-            for fingerprint in client.sscan_iter(self._fingerprints, count=1000):
-                self._drop_if_empty(batch, fingerprint)
-            batch.execute()
+            batch.eval(_DROP_IF_EMPTY, 2, self._fingerprints, self._group(fingerprint), fingerprint)
 
     def _add_entries(self, batch: Any, entries: dict[str, QuarantineEntry]) -> None:
         """Each comes with its JSON."""
@@ -170,16 +160,6 @@ class Index:
 
     def recent(self) -> Iterator[Summary]:
         return self._shelf(self._recent)
-
-    def newest(self, count: int) -> list[Summary]:
-        """So many of the unfinished jobs and of the finished ones, without their children."""
-        with self._cache.redis() as client, client.pipeline() as batch:
-            live, recent = (
-                batch.zrange(self._live, -count, -1).zrange(self._recent, -count, -1).execute()
-            )
-            keys = [self._cache.key("job", job_id) for job_id in live + recent]
-            found = client.mget(keys) if keys else []
-        return [Summary.model_validate_json(each) for each in found if each]
 
     def _shelf(self, key: str) -> Iterator[Summary]:
         with self._cache.redis() as client:

@@ -34,7 +34,6 @@ class BellListener:
     def __init__(self, dispatcher: Dispatcher, watchdog: Watchdog) -> None:
         self._cache = dispatcher.cache
         self._inbox = dispatcher.catalog.inbox
-        self._lease = dispatcher.lease_seconds
         self._watchdog = watchdog
         self._first_seen: WeakKeyDictionary[Watch, float] = WeakKeyDictionary()
         self._unanswered_since: float | None = None
@@ -53,8 +52,7 @@ class BellListener:
         self._unanswered_since = self._unanswered_since or now
         is_our_turn = self._cache.turn("bell", _BELL_EVERY)
         self._unanswered_since = None
-        # Release 0.1 rings no bell.
-        if is_our_turn and (self._cache.turn("unrung", self._lease) or self._inbox.has_rung()):
+        if is_our_turn and self._inbox.has_rung():
             read_inbox_soon(self._cache)
 
 
