@@ -6,7 +6,6 @@ from typing import Any
 
 from lazaretto.django_db import drop_dead_connections
 from lazaretto.errors import UsageError
-from lazaretto.model.tagged import TAG, is_tagged
 from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
 from lazaretto.sources.entry import Entry
 from lazaretto.sources.keys import LEFT_BEHIND, SeenKeys
@@ -54,8 +53,8 @@ class Rows(BuiltIn[Any]):
                 yield Entry(unit_key(pk), row, _cursor(position, {}))
             return
         # Rows that units add must not be taken for ones that were left behind.
-        known = cursor if is_tagged(cursor) else {"last_pk": self._last_pk()}
-        facts = {TAG: 1, "last_pk": known["last_pk"]}
+        known = cursor if isinstance(cursor, dict) else {"last_pk": self._last_pk()}
+        facts = {"last_pk": known["last_pk"]}
         for pk, row, position in () if known.get(LEFT_BEHIND) else self._pager.after(cursor):
             if seen.count(key := unit_key(pk)) == 1:
                 yield Entry(key, row, _cursor(position, facts))
@@ -80,10 +79,10 @@ class Rows(BuiltIn[Any]):
 
 
 def _cursor(position: Any, facts: dict[str, Any]) -> Any:
-    """A bare list is the cursor of release 0.1, which is still exact for a plain primary key."""
+    """Return a position with the facts that a resume needs. With none, a list stays a list."""
     if isinstance(position, list):
         return facts | {"text": position} if facts else position
-    return facts | position | {TAG: 1}
+    return facts | position
 
 
 def queryset(rows: Any, *, page_size: int = 1000) -> Source[Any]:

@@ -111,7 +111,7 @@ class Query(BuiltIn[Row]):
                 "The values written into the query differ from those of the first run. Pass them "
                 "as params=, which a resume keeps."
             )
-        if cursor and len(cursor["last"]) != len(self._columns):
+        if cursor and len(_last_key(cursor)) != len(self._columns):
             raise SourceChanged("order_by has other columns now, so the stage must be restarted.")
         return self._once_each(cursor, earlier, pass_moved=changed and same_values)
 
@@ -195,7 +195,7 @@ class Query(BuiltIn[Row]):
             with self._engine.connect() as connection:
                 page, with_last_key = self._sql.page(connection, params, cursor, self._size)
                 if with_last_key > 1:
-                    raise _two_rows(", ".join(map(str, cursor.get("text") or cursor["last"])))
+                    raise _two_rows(", ".join(map(str, _last_key(cursor))))
                 if self._sql.finds_each(connection, params, page):
                     return page
         raise self._inexact("comes back rounded")
@@ -226,8 +226,12 @@ def _key(row: "Fetched", *, mixed: bool) -> str:
     return unit_key(texts[0] if len(texts) == 1 else json.dumps(texts))
 
 
+def _last_key(cursor: Any) -> Any:
+    return cursor.get("text") or cursor["last"]
+
+
 def _position(cursor: Any) -> str:
-    return json.dumps(cursor.get("text") or cursor["last"])
+    return json.dumps(_last_key(cursor))
 
 
 def _last_columns(keys: Iterable[str]) -> Iterator[str]:

@@ -1,12 +1,10 @@
 """The statements with which `sources.sql` reads a query. This module needs SQLAlchemy."""
 
-import math
 import re
 from collections.abc import Sequence
 from datetime import date, time
 from decimal import Decimal
 from typing import Any, NamedTuple
-from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
@@ -28,18 +26,8 @@ class Fetched(NamedTuple):
 
     @property
     def position(self) -> dict[str, Any]:
-        """Its part of a cursor. On PostgreSQL, release 0.1 reads `last` and later ones `text`."""
-        if self.text is None:
-            return {"last": to_data(self.key)}
-        pairs = zip(self.key, self.text, strict=True)
-        last = [value if _is_storable(value) else text for value, text in pairs]
-        return {"last": to_data(last), "text": self.text}
-
-
-def _is_storable(value: Any) -> bool:
-    if isinstance(value, float):
-        return math.isfinite(value)
-    return isinstance(value, int | str | bytes | Decimal | UUID | date | time)
+        """Return its part of a cursor: the database's text of its key, or else the values."""
+        return {"last": to_data(self.key)} if self.text is None else {"text": self.text}
 
 
 class _Template(sa.sql.functions.FunctionElement[Any]):

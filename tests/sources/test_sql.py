@@ -195,11 +195,12 @@ def test_a_real_key_outlasts_real_kills(cluster, connect, score):
 
 
 @pytest.mark.long
-def test_a_cursor_of_the_first_release_goes_on_exactly(connect):
+@pytest.mark.parametrize("added", [{}, {"text": ["0.7", "ok", "2"]}], ids=["0.1", "0.2"])
+def test_a_cursor_of_an_earlier_release_goes_on_exactly(connect, added):
     engine = connect("postgresql")
     fill(engine, ["real", "mood"], [(n, ["0.7", "'ok'"]) for n in range(5)])
     source = sources.sql(engine, "SELECT * FROM t", order_by=["a", "b", "id"])
-    cursor = {"last": [0.7, "ok", 2], "params": {}, "fixed": ""}
+    cursor = {"last": [0.7, "ok", 2], "params": {}, "fixed": ""} | added
     assert [each.item["id"] for each in source.read(cursor)] == [3, 4]
 
 

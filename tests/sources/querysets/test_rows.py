@@ -165,10 +165,13 @@ def test_a_deferred_row_is_found_after_it_has_moved(lz, fill):
     assert sorted(bench.run(bench.jobs.fork("job", "m", unit=4)).result) == pks
 
 
-def test_a_cursor_of_the_first_release_goes_on(fill):
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_cursor_of_an_earlier_release_goes_on(fill, release):
     fill(9)
     rows = Item.objects.order_by("-at", "shelf_id", "pk")
     cursor = [str(each) for each in (rows[3].at, rows[3].shelf_id, rows[3].pk)]
+    if release == "0.2":
+        cursor = {"$lazaretto": 1, "last_pk": str(max(row.pk for row in rows)), "text": cursor}
     assert [each.item for each in sources.queryset(rows, page_size=2).read(cursor)] == [*rows[4:]]
 
 
