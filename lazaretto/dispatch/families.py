@@ -117,7 +117,7 @@ class Families:
             self._schedule.add(Due(READ_CHILDREN, parent_id, parent_id), 0)
 
     def _look_for_missed_endings(self, sets: ChildSets) -> None:
-        """Release 0.1 notes none, and Redis may have forgotten some."""
+        """Have the logs read again if the children have ended, and Redis has not noted that."""
         for child in sets.some_unended(_AT_ONCE):
             if not self._catalog.has_ended(child):
                 return

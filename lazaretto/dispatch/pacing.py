@@ -93,7 +93,7 @@ class Pacing:
     def check_window(self, lane: str) -> float:
         """Free the room that is taken to no purpose. Returns the seconds until the next look."""
         window = self._backlogs.window(lane)
-        # Whoever let these in may have died, or release 0.1 has claimed them.
+        # Whoever let these in may have died before it sent them.
         self._announce([*{*window} - {sent.job_id for sent in self._messages(window)}])
         messages = self._messages(window)
         # Busy workers may have prefetched them all, while others have nothing to do.

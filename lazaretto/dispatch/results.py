@@ -196,7 +196,7 @@ def _can_be_read(backend: Any) -> bool:
 
 
 def _stays(old: Mapping[str, Any], kept: set[str]) -> bool:
-    # A worker of release 0.1 stores that as the failure of a job whose task it does not know.
+    # A worker whose app has no Lazaretto yet stores that for a job, which is then sent again.
     is_mistaken = old["status"] == states.FAILURE and "NotRegistered" in repr(old["result"])[:40]
     return old["status"] in kept and not is_mistaken
 

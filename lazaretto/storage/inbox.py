@@ -29,7 +29,7 @@ class InboxItem(Value):
     request: Action | None = None
 
     def encoded(self) -> bytes:
-        """Without the fields that it does not use, which an older worker would refuse."""
+        """Return the item as it is stored. As in a record, fields at their default are left out."""
         return self.model_dump_json(exclude_defaults=True).encode()
 
     @property
@@ -71,7 +71,7 @@ class Inbox:
         return self._store.get(_BELL) is not None
 
     def answer_bell(self) -> bool:
-        """Whether an item has been left since the last call. Release 0.1 rings no bell."""
+        """Whether an item has been left since the last call."""
         if not self.has_rung():
             return False
         self._store.delete(_BELL)

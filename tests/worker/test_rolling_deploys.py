@@ -25,6 +25,13 @@ def test_a_job_that_a_worker_does_not_know_stays_pending_for_one_that_does(clust
     assert "tasks" not in cluster.doctor()
 
 
+def test_a_job_that_a_worker_without_lazaretto_has_failed_shows_its_state_again(shared):
+    job = shared.shop.squares.apply_async((3,), countdown=600)
+    shared.shop.app.backend.mark_as_failure(job.id, NotRegistered("shop.squares"))
+    shared.lz.jobs.pause(job.id)
+    assert job.state == "PAUSED"
+
+
 def test_a_retry_to_a_queue_that_nobody_takes_from_warns(shared):
     shared.parked(job := shared.start(2, {2: fault(poison)}))
     retry = ("quarantine", "retry", job.id, "--queue")

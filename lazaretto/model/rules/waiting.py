@@ -11,7 +11,8 @@ from lazaretto.model.summary import progress
 def seconds_left(state: JobState, now: datetime) -> float:
     """What is left of the job's wait. `now` is on Redis's clock, as records' times are.
 
-    Release 0.1 dates a record by its own clock, which may put it before the job or in the future.
+    A writer that had no Redis, or was of release 0.1, has dated its record by its own clock. That
+    may put it before the job or in the future.
     """
     if not (state.wait and state.wait.seconds and state.since_at):
         return 0

@@ -21,7 +21,7 @@ local items = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, ARGV
 for _, item in ipairs(items) do redis.call('ZADD', KEYS[1], now + ARGV[2], item) end
 return items
 """
-# The longest that a duty rests, in seconds. Release 0.1 does not end the turn when it adds work.
+# The longest that a duty rests, in seconds. Whoever adds work may die before it ends the turn.
 LONGEST_REST = 10
 _REST = f"""
 local rest = {LONGEST_REST}000

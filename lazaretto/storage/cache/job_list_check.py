@@ -6,7 +6,7 @@ from itertools import islice
 from lazaretto.storage.cache.client import Cache, Key
 from lazaretto.storage.cache.rebuild import server_id
 
-# For what leaves no other sign, such as a `gc` by release 0.1.
+# For what leaves no other sign, such as a `gc` that was killed before it could leave one.
 _HOLDS_SECONDS = 86400
 
 

@@ -30,7 +30,7 @@ class Rebuild:
         """For a supervisor, on each of its rounds: whether a rebuild is due.
 
         A pulse that has dropped shows a restore that has kept the run id. One that was never
-        started shows a new server, even after a rebuild by release 0.1, which restores less.
+        started shows a new server, or one that release 0.1 has left with too few of our keys.
         """
         server = server_id(self._cache)
         with self._cache.redis() as client:

@@ -20,8 +20,7 @@ return was_one
 class Waiters:
     """Each stands behind one job. The one that is woken takes all the others along behind it.
 
-    Whatever then becomes of that one, `Dispatcher.announce` moves them on. Release 0.1 has the same
-    sets, and wakes all who are in one.
+    Whatever then becomes of that one, `Dispatcher.announce` moves them on.
     """
 
     def __init__(self, cache: Cache, schedule: Schedule) -> None:

@@ -1,4 +1,4 @@
-"""The path under which pickles and exports name `S3Object`."""
+"""The path of `S3Object` in the messages and results that release 0.1 has pickled."""
 
 from lazaretto.sources import S3Object
 

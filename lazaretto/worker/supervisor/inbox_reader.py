@@ -6,6 +6,7 @@ from collections.abc import Callable
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.storage.cache.client import Cache
 
+# Whoever leaves an item may die before it rings the bell.
 _LEASES_BETWEEN_LISTINGS = 6
 
 
