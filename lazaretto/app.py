@@ -246,7 +246,8 @@ class Lazaretto:
 
         def decorate(fn: Callable[..., Any]) -> Any:
             ours, celerys = split_job_options(fn.__name__, options)
-            return register(self.app, Definition(fn, ours), celerys)
+            definition = Definition(fn, ours, lambda: self._settings.retention)
+            return register(self.app, definition, celerys)
 
         return decorate(fn) if fn else decorate
 

@@ -19,7 +19,7 @@ from lazaretto.cli.context import (
 from lazaretto.cli.output import print_json, say, tell
 from lazaretto.formatting.changes import in_words
 from lazaretto.model.events import Verb
-from lazaretto.operations.forks import UNCHANGED
+from lazaretto.operations.jobs import UNCHANGED
 from lazaretto.operations.reports import JobRow
 from lazaretto.quarantine.choosing import Choice
 from lazaretto.quarantine.reports import Released, released_meanwhile

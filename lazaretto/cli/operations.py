@@ -22,7 +22,7 @@ from lazaretto.operations.retention import Collector
 from lazaretto.settings import resolve, seconds_in
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.leases import Lease
-from lazaretto.storage.reuse.shared_outputs import SharedOutputs
+from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor

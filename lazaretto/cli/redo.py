@@ -10,7 +10,7 @@ from lazaretto.cli.context import (
     with_context,
 )
 from lazaretto.cli.output import print_json, say, tell
-from lazaretto.operations.redo_preview import sentences
+from lazaretto.tasks.earlier_work.redo_preview import sentences
 
 
 @click.command()

@@ -17,7 +17,7 @@ PACKAGE = os.path.join(os.path.dirname(errors.__file__), "")
 _LIKE_A_JOBS = tuple(
     PACKAGE + name for name in ("app.py", "cli/", "contrib/", "local/", "testing.py", "web/")
 )
-_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _DUMPED = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 _LONGEST = 8000
 
@@ -96,7 +96,7 @@ def _is_ours(file: str) -> bool:
 
 def _top(frames: list[Frame]) -> list[str]:
     # A job that is installed as a package has no frame outside the libraries.
-    mine = [frame for frame in frames if not frame.file.startswith((*_LIBRARIES, "<"))] or frames
+    mine = [frame for frame in frames if not frame.file.startswith((*LIBRARIES, "<"))] or frames
     return [f"{os.path.basename(frame.file)}:{frame.function}" for frame in mine[:-4:-1]]
 
 

@@ -18,7 +18,7 @@ from lazaretto.local.home import Home
 from lazaretto.local.stack import LocalStack
 from lazaretto.model import events as ev
 from lazaretto.operations.client import Client
-from lazaretto.operations.forks import UNCHANGED
+from lazaretto.operations.jobs import UNCHANGED
 from lazaretto.operations.reports import JobReport
 from lazaretto.operations.reviews import Review
 from lazaretto.quarantine.reports import diagnosis

@@ -4,7 +4,7 @@ A field that holds its default is left out when stored, so defaults are part of 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -23,7 +23,7 @@ Cause = Literal[
     "corrupt_log",
 ]
 Outcome = Literal["succeeded", "failed", "cancelled"]
-Part = Literal["unit", "source", "setup", "output", "code", "delivery", "log"]
+Part = Literal["unit", "source", "keys", "function", "setup", "output", "code", "delivery", "log"]
 Verb = Literal[
     "retry",
     "skip",
@@ -60,6 +60,9 @@ class Place(Value):
     last: int | None = None
     # A checksum of the item that failed. It tells that from another that has come to have its key.
     mark: str | None = None
+    # The digest of that item, or of the code of a `function`; and how the unit got its key.
+    digest: str = ""
+    keyed: str = ""
     # The inner step that the unit was in. It has no part in `id`.
     step: str | None = None
 
@@ -87,6 +90,10 @@ class Place(Value):
                 return f"{stage}, unit {self.unit} ({self.key})"
             case "source":
                 return f"the source of {stage}, before unit {self.unit}"
+            case "keys":
+                return f"the keys of {stage}"
+            case "function":
+                return f"the function of {stage}"
             case "setup":
                 return f"the set-up of {stage}"
             case "output":
@@ -214,6 +221,24 @@ class Inputs(Value):
     ms: float = 0
 
 
+class MadeFrom(Value):
+    """What a stage's outputs were made from, other than their items."""
+
+    # The digests of its `key=` function, and of the data that is bound to its own function.
+    key: str = ""
+    bound: str = ""
+    # The earlier maps whose outputs its units have read, however they reached them.
+    read_by_units: list[str] = []
+    # Those that the job's own code has read by now, and that no stage before this one lists.
+    read_by_job: list[str] = []
+
+    def with_reads_of(self, others: Iterable["MadeFrom"]) -> "MadeFrom":
+        every = [self, *others]
+        by_units = sorted({name for each in every for name in each.read_by_units})
+        by_job = sorted({name for each in every for name in each.read_by_job})
+        return self.model_copy(update={"read_by_units": by_units, "read_by_job": by_job})
+
+
 class Settled(Stored):
     """A unit that has an outcome, with its output if it is done."""
 
@@ -222,10 +247,12 @@ class Settled(Stored):
     outcome: Literal["done", "skipped", "deferred"] = "done"
     # A checksum of its item: for an early unit, and for the first after any that were set aside.
     mark: str | None = None
+    # The digest of its item, as that was before the call.
+    digest: str = ""
 
 
 class Span(Stored):
-    """Many units, all done. The value has the columns `outputs`, `units` and `keys`.
+    """Many units, all done. The value has the columns `outputs`, `digests`, `units` and `keys`.
 
     `units` is left out if they follow one another, and `keys` if each is its unit's number.
     """
@@ -389,6 +416,9 @@ class Spawned(Value):
     positional: bool = False
     # For a delegation: the first record of each child.
     calls: Stored | None = None
+    # In a redo: the units that need no child, by their numbers, each as an `OldChild`.
+    copies: Stored | None = None
+    made_from: MadeFrom | None = None
 
 
 class Failure(Setback):
@@ -488,6 +518,8 @@ class InnerProgress(Spending):
     place: Place
     data: Stored
     told: tuple[float, float] | None = None
+    # See `MadeFrom.read_by_units`. A later attempt does not read them again.
+    read: list[str] = []
 
 
 class Saved(InnerProgress):
@@ -559,10 +591,13 @@ class Checkpoint(Spending):
     # Those of its units that have another job's output, and those whose own is for others to take.
     reused: Reused = Reused()
     inputs: Inputs | None = None
-    # In a redo: the idempotency keys that are not the first job's, by their units' keys; and that
-    # the job's code has seen a redone output, so that all later maps run whole.
+    # Said whenever it has changed.
+    made_from: MadeFrom | None = None
+    # In a redo: the idempotency keys that are not the first job's, by their units' keys; and the
+    # keys of the units whose output was not copied from the original's unit with that key.
     idempotency_keys: Stored | None = None
-    runs_whole: bool = False
+    ran: Stored | None = None
+    runs_whole: OfFormat1 = False
 
     @property
     def parts(self) -> list["Checkpoint"]:

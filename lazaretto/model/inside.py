@@ -1,6 +1,7 @@
 """What a unit that is not settled yet has stored of its own progress: saves and inner steps."""
 
 from lazaretto.model import events as ev
+from lazaretto.model.fitting import BY_POSITION, fit
 from lazaretto.model.parts import Folded, PlaceFailures
 
 # Progress takes back so many of a unit's attempts, and no more, so that no loop is endless.
@@ -29,8 +30,15 @@ class Inside(Folded):
     steps: dict[str, int] = {}
     # Steps that are not idempotent, have been started, and have no output of their own.
     started: dict[str, ev.Intent] = {}
-    # Whether any such step has finished.
+    # Whether any such step has finished, and their names, which a snapshot of format 1 lacks.
     has_effects: bool = False
+    effects: list[str] = []
+    # Such steps that ran for an item which has changed since. Each waits for a person.
+    earlier_effects: list[str] = []
+    # The unit has been poisoned, or a change of its source accepted, since it last stored anything.
+    is_in_doubt: bool = False
+    # See `InnerProgress.read`.
+    read: list[str] = []
     # The step that a suspect has announced, until that is finished.
     entered: str | None = None
     # Of the unit's attempts: those that progress has taken back, and those that it never will.
@@ -45,21 +53,34 @@ class Inside(Folded):
         """Those that may or may not have had their effect."""
         return [intent for name, intent in [*self.started.items()] if name not in self.steps]
 
+    @property
+    def all_effects(self) -> list[str]:
+        """The steps that are not idempotent and have been started, for this item or any before."""
+        finished = self.effects or ([*self.steps] if self.has_effects else [])
+        return [*self.earlier_effects, *finished, *self.started]
+
     def is_of(self, place: ev.Place) -> bool:
-        """Not if another item has come to have this unit's key."""
-        return None in (self.place.mark, place.mark) or self.place.mark == place.mark
+        """Whether this was made from the item that the unit at `place` has."""
+        was = self.place
+        if None not in (was.mark, place.mark) and was.mark != place.mark:
+            return False
+        may_vary = was.keyed == place.keyed != BY_POSITION and not self.is_in_doubt
+        return fit(was.digest, place.digest, may_vary=may_vary) != "other"
 
     def apply(self, event: ev.InnerEvent, seq: int, failed: PlaceFailures) -> None:
         self.place = event.place
+        self.is_in_doubt = False
         name = event.place.step or ""
         if isinstance(event, ev.Intent):
             self.entered = name
             if event.once:
                 self.started[name] = event
+                self.earlier_effects = [each for each in self.earlier_effects if each != name]
             return
         if isinstance(event, ev.InnerProgress):
             self.usd += event.usd
             self.told = event.told or self.told
+            self.read = event.read or self.read
         if isinstance(event, ev.Saved):
             self.saves[name] = seq
         else:
@@ -67,7 +88,9 @@ class Inside(Folded):
             was_once = self.started.pop(name, None) is not None
             if isinstance(event, ev.StepPutOff):
                 return
-            self.has_effects = self.has_effects or was_once
+            if was_once:
+                self.has_effects = True
+                self.effects.append(name)
             self.steps[name] = seq
             self.saves.pop(name, None)
         self._forgive(failed, name, finished=isinstance(event, ev.StepDone))

@@ -42,6 +42,7 @@ class Stage(Folded):
     misaligned: bool = False
     marked: ev.OfFormat1 = False
     notice: str = ""
+    made_from: ev.MadeFrom = ev.MadeFrom()
     # The outputs that came from other jobs; and the names under which it has shared its own.
     reused: ev.Reused = ev.Reused()
     shared_as: list[str] = []

@@ -1,5 +1,7 @@
 """What a redo is to run again, and what it must know of the jobs before it."""
 
+from typing import Any
+
 from lazaretto.model.events import Value
 
 
@@ -9,6 +11,10 @@ class RedoPlan(Value):
     # The units that the operator has named, or else the whole stage. With neither, the skipped.
     keys: dict[str, list[str]] = {}
     stage: str | None = None
+    # The stages whose children have units to run, if none is named.
+    children: list[str] = []
+    # For a child whose arguments come from redone work: every stage runs again, with its old keys.
+    again: bool = False
     # What idempotency keys are made from: the id of the job that was no redo, and its records
     # that restarted a stage or patched a unit.
     first_job: str
@@ -25,3 +31,14 @@ class RedoPlan(Value):
     @property
     def is_by_name(self) -> bool:
         return bool(self.keys or self.stage)
+
+
+class OldChild(Value):
+    """A child job that has worked for a unit of a delegation, in the original or before it."""
+
+    unit: int
+    id: str
+    # That of its arguments.
+    digest: str
+    # In `Spawned.copies`: its result, as JSON data.
+    output: Any = None

@@ -58,9 +58,9 @@ class JobState(Folded):
     # Set for a shard or a delegated child, and for a fork.
     parent: ev.Parent | None = None
     fork: ev.Fork | None = None
-    # Set for a redo. See `Checkpoint.runs_whole`.
+    # Set for a redo.
     redo: ev.Redo | None = None
-    runs_whole: bool = False
+    runs_whole: ev.OfFormat1 = False
 
     # ---- Where it stands. docs/architecture.md has the diagram of phases.
     phase: Phase = "queued"
@@ -106,6 +106,9 @@ class JobState(Folded):
     stages: dict[str, Stage] = {}
     # For a stage, the record that restarted it, which gives its units new idempotency keys.
     restarts: dict[str, int] = {}
+    # For a stage whose function is not that of its `reuse=` name: what an operator has said to do,
+    # and the digest of the code that this was said of.
+    reuse_choices: dict[str, tuple[ev.Verb, str]] = {}
     # The saves and inner steps of units that are not done, by `Place.id`.
     inside: dict[str, Inside] = {}
     has_inner_records: ev.OfFormat1 = False
@@ -256,6 +259,12 @@ class JobState(Folded):
         inside = self.inside.get(place.id) if self.inside else None
         return inside if inside and inside.is_of(place) else None
 
+    def has_had_effect_on_other_item(self, place: ev.Place) -> bool:
+        """Whether the inner step at `place` has run once, for an item that has changed since."""
+        if not (inside := self.inside.get(place.id)):
+            return False
+        return place.step in (inside.earlier_effects if inside.is_of(place) else inside.all_effects)
+
     def supplies_step(self, place: ev.Place) -> bool:
         """Whether an output for `place` is that of an inner step which is not idempotent."""
         inside = self.inside_of(place)
@@ -330,13 +339,13 @@ class JobState(Folded):
                     wary = event.wary or self._is_inserted_step(event.stage)
                     self.suspect = wary or self.split is not None
                 self.split = event.split or self.split
-                self.runs_whole = self.runs_whole or event.runs_whole
             case ev.Spawned():
                 stage = self._stage(event.stage, event.after)
                 stage.spawned = self.seq
                 stage.children = event.children
                 stage.total = event.total
                 stage.sharded = event.sharded
+                stage.made_from = event.made_from or stage.made_from
                 self.stage = event.stage
                 self.suspect = False
             case ev.Failure():
@@ -434,7 +443,9 @@ class JobState(Folded):
 
     def _keep(self, place: ev.Place) -> PlaceFailures:
         failed = self.failed_places.setdefault(place.id, PlaceFailures(place=place))
-        failed.place = place
+        # An operator's action names a place without saying what its item was.
+        kept = {"digest": failed.place.digest, "keyed": failed.place.keyed}
+        failed.place = place if place.digest else place.model_copy(update=kept)
         self.failure_index.update(failed)
         return failed
 
@@ -453,7 +464,9 @@ class JobState(Folded):
         failed = self.failures_at(event.place)
         if not (inside := self.inside_of(event.place)):
             lost = failed.attempts if failed.cause == "worker_lost" else 0
+            stale = self.inside.get(event.place.id)
             inside = self.inside[event.place.id] = Inside(place=event.place, lost=lost)
+            inside.earlier_effects = stale.all_effects if stale else []
         inside.apply(event, self.seq, failed)
         if isinstance(event, ev.InnerProgress):
             self.releases = 0
@@ -508,6 +521,8 @@ class JobState(Folded):
         if event.inputs and event.inputs.name not in stage.shared_as:
             stage.shared_as.append(event.inputs.name)
         stage.notice = event.notice or stage.notice
+        stage.made_from = event.made_from or stage.made_from
+        self.reuse_choices.pop(event.stage, None)
         stage.last = self.seq
         stage.cursor = event.cursor
         stage.total = event.total
@@ -676,6 +691,8 @@ class JobState(Folded):
 
     def _poison(self, failed: PlaceFailures, fate: ev.OnPoison) -> None:
         failed.fate = fate
+        if inside := self.inside.get(failed.place.id):
+            inside.is_in_doubt = True
         if fate != "raise":
             failed.parked_at = self.updated_at
             self.last_fingerprint = failed.fingerprint
@@ -715,6 +732,9 @@ class JobState(Folded):
             why = f"Cancelled by {event.who}" + (f": {event.why}" if event.why else "")
             self._end(Ending(outcome="cancelled", why=why), by_owner=False)
         elif event.place:
+            if event.place.part == "function" and event.action in ("accept", "restart"):
+                code = self.failures_at(event.place).place.digest
+                self.reuse_choices[event.place.stage or ""] = event.action, code
             if event.action == "restart" and event.place.stage:
                 self._restart(event.place.stage)
             else:
@@ -742,12 +762,14 @@ class JobState(Folded):
                 del self.inside[failed.place.id]
         if event.action == "dismiss" and failed.before:
             self._drop(failed)
-        elif event.action == "accept":
+        elif event.action == "accept" and failed.place.part == "source":
+            for inside in self.inside.values():
+                inside.is_in_doubt |= inside.place.stage == failed.place.stage
             stage = self.stages[failed.place.stage or ""]
             stage.accepted = True
             stage.misaligned = True
             stage.total = None
-        elif event.action != "retry":
+        elif event.action not in ("retry", "accept"):
             failed.order = event.model_copy(update={"place": failed.place, "more": []})
             failed.ordered = self.seq
         elif failed.order and failed.order.action != "patch":

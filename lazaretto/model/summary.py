@@ -31,8 +31,9 @@ class QuarantineEntry(Derived):
     Attributes:
         job_id: the job's Celery task id.
         task: the job's task name.
-        part: what failed: a `"unit"`, a stage's `"source"` or `"setup"`, a stored `"output"`, the
-            job's own `"code"`, the `"delivery"` of its result, or its `"log"`.
+        part: what failed: a `"unit"`, a stage's `"source"`, `"keys"` or `"setup"`, its
+            `"function"` under `reuse=`, a stored `"output"`, the job's own `"code"`, the
+            `"delivery"` of its result, or its `"log"`.
         stage: the stage's name. For `"code"`, it is the last stage before the failure, if any.
         unit: the unit's number in its stage, from 1. For `"source"`, the unit that was to be read.
         key: the unit's key.

@@ -144,7 +144,7 @@ def _large_values(event: ev.Event) -> list[ev.Stored]:
     held: list[object] = [*vars(event).values()]
     if isinstance(event, ev.Checkpoint):
         held = [each for part in event.parts for each in (*part.units, *part.early, part.span)]
-        held += (part.idempotency_keys for part in event.parts)
+        held += (each for part in event.parts for each in (part.idempotency_keys, part.ran))
         held += (part.inputs.hashes for part in event.parts if part.inputs)
     if isinstance(event, ev.Inner):
         held = [getattr(each, "data", None) for each in event.events]

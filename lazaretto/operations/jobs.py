@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -13,19 +14,25 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState, State
 from lazaretto.model.summary import Summary
-from lazaretto.operations import forks, sending
+from lazaretto.operations import sending
 from lazaretto.operations.audit import AuditReport, audit
 from lazaretto.operations.children import Children
 from lazaretto.operations.job_report import JobView, row
-from lazaretto.operations.redo_preview import RedoPreview
-from lazaretto.operations.redos import PlannedRedo
 from lazaretto.operations.reports import JobReport, JobRow, by_creation
 from lazaretto.operations.stage_outputs import StageOutputs
 from lazaretto.operations.stored_values import result_of
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
+from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.patched import with_changes
 from lazaretto.quarantine.reports import Released
+from lazaretto.storage.backends.overlay import OverlayStore
+from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.earlier_work.fork import fork
+from lazaretto.tasks.earlier_work.redo_plan import PlannedRedo
+from lazaretto.tasks.earlier_work.redo_preview import RedoPreview
 
+# The `output` of a fork that is given none. `None` is an output like any other.
+UNCHANGED: Any = object()
 _STEERABLE = {
     "pause": ("queued", "running", "waiting"),
     "resume": ("paused",),
@@ -117,7 +124,7 @@ class Jobs(OperatorCalls):
         stage: str,
         *,
         unit: int = 1,
-        output: Any = forks.UNCHANGED,
+        output: Any = UNCHANGED,
         reason: str = "",
         dry_run: bool = False,
     ) -> str:
@@ -146,16 +153,23 @@ class Jobs(OperatorCalls):
         """
         log = self._catalog.view(job_id)
         why = storable(reason)
-        return forks.fork(
-            log,
-            stage,
-            unit,
-            output,
-            self._actions,
-            self._definitions,
-            who=self._who,
-            why=why,
-            dry_run=dry_run,
+        new = self._log_like(log, dry_run=dry_run)
+
+        def supply(place: ev.Place) -> ev.Action:
+            action = ev.Action(action="supply", who=self._who, why=why, place=place)
+            return with_value(self._definitions, new, action, output, dry_run=False)[0]
+
+        unstarted = fork(log, new, stage, unit, None if output is UNCHANGED else supply, why)
+        if not dry_run:
+            log.reader.add_fork(new.state.id)
+            self._actions.start(new, unstarted)
+        return new.state.id
+
+    def _log_like(self, old: Log, *, dry_run: bool = False) -> Log:
+        """Return an empty log for a fork or a redo of `old`."""
+        store = OverlayStore(self._catalog.store) if dry_run else self._catalog.store
+        return Log(
+            store, str(uuid.uuid4()), self._who, self._definitions.version_of(old.state.task)
         )
 
     def redo(
@@ -211,7 +225,9 @@ class Jobs(OperatorCalls):
         return PlannedRedo(self._catalog.view(job_id), stage, keys)
 
     def _start_redo(self, planned: PlannedRedo, reason: str) -> str:
-        return planned.start(self._actions, self._definitions, who=self._who, why=storable(reason))
+        new = self._log_like(planned.old)
+        planned.start(new, self._actions.start, storable(reason))
+        return new.state.id
 
     def audit(self, job_id: str) -> AuditReport:
         """Return what a job, its child jobs and its forks decided, and check their logs.

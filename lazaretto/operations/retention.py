@@ -18,7 +18,7 @@ from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key
-from lazaretto.storage.reuse.shared_outputs import SharedOutputs
+from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
 
 _NEEDED = "needed by a redo"
 

@@ -40,6 +40,10 @@ def verbs(entry: QuarantineEntry) -> list[str]:
         return ["dismiss"]
     if entry.cause == "source_changed" and entry.part == "source":
         return ["retry", "accept", "restart", "cancel"]
+    if entry.part == "function":
+        return ["accept", "restart", "retry", "cancel"]
+    if entry.part == "keys":
+        return ["retry", "restart", "cancel"]
     return ["retry", "skip", "cancel"] if entry.part == "unit" else ["retry", "cancel"]
 
 

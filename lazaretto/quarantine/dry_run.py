@@ -67,6 +67,7 @@ class DryRun(Hooks):
         super().__init__()
         self._definition = definition
         self._place = place
+        self.minds_reused_code = place.part == "function"
         self.pdb = pdb
         self._log = Log(OverlayStore(log.reader.store), log.state.id, "dry run").view()
         self.on_position: Callable[[Position], object] = lambda position: None

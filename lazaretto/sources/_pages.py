@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
-from lazaretto.sources.iterable import IterableCursor, Positional
+from lazaretto.sources.iterable import Positional
 from lazaretto.sources.keys import SeenKeys
 
 T = TypeVar("T")
@@ -63,10 +63,6 @@ class Pages(Source[T]):
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
         return self._read(cursor, changed=True)
-
-    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
-        within = cursor.get("within")
-        return (str(cursor["number"]), IterableCursor(*within).last) if within else None
 
     def _read(self, cursor: dict[str, Any], *, changed: bool) -> Iterator[Entry[T]]:
         token = cursor.get("token")

@@ -111,9 +111,6 @@ class ParquetRows(BuiltIn[Any]):
                 passed, _ = realign(marks, cursor["passed"], cursor["last"])
                 return self._follow(cursor | start | {"passed": passed})
 
-    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
-        return (str(cursor["number"]), cursor["last"]) if "last" in cursor else None
-
     def _follow(self, cursor: Any) -> Iterator[Entry[Any]]:
         while True:
             with suppress(Touched), self._open() as file:

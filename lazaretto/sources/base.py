@@ -84,9 +84,9 @@ class Source(ABC, Generic[T_co]):
         """This source for a stage to read as its items. See `Outputs`."""
         return self
 
-    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
-        """The key and checksum of the entry that has this cursor, if the cursor holds them."""
-        return None
+    def _digested_as(self) -> str:
+        """As an argument, a source counts by what it is of. Its items are not read for that."""
+        return self.reference
 
     def __iter__(self) -> Iterator[T_co]:
         """Iterate over the items outside a stage. A malformed item raises `Poison`."""

@@ -11,9 +11,9 @@ from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.sources.alignment import realign
 from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
-from lazaretto.sources.identity import essence
 from lazaretto.sources.keys import SeenKeys, with_key
 from lazaretto.values.annotations import type_name
+from lazaretto.values.identity import essence
 
 T = TypeVar("T")
 
@@ -68,10 +68,6 @@ class Positional(Source[T]):
 
     def total(self) -> int | None:
         return len(self._items) if isinstance(self._items, Sized) else None
-
-    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
-        was = IterableCursor(*cursor) if isinstance(cursor, list) and len(cursor) == 4 else None
-        return (str(was.number), was.last) if was and not self._key else None
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
         was = IterableCursor(*cursor or ())

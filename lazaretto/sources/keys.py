@@ -67,6 +67,11 @@ def first_key(key: str) -> str:
     return re.sub(r" \(again \d+\)$", "", key)
 
 
+def is_real(key: str) -> bool:
+    """Whether `key` is an item's own, and not one made up for a malformed or repeated item."""
+    return not key.startswith("#") and first_key(key) == key
+
+
 def with_key(entry: Entry[T], key: Callable[[Any], object]) -> Entry[T]:
     """An item that has no key is a poison unit, and not the end of its source."""
     fault = entry.fault

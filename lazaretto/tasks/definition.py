@@ -19,15 +19,14 @@ from lazaretto.model import rules
 from lazaretto.model.events import Call, Claimed, Ended, Event, Owner
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.earlier_work.redo import Redo
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
-from lazaretto.tasks.redo.redo import Redo
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import claim
-from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.run.run import App, Run
 from lazaretto.tasks.stages.stages import Stages
-from lazaretto.tasks.stages.survey import survey
 from lazaretto.values.arguments import ArgumentChanges, arguments
 from lazaretto.values.codec import Codec
 
@@ -38,6 +37,7 @@ class Definition:
 
     fn: Callable[..., Any]
     options: JobOptions
+    retention: Callable[[], float | None] = lambda: None
     version: str | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -70,7 +70,8 @@ class Definition:
         self, log: Log, hooks: Hooks, backoff: float, masker: Masker, work: Callable[[Run], Event]
     ) -> Run:
         """Do one run of a job that this process has taken, up to its final record."""
-        run = Run(log, self.options, hooks, backoff, masker)
+        app = App(self.fn.__module__.partition(".")[0], self.retention)
+        run = Run(log, self.options, hooks, backoff, masker, app)
         run.execute(work)
         return run
 
@@ -86,15 +87,10 @@ class Definition:
             return dropped
         if why := rules.goes_nowhere(run.state):
             raise UsageError(why)
-
-        def call_with(run: Run, stages: Stages) -> Any:
-            bound = arguments(self.fn, call, changes)
-            return run.hooks.job_function(self.fn)(Job(run, stages), *bound.args, **bound.kwargs)
-
         redo = Redo(run) if run.job_log.state.redo and run.hooks.follows_original else None
-        if redo:
-            survey(run, redo, call_with)
-        result = call_with(run, Stages(run, redo))
+        job = Job(run, Stages(run, redo))
+        bound = arguments(self.fn, call, changes)
+        result = run.hooks.job_function(self.fn)(job, *bound.args, **bound.kwargs)
         run.owned.unwind_if_suspended()
         if run.state.parent and run.state.is_shard:
             raise UsageError(

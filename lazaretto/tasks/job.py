@@ -63,12 +63,13 @@ class Job:
         ```
     """
 
-    # For a redo that compares what functions hold: this is the same in any job.
-    _holds_no_input = True
-
     def __init__(self, run: Run, stages: Stages) -> None:
         self._run = run
         self._stages = stages
+
+    def _digested_as(self) -> str:
+        """A function that holds its job is the same function in any job."""
+        return "job"
 
     @property
     def id(self) -> str:

@@ -21,6 +21,7 @@ from pydantic import (
 
 from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison, Parent, Policy
+from lazaretto.settings import seconds_in
 from lazaretto.tasks.limit import Limit
 
 ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
@@ -142,10 +143,15 @@ class MapOptions(StepOptions, total=False):
     shards: int
     reuse: str | None
     reuse_by: Callable[[Any], object] | None
+    reuse_for: float | timedelta | str | None
 
 
 def _seconds(value: Any) -> Any:
     return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def _age(value: Any) -> Any:
+    return seconds_in(value) if isinstance(value, str) else value
 
 
 def _several(value: Any) -> Any:
@@ -268,6 +274,7 @@ class StageOptions(Shared):
     shards: int = Field(default=1, ge=1, le=256, strict=True)
     reuse: str | None = Field(default=None, min_length=1, max_length=500, strict=True)
     reuse_by: Callable[[Any], object] | None = None
+    reuse_for: Annotated[Seconds, BeforeValidator(_age)] | None = None
 
     @property
     def at_once(self) -> int:

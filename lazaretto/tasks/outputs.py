@@ -14,6 +14,7 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.run import Run
 from lazaretto.values.annotations import shape_of
 from lazaretto.values.codec import Codec
+from lazaretto.values.digest import digest
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class Outputs(Source[T]):
         migrate: Callable[[Any], object] | None,
         on_use: Callable[[], None] | None = None,
     ) -> None:
-        # A redo gives `on_use`, to learn of every use other than as the items of a map.
+        # It is called at every use other than as the items of a map.
         self._on_use = on_use or _nothing
         self._run = run
         self._log = log
@@ -57,6 +58,9 @@ class Outputs(Source[T]):
         unwatched = copy(self)
         unwatched._on_use = _nothing
         return unwatched
+
+    def _content(self) -> list[str]:
+        return [*map(digest, self.items())]
 
     def __len__(self) -> int:
         """The number of outputs. Skipped units do not count."""
@@ -87,7 +91,7 @@ class Outputs(Source[T]):
         """Yield an `Entry` for each output after `cursor`. A later stage resumes with this."""
         self._on_use()
         try:
-            for unit, key, data, outcome, at in rows(self._log, self._stage, cursor or (0, 0)):
+            for unit, key, data, outcome, at, _ in rows(self._log, self._stage, cursor or (0, 0)):
                 if outcome == "done":
                     yield Entry(key, self._decode(data, unit), [at, unit])
         except CorruptLog as damage:
@@ -101,15 +105,6 @@ class Outputs(Source[T]):
             return next(iter(self), None)
         unit = fresh.units[0]
         return self._decode(unit.value, 1) if unit.outcome == "done" else None
-
-    def _converted(self, data: Any) -> Any:
-        """As `_decode`, but an output of the wrong type raises `Rejected` and the run goes on."""
-        try:
-            return self._codec.decode(data)
-        except Rejected:
-            if not self._migrate:
-                raise
-        return self._codec.decode(self._codec.encode(self._migrate(untagged(data))))
 
     def _decode(self, data: Any, unit: int) -> Any:
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, Protocol, TypeVar, Unpack, overload
 
-from lazaretto.errors import Rejected, UsageError
+from lazaretto.errors import Rejected, SourceChanged, UsageError
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model.events import Access, Audit, Decision
 from lazaretto.model.position import InStep
@@ -110,6 +110,8 @@ class Unit:
         `fork`, and for some units of a `redo`. Each inner step has its own key.
         """
         earlier = self._pending and not self._edition and self._pending.earlier
+        if earlier and earlier.doubt:
+            raise SourceChanged(earlier.doubt)
         own = (earlier and earlier.key) or key_for(self.job_id, self.stage, self.key, self._edition)
         return str(uuid.uuid5(uuid.UUID(own), self._step)) if self._step else own
 

@@ -10,7 +10,7 @@ from inline import AUTO, Bench, poisoned, throw
 from lazaretto import Cost, Fail, UnitFailed, current_unit, sources
 from lazaretto.errors import Refused
 from lazaretto.model import events as ev
-from lazaretto.operations.redo_preview import sentences
+from lazaretto.tasks.earlier_work.redo_preview import sentences
 from lazaretto.operations.retention import Collector
 
 WAYS = pytest.mark.parametrize(

@@ -79,14 +79,21 @@ def _objection_at(state: JobState, action: Action, place: Place) -> str | None:
         return None if skipped else why_not
     if failed.fate == "skip" and (verb == "skip" or state.ending or (stage and stage.sealed)):
         return f"{job} has gone on without {place}, so that can only be dismissed."
-    if verb == "accept" and (place.part, failed.cause) != ("source", "source_changed"):
+    if verb == "accept" and place.part == "keys":
+        return (
+            f"{job} cannot go on past this change: items would be lost or come twice. Undo the "
+            "change and retry, or restart the stage."
+        )
+    is_changed = failed.cause == "source_changed" and place.part in ("source", "function")
+    if verb == "accept" and not is_changed:
         return f"{job} is parked at {place}, and not for a source that changed."
-    if verb == "accept" and not stage:
+    if verb == "accept" and place.part == "source" and not stage:
         return f"{job} has finished nothing of that source. Use retry."
-    if verb == "restart" and (place.part not in ("unit", "source", "setup")):
+    if verb == "restart" and place.part not in ("unit", "source", "keys", "function", "setup"):
         return f"{job} is parked at {place}, and not in a stage that could be restarted."
     if verb in ("skip", "patch", "supply") and place.part != "unit":
-        way_out = "accept or restart" if failed.cause == "source_changed" else "cancel the job"
+        way_out = "accept or restart" if is_changed else "cancel the job"
+        way_out = "restart" if place.part == "keys" else way_out
         return (
             f"{job} is parked at {place}, which is not a unit, so there is nothing to {verb}. "
             f"Fix the cause and retry, or {way_out}."

@@ -55,7 +55,7 @@ def shows_ending(newest_first: Iterable[ev.Event]) -> bool | None:
                 return False
             case ev.Waiting(wait=wait) if wait.children or wait.job or wait.review:
                 return False
-            case ev.Failure(place=ev.Place(part="unit" | "source" | "setup")):
+            case ev.Failure(place=ev.Place(part="unit" | "source" | "keys" | "function" | "setup")):
                 return False
             case ev.Damaged():
                 break

@@ -14,10 +14,10 @@ from lazaretto.evidence.masking import storable
 from lazaretto.sources.alignment import realign
 from lazaretto.sources.base import BuiltIn
 from lazaretto.sources.entry import Entry
-from lazaretto.sources.identity import identity
 from lazaretto.sources.text import encoding as encodings
 from lazaretto.sources.text.raw import RawFile, Touched
 from lazaretto.sources.text.scanner import Line, Lines, Spot, checksum
+from lazaretto.values.identity import identity
 
 T = TypeVar("T")
 
@@ -89,9 +89,6 @@ class TextSource(BuiltIn[T]):
         passed = self._realign(cursor)[0]
         last = next(islice(self._follow(None), passed - 1, None)).cursor if passed else {}
         return self._follow(last | {"number": cursor["number"]})
-
-    def _key_and_mark(self, cursor: Any) -> tuple[str, str] | None:
-        return (str(cursor["number"]), cursor["last"]) if "last" in cursor else None
 
     def _realign(self, cursor: Any) -> tuple[int, str]:
         marks = (entry.cursor["last"] for entry in self._follow(None))

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from lazaretto.model.events import Checkpoint, Settled, Span
@@ -28,6 +29,8 @@ class Row(NamedTuple):
     outcome: str
     # The record that gives its place in the order. With `unit`, a cursor to read on from.
     at: int
+    # That of its item, or "" if the log has none.
+    digest: str = ""
 
 
 class Piece(NamedTuple):
@@ -50,11 +53,12 @@ def rows(log: Log, name: str, after: After = (0, 0), *, outputs: bool = True) ->
         values = overlapped(log.reader.store, read, group) if large > 1 else map(read, group)
         for (at, _, stored), value in zip(group, values, strict=True):
             if isinstance(stored, Settled):
-                yield Row(stored.unit, stored.key, value, stored.outcome, at)
+                yield Row(stored.unit, stored.key, value, stored.outcome, at, stored.digest)
                 continue
-            for number, key, output in in_span(stored, value):
+            digests = value.get("digests") or repeat("")
+            for (number, key, output), digest in zip(in_span(stored, value), digests, strict=False):
                 if number > after[1]:
-                    yield Row(number, key, output, "done", at)
+                    yield Row(number, key, output, "done", at, digest)
 
 
 def in_span(span: Span, columns: Any) -> Iterator[tuple[int, str, Any]]:
@@ -68,7 +72,8 @@ def early_rows(log: Log, name: str) -> Iterator[Row]:
     for seq in sorted({*early.values()}):
         for unit in (u for part in parts_of(log.reader.read(seq), name) for u in part.early):
             if early.get(unit.key) == seq:
-                yield Row(unit.unit, unit.key, log.reader.values.read(unit, seq), "done", seq)
+                output = log.reader.values.read(unit, seq)
+                yield Row(unit.unit, unit.key, output, "done", seq, unit.digest)
 
 
 def outputs_in(log: Log, part: Checkpoint, seq: int, keys: Container[str]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Writing a run's checkpoints."""
 
-from lazaretto.model.events import Checkpoint, Failure
+from lazaretto.model.events import Checkpoint, Failure, MadeFrom
 from lazaretto.tasks.options import Shared
 from lazaretto.tasks.run.checkpoint_policy import CheckpointPolicy
 from lazaretto.tasks.run.hooks import Hooks
@@ -9,6 +9,7 @@ from lazaretto.tasks.run.ownership import OwnedLog
 # These keep a record that steps share small.
 _MOST_STEPS = 250
 _LARGE_STEP_BYTES = 4096
+_NOTHING = MadeFrom()
 
 
 class CheckpointWriter:
@@ -20,7 +21,8 @@ class CheckpointWriter:
         unsaved: the checkpoints that wait.
         previous_stage: the last stage that the job's code has come through, or "" for none. It is
             None if no code is running, as when a fork is being copied.
-        runs_whole: see `Checkpoint.runs_whole`. The next record says so.
+        read_by_units: the maps whose outputs the units of the current stage have read in this run.
+        read_by_job: those that the job's own code has read.
     """
 
     def __init__(self, owned: OwnedLog, hooks: Hooks, previous_stage: str | None = "") -> None:
@@ -28,7 +30,10 @@ class CheckpointWriter:
         self.policy = CheckpointPolicy(self.log.write_seconds, self.log.state.cleared)
         self.unsaved: tuple[Checkpoint, ...] = ()
         self.previous_stage = previous_stage
-        self.runs_whole = False
+        self.read_by_units: set[str] = set()
+        self.read_by_job: set[str] = set()
+        # Those of the last that an earlier stage lists already.
+        self._listed: set[str] = set()
         self._owned = owned
         self._hooks = hooks
         self._last_saved: Checkpoint | None = None
@@ -50,8 +55,6 @@ class CheckpointWriter:
             "write_ms": float(f"{self.log.write_seconds * 1000:.2g}"),
             "setup_ms": round(self._setup_seconds * 1000),
         }
-        if self.runs_whole and not self.log.state.runs_whole:
-            of_the_record["runs_whole"] = True
         self._owned.append(parts[-1].model_copy(update=of_the_record))
         self.unsaved = ()
         self._last_saved = parts[-1]
@@ -94,7 +97,29 @@ class CheckpointWriter:
     def add_setup_time(self, seconds: float) -> None:
         self._setup_seconds += seconds
 
+    def made_from(self, stage: str, given: MadeFrom) -> MadeFrom | None:
+        """Return `given` with all that has been read, unless the log says just that already."""
+        known = self._known_of(stage)
+        by_units = {*known.read_by_units, *given.read_by_units, *self.read_by_units}
+        by_job = {*known.read_by_job, *given.read_by_job, *(self.read_by_job - self._listed)}
+        is_more = len(by_units) + len(by_job) > len(known.read_by_units) + len(known.read_by_job)
+        if not is_more and (given.key, given.bound) == (known.key, known.bound):
+            return None
+        read = {"read_by_units": sorted(by_units), "read_by_job": sorted(by_job)}
+        return given.model_copy(update=read)
+
+    def _known_of(self, stage: str) -> MadeFrom:
+        for part in reversed(self.unsaved):
+            if part.stage != stage:
+                break
+            if part.made_from and not part.only_in_place:
+                return part.made_from
+        known = self.log.state.stages.get(stage)
+        return known.made_from if known else _NOTHING
+
     def leave_stage(self, name: str) -> None:
         """The job's code has come through this stage. One without a checkpoint does not count."""
+        self.read_by_units = set()
         if name in self.log.state.stages or (self.unsaved and self.unsaved[-1].stage == name):
             self.previous_stage = name
+            self._listed.update(self._known_of(name).read_by_job)

@@ -30,6 +30,8 @@ class Hooks:
     retries_in_place = True
     # Whether a redo is run as one, which needs the log of its original.
     follows_original = True
+    # Whether it is parked if its function is not the one that its `reuse=` name knows.
+    minds_reused_code = True
     # Whether it has its worker to itself, and so may be poisoned by the loss of that worker.
     is_alone = True
     clock = Clock()

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 
@@ -22,11 +22,21 @@ from lazaretto.tasks.run.failures import CallFacts, FailureReporter
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import OwnedLog, Suspended
 from lazaretto.tasks.run.tracker import PositionTracker
+from lazaretto.tasks.unit import running
 
 _NOT_FAILURES = (Suspended, KeyboardInterrupt, WorkerShutdown, WorkerTerminate)
 _NO_CALL = CallFacts()
 # How often a run that waits looks for a reason to stop.
 _LOOK_EVERY = 0.1
+
+
+class App(NamedTuple):
+    """What a run needs to know of the app that its job belongs to."""
+
+    # The top package of the job function, whose code is the app's wherever it is installed.
+    package: str
+    # Returns the setting `retention`, which may be set only after the job has been defined.
+    retention: Callable[[], float | None]
 
 
 class Run:
@@ -45,9 +55,10 @@ class Run:
     """
 
     def __init__(
-        self, log: Log, options: JobOptions, hooks: Hooks, backoff: float, masker: Masker
+        self, log: Log, options: JobOptions, hooks: Hooks, backoff: float, masker: Masker, app: App
     ) -> None:
         self.log = log
+        self.app = app
         self.options = options.for_child(log.state.parent) if log.state.parent else options
         self.hooks = hooks
         self.masker = masker
@@ -83,6 +94,15 @@ class Run:
         final_record = self.owned.final_record
         if self.owned.give_up() and isinstance(final_record, ev.Failure):
             self.hooks.charged(self.log, final_record, self.error)
+
+    def note_read(self, stage: str) -> None:
+        """The outputs of this map are being read, other than as the items of another."""
+        is_by_unit = (
+            running.get(None)
+            or self._thread != threading.get_ident()
+            or self.tracker.position.place.part == "setup"
+        )
+        (self.checkpoints.read_by_units if is_by_unit else self.checkpoints.read_by_job).add(stage)
 
     def before_unit(self, place: ev.Place) -> None:
         """End the run here if it was asked to, or has spent its budget."""

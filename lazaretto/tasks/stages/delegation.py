@@ -1,5 +1,6 @@
 """`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -11,10 +12,15 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.limits import User
 from lazaretto.model.parts import Ending
+from lazaretto.model.redo_plan import OldChild
 from lazaretto.model.state import JobState
+from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.earlier_work.original import handed_over
+from lazaretto.tasks.earlier_work.redo import Redo
+from lazaretto.tasks.earlier_work.redo_children import match_children
 from lazaretto.tasks.options import DelegateOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
@@ -53,17 +59,23 @@ class Child(Protocol):
 
 def run_delegation(
     run: Run,
-    name: str,
     child: Child,
-    calls: Iterable[Args],
+    calls: Any,
     caller: Caller,
     options: DelegateOptions,
+    redo: Redo | None,
 ) -> None:
-    """Start a child for each of `calls`, free the worker until all have ended, and take results."""
+    """Start a child for each call, free the worker until all have ended, and take their results.
+
+    `calls` are the arguments of a step, and else the items.
+    """
+    name = caller.stage
     reference = "step" if caller.is_step else "children"
     is_new = not (name in run.state.stages and run.state.stages[name].spawned)
     if is_new:
-        every = _all_calls(run, name, calls, options)
+        items = calls._unwatched() if isinstance(calls, Source) else calls
+        each = [calls] if caller.is_step else ((item,) for item in items)
+        every = _all_calls(run, name, each, options)
         buffer = buffer_for(run, name, options, SourceFacts(reference, len(every)))
         # A fork may begin with an output that was given by hand.
         first = _pending(name, buffer.passed + 1, ())
@@ -74,11 +86,20 @@ def run_delegation(
             buffer.seal(total=len(every))
             return
         buffer.save()
-        _hand_over(run, name, child, every, buffer.passed, options)
+        firsts = _first_records(run, name, child, every, buffer.passed, options)
+        copies = match_children(run, redo, name, firsts, calls, once=options._once) if redo else {}
+        _hand_over(run, name, firsts, copies, len(every), options)
 
-    logs = _children_to_take(run, name, child, options, is_new=is_new)
-    buffer = buffer_for(run, name, options, SourceFacts(reference, run.state.stages[name].total))
-    for number, log in enumerate(logs, buffer.passed + 1):
+    stage = run.state.stages[name]
+    with run.at(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options):
+        plan, copies, numbers = handed_over(run.log, name)
+    logs = iter(_children_to_take(run, child, plan, numbers, options, is_new=is_new))
+    buffer = buffer_for(run, name, options, SourceFacts(reference, stage.total))
+    for number in range(buffer.passed + 1, (stage.total or 0) + 1):
+        if number in copies:
+            buffer.add_copy(number, str(number), copies[number].output)
+            continue
+        log = next(logs)
         pending = _pending(name, number, (log.state.id,))
         if _is_settled_by_hand(run, pending):
             pending.alone = True
@@ -86,31 +107,35 @@ def run_delegation(
             buffer.save()
         else:
             _take_result(run, pending, log, caller, buffer)
-    buffer.seal()
+    original = run.state.redo
+    buffer.seal(reused=ev.Reused(jobs={original.id: len(copies)} if original and copies else {}))
 
 
 def _children_to_take(
-    run: Run, name: str, child: Child, options: DelegateOptions, *, is_new: bool
+    run: Run,
+    child: Child,
+    plan: ev.Spawned,
+    numbers: list[int],
+    options: DelegateOptions,
+    *,
+    is_new: bool,
 ) -> Iterable[Log]:
-    """The logs of those past the cursor, once all have ended."""
+    """The logs of those past the cursor, once all have ended. `numbers` are their units'."""
+    name = plan.stage
     stage = run.state.stages[name]
-    # A fork begins with outputs that need no child.
-    given = (stage.total or 0) - len(stage.children)
-    taken = stage.cursor.unit - given
+    taken = bisect(numbers, stage.cursor.unit)
 
     def await_all() -> list[Log]:
         with run.at(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options):
-            spawned = run.log.reader.read(stage.spawned).event
-            assert isinstance(spawned, ev.Spawned) and spawned.calls
-            firsts = run.log.reader.values.read(spawned.calls, stage.spawned)
+            assert plan.calls
+            firsts = run.log.reader.values.read(plan.calls, stage.spawned)
         why = f'stage "{name}" waits for {len(firsts)} of {child.name}'
         return await_children(
             run, name, why, lambda n, _: ev.Created.model_validate(firsts[n]), are_new=is_new
         )
 
     # Each child that has failed costs the parent a run, which must not read all the others again.
-    if taken or any((failed.place.unit or 0) > given for failed in run.state.failed_units(name)):
-        run.tracker.move(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options)
+    if taken or {*numbers} & {failed.place.unit for failed in run.state.failed_units(name)}:
         return ended_children(run, name, taken, await_all)
     return await_all()
 
@@ -135,12 +160,29 @@ def _is_settled_by_hand(run: Run, pending: Pending) -> bool:
     return order is not None and order.action in ("supply", "skip")
 
 
-def _hand_over(
+def _first_records(
     run: Run, name: str, child: Child, calls: list[Args], done: int, options: DelegateOptions
-) -> None:
+) -> dict[int, ev.Created]:
+    """Return those of the children that are still needed, by their units' numbers."""
     place = ev.Place(part="source", stage=name, unit=done + 1)
     run.before_unit(place)
-    ids = child_ids(run, name, len(calls))[done:]
+    ids = child_ids(run, name, len(calls))
+    with run.at(place, options):
+        context = context_of(run.log.created())
+        return {
+            index + 1: _first_record(child, calls[index], ids[index], context)
+            for index in range(done, len(calls))
+        }
+
+
+def _hand_over(
+    run: Run,
+    name: str,
+    firsts: dict[int, ev.Created],
+    copies: dict[int, OldChild],
+    total: int,
+    options: DelegateOptions,
+) -> None:
     cap = run.budget
     state = run.state
     parent = ev.Parent(
@@ -148,25 +190,21 @@ def _hand_over(
         stage=name,
         short=options.route != "long",
         once=options._once,
-        max_cost_usd=cap and (cap - state.usd + state.usd_allowed_from) / len(ids),
+        max_cost_usd=cap and (cap - state.usd + state.usd_allowed_from) / max(1, len(firsts)),
     )
-    with run.at(place, options):
-        context = context_of(run.log.created())
-        firsts = [
-            _first_record(child, args, job_id, context)
-            for args, job_id in zip(calls[done:], ids, strict=True)
-        ]
     data = [
         each.model_copy(update={"parent": parent}).model_dump(exclude_defaults=True)
-        for each in firsts
+        for each in firsts.values()
     ]
+    keep = run.log.reader.values.keep
     run.owned.append(
         ev.Spawned(
             stage=name,
             after=run.checkpoints.previous_stage,
-            children=ids,
-            total=len(calls),
-            calls=run.log.reader.values.keep(data),
+            children=[each.id for each in firsts.values()],
+            total=total,
+            calls=keep(data),
+            copies=keep({str(n): vars(each) for n, each in copies.items()}) if copies else None,
         )
     )
 

@@ -62,7 +62,7 @@ def _idle(
         )
         reasons.setdefault("checkpoint_after", "every unit has a checkpoint of its own")
     if not options.reuse:
-        reasons["reuse_by"] = "the stage has no reuse= with a name"
+        reasons |= dict.fromkeys(("reuse_by", "reuse_for"), "the stage has no reuse= with a name")
     elif inline:
         reasons["reuse"] = "this job is run inline, as one step of its parent"
     if inline and options.shards > 1:

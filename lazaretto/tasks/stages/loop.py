@@ -17,8 +17,7 @@ from lazaretto.tasks.options import LoopOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.direct_calls import settle
-from lazaretto.tasks.units.earlier_work import EarlierWork
-from lazaretto.tasks.units.feed import Feed
+from lazaretto.tasks.units.feed import EarlierWork, Feed
 from lazaretto.tasks.units.unit_loop import buffer_for
 
 
@@ -88,7 +87,7 @@ class Turns(Source[Any]):
 def run_turns(
     run: Run, turns: Turns, caller: Caller, options: LoopOptions, earlier: EarlierWork | None
 ) -> None:
-    feed = Feed(run, caller.stage, turns, options, earlier=earlier)
+    feed = Feed(run, caller, turns, options, earlier=earlier)
     buffer = buffer_for(run, caller.stage, options, feed)
     for pending in feed:
         call = settle(run, caller, pending, options)

@@ -7,9 +7,9 @@ and of the sharded one it runs its own keys. Then the parent merges the outputs 
 import math
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import CorruptLog, RetryLater, SourceChanged
@@ -21,8 +21,10 @@ from lazaretto.storage.log.rows import merged
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.stages.changes import check_merge, dealing_of
 from lazaretto.tasks.stages.children import await_children, child_ids
 from lazaretto.tasks.units.buffer import MERGED, SourceFacts
+from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import buffer_for
 
@@ -32,7 +34,10 @@ _DEALT = 1000
 _RECOUNT_SECONDS = 5.0
 
 
-def run_sharded(run: Run, name: str, feed: Callable[[], Feed], options: StageOptions) -> None:
+def run_sharded(
+    run: Run, caller: Caller, items: Iterable[Any], feed: Callable[[], Feed], options: StageOptions
+) -> None:
+    name = caller.stage
     if name not in run.state.stages:
         _deal(run, feed(), options.shards)
     run.tracker.move(ev.Place(part="source", stage=name, unit=1), options)
@@ -56,14 +61,14 @@ def run_sharded(run: Run, name: str, feed: Callable[[], Feed], options: StageOpt
     shards = await_children(run, name, f'stage "{name}" runs on {count} shards', describe)
     _share_their_fate(run, shards)
     with run.charging(options):
-        _check_agreement(run, name, shards)
+        check_merge(run, caller, items, options, shards)
         _merge(run, name, shards, options)
 
 
 def keys_of_shard(run: Run) -> Callable[[str], bool]:
     parent = run.state.parent
     assert parent
-    plan = _plan(run.job_log, parent.stage)
+    plan = dealing_of(run.job_log, parent.stage)
     count = len(plan.children)
     dealt = {checksum: turn for turn, checksum in enumerate(plan.dealt)}
 
@@ -119,15 +124,10 @@ def _deal(run: Run, feed: Feed, shards: int) -> None:
             total=len(entries) if len(entries) < _DEALT else feed.total,
             sharded=True,
             dealt=[zlib.crc32(entry.key.encode()) for entry in entries],
+            made_from=feed.made_from,
             positional=any(entry.mark for entry in entries),
         )
     )
-
-
-def _plan(log: Log, name: str) -> ev.Spawned:
-    plan = log.reader.read(log.state.stages[name].spawned).event
-    assert isinstance(plan, ev.Spawned)
-    return plan
 
 
 def _share_their_fate(run: Run, shards: list[Log]) -> None:
@@ -146,20 +146,10 @@ def _share_their_fate(run: Run, shards: list[Log]) -> None:
     run.suspend(ev.Ended(outcome=ending.outcome, why=ending.why, unit_failed=ending.unit_failed))
 
 
-def _check_agreement(run: Run, name: str, shards: list[Log]) -> None:
-    if run.state.stages[name].accepted or not _plan(run.log, name).positional:
-        return
-    seen = [log.state.stages[name].cursor for log in shards]
-    if any(cursor != seen[0] for cursor in seen):
-        counts = ", ".join(str(cursor.unit) for cursor in seen)
-        raise SourceChanged(
-            f"The shards did not all read the same items ({counts} of them), so some may have been "
-            "missed or repeated. Make the items the same on every run, and restart the stage."
-        )
-
-
 def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> None:
-    source = SourceFacts(MERGED, run.state.stages[name].total, copied=True)
+    stage = run.state.stages[name]
+    made_from = stage.made_from.with_reads_of(log.state.stages[name].made_from for log in shards)
+    source = SourceFacts(MERGED, stage.total, copied=True, made_from=made_from)
     buffer = buffer_for(run, name, options.model_copy(update={"concurrency": 1}), source)
     # The stage's cursor says how far each shard's log has been read.
     read_to = [*(buffer.cursor or [[0, 0]] * len(shards))]
@@ -175,7 +165,7 @@ def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> Non
             read_to[shard] = [row.at, row.unit]
             # Two shards can have given one number out, if rows came or went between their readings.
             number = max(row.unit, buffer.passed + 1)
-            buffer.add_copy(number, row.key, row.output, skipped=row.outcome != "done")
+            buffer.add_copy(number, row.key, row.output, row.digest, skipped=row.outcome != "done")
     except CorruptLog as damage:
         raise SourceChanged(f"A shard's log is damaged. {damage} Restart the stage.") from None
     buffer.seal(

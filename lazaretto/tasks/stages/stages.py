@@ -10,28 +10,28 @@ from lazaretto import django_db
 from lazaretto.errors import UnitFailed, UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.model import rules
-from lazaretto.model.events import Ended, Place
+from lazaretto.model.events import Ended, MadeFrom, Place
 from lazaretto.model.state import JobState
 from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
+from lazaretto.tasks.earlier_work.redo import Redo
+from lazaretto.tasks.earlier_work.taking import Taking
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
 from lazaretto.tasks.outputs import Outputs
-from lazaretto.tasks.redo.first_stage import FirstStage
-from lazaretto.tasks.redo.redo import Redo
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
+from lazaretto.tasks.stages.changes import check_keys, check_shard
 from lazaretto.tasks.stages.idle_options import Kind, warn_of_idle_options
 from lazaretto.tasks.stages.loop import Turns, run_turns
 from lazaretto.tasks.stages.review import run_review
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.earlier_work import EarlierWork, RedoneStage
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import run_map, run_step
 
 Given = Mapping[str, Any]
 
 _PLAIN_LOOP = 'use a plain loop in the job, with names like f"approve:{turn}"'
-_OF_A_MAP = ("key", "batch_size", "concurrency", "shards", "reuse", "reuse_by")
+_OF_A_MAP = ("key", "batch_size", "concurrency", "shards", "reuse", "reuse_by", "reuse_for")
 _ALWAYS_SAVED = {"checkpoint": "each", "on_poison": "park"}
 
 
@@ -70,7 +70,6 @@ class Stages:
         self._warn(name, "units", given, options)
         caller = Caller(run, name, fn, options, is_step=False)
         items = run.hooks.items_for(name, items)
-        feed = partial(self._feed, caller, fn, items, options)
         if self._redo:
             self._redo.note_keys(name, items, options)
 
@@ -80,54 +79,42 @@ class Stages:
             if (known and known.sharded) or (
                 options.shards > 1 and not begun_here and not run.hooks.inline
             ):
-                shards.run_sharded(run, name, feed, options)
+                feed = partial(self._feed, caller, items, options)
+                shards.run_sharded(run, caller, items, feed, options)
             else:
-                run_map(run, feed(), caller, options)
+                checked = check_keys(run, caller, items, options)
+                run_map(run, self._feed(caller, checked, options), caller, options)
 
         if run.state.parent and run.state.is_shard and run.state.parent.stage == name:
-            self._be_a_shard(feed(shards.keys_of_shard(run)), caller, options)
+            self._be_a_shard(caller, items, options)
         self._finish(name, options, work)
         if isinstance(items, islice | takewhile):
             # These take the first part of an iterator, whose rest a later stage may be given.
             deque(items, maxlen=0)
         self._leave(name, is_map=True)
-        return self._outputs(caller, options, self._redo.watcher_of(name) if self._redo else None)
+        return self._outputs(caller, options, partial(run.note_read, name))
 
     def _feed(
         self,
         caller: Caller,
-        fn: object,
         items: Iterable[Any],
         options: StageOptions,
         mine: Callable[[str], bool] | None = None,
     ) -> Feed:
-        redone = self._redo.for_map(caller.stage, fn, items, options) if self._redo else None
-        earlier = self._earlier_work(caller, options, redone)
-        if isinstance(redone, FirstStage):
-            redone.work = earlier
-        return Feed(self._run, caller.stage, items, options, mine, earlier)
+        redone = self._redo.for_map(caller, items, options) if self._redo else None
+        earlier = Taking(self._run, caller, options, redone) if redone or options.reuse else None
+        return Feed(self._run, caller, items, options, mine, earlier)
 
-    def _earlier_work(
-        self, caller: Caller, options: StageOptions, redone: RedoneStage | None
-    ) -> EarlierWork | None:
-        if not (redone or options.reuse):
-            return None
-        return EarlierWork(self._run, caller.stage, caller.codec, options, redone)
-
-    def _for_call(
-        self, caller: Caller, fn: object, arguments: object, options: StageOptions
-    ) -> EarlierWork | None:
+    def _for_call(self, caller: Caller, arguments: object, options: StageOptions) -> Taking | None:
         """For a step or a loop, before it is known whether that has to run."""
-        if not self._redo:
-            return None
-        redone = self._redo.for_call(caller.stage, fn, arguments, caller.codec, options)
-        return self._earlier_work(caller, options, redone)
+        redone = self._redo and self._redo.for_call(caller, arguments, options)
+        return Taking(self._run, caller, options, redone) if redone else None
 
     def step(self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], given: Given) -> Any:
         options = self._begin(name, fn, "step", given, StageOptions)
         self._warn(name, "units", given, options)
         caller = Caller(self._run, name, fn, options, is_step=True)
-        earlier = self._for_call(caller, fn, args, options)
+        earlier = self._for_call(caller, args, options)
         self._finish(name, options, lambda: self._call_once(caller, args, options, earlier))
         return self._read(name, self._outputs(caller, options)._only)
 
@@ -140,7 +127,7 @@ class Stages:
         if options.on_poison != "raise":  # a turn cannot be skipped: the next needs its output
             options = options.model_copy(update={"on_poison": "park"})
         caller = Caller(run, name, fn, options, is_step=False)
-        earlier = self._for_call(caller, fn, state, options)
+        earlier = self._for_call(caller, state, options)
         turns = Turns(state, until, options, self._outputs(caller, options)._decode)
         run.tracker.move(Place(part="output", stage=name), run.options)
         turns.recall(run, run.job_log, name)
@@ -205,20 +192,18 @@ class Stages:
             fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
             options = options.model_copy(update=fixed)
         caller = Caller(run, name, fn, options, is_step=single)
-        earlier = self._for_call(caller, None, calls, options) if here and single else None
-        if self._redo and not here:
-            self._redo.before_children(name, calls, once=options._once)
-        elif self._redo and not single:
+        caller.made_from = MadeFrom()  # A child gets nothing but its arguments.
+        earlier = self._for_call(caller, calls, options) if here and single else None
+        if self._redo and here and not single:
             self._redo.note_keys(name, calls, options)
 
         def work() -> None:
             if not here:
-                each = [calls] if single else ((item,) for item in calls)
-                delegation.run_delegation(run, name, child, each, caller, options)
+                delegation.run_delegation(run, child, calls, caller, options, self._redo)
             elif single:
                 self._call_once(caller, calls, options, earlier)
             else:
-                run_map(run, self._feed(caller, None, calls, options), caller, options)
+                run_map(run, self._feed(caller, calls, options), caller, options)
 
         self._finish(name, options, work)
         if isinstance(calls, islice | takewhile):
@@ -231,21 +216,28 @@ class Stages:
         caller: Caller,
         args: tuple[Any, ...],
         options: StageOptions,
-        earlier: EarlierWork | None = None,
+        earlier: Taking | None = None,
     ) -> None:
-        feed = Feed(self._run, caller.stage, _Arguments(args), options, earlier=earlier)
+        feed = Feed(self._run, caller, _Arguments(args), options, earlier=earlier)
         run_step(self._run, feed, caller, options)
 
-    def _be_a_shard(self, feed: Feed, caller: Caller, options: StageOptions) -> NoReturn:
+    def _be_a_shard(self, caller: Caller, items: Iterable[Any], options: StageOptions) -> NoReturn:
         run = self._run
-        known = self._run.state.stages.get(feed.stage)
+        name = caller.stage
+        known = run.state.stages.get(name)
         # It is for the parent's run of the job's code to meet the exception.
-        if why := _raised(run.state, feed.stage):
+        if why := _raised(run.state, name):
             run.suspend(Ended(outcome="failed", why=why, unit_failed=True))
         if options.on_poison in ("defer", "skip"):
-            run.tracker.share_max_poisoned(shards.PoisonedElsewhere(run, feed.stage).count, options)
+            run.tracker.share_max_poisoned(shards.PoisonedElsewhere(run, name).count, options)
+
+        def work() -> None:
+            checked = check_shard(run, caller, items, options)
+            feed = self._feed(caller, checked, options, shards.keys_of_shard(run))
+            run_map(run, feed, caller, options)
+
         if not (known and known.sealed):
-            self._work_on(feed.stage, options, lambda: run_map(run, feed, caller, options))
+            self._work_on(name, options, work)
         run.suspend(Ended(outcome="succeeded"))
 
     def _begin(

@@ -28,6 +28,7 @@ from lazaretto.values.codec import Codec
 
 Given = Mapping[str, Any]
 _ANY = Codec()
+_ON_OTHER_ITEM = "This step has run for the item that its unit had before, which has changed since."
 
 
 class Attempts:
@@ -69,6 +70,8 @@ class Attempt:
         policy = run.tracker.position.policy
         self._one_at_a_time = rules.steps_run_alone(run.state, self._place, policy)
         self._turns: dict[object, Any] = {}
+        if inside := run.state.inside_of(self._place):
+            run.checkpoints.read_by_units.update(inside.read)
 
     def is_stopping(self) -> bool:
         return self._run.owned.suspended or self._run.reason_to_stop(self._place) is not None
@@ -195,7 +198,10 @@ class Attempt:
             return False
         shown = Masker(run.options.redact).preview(self._pending.entry.item)
         policy = run.tracker.position.policy
+        has_run = step.facts.once and run.state.has_had_effect_on_other_item(step.place)
         self._log.add(ev.Intent(place=step.place, policy=policy, input=shown, once=step.facts.once))
+        if has_run:  # With that intent and no output, it waits for a person to say what to do.
+            self._end_with(errors.OutcomeUnknown(_ON_OTHER_ITEM))
         return True
 
     def _finish(self, step: InnerStep, data: Any) -> ev.StepDone:
@@ -213,7 +219,8 @@ class Attempt:
         # A zero stays, so that the stage's `Cost(usd=)` is not counted on top.
         unit._declarations[: len(declarations)] = [] if usd is None else [0.0]
         audit = audit_of(declarations, self._run.options.governance)
-        return {"usd": usd or 0, "audit": audit, "told": self._told}
+        read = sorted(self._run.checkpoints.read_by_units)
+        return {"usd": usd or 0, "audit": audit, "told": self._told, "read": read}
 
     def _place_of(self, unit: Unit) -> ev.Place:
         return self._place.model_copy(update={"step": unit._step})

@@ -1,11 +1,11 @@
 """The outcomes that a stage has not saved yet, and the checkpoint that they become."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from lazaretto.model.events import Checkpoint, Cursor, InPlace, Place, Settled, Span
+from lazaretto.model.events import Checkpoint, Cursor, InPlace, MadeFrom, Place, Settled, Span
 from lazaretto.sources.entry import Entry
 from lazaretto.storage.log.values import INLINE_BYTES
 from lazaretto.tasks.options import Governance, StageOptions
@@ -17,6 +17,8 @@ from lazaretto.tasks.units.reused import Earlier, ReuseNotes
 
 # The reference of a stage whose outputs were gathered from its shards.
 MERGED = "shards"
+# Begins the reference of a stage that a redo has put together from its original and its source.
+REDONE = "redo of "
 # Up to this many units are listed one by one, and more go into a span.
 _MOST_LISTED = 8
 # When a checkpoint is written whatever the work has cost. A list stays inside its record.
@@ -34,6 +36,7 @@ class SourceFacts:
     total: int | None = None
     # Their outputs are those of another job: a shard, or the original of a fork.
     copied: bool = False
+    made_from: MadeFrom = field(default_factory=MadeFrom)
 
     def notice(self) -> str:
         """What operators should know of how they were read."""
@@ -73,6 +76,7 @@ class CheckpointBuffer:
     def _clear(self) -> None:
         self._numbers: list[int] = []
         self._keys: list[str] = []
+        self._digests: list[str] = []
         # JSON data, or a whole `Settled` where there is more to store than that.
         self._outputs: list[Any] = []
         self._early: list[Settled] = []
@@ -133,9 +137,10 @@ class CheckpointBuffer:
         entry = pending.entry
         if pending.earlier:
             pending.earlier.ms = seconds * 1000
-            self._note(pending, pending.earlier, is_done=True)
+            self._note(pending, pending.earlier, *output)
         self._numbers.append(pending.number)
         self._keys.append(entry.key)
+        self._digests.append(pending.digest)
         self._outputs.append(output[0])
         self._bytes += output[1]
         self._passed = pending.number
@@ -148,10 +153,10 @@ class CheckpointBuffer:
         """Add the outcome of the next unit in order, or of an earlier skipped or deferred one."""
         if pending.earlier:
             self.add_reused_before(pending)
-            is_done = type(output) is not Settled or output.outcome == "done"
-            self._note(pending, pending.earlier, is_done=is_done)
+            self._note(pending, pending.earlier, output, size)
         self._numbers.append(pending.number)
         self._keys.append(pending.entry.key)
+        self._digests.append(pending.digest)
         self._outputs.append(output)
         self._bytes += size
         if type(output) is Settled:
@@ -165,6 +170,7 @@ class CheckpointBuffer:
         if not (pending.earlier and (units := pending.earlier.before)):
             return
         pending.earlier.before = None
+        units.take_outputs_of_equals(self._log)
         known = self._log.state.stages.get(self._stage)
         # Where units are listed one by one, many of these are a span in a part of their own.
         is_apart = (self._must_list or (known and known.early)) and len(units.keys) > _MOST_LISTED
@@ -172,6 +178,7 @@ class CheckpointBuffer:
             self.end_part()
         self._numbers += units.numbers
         self._keys += units.keys
+        self._digests += units.digests
         self._outputs += units.outputs
         self._bytes += units.size
         self.move_cursor(units.numbers[-1], units.cursor)
@@ -180,8 +187,8 @@ class CheckpointBuffer:
             self._is_all_reused = True
             self.end_part()
 
-    def _note(self, pending: Pending, earlier: Earlier, *, is_done: bool) -> None:
-        self._reuse_notes().add(pending.entry.key, earlier, is_done=is_done)
+    def _note(self, pending: Pending, earlier: Earlier, output: Any, size: int) -> None:
+        self._reuse_notes().add(pending.entry.key, earlier, output, size)
 
     def _reuse_notes(self) -> ReuseNotes:
         self._reuse = self._reuse or ReuseNotes(self._options.reuse)
@@ -190,7 +197,7 @@ class CheckpointBuffer:
     def add_early(self, pending: Pending, unit: Settled, size: int) -> None:
         """Add a unit that is done before its turn. It is to be added again when that comes."""
         if pending.earlier:
-            self._note(pending, pending.earlier, is_done=True)
+            self._note(pending, pending.earlier, unit, size)
         self._early.append(unit)
         self._bytes += size
 
@@ -204,12 +211,14 @@ class CheckpointBuffer:
         """Make a checkpoint of what is here, which shares the next record."""
         self._writer.hold(self.take(room=_MOST_LISTED_BYTES))
 
-    def add_copy(self, number: int, key: str, output: Any, *, skipped: bool = False) -> None:
+    def add_copy(
+        self, number: int, key: str, output: Any, digest: str = "", *, skipped: bool = False
+    ) -> None:
         """Add the next outcome that came from elsewhere than this stage's source and function."""
         if skipped:
             output = Settled(unit=number, key=key, outcome="skipped")
         size = 0 if type(output) is Settled else len(to_json(output))
-        self.add(Pending(self._stage, number, Entry(key, None, self._cursor)), output, size)
+        self.add(Pending(self._stage, number, Entry(key, None, self._cursor), digest), output, size)
 
     def add_cost(self, call: UnitCall) -> None:
         """Count what a call that went well has cost."""
@@ -287,6 +296,7 @@ class CheckpointBuffer:
             copied=self._source.copied,
             split=split,
             notice=notice,
+            made_from=writer.made_from(self._stage, self._source.made_from),
             steps=[],  # given, because pydantic would make a deep copy of the default
             in_place=self._in_place,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
@@ -312,18 +322,22 @@ class CheckpointBuffer:
 
     def _rows(self, room: int, *, has_early: bool) -> tuple[list[Settled], Span | None]:
         numbers = self._numbers
-        keep = self._log.reader.values.keep
         must_list = self._must_list or has_early or len(numbers) <= _MOST_LISTED
         if must_list and not self._is_all_reused:
-            rows = zip(numbers, self._keys, self._outputs, strict=True)
-            return [
-                out if type(out) is Settled else Settled(unit=n, key=key, **vars(keep(out)))
-                for n, key, out in rows
-            ], None
+            return [*map(self._listed, numbers, self._keys, self._digests, self._outputs)], None
         columns: dict[str, Any] = {"outputs": self._outputs}
+        if any(self._digests):
+            columns["digests"] = self._digests
         if numbers[-1] - numbers[0] >= len(numbers):
             columns["units"] = numbers
         if self._keys != [f"{number}" for number in numbers]:
             columns["keys"] = self._keys
-        stored = vars(keep(columns, room))
+        stored = vars(self._log.reader.values.keep(columns, room))
         return [], Span(first=numbers[0], last=numbers[-1], count=len(numbers), **stored)
+
+    def _listed(self, number: int, key: str, digest: str, output: Any) -> Settled:
+        if type(output) is not Settled:
+            stored = vars(self._log.reader.values.keep(output))
+            return Settled(unit=number, key=key, digest=digest, **stored)
+        unit: Settled = output
+        return unit if unit.digest or not digest else unit.model_copy(update={"digest": digest})

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from functools import cached_property
 from itertools import islice
 from time import monotonic
 from types import CoroutineType
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.model import rules
-from lazaretto.model.events import Event, Intent
+from lazaretto.model.events import Event, Intent, MadeFrom
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.failures import CallFacts
 from lazaretto.tasks.run.run import Run
@@ -23,6 +24,8 @@ from lazaretto.tasks.units.setups import StageSetup
 from lazaretto.tasks.units.verifying import hold_to
 from lazaretto.values.annotations import type_name
 from lazaretto.values.codec import Codec
+from lazaretto.values.digest import digest
+from lazaretto.values.functions import bound_digest, identify
 
 
 class Caller:
@@ -53,6 +56,13 @@ class Caller:
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)
         self._host = Attempts(run, options).open
+
+    @cached_property
+    def made_from(self) -> MadeFrom:
+        """What the stage's outputs are made from. Ask before a call, which may change it."""
+        key = self._options.key
+        keyed = digest(identify(self._run.app.package, fn=key)) if key else ""
+        return MadeFrom(key=keyed, bound=bound_digest(self.fn))
 
     def prepare(self, batch: list[Pending]) -> UnitCall:
         """The call for these units. Nothing is run yet."""

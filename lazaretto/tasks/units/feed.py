@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import rules
 from lazaretto.model.events import Settled
+from lazaretto.model.fitting import BY_POSITION, fit
 from lazaretto.model.parts import PlaceFailures, Stage
 from lazaretto.sources.base import BuiltIn, Source
 from lazaretto.sources.entry import Entry
@@ -19,18 +20,37 @@ from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import parts_of
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.units.buffer import SourceFacts
-from lazaretto.tasks.units.earlier_work import EarlierWork
+from lazaretto.tasks.units.buffer import REDONE, SourceFacts
+from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.entries import checked, read_from
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.pristine import NO_COPY, pristine
 from lazaretto.tasks.units.repeats import Repeats, earlier_keys
 from lazaretto.tasks.units.set_aside import Finder
+from lazaretto.values.digest import digest
 
 _MOVED = (
     "This unit finished before earlier ones did, and its item has changed since. `retry` runs it "
     "and all later units on their current items, including those that had already finished."
 )
+
+
+class EarlierWork(Protocol):
+    """What a `Feed` needs of `tasks.earlier_work.taking.Taking`, which describes each method."""
+
+    should_flush: bool
+    reads_twice: bool
+    notice: str
+
+    def wrap(self, source: Source[Any]) -> Source[Any]: ...
+
+    def takes(self, number: int, entry: Entry[Any]) -> bool: ...
+
+    def carrier(self) -> Pending | None: ...
+
+    def attach(self, pending: Pending) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Feed(SourceFacts):
@@ -48,14 +68,15 @@ class Feed(SourceFacts):
     def __init__(
         self,
         run: Run,
-        stage: str,
+        caller: Caller,
         items: Iterable[Any],
         options: StageOptions,
         mine: Callable[[str], bool] | None = None,
         earlier: EarlierWork | None = None,
     ) -> None:
+        stage = caller.stage
         known = run.state.stages.get(stage) or Stage(first=0, last=0)
-        super().__init__(known.cursor.source, known.total)
+        super().__init__(known.cursor.source, known.total, made_from=caller.made_from)
         self.stage = stage
         self.reached = known.cursor.unit
         self.cursor = known.cursor.position
@@ -64,22 +85,21 @@ class Feed(SourceFacts):
         self._options = options
         self._mine = mine
         self._earlier = earlier
-        self._redo = earlier and earlier.redo
-        self._source: Source[Any] | None = None
         self._known = known
         self._failed_units = run.state.failed_units(stage)
         self._split = run.state.units_to_run_alone(stage)
         self._early_in = lru_cache(32)(partial(_early_units, run.log.reader, stage))
 
     def notice(self) -> str:
-        source = self._source if self._redo else self._items
-        return source.notice(self.cursor) if isinstance(source, BuiltIn) else ""
+        source = self._items
+        of_source = source.notice(self._own_cursor) if isinstance(source, BuiltIn) else ""
+        return f"{of_source} {self._earlier.notice}".strip() if self._earlier else of_source
 
-    def check(self) -> None:
-        """Before the stage is finished: fail if a redo has copied outputs that may be stale."""
-        if self._redo:
-            with self._in_source():
-                self._redo.check()
+    @property
+    def _own_cursor(self) -> Any:
+        """A redo's first stage keeps that of the source inside one of its own."""
+        is_wrapped = self.cursor and self.reference.startswith(REDONE)
+        return self.cursor["source"] if is_wrapped else self.cursor
 
     def close(self) -> None:
         if self._earlier:
@@ -112,7 +132,8 @@ class Feed(SourceFacts):
         for failed in released:
             with self._in_source():
                 found = finder.find(failed)
-                pending = Pending(self.stage, failed.place.unit or 0, found, alone=True, late=True)
+                pending = self._pending(failed.place.unit or 0, found, alone=True)
+                pending.late = True
                 if self._earlier:
                     self._earlier.attach(pending)
             if self.reference != "step":
@@ -123,6 +144,10 @@ class Feed(SourceFacts):
         if repeats.possible or not is_iterable:
             entries = (repeats.checked(entry, self.reached + 1) for entry in entries)
         yield self._after_cursor(entries)
+
+    def _pending(self, number: int, entry: Entry[Any], alone: bool) -> Pending:
+        keyed = self.made_from.key or (BY_POSITION if entry.mark else "source")
+        return Pending(self.stage, number, entry, digest(entry.item), keyed, alone)
 
     def _after_cursor(self, entries: Iterator[Entry[Any]]) -> Iterator[Pending]:
         # These are locals because the loop is on the path of every unit.
@@ -171,12 +196,12 @@ class Feed(SourceFacts):
             if not is_ours:
                 continue
             if is_reused and earlier:
-                is_in_source = (alone or not in_bulk) and not earlier.is_due
-                if earlier.is_due:
+                is_in_source = (alone or not in_bulk) and not earlier.should_flush
+                if earlier.should_flush:
                     yield from filter(None, [earlier.carrier()])
                 continue
             is_in_source = False
-            pending = Pending(stage, number, entry, alone)
+            pending = self._pending(number, entry, alone)
             if early and entry.key in early:
                 pending.saved = self._done_ahead(pending, early.pop(entry.key))
             if earlier:
@@ -218,14 +243,11 @@ class Feed(SourceFacts):
 
     def _open(self, *, again: bool) -> Source[Any]:
         items = self._items
-        if self._redo:
-            self._redo.check()
-            again = again or self._redo.reads_twice
-        source = items._unwatched() if isinstance(items, Source) else Positional(items, again=again)
-        if self._options.key:
-            source = source.keyed_by(self._options.key)
-        if self._redo:
-            self._source = source = self._redo.wrap(source)
+        earlier = self._earlier
+        source = as_source(
+            items, self._options, again=again or bool(earlier and earlier.reads_twice)
+        )
+        source = earlier.wrap(source) if earlier else source
         was = self.reference
         reference = Masker().text(source.reference)
         if was and not source.resumes(was):
@@ -261,11 +283,22 @@ class Feed(SourceFacts):
 
     def _done_ahead(self, pending: Pending, seq: int) -> Settled:
         unit = self._early_in(seq)[pending.entry.key]
-        if unit.mark != pending.entry.mark:
+        is_other = (
+            fit(unit.digest, pending.digest, may_vary=pending.keyed != BY_POSITION) == "other"
+        )
+        # A log of format 1 does not say how units were keyed, but outputs never change places.
+        has_moved = unit.unit != pending.number and self.reference.startswith("outputs of ")
+        if is_other or has_moved or unit.mark != pending.entry.mark:
             self._run.wind_up()
             self._run.tracker.move(pending.place, self._options, pending.entry.item)
             self._run.fail(SourceChanged(_MOVED), self._options)
         return unit.model_copy(update={"unit": pending.number, "mark": None})
+
+
+def as_source(items: Iterable[Any], options: StageOptions, *, again: bool) -> Source[Any]:
+    """Return a stage's items as a source with its keys. With `again`, it can be read twice."""
+    source = items._unwatched() if isinstance(items, Source) else Positional(items, again=again)
+    return source.keyed_by(options.key) if options.key else source
 
 
 def _early_units(reader: LogReader, stage: str, seq: int) -> dict[str, Settled]:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified
 from lazaretto.model.events import OnPoison, Settled
+from lazaretto.model.fitting import fit
 from lazaretto.model.parts import PlaceFailures
 from lazaretto.model.tagged import untagged
 from lazaretto.tasks.run.run import Run
@@ -23,8 +24,7 @@ def carry_out_orders(run: Run, caller: Caller, call: UnitCall) -> None:
     pending = call.batch[0]
     failed = run.state.failures_at(pending.place)
     order = failed.order and failed.order.action
-    is_other_item = failed.failures and pending.place.mark not in (None, failed.mark)
-    if (order or failed.fate) and is_other_item:
+    if (order or failed.fate) and _is_other_item(pending, failed):
         with call:
             raise SourceChanged(_REPLACED)
     elif failed.fate in ("defer", "skip") or order in ("skip", "dismiss"):
@@ -41,6 +41,15 @@ def carry_out_orders(run: Run, caller: Caller, call: UnitCall) -> None:
     elif pending.earlier and pending.earlier.objection and not failed.failures:
         with call:
             raise SourceChanged(pending.earlier.objection)
+
+
+def _is_other_item(pending: Pending, failed: PlaceFailures) -> bool:
+    """A unit that was set aside has been looked for, and may have been corrected since."""
+    was, now = failed.place, pending.place
+    if pending.late or not failed.failures:
+        return False
+    is_other = fit(was.digest, now.digest, may_vary=was.keyed == now.keyed) == "other"
+    return is_other or now.mark not in (None, failed.mark)
 
 
 def leave_out(call: UnitCall, fate: OnPoison | Literal["retry"]) -> None:

@@ -23,12 +23,15 @@ class Outcomes:
     Attributes:
         wants_landmark: units were skipped or deferred, so the next one that is done is to carry a
             checksum of its item, which helps to find them again.
+        is_held_up: the next unit was to take the output of an equal one, which has none. Nothing
+            more is passed, and it has to be read from the source again.
     """
 
     def __init__(
         self, log: Log, stage: str, buffer: CheckpointBuffer, options: StageOptions
     ) -> None:
         self.wants_landmark = bool(log.state.failure_index.without_landmark[stage])
+        self.is_held_up = False
         self._values = log.reader.values
         self._buffer = buffer
         self._options = options
@@ -57,7 +60,7 @@ class Outcomes:
 
     def pass_reused_before(self, pending: Pending) -> None:
         """For the next unit in order: add the reused units before it, if all others are done."""
-        if not self._unpassed:
+        if not self._unpassed and self._may_pass(pending):
             self._buffer.add_reused_before(pending)
 
     def add_saved(self, pending: Pending, unit: Settled) -> None:
@@ -101,7 +104,8 @@ class Outcomes:
             return
         kept = self._values.keep_all(outputs)
         for pending, (_, size), stored in zip(call.batch, call.outputs, kept, strict=True):
-            unit = Settled(unit=pending.number, key=pending.entry.key, **vars(stored))
+            key = pending.entry.key
+            unit = Settled(unit=pending.number, key=key, digest=pending.digest, **vars(stored))
             self._hold(pending, unit, 0 if unit.blob else size)
 
     def _hold(self, pending: Pending, unit: Settled, size: int) -> None:
@@ -111,9 +115,15 @@ class Outcomes:
         if unit.outcome == "done":
             pending.pristine = None
 
+    def _may_pass(self, pending: Pending) -> bool:
+        if pending.earlier and pending.earlier.before and pending.earlier.before.lack_outputs:
+            self.is_held_up = True
+        return pending.late or not self.is_held_up
+
     def _pass_settled(self) -> None:
-        while self._unpassed and (outcome := self._unpassed[0].outcome):
-            pending = self._unpassed.popleft()
+        unpassed = self._unpassed
+        while unpassed and (outcome := unpassed[0].outcome) and self._may_pass(unpassed[0]):
+            pending = unpassed.popleft()
             pending.outcome = None
             self._bytes_ahead -= outcome[1] + _room_of_reused(pending)
             self._pass(pending, *outcome)
@@ -123,6 +133,8 @@ class Outcomes:
     def _pass(self, pending: Pending, output: Any, size: int) -> None:
         buffer = self._buffer
         if pending.earlier:
+            if not self._may_pass(pending):
+                return
             buffer.add_reused_before(pending)
             if pending.earlier.is_reused:
                 return

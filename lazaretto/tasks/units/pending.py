@@ -22,6 +22,9 @@ class Pending:
     stage: str
     number: int
     entry: Entry[Any]
+    # See `Place`.
+    digest: str = ""
+    keyed: str = ""
     # It may have killed a process, or an operator has acted on it: nothing else may be running or
     # unsaved.
     alone: bool = False
@@ -41,9 +44,15 @@ class Pending:
     @property
     def place(self) -> Place:
         if self._place is None:
-            mark = None if self.late else self.entry.mark
-            key = self.entry.key
-            self._place = Place(part="unit", stage=self.stage, unit=self.number, key=key, mark=mark)
+            self._place = Place(
+                part="unit",
+                stage=self.stage,
+                unit=self.number,
+                key=self.entry.key,
+                mark=self.entry.mark,
+                digest=self.digest,
+                keyed=self.keyed,
+            )
         return self._place
 
 

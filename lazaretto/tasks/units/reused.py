@@ -2,31 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazaretto.model import events as ev
 from lazaretto.storage.log.values import Values
-from lazaretto.storage.reuse.index import Origin
+from lazaretto.storage.log.writer import Log
 
 
-@dataclass(slots=True)
-class Inherited:
-    """What a redo has decided for one entry of a source.
+class Origin(NamedTuple):
+    """The job that paid for an output, and about what it paid."""
 
-    Attributes:
-        key: its idempotency key, or None for the one that the first job would have given it.
-        output: with `origin`, the JSON text of the output that it is to have without running.
-        stays_skipped: it is left out, as it was before.
-        is_named: the operator has said that its output is wrong.
-        objection: why it may not run until a person says so.
-    """
-
-    key: str | None = None
-    output: str = ""
-    origin: Origin | None = None
-    stays_skipped: bool = False
-    is_named: bool = False
-    objection: str = ""
+    job: str
+    usd: float
+    ms: float
 
 
 @dataclass(slots=True)
@@ -35,9 +23,14 @@ class ReusedUnits:
 
     numbers: list[int] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
     idempotency_keys: dict[str, str] = field(default_factory=dict)
+    # See `Checkpoint.ran`.
+    ran: list[str] = field(default_factory=list)
+    # By their indexes, those that wait for the output of an equal unit which is under way.
+    equals: dict[int, "Earlier"] = field(default_factory=dict)
     size: int = 0
     # The source's cursor after the last.
     cursor: Any = None
@@ -46,6 +39,18 @@ class ReusedUnits:
     def room(self) -> int:
         """About how many bytes of memory they take."""
         return self.size + 200 * len(self.numbers)
+
+    @property
+    def lack_outputs(self) -> bool:
+        """Whether one of their equals has been set aside. Ask once all before them are settled."""
+        return any(equal.output is None for equal in self.equals.values())
+
+    def take_outputs_of_equals(self, log: Log) -> None:
+        for index, equal in self.equals.items():
+            assert equal.output
+            self.outputs[index] = log.reader.values.read(equal.output, log.state.seq)
+            self.origins[index] = Origin(log.state.public_id, equal.usd, equal.ms)
+            self.size += equal.size
 
 
 @dataclass(slots=True)
@@ -58,7 +63,9 @@ class Earlier:
         input_hash: under which its output is to be shared.
         key: its idempotency key, where that is not the one that its own job gives it.
         stores_key: a later redo could not work that key out.
-        objection: as in `Inherited`.
+        objection: why it may not run until a person says so.
+        doubt: why it may not ask for its idempotency key until a person says so.
+        is_settled: it has an outcome. If that is an `output`, equal items can take it.
         usd, ms: what its call has cost.
     """
 
@@ -68,6 +75,10 @@ class Earlier:
     key: str | None = None
     stores_key: bool = False
     objection: str = ""
+    doubt: str = ""
+    is_settled: bool = False
+    output: ev.Stored | None = None
+    size: int = 0
     usd: float = 0
     ms: float = 0
 
@@ -80,6 +91,7 @@ class ReuseNotes:
         self._name = name
         self._origins = Counter[Origin]()
         self._idempotency_keys: dict[str, str] = {}
+        self._ran: list[str] = []
         self._hashes: dict[str, str] = {}
         self._usd = 0.0
         self._ms = 0.0
@@ -87,11 +99,19 @@ class ReuseNotes:
     def add_reused(self, units: ReusedUnits) -> None:
         self._origins.update(units.origins)
         self._idempotency_keys |= units.idempotency_keys
+        self._ran += units.ran
 
-    def add(self, key: str, earlier: Earlier, *, is_done: bool) -> None:
+    def add(self, key: str, earlier: Earlier, output: Any, size: int) -> None:
+        is_listed = type(output) is ev.Settled
+        is_done = not is_listed or output.outcome == "done"
+        earlier.is_settled = True
+        if earlier.key and is_done:
+            self._ran.append(key)
         if earlier.key and earlier.stores_key:
             self._idempotency_keys[key] = earlier.key
         if earlier.input_hash and is_done:
+            earlier.output = output if is_listed else ev.Stored(value=output)
+            earlier.size = output.size or size if is_listed else size
             self._hashes[key] = earlier.input_hash
             self._usd += earlier.usd
             self._ms += earlier.ms
@@ -109,6 +129,8 @@ class ReuseNotes:
             fields["reused"] = ev.Reused(jobs=jobs, usd=usd, ms=round(ms, 3))
         if self._idempotency_keys:
             fields["idempotency_keys"] = values.keep(self._idempotency_keys)
+        if self._ran:
+            fields["ran"] = values.keep(self._ran)
         if self._hashes and self._name:
             hashes = values.keep(self._hashes)
             ms = round(self._ms, 3)

@@ -3,7 +3,7 @@
 from time import monotonic
 
 from lazaretto.model import rules
-from lazaretto.model.events import Settled
+from lazaretto.model.events import Requeued, Settled
 from lazaretto.model.limits import Delay
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
@@ -63,6 +63,7 @@ class Scheduler:
         first = batch[0]
         if first.earlier:
             self._outcomes.pass_reused_before(first)
+            self._start_again_if_held_up()
             if first.earlier.is_reused:
                 self._take_reused(first)
                 return
@@ -82,6 +83,11 @@ class Scheduler:
                 self._setbacks.recall(call)
             self._backlog.add(call)
         self._work(to_the_end=False)
+
+    def _start_again_if_held_up(self) -> None:
+        if self._outcomes.is_held_up:
+            why = "a unit was to take the output of an equal one, which was set aside"
+            self._run.suspend(Requeued(why=why, stage=self._caller.stage))
 
     def _take_reused(self, carrier: Pending) -> None:
         self._outcomes.add_saved(carrier, Settled(unit=carrier.number, key=carrier.entry.key))
@@ -125,6 +131,7 @@ class Scheduler:
         while self._backlog or self._busy or self._setbacks.ends_run:
             if self._setbacks.ends_run:
                 self.wind_up()
+            self._start_again_if_held_up()
             is_overdue = monotonic() - self._gathered_at > _GATHER_SECONDS
             if is_overdue and self._concurrent and self._concurrent.have_ended:
                 self._gather(0)
@@ -141,6 +148,7 @@ class Scheduler:
                 self._gather(min(delay.ask_in, _LOOK_EVERY) if delay else _LOOK_EVERY)
             elif delay:
                 self._wait(delay)
+        self._start_again_if_held_up()
         self._is_simple = not (
             self._concurrent
             or self._gate
@@ -172,7 +180,7 @@ class Scheduler:
         """Start all calls that can start. Returns the delay of the next one, if it has one."""
         admitted: list[UnitCall] = []
         delay = None
-        while not self._setbacks.ends_run:
+        while not (self._setbacks.ends_run or self._outcomes.is_held_up):
             self._backlog.wake(self._clock.now())
             call = self._next_call(admitted)
             if not call or call.due:

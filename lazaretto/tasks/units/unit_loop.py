@@ -24,7 +24,6 @@ def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None
             for batch in batches(feed, options.batch_size or 1):
                 scheduler.take(batch)
             scheduler.finish()
-            feed.check()
         _seal(run, feed, buffer, options)
 
 

@@ -21,9 +21,9 @@ from lazaretto.model import events as ev
 from lazaretto.operations.costs import costs
 from lazaretto.operations.retention import Collector
 from lazaretto.sources import S3Object
-from lazaretto.sources.input_hash import Opaque, input_hash
-from lazaretto.storage.reuse.shared_outputs import SharedOutputs
-from lazaretto.tasks.units import earlier_work
+from lazaretto.tasks.earlier_work.format_1_hash import Opaque, format_1_hash as input_hash
+from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
+from lazaretto.tasks.earlier_work import taking
 
 WAYS = pytest.mark.parametrize(
     "options",
@@ -77,7 +77,7 @@ class Nights:
 @WAYS
 @pytest.mark.parametrize("restless", [False, True])
 def test_only_new_and_changed_rows_run(lz, options, restless, monkeypatch):
-    monkeypatch.setattr(earlier_work, "_MOST_UNITS", 25)
+    monkeypatch.setattr(taking, "_MOST_UNITS", 25)
     nights = Nights(lz, restless, cost=Cost(usd=0.25), **options)
     rows = [*range(100)]
     nights.run(rows)

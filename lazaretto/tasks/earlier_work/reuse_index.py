@@ -4,11 +4,15 @@ import sqlite3
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import repeat
-from typing import NamedTuple
 
-from lazaretto.storage.reuse.packs import Group
+from pydantic_core import from_json, to_json
+
+from lazaretto.model.events import Stored
+from lazaretto.tasks.earlier_work.reuse_packs import Group
+from lazaretto.tasks.units.reused import Earlier, Origin
 
 _MOST_AHEAD = 512
+_OF_A_VALUE = ("value", "blob", "item")
 
 _SUPERSEDED = """
     DELETE FROM entries WHERE rowid IN (
@@ -20,14 +24,6 @@ _SUPERSEDED = """
         ) WHERE age > 1
     )
 """
-
-
-class Origin(NamedTuple):
-    """The job that paid for an output, and about what it paid."""
-
-    job: str
-    usd: float
-    ms: float
 
 
 class ReuseIndex:
@@ -74,6 +70,30 @@ class ReuseIndex:
     def _origin(self, number: int) -> Origin:
         select = "SELECT job, usd, ms FROM origins WHERE rowid = ?"
         return Origin(*self._db.execute(select, (number,)).fetchone())
+
+    def close(self) -> None:
+        self._db.close()
+
+
+class OwnOutputs:
+    """The outputs that one run of a stage has made, for equal items that come later."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.executescript(
+            "PRAGMA journal_mode = OFF; CREATE TABLE own (hash PRIMARY KEY, output, size, usd, ms);"
+        )
+
+    def add(self, input_hash: str, unit: Earlier) -> None:
+        output = unit.output and to_json({n: getattr(unit.output, n) for n in _OF_A_VALUE})
+        row = input_hash, output, unit.size, unit.usd, unit.ms
+        self._db.execute("INSERT OR REPLACE INTO own VALUES (?, ?, ?, ?, ?)", row)
+
+    def find(self, input_hash: str) -> tuple[Stored, int, float, float] | None:
+        """Return the output, its size, and what it has cost in dollars and milliseconds."""
+        select = "SELECT output, size, usd, ms FROM own WHERE hash = ?"
+        row = self._db.execute(select, (input_hash,)).fetchone()
+        return (Stored(**from_json(row[0])), row[1], row[2], row[3]) if row else None
 
     def close(self) -> None:
         self._db.close()

@@ -4,45 +4,42 @@ The others are taken from the log and not from the source, which may no longer h
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker, storable
+from lazaretto.model.fitting import Fit, fit
 from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
 from lazaretto.sources.entry import Entry
-from lazaretto.sources.keys import first_key
-from lazaretto.tasks.redo.inputs import is_as_it_was
-from lazaretto.tasks.redo.original import REDONE, OldUnit
-from lazaretto.tasks.redo.verdicts import Verdicts
-from lazaretto.tasks.units.buffer import MERGED
-from lazaretto.tasks.units.earlier_work import EarlierWork
+from lazaretto.sources.keys import is_real
+from lazaretto.tasks.earlier_work.original import OldUnit
+from lazaretto.tasks.earlier_work.taking import copy_of
+from lazaretto.tasks.earlier_work.verdicts import Verdicts
+from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.units.buffer import MERGED, REDONE
+from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.entries import read_from
+from lazaretto.values.digest import digest
 
 _GONE = "The source has no item with this key now."
 _RESTART = "`restart` runs the whole stage on the source as it is now."
 
 
+@dataclass
 class FirstStage:
     """The `RedoneStage` for the first map that has units to run again.
 
-    With `is_trusted`, an operator has confirmed what cannot be checked about the source.
+    With `is_confirmed`, an operator has vouched for what cannot be checked about the source.
     """
 
-    reads_twice = True
-
-    def __init__(self, verdicts: Verdicts, *, has_key: bool, is_trusted: bool) -> None:
-        self.first_key = verdicts.first_key
-        self.verdicts = verdicts
-        self.has_key = has_key
-        self.is_trusted = is_trusted
-        self.work: EarlierWork | None = None
+    verdicts: Verdicts
+    caller: Caller
+    options: StageOptions
+    is_confirmed: bool
 
     def wrap(self, source: Source[Any]) -> Source[Any]:
         return _Redone(source, self)
-
-    def check(self) -> None:
-        """Nothing that it reads has been redone."""
 
 
 class _Redone(BuiltIn[Any]):
@@ -87,9 +84,10 @@ class _Redone(BuiltIn[Any]):
     def _from_original(self, after: int, to_run: dict[str, Entry[Any]]) -> Iterator[Entry[Any]]:
         for unit in self._old.units(after, self._old.passed):
             entry = to_run.get(unit.key) or Entry(unit.key, None, None)
-            inherited = self._verdicts.same(unit.key, unit.key, may_copy=True, unit=unit)
-            if unit.key in self._mended or entry.key != unit.key:
-                inherited = self._verdicts.other(entry.key, may_replace_one=False)
+            is_other = unit.key in self._mended or entry.key != unit.key
+            was = None if entry.key != unit.key else unit
+            found: Fit = "other" if is_other else "same"
+            inherited = self._verdicts.decide(entry.key, was, found, may_copy=True)
             is_gone = unit.key not in to_run and not (inherited.origin or inherited.stays_skipped)
             cursor = {"passed": unit.place, "source": self._cursor}
             fault = _GONE if is_gone else entry.fault
@@ -108,48 +106,59 @@ class _Redone(BuiltIn[Any]):
         for entry in entries:
             unit = self._old.unit(key := storable(entry.key))
             if key not in taken and not (unit and unit.place <= self._old.passed):
-                inherited = self._verdicts.same(key, key, may_copy=True, unit=unit)
+                inherited = self._verdicts.decide(key, unit, self._fit(unit, entry), may_copy=True)
                 yield replace(entry, cursor={"source": entry.cursor}, _inherited=inherited)
 
+    def _fit(self, unit: OldUnit | None, entry: Entry[Any]) -> Fit:
+        """Compare an entry with a unit that the original has finished ahead of its turn."""
+        may_vary = not entry.mark or self._verdicts.has_key
+        is_other = unit and fit(unit.digest, digest(entry.item), may_vary=may_vary) == "other"
+        return "other" if is_other else "same"
+
     def _must_run(self, unit: OldUnit) -> bool:
-        work = self._stage.work
-        assert work
         if self._verdicts.is_chosen(unit):
             return True
-        return unit.outcome == "done" and not work.can_copy(unit.output)
+        stage = self._stage
+        return unit.outcome == "done" and not copy_of(
+            unit.output, stage.caller.codec, stage.options
+        )
 
     def _look_through_source(self, *, checking: bool) -> dict[str, Entry[Any]]:
         old = self._old
         was = old.cursor.source
         if checking and was and was != MERGED and not self._source.resumes(was):
             now = Masker().text(self._source.reference)
-            if not self._stage.is_trusted:
+            if not self._stage.is_confirmed:
                 raise SourceChanged(
                     f"The source was {was} in job {old.log.state.id}, and is now {now}. If it has "
                     f"the same items, `retry`. {_RESTART}"
                 )
+        if (
+            checking
+            and not old.lacks_facts
+            and old.made_from.key != self._stage.caller.made_from.key
+        ):
+            self._check_keys()
         wanted = {unit.key for unit in old.units(0, old.passed) if self._must_run(unit)}
         found = {}
         by_position = False
         for count, entry in enumerate(self._source.read(None), 1):
-            by_position = entry.mark is not None and not self._stage.has_key
+            by_position = entry.mark is not None and not self._verdicts.has_key
             if (key := storable(entry.key)) in wanted:
                 found[key] = replace(entry, key=key)
             if by_position and count <= old.passed:
                 self._cursor = entry.cursor
             elif by_position or len(found) == len(wanted):
                 break
-        if self._stage.has_key:
+        if self._verdicts.has_key:
             found |= self._given_a_key(wanted - found.keys())
-        if by_position and checking and old.done:
-            seems_same = is_as_it_was(self._source, old.cursor)
-            if not (seems_same and self._source._checks_all_before):
-                self._check_only_mended(wanted, seems_same=seems_same)
+        if by_position and checking and not old.still_has(self._source):
+            self._check_only_mended(wanted)
         return found
 
     def _given_a_key(self, missing: set[str]) -> dict[str, Entry[Any]]:
         """A malformed or repeated row had no key. Once fixed it has one, at the same position."""
-        keyless = (key for key in missing if key.startswith("#") or first_key(key) != key)
+        keyless = (key for key in missing if not is_real(key))
         wanted = {unit.place: unit.key for unit in filter(None, map(self._old.unit, keyless))}
         found = {}
         place = 0
@@ -160,33 +169,39 @@ class _Redone(BuiltIn[Any]):
                 found[wanted[place]] = replace(entry, key=key)
         return found
 
-    def _check_only_mended(self, to_run: set[str], *, seems_same: bool) -> None:
+    def _check_keys(self) -> None:
+        """The stage's `key=` has changed, so a key may now mean another item."""
+        old = self._old
+        old.match((storable(entry.key), digest(entry.item)) for entry in self._source.read(None))
+        keys = (storable(entry.key) for entry in self._source.read(None))
+        pairs = [(unit.key, key) for key in keys if (unit := old.matched_with(key))]
+        if (old.done and not pairs) or any(is_real(was) and was != now for was, now in pairs):
+            raise SourceChanged(
+                f"The stage's key= gives other keys than it did in job {old.log.state.id}. Put it "
+                f"back and `retry`. {_RESTART}"
+            )
+
+    def _check_only_mended(self, to_run: set[str]) -> None:
         """Keys are positions, so any other change would pair outputs with the wrong items."""
         old = self._old
-        marks = old.marks(self._source)
-        changed = f"The source may have changed since job {old.log.state.id}"
+        changed = f"The source has changed since job {old.log.state.id}"
         count = 0
-        confirmed = 0
-        # Whether no unit that is to run comes after the last item that is known to be in its place.
-        are_in_place = True
-        for entry in self._source.read(None):
-            count += 1
-            known = marks.get(entry.key)
-            are_in_place = known == entry.mark or (are_in_place and entry.key not in to_run)
+        is_known = True
+        for count, entry in enumerate(self._source.read(None), 1):  # noqa: B007
+            unit = old.unit(entry.key)
+            is_other = unit and fit(unit.digest, digest(entry.item)) == "other"
             if entry.key in to_run:
-                self._mended |= {entry.key} if known not in (None, entry.mark) else set()
-            elif known not in (None, entry.mark):
-                if self._verdicts.was_done(entry.key):
-                    raise SourceChanged(f"{changed}: item {entry.key} has changed. {_RESTART}")
-            elif known:
-                confirmed += self._verdicts.was_done(entry.key)
-        if count < old.passed or (old.state.sealed and count != old.passed and not seems_same):
+                self._mended |= {entry.key} if is_other else set()
+            elif unit and unit.outcome == "done":
+                is_known = is_known and bool(unit.digest)
+                if is_other:
+                    raise SourceChanged(f"{changed}: item {entry.key} is different. {_RESTART}")
+        if count < old.passed or (old.state.sealed and count > old.passed and not is_known):
             raise SourceChanged(
                 f"{changed}: it had {old.passed} items, and has {count}. {_RESTART}"
             )
-        copied = old.done - sum(map(self._verdicts.was_done, to_run))
-        if confirmed < copied and not ((seems_same and are_in_place) or self._stage.is_trusted):
+        if not (is_known or self._stage.is_confirmed):
             raise SourceChanged(
-                f"{changed}, and its checkpoints cannot tell which items differ. If only those of "
-                f"the chosen units were changed, `retry`. {_RESTART}"
+                f"The source may have changed since job {old.log.state.id}, whose log cannot tell "
+                f"which items differ. If only those of the chosen units do, `retry`. {_RESTART}"
             )

@@ -6,7 +6,7 @@ from lazaretto.model import events as ev
 from lazaretto.model.state import JobState
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.redo.original import OldStage
+from lazaretto.tasks.earlier_work.original import OldStage
 from lazaretto.tasks.run.run import Run
 
 

@@ -1,23 +1,25 @@
 """The job that a redo is of, read from its log and those of its shards."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from lazaretto.errors import Rejected
+from lazaretto.errors import Rejected, SourceChanged
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Stage
+from lazaretto.model.redo_plan import OldChild
 from lazaretto.sources.base import Source
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import early_rows, parts_of, rows
 from lazaretto.storage.log.writer import Log
-from lazaretto.storage.reuse.index import Origin
+from lazaretto.tasks.units.buffer import REDONE
+from lazaretto.tasks.units.reused import Origin
+from lazaretto.values.digest import digest
 
-# Begins the reference of a stage that a redo has put together from its original and its source.
-REDONE = "redo of "
+_UNITS = "SELECT rowid, key, outcome, output, digest FROM units"
 
 
 class OldUnit(NamedTuple):
@@ -29,6 +31,7 @@ class OldUnit(NamedTuple):
     outcome: str
     # As JSON text.
     output: str
+    digest: str
 
 
 class OldStage:
@@ -37,12 +40,14 @@ class OldStage:
     Attributes:
         state: as the original's own log has it. It is empty if that has no checkpoint.
         is_known: whether the original has any outcome in it.
+        lacks_facts: it was begun in format 1, whose log does not say what work was made from.
     """
 
     def __init__(self, log: Log, name: str) -> None:
         self.log = log
         self.name = name
         self.is_known = name in log.state.stages
+        self.lacks_facts = log.state.begun_in == 1
         self.state = log.state.stages.get(name) or Stage(first=0, last=0)
 
     @cached_property
@@ -63,6 +68,10 @@ class OldStage:
     @property
     def stages(self) -> list[Stage]:
         return [log.state.stages[self.name] for log in self.holders]
+
+    @cached_property
+    def made_from(self) -> ev.MadeFrom:
+        return self.state.made_from.with_reads_of(stage.made_from for stage in self.stages)
 
     @cached_property
     def skipped(self) -> set[str]:
@@ -124,28 +133,34 @@ class OldStage:
             if part.idempotency_keys:
                 yield from log.reader.values.read(part.idempotency_keys, seq).items()
 
-    def marks(self, source: Source[object]) -> dict[str, str]:
-        """The checksums of its items by their keys, as far as checkpoints happen to have them."""
-        found: dict[str, str] = {}
-        for _, _, part in self.checkpoints():
-            found |= {unit.key: unit.mark for unit in (*part.units, *part.early) if unit.mark}
-            is_own = part.cursor.position and not part.cursor.source.startswith(REDONE)
-            if is_own and (known := source._key_and_mark(part.cursor.position)):
-                found[known[0]] = known[1]
-        return found
+    def ran(self) -> Iterator[str]:
+        """For a stage of a redo, yield the keys of the units that were not copied."""
+        for log, seq, part in self.checkpoints():
+            yield from log.reader.values.read(part.ran, seq) if part.ran else ()
+
+    def still_has(self, source: Source[Any]) -> bool:
+        """Whether a source whose keys are positions finds its finished items as they were."""
+        cursor = self.cursor
+        if not (cursor.position and source.resumes(cursor.source) and source._checks_all_before):
+            return False
+        try:
+            next(iter(source.read(cursor.position)), None)
+        except SourceChanged:
+            return False
+        return True
 
     @cached_property
     def _db(self) -> sqlite3.Connection:
         """In a temporary file, so that a million units take no more memory than ten."""
         db = sqlite3.connect("", check_same_thread=False)
         db.executescript(
-            "PRAGMA journal_mode = OFF; CREATE TABLE units (key, outcome, output); "
+            "PRAGMA journal_mode = OFF; CREATE TABLE units (key, outcome, output, digest, match); "
             "CREATE TABLE idempotency (key PRIMARY KEY, value) WITHOUT ROWID;"
         )
         for log in self.holders:
             for found in (rows(log, self.name), early_rows(log, self.name)):
-                units = ((row.key, row.outcome, to_json(row.output).decode()) for row in found)
-                db.executemany("INSERT INTO units VALUES (?, ?, ?)", units)
+                units = ((r.key, r.outcome, to_json(r.output).decode(), r.digest) for r in found)
+                db.executemany("INSERT INTO units VALUES (?, ?, ?, ?, NULL)", units)
         db.execute("CREATE INDEX by_key ON units (key)")
         db.executemany("INSERT OR REPLACE INTO idempotency VALUES (?, ?)", self.idempotency_keys())
         return db
@@ -155,12 +170,42 @@ class OldStage:
         _ = self._db, self.origin
 
     def units(self, after: int = 0, up_to: int = 2**62) -> Iterator[OldUnit]:
-        select = "SELECT rowid, * FROM units WHERE rowid > ? AND rowid <= ?"
+        select = f"{_UNITS} WHERE rowid > ? AND rowid <= ?"
         return map(OldUnit._make, self._db.execute(select, (after, up_to)))
 
     def unit(self, key: str) -> OldUnit | None:
-        found = self._db.execute("SELECT rowid, * FROM units WHERE key = ?", (key,)).fetchone()
+        return self._first("key = ?", key)
+
+    def _first(self, condition: str, *values: object) -> OldUnit | None:
+        found = self._db.execute(f"{_UNITS} WHERE {condition} LIMIT 1", values).fetchone()
         return found and OldUnit(*found)
+
+    def match(self, items: Iterable[tuple[str, str | None]]) -> OldUnit | None:
+        """Pair each key and digest with a unit that was made from such an item, wherever it was.
+
+        One under the same key comes first, and is taken on trust for a digest of None. Returns a
+        unit that is done and has no match, if there is one.
+        """
+        db = self._db
+        db.executescript(
+            "UPDATE units SET match = NULL; DROP TABLE IF EXISTS items; "
+            "CREATE TABLE items (key, digest); "
+            "CREATE INDEX IF NOT EXISTS by_match ON units (match, digest);"
+        )
+        db.executemany("INSERT INTO items VALUES (?, ?)", items)
+        db.executemany(
+            "UPDATE units SET match = ?1 WHERE key = ?1 AND digest = coalesce(?2, digest)",
+            db.execute("SELECT * FROM items"),
+        )
+        db.executemany(
+            "UPDATE units SET match = ?1 WHERE NOT EXISTS (SELECT 1 FROM units WHERE match = ?1) "
+            "AND rowid = (SELECT rowid FROM units WHERE match IS NULL AND digest = ?2 LIMIT 1)",
+            db.execute("SELECT * FROM items"),
+        )
+        return self._first("match IS NULL AND outcome = 'done'")
+
+    def matched_with(self, key: str) -> OldUnit | None:
+        return self._first("match = ?", key)
 
     def idempotency_key(self, key: str) -> str | None:
         """None if it is the one that the first job gave."""
@@ -172,3 +217,42 @@ class OldStage:
     def __del__(self) -> None:
         if "_db" in vars(self):
             self._db.close()
+
+
+def ancestry(log: Log) -> Iterator[Log]:
+    """Yield a job's log, then that of the job which it redoes, and so on, while they are kept."""
+    yield log
+    for original in Catalog(log.reader.store).views([log.state.redo.id] if log.state.redo else []):
+        yield from ancestry(original)
+
+
+def children_of(logs: Sequence[Log], name: str) -> list[OldChild]:
+    """Return those of a delegation. A redo that has copied the whole stage does not name them."""
+    for log in logs:
+        if not (stage := log.state.stages.get(name)) or stage.sharded:
+            break
+        if stage.spawned:
+            plan, copies, numbers = handed_over(log, name)
+            firsts = log.reader.values.read(plan.calls, stage.spawned) if plan.calls else []
+            calls = (ev.Call(**first.get("call", {})) for first in firsts)
+            found = [each.model_copy(update={"unit": n}) for n, each in copies.items()]
+            for number, job_id, call in zip(numbers, plan.children, calls, strict=True):
+                found.append(OldChild(unit=number, id=job_id, digest=digest_of_call(call)))
+            return sorted(found, key=lambda each: each.unit)
+    return []
+
+
+def handed_over(log: Log, name: str) -> tuple[ev.Spawned, dict[int, OldChild], list[int]]:
+    """Return a delegation's record, its copied units, and the numbers of those with a child."""
+    seq = log.state.stages[name].spawned
+    plan = log.reader.read(seq).event
+    assert isinstance(plan, ev.Spawned)
+    stored = log.reader.values.read(plan.copies, seq) if plan.copies else {}
+    copies = {int(number): OldChild(**each) for number, each in stored.items()}
+    # A fork begins with outputs that need no child.
+    numbers = [number for number in range(1, (plan.total or 0) + 1) if number not in copies]
+    return plan, copies, numbers[len(numbers) - len(plan.children) :]
+
+
+def digest_of_call(call: ev.Call) -> str:
+    return digest(to_json([call.args, call.kwargs, call.exact]))

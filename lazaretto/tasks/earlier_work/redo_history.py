@@ -4,9 +4,31 @@ from collections import Counter, defaultdict
 
 from lazaretto.model import events as ev
 from lazaretto.model.redo_plan import RedoPlan
-from lazaretto.operations.failures import UnitName
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
+from lazaretto.tasks.earlier_work.original import ancestry, children_of
+
+# In `RedoPlan.unsure`, it stands for the children that another redo has started.
+ANY_CHILD = ""
+
+
+def children_to_redo(log: Log) -> dict[str, list[Log]]:
+    """Return the job's children that have units to redo, by the stages that they worked for."""
+    logs = [*ancestry(log)]
+    catalog = Catalog(log.reader.store)
+    found = {}
+    for name in log.state.stages:
+        ids = [child.id for child in children_of(logs, name)]
+        if ids and (children := [*filter(has_units_to_redo, catalog.views(ids))]):
+            found[name] = children
+    return found
+
+
+def has_units_to_redo(log: Log) -> bool:
+    """Whether a child, or any child of that, has skipped a unit or gone on without one."""
+    state = log.state
+    has_skipped = any(stage.skipped for stage in state.stages.values())
+    return has_skipped or bool(state.last_raised or children_to_redo(log))
 
 
 class History:
@@ -19,7 +41,6 @@ class History:
         unit_usd: what failures and inner steps have cost, and checkpoints that hold one unit.
         shared_usd: what the other checkpoints have cost, by their stages.
         shared_units: how many units those hold.
-        skipping_children: the jobs that it has delegated to, and that have skipped units.
         redos: the jobs that have redone it already.
     """
 
@@ -31,10 +52,9 @@ class History:
         self.unsure: dict[str, set[str]] = defaultdict(set)
         self.patches: dict[str, dict[str, int]] = defaultdict(dict)
         self.failed_in: set[str] = set()
-        self.unit_usd: dict[UnitName, float] = defaultdict(float)
+        self.unit_usd: dict[tuple[str, str], float] = defaultdict(float)
         self.shared_usd: dict[str, float] = defaultdict(float)
         self.shared_units = Counter[str]()
-        self.skipping_children: list[str] = []
         self._catalog = Catalog(log.reader.store)
         for stage, keys in before.unsure.items() if before else ():
             self.unsure[stage] |= {*keys}
@@ -54,14 +74,8 @@ class History:
                 for child in self._catalog.views(spawned.children):
                     if spawned.sharded:
                         self._read(child)
-                    else:
-                        self._read_child(child, spawned.stage)
-
-    def _read_child(self, child: Log, stage: str) -> None:
-        if self._intents(child, deep=True):
-            self.once.add(stage)
-        if any(each.skipped for each in child.state.stages.values()):
-            self.skipping_children.append(child.state.id)
+                    elif self._intents(child, deep=True):
+                        self.once.add(spawned.stage)
 
     def _count(self, part: ev.Checkpoint, log: Log) -> None:
         if part.copied and log.state.stages[part.stage].sharded:
@@ -97,6 +111,9 @@ class History:
             self.unsure[place.stage].add(key)
 
     def _read_other_redo(self, log: Log) -> None:
+        for name, stage in log.state.stages.items():
+            if stage.spawned and not stage.sharded:
+                self.unsure[name].add(ANY_CHILD)
         for intent in self._intents(log, deep=False):
             self.once.add(intent.place.stage or "")
             self.unsure[intent.place.stage or ""].add(intent.place.key or "")

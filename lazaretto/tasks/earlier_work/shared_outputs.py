@@ -8,6 +8,7 @@ its outputs are moved into packs, by whoever comes first, and no longer depend o
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -19,8 +20,8 @@ from lazaretto.storage.log.rows import outputs_in, parts_of
 from lazaretto.storage.log.values import INLINE_BYTES, Values
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash, timed_name
-from lazaretto.storage.reuse.index import ReuseIndex
-from lazaretto.storage.reuse.packs import Group, packed, unpacked
+from lazaretto.tasks.earlier_work.reuse_index import ReuseIndex
+from lazaretto.tasks.earlier_work.reuse_packs import Group, packed, unpacked
 
 _PACKS_AT_ONCE = 16
 # A reader that meets so many packs below this size merges them.
@@ -34,6 +35,18 @@ class Pointer(ev.Value):
     job: str
     stage: str
     seq: int
+
+
+class KnownCode(ev.Value):
+    """A function whose outputs the name holds, or which an operator has accepted as the same."""
+
+    # See `Identity.code`.
+    parts: dict[str, str]
+    # Goes into its items' hashes. Functions that share their outputs have the same.
+    salt: str
+    at: datetime
+    # With bound data of this digest, it also takes the outputs that format 1 has stored.
+    format_1: str = ""
 
 
 class SharedOutputs:
@@ -50,16 +63,42 @@ class SharedOutputs:
         pointer = Pointer(job=log.state.id, stage=stage, seq=log.state.seq)
         self._store.create(self._pointer_key(log.state.id, stage), to_json(pointer))
 
-    def index(self, job: str, stage: str) -> ReuseIndex:
-        """For a run of that stage, whose own units are left out."""
-        # Pointers first: one is deleted only once its packs are there.
-        return ReuseIndex(self._all_groups(self._pointer_key(job, stage)))
+    def code(self, name: str) -> KnownCode | None:
+        data = self._store.get(f"{self._home}/code/{name}")
+        return KnownCode.model_validate_json(data) if data else None
 
-    def _all_groups(self, own: str) -> Iterator[Group]:
-        for key in self._keys("open"):
-            if key != own and (data := self._store.get(key)):
-                with suppress(CorruptLog, NewerFormat):
-                    yield from self._follow(Pointer.model_validate_json(data))
+    def latest_code(self) -> KnownCode | None:
+        known = filter(None, map(self.code, all_names(self._store, f"{self._home}/code")))
+        return max(known, key=lambda each: each.at, default=None)
+
+    def add_code(self, name: str, code: KnownCode) -> KnownCode:
+        """Return the record that counts, which is another job's if that came first."""
+        is_first = self._store.create(f"{self._home}/code/{name}", to_json(code))
+        return code if is_first else self.code(name) or code
+
+    def note_bound(self, name: str, variables: dict[str, str], job: str) -> list[dict[str, str]]:
+        """Note that a job binds this data. If none did before, return what another has bound."""
+        folder = f"{self._home}/bound"
+        data = self._store.get(f"{folder}/{name}")
+        if data and from_json(data)[0] != job:
+            return []
+        self._store.create(f"{folder}/{name}", to_json([job, variables]))
+        others = islice((each for each in all_names(self._store, folder) if each != name), 1)
+        found = (self._store.get(f"{folder}/{each}") for each in others)
+        return [from_json(each)[1] for each in found if each]
+
+    def has_outputs(self) -> bool:
+        return any(any(group.outputs) for group in self._all_groups())
+
+    def index(self, since: float) -> ReuseIndex:
+        """Return all that has been shared from that time on."""
+        return ReuseIndex(group for group in self._all_groups() if group.at >= since)
+
+    def _all_groups(self) -> Iterator[Group]:
+        # Pointers first: one is deleted only once its packs are there.
+        for data in filter(None, map(self._store.get, self._keys("open"))):
+            with suppress(CorruptLog, NewerFormat):
+                yield from self._follow(Pointer.model_validate_json(data))
         yield from self._in_packs()
 
     def output(self, text: str) -> tuple[Any, int] | None:
@@ -146,7 +185,7 @@ class SharedOutputs:
     def clear(self, *, dry_run: bool = False) -> int:
         """Delete all under the name, and return how many objects that is."""
         count = 0
-        for folder in ("open", "packs", "values"):
+        for folder in ("open", "packs", "values", "bound", "code"):
             while keys := self._keys(folder):
                 count += len(keys)
                 if dry_run:

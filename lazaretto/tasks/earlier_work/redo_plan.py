@@ -1,45 +1,49 @@
-"""A new job that runs only the chosen units of an ended one, and what depends on them.
+"""Checking and starting a redo: a new job that runs chosen units, and what depends on them."""
 
-This makes its first record. `tasks/redo/` has what a worker then does with it.
-"""
-
-import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lazaretto import shared_clock
-from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.redo_plan import RedoPlan
-from lazaretto.operations.forks import raised_before
-from lazaretto.operations.redo_history import History
-from lazaretto.operations.redo_preview import RedoPreview, preview
-from lazaretto.quarantine.actions import Actions
+from lazaretto.model.state import JobState
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.definition import Definitions
-from lazaretto.tasks.redo.original import OldStage
+from lazaretto.tasks.earlier_work.fork import first_record, raised_before
+from lazaretto.tasks.earlier_work.original import OldStage
+from lazaretto.tasks.earlier_work.redo_history import History, children_to_redo
+from lazaretto.tasks.earlier_work.redo_preview import RedoPreview, preview
 
 
 class PlannedRedo:
     """A redo that has been checked and not yet started. Making one may raise `Refused`."""
 
-    def __init__(self, old: Log, stage: str | None, keys: Sequence[str]) -> None:
+    def __init__(
+        self, old: Log, stage: str | None, keys: Sequence[str], *, of_child: bool = False
+    ) -> None:
+        """The redo `of_child` is part of its parent's, and need have no units of its own to run."""
         _check_has_ended(old)
-        self._old = old
+        self.old = old
         self._stages = {name: OldStage(old, name) for name in old.state.stages}
         try:
             self._history = History(old)
             named = self._named_units(stage, [keys] if isinstance(keys, str) else keys)
             first = next((name for name in self._stages if name == stage or name in named), stage)
             self._raised = [*raised_before(old, first)] if first else []
-            self._plan = self._make_plan(None if named else stage, named)
+            self._children = {} if stage or named else children_to_redo(old)
+            self.plan = self._make_plan(None if named else stage, named)
         except (CorruptLog, Rejected) as error:
             raise Refused(f"Job {old.state.id} cannot be redone. {error}") from None
+        has_skipped = any(each.skipped for each in self._stages.values())
+        has_work = old.state.last_raised or has_skipped or self._children
+        if old.state.name == "succeeded" and not (stage or named or has_work or of_child):
+            raise Refused(
+                f"Job {old.state.id} has skipped nothing, and no --stage or --key is given."
+            )
 
     def _named_units(self, stage: str | None, keys: Sequence[str]) -> dict[str, list[str]]:
-        state = self._old.state
+        state = self.old.state
         reached = {*self._stages, *self._history.failed_in}
         if stage is not None and stage not in reached:
             known = ", ".join([*self._stages][:20]) or "none"
@@ -50,7 +54,7 @@ class PlannedRedo:
         return named
 
     def _stage_with(self, key: str, stage: str | None) -> str:
-        job = f"Job {self._old.state.id}"
+        job = f"Job {self.old.state.id}"
         stages = [each for name, each in self._stages.items() if stage in (None, name)]
         found = [each for each in stages if (stage or each.state.kind == "map") and each.unit(key)]
         if not found:
@@ -73,7 +77,7 @@ class PlannedRedo:
         return first.name
 
     def _make_plan(self, stage: str | None, named: dict[str, list[str]]) -> RedoPlan:
-        state = self._old.state
+        state = self.old.state
         history = self._history
         before = history.earlier_plan
         for name, count in before.reached.items() if before and state.name != "succeeded" else ():
@@ -85,16 +89,10 @@ class PlannedRedo:
                     f"Job {state.id} is a redo that ended before it had taken over all of stage "
                     f'"{name}". Redo job {state.redo.id} instead.'
                 )
-        has_failures = state.last_raised or any(each.skipped for each in self._stages.values())
-        if state.name == "succeeded" and not (stage or named or has_failures):
-            children = ", ".join(history.skipping_children[:10])
-            hint = f" But these children have: {children}. Redo those." if children else ""
-            raise Refused(
-                f"Job {state.id} has skipped nothing, and no --stage or --key is given.{hint}"
-            )
         return RedoPlan(
             keys=named,
             stage=stage,
+            children=[*self._children],
             first_job=before.first_job if before else state.id,
             restarts=before.restarts if before else state.restarts,
             patches=before.patches if before else history.patches,
@@ -105,20 +103,22 @@ class PlannedRedo:
         )
 
     def preview(self) -> RedoPreview:
-        return preview(self._old, self._plan, self._stages, self._history)
+        children = {
+            name: [
+                PlannedRedo(log, None, (), of_child=True).preview()
+                for log in logs
+                if log.state.ending
+            ]
+            for name, logs in self._children.items()
+        }
+        return preview(self.old, self.plan, self._stages, self._history, children)
 
-    def start(self, actions: Actions, definitions: Definitions, *, who: str, why: str) -> str:
-        """Returns the new job's id."""
-        old = self._old
-        first = old.created()
-        new = Log(old.reader.store, str(uuid.uuid4()), who, definitions.version_of(first.task))
-        call = first.call.model_copy(update={"options": routing_of(first, old.state.queue)})
-        plan = new.reader.values.keep(self._plan.model_dump(exclude_defaults=True))
+    def start(self, new: Log, start: Callable[[Log, JobState], None], why: str) -> None:
+        """Write the redo into the empty log `new`, and have `start` send it to a worker."""
+        old = self.old
+        plan = new.reader.values.keep(self.plan.model_dump(exclude_defaults=True))
         redo = ev.Redo(id=old.state.id, plan=plan)
-        queue = old.state.queue
-        new.append(
-            ev.Created(id=new.state.id, task=first.task, call=call, queue=queue, why=why, redo=redo)
-        )
+        new.append(first_record(old, new, why).model_copy(update={"redo": redo}))
         unstarted = new.state.model_copy()
         for failure in self._raised:
             new.append(failure)
@@ -128,8 +128,7 @@ class PlannedRedo:
             old.reader.remove_redo(new.state.id)
             new.reader.erase()
             raise Refused(f"Job {old.state.id} cannot be redone, because it is being deleted.")
-        actions.start(new, unstarted)
-        return new.state.id
+        start(new, unstarted)
 
 
 def _is_going(reader: LogReader) -> bool:

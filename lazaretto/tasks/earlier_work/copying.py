@@ -10,9 +10,8 @@ from lazaretto.storage.log.rows import Row, parts_of, rows
 from lazaretto.storage.log.values import Chain
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import StageOptions
-from lazaretto.tasks.redo.original import REDONE
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
-from lazaretto.tasks.units.buffer import MERGED, CheckpointBuffer, SourceFacts
+from lazaretto.tasks.units.buffer import MERGED, REDONE, CheckpointBuffer, SourceFacts
 
 _AUDITED_A_RECORD = 1000
 _SHARING = StageOptions(checkpoint="auto")
@@ -30,7 +29,7 @@ def copy_stage(
     It goes on where a copy that was cut short has stopped.
     """
     stage = old.state.stages[name]
-    source = SourceFacts(stage.cursor.source, stage.total, copied=True)
+    source = SourceFacts(stage.cursor.source, stage.total, copied=True, made_from=stage.made_from)
     buffer = CheckpointBuffer(writer, name, StageOptions(), source)
     chain = Chain()
     last: Row | None = None
@@ -44,7 +43,7 @@ def copy_stage(
         if stage.kind == "loop" and done:
             stored = writer.log.reader.values.keep_state(output, last.unit, chain)
             output = ev.Settled(unit=last.unit, key=last.key, **vars(stored))
-        buffer.add_copy(last.unit, last.key, output, skipped=not done)
+        buffer.add_copy(last.unit, last.key, output, last.digest, skipped=not done)
     final = buffer.take(sealed=not before)
     for audit in _audits(old, name, before):
         writer.save_in_time(final.model_copy(update={"audit": audit, "sealed": False}), _SHARING)

@@ -4,67 +4,60 @@ What it inherits is copied into its own log, so the original may be deleted. It 
 the copy is whole, so nothing ever runs half of one.
 """
 
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
-from typing import Any
 
 from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import LazarettoError, Refused
 from lazaretto.model import events as ev
 from lazaretto.model.state import JobState
-from lazaretto.quarantine.actions import Actions
-from lazaretto.quarantine.checking import with_value
-from lazaretto.storage.backends.overlay import OverlayStore
 from lazaretto.storage.log.rows import rows
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.definition import Definitions
-from lazaretto.tasks.redo.copying import copy_stage
+from lazaretto.tasks.earlier_work.copying import copy_stage
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import OwnedLog, claim
 
-UNCHANGED: Any = object()
+
+def first_record(old: Log, new: Log, why: str) -> ev.Created:
+    """Return that of a fork or a redo, which has its original's arguments but no callbacks."""
+    first = old.created()
+    state = old.state
+    return ev.Created(
+        id=new.state.id,
+        task=first.task,
+        call=first.call.model_copy(update={"options": routing_of(first, state.queue)}),
+        queue=state.queue,
+        why=why,
+        begun_in=state.begun_in,
+    )
 
 
 def fork(
     old: Log,
+    new: Log,
     stage: str,
     unit: int,
-    output: Any,
-    actions: Actions,
-    definitions: Definitions,
-    *,
-    who: str,
+    supply: Callable[[ev.Place], ev.Action] | None,
     why: str,
-    dry_run: bool,
-) -> str:
-    """Returns the new job's id."""
-    key = _key_at(old, stage, unit, replacing=output is not UNCHANGED)
+) -> JobState:
+    """Write a fork into the empty log `new`, and return its state at the first record.
+
+    `supply` makes the record that gives the fork's first unit its output by hand.
+    """
+    key = _key_at(old, stage, unit, replacing=supply is not None)
     state = old.state
-    first = old.created()
     origin = ev.Fork(id=state.id, seq=state.seq, hash=state.hash, stage=stage, unit=unit)
-    call = first.call.model_copy(update={"options": routing_of(first, state.queue)})
-    created = ev.Created(
-        id=str(uuid.uuid4()), task=first.task, call=call, queue=state.queue, why=why, fork=origin
-    )
-    store = OverlayStore(old.reader.store) if dry_run else old.reader.store
-    new = Log(store, created.id, who, definitions.version_of(first.task))
-    new.append(created)
+    new.append(first_record(old, new, why).model_copy(update={"fork": origin}))
     unstarted = new.state.model_copy()
     try:
         _inherit(old, new, stage, unit)
-        if output is not UNCHANGED:
-            place = ev.Place(part="unit", stage=stage, unit=unit, key=key)
-            action = ev.Action(action="supply", who=who, why=why, place=place)
-            new.append(with_value(definitions, new, action, output, dry_run=False)[0])
+        if supply:
+            new.append(supply(ev.Place(part="unit", stage=stage, unit=unit, key=key)))
     except LazarettoError:
         new.reader.erase()
         raise
-    if not dry_run:
-        old.reader.add_fork(created.id)
-        actions.start(new, unstarted)
-    return created.id
+    return unstarted
 
 
 def _key_at(old: Log, name: str, unit: int, *, replacing: bool) -> str | None:

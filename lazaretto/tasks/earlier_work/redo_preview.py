@@ -5,9 +5,11 @@ from typing import Literal
 
 from lazaretto.model.redo_plan import RedoPlan
 from lazaretto.model.summary import Derived
-from lazaretto.operations.redo_history import History
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.redo.original import OldStage
+from lazaretto.tasks.earlier_work.original import OldStage
+from lazaretto.tasks.earlier_work.redo_history import History
+
+Fate = Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]
 
 
 class RedoStage(Derived):
@@ -15,8 +17,8 @@ class RedoStage(Derived):
 
     Attributes:
         name: the stage's name.
-        units: how many units are chosen to run. Those that never finished count too, as far as
-            their number is known.
+        units: how many units are chosen to run, with those of its child jobs. Those that never
+            finished count too, as far as their number is known.
         usd: what the chosen units cost last time, in US dollars.
         others: what happens to the stage's other units: `"copied"`, `"copied_if_unchanged"`,
             `"run_again"`, `"asked_again"` for a review or a `wait_for`, or `"not_run_twice"` under
@@ -31,7 +33,7 @@ class RedoStage(Derived):
     name: str
     units: int
     usd: float
-    others: Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]
+    others: Fate
     other_units: int
     other_usd: float
     is_unfinished: bool
@@ -60,17 +62,29 @@ class RedoPreview(Derived):
     earlier_redos: list[str]
 
 
-def preview(old: Log, plan: RedoPlan, stages: dict[str, OldStage], history: History) -> RedoPreview:
+def preview(
+    old: Log,
+    plan: RedoPlan,
+    stages: dict[str, OldStage],
+    history: History,
+    children: dict[str, list[RedoPreview]],
+) -> RedoPreview:
+    """`children` are the previews of the children that are redone too, by their stages."""
     raised = (each.place.stage for each in old.state.failed_places.values() if each.fate == "raise")
     ending = old.state.ending
     stopped_in = ending.stage if ending and ending.stage in history.failed_in else None
     found: list[RedoStage] = []
+    redone: set[str] = set()
+    has_spread = False
     for name in dict.fromkeys(filter(None, [*stages, *raised, stopped_in])):
         stage = stages.get(name) or OldStage(old, name)
-        redone = {each.name for each in found}
-        described = _described(stage, plan, history, redone)
+        read = {*stage.made_from.read_by_job, *stage.made_from.read_by_units}
+        has_spread |= bool(redone) and (stage.lacks_facts or not read.isdisjoint(redone))
+        others = _fate_of_others(stage, plan, redone, has_spread)
+        described = _described(stage, plan, history, others, children.get(name, []))
         if name not in plan.raised and (found or described.units or described.is_unfinished):
             found.append(described)
+            redone.add(name)
     return RedoPreview(
         job_id=old.state.id,
         units=sum(each.units for each in found),
@@ -82,7 +96,9 @@ def preview(old: Log, plan: RedoPlan, stages: dict[str, OldStage], history: Hist
     )
 
 
-def _described(stage: OldStage, plan: RedoPlan, history: History, redone: set[str]) -> RedoStage:
+def _described(
+    stage: OldStage, plan: RedoPlan, history: History, others: Fate, children: list[RedoPreview]
+) -> RedoStage:
     name = stage.name
     paid = {key: usd for (at, key), usd in history.unit_usd.items() if at == name}
     whole_usd = sum(paid.values()) + history.shared_usd[name]
@@ -98,10 +114,10 @@ def _described(stage: OldStage, plan: RedoPlan, history: History, redone: set[st
     left = 0 if stage.state.sealed else max(0, (stage.state.total or settled + 1) - settled)
     return RedoStage(
         name=name,
-        units=units + left,
-        usd=round(usd, 8),
-        others=_fate_of_others(stage, plan, redone),
-        other_units=settled - units,
+        units=units + left + sum(child.units for child in children),
+        usd=round(usd + sum(child.usd for child in children), 8),
+        others=others,
+        other_units=max(0, settled - units - len(children)),
         other_usd=round(max(0, whole_usd - usd), 8),
         is_unfinished=not stage.state.sealed,
         unsure=0 if plan.is_by_name else _unsure(stage, plan),
@@ -113,14 +129,13 @@ def _unsure(stage: OldStage, plan: RedoPlan) -> int:
     return sum(not (unit and unit.outcome == "done") for unit in units)
 
 
-def _fate_of_others(
-    stage: OldStage, plan: RedoPlan, redone: set[str]
-) -> Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]:
+def _fate_of_others(stage: OldStage, plan: RedoPlan, redone: set[str], has_spread: bool) -> Fate:
     if not redone:
         return "copied"
     if stage.name in plan.once:
         return "not_run_twice"
-    if stage.cursor.source in {f"outputs of {name}" for name in redone}:
+    is_direct = stage.cursor.source.removeprefix("outputs of ") in redone
+    if is_direct and stage.state.kind == "map" and not has_spread:
         return "copied_if_unchanged"
     return "asked_again" if stage.state.kind == "wait" or _is_review(stage) else "run_again"
 
@@ -136,8 +151,8 @@ def _is_review(stage: OldStage) -> bool:
 
 
 _OTHERS = {
-    "copied_if_unchanged": "runs only its new and changed units. It may run in full if the job "
-    "also reads redone outputs, as for a total",
+    "copied_if_unchanged": "runs only its new units and those whose item was redone. It runs in "
+    "full if a step before it returns another value",
     "run_again": "runs again in full",
     "asked_again": "waits for its answer again",
     "not_run_twice": "is not idempotent: new units run, and one that has changed parks the redo",

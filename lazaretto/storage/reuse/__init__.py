@@ -1,1 +1,0 @@
-"""The outputs that jobs share under a `reuse=` name."""

@@ -1,1 +1,0 @@
-"""Running a job as the redo of another: what is copied, what runs, and under which keys."""

@@ -1,0 +1,175 @@
+"""The digest of a piece of data, which is the same in every process.
+
+Two values have the same digest only if a function could not tell them apart: types, the order of a
+dict and a time's zone all count. Digests are stored, so a change to what one covers makes all
+stored work look new.
+"""
+
+import dataclasses
+import marshal
+from collections import ChainMap, UserDict, UserList, defaultdict, deque
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from hashlib import blake2b
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from pathlib import PurePath
+from re import Pattern
+from types import MappingProxyType, NoneType, SimpleNamespace
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
+
+from lazaretto.model.fitting import PARTIAL
+from lazaretto.values.identity import identity
+
+_SIMPLE = frozenset((str, int, float, bool, bytes, NoneType))
+_ADDRESSES = (IPv4Address, IPv4Network, IPv6Address, IPv6Network)
+_BY_THEIR_TEXT = (Decimal, UUID, PurePath, date, timedelta, Fraction, complex, range, AnyUrl)
+_BY_THEIR_ATTRIBUTES = (SimpleNamespace, UserDict, UserList, ChainMap)
+# Later versions of `marshal` write an object differently if it has several references.
+_MARSHAL = 2
+# An item may point at something huge that all items share.
+_MOST_VALUES = 10_000
+_EMPTY = blake2b(digest_size=8)
+
+
+def digest(value: Any) -> str:
+    """Return 64 bits for `value`. They begin with `PARTIAL` if not all of it could be seen."""
+    hashed = _EMPTY.copy()
+    kind = type(value)
+    if kind in _SIMPLE or (kind is dict and len(value) < _MOST_VALUES and _is_flat(value)):
+        hashed.update(marshal.dumps(value, _MARSHAL))
+        return hashed.hexdigest()
+    return Digester(_MOST_VALUES).digest(value)
+
+
+def _is_flat(row: dict[Any, Any]) -> bool:
+    return _SIMPLE.issuperset(map(type, row.values())) and _SIMPLE.issuperset(map(type, row))
+
+
+class _TooLarge(Exception):
+    """A value holds more than its `Digester` may look at."""
+
+
+class Digester:
+    """Makes digests. A subclass decides what stands for a value that is not plain data."""
+
+    def __init__(self, most_values: float = float("inf")) -> None:
+        self._left = most_values
+        self._is_partial = False
+
+    def digest(self, value: Any) -> str:
+        """As the function `digest`."""
+        try:
+            hashed = self.hash(value, 8)
+        except Exception:  # It is too large or too deep, or a proxy that raises when looked at.
+            with suppress(Exception):
+                return PARTIAL + identity(value)
+            return PARTIAL
+        return PARTIAL + hashed if self._is_partial else hashed
+
+    def hash(self, value: Any, size: int, salt: bytes = b"") -> str:
+        """Return `size` bytes for `value`, in hex."""
+        data = marshal.dumps(self.form(value), _MARSHAL)
+        return blake2b(salt + data, digest_size=size).hexdigest()
+
+    def form(self, value: Any) -> Any:
+        """Return `value` in the types that `marshal` writes. A tuple begins with a type's name."""
+        kind = type(value)
+        if kind in _SIMPLE:
+            return value
+        if kind is dict:
+            return self._of_dict(value)
+        if kind is list:
+            return self._of_each(value)
+        return self.of_object(value)
+
+    def of_object(self, value: Any) -> Any:
+        """As `form`, for any type but those of JSON."""
+        # One of ours that stands for much data, or for none, says what stands for it.
+        if describe := getattr(type(value), "_digested_as", None):
+            return "ours", describe(value)
+        if (parts := self._parts(value)) is None:
+            return "opaque", self.of_opaque(value)
+        return self.name_of(type(value)), parts
+
+    def of_opaque(self, value: Any) -> Any:
+        """Return what stands for an object that may hold anything."""
+        self._is_partial = True
+        self._count(_MOST_VALUES // 10)
+        return identity(value)
+
+    def name_of(self, kind: type) -> str:
+        return f"{kind.__module__}.{kind.__qualname__}"
+
+    def _count(self, values: float) -> None:
+        self._left -= values
+        if self._left < 0:
+            raise _TooLarge
+
+    def _of_dict(self, value: dict[Any, Any]) -> Any:
+        self._count(1 + len(value) / 10)
+        if _is_flat(value):
+            return value
+        return "dict", self._of_each(value.keys()), self._of_each(value.values())
+
+    def _of_each(self, values: Collection[Any]) -> list[Any]:
+        self._count(1 + len(values) / 10)
+        return [each if type(each) in _SIMPLE else self.form(each) for each in values]
+
+    def _parts(self, value: Any) -> Any:
+        """Return the form of all that makes up a piece of plain data, or None if it is none."""
+        self._count(1)
+        if isinstance(value, dict):
+            factory = value.default_factory if isinstance(value, defaultdict) else None
+            made_by = getattr(factory, "__qualname__", None)
+            return self._of_dict(dict(value.items())), made_by, self._attributes(value)
+        if isinstance(value, datetime | time):
+            return value.isoformat(), value.fold, self.form(value.tzinfo)
+        if isinstance(value, Enum):
+            return value.name, self.form(value.value)
+        if isinstance(value, _BY_THEIR_TEXT + _ADDRESSES):
+            return str(value)
+        if isinstance(value, list | tuple | deque):
+            return self._of_each(value), getattr(value, "maxlen", None), self._attributes(value)
+        if isinstance(value, set | frozenset):
+            return sorted(marshal.dumps(each, _MARSHAL) for each in self._of_each(value))
+        if isinstance(value, BaseModel):
+            given = sorted(value.model_fields_set)
+            held = [vars(value), value.__pydantic_extra__, value.__pydantic_private__, given]
+            return self._of_each(held)
+        if hasattr(value, "_sa_instance_state"):  # a row of an ORM, which may be a dataclass too
+            return None
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+            return self._of_dict(fields | getattr(value, "__dict__", {}))
+        return self._parts_of_rarer(value)
+
+    def _parts_of_rarer(self, value: Any) -> Any:
+        if isinstance(value, str | int | float):
+            plain = next(kind for kind in (str, int, float) if isinstance(value, kind))
+            return "".join(value) if isinstance(value, str) else plain(value)
+        if isinstance(value, ZoneInfo | timezone) or type(value).__name__ == "TzInfo":
+            return str(value)
+        if isinstance(value, SecretStr | SecretBytes):
+            return value.get_secret_value()
+        if isinstance(value, Pattern):
+            return value.pattern, value.flags
+        if isinstance(value, MappingProxyType):
+            return self._of_dict(dict(value))
+        if isinstance(value, _BY_THEIR_ATTRIBUTES):
+            return self._attributes(value) or ()
+        with suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
+            if "O" not in view.format and not hasattr(value, "mask"):  # bytes, or an array
+                return view.format, view.shape, blake2b(view.tobytes()).digest()
+        return None
+
+    def _attributes(self, value: Any) -> Any:
+        held = getattr(value, "__dict__", None)
+        return self._of_dict(held) if held else None
