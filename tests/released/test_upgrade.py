@@ -33,13 +33,15 @@ def send_by(release, cluster, queue="celery", **calls):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("store", ["s3", "postgres"])
+@pytest.mark.parametrize("store", ["s3", "postgres", "folder"])
 @pytest.mark.parametrize("release", RELEASES)
 def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, release, store):
     send = partial(send_by, release, cluster)
     cluster.module = upgraded_shop
     if store == "postgres":
         cluster.use_postgres(request.getfixturevalue("postgres"))
+    if store == "folder":
+        cluster.given["store"] = (cluster.folder / "store").as_uri()
     (cluster.folder / "orders.csv").write_text("total\n" + "\n".join(TOTALS))
 
     old = cluster.start_release(release).ready()
@@ -67,6 +69,8 @@ def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, release,
     [queued] = send_by(release, cluster, queued={})
 
     jobs = [*parked, reviewed, handed_over, killed, queued]
+    # The keys that the old workers have left in Redis are the ones that we use.
+    assert cluster.redis.client.exists(cluster.dispatcher.cache.key("leases"))
     assert not any(job.ready() for job in jobs if job is not handed_over)
     before = {job.id: cluster.units(job) for job in jobs}
     cluster.set("fixed")
