@@ -1,1 +1,0 @@
-"""Only keeps a stored name working. The sources are in `lazaretto.sources`."""
