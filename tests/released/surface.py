@@ -1,37 +1,27 @@
-"""All that a user's program may depend on, a line each: python tests/released/surface.py"""
+"""List what the reference shows and a program may depend on: python tests/released/surface.py"""
 
 import inspect
+import pkgutil
+import re
 import typing
+from pathlib import Path
 
 import click
 
-import lazaretto
-from lazaretto import sources, testing
 from lazaretto.cli.main import lazaretto as command_line
-from lazaretto.contrib import langgraph, pydantic_ai
-from lazaretto.local.drill_report import DrillReport
-from lazaretto.model import events, state, summary
-from lazaretto.operations import audit, costs, doctor, jobs, redo_preview, retention, reviews
-from lazaretto.operations.reports import JobReport, Request, StageReport
-from lazaretto.quarantine import queue, reports
+from lazaretto.model import events, state
 from lazaretto.settings import Settings
 from lazaretto.tasks import options
-from lazaretto.tasks.unit import Unit
 from lazaretto.web import routes
 
-REPORTS = (
-    *(JobReport, StageReport, reports.EntryReport, reports.Attempt, reports.Group),
-    *(
-        reports.Note,
-        reports.Released,
-        Request,
-        summary.Progress,
-        reviews.Review,
-        doctor.Finding,
-        DrillReport,
-    ),
-    *(audit.AuditReport, audit.Chain, audit.Happening, costs.TaskCost, costs.StageCost),
-    *(retention.Collected, redo_preview.RedoPreview, redo_preview.RedoStage),
+REFERENCE = Path(__file__).parents[2] / "docs/reference"
+# Users import from these. Any other class is handed to them, so it may move.
+MODULES = (
+    "lazaretto",
+    "lazaretto.sources",
+    "lazaretto.testing",
+    "lazaretto.contrib.langgraph",
+    "lazaretto.contrib.pydantic_ai",
 )
 OPTIONS = (
     options.JobOptions,
@@ -41,14 +31,23 @@ OPTIONS = (
     options.DelegateOptions,
     options.InnerStepOptions,
 )
-# Handed to users, and never made by them.
-HANDED = (lazaretto.Job, lazaretto.Outputs, Unit, jobs.Jobs, queue.Quarantine, reviews.Reviews)
+_SECTION = re.compile(r"^<!-- ::: ([\w.]+)(\(\))? -->$(.*?)^<!-- end -->", re.M | re.S)
+_MEMBER = re.compile(r"^(?:### \w+\.|\| `)(\w+)", re.M)
+
+
+def sections():
+    """Yield each documented object's path, whether users make it, and the members shown."""
+    for page in REFERENCE.glob("api/*.md"):
+        for path, constructor, text in _SECTION.findall(page.read_text()):
+            yield path, bool(constructor), _MEMBER.findall(text)
 
 
 def of_function(name, fn):
     yield name
     for number, parameter in enumerate(inspect.signature(fn).parameters.values()):
-        if parameter.name != "self" and not parameter.name.startswith("_"):
+        # No caller can write the name of `*args` or `**options`.
+        is_starred = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if not (is_starred or parameter.name == "self" or parameter.name.startswith("_")):
             place = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{number}: "
             default = parameter.default
             shown = repr(default) if isinstance(default, int | float | str | None) else "..."
@@ -56,48 +55,43 @@ def of_function(name, fn):
             yield f"{name}({place}{parameter.name}{shown})"
 
 
-def of_class(name, kind):
-    made_by_users = kind not in HANDED and "__init__" in vars(kind)
-    yield from of_function(name, kind) if made_by_users else [name]
-    for member, value in vars(kind).items():
-        if not member.startswith("_") and kind is not langgraph.LazarettoSaver:
-            yield from (
-                of_function(f"{name}.{member}", value)
-                if inspect.isfunction(value)
-                else [f"{name}.{member}"]
-            )
+def of_section(path, has_constructor, members):
+    value = pkgutil.resolve_name(path)
+    module, _, last = path.rpartition(".")
+    name = path if module in MODULES else last
+    if module not in MODULES and hasattr(value, "model_fields"):
+        yield from (f"field {name}.{each}" for each in members if each in value.model_fields)
+        return
+    yield from of_function(name, value) if has_constructor or inspect.isfunction(value) else [name]
+    # The saver's methods are LangGraph's to change.
+    for each in () if last == "LazarettoSaver" else members:
+        member, full = getattr(value, each, None), f"{name}.{each}"
+        yield from of_function(full, member) if inspect.isfunction(member) else [full]
 
 
 def of_command(name, command):
     yield name
     for number, parameter in enumerate(command.params):
-        flags = (
-            parameter.opts if isinstance(parameter, click.Option) else [f"argument {number + 1}"]
-        )
-        yield from (f"{name} {flag}" for flag in flags)
+        if not isinstance(parameter, click.Option):
+            yield f"{name} argument {number + 1}"
+        elif not parameter.hidden:
+            yield from (f"{name} {flag}" for flag in parameter.opts)
     for sub, each in getattr(command, "commands", {}).items():
         yield from of_command(f"{name} {sub}", each)
 
 
 def surface():
-    for module in (lazaretto, sources, testing, langgraph, pydantic_ai):
-        for name in module.__all__:
-            full, value = f"{module.__name__}.{name}", getattr(module, name)
-            if inspect.isclass(value):
-                yield from of_class(full, value)
-            else:
-                yield from of_function(full, value) if inspect.isfunction(value) else [full]
-    for kind in HANDED[2:]:
-        yield from of_class(kind.__name__, kind)
-    for model in REPORTS:
-        yield from (f"field {model.__name__}.{name}" for name in model.model_fields)
+    for section in sections():
+        yield from of_section(*section)
     for model in (*OPTIONS, Settings):
         word = "setting" if model is Settings else "option"
         yield from (
             f"{word} {name}={field.default!r}" for name, field in model.model_fields.items()
         )
     yield from of_command("$ lazaretto", command_line)
-    yield from (f"route {pattern}" for pattern, _ in routes._ROUTES.values())
+    # The pages' own scripts and styles are under /lazaretto/.
+    patterns = (pattern for pattern, _ in routes._ROUTES.values())
+    yield from (f"route {each}" for each in patterns if not each.startswith("/lazaretto/"))
     yield from (f"state {name}" for name in typing.get_args(state.State))
     yield from (f"cause {name}" for name in typing.get_args(events.Cause))
 

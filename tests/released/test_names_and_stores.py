@@ -31,7 +31,7 @@ STATES = (
 def test_every_public_name_argument_and_flag_is_still_there_and_is_listed():
     listed, found = {*(RELEASED / "surface.txt").read_text().splitlines()}, {*surface()}
     assert sorted(listed - found) == [], "a released program may depend on these"
-    assert sorted(found - listed) == [], "add these to surface.txt, if they are meant to be public"
+    assert sorted(found - listed) == [], "the reference shows these, so add them to surface.txt"
 
 
 def expected(units):
