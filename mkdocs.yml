@@ -3,7 +3,7 @@ strict: true
 # Pages are then plain files, which open without a server.
 use_directory_urls: false
 hooks: [scripts/mkdocs_hooks.py]
-watch: [README.md, CONTRIBUTING.md, lazaretto]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, lazaretto]
 
 validation:
   omitted_files: warn
@@ -60,6 +60,7 @@ nav:
       - docs/guarantees.md
       - docs/performance.md
       - docs/alternatives.md
+      - CHANGELOG.md
   - Guides:
       - docs/guides/converting.md
       - docs/guides/llm-batch.md
