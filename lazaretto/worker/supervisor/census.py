@@ -15,8 +15,8 @@ from lazaretto.storage.signs_of_life import SignsOfLife
 from lazaretto.worker.supervisor.heartbeat import RENEWALS_A_LEASE, Heartbeat
 from lazaretto.worker.supervisor.store_contact import StoreContact
 
-# With this share of a lease left, the store is asked. A worker that is cut off from Redis then never
-# drops out of the fleet that `doctor` and the metrics show.
+# With this share of a lease left, the store is asked. A worker that is cut off from Redis then
+# never drops out of the fleet that `doctor` and the metrics show.
 _NEARLY_OUT = 0.3
 _SOON = 0.2
 # A run tries again every two seconds, so after an outage of all it is given this long at least.
