@@ -7,6 +7,7 @@ stored work look new.
 
 import dataclasses
 import marshal
+from array import array
 from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Collection
 from contextlib import suppress
@@ -165,9 +166,12 @@ class Digester:
             return self._of_dict(dict(value))
         if isinstance(value, _BY_THEIR_ATTRIBUTES):
             return self._attributes(value) or ()
-        with suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
-            if "O" not in view.format and not hasattr(value, "mask"):  # bytes, or an array
-                return view.format, view.shape, blake2b(view.tobytes()).digest()
+        if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+            held = self.form(value.tolist()) if value.dtype.hasobject else value.tobytes()
+            return str(value.dtype), value.shape, held
+        if isinstance(value, bytes | bytearray | memoryview | array):
+            with memoryview(value) as view:
+                return view.format, view.shape, view.tobytes()
         return None
 
     def _attributes(self, value: Any) -> Any:

@@ -70,7 +70,10 @@ def bound_digest(fn: Any) -> str:
 
 
 class _BoundData(Digester):
-    """A function that is held counts by what it holds in turn, and a class or module by name."""
+    """A function that is held counts by what it holds in turn, and a class or module by name.
+
+    Of any other object nothing is known: a client's counters say nothing of a stage's input.
+    """
 
     def __init__(self, most_values: float) -> None:
         super().__init__(most_values)
@@ -80,7 +83,8 @@ class _BoundData(Digester):
         if isinstance(value, type | ModuleType):
             return value.__name__
         if not (inspect.isroutine(value) or isinstance(value, functools.partial)):
-            return super().of_opaque(value)
+            self._is_partial = True
+            return type(value).__name__
         is_new = id(value) not in self._seen
         self._seen.add(id(value))
         return self.form(bound_to(value)) if is_new else None
@@ -104,10 +108,12 @@ def identify(package: str, **functions: Any) -> Identity:
         while isinstance(target, functools.partial | MethodType):
             target = target.func if isinstance(target, functools.partial) else target.__func__
         if fn is not None:
-            reader.code[role] = reader.digest_of(target, with_bound=False)
+            reader.code["the function" if role == "fn" else f"{role}="] = reader.digest_of(
+                target, with_bound=False
+            )
             for name, value in bound_to(fn).items():
                 bound[prefix + name] = reader.digest_of(value)
-    code = {name: each for name, each in reader.code.items() if name not in reader.variables}
+    code = {name: each for name, each in reader.code.items() if not reader.is_variable(name)}
     return Identity(code, bound)
 
 
@@ -116,17 +122,22 @@ class _Reader(Digester):
 
     Attributes:
         code: see `Identity.code`.
-        variables: the globals and attributes that this code changes. They are no constants.
     """
 
     def __init__(self, package: str) -> None:
         super().__init__()
         self.code: dict[str, str] = {}
-        self.variables: set[str] = set()
+        # The globals that this code changes, and the attributes, each with a dot before its name.
+        self._variables: set[str] = set()
         self._package = package
         self._read: dict[int, object] = {}
         self._open: set[int] = set()
         self._in_constant = False
+
+    def is_variable(self, name: str) -> bool:
+        """Whether the code changes this global or attribute, which is then no constant."""
+        _, dot, last = name.rpartition(".")
+        return last in self._variables or dot + last in self._variables
 
     def digest_of(self, value: Any, *, with_bound: bool = True) -> str:
         try:
@@ -170,13 +181,18 @@ class _Reader(Digester):
         if isinstance(value, _GETTERS):
             return repr(value)
         if not self._is_own(type(value)):
-            wrapped = inspect.getattr_static(value, "__wrapped__", None)
-            return type(value).__name__, self.form(wrapped if inspect.isfunction(wrapped) else None)
+            # Of a library's object: the function that it wraps, and settings such as a template.
+            shown = {
+                name: each
+                for name, each in getattr(value, "__dict__", {}).items()
+                if name == "__wrapped__" or (name[0] != "_" and isinstance(each, str | int | float))
+            }
+            return type(value).__name__, self.form(shown)
         name = self.name_of(type(value))
         slots = (each for kind in type(value).__mro__ for each in vars(kind).get("__slots__", ()))
         held = {each: getattr(value, each, None) for each in slots} | getattr(value, "__dict__", {})
-        left_out = self.variables if self._in_constant else ()
-        return name, self.form({each: held[each] for each in held if each not in left_out})
+        kept = (each for each in held if not (self._in_constant and f".{each}" in self._variables))
+        return name, self.form({each: held[each] for each in kept})
 
     def _is_ours(self, value: Any) -> bool:
         return type(value).__module__.startswith("lazaretto.")
@@ -202,9 +218,9 @@ class _Reader(Digester):
         if id(fn) not in self._read:
             self._read[id(fn)] = fn
             code = fn.__code__
-            self._note(fn.__name__, self.hash(_instructions(code), 16))
+            self._note(f"{fn.__name__}()", self.hash(_instructions(code), 16))
             if fn.__name__ not in ("__init__", "__post_init__"):
-                self.variables.update(_changed_by(code))
+                self._variables.update(_changed_by(code))
             self._read_names(fn)
         return fn.__name__
 
@@ -214,7 +230,7 @@ class _Reader(Digester):
         self.code[name] = digest([known, found]) if known else found
 
     def _read_constant(self, name: str, value: Any) -> None:
-        if name not in self.variables:
+        if not self.is_variable(name):
             before, self._in_constant = self._in_constant, True
             self._note(name, self.digest_of(value))
             self._in_constant = before
@@ -232,7 +248,8 @@ class _Reader(Digester):
                 self._read_constant(name, value)
             elif self._is_own(value) and value not in modules:
                 modules.add(value)
-                found += ((each, vars(value)[each]) for each in names if each in vars(value))
+                held = vars(value)
+                found += ((f"{name}.{each}", held[each]) for each in names if each in held)
 
     def _imported(self, fn: FunctionType, steps: list[dis.Instruction]) -> list[tuple[str, Any]]:
         """The app's modules that `fn` imports when it runs, which it may not have done yet."""
@@ -244,7 +261,7 @@ class _Reader(Digester):
                     name = importlib.util.resolve_name(relative, fn.__globals__.get("__package__"))
                     spec = importlib.util.find_spec(name.partition(".")[0])
                     if spec and spec.has_location and self._is_own_file(name, spec.origin or ""):
-                        found.append((name, importlib.import_module(name)))
+                        found.append((step.argval, importlib.import_module(name)))
         return found
 
     def _read_class(self, kind: type) -> None:
@@ -260,7 +277,7 @@ class _Reader(Digester):
         self._read_constant(kind.__name__, held)
         for name, each in members.items():
             if not (name in methods or name.startswith(("__", "model_")) or name.endswith("_")):
-                self._read_constant(name, each)
+                self._read_constant(f"{kind.__name__}.{name}", each)
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -296,8 +313,8 @@ def _changed_by(code: CodeType) -> Iterator[str]:
             start = step.positions and (step.positions.lineno, step.positions.col_offset)
             is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
             if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
-                yield step.argval
+                yield "." * (step.opname == "STORE_ATTR") + step.argval
             elif step.opname in _WRITES or (is_attribute and step.argval in _CHANGING_METHODS):
                 yield last_loaded.get(start, "")
             elif is_attribute or step.opname == "LOAD_GLOBAL":
-                last_loaded[start] = step.argval
+                last_loaded[start] = "." * is_attribute + step.argval

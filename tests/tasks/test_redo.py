@@ -2,10 +2,12 @@
 
 import csv
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
-from inline import AUTO, Bench, poisoned, throw
+from inline import AUTO, Bench, flaky, poisoned, throw
 
 from lazaretto import Cost, Fail, UnitFailed, current_unit, sources
 from lazaretto.errors import Refused
@@ -22,41 +24,51 @@ BAD = {3, 17, 40}
 
 
 class Work:
-    """Functions for stages, which note their calls. Items in `bad` are poison to `enrich`."""
+    """Functions for stages, which note their calls. Items in `bad` are poison to `enrich`.
 
-    def __init__(self, bad=BAD):
-        self._bad = {*bad}
-        self._wrong = set()
-        self._calls = []
+    The notes are the class's, so that they are not among the data that is bound to a function.
+    """
 
-    def fix(self):
-        self._bad = set()
-        self._wrong = set()
-        self.before = self._calls
-        self._calls = []
+    @classmethod
+    def begin(cls, bad=BAD):
+        cls._bad = {*bad}
+        cls._wrong = set()
+        cls._calls = []
+        return cls
 
-    def note(self, item):
+    @classmethod
+    def fix(cls):
+        cls._bad = set()
+        cls._wrong = set()
+        cls.before = cls._calls
+        cls._calls = []
+
+    @classmethod
+    def note(cls, item):
         unit = next((u for u in current_unit().batch if u._pending.entry.item is item), None)
-        self._calls.append((current_unit().stage, item, (unit or current_unit()).idempotency_key))
+        cls._calls.append((current_unit().stage, item, (unit or current_unit()).idempotency_key))
         return item
 
-    def enrich(self, n):
+    @classmethod
+    def enrich(cls, n):
         if isinstance(n, list):
-            return [*map(self.enrich, n)]
-        self.note(n)
-        return poisoned() if int(n) in self._bad else -1 if n in self._wrong else int(n) * 10
+            return [*map(cls.enrich, n)]
+        cls.note(n)
+        return poisoned() if int(n) in cls._bad else -1 if n in cls._wrong else int(n) * 10
 
-    def items(self, stage):
-        return sorted(item for at, item, _ in self._calls if at == stage)
+    @classmethod
+    def items(cls, stage):
+        return sorted(item for at, item, _ in cls._calls if at == stage)
 
-    def keys(self, stage, *, before=False):
-        calls = self.before if before else self._calls
+    @classmethod
+    def keys(cls, stage, *, before=False):
+        calls = cls.before if before else cls._calls
         return {item: key for at, item, key in calls if at == stage}
 
 
 @pytest.fixture
 def work():
-    return Work()
+    return Work.begin()
 
 
 def enriched(job, work, items=range(1, 41), **options):
@@ -177,14 +189,11 @@ def test_pages_whose_items_have_shifted_park_the_redo(lz, work, options, is_shif
     assert (redo.result, work.items("enrich")) == ((None, []) if is_shifted else (4650, [3, 17]))
 
 
-def test_pages_of_which_the_log_knows_nothing_need_a_word_from_the_operator(lz):
-    work = Work(bad=())
+def test_pages_that_shared_a_checkpoint_are_checked_by_their_digests(lz):
+    work = Work.begin(bad=())
     rows = sources.pages(lambda token: ([1, 2, 3], None))
     bench = Bench(lz, lambda job: sum(enriched(job, work, rows, **AUTO)))
-    redo = redone(bench, work, keys=["2"])
-    assert (redo.state, work.items("enrich")) == ("quarantined", [])
-    bench.queue.retry(redo.id)
-    assert (bench.run(redo.id).result, work.items("enrich")) == (60, [2])
+    assert (redone(bench, work, keys=["2"]).result, work.items("enrich")) == (60, [2])
 
 
 @pytest.mark.parametrize("line", ["4,40,extra", "2,40"], ids=["malformed", "repeat"])
@@ -270,21 +279,160 @@ def test_a_map_that_may_have_seen_other_outputs_runs_whole(lz, work, function, r
     assert redone(bench, work).result == bench.task()
 
 
-def test_a_use_that_could_not_be_foreseen_parks_the_redo(lz, work):
+@pytest.mark.parametrize("options", [{}, AUTO, {"concurrency": 3}, {"shards": 2}], ids=str)
+@pytest.mark.parametrize("reader", ["every unit", "one unit", "an inner step", "a thread"])
+def test_outputs_that_units_reach_through_a_class_are_followed(lz, work, options, reader):
     class Hidden:
         outputs = None
 
+    def count():
+        return len(Hidden.outputs)
+
+    def unit(n):
+        if reader == "every unit":
+            return n + count()
+        if n != 100:
+            return n
+        if reader == "a thread":
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(count).result()
+        if reader == "an inner step":  # The attempt that finishes reads nothing itself.
+            return first_attempt_fails(current_unit().step("count", count))
+        return count()
+
     def body(job):
         Hidden.outputs = enriched(job, work)
-        return [*job.map("later", lambda n: n + len(Hidden.outputs), Hidden.outputs)]
+        return [*job.map("later", unit, Hidden.outputs, **options)]
+
+    first_attempt_fails = flaky(1)
+    bench = Bench(lz, body, restless=True)
+    assert redone(bench, work).result == bench.task()
+
+
+@WAYS
+@pytest.mark.parametrize("reuse", [None, "parse"])
+def test_a_unit_whose_item_has_run_again_runs_too_and_keeps_its_key(lz, tmp_path, options, reuse):
+    work = Work.begin()
+    (tmp_path / "version").write_text("old")
+
+    def download(n):
+        (tmp_path / str(n)).write_text(f"{n} {(tmp_path / 'version').read_text()}")
+        return str(tmp_path / str(n))
+
+    def parse(path):
+        return [*map(parse, path)] if isinstance(path, list) else Path(work.note(path)).read_text()
+
+    def body(job):
+        paths = job.map("download", download, [1, 2, 3])
+        texts = job.map("parse", parse, paths, reuse=reuse, **options)
+        job.map("send", work.note, paths, idempotent=False)
+        return [*texts]
+
+    bench = Bench(lz, body)
+    bench.run()
+    (tmp_path / "version").write_text("new")
+    assert redone(bench, work, keys=["2"]).result == ["1 old", "2 new", "3 old"]
+    assert (work.items("parse"), work.items("send")) == ([str(tmp_path / "2")], [])
+    assert work.keys("parse").items() < work.keys("parse", before=True).items()
+
+
+def test_a_step_that_holds_an_object_asks_before_it_takes_a_key(lz, work):
+    class Mailer:
+        def send(self):
+            return work.note(self._text)
+
+    def body(job):
+        mailer = Mailer()
+        mailer._text = f"{sum(enriched(job, work))} in all"
+        return job.step("mail", mailer.send)
 
     bench = Bench(lz, body)
     redo = redone(bench, work)
-    assert "may be stale" in redo.quarantine[0].detail
+    assert "which idempotency key it needs" in redo.quarantine[0].detail
     bench.queue.retry(redo.id)
-    assert bench.run(redo.id).state == "quarantined"
-    bench.queue.restart(redo.id)
-    assert bench.run(redo.id).result == bench.task()
+    assert bench.run(redo.id).result == "8200 in all"
+    assert not {*work.keys("mail").values()} & {*work.keys("mail", before=True).values()}
+
+
+def test_a_fix_that_changes_the_keys_parks_the_redo(lz, work):
+    options = {}
+    bench = Bench(lz, lambda job: [*enriched(job, work, range(2, 20), **options)])
+    bench.run()
+    options["key"] = str
+    redo = redone(bench, work)
+    assert ("gives other keys" in redo.quarantine[0].detail, work.items("enrich")) == (True, [])
+    options.clear()
+    bench.queue.retry(redo.id)
+    assert bench.run(redo.id).result == [n * 10 for n in range(2, 20)]
+
+
+class TestChildren:
+    @pytest.fixture
+    def child(self, lz, work):
+        @lz.job
+        def child(job, first):
+            return sum(enriched(job, work, range(first, first + 10)))
+
+        return child
+
+    def children(self, bench, job_id):
+        return [each for r in bench.records("spawned", job_id) for each in r["children"]]
+
+    @pytest.mark.parametrize("idempotent", [True, False])
+    def test_only_those_that_skipped_units_are_redone(self, lz, child, idempotent):
+        work = Work.begin(bad={12, 17})
+
+        def body(job):
+            return sum(job.delegate_map("parts", child, [1, 11, 21], idempotent=idempotent))
+
+        bench = Bench(lz, body)
+        assert bench.result() == 4650 - 290
+        assert bench.jobs.preview_redo("job").units == 2
+        redo = redone(bench, work)
+        assert (redo.result, work.items("enrich"), bench.queue.list()) == (4650, [12, 17], [])
+        assert work.keys("enrich").items() < work.keys("enrich", before=True).items()
+        assert len(self.children(bench, redo.id)) == 1
+        with pytest.raises(Refused, match="has skipped nothing"):
+            bench.jobs.redo(redo.id)
+
+    def test_at_any_depth_and_after_a_redo_that_has_copied_them(self, lz, work, child):
+        @lz.job
+        def middle(job, firsts):
+            return sum(job.delegate_map("parts", child, firsts))
+
+        def body(job):
+            total = sum(job.delegate_map("halves", middle, [[1, 21], [11, 31]]))
+            return job.step("last", work.note, total)
+
+        bench = Bench(lz, body)
+        first = redone(bench, work, stage="last")
+        assert (first.result, work.items("enrich")) == (8200 - 600, [])
+        assert (redone(bench, work, first.id).result, work.items("enrich")) == (8200, [3, 17, 40])
+
+    def test_one_that_failed_goes_on_where_it_stopped(self, lz, work):
+        errors = [Fail()]
+
+        def unit(n):
+            return throw(errors.pop()) if n == 13 and errors else work.note(n)
+
+        @lz.job
+        def child(job, first):
+            return sum(job.map("s", unit, range(first, first + 5)))
+
+        bench = Bench(lz, lambda job: job.delegate_map("parts", child, [1, 11, 21]))
+        assert (redone(bench, work).result, work.items("s")) == ([15, 65, 115], [13, 14, 15])
+
+    @pytest.mark.parametrize("feed", [list, lambda outputs: outputs], ids=["list", "direct"])
+    def test_one_whose_argument_has_run_again_runs_with_its_old_keys(self, lz, child, feed):
+        work = Work.begin(bad=())
+
+        def body(job):
+            return job.delegate_map("parts", child, feed(job.map("firsts", int, [1, 11])))
+
+        bench = Bench(lz, body)
+        assert redone(bench, work, stage="firsts", keys=["2"]).result == [550, 1550]
+        assert work.items("enrich") == [*range(1 if feed is list else 11, 21)]
+        assert work.keys("enrich").items() <= work.keys("enrich", before=True).items()
 
 
 FEEDS = {
@@ -346,7 +494,7 @@ def test_a_step_that_is_not_idempotent_parks_if_its_input_has_changed(lz, work, 
 
 @pytest.mark.parametrize("feed", [list, lambda outputs: outputs])
 def test_a_changed_unit_that_is_not_idempotent_waits_for_a_person(lz, feed):
-    work = Work(bad=())
+    work = Work.begin(bad=())
     work._wrong = {5}
 
     def body(job):
@@ -398,7 +546,7 @@ def test_reviews_are_asked_again_and_the_operator_is_told_first(lz, work):
 
 
 def test_a_failure_that_the_job_has_caught_is_redone_or_met_again(lz):
-    work = Work(bad={1})
+    work = Work.begin(bad={1})
 
     def body(job):
         try:
@@ -429,7 +577,9 @@ class TestASourceThatHasChanged:
 
         return Bench(lz, body)
 
-    def test_only_in_the_chosen_rows_is_taken(self, bench, work):
+    @pytest.mark.parametrize("options", [{}, AUTO], ids=["each", "auto"])
+    def test_only_in_the_chosen_rows_is_taken(self, bench, work, options):
+        self.options = options
         bench.run()
         self.rows[2] = "333"
         assert redone(bench, work).result == [int(row) * 10 for row in self.rows]
@@ -448,15 +598,6 @@ class TestASourceThatHasChanged:
         )
         bench.queue.restart(redo.id)
         assert bench.run(redo.id).result == [int(row) * 10 for row in self.rows]
-
-    def test_where_checkpoints_cannot_tell_needs_a_word_from_the_operator(self, bench, work):
-        self.options = AUTO
-        bench.run()
-        self.rows[2] = "333"
-        redo = redone(bench, work)
-        bench.queue.retry(redo.id)
-        assert bench.run(redo.id).result == [int(row) * 10 for row in self.rows]
-        assert work.items("enrich") == ["17", "333"]
 
 
 def test_a_source_that_leaves_out_what_is_done_loses_no_output(lz, work):

@@ -121,7 +121,7 @@ class Reuse:
             return ""
         names = ", ".join(_differing(other[0], variables))
         notice = (
-            f'Nothing under reuse="{self._options.reuse}" is reused, because the data that is bound '
+            f'Nothing under reuse="{self._options.reuse}" is reused, because data that is bound '
             f"to the function is new. What differs: {names}."
         )
         logging.getLogger("lazaretto").warning("%r", notice)

@@ -1,29 +1,26 @@
 """`reuse=`, in the test's own process."""
 
+import argparse
 import os
 import random
-import subprocess
-import sys
 import threading
-from collections import Counter
-from dataclasses import dataclass
-from datetime import UTC, date, datetime
-from decimal import Decimal
+from collections import OrderedDict
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from celery import Celery
 from inline import AUTO, Bench, poisoned, throw
-from pydantic import BaseModel, SecretStr
 
-from lazaretto import Cost, Fail, current_unit
+from lazaretto import Cost, Fail, Lazaretto, current_unit, shared_clock
 from lazaretto.model import events as ev
 from lazaretto.operations.costs import costs
 from lazaretto.operations.retention import Collector
 from lazaretto.sources import S3Object
-from lazaretto.tasks.earlier_work.format_1_hash import Opaque, format_1_hash as input_hash
-from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
 from lazaretto.tasks.earlier_work import taking
+from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
 
 WAYS = pytest.mark.parametrize(
     "options",
@@ -39,22 +36,29 @@ WAYS = pytest.mark.parametrize(
 )
 
 
+def unit(night, given):
+    night.calls.append(given)
+    return [*map(night.fn, given)] if "batch_size" in night.options else night.fn(given)
+
+
 class Nights:
-    """One job after another on one store, each with the items and options that are set then."""
+    """One job after another on one store, each with the items and options that are set then.
+
+    Its `fn` stands for what lies outside the code, such as a provider, and may change unnoticed.
+    `code` takes the place of the stage's function.
+    """
 
     def __init__(self, lz, restless=False, **options):
         self.options = {"reuse": "v1", **options}
         self.fn = lambda item: {"was": item}
+        self.code = None
         self.bench = Bench(lz, self._body, restless=restless)
         self.calls = []
         self.count = 0
 
     def _body(self, job):
-        return [*job.map("s", self._unit, self.items, **self.options)]
-
-    def _unit(self, given):
-        self.calls.append(given)
-        return [*map(self.fn, given)] if "batch_size" in self.options else self.fn(given)
+        outside = argparse.Namespace(fn=self.fn, calls=self.calls, options=self.options)
+        return [*job.map("s", self.code or partial(unit, outside), self.items, **self.options)]
 
     def run(self, items):
         self.items = items
@@ -247,45 +251,152 @@ def test_only_a_map_takes_it(lz):
     assert "no reuse=" in Bench(lz, lambda job: job.step("s", int, reuse="v1")).parked().detail
 
 
-class Login(BaseModel):
-    secret: SecretStr
-
-
-@dataclass
-class Point:
-    x: object
-
-
-def different_inputs():
-    long = [*range(5000)]
-    deep = [[[[[[[[[[[[1]]]]]]]]]]]]
-    return [
-        *(1, 1.0, True, "1", b"1", Decimal(1), [1], (1,), {1}, Point(1), {"x": 1}, {"x": "1"}),
-        *(None, "None", "", [], {}, {1: 1}, {"1": 1}, ["a", "b"], ["a,b"], ["a','b"], 10**5000),
-        *(long, [*long[:-1], 0], deep, [deep], "x" * 10**5, "x" * 10**5 + "y", "\udc80", "é"),
-        *(date(2024, 1, 1), datetime(2024, 1, 1), datetime(2024, 1, 1, tzinfo=UTC)),
-        *(Login(secret="a"), Login(secret="b"), {"a", "b", "c", 1}, {"x": 10**5000}),
-        *(np.zeros(4), np.zeros((2, 2)), np.zeros(4, np.int64), np.float32(1)),
-        *(S3Object("b", "k", 1, "one"), S3Object("b", "k", 1, "two")),
-    ]
-
-
-def test_inputs_that_differ_have_different_hashes_and_the_same_in_every_process():
-    hashes = [*map(input_hash, different_inputs())]
-    assert max(Counter(hashes).values()) == 1
-    assert input_hash({"a": 1, "b": [2]}) == input_hash({"b": [2], "a": 1})
-    assert input_hash({"a": 1, "b": 2}) == input_hash({"b": 2, "a": 1})
-    code = "from test_reuse import *; print(*map(input_hash, different_inputs()))"
-    here = Path(__file__)
-    folders = os.pathsep.join(map(str, [here.parent, here.parents[2] / "support"]))
-    environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": folders}
-    found = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert found.split() == hashes
-
-
-def test_what_cannot_be_compared_has_no_hash(tmp_path):
+def test_what_cannot_be_compared_parks_the_job(lz, tmp_path):
     circle = []
     circle.append(circle)
-    for item in (object(), iter([]), tmp_path, circle, np.array([None]), S3Object("b", "k")):
-        with pytest.raises(Opaque):
-            input_hash(Point(item))
+    nights = Nights(lz)
+    for item in (object(), iter([]), tmp_path, circle, np.ma.array([1]), S3Object("b", "k")):
+        assert "cannot tell whether it has changed" in nights.run([[item]]).quarantine[0].detail
+
+
+def test_items_that_a_function_can_tell_apart_get_their_own_outputs(lz, tmp_path):
+    nights = Nights(lz)
+    nights.fn = repr
+    for name in "ab":
+        (tmp_path / name).write_text("the same")
+    items = [OrderedDict(a=1, b=2), OrderedDict(b=2, a=1), {"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    items += [tmp_path / "a", tmp_path / "b"]
+    assert [nights.run([item]).result[0] for item in items] == [*map(repr, items)]
+
+
+def translate(text, language="en"):
+    return f"{text} in {language}"
+
+
+class Translator:
+    def __init__(self, language):
+        self._language = language
+
+    def translate(self, text):
+        return translate(text, self._language)
+
+
+@pytest.mark.parametrize(
+    ("bind", "variable"),
+    [
+        (lambda language: partial(translate, language=language), "language"),
+        (lambda language: lambda text: translate(text, language), "language"),
+        (lambda language: lambda text, to=language: translate(text, to), "to"),
+        (lambda language: Translator(language).translate, "self"),
+        (
+            lambda to: partial(lambda f, text: f(text), lambda text: translate(text, to)),
+            "argument 1",
+        ),
+    ],
+)
+def test_data_that_is_bound_to_the_function_is_part_of_the_lookup(lz, bind, variable, caplog):
+    nights = Nights(lz)
+    reports = []
+    for language in ("de", "fr", "de"):
+        nights.code = bind(language)
+        reports.append(nights.run(["a"]))
+    assert [each.result for each in reports] == [["a in de"], ["a in fr"], ["a in de"]]
+    assert [each.reused for each in reports] == [0, 0, 1]
+    first, second, third = (each.stages[0].notice for each in reports)
+    assert (first, third) == ("", "")
+    assert f"What differs: {variable}" in second and second in caplog.text
+
+
+PROMPT = "Be brief."
+
+
+def ask(text):
+    return f"{PROMPT} {text}"
+
+
+class TestCodeThatHasChanged:
+    @pytest.fixture(params=[{}, {"shards": 2}], ids=str)
+    def parked(self, lz, monkeypatch, request):
+        self.nights = nights = Nights(lz, **request.param)
+        self.queue = nights.bench.queue
+        nights.code = ask
+        nights.run(["a", "b"])
+        monkeypatch.setitem(globals(), "PROMPT", "Be kind.")
+        report = nights.run(["a", "c"])
+        [entry] = report.quarantine
+        assert (entry.part, entry.cause) == ("function", "source_changed")
+        assert "What differs: PROMPT" in entry.detail
+        return report.id
+
+    def test_is_not_passed_by_a_retry(self, parked):
+        assert not self.queue.replay(parked).passed
+        self.queue.retry(parked)
+        assert self.nights.bench.run(parked).state == "quarantined"
+
+    def test_goes_on_reusing_once_it_is_accepted(self, parked):
+        self.queue.accept(parked)
+        assert self.nights.bench.run(parked).result == ["Be brief. a", "Be kind. c"]
+        assert self.nights.run(["a", "b", "c"]).reused == 3
+
+    def test_starts_the_name_anew_at_a_restart(self, parked):
+        self.queue.restart(parked)
+        assert self.nights.bench.run(parked).result == ["Be kind. a", "Be kind. c"]
+        report = self.nights.run(["a", "b"])
+        assert (report.result, report.reused) == (["Be kind. a", "Be kind. b"], 1)
+
+    def test_is_accepted_only_as_the_operator_saw_it(self, parked, monkeypatch):
+        self.queue.accept(parked)
+        monkeypatch.setitem(globals(), "PROMPT", "Be rude.")
+        assert self.nights.bench.run(parked).state == "quarantined"
+
+
+def test_a_name_without_outputs_takes_new_code_unasked(lz):
+    nights = Nights(lz)
+    nights.code = poisoned
+    job = nights.run(["a"]).id
+    nights.code = ask
+    nights.bench.queue.retry(job)
+    assert nights.bench.run(job).result == ["Be brief. a"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, AUTO, {"concurrency": 4}, {"batch_size": 4}, {"batch_size": 3, "concurrency": 2}],
+    ids=str,
+)
+@pytest.mark.parametrize("restless", [False, True])
+def test_equal_items_of_one_map_run_once(lz, options, restless):
+    items = random.Random(1).choices(range(20), k=100)
+    nights = Nights(lz, restless, cost=Cost(usd=1), **options)
+    report = nights.run(items)
+    assert (report.result, nights.ran) == ([{"was": n} for n in items], sorted({*items}))
+    assert (report.usd, report.usd_saved) == (len({*items}), 100 - len({*items}))
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency": 4}, {"batch_size": 4}], ids=str)
+def test_each_of_several_equal_poison_items_is_a_poison_unit(lz, options):
+    items = [1, 0, 0, 2, 1, 0, 3, 3, 0, 2]
+    nights = Nights(lz, on_poison="skip", **options)
+    nights.fn = lambda n: n or poisoned()
+    report = nights.run(items)
+    assert report.result == [n for n in items if n]
+    assert [entry.unit for entry in report.quarantine] == [2, 3, 6, 9]
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "reused"),
+    [
+        ({}, {}, 1),
+        ({}, {"reuse_for": timedelta(days=3)}, 1),
+        ({}, {"reuse_for": "1d"}, 0),
+        ({"retention": "1d"}, {}, 0),
+        ({"retention": "1d"}, {"reuse_for": 3 * 86400}, 1),
+    ],
+)
+def test_an_output_is_not_used_past_its_age(monkeypatch, settings, options, reused):
+    nights = Nights(Lazaretto(Celery("aged", set_as_current=False), **settings), **options)
+    nights.run([1])
+    now = shared_clock.now
+    monkeypatch.setattr(shared_clock, "now", lambda: now() + timedelta(days=2))
+    assert nights.run([1]).reused == reused
+    assert nights.run([1]).reused == 1
