@@ -5,6 +5,7 @@ Celery's own tracer would do this, but it turns a broker outage at that moment i
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,22 +26,31 @@ from lazaretto.errors import Fail, LazarettoError, Rejected, Unavailable, UnitFa
 from lazaretto.formatting.text import size
 from lazaretto.model.events import Call
 from lazaretto.model.parts import Ending
-from lazaretto.model.tagged import untagged
+from lazaretto.model.tagged import is_tagged, untagged
 from lazaretto.storage.backends.retrying import Retrier
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.arguments import from_data
-from lazaretto.values.codec import Codec
+from lazaretto.values.codec import AS_JSON, Codec
 
 logger = logging.getLogger("lazaretto")
 
 
 def result_for_celery(task: Task, codec: Codec, data: Any) -> Any:
-    """As typed as Celery's serializer can carry: a date stays one, and a model becomes a dict."""
-    try:
-        task.backend.encode(value := codec.plain(data))
-    except EncodeError:
-        return untagged(data)
-    return value
+    """Return a stored result in the most exact form that Celery's serializer can carry.
+
+    Under JSON, a date stays one and a model becomes a dict.
+    """
+    # A deploy may have changed the result's type.
+    with suppress(Rejected, EncodeError):
+        value = codec.decode(data)
+        if codec.is_exact:
+            with suppress(EncodeError):
+                task.backend.encode(value)
+                return value
+        # The annotation would cut a subclass down to its own fields.
+        task.backend.encode(value := (AS_JSON if is_tagged(data) else codec).plain(value))
+        return value
+    return untagged(data)
 
 
 def error_for_celery(ending: Ending) -> Exception:

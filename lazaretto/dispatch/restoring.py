@@ -60,7 +60,7 @@ def _store(app: Celery, results: Results, backend: Any, log: Log) -> bool:
         value = error_for_celery(ending)
     elif definition := getattr(task, "_definition", None):
         data = log.reader.values.read(ending.result, state.progressed)
-        value = result_for_celery(task, definition.codec, data)
+        value = result_for_celery(task, definition.codec.in_format(state.begun_in), data)
     else:
         value = untagged(log.reader.values.read(ending.result, state.progressed))
     request = results.extended(state.id, state.owner.worker if state.owner else None)

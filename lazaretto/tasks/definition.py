@@ -29,7 +29,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages.stages import Stages
 from lazaretto.tasks.stages.survey import survey
 from lazaretto.values.arguments import ArgumentChanges, arguments
-from lazaretto.values.codec import Codec
+from lazaretto.values.codec import AS_JSON, Codec
 
 
 @dataclass
@@ -101,8 +101,9 @@ class Definition:
                 f'The job function no longer reaches its sharded stage "{run.state.parent.stage}". '
                 "Put the stage back and retry, or cancel the job."
             )
+        codec = self.codec.in_format(run.job_log.state.begun_in)
         try:
-            data = self.codec.encode(list(result) if isinstance(result, Outputs) else result)
+            data = codec.encode(list(result) if isinstance(result, Outputs) else result)
         except Rejected as error:
             raise Rejected(f"Job {run.state.id} returned {error}") from None
         return Ended(outcome="succeeded", result=run.log.reader.values.keep(data))
@@ -114,7 +115,7 @@ class Definition:
             return json.dumps([task]) if exclusive else None
         bound = arguments(self.fn, call, changes)
         bound.apply_defaults()
-        name = Codec().encode(exclusive(*bound.args, **bound.kwargs))
+        name = AS_JSON.encode(exclusive(*bound.args, **bound.kwargs))
         return json.dumps([task, name], sort_keys=True)
 
 

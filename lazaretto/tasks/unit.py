@@ -14,7 +14,7 @@ from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model.events import Access, Audit, Decision
 from lazaretto.model.position import InStep
 from lazaretto.tasks.options import Governance, InnerOptions, checked_amount
-from lazaretto.values.codec import Codec
+from lazaretto.values.codec import AS_JSON, Codec
 
 # What a unit has said of itself: dollars spent, a decision or an access.
 Declaration = float | Decision | Access
@@ -26,6 +26,8 @@ _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
 
 class Inside(Protocol):
     """What a `Unit` and its caller need of `tasks.units.attempt.Attempt`."""
+
+    codec: Codec
 
     def is_stopping(self) -> bool: ...
 
@@ -263,7 +265,7 @@ class Unit:
         step = self.stage if step is None else step
         _require_text("A decision", decision=decision, step=step)
         try:
-            data = Codec().encode(inputs)
+            data = AS_JSON.encode(inputs)
         except Rejected as error:
             raise Rejected(f"The inputs of the decision {decision!r} are {error}") from None
         text = json.dumps(data, sort_keys=True, separators=(",", ":"))

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import hashlib
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from lazaretto.errors import UsageError
 
@@ -75,6 +77,26 @@ def field_types(kind: type) -> dict[str, Any]:
     return {name: hints.get(name, Any) for name in getattr(kind, "_fields", hints)}
 
 
+def classes_in(annotation: Any) -> list[type]:
+    """Return the classes that the annotation names, and those of their fields, however deep."""
+    found: list[type] = []
+    left = [annotation]
+    while left:
+        for each in parts(left.pop()):
+            kind = typing.get_origin(each) or each
+            if isinstance(kind, type) and kind is not object and kind not in found:
+                found.append(kind)
+                with suppress(TypeError):  # a class's hints may be anything
+                    left += field_types(kind).values()
+    return found
+
+
+def digest_of(*annotations: Any) -> str:
+    """Return a short hash of annotations, without the addresses in their functions' names."""
+    text = "".join(map(inspect.formatannotation, annotations))
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", text).encode()).hexdigest()[:8]
+
+
 def shape_of(data: Any, depth: int = 2) -> str:
     """Of JSON data, without its content."""
     if isinstance(data, dict) and depth:
@@ -85,6 +107,15 @@ def shape_of(data: Any, depth: int = 2) -> str:
     if isinstance(data, list) and data and depth:
         return f"list[{shape_of(data[0], depth - 1)}]"
     return "None" if data is None else type(data).__name__
+
+
+def first_problem(error: ValueError) -> str:
+    """Say why a value does not fit. It was validated inside a tuple, as a `Codec` does it."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problem = error.errors(include_input=False)[0]
+    where = ".".join(str(part) for part in problem["loc"][1:])
+    return f"{where}: {problem['msg']}" if where else problem["msg"]
 
 
 def type_name(value: object) -> str:

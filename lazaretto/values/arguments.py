@@ -89,7 +89,7 @@ def _both_forms(value: Any, codec: Codec | None) -> tuple[Any, list[Any]]:
         arrives = from_data(data[0])
         if not difference(wanted, codec.convert(arrives) if codec else arrives):
             return data[0], []
-    kept = (codec or Codec()).encode_exact(wanted)
+    kept = (codec or Codec()).encode(wanted)
     return data[0] if data else untagged(kept), [kept]
 
 
@@ -124,7 +124,7 @@ def _arriving(fn: Callable[..., Any], call: Call, slot: Slot, data: Any) -> Any:
     name, codec = _parameter(fn, slot)
     try:
         if str(slot) in call.exact:
-            return (codec or Codec()).decode(call.exact[str(slot)])
+            return (codec or Codec()).decode(call.exact[str(slot)], strict=False)
         if codec:
             return codec.as_its_type(from_data(data))
     except Rejected as error:

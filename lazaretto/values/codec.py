@@ -1,15 +1,14 @@
-"""Values to JSON and back, by their annotated type."""
+"""Values to JSON and back, by their annotated type or by tags."""
 
 import copy
 import functools
-import hashlib
 import inspect
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -25,12 +24,25 @@ from pydantic_core import from_json, to_json
 
 from lazaretto.errors import Rejected
 from lazaretto.model.tagged import TAG, is_tagged, untagged
-from lazaretto.values import exact
-from lazaretto.values.annotations import annotation_of, members, parts, type_name, unwrap
+from lazaretto.values.annotations import (
+    annotation_of,
+    classes_in,
+    digest_of,
+    field_types,
+    first_problem,
+    members,
+    parts,
+    type_name,
+    unwrap,
+)
 from lazaretto.values.comparing import LossError, difference, without_loss
-from lazaretto.values.fields import has_fields
-from lazaretto.values.plain import copier_for
+from lazaretto.values.exact import Reader, Writer
+from lazaretto.values.fields import has_fields, holds_named_tuple
+from lazaretto.values.fitting import UNKNOWN, first_change
+from lazaretto.values.plain import copier_for, is_same_data
 from lazaretto.values.unknown import unknown_fields
+
+T = TypeVar("T")
 
 _EXACT = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 # With no type to say that text was bytes, base64 would come back as a puzzle.
@@ -39,8 +51,8 @@ LARGEST_VALUE = 256 * 2**20
 DEEPEST_VALUE = 100
 # The JSON parser stops at 200 levels, so wrapping a value in the rest makes it enforce our limit.
 _ROOM_IN_RECORD = 200 - DEEPEST_VALUE
-_PLAIN = (int, bool, str, types.NoneType)
-_WAY_OUT = "Return JSON data, or annotate the function with a model, a dataclass or bytes."
+_PLAIN = (int, float, bool, str, types.NoneType)
+_WAY_OUT = "Return built-in types instead, or a model, dataclass or enum that workers can import."
 _VALIDATORS = (AfterValidator, BeforeValidator, PlainValidator, WrapValidator)
 # In place of the annotation's digest, on a value that a person gave without knowing that.
 _BY_HAND = "given"
@@ -49,12 +61,22 @@ _BY_HAND = "given"
 class Codec:
     """Writes and reads the values of one annotation.
 
-    With an annotation, a value comes back as it was written or is `Rejected`. With none, it comes
-    back as JSON data: a tuple as a list, a date as text and a model as a dict.
+    A value comes back as it was written, or is `Rejected`. One that is not of the annotated type is
+    first converted to it, if that loses nothing.
+
+    Args:
+        annotation: The type of the values.
+        exact: If false, values are converted as in a job of format 1. With no annotation they then
+            come back as JSON data: a tuple as a list, a date as text and a model as a dict.
+        known: Annotations whose classes a value may hold, even if those cannot be imported.
     """
 
-    def __init__(self, annotation: Any = Any) -> None:
+    def __init__(
+        self, annotation: Any = Any, *, exact: bool = True, known: Sequence[Any] = ()
+    ) -> None:
         self.annotation = annotation = Any if annotation is object else annotation
+        self.is_exact = exact
+        self._known = known
         # Values of these types are their own JSON data, which spares pydantic's round trip.
         self._plain = frozenset(t for t in _PLAIN if annotation is t or annotation is Any)
         self._copy_plain = copier_for(annotation)
@@ -68,7 +90,8 @@ class Codec:
 
     def in_format(self, begun_in: int) -> "Codec":
         """Return the codec for the values of a job that was begun in this format."""
-        return self
+        is_exact = begun_in > 1
+        return self if is_exact == self.is_exact else Codec(self.annotation, exact=is_exact)
 
     def of_each(self) -> "Codec":
         """For the items of the list that this one is for, which may be optional."""
@@ -76,8 +99,11 @@ class Codec:
         if typing.get_origin(kind) in (typing.Union, types.UnionType):
             kinds = [each for each in typing.get_args(kind) if each is not types.NoneType]
             item = next(iter(typing.get_args(kinds[0])), Any) if len(kinds) == 1 else Any
-            return Codec(item if item is Any else typing.Optional[item])  # noqa: UP045
-        return Codec(next(iter(typing.get_args(kind)), Any))
+            return self._like(item if item is Any else typing.Optional[item])  # noqa: UP045
+        return self._like(next(iter(typing.get_args(kind)), Any))
+
+    def _like(self, annotation: Any) -> "Codec":
+        return _cached(_codec, annotation, self.is_exact)
 
     @property
     def shape(self) -> str:
@@ -94,18 +120,18 @@ class Codec:
             return f"{self.name} {{{', '.join(shown)}}}"[:400]
         return self.name
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return inspect.formatannotation(self.annotation)
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
-        return _adapter(self.annotation, base64=self.annotation is not Any)
+        return _cached(_adapter, self.annotation, self.annotation is not Any)
 
     @functools.cached_property
     def _checker(self) -> TypeAdapter[Any]:
         # Text that a function returns where bytes are due is not base64.
-        return _adapter(self.annotation, base64=False)
+        return _cached(_adapter, self.annotation, False)
 
     @property
     def is_known(self) -> bool:
@@ -121,7 +147,7 @@ class Codec:
         except ValidationError as error:
             raise Rejected(
                 f"a {type_name(value)}, which does not fit its type {self.name} "
-                f"({_first_problem(error)}). Correct the value or the annotation."
+                f"({first_problem(error)}). Correct the value or the annotation."
             ) from None
 
     def encode(self, value: Any) -> Any:
@@ -141,17 +167,17 @@ class Codec:
         if isinstance(value, str | bytes):
             _check_size(value, len(value))
         try:
-            checked = self.as_its_type(value)
+            if self.annotation is Any:
+                return self._encode_untyped(value)
+            return self._keep(self.as_its_type(value))
         except PydanticUserError:
             raise Rejected(f"a {type_name(value)}, which cannot be stored. {_WAY_OUT}") from None
-        try:
-            return self._encode_plain(checked) if self.annotation is Any else self._keep(checked)
         except (ValueError, TypeError, RecursionError) as error:
             raise _unstorable(value, error) from None
 
     def encode_exact(self, value: Any) -> Any:
-        """As `encode`, but `value` comes back as it is even with no annotation."""
-        if self.annotation is not Any:
+        """As `encode`, but even in format 1 a value with no annotation keeps its types."""
+        if self.is_exact or self.annotation is not Any:
             return self.encode(value)
         try:
             return self._encode_tagged(value)[0]
@@ -163,8 +189,8 @@ class Codec:
         """For a value from an operator. A model keeps its class, if a worker can find that."""
         if has_fields(type(value)):
             with suppress(Rejected):
-                return cls().encode_exact(value) | {TAG: _BY_HAND}
-        return cls().encode(value)
+                return AS_JSON.encode_exact(value) | {TAG: _BY_HAND}
+        return AS_JSON.encode(value)
 
     def as_its_type(self, value: Any) -> Any:
         """As `convert`, but a conversion that would lose something is `Rejected`."""
@@ -173,8 +199,10 @@ class Codec:
             return checked
         if isinstance(checked, Iterator):
             return [*checked]
+        if self._has_validators:
+            return checked
         try:
-            return checked if self._has_validators else without_loss(value, checked)
+            return without_loss(value, checked, exact=self.is_exact)
         except LossError as loss:
             raise Rejected(
                 f"a {type_name(value)}, which its type {self.name} would change: {loss}. "
@@ -192,53 +220,80 @@ class Codec:
         return bool(re.search("'function-(after|wrap)'", repr(self._checker.core_schema)))
 
     @functools.cached_property
+    def _has_iterators(self) -> bool:
+        return "'generator'" in repr(self._checker.core_schema)
+
+    @functools.cached_property
     def _has_validators(self) -> bool:
         """Then whatever a conversion changes, the user has asked for."""
         return any(isinstance(each, _VALIDATORS) for each in parts(self.annotation))
 
-    def _encode_plain(self, value: Any) -> tuple[Any, int]:
-        text = self._dump(value)
-        if b'"**********"' in text and "Secret" in repr(value):
-            raise Rejected(
-                f"a {type_name(value)} with a secret, which would be stored as stars. Return it "
-                "without the secret."
-            )
-        data = _parsed(value, text)
+    def _encode_untyped(self, value: Any) -> tuple[Any, int]:
+        if self.is_exact:
+            if type(value) not in (dict, list, *_PLAIN):
+                return self._encode_tagged(value)
+            try:
+                text = to_json(value)
+            except ValueError:
+                return self._encode_tagged(value)
+            if not is_same_data(value, data := _parsed(value, text)):
+                return self._encode_tagged(value)
+        else:
+            text = self._dump(value)
+            if b'"**********"' in text and "Secret" in repr(value):
+                raise Rejected(
+                    f"a {type_name(value)} with a secret, which would be stored as stars. Return "
+                    "it without the secret."
+                )
+            data = _parsed(value, text)
         return {TAG: "", "value": data, "types": {}} if is_tagged(data) else data, len(text)
 
     def _keep(self, value: Any) -> tuple[Any, int]:
         try:
             text = self._dump(value)
             data = _parsed(value, text)
-            changed = difference(value, self.read(data))
+            changed = difference(value, self.read(data, strict=False), exact=self.is_exact)
         except (ValueError, TypeError):
             return self._encode_tagged(value)
-        if not (changed or is_tagged(data) or self._fits_another_member(value, data)):
+        if not (changed or is_tagged(data) or self._is_ambiguous(value, data)):
             return data, len(text)
         try:
             return self._encode_tagged(value)
         except ValueError as error:
             raise ValueError(f"{changed}, and {error}" if changed else error) from None
 
-    def _fits_another_member(self, value: Any, data: Any) -> bool:
-        """Then only the order of the union tells them apart, and a deploy may change that."""
-        for other in self._classes if len(self._classes) > 1 and has_fields(type(value)) else ():
+    def _is_ambiguous(self, value: Any, data: Any) -> bool:
+        """Return whether `data` rests on the order of a union or of a named tuple's fields."""
+        if self._has_named_tuples and holds_named_tuple(value):
+            return True
+        for other in self._members if len(self._members) > 1 and has_fields(type(value)) else ():
             with suppress(ValueError, TypeError):
-                if other is not type(value) and Codec(other).read(data) is not None:
+                if (
+                    other is not type(value)
+                    and self._like(other).read(data, strict=False) is not None
+                ):
                     return True
         return False
 
     @functools.cached_property
-    def _classes(self) -> list[type]:
+    def _members(self) -> list[type]:
         kinds = members(self.annotation)
         return [each for each in kinds if isinstance(each, type) and has_fields(each)]
 
+    @functools.cached_property
+    def _classes(self) -> list[type]:
+        return [kind for each in (self.annotation, *self._known) for kind in classes_in(each)]
+
+    @functools.cached_property
+    def _has_named_tuples(self) -> bool:
+        return self.is_exact and any(hasattr(each, "_fields") for each in self._classes)
+
     def _encode_tagged(self, value: Any) -> tuple[Any, int]:
-        writer = exact.Writer(Codec)
+        writer = Writer(self._like, exact=self.is_exact)
         written = writer.write_tagged(value, self.annotation)
-        text = to_json({TAG: self._digest, "value": written, "types": writer.tags})
+        text = to_json({TAG: self.digest, "value": written, "types": writer.tags})
         data = _parsed(value, text)
-        if changed := difference(value, self._restore(data)):
+        if changed := difference(value, self._restore(data, strict=True), exact=self.is_exact):
             raise Rejected(
                 f"a {type_name(value)}, which cannot be stored as it is: {changed}. Return it "
                 "without that, or change its type."
@@ -246,9 +301,10 @@ class Codec:
         return data, len(text)
 
     @functools.cached_property
-    def _digest(self) -> str:
-        """Of the annotation, without the addresses that the names of its functions hold."""
-        return hashlib.sha256(re.sub(r" at 0x\w+", "", self.name).encode()).hexdigest()[:8]
+    def digest(self) -> str:
+        """A hash of the annotation. A `TypedDict` has no tag of its own, so its fields count."""
+        typed_dicts = [each for each in classes_in(self.annotation) if hasattr(each, "__total__")]
+        return digest_of(self.annotation, *map(field_types, typed_dicts))
 
     def _dump(self, value: Any) -> bytes:
         dumped = self._adapter.dump_python(
@@ -256,60 +312,99 @@ class Codec:
         )
         return to_json(dumped[0])
 
-    def decode(self, data: Any) -> Any:
+    def decode(self, data: Any, *, strict: bool = True) -> Any:
+        """Return the value that was stored as `data`, in any format.
+
+        Raises `Rejected` if it does not fit the type. With `strict`, it does not if any part of it
+        would be dropped or changed. Without, it is converted, as data from outside has to be.
+        """
         if type(data) in self._plain:
             return data
         try:
-            return self._restore(data) if is_tagged(data) else self.read(data)
+            if is_tagged(data):
+                return self._restore(data, strict=strict)
+            return self.read(data, strict=strict)
         except ValueError as error:
-            why = _first_problem(error) if isinstance(error, ValidationError) else error
             raise Rejected(
-                f"a {type_name(untagged(data))} does not fit {self.name} ({why})"
+                f"a {type_name(untagged(data))} does not fit {self.name} ({first_problem(error)})"
             ) from None
 
     def decode_given(self, data: Any) -> Any:
         """As `decode`, for what a person has typed: a field that the type lacks is a mistake."""
-        value = self.decode(data)
+        value = self.decode(data, strict=False)
         for name in unknown_fields(data, value) if not is_tagged(data) else ():
             raise Rejected(f"{self.shape} has no field {name!r}")
         return value
 
-    def _restore(self, data: Any) -> Any:
-        reader = exact.Reader(Codec, data["types"])
-        if data[TAG] == self._digest:
+    def _restore(self, data: Any, *, strict: bool) -> Any:
+        if not data["types"]:
+            return self.read(data["value"], strict=strict)
+        reader = Reader(self._like, data["types"], self._classes, strict=strict)
+        # Format 1 has the digest of the annotation's name alone.
+        if data[TAG] == self.digest or data[TAG] == digest_of(self.annotation):
             return reader.read(data["value"], self.annotation)
-        # It was written under another annotation, to which it is now converted.
         try:
-            if self.annotation is not Any:
-                value = reader.read(data["value"], self.annotation)
-                return self._checker.validate_python((value,), by_name=True)[0]
+            return self.adopt(reader.read(data["value"], self.annotation), strict=strict)
         except ValueError:
             # As plain data it could pass for another member of a union, or base64 for bytes.
             only_its_class = data["types"].get("", [""])[0] == "class"
-            if not only_its_class or (data[TAG] != _BY_HAND and len(self._classes) > 1):
+            if self.annotation is Any:
+                may_be_data = data[TAG] == _BY_HAND
+            else:
+                may_be_data = only_its_class and (data[TAG] == _BY_HAND or len(self._members) < 2)
+            if not may_be_data:
                 raise
-        return self.read(data["value"])
+        return self.read(data["value"], strict=strict)
 
-    def read(self, data: Any) -> Any:
-        """What the annotation makes of JSON data. Raises `ValueError`."""
+    def read(self, data: Any, *, strict: bool) -> Any:
+        """Return what the annotation makes of JSON data. Raises `ValueError`."""
         if type(data) in self._plain:
             return data
-        return self._adapter.validate_json(to_json([data]), by_name=True)[0]
+        if self.annotation is Any:
+            return from_json(to_json(data))
+        text = to_json([data])
+        if strict and self._copy_plain:
+            # To JSON's own types, strict validation can do no more than make an int a float.
+            with suppress(ValidationError):
+                value = self._adapter.validator.validate_json(text, strict=True)[0]
+                if "float" not in self.name or value == data:
+                    return value
+        value = self._adapter.validate_json(text, by_name=True)[0]
+        if strict:
+            self._check_unchanged(data, text, value)
+        return value
+
+    def _check_unchanged(self, data: Any, text: bytes, value: Any) -> None:
+        if self._has_iterators:  # which writing would use up
+            value = self.read(data, strict=False)
+        written = UNKNOWN
+        with suppress(ValueError, TypeError):
+            again = self._adapter.serializer.to_json(
+                (value,), by_alias=True, round_trip=True, warnings=False
+            )
+            if again == text:
+                return
+            [written] = from_json(again)
+        if change := first_change(data, value, written):
+            raise ValueError(change)
+
+    def adopt(self, value: Any, *, strict: bool) -> Any:
+        """Convert a value that was stored under another annotation. Raises `ValueError`."""
+        converted = self._checker.validate_python((self._expendable(value),), by_name=True)[0]
+        if strict and (change := first_change(value, converted)):
+            raise ValueError(change)
+        return without_loss(value, converted) if strict else converted
 
     def write_unchanged(self, value: Any) -> Any:
         """JSON data of which `read` makes this very value. Raises `ValueError` if there is none."""
         try:
             data = from_json(self._dump(value))
-            changed = difference(value, self.read(data))
+            changed = difference(value, self.read(data, strict=False), exact=self.is_exact)
         except (TypeError, PydanticUserError) as error:
             raise ValueError(str(error)) from None
-        if changed or self._fits_another_member(value, data):
+        if changed or self._is_ambiguous(value, data):
             raise ValueError(changed)
         return data
-
-    def check(self, value: Any) -> None:
-        """Raises `ValueError` unless `value` fits."""
-        self._checker.validate_python((self._expendable(value),), by_name=True)
 
     def schema(self) -> Any:
         """The type as JSON Schema, where it has one."""
@@ -317,11 +412,13 @@ class Codec:
             return TypeAdapter(self.annotation).json_schema() or None
         return None
 
-    def plain(self, data: Any) -> Any:
-        """`data` decoded, but with models and dataclasses as dicts."""
-        # The annotation would cut a subclass down to its own fields.
-        adapter = Codec()._adapter if is_tagged(data) else self._adapter
-        return adapter.dump_python((self.decode(data),), warnings=False)[0]
+    def plain(self, value: Any) -> Any:
+        """Return `value` with its models and dataclasses as dicts."""
+        return self._adapter.dump_python((value,), warnings=False)[0]
+
+
+# For what is only shown or hashed, and so need not come back.
+AS_JSON = Codec(exact=False)
 
 
 def _parsed(value: object, text: bytes) -> Any:
@@ -352,22 +449,25 @@ def _check_size(value: object, size: int) -> None:
         )
 
 
-def _adapter(annotation: Any, *, base64: bool) -> TypeAdapter[Any]:
+def _cached(make: Callable[[Any, bool], T], annotation: Any, option: bool) -> T:
     try:
         hash(annotation)
     except TypeError:
-        return _build.__wrapped__(annotation, "", base64)
+        return make(annotation, option)
     # `int | str` equals `str | int`, but pydantic does not treat them alike.
-    return _build(annotation, repr(annotation), base64)
+    made: T = _made_once(make, annotation, repr(annotation), option)
+    return made
 
 
-@functools.lru_cache(maxsize=256)
-def _build(annotation: Any, spelling: str, base64: bool) -> TypeAdapter[Any]:
+@functools.lru_cache(maxsize=1024)
+def _made_once(make: Any, annotation: Any, spelling: str, option: bool) -> Any:
+    return make(annotation, option)
+
+
+def _codec(annotation: Any, is_exact: bool) -> Codec:
+    return Codec(annotation, exact=is_exact)
+
+
+def _adapter(annotation: Any, base64: bool) -> TypeAdapter[Any]:
     # Inside a tuple, because pydantic takes no config for a bare dataclass or TypedDict.
     return TypeAdapter(tuple[annotation], config=_EXACT if base64 else _UNTYPED)
-
-
-def _first_problem(error: ValidationError) -> str:
-    problem = error.errors(include_input=False)[0]
-    where = ".".join(str(part) for part in problem["loc"][1:])
-    return f"{where}: {problem['msg']}" if where else problem["msg"]

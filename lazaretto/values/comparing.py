@@ -1,22 +1,27 @@
 """Whether a value is still what it was, after a conversion or a trip through JSON."""
 
+import operator
 import re
 import reprlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal, InvalidOperation
 from enum import Enum
+from functools import partial
+from itertools import chain
 from numbers import Integral, Number
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 from lazaretto.values.annotations import type_name
 from lazaretto.values.fields import has_fields, private_fields, public_fields
+from lazaretto.values.plain import is_same_data
 
 _JSON_SCALARS = frozenset((str, int, float, bool, type(None)))
-# A subclass of one of these, such as a defaultdict or NumPy's float64, may come back as its base.
-_BASES = (str, int, float, bytes, dict, list, tuple, datetime, date, timedelta)
+# A subclass of one of these, such as a Counter or NumPy's float64, is written as its base is.
+_BASES = (str, int, float, bytes, dict, list, tuple, set, frozenset, datetime, date, timedelta)
 
 
 class Difference(NamedTuple):
@@ -31,110 +36,172 @@ class Difference(NamedTuple):
         return f"{self.was}{where} would come back as {self.now}"
 
 
-class LossError(Exception):
+class LossError(ValueError):
     """A conversion has lost something. Its one argument is the `Difference`."""
 
 
-def difference(was: Any, now: Any) -> Difference | None:
-    """The first place at which the two differ, in value or in type. Values are not shown."""
+def difference(was: Any, now: Any, *, exact: bool = True) -> Difference | None:
+    """Return the first place at which the two differ, in value or in type. Values are not shown.
+
+    Without `exact`, which is for jobs of format 1, a subclass of a built-in type may have become
+    its base, and neither the order of keys nor what `_traits` gives is compared.
+    """
     kind = type(was)
     if kind is type(now) and kind in _JSON_SCALARS and was == now:
         return None
-    if isinstance(was, Iterator):  # it has been read by now, so there is nothing to compare
+    if kind in (dict, list) and is_same_data(was, now):
+        return None
+    # It has been read by now. Pydantic's own stands where an annotation asks for an iterator.
+    if isinstance(was, Iterator) and (not exact or kind.__name__ == "ValidatorIterator"):
         return None
     if isinstance(now, Iterator) and isinstance(was, list):
         now = [*now]
-    if kind is not type(now) and base_of(was) is not type(now):
+    if kind is not type(now) and (exact or base_of(was) is not type(now)):
         return Difference("", f"a {type_name(was)}", f"a {type_name(now)}")
     if has_fields(kind):
-        fields = (public_fields(each) | private_fields(each) for each in (was, now))
-        return _in_mappings(*fields)
-    if isinstance(was, Mapping):
-        return _in_mappings(was, now)
-    if isinstance(was, list | tuple | deque):
-        return _in_sequences(was, now)
-    if isinstance(was, set | frozenset):
-        return _in_mappings(dict.fromkeys(was), dict.fromkeys(now))
-    return None if _equal(was, now) else Difference("", f"a {type_name(was)}", "another value")
+        one, other = (public_fields(each) | private_fields(each) for each in (was, now))
+        return _in_mappings(one, other, exact)
+    if found := _in_contents(was, now, exact):
+        return found
+    for name, trait in _traits(was).items() if exact else ():
+        if difference(trait, _traits(now)[name]):
+            return Difference("", f"the {name} of a {type_name(was)}", "another")
+    return None
 
 
 def base_of(value: object) -> type:
-    """The type that `value` is stored as."""
+    """Return the type that `value` is written as."""
     if isinstance(value, Enum | bool) or has_fields(type(value)):
         return type(value)
     return next((base for base in _BASES if isinstance(value, base)), type(value))
 
 
-def _in_mappings(was: Mapping[Any, Any], now: Mapping[Any, Any]) -> Difference | None:
+def zone_of(moment: datetime | time) -> tuple[str | None, str | None]:
+    """Return the key of a moment's `ZoneInfo`, and the name that was given to its `timezone`."""
+    zone = moment.tzinfo
+    is_named = type(zone) is timezone and zone.tzname(None) != str(timezone(zone.utcoffset(None)))
+    return zone.key if isinstance(zone, ZoneInfo) else None, str(zone) if is_named else None
+
+
+def _traits(value: Any) -> dict[str, Any]:
+    """Return what a value has besides its contents, which `==` does not compare."""
+    traits: dict[str, Any] = {}
+    if isinstance(value, dict):
+        traits["order"] = [*value]
+    if isinstance(value, defaultdict):
+        traits["default_factory"] = id(value.default_factory)
+    if isinstance(value, deque):
+        traits["maxlen"] = value.maxlen
+    if isinstance(value, datetime | time):
+        has_rules = value.tzinfo is not None and value.tzinfo.utcoffset(None) is None
+        traits |= {"time zone": (has_rules, zone_of(value)), "fold": value.fold}
+    if type(value) is not base_of(value):
+        traits["attributes"] = object.__getstate__(value)
+    return traits
+
+
+def _in_contents(was: Any, now: Any, exact: bool) -> Difference | None:
+    if isinstance(was, Mapping):
+        return _in_mappings(was, now, exact)
+    if isinstance(was, list | tuple | deque):
+        return _in_sequences(was, now, exact)
+    if isinstance(was, set | frozenset):
+        return _in_mappings(dict.fromkeys(was), dict.fromkeys(now), exact)
+    return None if _equal(was, now) else Difference("", f"a {type_name(was)}", "another value")
+
+
+def _in_mappings(was: Mapping[Any, Any], now: Mapping[Any, Any], exact: bool) -> Difference | None:
     keys = {key: key for key in now}
     for key, each in was.items():
         if key not in keys:
             return Difference(f".{key}"[:80], f"a {type_name(each)}", "nothing")
-        if found := difference(key, keys[key]) or difference(each, now[key]):
+        found = difference(key, keys[key], exact=exact) or difference(each, now[key], exact=exact)
+        if found:
             return found._replace(path=f".{key}"[:80] + found.path)
     return None if len(was) == len(now) else Difference("", f"{len(was)} items", str(len(now)))
 
 
-def _in_sequences(was: Any, now: Any) -> Difference | None:
+def _in_sequences(was: Any, now: Any, exact: bool) -> Difference | None:
     if len(was) != len(now):
         return Difference("", f"{len(was)} items", str(len(now)))
-    kinds = [*map(type, was)]
-    # An embedding has thousands of numbers, and this way no Python runs for each.
-    if _JSON_SCALARS.issuperset(kinds) and kinds == [*map(type, now)] and was == now:
-        return None
     for index, pair in enumerate(zip(was, now, strict=True)):
-        if found := difference(*pair):
+        if found := difference(*pair, exact=exact):
             return found._replace(path=f".{index}{found.path}")
     return None
 
 
 def _equal(was: Any, now: Any) -> bool:
     kind: Any = type(was)
+    if isinstance(was, Enum):
+        return was is now
     if isinstance(was, datetime | time):
-        zones = {getattr(each.tzinfo, "key", None) for each in (was, now)}
-        return was.isoformat() == now.isoformat() and len(zones) == 1
-    if isinstance(was, Decimal):
+        return was.isoformat() == now.isoformat() and zone_of(was)[0] == zone_of(now)[0]
+    if isinstance(was, Decimal | complex):
         return str(was) == str(now)
-    if isinstance(was, float) and was != was:
-        return bool(now != now)
+    if isinstance(was, float):
+        return bool(was == now or (was != was and now != now))
     # An object with no `==`, or an array, has a serializer of the user's, which is trusted.
     with suppress(Exception):
         return kind.__eq__ is object.__eq__ or (was == now) is not False
     return True
 
 
-def without_loss(given: Any, converted: Any) -> Any:
-    """What to store of `given`, which pydantic has made into `converted`.
+def without_loss(given: Any, converted: Any, *, exact: bool = True) -> Any:
+    """Return what to store of `given`, which pydantic has made into `converted`.
 
-    That is `converted`, but for what a wider type holds on top: a subclass's fields, and the keys
-    that a `TypedDict` does not name. Raises `LossError` if a number or an item has been lost.
+    Each part that was of its annotated type already stays as it is, and so do the keys that a
+    `TypedDict` does not name. Raises `LossError` if a number or an item has been lost.
     """
-    with suppress(Exception):
-        if given is converted or (given == converted) is True:
-            return converted
+    if given is converted:
+        return given
+    if not exact and _compares_equal(given, converted):
+        return converted
     if has_fields(type(converted)):
         return given if isinstance(given, type(converted)) else converted
+    if type(given) in (dict, list) and is_same_data(given, converted):
+        return given
+    keep = partial(without_loss, exact=exact)
+    may_stay = exact and isinstance(given, type(converted))
     if isinstance(given, Mapping) and isinstance(converted, dict):
         if converted.keys() <= given.keys():
-            converted.update((k, without_loss(v, converted.get(k, v))) for k, v in given.items())
+            keys = {key: key for key in converted}
+            items = [
+                (keep(k, keys.get(k, k)), keep(v, converted.get(k, v))) for k, v in given.items()
+            ]
         elif len(converted) < len(given):
             raise LossError(Difference("", f"{len(given)} keys", str(len(converted))))
         elif not converted.keys() & given.keys():
-            _each_without_loss(given, converted)
-            values = _each_without_loss(given.values(), converted.values())
-            converted.update(zip([*converted], values, strict=False))
+            items = [*map(keep, given.items(), converted.items())]
+        else:
+            return converted
+        if may_stay and _are_identical(chain(*given.items()), chain(*items)):
+            return given
+        for key, each in items:
+            converted[key] = each
+    elif isinstance(given, list | tuple) and type(converted) in (list, tuple):
+        kept = type(converted)(map(keep, given, converted))
+        return given if may_stay and _are_identical(given, kept) else kept
     elif isinstance(given, list | tuple | Set) and isinstance(converted, set | frozenset):
         if len(converted) < len(given):
             raise LossError(Difference("", f"{len(given)} items", f"a set of {len(converted)}"))
-    elif isinstance(given, list | tuple) and type(converted) in (list, tuple):
-        return type(converted)(_each_without_loss(given, converted))
+        kinds = tuple({*map(type, converted)})
+        if may_stay and given == converted and all(isinstance(each, kinds) for each in given):
+            return given
+    elif may_stay and (isinstance(given, date | float) or _compares_equal(given, converted)):
+        return given
     elif _is_another_number(given, converted):
         raise LossError(Difference("", reprlib.repr(given), reprlib.repr(converted)))
     return converted
 
 
-def _each_without_loss(given: Iterable[Any], converted: Iterable[Any]) -> list[Any]:
-    return [*map(without_loss, given, converted)]
+def _compares_equal(one: Any, other: Any) -> bool:
+    with suppress(Exception):
+        return (one == other) is True
+    return False
+
+
+def _are_identical(ones: Iterable[Any], others: Iterable[Any]) -> bool:
+    return all(map(operator.is_, ones, others))
 
 
 def _is_another_number(given: Any, converted: Any) -> bool:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+from collections import deque
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, AliasPath, BaseModel
 
 from lazaretto.values.annotations import field_types
 
@@ -15,10 +16,32 @@ def has_fields(kind: Any) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
+def holds_named_tuple(value: Any) -> bool:
+    if has_fields(type(value)):
+        return isinstance(value, tuple) or holds_named_tuple(public_fields(value))
+    if isinstance(value, dict):
+        return holds_named_tuple([*value.items()])
+    is_container = isinstance(value, list | tuple | set | frozenset | deque)
+    return is_container and any(map(holds_named_tuple, value))
+
+
 def public_fields(value: Any) -> dict[str, Any]:
     kind: type = type(value)
     found = {name: getattr(value, name, None) for name in field_types(kind)}
     return found | (value.model_extra or {}) if isinstance(value, BaseModel) else found
+
+
+def fields_by_any_name(value: Any) -> dict[str, Any]:
+    """Return the public fields, each under its name and under every alias that may give it."""
+    known = public_fields(value)
+    for name, field in getattr(type(value), "__pydantic_fields__", {}).items():
+        alias = field.validation_alias or field.alias
+        for each in alias.choices if isinstance(alias, AliasChoices) else [alias]:
+            if isinstance(each, AliasPath):
+                known.setdefault(str(each.path[0]), None)
+            elif each:
+                known[each] = known[name]
+    return known
 
 
 def private_fields(value: Any) -> dict[str, Any]:

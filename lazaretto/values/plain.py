@@ -1,9 +1,11 @@
 """Values that are their own JSON data, and so need no round trip through pydantic."""
 
+import io
+import pickle
 import typing
 from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Any
+from typing import Any, NoReturn
 
 from lazaretto.model.tagged import TAG
 
@@ -16,6 +18,29 @@ _BYTES_AN_ITEM = 12
 
 # Gives the copy, with about how many bytes its JSON has.
 Copier = Callable[[Any], tuple[Any, int] | None]
+
+
+def is_same_data(one: Any, other: Any) -> bool:
+    """Return whether two values hold only built-in types, and agree in type, order and value."""
+    # `==` takes 1 for True and a Counter for a dict, and a walk in Python is ten times slower.
+    try:
+        return _BuiltInWriter.bytes_of(one) == _BuiltInWriter.bytes_of(other)
+    except (ValueError, RecursionError):
+        return False
+
+
+class _BuiltInWriter(pickle.Pickler):
+    """Writes built-in types as bytes, which are only compared. They are never stored or loaded."""
+
+    @classmethod
+    def bytes_of(cls, value: Any) -> bytes:
+        writer = cls(written := io.BytesIO(), 5)
+        writer.fast = True  # or the bytes would depend on which parts are one object
+        writer.dump(value)
+        return written.getvalue()
+
+    def reducer_override(self, value: Any) -> NoReturn:
+        raise ValueError("it is not built in")
 
 
 def copier_for(annotation: Any, depth: int = _DEEPEST) -> Copier | None:

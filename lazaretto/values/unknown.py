@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import AliasChoices, AliasPath, RootModel
+from pydantic import RootModel
 
-from lazaretto.values.fields import has_fields, public_fields
+from lazaretto.values.fields import fields_by_any_name, has_fields
 
 
 def unknown_fields(data: Any, value: Any, path: str = "") -> Iterator[str]:
@@ -30,16 +30,9 @@ def _by_name(data: dict[str, Any], value: Any) -> Mapping[str, Any] | None:
         return dict(zip(data, value.values(), strict=True)) if keys_were_converted else value
     if not has_fields(type(value)):
         return None
-    known = public_fields(value)
+    known = fields_by_any_name(value)
     if decorators := getattr(value, "__pydantic_decorators__", None):
         if any(each.info.mode != "after" for each in decorators.model_validators.values()):
             return None  # it may take any field
         known |= dict.fromkeys(decorators.computed_fields)
-    for name, field in getattr(type(value), "__pydantic_fields__", {}).items():
-        alias = field.validation_alias or field.alias
-        for each in alias.choices if isinstance(alias, AliasChoices) else [alias]:
-            if isinstance(each, AliasPath):
-                known.setdefault(str(each.path[0]), None)
-            elif each:
-                known[each] = known[name]
     return known

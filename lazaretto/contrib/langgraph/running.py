@@ -16,6 +16,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, PregelTask
 
 from lazaretto.contrib.langgraph.saver import LazarettoSaver
+from lazaretto.contrib.langgraph.state_values import StateValues
 from lazaretto.errors import Poison, UsageError
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.tasks.job import Job
@@ -91,7 +92,7 @@ def run_graph(
             f'Channel "{channel}" is untracked, so its value would be lost between nodes. Pass the '
             "value in context= instead."
         )
-    driver = _Driver(graph, config or {}, context, input)
+    driver = _Driver(graph, config or {}, context, input, job._run.job_log.state.begun_in)
     state = _Turn(node=_START, task="", ask=[], interrupt=None, objects={})
     for part in count(1):
         state = job.loop(
@@ -117,7 +118,8 @@ class _OneNode(LazarettoSaver):
     The checkpoint that it then makes would be a false one, and is dropped.
     """
 
-    def __init__(self, objects: dict[str, str], serde: Any = None) -> None:
+    def __init__(self, objects: dict[str, str], serde: Any, values: StateValues | None) -> None:
+        self._values = values
         self.memory = MemoryStore()
         self.held = set[str]()
         self._failed: str | None = None
@@ -152,11 +154,23 @@ class _OneNode(LazarettoSaver):
             writer = self._failed if self._failed and _is_top(config) else task_id
             super().put_writes(config, writes, writer, task_path)
 
+    def _dump(self, value: Any) -> list[str]:
+        # A node's error is stored as text, and never reaches another node.
+        if self._values and not isinstance(value, BaseException):
+            value = self._values.pack(value, self.serde)
+        return super()._dump(value)
+
+    def _load(self, dumped: Sequence[str]) -> Any:
+        value = super()._load(dumped)
+        return self._values.unpack(value) if self._values else value
+
 
 class _Driver:
     """Runs a graph one node at a time, for one call of `run_graph`."""
 
-    def __init__(self, graph: Graph, config: RunnableConfig, context: Any, input: Any) -> None:
+    def __init__(
+        self, graph: Graph, config: RunnableConfig, context: Any, input: Any, begun_in: int
+    ) -> None:
         self._graph = graph
         self._context = context
         self._input = input
@@ -169,6 +183,9 @@ class _Driver:
         bound = (node.bound for each in graphs for node in getattr(each, "nodes", {}).values())
         self._is_async = any(getattr(each, "func", True) is None for each in bound)
         self._limit = ensure_config(graph.config, self._config)["recursion_limit"]
+        builders = (getattr(each, "builder", None) for each in graphs)
+        schemas = [schema for each in builders for schema in getattr(each, "schemas", ())]
+        self._values = StateValues(schemas) if begun_in > 1 else None
         self.answer: Any = None
 
     def turn(self, state: _Turn) -> _Turn:
@@ -206,7 +223,7 @@ class _Driver:
         return graph.invoke(input, self._config, **given)
 
     def _saver(self, objects: dict[str, str]) -> _OneNode:
-        return _OneNode(objects, getattr(self._graph.checkpointer, "serde", None))
+        return _OneNode(objects, getattr(self._graph.checkpointer, "serde", None), self._values)
 
     def _tasks(self, saver: _OneNode) -> tuple[Sequence[PregelTask], list[PregelTask]]:
         """Those of the step that the graph is at, and those of them that have no result."""

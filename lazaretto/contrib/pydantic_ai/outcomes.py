@@ -8,6 +8,7 @@ from pydantic_ai import ModelMessagesTypeAdapter, ModelResponse, exceptions
 from pydantic_core import InitErrorDetails, PydanticCustomError, to_jsonable_python
 
 from lazaretto.errors import Rejected
+from lazaretto.tasks.unit import current_unit
 from lazaretto.values.class_names import name_of, resolve
 from lazaretto.values.codec import Codec
 
@@ -26,10 +27,15 @@ ANSWERS = (
 _ANY = Codec()
 
 
+def encode(value: Any, annotation: Any = Any) -> Any:
+    """Return `value` as the job of the running unit stores it."""
+    return Codec(annotation, exact=current_unit()._opened().codec.is_exact).encode_exact(value)
+
+
 def of_value(value: Any) -> dict[str, Any]:
     if isinstance(value, ModelResponse):  # in the format that Pydantic AI keeps readable
         return {"response": ModelMessagesTypeAdapter.dump_json([value]).decode()}
-    return {"value": _ANY.encode_exact(value)}
+    return {"value": encode(value)}
 
 
 def of_error(error: Exception) -> dict[str, Any]:
@@ -38,10 +44,10 @@ def of_error(error: Exception) -> dict[str, Any]:
         return {"invalid": error.title, "problems": [_problem(dict(each)) for each in found]}
     # Unlike `args`, these have an OSError's file name.
     args = _built_in_base(type(error)).__reduce__(error)[1]
-    fields = {"args": _ANY.encode_exact([str(error)])}
+    fields = {"args": encode([str(error)])}
     for name, value in {**vars(error), "args": args}.items():
         try:
-            fields[name] = _ANY.encode_exact(value)
+            fields[name] = encode(value)
         except Rejected:
             # Of a failure, such as an HTTP error with its connection, the rest still serves.
             if isinstance(error, ANSWERS):
@@ -56,9 +62,9 @@ def _built_in_base(kind: type) -> Any:
 
 def _problem(found: dict[str, Any]) -> Any:
     with suppress(Rejected):
-        return _ANY.encode_exact(found)
+        return encode(found)
     shown = to_jsonable_python(found["input"], fallback=repr)
-    return _ANY.encode_exact(found | {"input": shown})
+    return encode(found | {"input": shown})
 
 
 def replay(outcome: dict[str, Any]) -> Any:

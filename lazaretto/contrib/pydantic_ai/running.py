@@ -19,12 +19,16 @@ from pydantic_ai import (
     UserError,
 )
 from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.messages import BaseToolReturnPart
 
 from lazaretto.contrib.pydantic_ai.agent import checkpointed
+from lazaretto.contrib.pydantic_ai.outcomes import encode
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import SharedOptions
+from lazaretto.tasks.unit import current_unit
 from lazaretto.values.codec import Codec
+from lazaretto.values.comparing import difference
 
 Deps = TypeVar("Deps")
 Out = TypeVar("Out")
@@ -32,6 +36,7 @@ Out = TypeVar("Out")
 _RESULT = TypeAdapter(AgentRunResult[Any])
 _REQUESTS = TypeAdapter(DeferredToolRequests)
 _RUN = "agent_run"
+_RETURNS = "tool_returns"
 
 
 def run_agent(
@@ -84,7 +89,7 @@ def run_agent(
             return None  # type: ignore[return-value]
         if not (isinstance(stored, dict) and _RUN in stored):  # an operator has supplied it
             return AgentRunResult(_codec_of(agent).decode_given(stored))
-        result = _RESULT.validate_json(stored[_RUN])
+        result = _read_run(stored)
         if "output" in stored:
             break
         requests = _REQUESTS.validate_json(stored["requests"])
@@ -123,10 +128,10 @@ async def _run_part(agent: AbstractAgent[Any, Any], given: dict[str, Any]) -> An
             raise
         result = await agent.run(**given)
     output = result.output
-    stored = {_RUN: _RESULT.dump_json(replace(result, output=None)).decode()}
+    stored = _write_run(replace(result, output=None))
     if not isinstance(output, DeferredToolRequests):
         try:
-            return stored | {"output": _codec_of(agent).encode_exact(output)}
+            return stored | {"output": encode(output, _codec_of(agent).annotation)}
         except Rejected as error:
             raise Rejected(f"The agent's output is {error}") from None
     for call in output.calls:
@@ -135,6 +140,35 @@ async def _run_part(agent: AbstractAgent[Any, Any], given: dict[str, Any]) -> An
             "asks for approvals. Run checkpointed(agent) in a step, and use job.wait_for."
         )
     return stored | {"requests": _REQUESTS.dump_json(output).decode()}
+
+
+def _write_run(result: AgentRunResult[Any]) -> dict[str, Any]:
+    """Return a run in Pydantic AI's own format, and beside it the tool results that this alters."""
+    stored: dict[str, Any] = {_RUN: _RESULT.dump_json(result).decode()}
+    if not current_unit()._opened().codec.is_exact:
+        return stored
+    pairs = zip(_tool_returns(result), _tool_returns(_read_run(stored)), strict=True)
+    for number, (part, copy) in enumerate(pairs):
+        for field in ("content", "metadata"):
+            if difference(value := getattr(part, field), getattr(copy, field)):
+                try:
+                    stored.setdefault(_RETURNS, []).append([number, field, encode(value)])
+                except Rejected as error:
+                    raise Rejected(f'Tool "{part.tool_name}" gave {error}') from None
+    return stored
+
+
+def _read_run(stored: dict[str, Any]) -> AgentRunResult[Any]:
+    result = _RESULT.validate_json(stored[_RUN])
+    parts = _tool_returns(result)
+    for number, field, data in stored.get(_RETURNS, ()):
+        setattr(parts[number], field, Codec().decode(data))
+    return result
+
+
+def _tool_returns(result: AgentRunResult[Any]) -> list[BaseToolReturnPart]:
+    parts = (part for message in result.all_messages() for part in message.parts)
+    return [part for part in parts if isinstance(part, BaseToolReturnPart)]
 
 
 def _codec_of(agent: AbstractAgent[Any, Any]) -> Codec:

@@ -85,7 +85,7 @@ def run_delegation(
             buffer.add_call(settle(run, caller, pending, options))
             buffer.save()
         else:
-            _take_result(run, pending, log, caller, buffer)
+            _take_result(run, pending, log, child._definition.codec, caller, buffer)
     buffer.seal()
 
 
@@ -179,7 +179,7 @@ def _first_record(child: Child, args: Args, job_id: str, options: dict[str, Any]
 
 
 def _take_result(
-    run: Run, pending: Pending, child: Log, caller: Caller, buffer: CheckpointBuffer
+    run: Run, pending: Pending, child: Log, codec: Codec, caller: Caller, buffer: CheckpointBuffer
 ) -> None:
     ending = child.state.ending
     assert ending
@@ -189,7 +189,7 @@ def _take_result(
         if ending.outcome != "succeeded":
             raise ChildFailed(_failed(f"job {child.state.id}", ending))
         data = child.reader.values.read(ending.result, child.state.progressed)
-        output, _ = caller.check(pending, caller.codec.decode(data))
+        output, _ = caller.check(pending, codec.decode(data))
     except Exception as error:
         buffer.save()
         in_child = isinstance(error, CorruptLog)

@@ -16,7 +16,7 @@ from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.unit_loop import buffer_for
 from lazaretto.values.answers import AnswerNotes, Fault, faults_of, form_schema
-from lazaretto.values.codec import Codec
+from lazaretto.values.codec import AS_JSON, Codec
 
 
 def run_review(run: Run, name: str, payload: Any, caller: Caller, options: ReviewOptions) -> None:
@@ -70,7 +70,7 @@ def _ask(
         stored = asked.question.payload
     else:
         try:
-            stored = reader.values.keep(Codec().encode(payload))
+            stored = reader.values.keep(AS_JSON.encode(payload))
         except Rejected as error:
             raise Rejected(f'The payload of review "{name}" is {error}') from None
     wait = ev.Wait(why=f'review "{name}" needs an answer', seconds=options.timeout, review=name)

@@ -76,6 +76,9 @@ class Stages:
 
         def work() -> None:
             known = run.state.stages.get(name)
+            if known and known.done and not known.sharded:
+                # If a deploy has changed their type, the job is parked before any more units run.
+                next(iter(self._outputs(caller, options)), None)
             begun_here = known or run.state.failed_units(name)
             if (known and known.sharded) or (
                 options.shards > 1 and not begun_here and not run.hooks.inline

@@ -74,7 +74,7 @@ def _await_value(
 
 def _checked(caller: Caller, pending: Pending, data: Any) -> Any:
     try:
-        return caller.check(pending, caller.codec.decode(data))[0]
+        return caller.check(pending, caller.codec.decode(data, strict=False))[0]
     except (Rejected, Unverified) as error:
         raise Rejected(
             f"The value that was sent is refused: {str(error).rstrip('.')}. Supply another, or "

@@ -27,7 +27,6 @@ from lazaretto.tasks.units.running_steps import RunningSteps
 from lazaretto.values.codec import Codec
 
 Given = Mapping[str, Any]
-_ANY = Codec()
 
 
 class Attempts:
@@ -60,6 +59,8 @@ class Attempt:
         self._options = options
         self._pending = pending
         self._place = pending.place
+        self._begun_in = run.job_log.state.begun_in
+        self.codec = Codec().in_format(self._begun_in)
         self._steps = RunningSteps(run)
         self._names: dict[str, InnerStep] = {}
         self._has_stored = False
@@ -81,7 +82,7 @@ class Attempt:
         if not (last := self._log.last_save(self._place_of(unit))):
             return None
         try:
-            return _ANY.decode(self._run.log.reader.values.read(last[0].data, last[1]))
+            return self.codec.decode(self._run.log.reader.values.read(last[0].data, last[1]))
         except errors.Rejected as error:
             raise errors.Rejected(f"What {self._place} saved cannot be read: {error}.") from None
 
@@ -89,7 +90,7 @@ class Attempt:
         self._check_usable()
         place = self._place_of(unit)
         try:
-            data = self._run.log.reader.values.keep(_ANY.encode_exact(state))
+            data = self._run.log.reader.values.keep(self.codec.encode_exact(state))
         except errors.Rejected as error:
             raise errors.Rejected(f"Job {unit.job_id}, {place} saved {error}") from None
         self._run.hooks.passed(place, "before a save")
@@ -138,7 +139,7 @@ class Attempt:
 
     def _begin(self, unit: Unit, name: str, fn: object, given: Given) -> InnerStep:
         self._check_usable()
-        step = InnerStep(unit, self._place, name, fn, given)
+        step = InnerStep(unit, self._place, name, fn, given, self._begun_in)
         if self._names.setdefault(step.facts.name, step) is not step:
             raise errors.UsageError(
                 f'The step name "{name}" is used twice in {self._place}. To repeat a step, give it '

@@ -27,7 +27,13 @@ class InnerStep:
     """
 
     def __init__(
-        self, outer: Unit, place: ev.Place, name: str, fn: object, given: Mapping[str, Any]
+        self,
+        outer: Unit,
+        place: ev.Place,
+        name: str,
+        fn: object,
+        given: Mapping[str, Any],
+        begun_in: int,
     ) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 500 or name != storable(name):
             raise UsageError('A step needs a short name first, as in unit.step("fetch", fetch).')
@@ -41,7 +47,8 @@ class InnerStep:
         )
         self.unit = replace(outer, _step=full_name, _declarations=[])
         self._outer = outer
-        self._codec = Codec(options.returns) if "returns" in given else Codec.for_output(fn)
+        codec = Codec(options.returns) if "returns" in given else Codec.for_output(fn)
+        self._codec = codec.in_format(begun_in)
         self._verify: Callable[[Any], object] | None = options.verify
 
     def count_attempts(self, failed: PlaceFailures) -> None:

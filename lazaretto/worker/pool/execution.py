@@ -221,7 +221,8 @@ class Execution:
             return ev.Delivered()
         if ending.outcome == "succeeded":
             data = self._log.reader.values.read(ending.result, self.state.progressed)
-            self.result = result_for_celery(self._task, self._definition.codec, data)
+            codec = self._definition.codec.in_format(self.state.begun_in)
+            self.result = result_for_celery(self._task, codec, data)
         lease = self._dispatcher.lease_seconds
         should_give_way = partial(self._should_give_way, after=time.monotonic() + lease)
         delivery = Delivery(self._task, self._log, self._recorder.retrying, should_give_way)
