@@ -39,7 +39,7 @@ from lazaretto.values.comparing import LossError, difference, without_loss
 from lazaretto.values.exact import Reader, Writer
 from lazaretto.values.fields import has_fields, holds_named_tuple
 from lazaretto.values.fitting import UNKNOWN, first_change
-from lazaretto.values.plain import copier_for, is_same_data
+from lazaretto.values.plain import built_in_bytes, copier_for
 from lazaretto.values.unknown import unknown_fields
 
 T = TypeVar("T")
@@ -52,6 +52,7 @@ DEEPEST_VALUE = 100
 # The JSON parser stops at 200 levels, so wrapping a value in the rest makes it enforce our limit.
 _ROOM_IN_RECORD = 200 - DEEPEST_VALUE
 _PLAIN = (int, float, bool, str, types.NoneType)
+_IN_JSON_ANNOTATIONS = (*_PLAIN, dict, list, Any, typing.Annotated, typing.Union, types.UnionType)
 _WAY_OUT = "Return built-in types instead, or a model, dataclass or enum that workers can import."
 _VALIDATORS = (AfterValidator, BeforeValidator, PlainValidator, WrapValidator)
 # In place of the annotation's digest, on a value that a person gave without knowing that.
@@ -90,8 +91,7 @@ class Codec:
 
     def in_format(self, begun_in: int) -> "Codec":
         """Return the codec for the values of a job that was begun in this format."""
-        is_exact = begun_in > 1
-        return self if is_exact == self.is_exact else Codec(self.annotation, exact=is_exact)
+        return _cached(_codec, self.annotation, begun_in > 1)
 
     def of_each(self) -> "Codec":
         """For the items of the list that this one is for, which may be optional."""
@@ -167,9 +167,11 @@ class Codec:
         if isinstance(value, str | bytes):
             _check_size(value, len(value))
         try:
-            if self.annotation is Any:
-                return self._encode_untyped(value)
-            return self._keep(self.as_its_type(value))
+            if found := self._encode_json(value):
+                return found
+            if self.annotation is not Any:
+                return self._keep(self.as_its_type(value))
+            return self._encode_tagged(value) if self.is_exact else self._encode_converted(value)
         except PydanticUserError:
             raise Rejected(f"a {type_name(value)}, which cannot be stored. {_WAY_OUT}") from None
         except (ValueError, TypeError, RecursionError) as error:
@@ -228,25 +230,36 @@ class Codec:
         """Then whatever a conversion changes, the user has asked for."""
         return any(isinstance(each, _VALIDATORS) for each in parts(self.annotation))
 
-    def _encode_untyped(self, value: Any) -> tuple[Any, int]:
-        if self.is_exact:
-            if type(value) not in (dict, list, *_PLAIN):
-                return self._encode_tagged(value)
-            try:
-                text = to_json(value)
-            except ValueError:
-                return self._encode_tagged(value)
-            if not is_same_data(value, data := _parsed(value, text)):
-                return self._encode_tagged(value)
-        else:
-            text = self._dump(value)
-            if b'"**********"' in text and "Secret" in repr(value):
-                raise Rejected(
-                    f"a {type_name(value)} with a secret, which would be stored as stars. Return "
-                    "it without the secret."
-                )
-            data = _parsed(value, text)
-        return {TAG: "", "value": data, "types": {}} if is_tagged(data) else data, len(text)
+    def _encode_json(self, value: Any) -> tuple[Any, int] | None:
+        """Return a copy of `value` with its size, if it is JSON data that fits the annotation."""
+        if type(value) is str and str in self._plain:
+            return value, len(to_json(value))
+        if type(value) not in (dict, list, *_PLAIN) or not self._is_json:
+            return None
+        if not (before := built_in_bytes(value)):
+            return None
+        try:
+            data = _parsed(value, text := to_json(value))
+            if self.annotation is not Any:
+                data = self._checker.validator.validate_python((data,), strict=True)[0]
+        except ValueError:
+            return None
+        # A TypedDict puts its keys in its own order, and NaN does not equal itself.
+        if not ((not self._typed_dicts and data == value) or built_in_bytes(data) == before):
+            return None
+        if is_tagged(data):
+            return (_wrapped(data), len(text)) if self.annotation is Any else None
+        return data, len(text)
+
+    def _encode_converted(self, value: Any) -> tuple[Any, int]:
+        text = self._dump(value)
+        if b'"**********"' in text and "Secret" in repr(value):
+            raise Rejected(
+                f"a {type_name(value)} with a secret, which would be stored as stars. Return it "
+                "without the secret."
+            )
+        data = _parsed(value, text)
+        return _wrapped(data) if is_tagged(data) else data, len(text)
 
     def _keep(self, value: Any) -> tuple[Any, int]:
         try:
@@ -285,6 +298,21 @@ class Codec:
         return [kind for each in (self.annotation, *self._known) for kind in classes_in(each)]
 
     @functools.cached_property
+    def _typed_dicts(self) -> list[type]:
+        return [each for each in classes_in(self.annotation) if hasattr(each, "__total__")]
+
+    @functools.cached_property
+    def _is_json(self) -> bool:
+        """Whether the annotation names only JSON's own types, and runs none of the user's code."""
+        others = {*classes_in(self.annotation)} - {*_IN_JSON_ANNOTATIONS, *self._typed_dicts}
+        return not others and "'function" not in repr(self._checker.core_schema)
+
+    @functools.cached_property
+    def _only_checks(self) -> bool:
+        """Whether strict validation leaves all JSON data as it is."""
+        return self._copy_plain is not None and float not in self._classes
+
+    @functools.cached_property
     def _has_named_tuples(self) -> bool:
         return self.is_exact and any(hasattr(each, "_fields") for each in self._classes)
 
@@ -303,8 +331,7 @@ class Codec:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the annotation. A `TypedDict` has no tag of its own, so its fields count."""
-        typed_dicts = [each for each in classes_in(self.annotation) if hasattr(each, "__total__")]
-        return digest_of(self.annotation, *map(field_types, typed_dicts))
+        return digest_of(self.annotation, *map(field_types, self._typed_dicts))
 
     def _dump(self, value: Any) -> bytes:
         dumped = self._adapter.dump_python(
@@ -363,12 +390,14 @@ class Codec:
         if self.annotation is Any:
             return from_json(to_json(data))
         text = to_json([data])
-        if strict and self._copy_plain:
-            # To JSON's own types, strict validation can do no more than make an int a float.
-            with suppress(ValidationError):
+        if strict and self._is_json:
+            # Strict, since `==` takes true for 1.
+            try:
                 value = self._adapter.validator.validate_json(text, strict=True)[0]
-                if "float" not in self.name or value == data:
+                if self._only_checks or value == data:
                     return value
+            except ValidationError:
+                pass
         value = self._adapter.validate_json(text, by_name=True)[0]
         if strict:
             self._check_unchanged(data, text, value)
@@ -419,6 +448,11 @@ class Codec:
 
 # For what is only shown or hashed, and so need not come back.
 AS_JSON = Codec(exact=False)
+
+
+def _wrapped(data: Any) -> Any:
+    """Return what is stored for JSON data that looks like a tagged value."""
+    return {TAG: "", "value": data, "types": {}}
 
 
 def _parsed(value: object, text: bytes) -> Any:

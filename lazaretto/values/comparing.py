@@ -209,7 +209,8 @@ def _is_another_number(given: Any, converted: Any) -> bool:
         return False
     if isinstance(given, Enum) or isinstance(converted, Enum | bool):
         return False
-    if not isinstance(given, Integral) and given == converted:  # as NumPy's float32 does
+    # NumPy's float32 equals its float. So does its int64, even where that is rounded.
+    if (type(given) is int or not isinstance(given, Integral)) and given == converted:
         return False
     text = str(given).strip()
     try:

@@ -301,7 +301,7 @@ def _factory_of(value: Any) -> str | None:
     raise ValueError("the default_factory of a defaultdict cannot be imported")
 
 
-def _as_subclass(kind: type, base: Any, factory: str | None, private: dict[str, Any]) -> Any:
+def _as_subclass(kind: Any, base: Any, factory: str | None, private: dict[str, Any]) -> Any:
     if not issubclass(kind, base_of(base)):
         raise ValueError(f"{name_of(kind)} is no longer a {base_of(base).__name__}")
     try:

@@ -22,23 +22,26 @@ Copier = Callable[[Any], tuple[Any, int] | None]
 
 def is_same_data(one: Any, other: Any) -> bool:
     """Return whether two values hold only built-in types, and agree in type, order and value."""
-    # `==` takes 1 for True and a Counter for a dict, and a walk in Python is ten times slower.
+    written = built_in_bytes(one)
+    return written is not None and written == built_in_bytes(other)
+
+
+def built_in_bytes(value: Any) -> bytes | None:
+    """Return bytes by which to compare `value`, or None unless it holds only built-in types.
+
+    They are never stored or loaded. `==` would take a Counter for a dict, and a walk in Python
+    would be several times slower.
+    """
+    writer = _BuiltInsOnly(written := io.BytesIO(), 5)
+    writer.fast = True  # or the bytes would depend on which parts are one object
     try:
-        return _BuiltInWriter.bytes_of(one) == _BuiltInWriter.bytes_of(other)
-    except (ValueError, RecursionError):
-        return False
-
-
-class _BuiltInWriter(pickle.Pickler):
-    """Writes built-in types as bytes, which are only compared. They are never stored or loaded."""
-
-    @classmethod
-    def bytes_of(cls, value: Any) -> bytes:
-        writer = cls(written := io.BytesIO(), 5)
-        writer.fast = True  # or the bytes would depend on which parts are one object
         writer.dump(value)
-        return written.getvalue()
+    except (ValueError, RecursionError):
+        return None
+    return written.getvalue()
 
+
+class _BuiltInsOnly(pickle.Pickler):
     def reducer_override(self, value: Any) -> NoReturn:
         raise ValueError("it is not built in")
 

@@ -2,14 +2,21 @@
 
 import asyncio
 import operator
+import random
 import uuid
-from typing import Annotated, TypedDict
+from collections import Counter, defaultdict
+from datetime import datetime
+from typing import Annotated, Any, TypedDict
 
+import numpy as np
+import pytest
+from generated_values import BERLIN, portrait, untyped_value
 from inline import Bench
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.managed import RemainingSteps
 from langgraph.types import Command, Send, interrupt
+from pydantic import BaseModel
 
 from lazaretto.contrib.langgraph import LazarettoSaver, run_graph
 
@@ -161,3 +168,68 @@ def test_remaining_steps_count_down(lz):
     builder.add_conditional_edges("a", lambda s: END if s["left"] <= 3 else "a")
     graph = builder.compile().with_config(recursion_limit=8)
     assert as_bench(lz, graph).result() == graph.invoke({"seen": []})
+
+
+class Carried(TypedDict):
+    given: Any
+    made: Any
+
+
+def carrying(value, seen):
+    """Passes `value` from the input and from a node, as a channel's value and in a `Send`."""
+
+    def look(state):
+        seen.append(portrait(state))
+
+    builder = StateGraph(Carried).add_node("make", lambda _: {"made": value}).add_node(look)
+    builder.add_node("sent", look).add_edge(START, "make").add_edge("make", "look")
+    return builder.add_conditional_edges("look", lambda s: [Send("sent", s["made"])]).compile()
+
+
+NINE_IN_BERLIN = datetime(2024, 7, 1, 9, tzinfo=BERLIN)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(NINE_IN_BERLIN, (1, 2), Counter("aab"), 10**30, {"$lazaretto": "x"}),
+        {"array": np.eye(2), "shape": (2, 2)},
+        *([untyped_value(random.Random(f"{seed}.{n}")) for n in range(12)] for seed in range(4)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_nodes_get_the_values_that_they_get_in_a_plain_run(lz, value):
+    plain, seen, results = [], [], []
+    expected = carrying(value, plain).invoke({"given": value})
+    graph = carrying(value, seen)
+
+    def body(job):
+        results.append(run_graph(job, "g", graph, {"given": value}))
+
+    Bench(lz, body, restless=True).result()
+    assert (seen, portrait(results[-1])) == (plain, portrait(expected))
+
+
+def test_a_state_of_classes_that_cannot_be_imported_is_kept(lz):
+    class Slot(BaseModel):
+        at: datetime
+
+    class Diary(BaseModel):
+        slots: list[Slot]
+
+    builder = StateGraph(Diary).add_node("book", lambda diary: {"slots": diary.slots * 2})
+    graph = builder.add_edge(START, "book").compile()
+    diary = Diary(slots=[Slot(at=NINE_IN_BERLIN)])
+    bench = Bench(lz, lambda job: repr(run_graph(job, "g", graph, diary)), restless=True)
+    assert bench.result() == repr(graph.invoke(diary))
+
+
+def test_a_node_whose_value_cannot_be_kept_is_a_poison_unit(lz):
+    entry = as_bench(lz, graph_of([], "ab", {"a": lambda _: defaultdict(lambda: 0)})).parked()
+    assert (entry.key, entry.cause, entry.attempts) == ("a#2", "rejected", 1)
+    assert "default_factory" in entry.detail
+
+
+def test_a_graph_of_format_1_keeps_the_conversions_of_langgraphs_serializer(lz):
+    graph = graph_of([], "ab", {"a": lambda _: (1, 2), "b": lambda state: repr(state["seen"])})
+    assert as_bench(lz, graph, begun_in=1).result()["seen"][1] == "[[1, 2]]"

@@ -1,18 +1,21 @@
 """Agents in units, against the same agents run plainly."""
 
 import asyncio
+import random
 import subprocess
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from itertools import count
+from zoneinfo import ZoneInfo
 
 import pydantic_shop
 import pytest
 from cluster import Cluster
 from faults import fault, segfault, sigkill
+from generated_values import portrait, untyped_value
 from inline import Bench, Interrupting, as_job, flaky, mapping, throw
 from pydantic import BaseModel
 from pydantic_ai import (
@@ -610,6 +613,38 @@ class TestRunAgent:
             ("bank:review:1", {"tool": "pay", "args": args, "metadata": {"why": "large"}}),
             ("bank:review:3", {"tool": "close", "args": {}}),
         ]
+
+    def test_what_tools_return_is_as_in_a_plain_run_after_an_approval_too(self, lz):
+        content = [datetime(2024, 7, 1, 9, tzinfo=ZoneInfo("Europe/Berlin")), (1,), Counter("aab")]
+        agent = Agent(scripted([call("look")], [call("close", "c")]))
+
+        @agent.tool_plain
+        def look():
+            return ToolReturn(content, metadata={1: Decimal("1.10")})
+
+        @agent.tool_plain(requires_approval=True)
+        def close():
+            return {2: "b"}
+
+        asked = agent.run_sync("go", output_type=[str, DeferredToolRequests])
+        answers = asked.output.build_results(approvals={"c": True})
+        plain = agent.run_sync(
+            message_history=asked.all_messages(), deferred_tool_results=answers, usage=asked.usage
+        )
+        job = as_job(lz, lambda job: whole(run_agent(job, "bank", agent, "go")))
+        assert testing.check_resumes(job, answers={"bank:review:1": True}).result == whole(plain)
+
+    @pytest.mark.parametrize("seed", range(3))
+    def test_any_output_is_as_in_a_plain_run(self, lz, seed):
+        value = [untyped_value(random.Random(f"{seed}.{n}")) for n in range(12)]
+        seen = []
+
+        def finish(text: str):
+            return value
+
+        agent = Agent(scripted("done"), output_type=TextOutput(finish))
+        Bench(lz, lambda job: seen.append(run_agent(job, "a", agent, "go").output)).result()
+        assert portrait(seen) == portrait([agent.run_sync("go").output])
 
     @pytest.mark.parametrize("is_validated", [long(False), True])
     def test_resumes_anywhere(self, lz, is_validated):

@@ -1,12 +1,14 @@
-"""Random annotations, each with a value that fits it."""
+"""Random values, alone or with an annotation that they fit."""
 
 import enum
 import math
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
-from pathlib import Path
+from fractions import Fraction
+from ipaddress import ip_address
+from pathlib import Path, PureWindowsPath
 from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -90,6 +92,32 @@ class Level(enum.IntEnum):
     HIGH = 1
 
 
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Corner(enum.Enum):
+    TOP = (0, 1)
+    BOTTOM = (0, Decimal(0))
+
+
+class Html(str):
+    __slots__ = ()
+
+
+class Page(list):
+    def __init__(self, rows=(), token=None):
+        super().__init__(rows)
+        self.token = token
+
+
+@dataclass
+class Careless:
+    name: str = None
+    weight: float = 1
+
+
 def scored(count, score):
     made = Doubling(count=count, day=date(2024, 5, 17))
     made._score = score
@@ -110,14 +138,19 @@ HASHABLE = {
         datetime(2024, 1, 2, 3, 4, 5, 6, UTC),
         datetime(2024, 10, 27, 2, 30, tzinfo=BERLIN, fold=1),
         datetime(2024, 3, 31, 2, 30, tzinfo=BERLIN),
+        datetime(2024, 7, 1, 9, tzinfo=BERLIN),
+        datetime(2024, 7, 1, 9, fold=1),
+        datetime(2024, 7, 1, 9, tzinfo=timezone(timedelta(hours=2), "CEST")),
         datetime(1900, 1, 1, tzinfo=timezone(timedelta(seconds=1172))),
     ],
-    time: [time(1, 2, 3, 4)],
+    time: [time(1, 2, 3, 4), time(9, tzinfo=BERLIN), time(2, 30, fold=1), time(9, tzinfo=UTC)],
     timedelta: [timedelta(0), timedelta(days=-400, microseconds=1)],
     UUID: [UUID(int=5)],
     Path: [Path("a/b")],
     Colour: [Colour.RED],
     Level: [Level.HIGH],
+    Access: [Access.READ, Access.READ | Access.WRITE],
+    Corner: [*Corner],
     Shape: [Shape("s"), Circle("c", 2.5, (1, b"\xff"))],
     type(None): [None],
 }
@@ -163,16 +196,43 @@ def typed_value(chance, depth=3):
     return forms[form - 2]()
 
 
+UNTYPED = [
+    *(Fraction(1, 3), 1 + 2j, PureWindowsPath("C:/a"), ip_address("::1"), BERLIN),
+    *(bytearray(b"\xff"), Html("<b>"), Careless(), Point(1, 2)),
+]
+
+
+def untyped_value(chance, depth=3):
+    """A value in containers of every kind, for a function with no annotation."""
+    if not depth or chance.random() < 0.25:
+        return chance.choice([pick(chance, HASHABLE)[1], pick(chance, OTHERS)[1]] * 6 + UNTYPED)
+    parts = [untyped_value(chance, depth - 1) for _ in range(chance.randrange(4))]
+    keys = [pick(chance, HASHABLE)[1] for _ in parts]
+    pairs = [*zip(keys, parts, strict=True)]
+    forms = [
+        *(parts, tuple(parts), deque(parts), deque(parts, 5), Page(parts, keys)),
+        *(set(keys), frozenset(keys), Counter(keys), {tuple(keys): parts}),
+        *(dict(pairs), OrderedDict(pairs), defaultdict(list, pairs), defaultdict(None, pairs)),
+        *(dict(zip("zab", parts, strict=False)), Point(1, parts), Box(content=parts)),
+    ]
+    return chance.choice(forms)
+
+
 def portrait(value):
     """All that a job could tell of a value, as plain data that `==` compares."""
     if isinstance(value, BaseModel):
         return [type(value), portrait(dict(value)), portrait(value.__pydantic_private__)]
     if isinstance(value, dict):
-        return [dict, *((portrait(key), portrait(each)) for key, each in value.items())]
+        items = ((portrait(key), portrait(each)) for key, each in value.items())
+        return [type(value), getattr(value, "default_factory", None), *items]
     if isinstance(value, set | frozenset):
         return [type(value), *sorted(map(portrait, value), key=repr)]
     if isinstance(value, list | tuple | deque):
-        return [type(value), *map(portrait, value)]
-    if isinstance(value, datetime):
-        return [datetime, value.isoformat(), getattr(value.tzinfo, "key", None)]
+        more = portrait(vars(value)) if isinstance(value, Page) else getattr(value, "maxlen", None)
+        return [type(value), more, *map(portrait, value)]
+    if isinstance(value, datetime | time):
+        zone = getattr(value.tzinfo, "key", None)
+        # Pydantic has its own class for a fixed offset, whose name is the offset without "UTC".
+        name = (value.tzname() or "").removeprefix("UTC")[:6]
+        return [type(value), value.isoformat(), zone, name, value.fold]
     return [type(value), repr(value)]

@@ -42,7 +42,7 @@ class Interrupting(Hooks):
 class Bench:
     """One job on a real log, with its quarantine, and the test in place of a worker."""
 
-    def __init__(self, lz, body, *, restless=False, task=None, **options):
+    def __init__(self, lz, body, *, restless=False, task=None, begun_in=None, **options):
         """`task` names a job that is registered already, in place of a `body`."""
         self.task = lz.app.tasks[task] if task else as_job(lz, body, **options)
         self._hooks = Interrupting if restless else Hooks
@@ -54,7 +54,7 @@ class Bench:
         self.queue = self.client.quarantine
         self.jobs = self.client.jobs
         self.reviews = self.client.reviews
-        self.catalog.create(ev.Created(id="job", task=self.task.name), "test")
+        self.catalog.create(ev.Created(id="job", task=self.task.name, begun_in=begun_in), "test")
 
     def log(self, by="test"):
         return Log(self.store, "job", by).load()
@@ -67,7 +67,8 @@ class Bench:
         log = worker.drive(job_id)
         # A snapshot that does not load is passed over in silence, so it is checked here.
         log.reader.put_snapshot(log.state.seq, snapshot_of(log.state))
-        assert log.reader._snapshot(log.state.seq) == log.state
+        loaded = log.reader._snapshot(log.state.seq)
+        assert loaded == log.state or repr(loaded) == repr(log.state)  # NaN equals nothing
         return self.jobs.show(job_id)
 
     def records(self, kind=None, job_id="job"):

@@ -129,7 +129,8 @@ class Named(TypedDict):
         (date, "2024-01-02", date(2024, 1, 2)),
         (Annotated[int, AfterValidator(lambda n: n + 1)], 1, 2),
         (Named, {"name": "a", "more": (1,)}, {"name": "a", "more": (1,)}),
-        (Any, {1: (2, date(2024, 1, 2)), "m": FRAUD}, {"1": [2, "2024-01-02"], "m": dict(FRAUD)}),
+        (dict[str, float], {"a": 1}, {"a": 1.0}),
+        (list, (1, (2,)), [1, (2,)]),
         (Any, {"$lazaretto": "x", "value": 1}, {"$lazaretto": "x", "value": 1}),
     ],
 )

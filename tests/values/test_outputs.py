@@ -102,7 +102,6 @@ def nested(depth):
             "threading.Event, which cannot be stored",
         ),
         ("many", {"returns": int}, "a str, which does not fit its type int"),
-        (b"\xff", {}, "bytes, which cannot be stored"),
         (nested(101), {}, "nested more than 100 deep"),
         (nested(900), {}, "nested more than 100 deep"),
         (Login(password="x"), {"returns": Login}, "stored as stars"),
@@ -143,7 +142,7 @@ def test_a_value_is_the_same_on_the_first_run_and_after_a_resume(shared):
     first, resumed = shared.traced("values")
     assert first["pid"] != resumed["pid"]
     assert first["seen"] == resumed["seen"]
-    for part in ("Invoice(total=Decimal('1.10')", "lines=(1, 2)", r"b'\xff\x00'", "'1': [2, 3]"):
+    for part in ("Invoice(total=Decimal('1.10')", "lines=(1, 2)", r"b'\xff\x00'", "1: (2, 3)"):
         assert part in first["seen"]
 
 

@@ -59,6 +59,7 @@ def read_back(codec, value):
 def test_the_quick_way_stores_and_refuses_what_pydantic_does(annotation):
     quick, slow = Codec(annotation), Codec(annotation)
     slow._copy_plain = None
+    slow._is_json = annotation is Any
     chance = random.Random(0)
     values = [any_value(chance) for _ in range(1500)]
     assert any(value and quick._copy_plain(value) for value in values)
