@@ -124,7 +124,9 @@ class Writer:
         if kind in (bytes, bytearray, Decimal):
             return kind.__name__, _WRITTEN_AS_TEXT[kind.__name__][0](value)
         if kind in (datetime, time):
-            return [kind.__name__, *zone_of(value), value.fold], value.isoformat()
+            zone, name = zone_of(value)
+            more = [name, value.fold] if self._exact else [None, 0]
+            return [kind.__name__, zone, *more], value.isoformat()
         if kind is dict:
             return self._write_dict(value, declared, path)
         if kind not in _SEQUENCES.values():
