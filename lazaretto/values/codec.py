@@ -470,9 +470,8 @@ def _unstorable(value: object, error: Exception) -> Rejected:
             f"a {type_name(value)} nested more than {DEEPEST_VALUE} deep, which cannot "
             "be stored. Flatten it."
         )
-    return Rejected(
-        f"a {type_name(value)}, which cannot be stored ({str(error)[:300]}). {_WAY_OUT}"
-    )
+    why = "" if str(error) == f"a {type_name(value)} cannot be stored" else f" ({error!s:.300})"
+    return Rejected(f"a {type_name(value)}, which cannot be stored{why}. {_WAY_OUT}")
 
 
 def _check_size(value: object, size: int) -> None:

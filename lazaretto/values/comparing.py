@@ -210,7 +210,8 @@ def _is_another_number(given: Any, converted: Any) -> bool:
     if isinstance(given, Enum) or isinstance(converted, Enum | bool):
         return False
     # NumPy's float32 equals its float. So does its int64, even where that is rounded.
-    if (type(given) is int or not isinstance(given, Integral)) and given == converted:
+    compares_exactly = isinstance(given, int) or not isinstance(given, Integral)
+    if compares_exactly and given == converted:
         return False
     text = str(given).strip()
     try:

@@ -25,6 +25,7 @@ from lazaretto.tasks.units import awaiting
 
 Graph = Pregel[Any, Any, Any, Any]
 
+_PACKED = "packed"
 _START = "__start__"
 _HANDLED = "__error_source_node__"
 _NOT_A_RESULT = ("__interrupt__", "__resume__", "__error__")
@@ -156,13 +157,14 @@ class _OneNode(LazarettoSaver):
 
     def _dump(self, value: Any) -> list[str]:
         # A node's error is stored as text, and never reaches another node.
-        if self._values and not isinstance(value, BaseException):
-            value = self._values.pack(value, self.serde)
-        return super()._dump(value)
+        if not self._values or isinstance(value, BaseException):
+            return super()._dump(value)
+        packed = self._values.pack(value, self.serde)
+        return super()._dump(packed) + ([] if packed is value else [_PACKED])
 
     def _load(self, dumped: Sequence[str]) -> Any:
         value = super()._load(dumped)
-        return self._values.unpack(value) if self._values else value
+        return self._values.unpack(value) if self._values and _PACKED in dumped[2:] else value
 
 
 class _Driver:

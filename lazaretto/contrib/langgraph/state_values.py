@@ -4,10 +4,12 @@ It makes a list of a tuple, a dict of a Counter and an offset of a time zone. A 
 values from node to node in memory, so each such value is replaced by its tagged form.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import partial
+from types import NoneType
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -18,6 +20,7 @@ from lazaretto.errors import Rejected
 from lazaretto.model.tagged import TAG, is_tagged
 from lazaretto.values.codec import Codec
 from lazaretto.values.comparing import difference
+from lazaretto.values.plain import built_in_bytes
 
 
 class StateValues:
@@ -27,14 +30,18 @@ class StateValues:
         self._codec = Codec(known=schemas)
 
     def pack(self, value: Any, serde: SerializerProtocol) -> Any:
-        """Return what `serde` has to store, so that `unpack` can give `value` back."""
+        """Return what `serde` has to store, which is `value` itself if it needs no `unpack`."""
         kind = type(value)
-        if value is None or kind in (bool, float) or (kind is str and value.isascii()):
+        if kind in (str, float, bool, NoneType) or (kind is int and value.bit_length() < 64):
             return value
+        if (written := built_in_bytes(value)) and TAG.encode() not in written:
+            with suppress(Exception):  # the serializer may be the user's
+                if built_in_bytes(serde.loads_typed(serde.dumps_typed(value))) == written:
+                    return value
         if kind in (list, Send) or (kind is dict and all(map(_is_plain_key, value))):
             return _with_parts(value, partial(self.pack, serde=serde))
         if kind is not dict or not is_tagged(value):
-            with suppress(Exception):  # the serializer may be the user's
+            with suppress(Exception):
                 if not difference(value, serde.loads_typed(serde.dumps_typed(value))):
                     return value
         try:
@@ -59,11 +66,16 @@ def _is_plain_key(key: Any) -> bool:
 
 
 def _with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) is list:
-        return [*map(change, value)]
-    if type(value) is dict:
-        return {key: change(each) for key, each in value.items()}
-    if type(value) is Send:
+    """Return `value` with each of its parts changed, or `value` itself if none of them is."""
+    kind = type(value)
+    if kind not in (list, dict, Send):
+        return value
+    parts = [value.arg] if kind is Send else value.values() if kind is dict else value
+    changed = [*map(change, parts)]
+    if all(map(operator.is_, parts, changed)):
+        return value
+    if kind is Send:
         value = copy(value)
-        value.arg = change(value.arg)
-    return value
+        [value.arg] = changed
+        return value
+    return dict(zip(value, changed, strict=True)) if kind is dict else changed
