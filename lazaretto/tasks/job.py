@@ -51,8 +51,8 @@ class Job:
     - Do not start a stage inside another. A unit can have inner steps, with `current_unit().step`.
 
     Outputs are stored as JSON, and the job always gets the stored copy, even on the first run.
-    Annotate the return type of a stage's function to get back models, dataclasses, dates and the
-    like. Without an annotation, a tuple comes back as a list and a date as text.
+    That copy has the same types as what the unit returned, with or without an annotation. A unit
+    whose output cannot be stored like that is a poison unit.
 
     Example:
         ```python
