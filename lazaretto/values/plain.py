@@ -1,9 +1,11 @@
 """Values that are their own JSON data, and so need no round trip through pydantic."""
 
+import io
+import pickle
 import typing
 from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Any
+from typing import Any, NoReturn
 
 from lazaretto.model.tagged import TAG
 
@@ -16,6 +18,32 @@ _BYTES_AN_ITEM = 12
 
 # Gives the copy, with about how many bytes its JSON has.
 Copier = Callable[[Any], tuple[Any, int] | None]
+
+
+def is_same_data(one: Any, other: Any) -> bool:
+    """Return whether two values hold only built-in types, and agree in type, order and value."""
+    written = built_in_bytes(one)
+    return written is not None and written == built_in_bytes(other)
+
+
+def built_in_bytes(value: Any) -> bytes | None:
+    """Return bytes by which to compare `value`, or None unless it holds only built-in types.
+
+    They are never stored or loaded. `==` would take a Counter for a dict, and a walk in Python
+    would be several times slower.
+    """
+    writer = _BuiltInsOnly(written := io.BytesIO(), 5)
+    writer.fast = True  # or the bytes would depend on which parts are one object
+    try:
+        writer.dump(value)
+    except (ValueError, RecursionError):
+        return None
+    return written.getvalue()
+
+
+class _BuiltInsOnly(pickle.Pickler):
+    def reducer_override(self, value: Any) -> NoReturn:
+        raise ValueError("it is not built in")
 
 
 def copier_for(annotation: Any, depth: int = _DEEPEST) -> Copier | None:

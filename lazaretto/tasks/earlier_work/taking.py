@@ -42,7 +42,7 @@ def passes(data: Any, codec: Codec, options: StageOptions) -> bool:
     try:
         if options.verify:
             hold_to(options.verify, codec, data)
-        elif codec.annotation is not Any:
+        else:
             codec.decode(data)
     except (Rejected, Unverified):
         return False
