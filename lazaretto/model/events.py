@@ -227,6 +227,8 @@ class MadeFrom(Value):
     # The digests of its `key=` function, and of the data that is bound to its own function.
     key: str = ""
     bound: str = ""
+    # If anything in it is not idempotent: that of the globals and class attributes which it names.
+    named: str = ""
     # The earlier maps whose outputs its units have read, however they reached them.
     read_by_units: list[str] = []
     # Those that the job's own code has read by now, and that no stage before this one lists.
@@ -236,7 +238,8 @@ class MadeFrom(Value):
         every = [self, *others]
         by_units = sorted({name for each in every for name in each.read_by_units})
         by_job = sorted({name for each in every for name in each.read_by_job})
-        return self.model_copy(update={"read_by_units": by_units, "read_by_job": by_job})
+        read = {"read_by_units": by_units, "read_by_job": by_job}
+        return self.model_copy(update={"named": max(each.named for each in every), **read})
 
 
 class Settled(Stored):
@@ -593,8 +596,8 @@ class Checkpoint(Spending):
     inputs: Inputs | None = None
     # Said whenever it has changed.
     made_from: MadeFrom | None = None
-    # In a redo: the idempotency keys that are not the first job's, by their units' keys; and the
-    # keys of the units whose output was not copied from the original's unit with that key.
+    # The idempotency keys that a redo could not work out, by their units' keys. And in a redo,
+    # the keys of the units whose output was not copied from the original's unit with that key.
     idempotency_keys: Stored | None = None
     ran: Stored | None = None
     runs_whole: OfFormat1 = False

@@ -4,8 +4,9 @@ from typing import Literal
 
 # Begins the digest of a value of which only a part could be seen.
 PARTIAL = "?"
-# How a unit is keyed if only its place in the source tells it from another.
+# How a unit is keyed where there is no `key=`: only by its place, or by a key of the source's own.
 BY_POSITION = "position"
+BY_SOURCE = "source"
 
 Fit = Literal["same", "other", "unknown"]
 

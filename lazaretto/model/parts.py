@@ -28,6 +28,8 @@ class Stage(Folded):
     late: dict[int, int] = {}
     # The keys of units past the cursor that are done, each with the record that has its output.
     early: dict[str, int] = {}
+    # As `early`, for those whose outputs were dropped because the items had moved.
+    displaced: dict[str, int] = {}
     # The record that handed it to child jobs, and their ids. Only shards' stay once it is sealed.
     spawned: int = 0
     children: list[str] = []
@@ -84,6 +86,8 @@ class PlaceFailures(Folded):
     # The mark of the item that failed; and how far off the next one that was done is, and its mark.
     mark: str | None = None
     landmark: tuple[int, str] | None = None
+    # The mark of the item with which it was first poisoned.
+    first_mark: str | None = None
     # What an operator said to do in place of running the unit on its own input.
     order: ev.Action | None = None
     ordered: int = 0

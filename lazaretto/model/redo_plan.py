@@ -23,6 +23,8 @@ class RedoPlan(Value):
     # Stages in which something was not idempotent, and units that may have had such an effect.
     once: list[str] = []
     unsure: dict[str, list[str]] = {}
+    # Where keys are positions, the marks of the items with which units were first poisoned.
+    poisoned: dict[str, dict[str, str]] = {}
     # Stages before the chosen units whose failure the job's code has met, and is to meet again.
     raised: list[str] = []
     # How many units of each stage the original had passed.

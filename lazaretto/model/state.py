@@ -504,6 +504,7 @@ class JobState(Folded):
             self._leave_units(event)
         if event.sealed:
             stage.early = {}
+            stage.displaced = {}
             stage.children = stage.children if stage.sharded else []
         self.units_done += (fresh := stage.done + len(stage.early) - before)
         if event.reused.jobs:  # They say nothing of an outage, nor of what has killed a worker.
@@ -676,6 +677,7 @@ class JobState(Folded):
             if stage and failed.place.key in stage.early:
                 # Whatever was done ahead was done for items that are no longer at those places.
                 self.units_done -= len(stage.early)
+                stage.displaced = stage.early | stage.displaced
                 stage.early = {}
         if event.verdict != "retry":
             self._poison(failed, event.verdict)
@@ -691,6 +693,7 @@ class JobState(Folded):
 
     def _poison(self, failed: PlaceFailures, fate: ev.OnPoison) -> None:
         failed.fate = fate
+        failed.first_mark = failed.first_mark or failed.mark
         if inside := self.inside.get(failed.place.id):
             inside.is_in_doubt = True
         if fate != "raise":
@@ -768,7 +771,6 @@ class JobState(Folded):
             stage = self.stages[failed.place.stage or ""]
             stage.accepted = True
             stage.misaligned = True
-            stage.total = None
         elif event.action not in ("retry", "accept"):
             failed.order = event.model_copy(update={"place": failed.place, "more": []})
             failed.ordered = self.seq

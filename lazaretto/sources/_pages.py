@@ -45,6 +45,7 @@ def pages(fetch: Fetch[T]) -> Source[T]:
 class Pages(Source[T]):
     """What `pages` returns."""
 
+    _is_by_position = True
     _checks_all_before = False
 
     def __init__(self, fetch: Fetch[T], key: Callable[[Any], object] | None = None) -> None:

@@ -82,6 +82,8 @@ class ParquetRows(BuiltIn[Any]):
     `passed`, the mark of the `last` of them, and the `number` that was its key.
     """
 
+    _is_by_position = True
+
     def __init__(self, path: str, columns: list[str] | None, model: type[BaseModel] | None) -> None:
         self._path = path
         self._name = storable(os.path.basename(path))

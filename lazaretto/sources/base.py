@@ -31,7 +31,9 @@ class Source(ABC, Generic[T_co]):
 
     # Whether each item is made anew from stored data, so that a copy of it is as good.
     _makes_rows = False
-    # Where keys are positions: whether reading on from a cursor notices any change before it.
+    # Whether keys are positions; and then whether reading on from a cursor notices any change
+    # before it.
+    _is_by_position = False
     _checks_all_before = True
 
     @property

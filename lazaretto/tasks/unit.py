@@ -109,9 +109,10 @@ class Unit:
         key to the API that it calls, or store it in the same transaction as the effect.
 
         The key changes only when an operator asks for different work: with `patch`, `restart` or
-        `fork`, and for some units of a `redo`. Each inner step has its own key.
+        `fork`, for some units of a `redo`, and by correcting or replacing a poison unit's item
+        where keys are positions. Each inner step has its own key.
         """
-        earlier = self._pending and not self._edition and self._pending.earlier
+        earlier = self._pending and self._pending.earlier
         if earlier and earlier.doubt:
             raise SourceChanged(earlier.doubt)
         own = (earlier and earlier.key) or key_for(self.job_id, self.stage, self.key, self._edition)

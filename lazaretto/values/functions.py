@@ -117,6 +117,12 @@ def identify(package: str, **functions: Any) -> Identity:
     return Identity(code, bound)
 
 
+def named_digest(package: str, fn: Any) -> str:
+    """Return the digest of the app's globals and class attributes that `fn` names."""
+    code = identify(package, fn=fn).code
+    return digest({name: each for name, each in code.items() if not name.endswith("()")})
+
+
 class _Reader(Digester):
     """Gives the form of data, and notes the app's code that it meets on the way.
 

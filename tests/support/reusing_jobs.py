@@ -1,5 +1,6 @@
 """Jobs for test workers that are redone, or reuse outputs. `shop` registers them."""
 
+from argparse import Namespace
 from functools import partial
 
 from faults import misbehave, trace
@@ -7,17 +8,22 @@ from faults import misbehave, trace
 from lazaretto import Cost, current_unit
 
 
-def paid_call(faults, number: int) -> int:
+def paid_call(outside, number: int) -> int:
     unit = current_unit()
     trace("call", job=unit.job_id, stage=unit.stage, n=number, key=unit.idempotency_key)
-    misbehave(faults.get(str(number)))
+    misbehave(outside.faults.get(str(number)))
     return number * 10
+
+
+def with_faults(faults):
+    """Inside a library's object, they are not among the data that `reuse=` looks outputs up by."""
+    return partial(paid_call, Namespace(faults=faults or {}))
 
 
 def enrichment(job, rows, faults=None, later_faults=None, **options):
     options = {"on_poison": "skip", "cost": Cost(usd=0.5), **options}
-    outputs = job.map("enrich", partial(paid_call, faults or {}), rows, **options)
-    return [*job.map("publish", partial(paid_call, later_faults or {}), outputs)]
+    outputs = job.map("enrich", with_faults(faults), rows, **options)
+    return [*job.map("publish", with_faults(later_faults), outputs)]
 
 
 JOBS = (enrichment,)

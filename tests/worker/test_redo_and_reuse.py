@@ -1,6 +1,7 @@
 """`redo` and `reuse=` on real workers, with real kills."""
 
 import signal
+from collections import Counter
 
 import pytest
 from faults import fault, hold, poison, sigkill
@@ -46,8 +47,8 @@ def test_a_redo_is_killed_in_each_stage_and_goes_on_under_the_same_keys(shared, 
     redo = shared.shop.app.AsyncResult(shared.lz.jobs.redo(job.id, keys=["4", "9", "15"]))
     assert redo.get(60) == RESULT
     ran = shared.traced("call", redo)
-    assert ({each["n"] for each in ran}, calls(shared, redo).count(9)) == ({4, 9, 15}, 2)
-    assert len({each["key"] for each in ran}) == 3
+    assert Counter(each["n"] for each in ran) >= Counter([4, 9, 9, 15, 40, 90, 90, 150])
+    assert len({(each["n"], each["key"]) for each in ran}) == 6
 
 
 def test_the_work_of_a_job_that_died_with_its_worker_is_reused(cluster):

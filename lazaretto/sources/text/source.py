@@ -47,6 +47,7 @@ class TextSource(BuiltIn[T]):
 
     kind: str
     due: Any = Any
+    _is_by_position = True
 
     def __init__(self, path: PathLike, encoding: str | None) -> None:
         self._path = os.fspath(path)

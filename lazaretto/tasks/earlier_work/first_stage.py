@@ -87,7 +87,7 @@ class _Redone(BuiltIn[Any]):
             is_other = unit.key in self._mended or entry.key != unit.key
             was = None if entry.key != unit.key else unit
             found: Fit = "other" if is_other else "same"
-            inherited = self._verdicts.decide(entry.key, was, found, may_copy=True)
+            inherited = self._verdicts.decide(entry, was, found, may_copy=True)
             is_gone = unit.key not in to_run and not (inherited.origin or inherited.stays_skipped)
             cursor = {"passed": unit.place, "source": self._cursor}
             fault = _GONE if is_gone else entry.fault
@@ -106,7 +106,9 @@ class _Redone(BuiltIn[Any]):
         for entry in entries:
             unit = self._old.unit(key := storable(entry.key))
             if key not in taken and not (unit and unit.place <= self._old.passed):
-                inherited = self._verdicts.decide(key, unit, self._fit(unit, entry), may_copy=True)
+                inherited = self._verdicts.decide(
+                    entry, unit, self._fit(unit, entry), may_copy=True
+                )
                 yield replace(entry, cursor={"source": entry.cursor}, _inherited=inherited)
 
     def _fit(self, unit: OldUnit | None, entry: Entry[Any]) -> Fit:
@@ -152,7 +154,8 @@ class _Redone(BuiltIn[Any]):
                 break
         if self._verdicts.has_key:
             found |= self._given_a_key(wanted - found.keys())
-        if by_position and checking and not old.still_has(self._source):
+        has_more = not old.lacks_facts and any(old.units(old.passed))
+        if by_position and checking and (has_more or not old.still_has(self._source)):
             self._check_only_mended(wanted)
         return found
 

@@ -62,13 +62,12 @@ class LaterStage:
         return self.redone_items is not None and entry.cursor[1] in self.redone_items
 
     def _judge(self, entry: Entry[Any]) -> Verdict:
-        key = storable(entry.key)
-        unit, found = self._match(key, entry)
+        unit, found = self._match(storable(entry.key), entry)
         found = found if self.bound == "same" or found == "other" else self.bound
         # An output that has run again may name a file or a row whose content is new.
         was_redone = self._was_redone(entry)
         may_copy = self.may_copy and (self.verdicts.once or not was_redone)
-        verdict = self.verdicts.decide(key, unit, found, may_copy=may_copy)
+        verdict = self.verdicts.decide(entry, unit, found, may_copy=may_copy)
         verdict.is_fresh |= self.is_fresh or was_redone
         return verdict
 

@@ -129,7 +129,7 @@ class OldStage:
 
     def idempotency_keys(self) -> Iterator[tuple[str, str]]:
         """For the units that did not have the first job's."""
-        for log, seq, part in self.checkpoints() if self.log.state.redo else ():
+        for log, seq, part in self.checkpoints():
             if part.idempotency_keys:
                 yield from log.reader.values.read(part.idempotency_keys, seq).items()
 
@@ -209,8 +209,6 @@ class OldStage:
 
     def idempotency_key(self, key: str) -> str | None:
         """None if it is the one that the first job gave."""
-        if not self.log.state.redo:
-            return None
         found = self._db.execute("SELECT value FROM idempotency WHERE key = ?", (key,)).fetchone()
         return found and str(found[0])
 

@@ -140,12 +140,21 @@ class Redo:
                 problem = f"The log of job {self._original_id}, which this job redoes, is damaged."
                 raise Rejected(f"{problem} {damage}") from None
 
-    def note_keys(self, name: str, items: object, options: StageOptions) -> None:
+    def note_keys(self, caller: Caller, items: object, options: StageOptions) -> None:
         """Call this for each map that the job's code comes to."""
+        if (name := caller.stage) not in self._redone:
+            return
         upstream = items._stage if isinstance(items, Outputs) else None
-        is_by_position = upstream in self._shifting or not isinstance(items, Source)
-        if is_by_position and not options.key and name in self._redone and not self._is_first(name):
+        is_by_position = not isinstance(items, Source) or items._is_by_position
+        may_shift = not options.key and (is_by_position or upstream in self._shifting)
+        # The first stage keeps the original's keys, unless it runs whole.
+        is_whole = name == self.plan.stage or name in self._run.job_log.state.restarts
+        if (may_shift or not self._has_same_key(caller)) and (is_whole or not self._is_first(name)):
             self._shifting.add(name)
+
+    def _has_same_key(self, caller: Caller) -> bool:
+        old = self.old_stage(caller.stage)
+        return old.lacks_facts or old.state.made_from.key == caller.made_from.key
 
     def redone_items(self, items: object) -> set[int] | None:
         """For a redone stage's outputs, return the numbers of those that were not copied."""
@@ -180,7 +189,6 @@ class Redo:
         redone = self.redone_items(items)
         # A log of format 1 does not say what its units have read.
         has_spread = self.has_spread or old.lacks_facts
-        has_same_keys = old.lacks_facts or old.made_from.key == caller.made_from.key
         is_outside = isinstance(items, Source) and not isinstance(items, Outputs)
         return LaterStage(
             verdicts,
@@ -191,13 +199,13 @@ class Redo:
             ),
             is_derived=redone is not None or (self.has_spread and not is_outside),
             is_fresh=has_spread and (redone is None or bool(self._read_by_units(old))),
-            by_digest=name in self._shifting or not has_same_keys,
+            by_digest=name in self._shifting,
             redone_items=redone,
             follows=(
                 isinstance(items, Outputs)
                 and redone is not None
                 and old.cursor.source == items.reference
-                and has_same_keys
+                and self._has_same_key(caller)
             ),
         )
 
@@ -230,7 +238,10 @@ class Redo:
         with self.reading_original(old.name):
             if any(map(self._has_changed, self._read_by_units(old))):
                 return "other"
-        return fit(old.made_from.bound or "none", caller.made_from.bound or "none")
+        was = old.made_from
+        found = fit(was.bound or "none", caller.made_from.bound or "none")
+        # The fix may have edited a constant, or the job's code have put redone data there.
+        return "unknown" if found == "same" and was.named and was.named != caller.named else found
 
     def for_call(
         self, caller: Caller, arguments: object, options: StageOptions

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from lazaretto.model import events as ev
+from lazaretto.model.fitting import BY_POSITION
 from lazaretto.model.redo_plan import RedoPlan
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
@@ -36,7 +37,7 @@ class History:
 
     Attributes:
         earlier_plan: its own, if it is a redo.
-        once, unsure, patches: see `RedoPlan`.
+        once, unsure, patches, poisoned: see `RedoPlan`.
         failed_in: the stages in which a unit has failed.
         unit_usd: what failures and inner steps have cost, and checkpoints that hold one unit.
         shared_usd: what the other checkpoints have cost, by their stages.
@@ -51,6 +52,7 @@ class History:
         self.once = {*before.once} if before else set[str]()
         self.unsure: dict[str, set[str]] = defaultdict(set)
         self.patches: dict[str, dict[str, int]] = defaultdict(dict)
+        self.poisoned: dict[str, dict[str, str]] = defaultdict(dict)
         self.failed_in: set[str] = set()
         self.unit_usd: dict[tuple[str, str], float] = defaultdict(float)
         self.shared_usd: dict[str, float] = defaultdict(float)
@@ -102,6 +104,8 @@ class History:
                 self.once.add(place.stage)
             case ev.Failure():
                 self.failed_in.add(place.stage)
+                if event.verdict != "retry" and place.mark and place.keyed == BY_POSITION:
+                    self.poisoned[place.stage].setdefault(key, place.mark)
                 if event.cause == "outcome_unknown":
                     self.unsure[place.stage].add(key)
             case ev.Action(action="patch"):

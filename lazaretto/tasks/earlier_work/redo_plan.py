@@ -98,6 +98,7 @@ class PlannedRedo:
             patches=before.patches if before else history.patches,
             once=sorted(history.once),
             unsure={name: sorted(keys) for name, keys in history.unsure.items() if keys},
+            poisoned=history.poisoned,
             raised=[each.place.stage or "" for each in self._raised],
             reached={name: each.done for name, each in self._stages.items() if each.done},
         )

@@ -1,9 +1,12 @@
 """What a redo does with one unit, once it is known which of the original's that is."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from lazaretto.evidence.masking import storable
 from lazaretto.model.fitting import Fit
 from lazaretto.model.redo_plan import RedoPlan
+from lazaretto.sources.entry import Entry
 from lazaretto.tasks.earlier_work.original import OldStage, OldUnit
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
@@ -60,6 +63,7 @@ class Verdicts:
         self._job_id = run.state.public_id
         self._named = {*plan.keys.get(name, ())}
         self._unsure = {*plan.unsure.get(name, ())}
+        self._poisoned = plan.poisoned.get(name, {})
         self._job = f"job {old.log.state.id}"
 
     def first_key(self, key: str) -> str:
@@ -75,8 +79,13 @@ class Verdicts:
             return True
         return unit.outcome == "skipped" and not self._plan.is_by_name
 
-    def decide(self, key: str, unit: OldUnit | None, fit: Fit, *, may_copy: bool) -> Verdict:
-        """Judge the entry with `key`, whose input compares with that of `unit` as `fit` says."""
+    def decide(
+        self, entry: Entry[Any], unit: OldUnit | None, fit: Fit, *, may_copy: bool
+    ) -> Verdict:
+        """Judge an entry whose input compares with that of the original's `unit` as `fit` says."""
+        key = storable(entry.key)
+        if not unit and entry.mark and self._poisoned.get(key, entry.mark) != entry.mark:
+            fit = "other"
         old_key = unit.key if unit else key
         new_key = key_for(self._job_id, self.old.name, key, self._edition)
         if self.all_named or old_key in self._named:

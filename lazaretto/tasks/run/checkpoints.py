@@ -22,6 +22,7 @@ class CheckpointWriter:
         previous_stage: the last stage that the job's code has come through, or "" for none. It is
             None if no code is running, as when a fork is being copied.
         read_by_units: the maps whose outputs the units of the current stage have read in this run.
+        named: see `MadeFrom.named`, for the current stage, if an inner step has set it.
         read_by_job: those that the job's own code has read.
     """
 
@@ -31,6 +32,7 @@ class CheckpointWriter:
         self.unsaved: tuple[Checkpoint, ...] = ()
         self.previous_stage = previous_stage
         self.read_by_units: set[str] = set()
+        self.named = ""
         self.read_by_job: set[str] = set()
         # Those of the last that an earlier stage lists already.
         self._listed: set[str] = set()
@@ -103,10 +105,11 @@ class CheckpointWriter:
         by_units = {*known.read_by_units, *given.read_by_units, *self.read_by_units}
         by_job = {*known.read_by_job, *given.read_by_job, *(self.read_by_job - self._listed)}
         is_more = len(by_units) + len(by_job) > len(known.read_by_units) + len(known.read_by_job)
-        if not is_more and (given.key, given.bound) == (known.key, known.bound):
+        named = given.named or self.named or known.named
+        if not is_more and (given.key, given.bound, named) == (known.key, known.bound, known.named):
             return None
         read = {"read_by_units": sorted(by_units), "read_by_job": sorted(by_job)}
-        return given.model_copy(update=read)
+        return given.model_copy(update={"named": named, **read})
 
     def _known_of(self, stage: str) -> MadeFrom:
         for part in reversed(self.unsaved):
@@ -120,6 +123,7 @@ class CheckpointWriter:
     def leave_stage(self, name: str) -> None:
         """The job's code has come through this stage. One without a checkpoint does not count."""
         self.read_by_units = set()
+        self.named = ""
         if name in self.log.state.stages or (self.unsaved and self.unsaved[-1].stage == name):
             self.previous_stage = name
             self._listed.update(self._known_of(name).read_by_job)

@@ -1,8 +1,8 @@
 """Checking that a begun map's stored units still belong to the items that its source has now.
 
 A source checks the items behind its own cursor. These checks are for what it cannot see: a deploy
-that changes `key=`, and the units that other shards have finished. Each returns the items, which
-it keeps if they are an iterator that it has read.
+that changes `key=`, an accepted change, and the units that other shards have finished. Each returns
+the items, which it keeps if they are an iterator that it has read.
 """
 
 import heapq
@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
-from lazaretto.model.fitting import fit
+from lazaretto.model.fitting import BY_POSITION, BY_SOURCE, fit
 from lazaretto.sources.base import Source
 from lazaretto.sources.keys import is_real
 from lazaretto.storage.catalog import Catalog
@@ -41,18 +41,61 @@ def check_keys(
     """Park the job if a changed `key=` gives its units in these logs, or its own, other keys."""
     name = caller.stage
     known = run.state.stages.get(name) or run.job_log.state.stages.get(name)
-    if not known or known.made_from.key == caller.made_from.key:
-        return items
-    if run.job_log.state.begun_in == 1 and not known.made_from.key:  # It is not recorded.
+    keyed = {known.made_from.key} if known else set()
+    keyed |= {each.keyed for each in _under_way(run.log, name)}
+    alike = {caller.made_from.key} if options.key else {"", BY_POSITION, BY_SOURCE}
+    # A log of format 1 does not say how units were keyed.
+    if keyed <= alike | ({""} if run.job_log.state.begun_in == 1 else set()):
         return items
     items = [*items] if isinstance(items, Iterator) else items
     with run.at(ev.Place(part="source", stage=name, unit=1), options):
-        found = _beside(as_source(items, options, again=False), _rows(logs or [run.log], name))
-        for row, key, _ in found:
+        begun = (Row(p.unit or 0, p.key or "", None, "", 0) for p in _under_way(run.log, name))
+        units = heapq.merge(_rows(logs or [run.log], name), sorted(begun), key=lambda r: r.unit)
+        for row, key, _ in _beside(as_source(items, options, again=False), units):
             if is_real(row.key) and key != row.key:
                 now = "is gone" if key is None else f"now has {key!r}"
                 why = f"The stage's key= has changed: unit {row.unit} had the key {row.key!r}, and"
                 _park(run, name, f"{why} {now}.")
+    return items
+
+
+def _under_way(log: Log, name: str) -> list[ev.Place]:
+    """Return the stage's units that have stored saves or inner steps."""
+    return [each.place for each in log.state.inside.values() if each.place.stage == name]
+
+
+def check_accepted(
+    run: Run, caller: Caller, items: Iterable[Any], options: StageOptions
+) -> Iterable[Any]:
+    """Park the job if the place to go on from, after an accepted change, could only be guessed.
+
+    That place is after the last item that was passed. If this is not there, it was either corrected
+    or deleted, and in the second case the item that has taken its place would be lost.
+    """
+    name = caller.stage
+    known = run.state.stages.get(name)
+    if not (known and known.misaligned and known.cursor.unit) or known.cursor.source.startswith(
+        REDONE
+    ):
+        return items
+    items = [*items] if isinstance(items, Iterator) else items
+    passed = known.cursor.unit
+    with run.at(ev.Place(part="source", stage=name, unit=passed + 1), options):
+        last = next(rows(run.log, name, (0, passed - 1), outputs=False))
+        marks = {each.place.unit or 0: each.mark for each in run.state.failed_units(name)}
+        count = 0
+        for count, entry in enumerate(as_source(items, options, again=False).read(None), 1):
+            is_last = entry.key == last.key if options.key else digest(entry.item) == last.digest
+            if is_last or entry.mark in (None, marks.get(passed, "")):
+                return items
+            if count == passed + 1 and entry.mark == marks.get(count):
+                return items
+        is_corrected = count == known.total if known.total else last.outcome == "done"
+        # A stage that is parked for nothing but its deferred units has read its whole source.
+        is_at_end = count <= passed and (known.total == passed or max(marks, default=0) <= passed)
+        if not (is_corrected or is_at_end) and (last.digest or last.outcome != "done"):
+            why = f"Item {passed} was the last to be passed, and is different now or gone."
+            _park(run, name, f"{why} So nothing shows where to go on.")
     return items
 
 

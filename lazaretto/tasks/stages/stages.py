@@ -20,7 +20,7 @@ from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions,
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
-from lazaretto.tasks.stages.changes import check_keys, check_shard
+from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_shard
 from lazaretto.tasks.stages.idle_options import Kind, warn_of_idle_options
 from lazaretto.tasks.stages.loop import Turns, run_turns
 from lazaretto.tasks.stages.review import run_review
@@ -71,7 +71,7 @@ class Stages:
         caller = Caller(run, name, fn, options, is_step=False)
         items = run.hooks.items_for(name, items)
         if self._redo:
-            self._redo.note_keys(name, items, options)
+            self._redo.note_keys(caller, items, options)
 
         def work() -> None:
             known = run.state.stages.get(name)
@@ -86,6 +86,7 @@ class Stages:
                 shards.run_sharded(run, caller, items, feed, options)
             else:
                 checked = check_keys(run, caller, items, options)
+                checked = check_accepted(run, caller, checked, options)
                 run_map(run, self._feed(caller, checked, options), caller, options)
 
         if run.state.parent and run.state.is_shard and run.state.parent.stage == name:
@@ -195,10 +196,10 @@ class Stages:
             fixed = {"checkpoint": "each", "on_poison": "park", "idempotent": True}
             options = options.model_copy(update=fixed)
         caller = Caller(run, name, fn, options, is_step=single)
-        caller.made_from = MadeFrom()  # A child gets nothing but its arguments.
+        caller.made_from, caller.named = MadeFrom(), ""  # A child has only its arguments.
         earlier = self._for_call(caller, calls, options) if here and single else None
         if self._redo and here and not single:
-            self._redo.note_keys(name, calls, options)
+            self._redo.note_keys(caller, calls, options)
 
         def work() -> None:
             if not here:

@@ -33,8 +33,10 @@ _ON_OTHER_ITEM = "This step has run for the item that its unit had before, which
 class Attempts:
     """Gives a unit of one stage its `Attempt`, when it first needs one. Most never do."""
 
-    def __init__(self, run: Run, options: StageOptions) -> None:
+    def __init__(self, run: Run, options: StageOptions, named: Callable[[], str]) -> None:
+        """`named` gives the stage's `MadeFrom.named`."""
         self._run = run
+        self._named = named
         self._options = options
         self._log: InnerLog | None = None
         self._lock = threading.Lock()
@@ -43,7 +45,9 @@ class Attempts:
         with self._lock:
             self._log = self._log or InnerLog(self._run, overlapping=self._options.concurrency > 1)
             if not unit._inside:
-                unit._inside = Attempt(self._run, self._log, self._options, unit._pending)
+                unit._inside = Attempt(
+                    self._run, self._log, self._options, unit._pending, self._named
+                )
             assert isinstance(unit._inside, Attempt)
             return unit._inside
 
@@ -54,8 +58,16 @@ class Attempt:
     Any thread may use it. The `unit` of a method is the unit, or one of its running steps.
     """
 
-    def __init__(self, run: Run, log: InnerLog, options: StageOptions, pending: Pending) -> None:
+    def __init__(
+        self,
+        run: Run,
+        log: InnerLog,
+        options: StageOptions,
+        pending: Pending,
+        named: Callable[[], str],
+    ) -> None:
         self._run = run
+        self._named = named
         self._log = log
         self._options = options
         self._pending = pending
@@ -150,6 +162,8 @@ class Attempt:
             )
         if step.facts.once and self._run.hooks.inline:
             raise errors.UsageError(rules.NOT_INLINE)
+        if step.facts.once:
+            self._run.checkpoints.named = self._named()
         step.count_attempts(self._run.state.failures_at(self._place))
         return step
 

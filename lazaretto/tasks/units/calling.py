@@ -15,7 +15,7 @@ from lazaretto.model.events import Event, Intent, MadeFrom
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.failures import CallFacts
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.unit import Declaration, Unit, running, usd_in
+from lazaretto.tasks.unit import Declaration, Unit, key_for, running, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.attempt import Attempts
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
@@ -25,7 +25,7 @@ from lazaretto.tasks.units.verifying import hold_to
 from lazaretto.values.annotations import type_name
 from lazaretto.values.codec import Codec
 from lazaretto.values.digest import digest
-from lazaretto.values.functions import bound_digest, identify
+from lazaretto.values.functions import bound_digest, identify, named_digest
 
 
 class Caller:
@@ -55,14 +55,20 @@ class Caller:
         self._verify = options.verify
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)
-        self._host = Attempts(run, options).open
+        self._host = Attempts(run, options, lambda: self.named).open
 
     @cached_property
     def made_from(self) -> MadeFrom:
         """What the stage's outputs are made from. Ask before a call, which may change it."""
         key = self._options.key
         keyed = digest(identify(self._run.app.package, fn=key)) if key else ""
-        return MadeFrom(key=keyed, bound=bound_digest(self.fn))
+        named = "" if self._options.idempotent else self.named
+        return MadeFrom(key=keyed, bound=bound_digest(self.fn), named=named)
+
+    @cached_property
+    def named(self) -> str:
+        """The digest of the data that the function names. It takes too long for every stage."""
+        return named_digest(self._run.app.package, self.fn)
 
     def prepare(self, batch: list[Pending]) -> UnitCall:
         """The call for these units. Nothing is run yet."""
@@ -75,6 +81,10 @@ class Caller:
             failed = self._run.state.failures_at(first.place)
             unit.attempt = failed.attempts + 1
             unit._edition = failed.patched or self._edition
+            if failed.patched and (earlier := first.earlier) and earlier.key:
+                earlier.key = key_for(self._job_id, self.stage, key, failed.patched)
+                earlier.stores_key = True
+                earlier.doubt = ""
         if len(batch) == 1:
             return UnitCall(batch, unit, first.entry.item if self.is_step else (first.entry.item,))
         shared = (), unit._declarations

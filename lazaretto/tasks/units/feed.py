@@ -11,7 +11,7 @@ from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import rules
 from lazaretto.model.events import Settled
-from lazaretto.model.fitting import BY_POSITION, fit
+from lazaretto.model.fitting import BY_POSITION, BY_SOURCE, fit
 from lazaretto.model.parts import PlaceFailures, Stage
 from lazaretto.sources.base import BuiltIn, Source
 from lazaretto.sources.entry import Entry
@@ -20,18 +20,21 @@ from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import parts_of
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.unit import key_for
 from lazaretto.tasks.units.buffer import REDONE, SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.entries import checked, read_from
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.pristine import NO_COPY, pristine
 from lazaretto.tasks.units.repeats import Repeats, earlier_keys
+from lazaretto.tasks.units.reused import Earlier
 from lazaretto.tasks.units.set_aside import Finder
 from lazaretto.values.digest import digest
 
 _MOVED = (
     "This unit finished before earlier ones did, and its item has changed since. `retry` runs it "
-    "and all later units on their current items, including those that had already finished."
+    "and all later units on their current items, including those that had already finished, which "
+    "then have new idempotency keys."
 )
 
 
@@ -76,7 +79,8 @@ class Feed(SourceFacts):
     ) -> None:
         stage = caller.stage
         known = run.state.stages.get(stage) or Stage(first=0, last=0)
-        super().__init__(known.cursor.source, known.total, made_from=caller.made_from)
+        total = None if known.misaligned else known.total
+        super().__init__(known.cursor.source, total, made_from=caller.made_from)
         self.stage = stage
         self.reached = known.cursor.unit
         self.cursor = known.cursor.position
@@ -136,6 +140,7 @@ class Feed(SourceFacts):
                 pending.late = True
                 if self._earlier:
                     self._earlier.attach(pending)
+                self._rekey_if_replaced(pending, failed)
             if self.reference != "step":
                 pending.pristine = pristine(found.item, is_row=self._makes_rows)
             yield [pending]
@@ -146,7 +151,7 @@ class Feed(SourceFacts):
         yield self._after_cursor(entries)
 
     def _pending(self, number: int, entry: Entry[Any], alone: bool) -> Pending:
-        keyed = self.made_from.key or (BY_POSITION if entry.mark else "source")
+        keyed = self.made_from.key or (BY_POSITION if entry.mark else BY_SOURCE)
         return Pending(self.stage, number, entry, digest(entry.item), keyed, alone)
 
     def _after_cursor(self, entries: Iterator[Entry[Any]]) -> Iterator[Pending]:
@@ -159,6 +164,7 @@ class Feed(SourceFacts):
         may_need_care = bool(split or self._run.hooks.watches_each_unit or self._run.state.suspect)
         failed_by_key = {each.place.key: each for each in self._failed_units}
         early = dict(self._known.early)
+        displaced = self._known.displaced
         in_bulk = options.shares_checkpoints or options.at_once > 1 or mine is not None
         is_map = self.reference not in ("step", "loop")
         in_bulk = in_bulk and is_map
@@ -211,6 +217,8 @@ class Feed(SourceFacts):
                     self._fail(error, number, is_published=False)
             if is_map:
                 pending.pristine = pristine(entry.item, is_row=is_row)
+            if failed_by_key or displaced:
+                self._rekey_if_replaced(pending, failed_by_key.get(entry.key))
             if entry.fault or entry.key in failed_by_key:
                 failed = failed_by_key.get(entry.key)
                 pending.has_history = True
@@ -218,6 +226,18 @@ class Feed(SourceFacts):
                     failed is None or self._may_overlap(failed, pending)
                 )
             yield pending
+
+    def _rekey_if_replaced(self, pending: Pending, failed: PlaceFailures | None) -> None:
+        """Another item has run at its position, and a provider would answer as it did for that."""
+        key, mark = pending.entry.key, pending.entry.mark
+        seq = self._known.displaced.get(key)
+        was = self._early_in(seq)[key].mark if seq else failed and failed.first_mark
+        if pending.keyed == BY_POSITION and was and was != mark and not pending.saved:
+            job = self._run.job_log.state
+            pending.earlier = earlier = pending.earlier or Earlier()
+            edition = job.restarts.get(self.stage, 0)
+            earlier.key = key_for(job.id, self.stage, f"{key} {mark}", edition)
+            earlier.stores_key = True
 
     def _fail(self, error: BaseException, number: int, *, is_published: bool) -> NoReturn:
         """End the run for an error in the source, before unit `number`."""

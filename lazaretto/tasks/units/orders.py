@@ -34,10 +34,8 @@ def carry_out_orders(run: Run, caller: Caller, call: UnitCall) -> None:
             caller.announce(call)
         with call:
             _use_given_value(run, caller, call, failed)
-        if earlier := pending.earlier:
-            earlier.input_hash = None  # Its output is not that of its item.
-            earlier.stores_key |= bool(earlier.key and failed.patched)
-            earlier.key = earlier.key and call.unit.idempotency_key
+        if pending.earlier:
+            pending.earlier.input_hash = None  # Its output is not that of its item.
     elif pending.earlier and pending.earlier.objection and not failed.failures:
         with call:
             raise SourceChanged(pending.earlier.objection)

@@ -55,7 +55,7 @@ class ReusedUnits:
 
 @dataclass(slots=True)
 class Earlier:
-    """Goes with a `Pending` of a stage that has `reuse=` or is part of a redo.
+    """Goes with a `Pending` under `reuse=` or in a redo, or one whose item was replaced.
 
     Attributes:
         before: the reused units straight before it. They are passed when it is.

@@ -51,6 +51,9 @@ def buffer_for(
 def _seal(run: Run, feed: Feed, buffer: CheckpointBuffer, options: StageOptions) -> None:
     buffer.move_cursor(feed.reached, feed.cursor)
     if parked := rules.unsealable(run.state, feed.stage, run.tracker.policy(options, feed.reached)):
+        # A shard's cursor may have passed others' units, which help to find its own again.
+        if run.state.is_shard:
+            run.checkpoints.save(buffer.take())
         buffer.save()
         run.suspend(parked)
     buffer.seal()
