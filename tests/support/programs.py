@@ -342,7 +342,7 @@ class Trial:
             self.accepted_code |= accepts
             return "accept" if accepts else "restart"
         if entry.part == "unit":
-            self.asked[entry.stage] += 1
+            self.asked[entry.stage] += len(world.calls) if "all later" in entry.detail else 1
             return "retry" if times < 2 else "restart"
         if "Its children are not idempotent" in entry.detail:
             self.asked[entry.stage] += len(world.calls)

@@ -199,10 +199,9 @@ class _Redone(BuiltIn[Any]):
                 is_known = is_known and bool(unit.digest)
                 if is_other:
                     raise SourceChanged(f"{changed}: item {entry.key} is different. {_RESTART}")
-        if count < old.passed or (old.state.sealed and count > old.passed and not is_known):
-            raise SourceChanged(
-                f"{changed}: it had {old.passed} items, and has {count}. {_RESTART}"
-            )
+        had = max([old.passed, *(int(u.key) for u in old.units(old.passed) if u.key.isdigit())])
+        if count < had or (old.state.sealed and count > had and not is_known):
+            raise SourceChanged(f"{changed}: it had {had} items, and has {count}. {_RESTART}")
         if not (is_known or self._stage.is_confirmed):
             raise SourceChanged(
                 f"The source may have changed since job {old.log.state.id}, whose log cannot tell "

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol
 from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import rules
-from lazaretto.model.events import Settled
+from lazaretto.model.events import Place, Settled
 from lazaretto.model.fitting import BY_POSITION, BY_SOURCE, fit
 from lazaretto.model.parts import PlaceFailures, Stage
 from lazaretto.sources.base import BuiltIn, Source
@@ -128,6 +128,8 @@ class Feed(SourceFacts):
             source = self._open(again=bool(released))
             # First, so that a change is noticed before any unit is taken from the source.
             entries = self._resume(source)
+            if self._known.early and not self._options.key:
+                entries = self._checked_ahead(entries)
             # An iterable is read from its start each time, and so counts its own keys.
             is_iterable = isinstance(source, Positional)
             counting = bool(self._options.key) and not is_iterable
@@ -300,6 +302,17 @@ class Feed(SourceFacts):
             raise SourceChanged(
                 f"Unit {saved.unit} had the key {saved.key!r}, and now has {key!r}."
             )
+
+    def _checked_ahead(self, entries: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
+        """Read as far as an earlier run did. A finished item that has moved up would run again."""
+        early = (self._early_in(seq)[key] for key, seq in self._known.early.items())
+        units = sorted((unit for unit in early if unit.mark), key=lambda unit: unit.unit)
+        ahead = [*islice(entries, units[-1].unit - self.reached)] if units else []
+        marks = {entry.key: entry.mark for entry in ahead}
+        for unit in (unit for unit in units if marks.get(unit.key) != unit.mark):
+            place = Place(part="unit", stage=self.stage, unit=unit.unit, key=unit.key)
+            self._run.fail_at(place, SourceChanged(_MOVED))
+        return chain(ahead, entries)
 
     def _done_ahead(self, pending: Pending, seq: int) -> Settled:
         unit = self._early_in(seq)[pending.entry.key]
