@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-oldest lint docs reference chaos bench
+.PHONY: demo test test-long test-oldest lint docs reference chaos changes bench
 
 demo: .venv/ready
 	$(BIN)/lazaretto demo
@@ -40,6 +40,10 @@ FAULTS ?= 1000
 SEEDS ?= 1 2
 chaos: .venv/ready
 	PYTHONPATH=tests/support $(BIN)/python -m chaos --faults $(FAULTS) --seed $(SEEDS) $(OPTIONS)
+
+PROGRAMS ?= 5000
+changes: .venv/ready
+	PYTHONPATH=tests/support $(BIN)/python -m programs 1 $(PROGRAMS)
 
 bench: .venv/ready .venv/peers/ready
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/units.py .venv/peers/bin/python

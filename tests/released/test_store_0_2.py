@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from released import jobs_0_2 as code
 
+from lazaretto.model.events import Created
 from lazaretto.operations.client import Client
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.tasks.run.clock import SkippingClock
@@ -14,6 +15,11 @@ from lazaretto.worker.in_process import InProcessWorker
 
 STORE = Path(__file__).parent / "0.2.0.tar.gz"
 RESULT = {"sums": [60, 100, 280, 30, 660, 60, 60], "inner": 3, "pets": ["Dog", "Dog"], "paid": 500}
+
+
+@code.lz.job
+def reusing(job):
+    return [*job.map("shared", code.tenfold, [1, 2, 3, 4], reuse="released")]
 
 
 @pytest.fixture
@@ -92,3 +98,17 @@ def test_a_refused_request_is_still_shown(client):
     assert (request.action, request.status) == ("pause", "refused")
     client.quarantine.retry("new-refused")
     assert ("shared", 1) not in finish(client, "new-refused")
+
+
+def test_a_name_of_format_1_is_reused_after_one_accept(client):
+    def run(job_id):
+        client.catalog.create(Created(id=job_id, task=reusing.name), "test")
+        InProcessWorker(client.catalog, code.app, clock=SkippingClock()).drive(job_id)
+        return client.jobs.show(job_id)
+
+    [entry] = run("first").quarantine
+    assert (entry.part, "did not record its code" in entry.detail) == ("function", True)
+    client.quarantine.accept("first")
+    InProcessWorker(client.catalog, code.app, clock=SkippingClock()).drive("first")
+    assert client.jobs.show("first").result == run("second").result == [10, 20, 30, 40]
+    assert code.ran == [("first", "shared", 4)]

@@ -1,8 +1,7 @@
 """Generated programs that are stopped half way, changed, and then released or redone.
 
-The oracle is a plain loop over the new input with the new code. To try many seeds:
-
-    PYTHONPATH=tests/support python -m programs FIRST LAST
+The oracle is a plain loop over the new input with the new code. `make changes` tries many seeds,
+and `python -m programs FIRST LAST` any range of them.
 """
 
 import argparse

@@ -1,0 +1,10 @@
+"""Generated programs are stopped half way and changed. `make changes` tries many more."""
+
+import pytest
+from programs import trial
+
+
+@pytest.mark.parametrize("seed", range(1, 51))
+def test_a_changed_program_is_parked_for_a_true_reason_or_equals_a_clean_run(seed):
+    how, _ = trial(seed)  # It compares the outputs and the effects with those of a plain loop.
+    assert how in ("released", "redone")
