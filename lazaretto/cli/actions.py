@@ -285,14 +285,17 @@ RELEASES = (
         "accept",
         "Let a job go on although its source has changed.\n\n"
         "This is for the cause source_changed. The job goes on after the last item that it "
-        "finished. To run the whole stage on the changed source, use `restart`.",
+        "finished. To run the whole stage on the changed source, use `restart`. If it is a "
+        "function under reuse= that has changed, this keeps the name's outputs in use.",
         _release,
         *_RELEASING,
     ),
     _command(
         "restart",
         "Run the parked stage again from its first unit.\n\n"
-        "Units that had finished run again with new idempotency keys, and so repeat their effects.",
+        "Units that had finished run again with new idempotency keys, and so repeat their effects. "
+        "If the entry is for a changed function, this also deletes the outputs under its reuse= "
+        "name.",
         _release,
         *_RELEASING,
     ),

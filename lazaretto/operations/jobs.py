@@ -183,9 +183,9 @@ class Jobs(OperatorCalls):
     ) -> str:
         """Start a new job that runs only some units of an ended job again.
 
-        By default those are the units that were skipped or never finished. Whatever depends on
-        them runs too, and all other outputs are copied. The new job runs the current code, and is
-        stored by the time that this returns.
+        By default those are the units that were skipped or never finished, in the job and in its
+        children. Whatever depends on them runs too, and all other outputs are copied. The new job
+        runs the current code, and is stored by the time that this returns.
 
         Args:
             stage: run this whole stage again or, with `keys`, only those units of it.

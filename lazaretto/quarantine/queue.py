@@ -316,7 +316,8 @@ class Quarantine(OperatorCalls):
         """Let a job go on although its source has changed, after the last item that it finished.
 
         This is for an entry whose cause is `source_changed`. To run the whole stage on the changed
-        source, use `restart`.
+        source, use `restart`. If it is a function under `reuse=` that has changed, this keeps the
+        name's outputs in use.
         """
         return self._release(
             *self._find(job_id, Choice(None, stage, token)), "accept", reason, dry_run
@@ -334,7 +335,8 @@ class Quarantine(OperatorCalls):
     ) -> Released:
         """Run the entry's whole stage again from its first unit, with new idempotency keys.
 
-        Units that had finished run again, and so repeat their effects.
+        Units that had finished run again, and so repeat their effects. If the entry is for a
+        changed function, this also deletes the outputs under its `reuse=` name.
         """
         return self._release(
             *self._find(job_id, Choice(unit, stage, token)), "restart", reason, dry_run

@@ -164,9 +164,11 @@ class Job:
             shards (int): Split the units among this many child jobs, up to 256, so that several
                 workers can run them.
             reuse (str): A name under which jobs share outputs. If any job has already finished an
-                equal item under this name, its output is used and `fn` is not called. Change the
-                name whenever `fn` changes.
+                equal item under this name, its output is used and `fn` is not called. Data that
+                is bound to `fn` must be equal too. If its code has changed, the job is parked once.
             reuse_by (Callable): With `reuse`, compare `reuse_by(item)` instead of the item.
+            reuse_for (float | timedelta | str): With `reuse`, the greatest age of an output that is
+                used, as seconds or as text such as `"30d"`. Defaults to the app's `retention`.
             returns (type): The type of one output. Defaults to the return annotation of `fn`.
             verify (Callable): `verify(output)` checks each output before it is stored. A false
                 result or an exception uses an attempt.
