@@ -47,6 +47,10 @@ def resumes(make):
         print(f"| resume, {name} | {spread(seconds)} s | {spread(requests)} requests |", flush=True)
 
 
+# Of each unit's item. They cannot be compressed, and are no part of its output.
+DIGEST_BYTES = 8
+
+
 def stored(rig, unit, units, **options):
     job = rig.send("timed", unit, units, **options)
     result = job.get(3600)
@@ -54,6 +58,7 @@ def stored(rig, unit, units, **options):
     pages = rig.minio.client.get_paginator("list_objects_v2")
     pages = pages.paginate(Bucket=BUCKET, Prefix=f"{rig.prefix}/logs/{job.id}/")
     size = sum(found["Size"] for page in pages for found in page["Contents"])
+    size -= DIGEST_BYTES * units
     outputs = rig.lz.jobs.outputs(job.id, "work")
     plain = sum(len(json.dumps(each["output"], separators=(",", ":"))) for each in outputs)
     return result["seconds"] * 1e6 / units, result["peak"] / 1024, size / plain

@@ -25,6 +25,8 @@ class RedoPlan(Value):
     unsure: dict[str, list[str]] = {}
     # Where keys are positions, the marks of the items with which units were first poisoned.
     poisoned: dict[str, dict[str, str]] = {}
+    # For stages in which units had begun: the digest of `key=`, which a checkpoint may not have.
+    keyed: dict[str, str] = {}
     # Stages before the chosen units whose failure the job's code has met, and is to meet again.
     raised: list[str] = []
     # How many units of each stage the original had passed.

@@ -343,6 +343,8 @@ class Trial:
         if entry.part == "unit":
             self.asked[entry.stage] += len(world.calls) if "all later" in entry.detail else 1
             return "retry" if times < 2 else "restart"
+        if "key= has changed since its units began" in entry.detail:
+            assert self.change == "key", entry.detail
         if "Its children are not idempotent" in entry.detail:
             self.asked[entry.stage] += len(world.calls)
             return "retry"

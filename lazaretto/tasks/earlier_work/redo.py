@@ -171,6 +171,11 @@ class Redo:
         failed = self._run.state.failures_at(ev.Place(part="source", stage=name))
         return name in self._run.job_log.state.stages or failed.cause == "source_changed"
 
+    def ask(self, name: str, question: str) -> None:
+        """Park the job at the stage's source, unless an operator has released it from there."""
+        if not self.is_confirmed(name):
+            self._run.fail_at(ev.Place(part="source", stage=name, unit=1), SourceChanged(question))
+
     def for_map(
         self, caller: Caller, items: Iterable[Any], options: StageOptions
     ) -> FirstStage | LaterStage | None:
@@ -182,6 +187,14 @@ class Redo:
         verdicts = Verdicts(self._run, self.plan, old, options)
         with self.reading_original(name):
             old.load()
+        key = caller.made_from.key
+        # Finished units would show whether a new function gives the same keys.
+        if self.plan.keyed.get(name, key) != key and not (old.done or verdicts.all_named):
+            self.ask(
+                name,
+                f"The stage's key= has changed since its units began in job {self._original_id}. "
+                "If it gives the same keys, `retry`. `restart` runs all with new idempotency keys.",
+            )
         if self._is_first(name):
             if verdicts.all_named or not old.is_known:
                 return LaterStage(verdicts)
@@ -213,14 +226,13 @@ class Redo:
         """Whether a map that is not idempotent keeps the outputs of its unchanged items."""
         name = caller.stage
         found = self._bound(caller)
-        if found == "unknown" and verdicts.old.done and not self.is_confirmed(name):
-            why = (
+        if found == "unknown" and verdicts.old.done and not verdicts.all_named:
+            self.ask(
+                name,
                 f"This stage is not idempotent. The log of job {self._original_id} cannot tell "
                 "whether its function has used anything that is redone. If it has not, `retry` "
-                "keeps the outputs of unchanged items. `restart` runs the whole stage."
+                "keeps the outputs of unchanged items. `restart` runs the whole stage.",
             )
-            if not verdicts.all_named:
-                self._run.fail_at(ev.Place(part="source", stage=name, unit=1), SourceChanged(why))
         return found != "other"
 
     def _read_by_units(self, old: OldStage) -> list[str]:

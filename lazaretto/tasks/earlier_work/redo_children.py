@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from lazaretto.errors import Refused, Rejected, RetryLater, SourceChanged
+from lazaretto.errors import Refused, Rejected, RetryLater
 from lazaretto.model import events as ev
 from lazaretto.model.redo_plan import OldChild
 from lazaretto.storage.catalog import Catalog
@@ -47,12 +47,12 @@ def match_children(
         }
     may_repeat = any(by_digest.values()) or old.done > len(children)
     may_repeat = may_repeat or ANY_CHILD in redo.plan.unsure.get(name, ())
-    if once and may_repeat and len(matches) < len(firsts) and not redo.is_confirmed(name):
-        why = (
+    if once and may_repeat and len(matches) < len(firsts):
+        redo.ask(
+            name,
             f"Its children are not idempotent. Some have run in job {old.log.state.id} or in "
-            "another redo of that, perhaps on other arguments. `retry` runs those that are new."
+            "another redo of that, perhaps on other arguments. `retry` runs those that are new.",
         )
-        run.fail_at(ev.Place(part="source", stage=name, unit=1), SourceChanged(why))
     copies = {}
     # The units whose argument is an output that has run again.
     if (redone := redo.redone_items(items)) is not None:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from lazaretto.model import events as ev
-from lazaretto.model.fitting import BY_POSITION
+from lazaretto.model.fitting import BY_POSITION, BY_SOURCE
 from lazaretto.model.redo_plan import RedoPlan
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
@@ -37,7 +37,7 @@ class History:
 
     Attributes:
         earlier_plan: its own, if it is a redo.
-        once, unsure, patches, poisoned: see `RedoPlan`.
+        once, unsure, patches, poisoned, keyed: see `RedoPlan`.
         failed_in: the stages in which a unit has failed.
         unit_usd: what failures and inner steps have cost, and checkpoints that hold one unit.
         shared_usd: what the other checkpoints have cost, by their stages.
@@ -53,6 +53,7 @@ class History:
         self.unsure: dict[str, set[str]] = defaultdict(set)
         self.patches: dict[str, dict[str, int]] = defaultdict(dict)
         self.poisoned: dict[str, dict[str, str]] = defaultdict(dict)
+        self.keyed: dict[str, str] = {}
         self.failed_in: set[str] = set()
         self.unit_usd: dict[tuple[str, str], float] = defaultdict(float)
         self.shared_usd: dict[str, float] = defaultdict(float)
@@ -97,6 +98,8 @@ class History:
         if not (isinstance(place, ev.Place) and place.part == "unit" and place.stage):
             return
         key = place.key or ""
+        if place.keyed:
+            self.keyed[place.stage] = "" if place.keyed in (BY_POSITION, BY_SOURCE) else place.keyed
         if isinstance(event, ev.Spending):
             self.unit_usd[place.stage, key] += event.usd
         match event:

@@ -99,6 +99,7 @@ class PlannedRedo:
             once=sorted(history.once),
             unsure={name: sorted(keys) for name, keys in history.unsure.items() if keys},
             poisoned=history.poisoned,
+            keyed=history.keyed,
             raised=[each.place.stage or "" for each in self._raised],
             reached={name: each.done for name, each in self._stages.items() if each.done},
         )
