@@ -83,6 +83,9 @@ def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any)
 class Row(dict[str, str]):
     """A CSV row. Its keys are lower-cased headers, and look-ups ignore case and extra spaces."""
 
+    # It holds nothing but its cells, so its digest need look no further.
+    _is_plain_dict = True
+
     def _spelling(self, name: object) -> str | None:
         wanted = header_key(name) if isinstance(name, str) else None
         return next((each for each in self if header_key(each) == wanted), None)

@@ -1,7 +1,6 @@
 """Keys that a job computes with `key=`, kept unique."""
 
 import re
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from uuid import UUID
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.sources.entry import Entry
+from lazaretto.storage.scratch import ScratchTables
 from lazaretto.values.annotations import type_name
 
 T = TypeVar("T")
@@ -31,17 +31,13 @@ class SeenKeys:
     """Counts keys in a temporary file, so that a million units take no more memory than ten."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.execute("CREATE TABLE seen (key BLOB PRIMARY KEY, times INT) WITHOUT ROWID")
+        self._db = ScratchTables("seen (key BLOB PRIMARY KEY, times INT) WITHOUT ROWID")
         insert = "INSERT OR IGNORE INTO seen VALUES (?, 1)"
         self._db.executemany(insert, ((key.encode(),) for key in keys))
 
     def __contains__(self, key: str) -> bool:
         found = self._db.execute("SELECT 1 FROM seen WHERE key = ?", (key.encode(),))
         return found.fetchone() is not None
-
-    def __del__(self) -> None:
-        self._db.close()
 
     def count(self, key: str) -> int:
         """Note one more use of `key`, and return how many there have been."""

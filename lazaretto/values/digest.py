@@ -42,12 +42,20 @@ _EMPTY = blake2b(digest_size=8)
 
 def digest(value: Any) -> str:
     """Return 64 bits for `value`. They begin with `PARTIAL` if not all of it could be seen."""
-    hashed = _EMPTY.copy()
     kind = type(value)
-    if kind in _SIMPLE or (kind is dict and len(value) < _MOST_VALUES and _is_flat(value)):
-        hashed.update(marshal.dumps(value, _MARSHAL))
-        return hashed.hexdigest()
-    return Digester(_MOST_VALUES).digest(value)
+    if kind in _SIMPLE or (kind is dict and _is_short_row(value)):
+        data = value
+    elif hasattr(kind, "_is_plain_dict") and _is_short_row(value):
+        data = kind.__name__, dict(value)
+    else:
+        return Digester(_MOST_VALUES).digest(value)
+    hashed = _EMPTY.copy()
+    hashed.update(marshal.dumps(data, _MARSHAL))
+    return hashed.hexdigest()
+
+
+def _is_short_row(row: dict[Any, Any]) -> bool:
+    return len(row) < _MOST_VALUES and _is_flat(row)
 
 
 def _is_flat(row: dict[Any, Any]) -> bool:

@@ -19,7 +19,7 @@ from lazaretto.tasks.earlier_work.verdicts import Verdicts
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.units.buffer import MERGED, REDONE
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.entries import read_from
+from lazaretto.tasks.units.entries import resumed
 from lazaretto.values.digest import digest
 
 _GONE = "The source has no item with this key now."
@@ -78,7 +78,7 @@ class _Redone(BuiltIn[Any]):
         if self._to_run is None:
             self._to_run = self._look_through_source(checking=not (changed or is_in_rest))
         if is_in_rest:
-            return self._rest(cursor["source"], earlier, changed=changed)
+            return self._rest(resumed(self._source, cursor["source"], earlier, changed=changed))
         return self._from_original(cursor["passed"] if cursor else 0, self._to_run)
 
     def _from_original(self, after: int, to_run: dict[str, Entry[Any]]) -> Iterator[Entry[Any]]:
@@ -93,15 +93,9 @@ class _Redone(BuiltIn[Any]):
             fault = _GONE if is_gone else entry.fault
             yield replace(entry, cursor=cursor, fault=fault, mark=None, _inherited=inherited)
         if not self._old.state.sealed:
-            yield from self._rest(None, lambda recent: (), changed=False)
+            yield from self._rest(resumed(self._source, None, lambda recent: (), changed=False))
 
-    def _rest(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Any]]:
-        source = self._source
-        if isinstance(source, BuiltIn):
-            return self._not_passed(source.resume(cursor, earlier, changed=changed))
-        return self._not_passed(read_from(source, cursor, changed=changed))
-
-    def _not_passed(self, entries: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
+    def _rest(self, entries: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
         taken = {entry.key for entry in (self._to_run or {}).values()}
         for entry in entries:
             unit = self._old.unit(key := storable(entry.key))

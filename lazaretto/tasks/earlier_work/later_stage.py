@@ -6,11 +6,11 @@ from typing import Any
 
 from lazaretto.evidence.masking import storable
 from lazaretto.model.fitting import Fit, fit
-from lazaretto.sources.base import BuiltIn, EarlierKeys, Source, Wrapped
+from lazaretto.sources.base import EarlierKeys, Source, Wrapped
 from lazaretto.sources.entry import Entry
 from lazaretto.tasks.earlier_work.original import OldUnit
 from lazaretto.tasks.earlier_work.verdicts import Verdict, Verdicts
-from lazaretto.tasks.units.entries import read_from
+from lazaretto.tasks.units.entries import resumed
 from lazaretto.values.digest import digest
 
 
@@ -99,6 +99,4 @@ class _Judged(Wrapped[Any]):
         return replace(entry, _inherited=self._judge(entry))
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Any]]:
-        if isinstance(self._source, BuiltIn):
-            return self._all_altered(self._source.resume(cursor, earlier, changed=changed))
-        return self._all_altered(read_from(self._source, cursor, changed=changed))
+        return self._all_altered(resumed(self._source, cursor, earlier, changed=changed))

@@ -1,6 +1,5 @@
 """The job that a redo is of, read from its log and those of its shards."""
 
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from lazaretto.sources.base import Source
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import early_rows, parts_of, rows
 from lazaretto.storage.log.writer import Log
+from lazaretto.storage.scratch import ScratchTables
 from lazaretto.tasks.units.buffer import REDONE
 from lazaretto.tasks.units.reused import Origin
 from lazaretto.values.digest import digest
@@ -150,12 +150,10 @@ class OldStage:
         return True
 
     @cached_property
-    def _db(self) -> sqlite3.Connection:
-        """In a temporary file, so that a million units take no more memory than ten."""
-        db = sqlite3.connect("", check_same_thread=False)
-        db.executescript(
-            "PRAGMA journal_mode = OFF; CREATE TABLE units (key, outcome, output, digest, match); "
-            "CREATE TABLE idempotency (key PRIMARY KEY, value) WITHOUT ROWID;"
+    def _db(self) -> ScratchTables:
+        db = ScratchTables(
+            "units (key, outcome, output, digest, match)",
+            "idempotency (key PRIMARY KEY, value) WITHOUT ROWID",
         )
         for log in self.holders:
             for found in (rows(log, self.name), early_rows(log, self.name)):
@@ -211,10 +209,6 @@ class OldStage:
         """None if it is the one that the first job gave."""
         found = self._db.execute("SELECT value FROM idempotency WHERE key = ?", (key,)).fetchone()
         return found and str(found[0])
-
-    def __del__(self) -> None:
-        if "_db" in vars(self):
-            self._db.close()
 
 
 def ancestry(log: Log) -> Iterator[Log]:

@@ -7,7 +7,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
-from lazaretto.sources.base import Source
+from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
 from lazaretto.sources.entry import LONGEST_KEY, Entry
 
 
@@ -16,6 +16,15 @@ def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[En
     if changed and cursor is not None:
         return iter(source.read_changed(cursor))
     return iter(source.read(cursor))
+
+
+def resumed(
+    source: Source[Any], cursor: Any, earlier: EarlierKeys, *, changed: bool
+) -> Iterator[Entry[Any]]:
+    """As `read_from`, for a stage, which knows the keys of its finished units."""
+    if isinstance(source, BuiltIn):
+        return iter(source.resume(cursor, earlier, changed=changed and cursor is not None))
+    return read_from(source, cursor, changed=changed)
 
 
 def checked(entry: Entry[Any]) -> Entry[Any]:

@@ -23,7 +23,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import key_for
 from lazaretto.tasks.units.buffer import REDONE, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.entries import checked, read_from
+from lazaretto.tasks.units.entries import checked, read_from, resumed
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.pristine import NO_COPY, pristine
 from lazaretto.tasks.units.repeats import Repeats, earlier_keys
@@ -283,10 +283,9 @@ class Feed(SourceFacts):
 
     def _resume(self, source: Source[Any]) -> Iterator[Entry[Any]]:
         changed = self._known.misaligned
-        if isinstance(source, BuiltIn) and (source.can_move or not self._known.cursor.skip):
+        if (isinstance(source, BuiltIn) and source.can_move) or not self._known.cursor.skip:
             earlier = partial(earlier_keys, self._run.log, self.stage)
-            changed = changed and self.cursor is not None
-            return iter(source.resume(self.cursor, earlier, changed=changed))
+            return resumed(source, self.cursor, earlier, changed=changed)
         entries = read_from(source, self.cursor, changed=changed)
         self._pass_inherited(entries)
         return entries
