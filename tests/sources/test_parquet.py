@@ -199,7 +199,7 @@ def test_a_file_that_is_replaced_while_it_is_read(save, tmp_path, rows_in_group,
 
 @pytest.mark.parametrize(
     ("now", "rest"),
-    [([1, 2, 30, 4], [30, 4]), ([0, 1, 2, 4], [4]), ([2, 5], [5]), ([7, 8, 9], [9]), ([], [])],
+    [([1, 2, 30, 4], [30, 4]), ([0, 1, 2, 4], [4]), ([2, 5], [5]), ([7, 8, 9], None), ([], [])],
 )
 def test_accept_goes_on_after_the_last_finished_row(lz, save, now, rest):
     def unit(row):
@@ -216,7 +216,10 @@ def test_accept_goes_on_after_the_last_finished_row(lz, save, now, rest):
     bench.queue.retry("job")
     assert bench.parked().cause == "source_changed"
     bench.queue.accept("job")
-    assert bench.result() == [[str(key), n] for key, n in enumerate([1, 2, *rest], 1)]
+    if rest is None:
+        assert "nothing shows where to go on" in bench.parked().detail
+    else:
+        assert bench.result() == [[str(key), n] for key, n in enumerate([1, 2, *rest], 1)]
 
 
 @pytest.mark.parametrize(

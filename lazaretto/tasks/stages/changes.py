@@ -83,8 +83,9 @@ def check_accepted(
     with run.at(ev.Place(part="source", stage=name, unit=passed + 1), options):
         last = next(rows(run.log, name, (0, passed - 1), outputs=False))
         marks = {each.place.unit or 0: each.mark for each in run.state.failed_units(name)}
+        source = as_source(items, options, again=False)
         count = 0
-        for count, entry in enumerate(as_source(items, options, again=False).read(None), 1):
+        for count, entry in enumerate(source.read(None), 1):
             is_last = entry.key == last.key if options.key else digest(entry.item) == last.digest
             if is_last or entry.mark in (None, marks.get(passed, "")):
                 return items
@@ -93,6 +94,9 @@ def check_accepted(
         is_corrected = count == known.total if known.total else last.outcome == "done"
         # A stage that is parked for nothing but its deferred units has read its whole source.
         is_at_end = count <= passed and (known.total == passed or max(marks, default=0) <= passed)
+        if count < passed and not is_at_end:
+            finished = {row.digest for row in rows(run.log, name, outputs=False)}
+            is_at_end = all(digest(entry.item) in finished for entry in source.read(None))
         if not (is_corrected or is_at_end) and (last.digest or last.outcome != "done"):
             why = f"Item {passed} was the last to be passed, and is different now or gone."
             _park(run, name, f"{why} So nothing shows where to go on.")
