@@ -63,6 +63,8 @@ class Place(Value):
     # The digest of that item, or of the code of a `function`; and how the unit got its key.
     digest: str = ""
     keyed: str = ""
+    # For an item that is a file: its size and time of change.
+    stamp: str = ""
     # The inner step that the unit was in. It has no part in `id`.
     step: str | None = None
 
@@ -601,6 +603,8 @@ class Checkpoint(Spending):
     idempotency_keys: Stored | None = None
     ran: Stored | None = None
     runs_whole: OfFormat1 = False
+    # The keys of the units whose inline child has gone on without a unit of its own.
+    incomplete: list[str] = []
 
     @property
     def parts(self) -> list["Checkpoint"]:

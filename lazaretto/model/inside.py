@@ -64,6 +64,8 @@ class Inside(Folded):
         was = self.place
         if None not in (was.mark, place.mark) and was.mark != place.mark:
             return False
+        if self.is_in_doubt and was.stamp and place.stamp and was.stamp != place.stamp:
+            return False
         may_vary = was.keyed == place.keyed != BY_POSITION and not self.is_in_doubt
         return fit(was.digest, place.digest, may_vary=may_vary) != "other"
 

@@ -24,6 +24,7 @@ class Stage(Folded):
     cursor: ev.Cursor = ev.Cursor()
     done: int = 0
     skipped: dict[str, int] = {}
+    incomplete: list[str] = []
     # Units that were set aside and done after all, each with the record that has its output.
     late: dict[int, int] = {}
     # The keys of units past the cursor that are done, each with the record that has its output.

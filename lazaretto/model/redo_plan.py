@@ -13,6 +13,8 @@ class RedoPlan(Value):
     stage: str | None = None
     # The stages whose children have units to run, if none is named.
     children: list[str] = []
+    # See `Checkpoint.incomplete`. They count as skipped, also where a redo has only copied them.
+    incomplete: dict[str, list[str]] = {}
     # For a child whose arguments come from redone work: every stage runs again, with its old keys.
     again: bool = False
     # What idempotency keys are made from: the id of the job that was no redo, and its records
@@ -35,6 +37,10 @@ class RedoPlan(Value):
     @property
     def is_by_name(self) -> bool:
         return bool(self.keys or self.stage)
+
+    def to_complete(self, stage: str) -> list[str]:
+        """Return the keys of the stage's incomplete units, if this redo runs them."""
+        return [] if self.is_by_name else self.incomplete.get(stage, [])
 
 
 class OldChild(Value):

@@ -521,6 +521,7 @@ class JobState(Folded):
             stage.reused = stage.reused.plus(event.reused)
         if event.inputs and event.inputs.name not in stage.shared_as:
             stage.shared_as.append(event.inputs.name)
+        stage.incomplete += event.incomplete
         stage.notice = event.notice or stage.notice
         stage.made_from = event.made_from or stage.made_from
         self.reuse_choices.pop(event.stage, None)

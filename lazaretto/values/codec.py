@@ -352,8 +352,9 @@ class Codec:
                 return self._restore(data, strict=strict)
             return self.read(data, strict=strict)
         except ValueError as error:
+            wanted = "the class that it was stored from" if self.name == "Any" else self.name
             raise Rejected(
-                f"a {type_name(untagged(data))} does not fit {self.name} ({first_problem(error)})"
+                f"a {type_name(untagged(data))} does not fit {wanted} ({first_problem(error)})"
             ) from None
 
     def decode_given(self, data: Any) -> Any:

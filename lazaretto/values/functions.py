@@ -15,6 +15,7 @@ from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from celery import Task
 from pydantic import BaseModel
 
 from lazaretto.evidence.stacks import LIBRARIES
@@ -164,6 +165,8 @@ class _Reader(Digester):
             return "itself", None
         self._open.add(id(value))
         try:
+            if isinstance(value, Task):  # or a proxy of one. The rest of it changes as it runs.
+                return "task", self.form(value.run)
             # A stage's outputs count by their content here, and not by the stage's name.
             content = getattr(type(value), "_content", None) if self._is_ours(value) else None
             return self.form(content(value)) if content else super().of_object(value)
@@ -179,6 +182,8 @@ class _Reader(Digester):
             )
         if isinstance(value, FunctionType):
             is_wrapper = hasattr(value, "__wrapped__") and not self._is_own(value)
+            if is_wrapper and hasattr(value, "registry"):  # of `singledispatch`
+                return self.form(dict(value.registry))
             return self._of_function(value), None if is_wrapper else self.form(bound_to(value))
         if isinstance(value, functools.partial):
             return self.form([value.func, value.args, value.keywords])
@@ -187,18 +192,25 @@ class _Reader(Digester):
         if isinstance(value, _GETTERS):
             return repr(value)
         if not self._is_own(type(value)):
-            # Of a library's object: the function that it wraps, and settings such as a template.
+            # Of a library's object: the functions that it wraps, and settings such as a template.
             shown = {
                 name: each
                 for name, each in getattr(value, "__dict__", {}).items()
-                if name == "__wrapped__" or (name[0] != "_" and isinstance(each, str | int | float))
+                if name == "__wrapped__"
+                or (name[0] != "_" and isinstance(each, str | int | float))
+                or (isinstance(each, FunctionType) and self._is_own(inspect.unwrap(each)))
             }
             return type(value).__name__, self.form(shown)
         name = self.name_of(type(value))
         slots = (each for kind in type(value).__mro__ for each in vars(kind).get("__slots__", ()))
         held = {each: getattr(value, each, None) for each in slots} | getattr(value, "__dict__", {})
-        kept = (each for each in held if not (self._in_constant and f".{each}" in self._variables))
+        kept = (each for each in held if not self._is_state(type(value), each))
         return name, self.form({each: held[each] for each in kept})
+
+    def _is_state(self, kind: type, attribute: str) -> bool:
+        """Whether the object's own code gives the attribute its value, as it runs."""
+        is_cached = isinstance(getattr(kind, attribute, None), functools.cached_property)
+        return is_cached or (self._in_constant and f".{attribute}" in self._variables)
 
     def _is_ours(self, value: Any) -> bool:
         return type(value).__module__.startswith("lazaretto.")

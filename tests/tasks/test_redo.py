@@ -366,6 +366,39 @@ def test_a_fix_that_changes_the_keys_parks_the_redo(lz, work):
     assert bench.run(redo.id).result == [n * 10 for n in range(2, 20)]
 
 
+@pytest.mark.parametrize("is_single", [False, True])
+@pytest.mark.parametrize("by_name_first", [False, True])
+def test_an_inline_child_that_has_skipped_a_unit_is_redone(lz, caplog, is_single, by_name_first):
+    bad = {2}
+    calls = []
+
+    def unit(n):
+        calls.append((n, current_unit().idempotency_key))
+        return poisoned() if n in bad else n
+
+    @lz.job(on_poison="skip")
+    def child(job, numbers):
+        return sum(job.map("s", unit, numbers))
+
+    def body(job):
+        if is_single:
+            parts = [job.delegate(f"p{n}", child, n, steps=2) for n in ([3], [1, 2])]
+        else:
+            parts = job.delegate_map("parts", child, [[3], [1, 2]], steps=2)
+        return job.step("total", sum, parts)
+
+    bench = Bench(lz, body)
+    assert (bench.result(), "gone on without a unit" in caplog.text) == (4, True)
+    job = bench.run(bench.jobs.redo("job", "total")).id if by_name_first else "job"
+    bad.clear()
+    assert bench.jobs.preview_redo(job).units == 1
+    redo = bench.run(bench.jobs.redo(job))
+    assert redo.result == 6
+    assert calls[3:] == calls[1:3]
+    with pytest.raises(Refused, match="has skipped nothing"):
+        bench.jobs.redo(redo.id)
+
+
 class TestChildren:
     @pytest.fixture
     def child(self, lz, work):

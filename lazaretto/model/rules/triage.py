@@ -85,10 +85,12 @@ def _objection_at(state: JobState, action: Action, place: Place) -> str | None:
             "change and retry, or restart the stage."
         )
     is_changed = failed.cause == "source_changed" and place.part in ("source", "function")
+    if verb == "accept" and failed.cause == "source_changed" and not is_changed:
+        return f"{job} is parked at {place}, with nothing to accept. Do as its entry says."
     if verb == "accept" and not is_changed:
         return f"{job} is parked at {place}, and not for a source that changed."
     if verb == "accept" and place.part == "source" and not stage:
-        return f"{job} has finished nothing of that source. Use retry."
+        return f"{job} has finished nothing of that source. Use retry or restart."
     if verb == "restart" and place.part not in ("unit", "source", "keys", "function", "setup"):
         return f"{job} is parked at {place}, and not in a stage that could be restarted."
     if verb in ("skip", "patch", "supply") and place.part != "unit":

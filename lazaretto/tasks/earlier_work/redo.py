@@ -82,7 +82,8 @@ class Redo:
         if name == plan.stage or name in plan.keys or name in plan.children or old.has_raised:
             return True
         if old.is_known:
-            return not old.state.sealed or bool(old.skipped and not plan.is_by_name)
+            has_skipped = old.skipped and not plan.is_by_name
+            return not old.state.sealed or bool(has_skipped or plan.to_complete(name))
         # The original has stopped in its first unit, or else a deploy has added it.
         state = self.original.state
         is_next = state.name != "succeeded" and state.stages.keys() <= self._entered
@@ -298,8 +299,9 @@ class Redo:
 
     def _gives_the_same(self, old: OldStage) -> bool:
         """A chosen stage never does: its output may name a file whose content is new."""
-        is_chosen = self._is_first(old.name) or old.name in self.plan.children
-        return not old.state.sealed or not (is_chosen or self._has_changed(old.name))
+        name = old.name
+        is_chosen = self._is_first(name) or name in self.plan.children | self.plan.incomplete.keys()
+        return not old.state.sealed or not (is_chosen or self._has_changed(name))
 
     def _outputs_differ(self, name: str) -> bool:
         return _result(self._run.job_log, name) != _result(self.original, name)

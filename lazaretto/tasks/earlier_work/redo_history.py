@@ -28,7 +28,7 @@ def children_to_redo(log: Log) -> dict[str, list[Log]]:
 def has_units_to_redo(log: Log) -> bool:
     """Whether a child, or any child of that, has skipped a unit or gone on without one."""
     state = log.state
-    has_skipped = any(stage.skipped for stage in state.stages.values())
+    has_skipped = any(stage.skipped or stage.incomplete for stage in state.stages.values())
     return has_skipped or bool(state.last_raised or children_to_redo(log))
 
 

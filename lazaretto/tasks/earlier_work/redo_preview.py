@@ -107,7 +107,8 @@ def _described(
         units = settled
         usd = whole_usd
     else:
-        keys = plan.keys.get(name, []) if plan.is_by_name else stage.skipped
+        keys = plan.keys.get(name, []) if plan.is_by_name else [*stage.skipped]
+        keys = [*keys, *plan.to_complete(name)]
         average = history.shared_usd[name] / max(1, history.shared_units[name])
         units = len(keys)
         usd = sum(paid.get(key, 0) + (0 if key in stage.skipped else average) for key in keys)
@@ -135,7 +136,7 @@ def _fate_of_others(stage: OldStage, plan: RedoPlan, redone: set[str], has_sprea
     if stage.name in plan.once:
         return "not_run_twice"
     is_direct = stage.cursor.source.removeprefix("outputs of ") in redone
-    if is_direct and stage.state.kind == "map" and not has_spread:
+    if (is_direct or stage.cursor.source == "children") and not has_spread:
         return "copied_if_unchanged"
     return "asked_again" if stage.state.kind == "wait" or _is_review(stage) else "run_again"
 

@@ -62,6 +62,7 @@ class Verdicts:
         self._plan = plan
         self._job_id = run.state.public_id
         self._named = {*plan.keys.get(name, ())}
+        self._incomplete = {*plan.to_complete(name)}
         self._unsure = {*plan.unsure.get(name, ())}
         self._poisoned = plan.poisoned.get(name, {})
         self._job = f"job {old.log.state.id}"
@@ -77,7 +78,8 @@ class Verdicts:
         """Whether it is to run, whatever its input."""
         if unit.outcome == "deferred" or self.all_named or unit.key in self._named:
             return True
-        return unit.outcome == "skipped" and not self._plan.is_by_name
+        is_skipped = unit.outcome == "skipped" and not self._plan.is_by_name
+        return is_skipped or unit.key in self._incomplete
 
     def decide(
         self, entry: Entry[Any], unit: OldUnit | None, fit: Fit, *, may_copy: bool
@@ -115,7 +117,7 @@ class Verdicts:
             return verdict
         verdict.digest = unit.digest
         verdict.has_moved = key != old_key
-        if unit.outcome == "done" and may_copy:
+        if unit.outcome == "done" and may_copy and not self.is_chosen(unit):
             verdict.output = unit.output
             verdict.origin = self.old.origin
         elif unit.outcome != "done" and not self.is_chosen(unit):

@@ -1,5 +1,6 @@
 """`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
 
+import logging
 from bisect import bisect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -7,7 +8,7 @@ from itertools import islice
 from typing import Any, Protocol
 
 from lazaretto.dispatch.message import context_of
-from lazaretto.errors import ChildFailed, CorruptLog, UsageError
+from lazaretto.errors import ChildFailed, CorruptLog, SourceChanged, UsageError
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.limits import User
@@ -18,9 +19,10 @@ from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.earlier_work.original import handed_over
+from lazaretto.tasks.earlier_work.original import children_of, digest_of_call, handed_over
 from lazaretto.tasks.earlier_work.redo import Redo
 from lazaretto.tasks.earlier_work.redo_children import match_children
+from lazaretto.tasks.earlier_work.redo_history import has_units_to_redo
 from lazaretto.tasks.options import DelegateOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
@@ -30,11 +32,13 @@ from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.direct_calls import settle
 from lazaretto.tasks.units.pending import Pending
+from lazaretto.tasks.units.reused import Earlier
 from lazaretto.tasks.units.unit_loop import buffer_for
 from lazaretto.values.codec import Codec
 
 MOST_CHILDREN = 10_000
 Args = tuple[Any, ...]
+_SKIPPED = "Job %s, %s: its inline child has gone on without a unit. `redo` runs that child again."
 
 
 class ChildDefinition(Protocol):
@@ -73,9 +77,7 @@ def run_delegation(
     reference = "step" if caller.is_step else "children"
     is_new = not (name in run.state.stages and run.state.stages[name].spawned)
     if is_new:
-        items = calls._unwatched() if isinstance(calls, Source) else calls
-        each = [calls] if caller.is_step else ((item,) for item in items)
-        every = _all_calls(run, name, each, options)
+        every = _all_calls(run, caller, calls, options)
         buffer = buffer_for(run, name, options, SourceFacts(reference, len(every)))
         # A fork may begin with an output that was given by hand.
         first = _pending(name, buffer.passed + 1, ())
@@ -93,7 +95,11 @@ def run_delegation(
     stage = run.state.stages[name]
     with run.at(ev.Place(part="source", stage=name, unit=stage.cursor.unit + 1), options):
         plan, copies, numbers = handed_over(run.log, name)
-    logs = iter(_children_to_take(run, child, plan, numbers, options, is_new=is_new))
+    ended = _children_to_take(run, child, plan, numbers, options, is_new=is_new)
+    if isinstance(ended, list) and not stage.accepted and any(map(_was_parked, ended)):
+        every = _all_calls(run, caller, calls, options)
+        _check_same_calls(run, name, _first_records(run, name, child, every, 0, options))
+    logs = iter(ended)
     buffer = buffer_for(run, name, options, SourceFacts(reference, stage.total))
     for number in range(buffer.passed + 1, (stage.total or 0) + 1):
         if number in copies:
@@ -140,9 +146,36 @@ def _children_to_take(
     return await_all()
 
 
-def _all_calls(run: Run, name: str, calls: Iterable[Args], options: DelegateOptions) -> list[Args]:
+def _was_parked(child: Log) -> bool:
+    verb = child.state.last_action.partition(",")[0]
+    return verb in ("retry", "skip", "patch", "supply", "accept", "restart")
+
+
+def _check_same_calls(run: Run, name: str, now: dict[int, ev.Created]) -> None:
+    """Park the job if its items were edited while a child was parked.
+
+    At other times they may vary, as the rows that a query finds undone do once children have run.
+    """
+    was = {each.unit: each.digest for each in children_of([run.log], name)}
+    other = [n for n in was if n in now and was[n] != digest_of_call(now[n].call)]
+    total = run.state.stages[name].total
+    if other or len(now) != total:
+        how = (
+            f"item {other[0]} is different" if other else f"there were {total}, and are {len(now)}"
+        )
+        why = (
+            f"The items have changed since the children were started: {how}. `accept` takes their "
+            "results for the items as they were. `restart` runs all on the items as they are now."
+        )
+        run.fail_at(ev.Place(part="source", stage=name, unit=1), SourceChanged(why))
+
+
+def _all_calls(run: Run, caller: Caller, calls: Any, options: DelegateOptions) -> list[Args]:
+    name = caller.stage
     with run.at(ev.Place(part="source", stage=name, unit=1), options):
-        every = [*islice(calls, MOST_CHILDREN + 1)]
+        items = calls._unwatched() if isinstance(calls, Source) else calls
+        each = [calls] if caller.is_step else ((item,) for item in items)
+        every = [*islice(each, MOST_CHILDREN + 1)]
         if len(every) > MOST_CHILDREN:
             raise UsageError(
                 f'Stage "{name}" has over {MOST_CHILDREN} children, which is the limit. Give each '
@@ -286,6 +319,10 @@ def inline(parent: Run, child: Child) -> Callable[..., Any]:
             _pass_on_declarations(log, unit)
         if log.state.ending.outcome != "succeeded":
             raise ChildFailed(_failed(child.name, log.state.ending))
+        if has_units_to_redo(log):
+            unit._pending.earlier = earlier = unit._pending.earlier or Earlier()
+            earlier.is_incomplete = True
+            logging.getLogger("lazaretto").warning(_SKIPPED, unit.job_id, unit._pending.place)
         return definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
 
     return call

@@ -1,7 +1,10 @@
 """A unit that has no outcome yet, and a call that is to give it one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from stat import S_ISREG
 from time import monotonic
 from typing import Any
 
@@ -52,8 +55,20 @@ class Pending:
                 mark=self.entry.mark,
                 digest=self.digest,
                 keyed=self.keyed,
+                stamp=_stamp(self.entry.item),
             )
         return self._place
+
+
+def _stamp(item: Any) -> str:
+    """See `Place.stamp`. The arguments of a step are a tuple."""
+    stamp = ""
+    for each in item if type(item) is tuple else (item,):
+        if isinstance(each, Path):
+            with suppress(OSError, ValueError):
+                found = each.stat()
+                stamp += f"{found.st_size}@{found.st_mtime_ns} " * S_ISREG(found.st_mode)
+    return stamp
 
 
 class UnitCall:

@@ -55,7 +55,7 @@ class ReusedUnits:
 
 @dataclass(slots=True)
 class Earlier:
-    """Goes with a `Pending` under `reuse=` or in a redo, or one whose item was replaced.
+    """Goes with a `Pending` under `reuse=` or in a redo, or one that a later redo must know of.
 
     Attributes:
         before: the reused units straight before it. They are passed when it is.
@@ -65,6 +65,7 @@ class Earlier:
         stores_key: a later redo could not work that key out.
         objection: why it may not run until a person says so.
         doubt: why it may not ask for its idempotency key until a person says so.
+        is_incomplete: see `Checkpoint.incomplete`.
         is_settled: it has an outcome. If that is an `output`, equal items can take it.
         usd, ms: what its call has cost.
     """
@@ -76,6 +77,7 @@ class Earlier:
     stores_key: bool = False
     objection: str = ""
     doubt: str = ""
+    is_incomplete: bool = False
     is_settled: bool = False
     output: ev.Stored | None = None
     size: int = 0
@@ -92,6 +94,7 @@ class ReuseNotes:
         self._origins = Counter[Origin]()
         self._idempotency_keys: dict[str, str] = {}
         self._ran: list[str] = []
+        self._incomplete: list[str] = []
         self._hashes: dict[str, str] = {}
         self._usd = 0.0
         self._ms = 0.0
@@ -107,6 +110,8 @@ class ReuseNotes:
         earlier.is_settled = True
         if earlier.key and is_done:
             self._ran.append(key)
+        if earlier.is_incomplete and is_done:
+            self._incomplete.append(key)
         if earlier.key and earlier.stores_key:
             self._idempotency_keys[key] = earlier.key
         if earlier.input_hash and is_done:
@@ -119,7 +124,7 @@ class ReuseNotes:
 
     def fields(self, values: Values) -> dict[str, Any]:
         """Of the checkpoint."""
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = {"incomplete": self._incomplete}
         if origins := self._origins.items():
             jobs = Counter[str]()
             for origin, count in origins:

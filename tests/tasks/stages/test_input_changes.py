@@ -186,3 +186,57 @@ def test_after_a_bad_row_is_mended_each_row_comes_once_or_accept_is_refused(
         assert fix == "delete"
         bench.queue.release("restart", refused)
     assert bench.result() == names
+
+
+@pytest.mark.parametrize("listed", [sources.files, lambda folder: sorted(folder.iterdir())])
+@pytest.mark.parametrize("options", [{}, {"on_poison": "defer"}, {"shards": 2}], ids=str)
+@pytest.mark.parametrize("is_corrected", [True, False])
+def test_inner_steps_are_kept_unless_the_parked_file_is_corrected(
+    lz, tmp_path, listed, options, is_corrected
+):
+    bad = ["BAD"]
+    reads = []
+
+    def unit(path):
+        text = current_unit().step("read", lambda: reads.append(path.name) or path.read_text())
+        return poisoned() if path.read_text() in bad else text
+
+    for name, text in enumerate(["ann", "BAD", "cy"]):
+        (tmp_path / str(name)).write_text(text)
+    bench = Bench(lz, lambda job: [*job.map("s", unit, listed(tmp_path), **options)])
+    bench.parked()
+    (tmp_path / "1").write_text("bobby") if is_corrected else bad.clear()
+    bench.queue.retry("job")
+    assert bench.result() == [path.read_text() for path in sorted(tmp_path.iterdir())]
+    assert reads.count("1") == 1 + is_corrected
+
+
+class TestChildren:
+    @pytest.fixture
+    def bench(self, lz):
+        self.items = ["a", "BAD", "c"]
+        self.bad = ["BAD"]
+
+        @lz.job
+        def child(job, item):
+            return job.step("s", lambda: poisoned() if item in self.bad else item.upper())
+
+        return Bench(lz, lambda job: job.delegate_map("s", child, iter(self.items)))
+
+    @pytest.mark.parametrize("now", [["a", "bob", "c"], ["a", "c"], ["a", "BAD", "c", "d"]])
+    @pytest.mark.parametrize("verb", ["accept", "restart"])
+    def test_items_that_are_edited_while_one_is_parked_park_the_parent(self, bench, now, verb):
+        bench.run()
+        self.items = now
+        self.bad = []
+        bench.queue.retry("job")
+        assert "The items have changed" in bench.parked().detail
+        getattr(bench.queue, verb)("job")
+        wanted = [each.upper() for each in now] if verb == "restart" else ["A", "BAD", "C"]
+        assert bench.result() == wanted
+
+    def test_unchanged_items_do_not(self, bench):
+        bench.run()
+        self.bad = []
+        bench.queue.retry("job")
+        assert bench.result() == ["A", "BAD", "C"]

@@ -1,6 +1,7 @@
 """`reuse=`, in the test's own process."""
 
 import argparse
+import functools
 import os
 import random
 import threading
@@ -38,7 +39,8 @@ WAYS = pytest.mark.parametrize(
 
 def unit(night, given):
     night.calls.append(given)
-    return [*map(night.fn, given)] if "batch_size" in night.options else night.fn(given)
+    [fn] = night.fns
+    return [*map(fn, given)] if "batch_size" in night.options else fn(given)
 
 
 class Nights:
@@ -57,7 +59,7 @@ class Nights:
         self.count = 0
 
     def _body(self, job):
-        outside = argparse.Namespace(fn=self.fn, calls=self.calls, options=self.options)
+        outside = argparse.Namespace(fns=[self.fn], calls=self.calls, options=self.options)
         return [*job.map("s", self.code or partial(unit, outside), self.items, **self.options)]
 
     def run(self, items):
@@ -348,6 +350,44 @@ class TestCodeThatHasChanged:
         self.queue.accept(parked)
         monkeypatch.setitem(globals(), "PROMPT", "Be rude.")
         assert self.nights.bench.run(parked).state == "quarantined"
+
+
+WRAPPED = {
+    "a task": "@task()\ndef helper(x): return 'old'\ndef fn(x): return helper(x)",
+    "a bound task": "@task(bind=True)\ndef fn(self, x): return 'old'",
+    "singledispatch": """
+@functools.singledispatch
+def helper(x): return '?'
+helper.register(str, lambda x: 'old')
+def fn(x): return helper(x)""",
+    "cached_property": """
+class Asker:
+    @functools.cached_property
+    def prompt(self): return 'old'
+    def __call__(self, x): return self.prompt
+fn = Asker()""",
+    "partialmethod": """
+class Asker:
+    ask = functools.partialmethod(lambda self, x: 'old')
+fn = lambda x: Asker().ask(x)""",
+}
+
+
+@pytest.mark.parametrize("text", WRAPPED.values(), ids=WRAPPED)
+def test_code_is_seen_through_what_wraps_it(lz, text):
+    def deploy(text):
+        task = partial(Celery(set_as_current=False).task, shared=False)
+        names = {"__name__": "__main__", "functools": functools, "task": task}
+        exec(text, names)
+        nights.code = names["fn"]
+
+    nights = Nights(lz)
+    deploy(text)
+    assert [nights.run(["a"]).reused for _ in range(2)] == [0, 1]
+    deploy(text)
+    assert nights.run(["a"]).reused == 1
+    deploy(text.replace("old", "new"))
+    assert [entry.part for entry in nights.run(["a"]).quarantine] == ["function"]
 
 
 def test_a_name_without_outputs_takes_new_code_unasked(lz):
