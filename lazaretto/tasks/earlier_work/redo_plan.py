@@ -35,8 +35,8 @@ class PlannedRedo:
             self.plan = self._make_plan(None if named else stage, named)
         except (CorruptLog, Rejected) as error:
             raise Refused(f"Job {old.state.id} cannot be redone. {error}") from None
-        has_skipped = any(each.skipped for each in self._stages.values())
-        has_work = old.state.last_raised or has_skipped or self._children or self.plan.incomplete
+        has_skipped = self.plan.incomplete or any(each.skipped for each in self._stages.values())
+        has_work = old.state.last_raised or has_skipped or self._children
         if old.state.name == "succeeded" and not (stage or named or has_work or of_child):
             raise Refused(
                 f"Job {old.state.id} has skipped nothing, and no --stage or --key is given."
@@ -89,13 +89,12 @@ class PlannedRedo:
                     f"Job {state.id} is a redo that ended before it had taken over all of stage "
                     f'"{name}". Redo job {state.redo.id} instead.'
                 )
-        incomplete = before.incomplete if before and before.is_by_name else {}
+        incomplete = {name: s.incomplete for name, s in state.stages.items() if s.incomplete}
         return RedoPlan(
             keys=named,
             stage=stage,
             children=[*self._children],
-            incomplete=incomplete
-            | {n: s.incomplete for n, s in state.stages.items() if s.incomplete},
+            incomplete=(before.incomplete if before and before.is_by_name else {}) | incomplete,
             first_job=before.first_job if before else state.id,
             restarts=before.restarts if before else state.restarts,
             patches=before.patches if before else history.patches,

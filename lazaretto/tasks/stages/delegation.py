@@ -1,44 +1,34 @@
 """`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
 
-import logging
 from bisect import bisect
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any, Protocol
 
 from lazaretto.dispatch.message import context_of
 from lazaretto.errors import ChildFailed, CorruptLog, SourceChanged, UsageError
 from lazaretto.model import events as ev
-from lazaretto.model import rules
-from lazaretto.model.limits import User
 from lazaretto.model.parts import Ending
 from lazaretto.model.redo_plan import OldChild
-from lazaretto.model.state import JobState
 from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
-from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.original import children_of, digest_of_call, handed_over
 from lazaretto.tasks.earlier_work.redo import Redo
 from lazaretto.tasks.earlier_work.redo_children import match_children
-from lazaretto.tasks.earlier_work.redo_history import has_units_to_redo
 from lazaretto.tasks.options import DelegateOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages.children import await_children, child_ids, ended_children
-from lazaretto.tasks.unit import Unit, current_unit
 from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.direct_calls import settle
 from lazaretto.tasks.units.pending import Pending
-from lazaretto.tasks.units.reused import Earlier
 from lazaretto.tasks.units.unit_loop import buffer_for
 from lazaretto.values.codec import Codec
 
 MOST_CHILDREN = 10_000
 Args = tuple[Any, ...]
-_SKIPPED = "Job %s, %s: its inline child has gone on without a unit. `redo` runs that child again."
 
 
 class ChildDefinition(Protocol):
@@ -203,7 +193,7 @@ def _first_records(
     with run.at(place, options):
         context = context_of(run.log.created())
         return {
-            index + 1: _first_record(child, calls[index], ids[index], context)
+            index + 1: first_record(child, calls[index], ids[index], context)
             for index in range(done, len(calls))
         }
 
@@ -242,7 +232,7 @@ def _hand_over(
     )
 
 
-def _first_record(child: Child, args: Args, job_id: str, options: dict[str, Any]) -> ev.Created:
+def first_record(child: Child, args: Args, job_id: str, options: dict[str, Any]) -> ev.Created:
     try:
         return child._describe(args, {}, job_id, options)
     except TypeError as error:
@@ -258,7 +248,7 @@ def _take_result(
     call.unit.spent(usd=child.state.usd)
     try:
         if ending.outcome != "succeeded":
-            raise ChildFailed(_failed(f"job {child.state.id}", ending))
+            raise ChildFailed(how_it_failed(f"job {child.state.id}", ending))
         data = child.reader.values.read(ending.result, child.state.progressed)
         output, _ = caller.check(pending, codec.decode(data))
     except Exception as error:
@@ -272,66 +262,7 @@ def _take_result(
         buffer.save()
 
 
-def _failed(child: str, ending: Ending) -> str:
+def how_it_failed(child: str, ending: Ending) -> str:
     return (
         f"Its child, {child}, {ending.outcome.replace('cancelled', 'was cancelled')}: {ending.why}"
     )
-
-
-class _Inline(Hooks):
-    """A failure of the child is one of its parent's step, and its permits are its parent's."""
-
-    inline = True
-    retries_in_place = False
-
-    def __init__(self, parent: Run) -> None:
-        super().__init__()
-        self.clock = parent.hooks.clock
-        self.limits = parent.hooks.limits
-        self._parent = parent
-
-    def limit_user(self, state: JobState) -> User:
-        return self._parent.hooks.limit_user(self._parent.state)
-
-    def waiting(self) -> AbstractContextManager[None]:
-        return self._parent.hooks.waiting()
-
-    def charged(self, log: Log, failure: ev.Failure, error: BaseException | None) -> None:
-        return
-
-
-def inline(parent: Run, child: Child) -> Callable[..., Any]:
-    """The child as a plain function. Its stages' checkpoints last only as long as the call."""
-    definition = child._definition
-
-    def call(*args: Any) -> Any:
-        unit = current_unit()
-        created = _first_record(child, args, unit.idempotency_key, {})
-        log = Log(MemoryStore(), created.id, "inline")
-        log.append(created)
-        try:
-            while not log.state.ending:
-                run = definition.run_here(log, _Inline(parent))
-                copes = rules.inline_child_copes(run.owned.final_record, run.tracker.position)
-                if not (log.state.ending or copes):
-                    raise run.error or UsageError(rules.NOT_INLINE)
-        finally:
-            _pass_on_declarations(log, unit)
-        if log.state.ending.outcome != "succeeded":
-            raise ChildFailed(_failed(child.name, log.state.ending))
-        if has_units_to_redo(log):
-            unit._pending.earlier = earlier = unit._pending.earlier or Earlier()
-            earlier.is_incomplete = True
-            logging.getLogger("lazaretto").warning(_SKIPPED, unit.job_id, unit._pending.place)
-        return definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
-
-    return call
-
-
-def _pass_on_declarations(log: Log, unit: Unit) -> None:
-    unit._declarations += [log.state.usd] if log.state.usd else []
-    for record in log.reader.scan(log.state, 1, log.state.seq):
-        for part in ev.spendings(record.event):
-            unit._declarations += (
-                [*part.audit.decisions, *part.audit.accesses] if part.audit else []
-            )

@@ -22,6 +22,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_shard
 from lazaretto.tasks.stages.idle_options import Kind, warn_of_idle_options
+from lazaretto.tasks.stages.inline_child import inline
 from lazaretto.tasks.stages.loop import Turns, run_turns
 from lazaretto.tasks.stages.review import run_review
 from lazaretto.tasks.units.calling import Caller
@@ -177,7 +178,7 @@ class Stages:
                 f'Stage "{name}" can only delegate to a job. Pass a function that is decorated '
                 "with @lz.job, without calling it."
             )
-        fn = delegation.inline(run, child)
+        fn = inline(run, child)
         definition = child._definition
         given = {"returns": definition.codec.annotation, **given}
         options = self._begin(
