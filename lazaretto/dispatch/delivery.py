@@ -76,15 +76,22 @@ class Delivery:
     """
 
     def __init__(
-        self, task: Task, log: Log, retrying: Retrier, should_give_way: Callable[[], bool]
+        self,
+        task: Task,
+        log: Log,
+        retrying: Retrier,
+        should_give_way: Callable[[], bool],
+        is_replaced: Callable[[], bool],
     ) -> None:
-        """`should_give_way` is asked after each try that an outage has spoilt."""
+        """After a try that an outage has spoilt it asks `should_give_way`, waits, and then asks
+        whether another run has taken the job meanwhile."""
         self._task = task
         self._call = log.created().call
         self._request = _request(task, self._call)
         self._sent = SentCallbacks(log)
         self._retrying = retrying
         self._should_give_way = should_give_way
+        self._is_replaced = is_replaced
         self._result: Any = None
 
     def deliver(self, ending: Ending, result: Any) -> None:
@@ -162,7 +169,13 @@ class Delivery:
             raise LazarettoError(self._explained(fault, reason)) from error
 
     def _do(self, part: Callable[[], object], fault: str) -> None:
+        is_repeated = False
+
         def once() -> None:
+            nonlocal is_repeated
+            if is_repeated and self._is_replaced():
+                raise Postponed("Another worker has taken it over.")
+            is_repeated = True
             try:
                 insist(part, self._task, self._size)
             except NeverTaken as refusal:

@@ -178,5 +178,6 @@ def test_a_monitor_that_keeps_dying_is_started_again_ever_more_slowly(cluster):
         monitor.kill()
         wait_for(lambda monitor=monitor: is_gone(monitor.pid))
     assert cluster.start(2).get(60) == expected(2)
+    wait_for(lambda: worker.output.count("monitor process died") == 6)
     waits = re.findall(r"monitor process died, and will be restarted in (\S+) s", worker.output)
     assert waits == ["0", "0.1", "0.2", "0.4", "0.8", "1.6"]

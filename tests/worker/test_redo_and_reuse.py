@@ -76,7 +76,8 @@ def test_two_jobs_share_a_name_at_once_and_gc_clears_it(cluster):
     for job in both:
         cluster.delivered(job)
     assert len(cluster.json("gc", "--older-than", "0s")["deleted"]) == 2
-    assert cluster.json("gc", "--reuse", "v1", "--dry-run")["objects"] == 2
+    # A pack of each job, and the records of the function's code and of its bound data.
+    assert cluster.json("gc", "--reuse", "v1", "--dry-run")["objects"] == 4
     third = enrich(ROWS, reuse="v1")
     assert (third.get(60), calls(cluster, third)) == (RESULT, [])
     assert "Cleared" in cluster.cli("gc", "--reuse", "v1").stdout

@@ -225,7 +225,9 @@ class Execution:
             self.result = result_for_celery(self._task, codec, data)
         lease = self._dispatcher.lease_seconds
         should_give_way = partial(self._should_give_way, after=time.monotonic() + lease)
-        delivery = Delivery(self._task, self._log, self._recorder.retrying, should_give_way)
+        delivery = Delivery(
+            self._task, self._log, self._recorder.retrying, should_give_way, self._is_replaced
+        )
         try:
             delivery.deliver(ending, self.result)
         except Postponed as outage:
@@ -233,9 +235,12 @@ class Execution:
             return ev.Waiting(wait=ev.Wait(why=why, seconds=_LEASES_BETWEEN_DELIVERIES * lease))
         return ev.Delivered()
 
+    def _is_replaced(self) -> bool:
+        return bool(self._log.catch_up()) and not self.state.held_by(self._ticket.token)
+
     def _should_give_way(self, after: float) -> bool:
         """Without our own Redis no job starts, so this one may as well keep the slot."""
-        if self._log.catch_up() and not self.state.held_by(self._ticket.token):
+        if self._is_replaced():
             return True  # A worker that has Redis delivers it.
         if time.monotonic() < after:
             return False

@@ -16,13 +16,13 @@ from lazaretto.storage.log.reader import LogReader
 
 RECORD = re.compile(r"logs/([^/]+)/records/\d+-(\d+)")
 TOMBSTONE = 10**12 - 1
-
-_claim = None
+# Not a global, since a reused function that names one is parked whenever that changes.
+CLAIM = "CHAOS_CLAIM"
 
 
 def current_claim():
     """The name of the claim that this process has written last. A pool process has one run."""
-    return _claim
+    return os.environ.get(CLAIM)
 
 
 def name_of(record):
@@ -34,7 +34,6 @@ def watch(store_url):
     create = store_class.create
 
     def watched_create(store, key, data):
-        global _claim
         if not (data and (found := RECORD.fullmatch(key))):
             return create(store, key, data)
         job_id = found[1]
@@ -44,8 +43,8 @@ def watch(store_url):
             return create(store, key, data)
         record = json.loads(data)
         if record["body"]["kind"] == "claimed":
-            _claim = name_of(record)
-        trace("writing", record=name_of(record), claim=_claim)
+            os.environ[CLAIM] = name_of(record)
+        trace("writing", record=name_of(record), claim=current_claim())
         created = create(store, key, data)
         trace("written", record=name_of(record), log=job_id, seq=int(found[2]), created=created)
         return created
