@@ -94,7 +94,7 @@ def test_its_death_is_noticed_all_the_same(cluster):
 
 @pytest.mark.long
 def test_what_it_cannot_do_without_redis_is_done_elsewhere(cluster):
-    _, line = with_own_redis_line(cluster, slots=3)
+    worker, line = with_own_redis_line(cluster, slots=3)
     link = cluster.shop.callback.s(name="link")
     ending = cluster.shop.squares.apply_async((2, {2: HELD}), link=link)
     limited = cluster.start(4, {2: HELD}, limit={"name": "api", "rate": "100/s"}, max_attempts=1)
@@ -109,6 +109,9 @@ def test_what_it_cannot_do_without_redis_is_done_elsewhere(cluster):
     assert results == [*map(expected, (2, 4, 3, 1))]
     assert cluster.units(limited) == [1, 2, 3, 4]
     assert not cluster.records(ending, "failure") + cluster.records(limited, "failure")
+    # A try that began before the takeover may still send the callback, as promise 7 says.
+    tries = worker.output.count(spoilt := f"Job {ending.id} waits")
+    wait_for(lambda: worker.output.count(spoilt) > tries)
     line.mend()
     wait_for(lambda: not [*cluster.folder.glob("lazaretto-worker-*/held/*")])
     assert cluster.callbacks() == ["link"]
