@@ -110,8 +110,7 @@ def test_what_it_cannot_do_without_redis_is_done_elsewhere(cluster):
     assert cluster.units(limited) == [1, 2, 3, 4]
     assert not cluster.records(ending, "failure") + cluster.records(limited, "failure")
     # A try that began before the takeover may still send the callback, as promise 7 says.
-    tries = worker.output.count(spoilt := f"Job {ending.id} waits")
-    wait_for(lambda: worker.output.count(spoilt) > tries)
+    wait_out_a_lease(cluster, worker)
     line.mend()
     wait_for(lambda: not [*cluster.folder.glob("lazaretto-worker-*/held/*")])
     assert cluster.callbacks() == ["link"]
