@@ -47,7 +47,7 @@ class Redo:
         self.old_stage = cache(lambda name: OldStage(self.original, name))
         self._has_changed = cache(self._outputs_differ)
         # The stages that this run has come to and are redone; those of them whose keys may shift.
-        self._redone: dict[str, None] = {}
+        self.redone: dict[str, None] = {}
         self._shifting: set[str] = set()
         self._entered: set[str] = set()
         self._has_spread = self.plan.again or job.state.runs_whole
@@ -65,13 +65,10 @@ class Redo:
 
     @property
     def has_spread(self) -> bool:
-        return self._has_spread or not self._run.checkpoints.read_by_job.isdisjoint(self._redone)
-
-    def is_redone(self, name: str) -> bool:
-        return name in self._redone
+        return self._has_spread or not self._run.checkpoints.read_by_job.isdisjoint(self.redone)
 
     def _is_first(self, name: str) -> bool:
-        return not self.plan.again and name == next(iter(self._redone))
+        return not self.plan.again and name == next(iter(self.redone))
 
     def _begins_at(self, name: str) -> bool:
         """Whether the stage has units to run: chosen ones, or ones that were never finished."""
@@ -93,9 +90,9 @@ class Redo:
         """Call this before each stage that the job's code comes to."""
         with self.reading_original(name):
             old = self.old_stage(name)
-            if self._redone or self.plan.again or self._begins_at(name):
+            if self.redone or self.plan.again or self._begins_at(name):
                 self._note_reads(old.made_from)
-                self._redone[name] = None
+                self.redone[name] = None
                 if self._is_first(name) and old.state.kind == "loop" and not old.state.sealed:
                     self._copy_first_turns(old)
             elif old.state.sealed:
@@ -104,7 +101,7 @@ class Redo:
 
     def _note_reads(self, facts: ev.MadeFrom) -> None:
         read = (*facts.read_by_job, *facts.read_by_units)
-        self._has_spread |= any(name in self._redone for name in read)
+        self._has_spread |= any(name in self.redone for name in read)
 
     def _copy_first_turns(self, old: OldStage) -> None:
         own = self._run.job_log.state
@@ -143,7 +140,7 @@ class Redo:
 
     def note_keys(self, caller: Caller, items: object, options: StageOptions) -> None:
         """Call this for each map that the job's code comes to."""
-        if (name := caller.stage) not in self._redone:
+        if (name := caller.stage) not in self.redone:
             return
         upstream = items._stage if isinstance(items, Outputs) else None
         is_by_position = not isinstance(items, Source) or items._is_by_position
@@ -159,9 +156,7 @@ class Redo:
 
     def redone_items(self, items: object) -> set[int] | None:
         """For a redone stage's outputs, return the numbers of those that were not copied."""
-        if not (
-            type(items) is Outputs and items._run is self._run and items._stage in self._redone
-        ):
+        if not (type(items) is Outputs and items._run is self._run and items._stage in self.redone):
             return None
         log = self._run.job_log
         ran = {*OldStage(log, items._stage).ran()}
@@ -182,7 +177,7 @@ class Redo:
     ) -> FirstStage | LaterStage | None:
         """Say how to run a map that is not finished."""
         name = caller.stage
-        if name not in self._redone:
+        if name not in self.redone:
             return None
         old = self.old_stage(name)
         verdicts = Verdicts(self._run, self.plan, old, options)
@@ -238,8 +233,8 @@ class Redo:
 
     def _read_by_units(self, old: OldStage) -> list[str]:
         """Return the redone stages whose outputs its units have read, or may have."""
-        read = self._redone if old.lacks_facts else old.made_from.read_by_units
-        return [name for name in read if name in self._redone and name != old.name]
+        read = self.redone if old.lacks_facts else old.made_from.read_by_units
+        return [name for name in read if name in self.redone and name != old.name]
 
     def _bound(self, caller: Caller) -> Fit:
         """Compare what a stage's function has, other than its items, with what it had before."""
@@ -262,7 +257,7 @@ class Redo:
         """Say how to run a step or a loop. One that is not idempotent may be copied here."""
         name = caller.stage
         known = self._run.job_log.state.stages.get(name)
-        if name not in self._redone or (known and known.sealed):
+        if name not in self.redone or (known and known.sealed):
             return None
         old = self.old_stage(name)
         verdicts = Verdicts(self._run, self.plan, old, options)
@@ -279,7 +274,7 @@ class Redo:
     def leave(self, name: str, *, is_map: bool) -> None:
         """Call this after each stage that is finished, or has raised."""
         run = self._run
-        if name not in self._redone:
+        if name not in self.redone:
             return
         old = self.old_stage(name)
         with self.reading_original(name):
@@ -287,7 +282,7 @@ class Redo:
                 run.checkpoints.save()
             state = run.job_log.state
             known = state.stages.get(name)
-            self._has_spread |= not run.checkpoints.read_by_units.isdisjoint(self._redone)
+            self._has_spread |= not run.checkpoints.read_by_units.isdisjoint(self.redone)
             if not (known and known.sealed):
                 self._has_spread |= bool(known or state.failed_units(name))
                 return

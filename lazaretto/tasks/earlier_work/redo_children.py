@@ -31,7 +31,7 @@ def match_children(
     Returns those whose results are copied, and takes them out of `firsts`. Any other that has a
     match becomes a redo of it. `items` are what the delegation was given.
     """
-    if not redo.is_redone(name) or redo.plan.stage == name or name in run.state.restarts:
+    if name not in redo.redone or redo.plan.stage == name or name in run.state.restarts:
         return {}
     old = redo.old_stage(name)
     once = once or name in redo.plan.once
