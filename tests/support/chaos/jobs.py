@@ -1,5 +1,6 @@
 """The jobs. Each takes a plan from plans.py, and traces all that it really does."""
 
+import argparse
 import os
 import signal
 import time
@@ -80,6 +81,10 @@ def square(plan, item) -> Square:
     return Square(item * item, Decimal(f"{item}.10"), call)
 
 
+def shared_square(hidden, item) -> Square:
+    return square(hidden.plan, item)
+
+
 def double(given: Square) -> int:
     trace_start(given=repr(given))
     return 2 * given.value
@@ -99,7 +104,12 @@ def squares(job, plan):
     options = dict(plan["options"])
     if "limit" in options:
         options["limit"] = lazaretto.Limit(**options["limit"])
-    found = job.map("square", partial(square, plan), source(), key=str, **options)
+    unit = partial(square, plan)
+    if "reuse" in options:
+        # As bound data, the plan would keep each job's outputs apart. A library's object hides it.
+        unit = partial(shared_square, argparse.Namespace(plan=plan))
+        options["reuse_for"] = "1d"
+    found = job.map("square", unit, source(), key=str, **options)
     return job.step("add", add_up, job.map("double", double, found, checkpoint="auto"))
 
 
