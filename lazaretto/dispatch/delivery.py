@@ -48,7 +48,8 @@ def result_for_celery(task: Task, codec: Codec, data: Any) -> Any:
                 task.backend.encode(value)
                 return value
         # The annotation would cut a subclass down to its own fields.
-        task.backend.encode(value := (AS_JSON if is_tagged(data) else codec).plain(value))
+        has_own_types = is_tagged(data) and "types" in data
+        task.backend.encode(value := (AS_JSON if has_own_types else codec).plain(value))
         return value
     return untagged(data)
 

@@ -11,7 +11,7 @@ from lazaretto.model.events import Call, Created
 from lazaretto.model.search import ListedCall, ListedStatus
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary
-from lazaretto.model.tagged import is_tagged
+from lazaretto.model.tagged import untagged
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.job_list import JobList
 from lazaretto.storage.cache.job_list_check import JobListCheck
@@ -82,16 +82,13 @@ class Listing:
 
 
 def _small_result(state: JobState, code: Code | None) -> dict[str, Any]:
-    if (
-        not (code and state.ending)
-        or (stored := state.ending.result).blob
-        or is_tagged(stored.value)
-    ):
+    if not (code and state.ending) or state.ending.result.blob:
         return {}
+    result = untagged(state.ending.result.value)
     try:
-        is_small = len(json.dumps(stored.value, allow_nan=False)) <= _LONGEST_RESULT
+        is_small = len(json.dumps(result, allow_nan=False)) <= _LONGEST_RESULT
     except ValueError:
         return {}
-    if is_small and masker_of(code).preview(stored.value) == stored.value:
-        return {"has_result": True, "result": stored.value}
+    if is_small and masker_of(code).preview(result) == result:
+        return {"has_result": True, "result": result}
     return {}

@@ -1,7 +1,8 @@
 """Stored JSON that says more than its data: an object with the key `$lazaretto`.
 
 A value whose types JSON alone would lose is stored as
-`{"$lazaretto": ..., "value": data, "types": {...}}`. Some sources' cursors have the key too.
+`{"$lazaretto": ..., "value": data}`, with some of the keys `types`, `typed` and `unset`. Some
+sources' cursors have the key too.
 """
 
 from typing import Any

@@ -14,6 +14,7 @@ from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_json, as_text, plain, when
 from lazaretto.model.events import Place
 from lazaretto.model.summary import Derived
+from lazaretto.model.tagged import is_tagged
 from lazaretto.quarantine.advice import circumstances
 from lazaretto.quarantine.dry_run import DryRun
 from lazaretto.quarantine.reports import EntryReport
@@ -157,6 +158,8 @@ def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, A
     with suppress(Rejected, ImportError, AttributeError, ValueError):
         codec = Codec(resolve(name))
         if codec.decode(data := codec.encode(item)) == item:
+            if is_tagged(data) and not data.keys() & {"types", "unset"}:
+                data = data["value"]  # The case names the class.
             return name, data, "The test runs the unit on input.json."
     return None, entry.input, f"A {type_name(item)} like this one cannot be stored, so {preview}"
 

@@ -21,6 +21,7 @@ from lazaretto.model.tagged import untagged
 from lazaretto.values.annotations import annotation_of
 from lazaretto.values.codec import Codec
 from lazaretto.values.comparing import difference
+from lazaretto.values.unset import unset_fields
 
 _JSON_TYPES = (Any, object, str, int, float, bool, None, types.NoneType, list, dict)
 _JSON_HOLDERS = (list, dict, Sequence, Mapping, typing.Union, types.UnionType)
@@ -87,7 +88,8 @@ def _both_forms(value: Any, codec: Codec | None) -> tuple[Any, list[Any]]:
     with suppress(TypeError, ValueError, Rejected):
         data.append(to_data(value))
         arrives = from_data(data[0])
-        if not difference(wanted, codec.convert(arrives) if codec else arrives):
+        arrives = codec.convert(arrives) if codec else arrives
+        if not difference(wanted, arrives) and unset_fields(wanted) == unset_fields(arrives):
             return data[0], []
     kept = (codec or Codec()).encode(wanted)
     return data[0] if data else untagged(kept), [kept]

@@ -41,6 +41,7 @@ from lazaretto.values.fields import has_fields, holds_named_tuple
 from lazaretto.values.fitting import UNKNOWN, first_change
 from lazaretto.values.plain import built_in_bytes, copier_for
 from lazaretto.values.unknown import unknown_fields
+from lazaretto.values.unset import unset_fields, with_unset
 
 T = TypeVar("T")
 
@@ -170,8 +171,15 @@ class Codec:
             if found := self._encode_json(value):
                 return found
             if self.annotation is not Any:
-                return self._keep(self.as_its_type(value))
-            return self._encode_tagged(value) if self.is_exact else self._encode_converted(value)
+                value = self.as_its_type(value)
+                data, size = self._keep(value)
+            elif self.is_exact:
+                data, size = self._encode_tagged(value)
+            else:
+                return self._encode_converted(value)
+            if self.is_exact and (unset := unset_fields(value)):
+                return self._beside(data, unset=unset), size + len(to_json(unset))
+            return data, size
         except PydanticUserError:
             raise Rejected(f"a {type_name(value)}, which cannot be stored. {_WAY_OUT}") from None
         except (ValueError, TypeError, RecursionError) as error:
@@ -269,11 +277,15 @@ class Codec:
         except (ValueError, TypeError):
             return self._encode_tagged(value)
         if not (changed or is_tagged(data) or self._is_ambiguous(value, data)):
-            return data, len(text)
+            is_typed = self.is_exact and (type(value) is not type(data) or difference(value, data))
+            return self._beside(data, typed=True) if is_typed else data, len(text)
         try:
             return self._encode_tagged(value)
         except ValueError as error:
             raise ValueError(f"{changed}, and {error}" if changed else error) from None
+
+    def _beside(self, data: Any, **facts: Any) -> Any:
+        return (data if is_tagged(data) else {TAG: self.digest, "value": data}) | facts
 
     def _is_ambiguous(self, value: Any, data: Any) -> bool:
         """Return whether `data` rests on the order of a union or of a named tuple's fields."""
@@ -308,6 +320,11 @@ class Codec:
         return not others and "'function" not in repr(self._checker.core_schema)
 
     @functools.cached_property
+    def _takes_anything(self) -> bool:
+        """Whether the annotation, or a part of it, would take JSON data of any type as it is."""
+        return any(each in (Any, object, dict, list, tuple) for each in parts(self.annotation))
+
+    @functools.cached_property
     def _only_checks(self) -> bool:
         """Whether strict validation leaves all JSON data as it is."""
         return self._copy_plain is not None and float not in self._classes
@@ -321,6 +338,8 @@ class Codec:
         written = writer.write_tagged(value, self.annotation)
         text = to_json({TAG: self.digest, "value": written, "types": writer.tags})
         data = _parsed(value, text)
+        if self.is_exact and self.annotation is not Any and writer.needs_annotation:
+            data["typed"] = True
         if changed := difference(value, self._restore(data, strict=True), exact=self.is_exact):
             raise Rejected(
                 f"a {type_name(value)}, which cannot be stored as it is: {changed}. Return it "
@@ -349,10 +368,11 @@ class Codec:
             return data
         try:
             if is_tagged(data):
-                return self._restore(data, strict=strict)
+                value = self._restore(data, strict=strict)
+                return with_unset(value, data["unset"]) if "unset" in data else value
             return self.read(data, strict=strict)
         except ValueError as error:
-            wanted = "the class that it was stored from" if self.name == "Any" else self.name
+            wanted = "the type that it was stored from" if self.name == "Any" else self.name
             raise Rejected(
                 f"a {type_name(untagged(data))} does not fit {wanted} ({first_problem(error)})"
             ) from None
@@ -365,7 +385,9 @@ class Codec:
         return value
 
     def _restore(self, data: Any, *, strict: bool) -> Any:
-        if not data["types"]:
+        if strict and "typed" in data and self._takes_anything and data[TAG] != self.digest:
+            raise ValueError("its types were given by an annotation that has been taken away")
+        if not data.get("types"):
             return self.read(data["value"], strict=strict)
         reader = Reader(self._like, data["types"], self._classes, strict=strict)
         # Format 1 has the digest of the annotation's name alone.

@@ -179,6 +179,9 @@ def without_loss(given: Any, converted: Any, *, exact: bool = True) -> Any:
         for key, each in items:
             converted[key] = each
     elif isinstance(given, list | tuple) and type(converted) in (list, tuple):
+        # In a union, pydantic may take a named tuple for the member that is a plain one.
+        if may_stay and has_fields(type(given)) and _compares_equal(given, converted):
+            return given
         kept = type(converted)(map(keep, given, converted))
         return given if may_stay and _are_identical(given, kept) else kept
     elif isinstance(given, list | tuple | Set) and isinstance(converted, set | frozenset):

@@ -97,13 +97,17 @@ class Writer:
         self._annotation = annotation
         self._exact = exact
         self.tags: Tags = {}
+        # Whether a part without a tag is more than its JSON data.
+        self.needs_annotation = False
 
     def write(self, value: Any, declared: Any, path: str = "") -> Any:
         if declared is Any and type(value) in _AS_THEY_ARE:
             return value
         if declared is not Any:
             with suppress(ValueError):
-                return self._annotation(declared).write_unchanged(value)
+                data = self._annotation(declared).write_unchanged(value)
+                self.needs_annotation |= bool(difference(value, data))
+                return data
         return self.write_tagged(value, declared, path)
 
     def write_tagged(self, value: Any, declared: Any, path: str = "") -> Any:

@@ -69,6 +69,7 @@ def assemble(kind: Any, fields: dict[str, Any], private: dict[str, Any]) -> Any:
     if issubclass(kind, BaseModel):
         value = kind.model_construct(**fields)
         vars(value).update(known)  # one field's name may be another's alias
+        value.model_fields_set.update(fields)
         private_fields(value).update(private)
     else:
         value = object.__new__(kind)

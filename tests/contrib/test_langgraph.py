@@ -189,10 +189,15 @@ def carrying(value, seen):
 NINE_IN_BERLIN = datetime(2024, 7, 1, 9, tzinfo=BERLIN)
 
 
+class Settings(BaseModel):
+    tone: str = "plain"
+
+
 @pytest.mark.parametrize(
     "value",
     [
         *(NINE_IN_BERLIN, (1, 2), Counter("aab"), 10**30, {"$lazaretto": "x"}),
+        *(Settings(), Settings(tone="dry"), [(Settings(),)]),
         {"array": np.eye(2), "shape": (2, 2)},
         *([untyped_value(random.Random(f"{seed}.{n}")) for n in range(12)] for seed in range(4)),
     ],

@@ -221,7 +221,8 @@ def untyped_value(chance, depth=3):
 def portrait(value):
     """All that a job could tell of a value, as plain data that `==` compares."""
     if isinstance(value, BaseModel):
-        return [type(value), portrait(dict(value)), portrait(value.__pydantic_private__)]
+        private, given = portrait(value.__pydantic_private__), sorted(value.model_fields_set)
+        return [type(value), portrait(dict(value)), private, given]
     if isinstance(value, dict):
         items = ((portrait(key), portrait(each)) for key, each in value.items())
         return [type(value), getattr(value, "default_factory", None), *items]

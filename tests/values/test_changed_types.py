@@ -222,3 +222,54 @@ def test_a_value_that_is_sent_is_converted_and_may_have_more_fields(lz):
     bench = Bench(lz, lambda job: job.wait_for("paid", returns=model(cents=(int, 0))).cents)
     bench.jobs.send("job", "paid", {"cents": "5", "signature": "x"})
     assert bench.result() == 5
+
+
+@pytest.mark.parametrize(
+    ("value", "before", "after"),
+    [
+        (Decimal("1.50"), Decimal, Any),
+        ((1, 2), tuple[int, int], Any),
+        ({1: "a"}, dict[int, str], dict),
+        ({"due": date(2026, 1, 2)}, dict[str, date], dict[str, Any]),
+        ([date(2026, 1, 2)], list[date], list),
+        ((Decimal(1), {2}), tuple[Decimal, Any], Any),
+    ],
+)
+def test_an_output_does_not_fit_once_the_annotation_that_gave_its_types_is_gone(
+    value, before, after
+):
+    assert reread(value, before, before) == value
+    with pytest.raises(Rejected, match="annotation that has been taken away"):
+        reread(value, before, after)
+
+
+@pytest.mark.parametrize(
+    ("value", "before"),
+    [(1, int), ({"a": [1.5]}, dict[str, list[float]]), ("a", Annotated[str, AfterValidator(str)])],
+)
+def test_plain_data_fits_without_its_annotation(value, before):
+    assert reread(value, before, Any) == value
+
+
+def test_a_removed_annotation_parks_the_job_and_migrate_gets_only_the_old_outputs(lz):
+    code = {"returns": Decimal}
+    migrated = []
+
+    def price(n):
+        if n == 3 and "returns" in code:
+            raise Poison
+        return Decimal(n) / 4
+
+    def migrate(old):
+        migrated.append(old)
+        return Decimal(old)
+
+    bench = Bench(lz, lambda job: [*map(repr, job.map("p", price, range(1, 6), **code))])
+    assert bench.parked().unit == 3
+    code.clear()
+    bench.queue.retry("job")
+    assert "migrate=" in bench.parked().detail
+    code["migrate"] = migrate
+    bench.queue.retry("job")
+    assert bench.result() == [repr(price(n)) for n in range(1, 6)]
+    assert {*migrated} == {"0.25", "0.5"}

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import pytest
-from generated_values import Approved, Denied, Payment, Refund, Scan, portrait, typed_value
+from generated_values import Approved, Denied, Payment, Point, Refund, Scan, portrait, typed_value
 from inline import Bench, as_job
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, model_validator
 from typing_extensions import TypedDict
@@ -254,3 +254,26 @@ def test_an_argument_that_cannot_be_kept_is_refused_when_it_is_sent(lz):
         job.delay(threading.Lock())
     with pytest.raises(LazarettoError, match=r"login is a Login.*stars"):
         job.delay(1, Login(data=b"", password="x"))
+
+
+class Change(BaseModel, frozen=True):
+    name: str | None = None
+    email: str | None = None
+
+
+@pytest.mark.parametrize("kind", [Any, list[Change], frozenset[Change]])
+def test_a_model_still_knows_which_fields_were_given(lz, kind):
+    changes = [Change(name="a"), Change(name="b", email=None), Change()]
+    value = frozenset(changes) if kind == frozenset[Change] else changes
+
+    def given(models):
+        return sorted(each.model_dump_json(exclude_unset=True) for each in models)
+
+    bench = Bench(lz, lambda job: given(job.step("s", lambda: value, returns=kind)))
+    assert bench.result() == given(changes)
+
+
+def test_a_named_tuple_is_not_taken_for_the_plain_tuple_in_its_union(lz):
+    value, kind = Point(1, REFUND), tuple[float, Payment] | Point
+    bench = Bench(lz, lambda job: repr(job.step("s", lambda: value, returns=kind)))
+    assert bench.result() == repr(value)

@@ -12,6 +12,7 @@ from functools import partial
 from types import NoneType
 from typing import Any
 
+from langchain_core.load import Serializable
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Send
 from pydantic_core import from_json, to_json
@@ -21,6 +22,7 @@ from lazaretto.model.tagged import TAG, is_tagged
 from lazaretto.values.codec import Codec
 from lazaretto.values.comparing import difference
 from lazaretto.values.plain import built_in_bytes
+from lazaretto.values.unset import unset_fields, with_unset
 
 
 class StateValues:
@@ -43,7 +45,9 @@ class StateValues:
         if kind is not dict or not is_tagged(value):
             with suppress(Exception):
                 if not difference(value, serde.loads_typed(serde.dumps_typed(value))):
-                    return value
+                    # LangChain's messages are many, and never have all their fields given.
+                    unset = None if isinstance(value, Serializable) else unset_fields(value)
+                    return {TAG: "", "value": value, "unset": unset} if unset else value
         try:
             return {TAG: to_json(self._codec.encode(value)).decode()}
         except Rejected as error:
@@ -52,6 +56,8 @@ class StateValues:
     def unpack(self, value: Any) -> Any:
         if not is_tagged(value):
             return _with_parts(value, self.unpack)
+        if "unset" in value:
+            return with_unset(value["value"], value["unset"])
         try:
             return self._codec.decode(from_json(value[TAG]))
         except Rejected as error:
