@@ -1,12 +1,10 @@
 """The values in a job's log that its report shows."""
 
-from contextlib import suppress
 from typing import Any
 
 from lazaretto.errors import CorruptLog
-from lazaretto.model.events import Span
 from lazaretto.model.tagged import untagged
-from lazaretto.storage.log.rows import latest
+from lazaretto.storage.log.rows import latest_output
 from lazaretto.storage.log.writer import Log
 
 
@@ -20,8 +18,5 @@ def result_of(log: Log) -> Any:
 
 
 def last_output_of(log: Log) -> Any:
-    with suppress(CorruptLog):
-        if (stored := latest(log, log.state.stage or "")) and stored.size < 2**20:
-            value = log.reader.values.read(stored, 0)
-            return untagged(value["outputs"][-1] if isinstance(stored, Span) else value)
-    return None
+    found = latest_output(log, log.state.stage or "")
+    return untagged(found[1]) if found else None

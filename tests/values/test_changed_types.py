@@ -273,3 +273,23 @@ def test_a_removed_annotation_parks_the_job_and_migrate_gets_only_the_old_output
     bench.queue.retry("job")
     assert bench.result() == [repr(price(n)) for n in range(1, 6)]
     assert {*migrated} == {"0.25", "0.5"}
+
+
+def test_checking_the_type_does_not_make_a_resume_read_the_early_records(lz, monkeypatch):
+    read, read_by_then = [], []
+
+    def unit(n):
+        if n == 200:
+            read_by_then.append(len(read))
+            if len(read_by_then) == 1:
+                raise Poison
+        return n
+
+    bench = Bench(lz, lambda job: job.map("p", unit, range(1, 201)).total())
+    assert bench.parked().unit == 200
+    bench.queue.retry("job")
+    kind = type(bench.log().reader.store)
+    get = kind.get
+    monkeypatch.setattr(kind, "get", lambda store, key: read.append(key) or get(store, key))
+    assert bench.result() == 200
+    assert 0 < len({*read[: read_by_then[1]]}) < 100

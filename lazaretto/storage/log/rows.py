@@ -2,10 +2,12 @@
 
 import heapq
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from lazaretto.errors import CorruptLog
 from lazaretto.model.events import Checkpoint, Settled, Span
 from lazaretto.model.parts import Stage
 from lazaretto.model.records import Record
@@ -109,6 +111,17 @@ def latest(log: Log, name: str) -> Settled | Span | None:
     parts = parts_of(_shared_record(log.reader, stage.latest), name)
     held = (each for part in parts for each in (*part.units, part.span) if each)
     return [each for each in held if isinstance(each, Span) or each.outcome == "done"][-1]
+
+
+def latest_output(log: Log, name: str) -> tuple[int, Any] | None:
+    """Return that output with its unit's number, unless it would be slow or impossible to read."""
+    with suppress(CorruptLog):
+        if (stored := latest(log, name)) and stored.size < 2**20:
+            data = log.reader.values.read(stored, 0)
+            if isinstance(stored, Span):
+                return stored.last, data["outputs"][-1]
+            return stored.unit, data
+    return None
 
 
 def _pieces(reader: LogReader, state: JobState, name: str, after: After) -> Iterator[Piece]:

@@ -14,6 +14,7 @@ from lazaretto.model.events import Ended, MadeFrom, Place
 from lazaretto.model.state import JobState
 from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
+from lazaretto.storage.log.rows import latest_output
 from lazaretto.tasks.earlier_work.redo import Redo
 from lazaretto.tasks.earlier_work.taking import Taking
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
@@ -76,9 +77,9 @@ class Stages:
 
         def work() -> None:
             known = run.state.stages.get(name)
-            if known and known.done and not known.sharded:
-                # If a deploy has changed their type, the job is parked before any more units run.
-                next(iter(self._outputs(caller, options)), None)
+            if known and not known.sharded and (last := latest_output(run.log, name)):
+                # If a deploy has changed its type, the job is parked before any more units run.
+                self._outputs(caller, options)._decode(last[1], last[0])
             begun_here = known or run.state.failed_units(name)
             if (known and known.sharded) or (
                 options.shards > 1 and not begun_here and not run.hooks.inline
