@@ -10,7 +10,7 @@ from math import inf
 
 from chaos import oracles
 from chaos.blame import why_unfair
-from chaos.history import failures_in, in_place, place_id, places_of, settled_in
+from chaos.history import data_of, failures_in, in_place, place_id, places_of, settled_in
 from chaos.jobs import PATIENT_REVIEW_SECONDS
 
 MAX_ATTEMPTS = 3
@@ -488,8 +488,7 @@ def _covers(event, effect):
         return event["kind"] == "step" and event["place"]["step"] == effect["step"]
     if event["kind"] != "saved":
         return False
-    state = event["data"]["value"]
-    next_chunk, _ = state["value"] if isinstance(state, dict) else state
+    next_chunk, _ = data_of(event["data"]["value"])
     return effect["chunk"] < next_chunk
 
 

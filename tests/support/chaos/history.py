@@ -189,7 +189,7 @@ class Job:
 
     @property
     def result(self):
-        return self.of_kind("ended")[-1].get("result", {}).get("value")
+        return data_of(self.of_kind("ended")[-1].get("result", {}).get("value"))
 
     @cached_property
     def runs(self):
@@ -225,13 +225,18 @@ def settled_in(record):
     for part in parts_of(record):
         common = {"stage": part["stage"], "outcome": "done", "value": None}
         for unit in (*part.get("early", []), *part.get("units", [])):
-            yield common | unit
+            yield common | unit | {"value": data_of(unit.get("value"))}
         if span := part.get("span"):
             columns = span["value"]
             numbers = columns.get("units") or range(span["first"], span["last"] + 1)
             keys = columns.get("keys") or map(str, numbers)
             for key, value in zip(keys, columns["outputs"], strict=True):
-                yield common | {"key": key, "value": value}
+                yield common | {"key": key, "value": data_of(value)}
+
+
+def data_of(stored):
+    """A stored value without what is kept about its types."""
+    return stored["value"] if isinstance(stored, dict) and "$lazaretto" in stored else stored
 
 
 def in_place(record, kind):
