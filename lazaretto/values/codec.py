@@ -339,7 +339,7 @@ class Codec:
         text = to_json({TAG: self.digest, "value": written, "types": writer.tags})
         data = _parsed(value, text)
         if self.is_exact and self.annotation is not Any and writer.needs_annotation:
-            data["typed"] = True
+            data = self._beside(data, typed=True)
         if changed := difference(value, self._restore(data, strict=True), exact=self.is_exact):
             raise Rejected(
                 f"a {type_name(value)}, which cannot be stored as it is: {changed}. Return it "

@@ -106,7 +106,7 @@ class Writer:
         if declared is not Any:
             with suppress(ValueError):
                 data = self._annotation(declared).write_unchanged(value)
-                self.needs_annotation |= bool(difference(value, data))
+                self.needs_annotation = self.needs_annotation or bool(difference(value, data))
                 return data
         return self.write_tagged(value, declared, path)
 

@@ -79,7 +79,8 @@ class Stages:
             known = run.state.stages.get(name)
             if known and not known.sharded and (last := latest_output(run.log, name)):
                 # If a deploy has changed its type, the job is parked before any more units run.
-                self._outputs(caller, options)._decode(last[1], last[0])
+                unit, data = last
+                self._outputs(caller, options)._decode(data, unit)
             begun_here = known or run.state.failed_units(name)
             if (known and known.sharded) or (
                 options.shards > 1 and not begun_here and not run.hooks.inline
