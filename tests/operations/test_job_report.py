@@ -100,9 +100,12 @@ def test_a_job_with_no_worker_says_so(cluster):
 def test_shards_and_children_count_in_every_state(cluster):
     cluster.start_worker(slots=2)
     job = cluster.shop.sharded.delay()
-    shown = report(cluster, job, lambda j: j.progress.done == 60 and j.running)
+    # On the way there, `running` may name another shard's last unit, or a start that is slow.
+    shown = report(
+        cluster, job, lambda j: (j.progress.done, [r.unit for r in j.running]) == (60, [3])
+    )
     assert (shown.state, counts(shown)) == ("running", ("work", 60, 90))
-    assert (shown.running[0].unit, shown.usd) == (3, pytest.approx(0.6))
+    assert shown.usd == pytest.approx(0.6)
     wait_for(lambda: [row["id"] for row in cluster.json("jobs", "--state=running")] == [job.id])
     finished = shown.stages[0].children[0]
     wait_for(lambda: counts(cluster.lz.jobs.show(finished)) == ("work", 30, 30))
