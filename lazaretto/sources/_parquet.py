@@ -38,7 +38,9 @@ def parquet(
 ) -> Source[Any]:
     """Read the rows of one Parquet file, as dicts or as pydantic models.
 
-    This needs the extra `lazaretto[parquet]`. Values are as pyarrow's `to_pylist` gives them.
+    This needs the extra `lazaretto[parquet]`. Values have Python's own types, whether or not
+    pandas is installed. A time with nanoseconds is of a subclass that holds them. A named pandas
+    index is a column.
 
     A unit's key is its row number. A resume seeks to the row group of the next row. Any change to
     the file parks the job as `source_changed`.

@@ -1,7 +1,7 @@
 """Reading a Parquet file from any row on, a few rows at a time. This needs pyarrow."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import Any
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lazaretto.errors import UsageError
+from lazaretto.sources.parquet_values import Conversions, Convert
 from lazaretto.sources.text.raw import RawFile
 
 # A row, and the end of a sentence on why it is a poison unit.
@@ -52,51 +53,68 @@ class RowGroups:
 
     def __init__(self, file: RawFile, name: str, columns: list[str] | None) -> None:
         self._name = name
-        self._columns = columns
         self._stream = _Stream(file)
         try:
             with self._own_errors():
                 self._footer = pq.read_metadata(self._stream)
-                share = _ALL_BUFFERS // max(1, self._footer.num_columns)
-                self._file = pq.ParquetFile(
-                    self._stream,
-                    metadata=self._footer,
-                    buffer_size=min(_BUFFER, share),
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-                names = self._file.schema_arrow.names
+                # In nanoseconds, an INT96 time wraps around outside the years 1677 to 2262.
+                self._file = self._open("us")
+                schema = self._file.schema_arrow
+                self._conversions = Conversions(self._footer, schema)
         except _Undecodable as error:
             raise self._unreadable(error) from None
-        self._check_columns(names)
         groups = range(self._footer.num_row_groups)
         self._sizes = [self._footer.row_group(group).num_rows for group in groups]
         self.count: int = sum(self._sizes)
+        self._index = _range_index(schema, self.count)
+        self._names = columns or [*schema.names, *self._index]
+        self._check_columns([*schema.names, *self._index])
+        self._columns = columns and [name for name in columns if name not in self._index]
+        self._is_plain = {*self._names}.isdisjoint([*self._conversions.converters, *self._index])
+
+    def _open(self, int96_unit: str) -> Any:
+        return pq.ParquetFile(
+            self._stream,
+            metadata=self._footer,
+            buffer_size=min(_BUFFER, _ALL_BUFFERS // max(1, self._footer.num_columns)),
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=int96_unit,
+        )
 
     def rows_after(self, passed: int) -> Iterator[Row]:
         """All but the first `passed` rows. The row groups before them are not read."""
+        reached = 0
         for group, size in enumerate(self._sizes):
-            if passed >= size:
-                passed -= size
+            if passed >= reached + size:
+                reached += size
                 continue
-            for batch in self._batches(group):
-                if passed < batch.num_rows:
-                    yield from _rows(batch.slice(passed))
-                passed = max(0, passed - batch.num_rows)
+            for batch, twin in self._batches(group):
+                if (skip := max(0, passed - reached)) < batch.num_rows:
+                    yield from self._rows(batch.slice(skip), twin.slice(skip), reached + skip)
+                reached += batch.num_rows
 
-    def _batches(self, group: int) -> Iterator[Any]:
+    def _batches(self, group: int) -> Iterator[tuple[Any, Any]]:
+        """Yield each batch with its twin, which has the INT96 columns in nanoseconds."""
         size = self._sizes[group]
         fitting = _BATCH_BYTES * size // max(1, self._footer.row_group(group).total_byte_size)
+        int96 = [name for name in self._names if name in self._conversions.int96]
+
+        def read(file: Any, columns: list[str] | None) -> Iterator[Any]:
+            # On this thread, since the stream may be a socket of gevent's.
+            for batch in file.iter_batches(
+                max(1, min(fitting, _BATCH_ROWS)), [group], columns, use_threads=False
+            ):
+                # For "a.b", pyarrow also reads the field b of a column a.
+                yield batch.select(columns) if columns else batch
+
         found = 0
         try:
             with self._own_errors():
-                # On this thread, since the stream may be a socket of gevent's.
-                for batch in self._file.iter_batches(
-                    max(1, min(fitting, _BATCH_ROWS)), [group], self._columns, use_threads=False
-                ):
+                twins = read(self._open("ns"), int96) if int96 else iter(())
+                for batch in read(self._file, self._columns):
                     found += batch.num_rows
-                    # For "a.b", pyarrow also reads the field b of a column a.
-                    yield batch.select(self._columns) if self._columns else batch
+                    yield batch, next(twins, batch)
             if found != size:
                 raise _Undecodable(f"{found} rows were found")
         except _Undecodable as error:
@@ -105,6 +123,22 @@ class RowGroups:
                 f"{self._name} cannot be read in the row group of rows {first} to "
                 f"{first + size - 1} ({error}). If it is damaged, write or copy it again."
             ) from None
+
+    def _rows(self, batch: Any, twin: Any, passed: int) -> Iterator[Row]:
+        if self._is_plain:
+            with suppress(*_NO_PYTHON_VALUE):
+                return zip(batch.to_pylist(), repeat(None))
+        faults: list[str | None] = [None] * batch.num_rows
+        columns: list[Sequence[Any]] = []
+        for name in self._names:
+            if name in self._index:
+                columns.append(self._index[name][passed : passed + batch.num_rows])
+                continue
+            twins = (twin if name in self._conversions.int96 else batch).column(name)
+            convert = self._conversions.converters.get(name)
+            columns.append(_values(name, batch.column(name), twins, convert, faults))
+        rows = (dict(zip(self._names, row, strict=True)) for row in zip(*columns, strict=True))
+        return zip(rows, faults, strict=True)
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:
@@ -135,7 +169,7 @@ class RowGroups:
 
     def _check_columns(self, names: list[str]) -> None:
         times = Counter(names)
-        for name in self._columns or names:
+        for name in self._names:
             if not times[name]:
                 known = ", ".join(map(repr, names[:50])) + (", ..." if names[50:] else "")
                 raise UsageError(
@@ -146,31 +180,45 @@ class RowGroups:
                     f"{self._name} has {times[name]} columns named {name!r}, and a row could hold "
                     "only one. Rename them, or leave them out with columns=."
                 )
+            if held := self._conversions.refused.get(name):
+                raise UsageError(
+                    f"{self._name} has no Python values for the column {name!r}, which holds "
+                    f"{held}, or leave the column out with columns=."
+                )
 
 
 class _Undecodable(Exception):
     """What pyarrow has against some bytes of the file."""
 
 
-def _rows(batch: Any) -> Iterator[Row]:
-    try:
-        return zip(batch.to_pylist(), repeat(None))
-    except _NO_PYTHON_VALUE:
-        columns = [*zip(batch.schema.names, batch.columns, strict=True)]
-        return (_row(columns, index) for index in range(batch.num_rows))
+def _range_index(schema: Any, count: int) -> dict[str, range]:
+    """Return by its name the index that pandas has stored as a range, and not as a column."""
+    with suppress(LookupError, TypeError, ValueError):
+        [index] = schema.pandas_metadata["index_columns"]
+        values = range(index["start"], index["stop"], index["step"])
+        # The metadata outlives a filter of the table. Then pandas ignores the range too.
+        if index["name"] is not None and len(values) == count:
+            name = str(index["name"])
+            # As pandas names a stored index whose own name a column has.
+            return {"__index_level_0__" if name in schema.names else name: values}
+    return {}
 
 
-def _row(columns: list[tuple[str, Any]], index: int) -> Row:
-    """A value that Python cannot hold poisons its row, where text stands in for it."""
-    row = {}
-    fault = None
-    for name, values in columns:
+def _values(
+    name: str, array: Any, twins: Any, convert: Convert | None, faults: list[str | None]
+) -> Sequence[Any]:
+    """Return a column's values. Text stands in for one that Python cannot hold, with a fault."""
+    if not convert:
+        with suppress(*_NO_PYTHON_VALUE):
+            return [*array.to_pylist()]
+    values = []
+    for index, (one, twin) in enumerate(zip(array, twins, strict=True)):
         try:
-            row[name] = values[index].as_py()
+            values.append(convert(one, twin) if convert else one.as_py())
         except _NO_PYTHON_VALUE as error:
-            row[name] = _as_text(values.slice(index, 1))
-            fault = fault or _why(name, error)
-    return row, fault
+            values.append(_as_text(array.slice(index, 1)))
+            faults[index] = faults[index] or _why(name, error)
+    return values
 
 
 def _as_text(value: Any) -> str:
@@ -182,12 +230,9 @@ def _as_text(value: Any) -> str:
 
 
 def _why(column: str, error: Exception) -> str:
-    if "nanosecond" in str(error).lower():
-        return (
-            f"has nanoseconds in the column {column!r}, which Python's own types would lose. "
-            "Install pandas, write the column in microseconds, or leave it out with columns=."
-        )
+    is_far = isinstance(error, OverflowError)
+    cause = "infinity, or a time beyond the years 1 to 9999" if is_far else f"{error!s:.200}"
     return (
-        f"has a value in the column {column!r} that Python cannot hold ({error!s:.200}). "
+        f"has a value in the column {column!r} that Python cannot hold ({cause}). "
         "Correct it, or leave the column out with columns=."
     )

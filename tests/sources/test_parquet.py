@@ -1,26 +1,33 @@
-"""A Parquet file as a source, against pyarrow's own reading of it."""
+"""A Parquet file as a source, against what was written and pyarrow's own reading of it."""
 
+import copy
 import gzip
+import json
 import os
+import pickle
 import random
 import subprocess
 import sys
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from importlib.util import find_spec
 from itertools import islice
+from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from inline import Bench, entries, items, mapping
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 from servers import BUCKET
 
 from lazaretto import Poison, sources
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.sources._s3 import open_bucket
+from lazaretto.values.digest import digest
 
+# Small files, each written by the program that it is named after. DuckDB wrote the variant.
+WRITTEN = Path(__file__).with_name("parquet")
 # With these, files of different numbers have the same size and the same footer.
 BARE = {"compression": "none", "write_statistics": False, "use_dictionary": False}
 NOON = datetime(2024, 3, 31, 12, tzinfo=UTC)
@@ -32,7 +39,7 @@ KINDS = {
     "bytes": [b"\xff\0", None, b""],
     "decimal": pa.array([Decimal("1.10"), None, Decimal("9" * 36)], pa.decimal128(38, 2)),
     "zoned": pa.array([NOON, None, NOON], pa.timestamp("us", "Europe/Prague")),
-    "nanos": pa.array([1000, None, -(10**18)], pa.timestamp("ns")),
+    "naive": pa.array([1, None, -(10**15)], pa.timestamp("us")),
     "date": [date.min, None, date.max],
     "time": [time(1, 2, 3, 4), None, time()],
     "duration": [timedelta(days=-1), None, timedelta()],
@@ -105,16 +112,156 @@ def test_row_groups_of_any_size(tmp_path, sizes):
         assert list(source.read(found[done - 1].cursor)) == found[done:]
 
 
-@pytest.mark.skipif(bool(find_spec("pandas")), reason="pandas has types with nanoseconds")
-def test_nanoseconds_are_never_cut_off(save):
-    times = pa.array([1000, 1001, None], pa.timestamp("ns"))
-    path = save({"n": [1, 2, 3], "at": times, "in": pa.ListArray.from_arrays([0, 1, 1, 2], times)})
-    first, second, third = entries(sources.parquet(path))
-    assert (first.item["at"], first.fault) == (datetime(1970, 1, 1, microsecond=1), None)
-    assert second.item == {"n": 2, "at": "1970-01-01 00:00:00.000001001", "in": []}
-    assert "Row 2 of in.parquet has nanoseconds in the column 'at'" in second.fault
-    assert "'in'" in third.fault and "Install pandas" in third.fault
-    assert items(sources.parquet(path, columns="n")) == [{"n": 1}, {"n": 2}, {"n": 3}]
+def nested(times):
+    """Columns that have each of `times` alone, in a struct, in a list and in a map."""
+    offsets = [*range(len(times) + 1)]
+    return {
+        "at": times,
+        "struct": pa.StructArray.from_arrays([offsets[1:], times], ["n", "at"]),
+        "list": pa.ListArray.from_arrays(offsets, times),
+        "map": pa.MapArray.from_arrays(offsets, ["k"] * len(times), times),
+    }
+
+
+def nested_rows(values):
+    return [
+        {"at": at, "struct": {"n": n, "at": at}, "list": [at], "map": [("k", at)]}
+        for n, at in enumerate(values, 1)
+    ]
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_int96_times_are_right_in_every_year(save, zone):
+    times = [datetime.min, datetime(1500, 1, 2, 3), datetime(1960, 1, 2, 3), datetime.max]
+    times = [each.replace(tzinfo=zone and ZoneInfo(zone)) for each in times] + [None]
+    path = save(nested(pa.array(times, pa.timestamp("us", zone))), 3, flavor="spark")
+    assert repr(items(sources.parquet(path))) == repr(nested_rows(times))
+
+
+def test_int96_times_stay_in_step_over_batches_and_row_groups(save):
+    times = pa.array(range(700), pa.timestamp("ns"))
+    path = save({"n": range(700), "at": times}, 600, flavor="spark", store_schema=False)
+    source = sources.parquet(path, columns=["at", "n"])
+    rows = [entry.item for entry in source.read(cursor_after(source, 300))]
+    assert [(row["n"], row["at"].nanosecond) for row in rows] == [(n, n) for n in range(300, 700)]
+
+
+def test_int96_times_before_1970_from_an_older_pyarrow():
+    # Version 17 wrote these with flavor="spark", and gave each a negative time of day.
+    rows = items(sources.parquet(WRITTEN / "pyarrow17.parquet"))
+    assert [(str(row["us"]), str(row["ns"])) for row in rows] == [
+        ("0001-01-01 03:00:00", "1700-01-01 03:00:00.000000384"),
+        ("1500-01-01 03:00:00", "1969-12-31 23:59:59.999999999"),
+        ("1960-01-01 03:00:00", "1960-01-01 03:00:00"),
+        ("2544-01-01 03:00:00", "2020-01-01 03:00:00.000000616"),
+    ]
+
+
+NANOS = [
+    (pa.timestamp("ns"), -1, datetime, "1969-12-31 23:59:59.999999999"),
+    (pa.timestamp("ns", "+05:30"), 1, datetime, "1970-01-01 05:30:00.000000001+05:30"),
+    (
+        pa.timestamp("ns", "Europe/Prague"),
+        1729992600 * 10**9 + 20,
+        datetime,
+        "2024-10-27 02:30:00.000000020+01:00",
+    ),
+    (pa.time64("ns"), 1001, time, "00:00:00.000001001"),
+    (pa.duration("ns"), 1, timedelta, "0:00:00.000000001"),
+    (pa.duration("ns"), -1, timedelta, "-1 day, 23:59:59.999999999"),
+]
+
+
+@pytest.mark.parametrize(("kind", "count", "base", "text"), NANOS)
+@pytest.mark.parametrize("flavor", [None, "spark"])
+def test_nanoseconds_are_never_cut_off(save, kind, count, base, text, flavor):
+    path = save(nested(pa.array([count, count - count % 1000, None], kind)), flavor=flavor)
+    rows = items(sources.parquet(path))
+    exact, whole, _ = (row["at"] for row in rows)
+    assert rows == nested_rows([exact, whole, None])
+    assert isinstance(exact, base) and type(whole) is base and str(exact) == text
+    assert getattr(exact, "nanoseconds" if base is timedelta else "nanosecond") == count % 1000
+    assert whole < exact and whole != exact and len({whole, exact, copy.copy(exact)}) == 2
+    for again in copy.deepcopy(rows), pickle.loads(pickle.dumps(rows)):
+        assert (repr(again), digest(again)) == (repr(rows), digest(rows))
+    model = create_model("Row", at=(base | None, ...))
+    assert [row.at for row in sources.parquet(path, model=model)] == [exact, whole, None]
+
+
+@pytest.mark.parametrize("kind", [pa.timestamp("ns"), pa.time64("ns"), pa.duration("ns")])
+def test_rows_that_differ_by_a_nanosecond_are_told_apart(save, kind):
+    one, other = entries(sources.parquet(save({"at": pa.array([1, 2], kind)})))
+    assert one.mark != other.mark and digest(one.item) != digest(other.item)
+
+
+@pytest.mark.parametrize(("kind", "count"), [each[:2] for each in NANOS if each[2] is datetime])
+def test_nanoseconds_come_back_from_an_output(lz, save, kind, count):
+    source = sources.parquet(save(nested(pa.array([count], kind))))
+    outputs = []
+    Bench(lz, lambda job: outputs.extend(job.map("s", lambda row: row, source))).result()
+    assert repr(outputs) == repr(items(source))
+
+
+def indexed(name="id", stop=4):
+    """What pandas writes for a range as the index, with the rest of its metadata left out."""
+    index = {"kind": "range", "name": name, "start": 10, "stop": stop, "step": -2}
+    return pa.table({"n": [1, 2, 3]}, metadata={"pandas": json.dumps({"index_columns": [index]})})
+
+
+@pytest.mark.parametrize("columns", [None, ["id"], ["n"], ["id", "n"]])
+def test_a_named_range_index_is_a_column(save, columns):
+    rows = [{"n": 1, "id": 10}, {"n": 2, "id": 8}, {"n": 3, "id": 6}]
+    found = items(sources.parquet(save(indexed(), 2), columns=columns))
+    assert repr(found) == repr([{name: row[name] for name in columns or row} for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("table", "first"),
+    [
+        (indexed(name=None), {"n": 1}),
+        (indexed(stop=0), {"n": 1}),
+        (indexed(name="n"), {"n": 1, "__index_level_0__": 10}),
+        (indexed().replace_schema_metadata({"pandas": "{"}), {"n": 1}),
+    ],
+)
+def test_a_range_index_without_a_name_or_length_that_fits(save, table, first):
+    assert items(sources.parquet(save(table)))[0] == first
+
+
+def test_the_types_of_pandas():
+    path = WRITTEN / "pandas.parquet"
+    with pytest.raises(UsageError, match=r"column 'month', which holds pandas periods.*columns="):
+        list(sources.parquet(path))
+    assert items(sources.parquet(path, columns=["id", "span"])) == [
+        {"id": 7, "span": {"left": 0, "right": 1, "closed": "left"}},
+        {"id": 8, "span": {"left": 1, "right": 2, "closed": "left"}},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "fault"),
+    [
+        ("interval", timedelta(2, 3.5), "an interval of 14 months"),
+        ("intervals", {"all": [timedelta(1), None]}, "an interval of 1 months"),
+        ("time", time(1, 2, 3), "before 24:00"),
+        ("date", date.max, "infinity"),
+        ("timestamp_ns", datetime(2020, 1, 1), "infinity"),
+    ],
+)
+def test_the_types_of_duckdb(column, first, fault):
+    good, bad = items(sources.parquet(WRITTEN / "duckdb.parquet", columns=column))
+    assert good == {column: first}
+    assert f"column {column!r}" in bad and fault in bad and "columns=" in bad
+
+
+def test_a_time_with_a_zone_from_duckdb():
+    first, _ = sources.parquet(WRITTEN / "duckdb.parquet", columns="timetz")
+    assert first == {"timetz": time(1, 2, 3, tzinfo=UTC)}
+
+
+def test_a_variant_is_not_given_as_its_bytes():
+    with pytest.raises(UsageError, match=r"column 'variant', which holds VARIANT.*columns="):
+        list(sources.parquet(WRITTEN / "variant.parquet"))
 
 
 def test_a_value_that_python_cannot_hold_poisons_only_its_row(save):
