@@ -4,9 +4,10 @@ The loop's state is all that LangGraph has saved. So it is in the job's own log,
 worker that runs the job can write to, and it is forked, replayed and deleted with the job.
 """
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Sequence
 from itertools import count
-from typing import Any, TypedDict, Unpack
+from typing import Any, NotRequired, TypedDict, Unpack
 
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._config import ensure_config
@@ -15,6 +16,7 @@ from langgraph.checkpoint import base
 from langgraph.pregel import Pregel
 from langgraph.types import Command, PregelTask
 
+from lazaretto.contrib.langgraph.answers import Answers, key_of_shown
 from lazaretto.contrib.langgraph.saver import LazarettoSaver
 from lazaretto.contrib.langgraph.state_values import StateValues
 from lazaretto.errors import Poison, UsageError
@@ -29,6 +31,8 @@ _PACKED = "packed"
 _START = "__start__"
 _HANDLED = "__error_source_node__"
 _NOT_A_RESULT = ("__interrupt__", "__resume__", "__error__")
+_MOST_UNUSED = 3
+_SLOW_CALL_SECONDS = 60
 
 
 class _Turn(TypedDict):
@@ -40,6 +44,10 @@ class _Turn(TypedDict):
     ask: list[Any]
     interrupt: str | None
     objects: dict[str, str]
+    # These are the arguments of `Answers` for this step. An earlier release did not store them.
+    answered: NotRequired[dict[str, int]]
+    unused: NotRequired[list[int]]
+    by_order: NotRequired[bool]
 
 
 def run_graph(
@@ -60,7 +68,7 @@ def run_graph(
     nodes run one after another, and a subgraph is one unit.
 
     Each interrupt becomes a review, named `NAME:review:1` and so on. The answer to the review is
-    what `interrupt()` returns.
+    what that call of `interrupt()` returns, even if several tool calls or threads of one node ask.
 
     Args:
         job: The job to run the graph in.
@@ -108,7 +116,7 @@ def run_graph(
         )
         if state["node"] is None and not state["ask"]:
             break
-        driver.answer = job.review(f"{name}:review:{part}", state["ask"][0])
+        driver.reviews.append(job.review(f"{name}:review:{part}", state["ask"][0]))
         state = state | {"ask": []}
     return driver.result(state)
 
@@ -182,32 +190,38 @@ class _Driver:
             "configurable": {"thread_id": "job", **config.get("configurable", {})},
         }
         graphs = [graph, *(each for _, each in graph.get_subgraphs(recurse=True))]
-        bound = (node.bound for each in graphs for node in getattr(each, "nodes", {}).values())
-        self._is_async = any(getattr(each, "func", True) is None for each in bound)
+        bound = [node.bound for each in graphs for node in getattr(each, "nodes", {}).values()]
+        self._nodes = bound + [getattr(each, "func", None) for each in bound]
+        tools = [tool for each in bound for tool in getattr(each, "tools_by_name", {}).values()]
+        self._is_async = any(map(_is_only_async, bound + tools))
         self._limit = ensure_config(graph.config, self._config)["recursion_limit"]
         builders = (getattr(each, "builder", None) for each in graphs)
         schemas = [schema for each in builders for schema in getattr(each, "schemas", ())]
         self._values = StateValues(schemas) if begun_in > 1 else None
-        self.answer: Any = None
+        self.reviews: list[Any] = []
 
     def turn(self, state: _Turn) -> _Turn:
         saver = self._saver(state["objects"])
         before = saver.get_tuple(self._config)
         if not before:
             self.invoke(saver, self._input, interrupt_before="*")
-            return self._next(saver, None, [])
+            return self._next(saver, None, [], {})
         tasks, left = self._tasks(saver)
         # Each call counts its steps anew, so it is given only those that are left.
         if (steps := self._limit - before.metadata["step"]) <= 0:
             raise Poison(f"The graph has reached its recursion_limit of {self._limit}.")
         self._config["recursion_limit"] = max(1, steps - 2)
         saver.held = {task.id for task in left} - {state["task"]}
-        resume: Any = (
-            Command(resume={state["interrupt"]: self.answer}) if state["interrupt"] else None
-        )
-        self.invoke(saver, resume, interrupt_after="*")
+        kept = self._run_node(saver, state, left)
         saver.held = set()
-        turn = self._next(saver, before.checkpoint["id"], [task.name for task in tasks])
+        turn = self._next(saver, before.checkpoint["id"], [task.name for task in tasks], kept)
+        if turn["interrupt"] and len(turn["unused"]) >= _MOST_UNUSED:
+            raise Poison(
+                f'Node "{state["node"]}" has not come back to {len(turn["unused"])} questions that '
+                f"were answered, and now asks {turn['ask'][0]!r}. A question from a node's own "
+                "thread or asyncio task, and a tool's arguments, must be the same on each run. "
+                "Take out what changes, such as a time, and restart the job."
+            )
         if (
             turn["task"] == state["task"] and not turn["ask"]
         ):  # a subgraph was compiled to stop here
@@ -217,12 +231,38 @@ class _Driver:
     def result(self, state: _Turn) -> Any:
         return self.invoke(self._saver(state["objects"]), None)
 
-    def invoke(self, saver: _OneNode, input: Any, **stops: Any) -> Any:
+    def invoke(
+        self, saver: _OneNode, input: Any, answers: Answers | None = None, **stops: Any
+    ) -> Any:
         graph = self._graph.copy({"checkpointer": saver})
         given: dict[str, Any] = stops | {"context": self._context, "durability": "sync"}
+        config = answers.config(self._config) if answers else self._config
         if self._is_async:
-            return awaiting.wait(graph.ainvoke(input, self._config, **given))
-        return graph.invoke(input, self._config, **given)
+            return awaiting.wait(_with_slow_calls(graph.ainvoke(input, config, **given), answers))
+        return graph.invoke(input, config, **given)
+
+    def _run_node(self, saver: _OneNode, state: _Turn, left: list[PregelTask]) -> dict[str, Any]:
+        """Run the next node with the answers so far, and return what the step must keep of them."""
+        answered, unused = dict(state.get("answered", {})), state.get("unused", [])
+        resume: Any = None
+        if key := state["interrupt"]:
+            if "." not in key:  # one of LangGraph's own ids, which an earlier release has stored
+                shown = next(each for task in left for each in task.interrupts if each.id == key)
+                key = key_of_shown(shown.id, shown.value)
+                resume = Command(resume={shown.id: key})
+            answered[key] = len(self.reviews) - 1
+            unused = [*unused, answered[key]]
+        answers = Answers(self.reviews, answered, unused, self._nodes, state.get("by_order", True))
+        self.invoke(saver, resume, answers, interrupt_after="*")
+        with answers.lock:
+            if answers.ambiguous:
+                raise Poison(
+                    f'Node "{state["node"]}" asks {answers.ambiguous[0]!r} from several threads or '
+                    "asyncio tasks, and the answers differ, so it is not known which is whose. "
+                    "Make each question say what it is about, and retry."
+                )
+            unused = sorted(answers.unused)
+            return {"answered": dict(answered), "unused": unused, "by_order": answers.by_order}
 
     def _saver(self, objects: dict[str, str]) -> _OneNode:
         return _OneNode(objects, getattr(self._graph.checkpointer, "serde", None), self._values)
@@ -235,21 +275,31 @@ class _Driver:
         tasks = self._graph.copy({"checkpointer": saver}).get_state(self._config).tasks
         return tasks, [task for task in tasks if task.id not in done]
 
-    def _next(self, saver: _OneNode, was: str | None, ran: list[str]) -> _Turn:
+    def _next(self, saver: _OneNode, was: str | None, ran: list[str], kept: Any) -> _Turn:
         now = saver.get_tuple(self._config)
         left = self._tasks(saver)[1]
         assert now
         task = min(left, key=lambda each: bool(each.interrupts), default=None)
-        ask: list[Any] = [task.interrupts[0].value] if task and task.interrupts else []
+        # A subgraph that is compiled to stop leaves its last interrupt in place.
+        asked = (
+            [each for each in task.interrupts if each.id not in kept.get("answered", ())]
+            if task
+            else []
+        )
+        ask: list[Any] = [asked[0].value] if asked else []
         if now.checkpoint["id"] != was:
+            kept = {"answered": {}, "unused": [], "by_order": False}
             ask = ask or self._static_stop(ran, [each.name for each in left])
             saver = self._only(now) or saver
         return _Turn(
             node=task.name if task else None,
             task=task.id if task else "",
             ask=ask,
-            interrupt=task.interrupts[0].id if task and task.interrupts else None,
+            interrupt=asked[0].id if asked else None,
             objects={key: data.decode() for key, data in saver.memory.objects()},
+            answered=kept["answered"],
+            unused=kept["unused"],
+            by_order=kept["by_order"],
         )
 
     def _static_stop(self, ran: list[str], coming: list[str]) -> list[Any]:
@@ -269,6 +319,23 @@ class _Driver:
         saver = self._saver({})
         saver.put(self._config, latest.checkpoint, latest.metadata, {})
         return saver
+
+
+async def _with_slow_calls(run: Awaitable[Any], answers: Answers | None) -> Any:
+    """Await a graph, and then the calls that it left behind if the job would be parked for them.
+
+    The first interrupt ends a `gather`, perhaps before the other calls have come for their answers.
+    """
+    before = asyncio.all_tasks()
+    result = await run
+    if answers and len(answers.unused) >= _MOST_UNUSED and (slow := asyncio.all_tasks() - before):
+        await asyncio.wait(slow, timeout=_SLOW_CALL_SECONDS)
+    return result
+
+
+def _is_only_async(runnable: Any) -> bool:
+    has_async = getattr(runnable, "afunc", None) or getattr(runnable, "coroutine", None)
+    return bool(has_async) and getattr(runnable, "func", None) is None
 
 
 def _is_top(config: RunnableConfig) -> bool:
