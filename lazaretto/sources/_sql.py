@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lazaretto.errors import SourceChanged, UsageError
@@ -10,6 +11,7 @@ from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
 from lazaretto.sources.entry import Entry
 from lazaretto.sources.keys import SeenKeys
 from lazaretto.sources.keyset import MIXED, unit_key
+from lazaretto.sources.sql_moves import KeyScan, is_renumbered, is_still_in_table, key_text, outline
 from lazaretto.storage.naming import short_hash
 from lazaretto.values.arguments import to_data
 
@@ -23,6 +25,13 @@ _READINGS_OF_A_PAGE = 3
 _LAST_IS_UNIQUE = "last_is_unique"
 _AT_FIRST = "rows_at_first"
 _GIVEN = "given"
+# And to notice rows that move: the first position; `outline` and `KeyScan.ahead` of `sql_moves`;
+# and that an operator has accepted rows that may have moved.
+_FIRST = "first"
+_OUTLINE = "outline"
+_AHEAD = "ahead"
+_ACCEPTED = "accepted"
+_FACTS = (_LAST_IS_UNIQUE, MIXED, _AT_FIRST, _FIRST, _OUTLINE, _ACCEPTED)
 
 Row = dict[str, Any]
 
@@ -44,7 +53,8 @@ def sql(
         engine_or_url: A SQLAlchemy engine, or a database URL.
         query: SQL text, or a SQLAlchemy `select`.
         order_by: The column or columns to sort by, in ascending order. Together they must be unique
-            and never NULL, and units must not change them. They should have an index.
+            and never NULL, and should have an index. If a unit moves its row further on in this
+            order, the job is parked as `source_changed`.
         params: Values for the query's named parameters. A resume uses those of the first run.
         page_size: How many rows each query fetches.
 
@@ -99,12 +109,18 @@ class Query(BuiltIn[Row]):
         return count if count <= _CHEAP_TO_COUNT else None
 
     def read(self, cursor: Any) -> Iterator[Entry[Row]]:
-        return self.resume(cursor, lambda recent: (), changed=False)
+        return self._read(cursor, None, changed=False)
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[Row]]:
-        return self.resume(cursor, lambda recent: (), changed=True)
+        return self._read(cursor, None, changed=True)
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Row]]:
+        return self._read(cursor, earlier, changed=changed)
+
+    def _read(
+        self, cursor: Any, earlier: EarlierKeys | None, *, changed: bool
+    ) -> Iterator[Entry[Row]]:
+        """Without `earlier` no keys are scanned, since such a reading may be for a single row."""
         same_values = not cursor or cursor["fixed"] == self._fixed
         if not (same_values or changed):
             raise SourceChanged(
@@ -113,14 +129,15 @@ class Query(BuiltIn[Row]):
             )
         if cursor and len(_last_key(cursor)) != len(self._columns):
             raise SourceChanged("order_by has other columns now, so the stage must be restarted.")
-        return self._once_each(cursor, earlier, pass_moved=changed and same_values)
+        entries = self._entries(cursor, earlier, changed)
+        return self._once_each(entries, earlier or (lambda recent: ()), changed and same_values)
 
     def _once_each(
-        self, cursor: Any, earlier: EarlierKeys, pass_moved: bool
+        self, entries: Iterator[Entry[Row]], earlier: EarlierKeys, pass_moved: bool
     ) -> Iterator[Entry[Row]]:
         """A row whose key a unit has changed comes again, further on. Its last column shows it."""
         given = None
-        for entry in self._entries(cursor):
+        for entry in entries:
             if entry.cursor.get(_LAST_IS_UNIQUE):
                 given = given or SeenKeys(_last_columns(earlier(recent=not pass_moved)))
                 if any(given.count(last) > 1 for last in _last_columns([entry.key])):
@@ -133,44 +150,94 @@ class Query(BuiltIn[Row]):
                     )
             yield entry
 
-    def _entries(self, cursor: Any) -> Iterator[Entry[Row]]:
+    def _entries(
+        self, cursor: Any, earlier: EarlierKeys | None, changed: bool
+    ) -> Iterator[Entry[Row]]:
         params = cursor["params"] if cursor else self._params
         with self._engine.connect() as connection:
             # A comparison is never true of NULL, so such a row would be passed over in silence.
             if self._sql.has_null(connection, params):
                 raise self._null_key()
             found = cursor or self._first_look(connection)
-        facts = {
-            name: found[name] for name in (_LAST_IS_UNIQUE, MIXED, _AT_FIRST) if found.get(name)
-        }
+        facts = {name: found[name] for name in _FACTS if found.get(name)}
+        facts |= {"params": params, "fixed": self._fixed}
+        if changed:
+            facts.pop(_AT_FIRST, None)
+        scan = self._scan(params, facts, cursor, earlier, changed) if earlier else None
+        at_first = None if scan else facts.get(_AT_FIRST)
         given = found.get(_GIVEN, 0)
-        seen = SeenKeys([_position(cursor)] if cursor else ())
-        while page := self._page(params, cursor):
-            for each in page:
+        seen = SeenKeys([key_text(cursor)] if cursor else ())
+        # One row more shows a row that has moved onto the page's last key.
+        while page := self._page(params, cursor, self._size + bool(scan)):
+            if scan and scan.may_repeat(page, seen):
+                raise self._moved()
+            if not cursor:
+                facts[_FIRST] = page[0].position
+            for each in page[: self._size]:
+                if at_first and given >= at_first and self._goes_round(cursor):
+                    raise self._moved()
                 given += 1
-                self._refuse_going_round(params, given, facts.get(_AT_FIRST))
-                cursor = each.position | {"params": params, "fixed": self._fixed, _GIVEN: given}
-                cursor |= facts
+                cursor = {**each.position, _GIVEN: given, **facts}
+                if scan:
+                    scan.note_given(each)
+                    cursor[_AHEAD] = scan.ahead
                 key = _key(each, mixed=MIXED in facts)
                 if None in (each.text or each.key):
                     raise self._null_key()
-                if seen.count(_position(cursor)) > 1:
+                if seen.count(key_text(cursor)) > 1:
                     raise UsageError(
                         f"The key {key} has come again, so two rows have it or the pages do not "
                         f"advance. Order by columns that are unique and exact, not {self._order}."
                     )
                 yield Entry(key, each.row, cursor)
 
-    def _refuse_going_round(self, params: Any, given: int, at_first: int | None) -> None:
-        """A row whose whole key has changed looks like a new one. But the query does not grow."""
-        if at_first and given % (2 * at_first + 100) == 0:
-            with self._engine.connect() as connection:
-                if self._sql.count(connection, params, most=at_first + 1) == at_first:
-                    raise UsageError(
-                        f"The query has given {given - 1} rows, but still has only {at_first}. So "
-                        f"rows move in the order by {self._order}, and come again. Order by "
-                        "columns that units do not change, and restart the stage."
-                    )
+    def _scan(
+        self, params: Any, facts: dict[str, Any], cursor: Any, earlier: EarlierKeys, changed: bool
+    ) -> KeyScan | None:
+        """Scan the keys ahead, unless they are ids, and compare them with what the cursor knew."""
+        ids = self._sql.ids()
+        if all(ids) or (ids[-1] and _LAST_IS_UNIQUE in facts) or _ACCEPTED in facts:
+            return None
+        scan = KeyScan(self._engine, self._sql, params, facts, cursor)
+        if not (cursor and _AHEAD in cursor):
+            return scan
+        # A key is replaced if its unit moved the row, and the run ended before a checkpoint.
+        has_new, is_replaced = scan.compare(cursor[_AHEAD])
+        key_of = partial(_key, mixed=MIXED in facts)
+        has_lost = has_new and scan.has_lost(
+            facts.get(_FIRST), cursor[_GIVEN], earlier(recent=False), key_of
+        )
+        if (has_lost or is_replaced) and not changed:
+            raise self._moved()
+        if has_lost:
+            facts[_ACCEPTED] = True
+        return None if has_lost else scan
+
+    def _goes_round(self, cursor: Any) -> bool:
+        """Return whether more rows come than there were, though the query has not grown.
+
+        A queue may do the same, so other signs must agree.
+        """
+        sql, params = self._sql, cursor["params"]
+        count, given = cursor[_AT_FIRST], cursor[_GIVEN]
+        is_overdue = given % (2 * count + 100) == 0
+        if not (is_overdue or (given == count and _OUTLINE in cursor)):
+            return False
+        first = cursor.get(_FIRST) and cursor[_FIRST] | {MIXED: MIXED in cursor}
+        with self._engine.connect() as connection:
+            return (
+                sql.count(connection, params, most=count + 1) == count
+                and (is_overdue or is_renumbered(sql, connection, params, cursor, cursor[_OUTLINE]))
+                and not is_still_in_table(sql, connection, params, first)
+            )
+
+    def _moved(self) -> SourceChanged:
+        return SourceChanged(
+            f"Rows seem to move in the order by {self._order}: keys that were read have gone, and "
+            "new ones have come, so a row could run twice. Order by a column that units do not "
+            "change, such as the primary key, and `restart`. If you know that the rows are new, "
+            "use `accept` to run them."
+        )
 
     def _first_look(self, connection: Any) -> dict[str, Any]:
         """Refuse an order in which rows could be lost, before any unit has run."""
@@ -187,13 +254,16 @@ class Query(BuiltIn[Row]):
                 raise self._inexact("sorts otherwise than it compares")
         mixed = sql.mixes_text_and_numbers(connection, params)
         count = sql.count(connection, params, most=None)
-        return {_LAST_IS_UNIQUE: last_is_unique, MIXED: mixed, _AT_FIRST: count}
+        facts = {_LAST_IS_UNIQUE: last_is_unique, MIXED: mixed, _AT_FIRST: count}
+        if last and not several:
+            return facts | {_OUTLINE: outline(sql, connection, params, last, count)}
+        return facts
 
-    def _page(self, params: Any, cursor: Any) -> "list[Fetched]":
+    def _page(self, params: Any, cursor: Any, size: int) -> "list[Fetched]":
         # More than once, since a row may be deleted between its reading and its check.
         for _ in range(_READINGS_OF_A_PAGE):
             with self._engine.connect() as connection:
-                page, with_last_key = self._sql.page(connection, params, cursor, self._size)
+                page, with_last_key = self._sql.page(connection, params, cursor, size)
                 if with_last_key > 1:
                     raise _two_rows(", ".join(map(str, _last_key(cursor))))
                 if self._sql.finds_each(connection, params, page):
@@ -228,10 +298,6 @@ def _key(row: "Fetched", *, mixed: bool) -> str:
 
 def _last_key(cursor: Any) -> Any:
     return cursor.get("text") or cursor["last"]
-
-
-def _position(cursor: Any) -> str:
-    return json.dumps(_last_key(cursor))
 
 
 def _last_columns(keys: Iterable[str]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from lazaretto.sources import keyset
 from lazaretto.values.arguments import from_data, to_data
 
 _CHECKED_AT_ONCE = 100
+_NAME_OF_AN_ID = re.compile(r"(?i:(.*_)?(id|pk|uuid|rowid))|.*[a-z]I[dD]")
 
 
 class Fetched(NamedTuple):
@@ -64,9 +65,13 @@ class Statements:
     Every method takes an open connection, and the query's parameters as JSON data.
     """
 
+    # For modules that must load without SQLAlchemy.
+    Refused = sa.exc.StatementError
+
     def __init__(self, dialect: str, query: Any, columns: Sequence[str]) -> None:
         self._dialect = dialect
-        self._columns = columns
+        self._query = query
+        self.columns = columns
         if isinstance(query, str | sa.TextClause):
             # On a line of its own, in case it ends in a comment.
             text = sa.text(f"{query.strip().rstrip(';')}\n") if isinstance(query, str) else query
@@ -81,6 +86,22 @@ class Statements:
         form = {"postgresql": _PostgresqlText, "sqlite": _SqliteValue}.get(dialect)
         labels = (f"lazaretto_key_{at}" for at in range(len(self._keys)))
         self._own_forms = [*map(sa.label, labels, map(form, self._keys))] if form else []
+
+    def ids(self) -> list[bool]:
+        """Return for each column of the key whether it is a primary key, or is named like one."""
+        return [key.primary_key or bool(_NAME_OF_AN_ID.fullmatch(key.name)) for key in self._keys]
+
+    def unfiltered(self) -> "Statements | None":
+        """Return the statements for this query without its WHERE, or `None` if it has none.
+
+        Text is cut off at that word, so the database may refuse what is left.
+        """
+        query, *filters = re.split(r"(?i)\bwhere\b", str(self._query), maxsplit=1)
+        if filters and isinstance(self._query, sa.Select):
+            keys = sa.select(*(self._query.selected_columns[n].label(n) for n in self.columns))
+            if len(keys.get_final_froms()) == 1:
+                return Statements(self._dialect, keys, self.columns)
+        return Statements(self._dialect, query, self.columns) if filters else None
 
     def count(self, connection: Any, params: Any, *, most: int | None) -> int:
         some = sa.select(*self._keys).limit(most).subquery()
@@ -140,20 +161,37 @@ class Statements:
         self, connection: Any, params: Any, after: Any, size: int
     ) -> tuple[list[Fetched], int]:
         """Up to `size` rows after a position, and how many rows have that position's key."""
-        ordered = self._select.order_by(*self._keys)
+        with_that_key = self.rows_at(connection, params, after) if after else 0
+        return self._after(connection, params, self._select, after, size, False), with_that_key
+
+    def keys(
+        self, connection: Any, params: Any, after: Any, size: int, *, inclusive: bool
+    ) -> list[Fetched]:
+        """Return up to `size` rows after a position, or from it, with only their keys."""
+        return self._after(connection, params, sa.select(*self._keys), after, size, inclusive)
+
+    def rows_at(self, connection: Any, params: Any, position: Any) -> int:
+        """Return how many rows have a position's key, counting no further than two."""
+        same = sa.select(*self._keys).where(*(k == v for k, v in self._paired(position))).limit(2)
+        return len(connection.execute(same, from_data(params)).all())
+
+    def _after(
+        self, connection: Any, params: Any, select: Any, after: Any, size: int, inclusive: bool
+    ) -> list[Fetched]:
+        ordered = select.order_by(*self._keys)
         if not after:
-            return self._fetch(connection, params, ordered.limit(size)), 0
-        paired = self._paired(after)
-        same = sa.select(*self._keys).where(*(key == value for key, value in paired)).limit(2)
-        with_that_key = len(connection.execute(same, from_data(params)).all())
+            return self._fetch(connection, params, ordered.limit(size))
         found: list[Fetched] = []
-        for equal, (key, value) in keyset.ranges_after(paired):
+        for equal, (key, value) in keyset.ranges_after(self._paired(after)):
             signs = keyset.equality(self._dialect)
-            beyond = ordered.where(*(k.bool_op(s)(v) for k, v in equal for s in signs), key > value)
+            further = (
+                key >= value if inclusive and len(equal) + 1 == len(self._keys) else key > value
+            )
+            beyond = ordered.where(*(k.bool_op(s)(v) for k, v in equal for s in signs), further)
             found += self._fetch(connection, params, beyond.limit(size - len(found)))
             if len(found) == size:
                 break
-        return found, with_that_key
+        return found
 
     def _paired(self, position: Any) -> list[tuple[Any, Any]]:
         """Each column of the key, with what to compare it to."""
@@ -180,7 +218,7 @@ class Statements:
         with_forms = select.add_columns(*self._own_forms)
         for row in map(dict, connection.execute(with_forms, from_data(params)).mappings()):
             forms = [row.pop(each.name) for each in self._own_forms]
-            key = forms if self._dialect == "sqlite" else [row[name] for name in self._columns]
+            key = forms if self._dialect == "sqlite" else [row[name] for name in self.columns]
             found.append(Fetched(row, key, forms if self._dialect == "postgresql" else None))
         return found
 

@@ -3,13 +3,14 @@
 import itertools
 import random
 import re
+import threading
 import uuid
 from itertools import islice
 
 import pytest
 import sqlalchemy as sa
 from cases import long
-from inline import Bench, items
+from inline import Bench, items, mapping
 from servers import wait_for
 
 from lazaretto import LazarettoError, Poison, current_unit, sources
@@ -292,15 +293,203 @@ def test_a_key_longer_than_a_units_is_shortened(lz, engine):
     assert Bench(lz, lambda job: job.map("m", lambda row: row["id"], rows)).result() == [0, 1, 2]
 
 
-def test_rows_whose_whole_key_moves_do_not_go_round_for_ever(lz, engine):
-    fill(engine, ["int"], [(n, [str(n)]) for n in range(6)])
+WAYS = {
+    "plain": {},
+    "restless": {"restless": True},
+    "batches": {"batch_size": 5},
+    "threads": {"concurrency": 3},
+    "restless batches": {"restless": True, "batch_size": 5},
+    "restless threads": {"restless": True, "concurrency": 3},
+}
+every_way = pytest.mark.parametrize("way", WAYS)
 
-    def touch(row):
-        run(engine, f"UPDATE t SET a = a + 10 WHERE id = {row['id']}")
 
-    rows = sources.sql(engine, "SELECT * FROM t", order_by="a")
-    entry = Bench(lz, lambda job: job.map("m", touch, rows)).parked()
-    assert "rows move in the order by a" in entry.detail
+def twelve_rows(engine):
+    """`b` is not changed by any unit, so it tells which row ran."""
+    fill(engine, ["int", "int"], [(n * 10, [str(n * 10), str(n)]) for n in range(12)])
+    run(engine, "ALTER TABLE t ADD done int DEFAULT 0")
+
+
+def changing(lz, engine, query, order, change, way="plain", **options):
+    """Returns a job whose units run the SQL `change`, and the list of the rows that they ran on."""
+    ran, lock = [], threading.Lock()
+    column = order.split(", ")[-1]
+
+    def unit(row):
+        with lock:
+            if (b := row.get("b")) is None:
+                [b] = run(engine, f"SELECT b FROM t WHERE {column} = {row[column]}")
+            ran.append(b)
+            run(engine, change.format(b=b))
+
+    rows = sources.sql(engine, query, order_by=order, page_size=3)
+    return mapping(lz, unit, rows, **WAYS[way], **options), ran
+
+
+def adding(a="a + 120"):
+    """Returns SQL by which each of the first 24 rows adds one that has the next id."""
+    return f"INSERT INTO t SELECT id + 120, {a}, b + 12, 0 FROM t WHERE b = {{b}} AND b < 24"
+
+
+ALL, TO_DO = "SELECT * FROM t", "SELECT * FROM t WHERE done = 0"
+OWN = "WHERE b = {b}"
+MOVES = {
+    "past the end": (ALL, "a", f"UPDATE t SET a = a + 1000 {OWN}"),
+    "a few pages": (ALL, "a", f"UPDATE t SET a = a + 75 {OWN}"),
+    "one row": (ALL, "a", f"UPDATE t SET a = 105 {OWN} AND b = 1"),
+    "onto another key": (ALL, "a", f"UPDATE t SET a = 110 {OWN} AND b = 1"),
+    "only that column": ("SELECT a FROM t", "a", f"UPDATE t SET a = a + 1000 {OWN}"),
+    "under a filter": (TO_DO, "a", f"UPDATE t SET a = a + 1000 {OWN}"),
+    "another fills its place": (
+        ALL,
+        "a",
+        f"INSERT INTO t SELECT 5, 5, 99, 0 FROM t {OWN} AND a = 10; "
+        f"UPDATE t SET a = 105 {OWN} AND b = 1",
+    ),
+    "others are deleted": (
+        ALL,
+        "a",
+        f"UPDATE t SET a = 1000 {OWN} AND b = 1; DELETE FROM t WHERE b > 9 AND {{b}} = 1",
+    ),
+    "several columns": (
+        "SELECT b, a / 20 AS day, a % 20 AS slot FROM t",
+        "day, slot",
+        f"UPDATE t SET a = a + 1000 {OWN}",
+    ),
+    "ids": (ALL, "id", f"UPDATE t SET id = id + 1000 {OWN}"),
+    "ids with no gap": (ALL, "id", f"UPDATE t SET id = id + 120 {OWN}"),
+    "one id": (ALL, "id", f"UPDATE t SET id = id + 1000 {OWN} AND b = 1"),
+    "only ids": ("SELECT id FROM t", "id", f"UPDATE t SET id = id + 1000 {OWN}"),
+    "ids under a filter": (TO_DO, "id", f"UPDATE t SET id = id + 1000 {OWN}"),
+}
+
+
+@every_way
+@pytest.mark.parametrize("case", MOVES)
+def test_a_row_that_its_unit_moves_parks_the_job_before_it_runs_again(lz, engine, case, way):
+    twelve_rows(engine)
+    bench, ran = changing(lz, engine, *MOVES[case], way)
+    # Units that run side by side may move a row only when the reading has ended.
+    if "threads" not in way or bench.run().state != "succeeded":
+        assert "Rows seem to move in the order by" in bench.parked().detail
+        bench.queue.retry("job")
+        assert bench.parked().cause == "source_changed"
+    assert len(ran) == len({*ran}) > 0
+
+
+@every_way
+def test_a_row_that_moves_within_its_page_runs_once(lz, engine, way):
+    twelve_rows(engine)
+    bench, ran = changing(lz, engine, ALL, "a", f"UPDATE t SET a = 15 {OWN} AND b = 0", way)
+    bench.run()
+    assert len(ran) == len({*ran}) > 0
+
+
+def test_a_row_that_moved_with_no_checkpoint_does_not_run_under_its_new_key(lz, engine):
+    twelve_rows(engine)
+
+    def unit(row):
+        if row["b"] == 4:
+            run(engine, "UPDATE t SET a = 75 WHERE b = 4")
+            raise Poison
+
+    bench = mapping(lz, unit, sources.sql(engine, ALL, order_by="a"))
+    bench.parked()
+    bench.queue.retry("job")
+    assert bench.parked().cause == "source_changed"
+
+
+FINISH, DELETE = f"UPDATE t SET done = 1 {OWN}", f"DELETE FROM t {OWN}"
+HARMLESS = {
+    "other columns": (ALL, "a", FINISH),
+    "deleted": (ALL, "a", DELETE),
+    "filtered out": (TO_DO, "a", FINISH),
+    "added at the end": (ALL, "a", adding()),
+    "added between": (ALL, "a", adding("a + 101")),
+    "queue": (TO_DO, "id", f"{adding()}; {FINISH}"),
+    "queue of ids": ("SELECT id FROM t WHERE done = 0", "id", f"{adding()}; {FINISH}"),
+    "queue that deletes": (ALL, "id", f"{adding()}; {DELETE}"),
+    "queue by time": (TO_DO, "a", f"{adding()}; {FINISH}"),
+    "queue by time and id": (TO_DO, "a, id", f"{adding()}; {DELETE}"),
+}
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if "threads" not in way])
+@pytest.mark.parametrize("case", HARMLESS)
+def test_rows_that_come_and_go_do_not_park_the_job(lz, engine, case, way):
+    twelve_rows(engine)
+    bench, ran = changing(lz, engine, *HARMLESS[case], way)
+    bench.result()
+    assert sorted(ran) == [*range(36 if "INSERT" in HARMLESS[case][2] else 12)]
+
+
+@pytest.mark.parametrize("way", ["threads", "restless threads"])
+@pytest.mark.parametrize("case", HARMLESS)
+def test_rows_that_come_and_go_do_not_park_units_that_run_side_by_side(lz, engine, case, way):
+    twelve_rows(engine)
+    bench, ran = changing(lz, engine, *HARMLESS[case], way)
+    bench.result()
+    assert len(ran) == len({*ran}) >= 12
+
+
+@pytest.mark.parametrize("order", ["id", "a"])
+@pytest.mark.parametrize("as_text", [True, False])
+def test_a_queue_whose_length_never_changes_runs_on(lz, engine, order, as_text):
+    fill(engine, ["int", "int"], [(n, [str(n), str(n)]) for n in range(3)])
+    run(engine, "ALTER TABLE t ADD done int DEFAULT 0")
+    table = sa.table("t", *map(sa.column, ["id", "a", "b", "done"]))
+    query = TO_DO if as_text else sa.select(table).where(table.c.done == 0)
+    add = "INSERT INTO t SELECT id + 50, a + 50, b + 3, 0 FROM t WHERE b = {b} AND b < 117"
+    bench, ran = changing(lz, engine, query, order, f"{add}; {FINISH}")
+    bench.result()
+    assert ran == run(engine, "SELECT b FROM t ORDER BY id") == [*range(120)]
+
+
+def test_a_row_outside_the_filter_does_not_stand_in_for_one_that_moved(lz, engine):
+    twelve_rows(engine)
+    run(engine, "INSERT INTO t SELECT id + 1, a, b + 50, 1 FROM t")
+    bench, ran = changing(lz, engine, *MOVES["under a filter"])
+    assert (bench.parked().cause, len(ran)) == ("source_changed", len({*ran}))
+
+
+@pytest.mark.parametrize("way", ["plain", "restless", "batches"])
+@pytest.mark.parametrize("order", ["a", "id"])
+def test_one_accept_runs_new_rows_that_looked_like_moved_ones(lz, engine, order, way):
+    twelve_rows(engine)
+    add = "INSERT INTO t SELECT id + 1000, a + 1000, b + 12, 0 FROM t WHERE b = {b} AND b < 24"
+    bench, ran = changing(lz, engine, ALL, order, f"{add}; {DELETE}", way)
+    assert "`accept`" in bench.parked().detail
+    bench.queue.accept("job")
+    bench.result()
+    assert ran == [*range(36)]
+
+
+def test_ids_that_move_unnoticed_do_not_go_round_for_ever(lz, engine):
+    twelve_rows(engine)
+    bench, _ = changing(lz, engine, "SELECT id FROM t", "id", f"UPDATE t SET id = id + 120 {OWN}")
+    assert bench.parked().cause == "source_changed"
+
+
+@pytest.mark.parametrize("order", ["a", "id"])
+def test_a_cursor_that_knows_nothing_of_moves_goes_on(engine, order):
+    twelve_rows(engine)
+    run(engine, "DELETE FROM t WHERE b < 3; INSERT INTO t VALUES (120, 120, 12, 0)")
+    cursor = {"last": [90], "params": {}, "fixed": "", "given": 10, "rows_at_first": 12}
+    entries = sources.sql(engine, ALL, order_by=order).resume(
+        cursor, lambda recent: (), changed=False
+    )
+    assert [each.item["b"] for each in entries] == [10, 11, 12]
+
+
+@pytest.mark.long
+def test_keys_that_another_session_writes_otherwise_have_not_moved(connect):
+    fill(connect("postgresql"), ["timestamptz"], [(n, [each]) for n, each in enumerate(MOMENTS)])
+    cursor, found = None, []
+    for settings in (SETTINGS[0], SETTINGS[4], SETTINGS[0]):
+        source = sources.sql(connect("postgresql", settings), ALL, order_by="a")
+        entry = next(source.resume(cursor, lambda recent: (), changed=False))
+        cursor, found = entry.cursor, [*found, entry.item["id"]]
+    assert found == run(connect("postgresql"), "SELECT id FROM t ORDER BY a")
 
 
 def test_a_union_of_text_and_numbers_in_sqlite_gives_each_row(connect):
