@@ -58,7 +58,9 @@ class Lazaretto:
             failure, up to 5 minutes. Defaults to 1.
         retention: How long finished jobs are kept: text such as `"30d"`, seconds or a `timedelta`.
             By default they are never deleted.
-        webhook_url: A URL that receives a Slack-compatible message when jobs are parked.
+        webhook_url: A URL that receives a Slack-compatible message when a job needs a person, or a
+            unit is skipped or deferred.
+        flower_url: The address at which people reach Flower, for the links in those messages.
         memory_guard: A share of the container's memory, such as `"90%"`. When that much is in use,
             the worker stops its largest unit. Off by default. Needs the prefork pool.
 
@@ -82,6 +84,7 @@ class Lazaretto:
         retry_backoff_seconds: float | None = None,
         retention: str | float | timedelta | None = None,
         webhook_url: str | None = None,
+        flower_url: str | None = None,
         memory_guard: str | float | None = None,
     ) -> None:
         if hasattr(app, "lazaretto"):
@@ -97,6 +100,7 @@ class Lazaretto:
             "retry_backoff_seconds": retry_backoff_seconds,
             "retention": retention,
             "webhook_url": webhook_url,
+            "flower_url": flower_url,
             "memory_guard": memory_guard,
         }
         app.lazaretto = self
@@ -175,7 +179,8 @@ class Lazaretto:
 
         Use it as `@lz.job` or `@lz.job(...)`. The function takes a `Job` as its first argument, and
         cannot be `async` or a generator. Start it like any task, with `.delay()` or
-        `.apply_async()`, leaving that first argument out.
+        `.apply_async()`, leaving that first argument out. A function that does not use it, other
+        than for `id` and `created_at`, is run as one step named `run`.
 
         The options from `max_attempts` to `idempotent` are defaults for the job's stages, and each
         stage can override them. A duration is a number of seconds or a `timedelta`.
@@ -225,8 +230,9 @@ class Lazaretto:
             governance (Governance): The agent and policy versions to record for the audit trail.
             max_cost_usd (float): A budget. Once the job has spent this much, it is paused before
                 its next unit.
-            redact (Sequence[str] | Callable): More field names whose values are masked in failure
-                reports, or a function that takes text and returns it masked.
+            redact (Sequence[str] | Callable): More field names whose values are masked wherever
+                arguments and failures are shown, or a function that takes text and returns it
+                masked.
 
         Returns:
             The Celery task or, if called with options only, a decorator that makes it.

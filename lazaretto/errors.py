@@ -40,7 +40,8 @@ class RetryLater(Exception):
     """Raise this in a unit to run it again later, without using an attempt.
 
     Use it when the fault is not the unit's own, as with a rate limit or an outage. A long wait
-    frees the worker. A unit that has been postponed for `retry_for` in total becomes a poison unit.
+    frees the worker. A unit whose waits would add up to more than `retry_for` becomes a poison
+    unit. A single wait that is longer than that parks the job at once.
 
     Args:
         why: The reason, which operators see. A number or a `timedelta` here is taken as `after`.
@@ -94,6 +95,18 @@ class UsageError(LazarettoError):
     It is not retried. In the job function it parks the job, and in a unit it makes a poison unit.
     Deploy a fix, then retry the job.
     """
+
+
+class NoKeyForBatch(UsageError):
+    """Internal: a batch has asked for one idempotency key. That parks the job at once."""
+
+
+class UnknownEncoding(UsageError):
+    """Internal: a text file is not Unicode. The message shows `line`, which may hold a secret."""
+
+    def __init__(self, message: str, line: str = "") -> None:
+        super().__init__(message)
+        self.line = line
 
 
 class Unavailable(LazarettoError):

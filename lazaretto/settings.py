@@ -48,6 +48,7 @@ class Settings(BaseSettings):
     retention: Annotated[float | None, BeforeValidator(seconds_in)] = Field(default=None, gt=0)
     memory_guard: Annotated[float | None, BeforeValidator(share_in)] = None
     webhook_url: str | None = Field(default=None, pattern="^https?://")
+    flower_url: str | None = Field(default=None, pattern="^https?://")
 
     def store_url(self) -> str:
         if not self.store:

@@ -12,6 +12,17 @@ groups:
         labels: {severity: critical}
         annotations:
           description: Over 20 entries came to quarantine in 15 minutes. Suspect the last deploy.
+      - alert: LazarettoJobOverBudget
+        expr: max(lazaretto_jobs_over_budget) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: A job is paused because it has spent its budget. Run `lazaretto jobs --state paused`.
+      - alert: LazarettoReviewUnanswered
+        expr: max(lazaretto_reviews_oldest_age_seconds) > 3600
+        labels: {severity: warning}
+        annotations:
+          description: A review has waited an hour for an answer. Run `lazaretto review list`.
       - alert: LazarettoNoWorker
         expr: max(lazaretto_workers) == 0
         for: 2m

@@ -1,6 +1,5 @@
 """Commands that change jobs: one by its id, or a selection."""
 
-import json
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,7 @@ from lazaretto.operations.jobs import UNCHANGED
 from lazaretto.operations.reports import JobRow
 from lazaretto.quarantine.choosing import Choice
 from lazaretto.quarantine.reports import Released, released_meanwhile
-from lazaretto.tasks.units.patches import as_typed
+from lazaretto.values.typed_numbers import parse_typed
 
 Decorator = Callable[[Any], Any]
 
@@ -81,7 +80,7 @@ def value_option(name: str, about: str, *, required: bool = True) -> Decorator:
 
     def parse(context: click.Context, option: click.Parameter, text: str | None) -> Any:
         try:
-            return UNCHANGED if text is None else json.loads(text)
+            return UNCHANGED if text is None else parse_typed(text)
         except ValueError as error:
             raise click.BadParameter(
                 f"not JSON ({error}). Text needs double quotes, as in '\"Bern\"'."
@@ -96,7 +95,7 @@ def _fields(context: click.Context, option: click.Parameter, texts: tuple[str, .
     pairs = [text.partition("=") for text in texts]
     if not all(name and sign for name, sign, _ in pairs):
         raise click.BadParameter("give a field and its value, as in amount=5 or address.city=Bern.")
-    return {name: as_typed(parse_arguments((text,))[0], text) for name, _, text in pairs}
+    return {name: parse_arguments((text,))[0] for name, _, text in pairs}
 
 
 def _release(

@@ -1,6 +1,5 @@
 """What every command shares: the store that it works on, and the common options."""
 
-import json
 import shlex
 import sys
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.settings import Settings, resolve
 from lazaretto.storage.backends.urls import open_store
+from lazaretto.values.typed_numbers import parse_typed
 from lazaretto.worker.wiring import Wiring
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -134,7 +134,7 @@ def parse_arguments(texts: tuple[str, ...]) -> list[Any]:
 
     def parse(text: str) -> Any:
         try:
-            return json.loads(text, parse_constant=refuse)
+            return parse_typed(text, parse_constant=refuse)
         except ValueError:
             return text
 

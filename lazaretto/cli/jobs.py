@@ -23,7 +23,7 @@ from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.search import Search
 from lazaretto.model.state import State
-from lazaretto.values.arguments import without_job
+from lazaretto.values.arguments import with_their_numbers, without_job
 from lazaretto.worker.task import JobTask
 
 _SHOWN = 100
@@ -32,6 +32,7 @@ TAKES_ARGUMENTS = {"ignore_unknown_options": True}
 
 def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Created:
     try:
+        args = with_their_numbers(task._definition.fn, args)
         return task._describe(args, {}, str(uuid.uuid4()), {}).model_copy(
             update={"why": storable(reason)}
         )

@@ -1,15 +1,11 @@
 """Making a job's row in the list of jobs agree with its log."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
-from lazaretto.errors import CorruptLog
-from lazaretto.evidence.masking import Masker
-from lazaretto.model.events import Call, Created
+from lazaretto.dispatch.shown import Code, shown_job
+from lazaretto.model.events import Created
 from lazaretto.model.search import ListedCall, ListedStatus
-from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary
 from lazaretto.model.tagged import untagged
 from lazaretto.storage.cache.client import Cache
@@ -17,41 +13,13 @@ from lazaretto.storage.cache.job_list import JobList
 from lazaretto.storage.cache.job_list_check import JobListCheck
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
-from lazaretto.values.arguments import from_data, without_job
 
 _LONGEST_RESULT = 200
 
 
-class Code(Protocol):
-    """What masking needs of a job's `Definition`."""
-
-    @property
-    def fn(self) -> Callable[..., Any]: ...
-
-    @property
-    def options(self) -> Any: ...
-
-
-def masker_of(code: Code | None) -> Masker:
-    return Masker(code.options.redact if code else ())
-
-
 def listed_call(log: Log, code: Code | None, created: Created | None = None) -> ListedCall:
-    """With the job's code, an argument is masked by its parameter's name too."""
-    call = Call()
-    with suppress(CorruptLog):
-        call = (created or log.created()).call
-    args, kwargs = from_data([call.args, call.kwargs])
-    masker = masker_of(code)
-    for number, each in enumerate(without_job(code.fn).parameters.values() if code else ()):
-        if number < len(args) and each.kind.name.startswith("POSITIONAL"):
-            args[number] = masker.hide(each.name, args[number])
-    return ListedCall(
-        id=log.state.id,
-        task=log.state.task,
-        args=masker.preview(call.options.get("argsrepr", args)),
-        kwargs=masker.preview(call.options.get("kwargsrepr", kwargs)),
-    )
+    args, kwargs = shown_job(log, code, created).arguments()
+    return ListedCall(id=log.state.id, task=log.state.task, args=args, kwargs=kwargs)
 
 
 class Listing:
@@ -71,8 +39,9 @@ class Listing:
     ) -> None:
         if summary.is_shard:
             return
-        status = ListedStatus.of(summary).model_copy(update=_small_result(log.state, code))
-        has_code = code is not None
+        status = ListedStatus.of(summary).model_copy(update=_small_result(log, code))
+        # Only a log of format 1 does not say how its arguments are masked.
+        has_code = code is not None or log.state.begun_in > 1
         if not created and self.rows.update(summary.id, status, has_code=has_code):
             return
         is_first = self.rows.add(listed_call(log, code, created), status, has_code=has_code)
@@ -81,14 +50,15 @@ class Listing:
             self.check.begin([])
 
 
-def _small_result(state: JobState, code: Code | None) -> dict[str, Any]:
-    if not (code and state.ending) or state.ending.result.blob:
+def _small_result(log: Log, code: Code | None) -> dict[str, Any]:
+    state = log.state
+    if not (state.ending and (code or state.begun_in > 1)) or state.ending.result.blob:
         return {}
     result = untagged(state.ending.result.value)
     try:
         is_small = len(json.dumps(result, allow_nan=False)) <= _LONGEST_RESULT
     except ValueError:
         return {}
-    if is_small and masker_of(code).preview(result) == result:
+    if is_small and shown_job(log, code).masker.preview(result) == result:
         return {"has_result": True, "result": result}
     return {}

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 
 from lazaretto import shared_clock
 from lazaretto.dispatch.headers import complete_headers
+from lazaretto.dispatch.shown import masking_for
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.model.events import Created, Wait
@@ -65,6 +66,7 @@ def describe(
         task=task.name,
         call=call,
         queue=queue,
+        masking=masking_for(task._definition, call),
         groups=sorted(set(_group_ids(call.options))),
         expires=_moment(app, options.get("expires")),
         wait=Wait(why="scheduled for later", seconds=delay) if delay > 0 else None,

@@ -1,39 +1,86 @@
 """Evidence that is safe to keep: bounded in size, with secrets masked."""
 
 import dataclasses
+import fnmatch
+import glob
+import inspect
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import date, time
+from decimal import Decimal
+from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus
+from uuid import UUID
 
 from pydantic import BaseModel
 
-MASK = "***"
+from lazaretto.evidence.secrets import MASK, names_next_item, secret_names, without_secrets
 
-_SECRET_WORDS = (
-    r"pass(?:word|wd|phrase)|pwd|secret|token(?!s|iz)|(?:api|access|private|signing)[_-]?key"
-    r"|credential|authorization|cookie|signature|session[_-]?id|card[_-]?number"
-)
-_URL_USER = re.compile(r"(?<=://)([^/\s:@]{0,200}:)?[^/\s]{1,400}@")
-_BEARER = re.compile(r"\b(Bearer|Basic) [\w.~+/=-]{8,}")
-_KNOWN_TOKENS = re.compile(
-    r"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:sk|xox[abp]|gh[opsu])[-_][\w-]{16,}|eyJ[\w-]{8,}\.[\w.-]+)"
-)
-_VALUE = r"""(\\?["']?\s{0,3}[:=]\s{0,3})(?!=)("[^"\n]*"|'[^'\n]*'|[^\s,;&)}\]]+)"""
-# What masking and shortening leave behind, and the commonest stand-ins for what is not JSON.
+# What masking and shortening leave behind, and the stand-ins for what is not JSON.
 _SHORTENED = re.compile(r"\.\.\. \(\d+ (?:characters|items)\)")
 _SIGNS = (re.compile(re.escape(MASK)), _SHORTENED)
-_BYTES = re.compile(r"^b['\"].* \((\d+) bytes\)$")
 _NOT_JSON = re.compile(r"^\.\.\.$|^b['\"].* \(\d+ bytes\)$|^(?:Decimal|UUID|datetime\.\w+)\(.*\)$")
+_A_REPR = re.compile(r"^(?:<.*>|[\w.]+\(.*\))$", re.DOTALL)
 _NODES = 200
 _WIDTH = 40
 _DEPTH = 6
 _TEXT = 500
 _ALL_TEXT = 4000
 _BYTES_SHOWN = 100
+# How many parts of a value are searched for secrets, and how many of recent calls are remembered.
+_MOST_SEARCHED = 2000
+_MOST_REMEMBERED = 64
+
+
+class Arguments(NamedTuple):
+    """Positional arguments with their parameters' names, by which they are masked."""
+
+    names: Sequence[str]
+    values: Sequence[Any]
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], values: Sequence[Any], *, after: int = 0) -> "Arguments":
+        """The first `after` parameters of `fn` are given something else."""
+        parameters: list[inspect.Parameter] = []
+        with suppress(TypeError, ValueError):  # A builtin may have no signature.
+            parameters = [*inspect.signature(fn).parameters.values()][after:]
+        names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+        rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "")
+        return cls([*names, *[rest] * len(values)][: len(values)], values)
+
+
+class Unaligned:
+    """The base of a malformed row. Its cells have no names, but some may be secrets.
+
+    Attributes:
+        columns: the names of the columns that the row should have had.
+    """
+
+    columns: Sequence[str] = ()
+
+
+class RawLine(Unaligned, str):
+    """The text of a row that cannot be cut into cells."""
+
+
+class RawCells(Unaligned, list[str]):
+    """The cells of a row that has too many or too few."""
+
+    def names(self, is_secret: Callable[[str], bool]) -> list[str]:
+        """Give a secret column's name to each cell that it may have moved to."""
+        widths = len(self.columns), len([*filter(None, self.columns)])
+        left, right = min(0, len(self) - widths[0]), max(0, len(self) - widths[1])
+        names = [""] * len(self)
+        for place, name in enumerate(self.columns):
+            for cell in range(max(0, place + left), place + right + 1) if is_secret(name) else ():
+                names[cell : cell + 1] = [name]
+        return names[: len(self)]
 
 
 def storable(text: str) -> str:
@@ -46,11 +93,11 @@ class Masker:
 
     def __init__(self, redact: Callable[[str], str] | Sequence[str] = ()) -> None:
         self._custom = redact if callable(redact) else None
-        names = [] if callable(redact) else [re.escape(name) for name in redact]
-        words = "|".join([_SECRET_WORDS, *names])
-        self._field = re.compile(words, re.IGNORECASE)
-        self._pair = re.compile(rf"((?:{words})[\w-]{{0,40}}){_VALUE}", re.IGNORECASE)
-        self._seen: set[str] = set()
+        self.is_secret = secret_names(() if callable(redact) else tuple(redact))
+        # The secrets that are known by value: the job's, recent calls', and the last preview's.
+        self._of_job: list[str] = []
+        self._recent: deque[str] = deque(maxlen=_MOST_REMEMBERED)
+        self._seen: list[str] = []
         self._nodes = 0
         self._characters = 0
         # The texts in the last preview that are not what the value really holds there.
@@ -60,11 +107,10 @@ class Masker:
         # Cut well past the limit first, so that a secret is not split before it is recognised.
         length = len(text)
         text = storable(text[: limit + 2000])
-        for secret in sorted(self._seen, key=len, reverse=True):
-            text = text.replace(secret, MASK)
-        text = _URL_USER.sub(lambda found: f"{found[1] or ''}{MASK}@", text)
-        text = _BEARER.sub(rf"\1 {MASK}", _KNOWN_TOKENS.sub(MASK, text))
-        text = self._pair.sub(rf"\1\2{MASK}", text)
+        if self._of_job or self._recent or self._seen:
+            for secret in sorted({*self._of_job, *self._recent, *self._seen}, key=len)[::-1]:
+                text = text.replace(secret, MASK)
+        text = without_secrets(text, self.is_secret)
         if self._custom:
             try:
                 text = storable(self._custom(text))
@@ -72,9 +118,20 @@ class Masker:
                 return f"(withheld: redact= raised {type(error).__name__})"
         return text if len(text) <= limit else f"{text[:limit]}... ({length} characters)"
 
+    def learn_job(self, arguments: object) -> None:
+        """From now on, mask the secrets among a job's arguments wherever a text repeats them."""
+        self._of_job = self._secrets_in(arguments)
+
+    def learn_call(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> None:
+        """As `learn_job`, for a while, for a call's arguments and for those bound to `fn`."""
+        given: list[object] = [Arguments.of(fn, args)] if args else []
+        if isinstance(fn, partial):
+            given += Arguments.of(fn.func, fn.args), fn.keywords
+        self._recent.extend({*self._secrets_in(given)}.difference([*self._recent]))
+
     def preview(self, value: object) -> Any:
         """JSON data that shows `value`. Its secrets are also masked in all text that follows."""
-        self._seen = set()
+        self._seen = self._secrets_in(value)
         self._nodes = _NODES
         self._characters = _ALL_TEXT
         self.stand_ins = set()
@@ -83,60 +140,109 @@ class Masker:
         except Exception:
             return self._stand_in(f"<{type(value).__name__}>")
 
-    def hide(self, name: str, value: object) -> object:
-        """`value`, unless `name` is that of a secret."""
-        is_secret = self._field.search(name) and not (value is None or isinstance(value, bool))
-        return MASK if is_secret else value
+    def whole(self, data: Any) -> Any:
+        """Return JSON data with its secrets masked, and nothing left out for its size."""
+        if isinstance(data, str):
+            return self.text(data, 2 * len(data) + _TEXT)
+        if (parts := self._parts(data)) is None:
+            return data
+        masked = [MASK if self._hides(name, each) else self.whole(each) for name, each in parts]
+        return dict(zip(data, masked, strict=True)) if isinstance(data, dict) else masked
+
+    def _parts(self, value: object) -> Iterator[tuple[str, Any]] | None:
+        """Return the members of a container, each with the name that it goes under, if any."""
+        if isinstance(value, Arguments):
+            return zip(value.names, value.values, strict=True)
+        if isinstance(value, RawCells):
+            return zip(value.names(self.is_secret), value, strict=True)
+        if (fields := fields_of(value)) is not None:
+            return ((str(name), each) for name, each in fields.items())
+        if isinstance(value, list | tuple):
+            return ((names_next_item(value, place), each) for place, each in enumerate(value))
+        return (("", each) for each in value) if isinstance(value, set | frozenset) else None
+
+    def _hides(self, name: str, value: object) -> bool:
+        if isinstance(value, RawLine) and any(map(self.is_secret, value.columns)):
+            return True
+        return bool(name) and self.is_secret(name) and not isinstance(value, bool | None)
+
+    def _secrets_in(self, value: object) -> list[str]:
+        """Return them as they are, and as a repr or a URL would write them."""
+        found: list[str] = []
+        unseen = deque([("", value, False)])
+        room = _MOST_SEARCHED
+        with suppress(Exception):  # The job's own objects may raise anything.
+            while unseen:
+                name, each, is_inside = unseen.popleft()
+                is_hidden = is_inside or self._hides(name, each)
+                if isinstance(each, str | bytes | int | float | None):
+                    text = "" if not is_hidden else _as_secret(each)
+                    found += {text, repr(text)[1:-1], quote(text, ""), quote_plus(text)} - {""}
+                elif room > 0 and (parts := self._parts(each)):
+                    most = min(room, 100) if isinstance(each, list) else room
+                    members = [(*part, is_hidden) for part in islice(parts, most)]
+                    room -= len(members)
+                    unseen += members
+        return found
 
     def _stand_in(self, text: str) -> str:
         self.stand_ins.add(text)
         return text
 
-    def _walk(self, value: object, depth: int) -> Any:
+    def _walk(self, value: object, depth: int, name: str = "") -> Any:
+        if self._hides(name, value):
+            return MASK if isinstance(value, str) and value == MASK else self._stand_in(MASK)
+        if isinstance(value, Arguments) and len(value.values) == 1:
+            return self._walk(value.values[0], depth, value.names[0])
         self._nodes -= 1
         if value is None or type(value) is bool:
             return value
         if type(value) is int and abs(value) < 10**30:
             return value
-        if type(value) is float and math.isfinite(value):
+        if isinstance(value, float) and math.isfinite(value):
             return value
-        if isinstance(value, str | PurePath):
+        if isinstance(value, str | PurePath | Decimal | UUID):
             return self._spend(str(value))
+        if isinstance(value, date | time):
+            return self._spend(value.isoformat())
         if isinstance(value, bytes | bytearray):
             return self._stand_in(
                 self._spend(f"{bytes(value[:_BYTES_SHOWN])!r} ({len(value)} bytes)")
             )
         if depth == 0 or self._nodes <= 0:
             return self._stand_in("...")
-        if (fields := fields_of(value)) is not None:
-            shown = {
-                self._spend(str(name), 100): self._member(str(name), each, depth)
-                for name, each in islice(fields.items(), _WIDTH)
-                if self._nodes > 0
-            }
+        if (parts := self._parts(value)) is None:
+            return self._stand_in(self._spend(repr(value)))
+        first = (part for part in islice(parts, _WIDTH) if self._nodes > 0)
+        members: Any = value.values if isinstance(value, Arguments) else value
+        if (fields := fields_of(members)) is not None and members is value:
+            shown = {self._spend(n, 100): self._walk(each, depth - 1, n) for n, each in first}
             if len(shown) < len(fields):
                 shown[self._stand_in("...")] = len(fields) - len(shown)
             return shown
-        if isinstance(value, list | tuple | set | frozenset):
-            items = [self._walk(v, depth - 1) for v in islice(value, _WIDTH) if self._nodes > 0]
-            if len(items) < len(value):
-                items.append(self._stand_in(f"... ({len(value)} items)"))
-            return items
-        return self._stand_in(self._spend(repr(value)))
-
-    def _member(self, name: str, value: object, depth: int) -> Any:
-        if not self._field.search(name) or value is None or isinstance(value, bool):
-            return self._walk(value, depth - 1)
-        # A short one would mask every stray digit of a stack.
-        with suppress(ValueError):
-            if isinstance(value, str | int) and len(secret := str(value)) >= 4:
-                self._seen.add(secret)
-        return MASK if isinstance(value, str) and value == MASK else self._stand_in(MASK)
+        items = [self._walk(each, depth - 1, n) for n, each in first]
+        if len(items) < len(members):
+            items.append(self._stand_in(f"... ({len(members)} items)"))
+        return items
 
     def _spend(self, text: str, limit: int = _TEXT) -> str:
         shown = self.text(text, max(20, min(limit, self._characters)))
         self._characters -= len(shown)
         return shown if shown == text else self._stand_in(shown)
+
+
+def _as_secret(value: object) -> str:
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    # A short one would mask every stray digit of a stack.
+    return storable(text[:2000]) if len(text) >= 4 and not isinstance(value, bool | None) else ""
+
+
+def could_be_masked(stored: str, text: str) -> bool:
+    """Return whether `stored` is `text` as this release, or one with other rules, has masked it."""
+    if stored in (text, Masker().text(text)):
+        return True
+    pattern = glob.escape(stored).replace(glob.escape(MASK), "*")
+    return fnmatch.fnmatchcase(text, pattern.replace(f"... ({len(text)} characters)", "*"))
 
 
 def pasted(stand_ins: Collection[str], data: Any) -> str | None:
@@ -159,13 +265,9 @@ def pasted_from(preview: Any, data: Any) -> str | None:
 
 
 def is_shortened(preview: Any) -> bool:
-    """Whether a preview has the signs of something left out for its size."""
-    return any(
-        text == "..."
-        or _SHORTENED.search(text)
-        or ((found := _BYTES.match(text)) and int(found[1]) > _BYTES_SHOWN)
-        for text in _texts(preview)
-    )
+    """Whether a preview has the signs of something masked, left out, or shown by its repr."""
+    looks = (*_SIGNS, _NOT_JSON, _A_REPR)
+    return any(each.search(text) for text in _texts(preview) for each in looks)
 
 
 def _texts(data: Any) -> Iterator[str]:

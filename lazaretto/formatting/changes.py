@@ -1,16 +1,12 @@
 """What a patch changes in a unit's input, masked as the evidence of a failure is."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from datetime import date, datetime
-from decimal import Decimal
 from typing import Any
-from uuid import UUID
 
-from lazaretto.evidence.masking import MASK, Masker
+from lazaretto.evidence.masking import Masker
+from lazaretto.evidence.secrets import MASK
 from lazaretto.formatting.text import as_text
 from lazaretto.model.summary import Derived
-from lazaretto.model.tagged import TAG, is_tagged, untagged
 
 _WHOLE = "the input"
 _ABSENT = "(absent)"
@@ -39,16 +35,13 @@ def in_words(changes: Iterable[FieldChange]) -> list[str]:
 
 
 def changes_of(shown: Any, data: Any, partial: bool, masker: Masker) -> list[FieldChange]:
-    """`shown` is the input as the evidence has it, and `data` is the patch as it is stored."""
-    data = untagged(data)
+    """`shown` is the input as the evidence has it, and `data` is the patch as it was typed."""
     if not partial:
         return [*_differences("", shown, masker.preview(data))]
     found: list[FieldChange] = []
     for path, value in data.items():
         # Under its path, which may be the name of a secret.
-        [(name, after)] = masker.preview({path: untagged(value)}).items()
-        if is_tagged(value) and value[TAG] == "number" and after == untagged(value):
-            after = Decimal(after)
+        [(name, after)] = masker.preview({path: value}).items()
         found += _differences(name, _at(shown, path), after)
     return found
 
@@ -57,7 +50,7 @@ def without_kept(changes: list[FieldChange], earlier: Any, data: Any) -> list[Fi
     """A patch of fields is stored together with the `earlier` one, whose values it only keeps."""
 
     def is_kept(change: FieldChange) -> bool:
-        old, new = (_at(untagged(each), change.field) for each in (earlier, data))
+        old, new = (_at(each, change.field) for each in (earlier, data))
         return old == new and old not in (_NOTHING, _MORE)
 
     return [change for change in changes if not is_kept(change)]
@@ -94,25 +87,14 @@ def _differences(path: str, before: Any, after: Any) -> Iterator[FieldChange]:
             else:
                 yield from _differences(inner, _member(old, name), _member(new, name))
         return
-    if _is_same_object(before, after):
-        return
     was = _text(before)
     now = _text(after)
-    # The job's own `redact=` may have masked it, and this process may not have the job's code.
+    # It may have been masked by its parameter's name, or by a function that only workers have.
     if MASK in was and MASK not in now and after is not _NOTHING:
         now = _text(MASK)
     # Of two values that are both masked or shortened, nobody can tell whether they differ.
     if was != now or MASK in now or now == _NOT_KEPT or now.endswith(' characters)"'):
         yield FieldChange(field=path or _WHOLE, before=was, after=now)
-
-
-def _is_same_object(before: Any, after: Any) -> bool:
-    """The evidence has the `repr` of what a patch has to give as text."""
-    for parse in (Decimal, UUID, date.fromisoformat, datetime.fromisoformat):
-        with suppress(ValueError, ArithmeticError):
-            if repr(parse(str(after))) == before:
-                return True
-    return False
 
 
 def _member(parts: dict[str, Any], name: str) -> Any:
@@ -122,6 +104,6 @@ def _member(parts: dict[str, Any], name: str) -> Any:
 def _text(value: Any) -> str:
     if value is _NOTHING:
         return _ABSENT
-    if isinstance(value, Decimal):  # a number as it was typed, such as 1.10
-        return str(value)
+    if isinstance(value, float) and hasattr(value, "text"):  # as it was typed, such as 1.10
+        return str(value.text)
     return _NOT_KEPT if value == _MORE else as_text(value)

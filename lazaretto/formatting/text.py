@@ -23,8 +23,14 @@ def plain(text: str, *, lines: bool = False) -> str:
     )
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, default=_jsonable)
+def as_json(value: Any, **style: Any) -> str:
+    """Return strict JSON, which has no word for NaN or infinity: one is null, the other text."""
+    try:
+        return json.dumps(value, default=_jsonable, allow_nan=False, **style)
+    except ValueError:
+        lenient = json.dumps(value, default=_jsonable)
+        strict = json.loads(lenient, parse_constant=lambda word: None if word == "NaN" else word)
+        return json.dumps(strict, **style)
 
 
 def as_text(value: Any, indent: int | None = None) -> str:

@@ -129,6 +129,16 @@ class Call(Value):
     exact: dict[str, Any] = {}
 
 
+class Masking(Value):
+    """What a reader must know to mask a job's data as its code does, without having that code."""
+
+    # The field names in `redact=`, and the positions of the arguments that are secrets by name.
+    fields: list[str] = []
+    secret_args: list[int] = []
+    # Where `redact=` is a function, which no reader can call: the arguments as that shows them.
+    shown: tuple[Any, Any] | None = None
+
+
 class Owner(Value):
     """The run that has claimed a job, and the lease of its worker."""
 
@@ -384,6 +394,7 @@ class Created(Value):
     redo: Redo | None = None
     # For a fork or a redo of a job that was begun in an earlier format: that format.
     begun_in: int | None = None
+    masking: Masking | None = None
 
 
 class Claimed(Value):
@@ -393,6 +404,8 @@ class Claimed(Value):
     owner: Owner
     policy: Policy = Policy()
     governed: bool = False
+    # Said only if it differs from what the log has, as after a deploy.
+    masking: Masking | None = None
 
 
 class Intent(Value):
@@ -589,7 +602,7 @@ class Checkpoint(Spending):
     wary: bool = False
     # The work was done by another job, a shard or the one that this is a fork of.
     copied: bool = False
-    # Said once in a stage: what operators should know of its source, such as a guessed encoding.
+    # Said once in a stage: what operators should know of it, such as why nothing is reused.
     notice: str = ""
     # What happened to units of this stage before these outcomes. The owner stays the owner.
     in_place: list[InPlace] = []

@@ -61,6 +61,8 @@ class JobState(Folded):
     # Set for a redo.
     redo: ev.Redo | None = None
     runs_whole: ev.OfFormat1 = False
+    # Set if the usual rules would not mask all that its code asks for.
+    masking: ev.Masking | None = None
 
     # ---- Where it stands. docs/architecture.md has the diagram of phases.
     phase: Phase = "queued"
@@ -317,10 +319,12 @@ class JobState(Folded):
                 self.parent = event.parent
                 self.fork = event.fork
                 self.redo = event.redo
+                self.masking = event.masking
                 self._requeue(event.wait)
             case ev.Claimed():
                 self.owner = event.owner
                 self.policy = event.policy
+                self.masking = event.masking or self.masking
                 self.started = True
                 self.governed = self.governed or event.governed
                 self._enter("running")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_serializer
 
 from lazaretto.model.events import Cause, Parent, Part, Place
 from lazaretto.model.parts import PlaceFailures
@@ -78,6 +78,33 @@ class QuarantineEntry(Derived):
         return Place(part=self.part, stage=self.stage, unit=self.unit, key=self.key, step=self.step)
 
 
+class WaitingJob(Derived):
+    """A job that stays as it is until a person acts, and has no new entry to say so."""
+
+    job_id: str
+    # That of the shard, if it is one that waits.
+    log_id: str
+    task: str
+    status: Literal["over_budget", "review", "parked"]
+    stage: str | None
+    detail: str
+    # The record with which the wait began, and its time.
+    seq: int
+    at: datetime
+
+    @property
+    def sentence(self) -> str:
+        if self.status == "review":
+            return f"Job {self.job_id} waits for a person: {self.detail}."
+        state = "parked" if self.status == "parked" else "paused"
+        return f"Job {self.job_id} is {state}: {self.detail}."
+
+
+# What people are told of.
+News = QuarantineEntry | WaitingJob
+NEWS: TypeAdapter[News] = TypeAdapter(News)
+
+
 class Progress(Derived):
     """How far a job has come.
 
@@ -146,6 +173,7 @@ class Summary(Derived):
     entries: list[QuarantineEntry]
     claimed: bool = False
     in_review: bool = False
+    waits_for_person: WaitingJob | None = None
     waits_for_limit: str | None = None
     failures: dict[str, int] = {}
     queue: str | None = None
@@ -224,6 +252,33 @@ def _with_unit_progress(state: JobState) -> Progress:
     return progress(state, inside.place.stage).model_copy(update=told)
 
 
+def _waiting_job(state: JobState) -> WaitingJob | None:
+    status: Any
+    if state.phase == "paused" and state.pause and state.pause.over_budget:
+        status, detail, seq = "over_budget", state.pause.why, state.since
+    elif state.phase == "waiting" and state.wait and (review := state.open_review):
+        status, detail, seq = "review", state.wait.why, review.asked
+    elif state.phase == "quarantined" and not any(each.fate == "park" for each in state.parked):
+        status, detail, seq = (
+            "parked",
+            "its stage cannot end without the units it left out",
+            state.since,
+        )
+    else:
+        return None
+    assert state.since_at
+    return WaitingJob(
+        job_id=state.public_id,
+        log_id=state.id,
+        task=state.task,
+        status=status,
+        stage=state.current_stage,
+        detail=detail,
+        seq=seq,
+        at=state.since_at,
+    )
+
+
 def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
     return Summary(
         id=state.id,
@@ -242,6 +297,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
         failures=dict(state.failures),
         queue=state.queue,
         in_review=state.open_review is not None,
+        waits_for_person=_waiting_job(state),
         waits_for_limit=state.wait.limit if state.wait else None,
         claimed=state.owner is not None,
         parent=state.parent,

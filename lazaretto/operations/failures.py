@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from lazaretto.dispatch.listing import masker_of
+from lazaretto.dispatch.shown import shown_job
 from lazaretto.evidence.masking import is_shortened
 from lazaretto.model import events as ev
 from lazaretto.model.parts import PlaceFailures
@@ -13,7 +13,7 @@ from lazaretto.model.summary import STATUS_OF_FATE
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
-from lazaretto.values.arguments import from_data
+from lazaretto.values.digest import digest
 
 # A stage and a unit's key.
 UnitName = tuple[str, str]
@@ -42,13 +42,20 @@ class _Standing(NamedTuple):
 
 
 def failed_units(log: Log, definitions: Definitions) -> Iterator[FailedUnit]:
-    """The job's own, by stage and number, and then those of each of its children."""
+    """The job's own, and then those of each of its children."""
+    yield from (unit for unit, _ in own_failed_units(log, definitions))
+    for child in Catalog(log.reader.store).views(child_ids(log)):
+        yield from failed_units(child, definitions)
+
+
+def own_failed_units(log: Log, definitions: Definitions) -> Iterator[tuple[FailedUnit, ev.Place]]:
+    """Those of the job and its shards, by stage and number, each with where it has failed."""
     catalog = Catalog(log.reader.store)
     state = log.state
     standings: dict[UnitName, _Standing] = {}
     failures: dict[UnitName, ev.Failure] = {}
     # The job's own log comes last, since it has the last word on a unit's number.
-    for each in (*_shards(catalog, log), log):
+    for each in (*shards_of(log), log):
         last = _before_the_end(each)
         own = dict(_standings(last, has_ended=state.ending is not None))
         standings |= own
@@ -56,7 +63,7 @@ def failed_units(log: Log, definitions: Definitions) -> Iterator[FailedUnit]:
     failures |= _search(catalog, log, standings.keys() - failures.keys())
     redone = _redone(catalog, log, {*standings})
     order = {name: place for place, name in enumerate(state.stages)}
-    masker = masker_of(definitions.get(state.task))
+    masker = shown_job(log, definitions.get(state.task)).masker
 
     def place_of(name: UnitName) -> tuple[int, str, int]:
         return order.get(name[0], len(order)), name[0], standings[name].number
@@ -64,19 +71,21 @@ def failed_units(log: Log, definitions: Definitions) -> Iterator[FailedUnit]:
     for name in sorted(standings, key=place_of):
         failure = failures.get(name)
         given = _input(catalog, definitions, failure.evidence) if failure else None
-        yield FailedUnit(
+        place = failure.place if failure else ev.Place(part="unit", stage=name[0], key=name[1])
+        # A function may have masked anything, and leaves no sign of that.
+        is_in_doubt = is_shortened(given) or bool(state.masking and state.masking.shown)
+        unit = FailedUnit(
             job=state.public_id,
             stage=name[0],
             number=standings[name].number,
-            key=masker.text(name[1], 10_000),
+            key=name[1] if name[1] == str(standings[name].number) else masker.text(name[1], 10_000),
             input=given,
             cause=failure.cause if failure else None,
             error=failure.evidence.detail if failure else _NO_EVIDENCE,
             status="redone" if name in redone else standings[name].status,
-            input_shortened=is_shortened(given),
+            input_shortened=is_in_doubt and digest(given) != place.digest,
         )
-    for child in catalog.views(_children(log)):
-        yield from failed_units(child, definitions)
+        yield unit, place
 
 
 def has_own_failed_units(log: Log) -> bool:
@@ -157,7 +166,7 @@ def _search(catalog: Catalog, log: Log, wanted: set[UnitName]) -> dict[UnitName,
     records = log.reader.scan(state, 1, state.seq, holding=[b'"kind":"failure"'])
     found = _last_failures(records, wanted)
     originals = [each.id for each in (state.fork, state.redo) if each]
-    for other in (*_shards(catalog, log), *catalog.views(originals)):
+    for other in (*shards_of(log), *catalog.views(originals)):
         found |= _search(catalog, other, wanted - found.keys())
     return found
 
@@ -179,18 +188,17 @@ def _input(catalog: Catalog, definitions: Definitions, evidence: ev.Evidence) ->
     match evidence.error, evidence.input:
         case "ChildFailed", [str(job_id)] | str(job_id):
             for child in (each for each in catalog.views([job_id]) if each.state.parent):
-                args = from_data(child.created().call.args)
-                masker = masker_of(definitions.get(child.state.task))
-                return masker.preview(args[0] if len(args) == 1 else args)
+                args, _ = shown_job(child, definitions.get(child.state.task)).arguments()
+                return args[0] if len(args) == 1 else args
     return evidence.input
 
 
-def _shards(catalog: Catalog, log: Log) -> Iterator[Log]:
+def shards_of(log: Log) -> Iterator[Log]:
     stages = (stage for stage in log.state.stages.values() if stage.sharded)
-    return catalog.views(shard for stage in stages for shard in stage.children)
+    return Catalog(log.reader.store).views(shard for stage in stages for shard in stage.children)
 
 
-def _children(log: Log) -> list[str]:
+def child_ids(log: Log) -> list[str]:
     """From the records, since the state drops them when their stage is finished."""
     stages = (stage for stage in log.state.stages.values() if stage.spawned and not stage.sharded)
     plans = (log.reader.read(stage.spawned).event for stage in stages)

@@ -23,9 +23,6 @@ def output_lines(
 def failure_lines(
     units: Iterable[FailedUnit], form: str, *, terminal: bool = False
 ) -> Iterator[str]:
-    if form == "csv" and not terminal:
-        # Without a byte order mark, Excel reads UTF-8 as the machine's old code page.
-        yield "\ufeff"
     yield from _lines([*FailedUnit._fields], (unit._asdict() for unit in units), form, terminal)
 
 

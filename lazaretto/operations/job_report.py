@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from lazaretto.dispatch.channel import Channel
-from lazaretto.dispatch.listing import listed_call, masker_of
+from lazaretto.dispatch.listing import listed_call
+from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Stage
@@ -61,9 +62,9 @@ class JobView:
         self._is_moving = self._is_now and self._summary.state in ("queued", "running", "waiting")
         now = datetime.now(UTC)
         self._now = now if self._is_moving else log.state.updated_at or now
-        masker = masker_of(self._code)
+        self._shown = shown_job(log, self._code)
         self.activity = Activity(
-            log, self._children, channel, masker, self._now, is_now=self._is_now
+            log, self._children, channel, self._shown.names_only, self._now, is_now=self._is_now
         )
 
     @cached_property
@@ -81,7 +82,7 @@ class JobView:
             seq=state.seq,
             current_stage=self._current_stage,
             finished_stages=[stage.name for stage in stages if stage.finished],
-            last_output=masker_of(self._code).preview(last_output_of(self.log)),
+            last_output=self._shown.masker.preview(last_output_of(self.log)),
             forked_from=state.fork.id if state.fork else None,
             worker=state.owner.worker if state.owner else None,
             queue=state.queue,
@@ -190,7 +191,7 @@ class JobView:
                 *(reasons.next_attempt(log.state) for log in logs),
             ):
                 if found[0]:
-                    return masker_of(self._code).text(found[0]), found[1]
+                    return self._shown.names_only.text(found[0]), found[1]
         if state.phase == "waiting" and state.wait and state.wait.job and not state.wait.children:
             return self._why_not_its_turn(state.wait.job) or why, None
         children = self.activity.at_work(self._current_stage) if state.name == "waiting" else []

@@ -95,6 +95,13 @@ def _of_jobs(live: list[Summary]) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "lazaretto_reviews", "Open reviews.", sum(job.in_review for job in live)
     )
+    waiting = [job.waits_for_person for job in live if job.waits_for_person]
+    about = "How long the oldest open review has waited for an answer."
+    asked = [each.at for each in waiting if each.status == "review"]
+    yield GaugeMetricFamily("lazaretto_reviews_oldest_age_seconds", about, _age(asked))
+    about = "Jobs that are paused because they have spent their budget."
+    paused = {each.job_id for each in waiting if each.status == "over_budget"}
+    yield GaugeMetricFamily("lazaretto_jobs_over_budget", about, len(paused))
     queued = [job.updated_at for job in live if job.phase == "queued" and job.updated_at]
     about = "How long the job that has been queued longest has waited for a worker."
     yield GaugeMetricFamily("lazaretto_queued_oldest_age_seconds", about, _age(queued))

@@ -15,8 +15,6 @@ from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.reports import Released
 from lazaretto.storage.log.writer import Log
 
-_REFUSING = ("no", "n", "false", "0", "none", "null", "reject", "rejected", "deny", "denied")
-
 
 class Review(Derived):
     """A question that a job has asked with `job.review`, and that nobody has answered yet.
@@ -127,8 +125,6 @@ class Reviews(OperatorCalls):
         action = self._action(question.stage, reason)
         action, checked = with_value(self._definitions, log, action, value, dry_run)
         state = self._actions.take(log.state, action, dry_run=dry_run)
-        is_misleading = not question.notes.answer_schema and reads_as_no(value)
-        warning = f'The text "{value}" counts as true in the job. To say no, answer JSON false.'
         return Released(
             job_id=state.id,
             stage=question.stage,
@@ -136,17 +132,11 @@ class Reviews(OperatorCalls):
             dry_run=dry_run,
             state=state.name,
             checked=checked,
-            warning=warning if is_misleading else "",
         )
 
     def _action(self, stage: str | None, reason: str = "") -> ev.Action:
         place = ev.Place(part="unit", stage=stage, unit=1, key="1")
         return ev.Action(action="answer", who=self._who, why=storable(reason), place=place)
-
-
-def reads_as_no(value: Any) -> bool:
-    """Text that a person would take for a refusal, and Python's `if` for the opposite."""
-    return isinstance(value, str) and value.strip(" .!").lower() in _REFUSING
 
 
 def _as_review(question: OpenQuestion) -> Review:

@@ -1,4 +1,4 @@
-"""Telling people that a job was parked. Supervisors do it, off the path of any job."""
+"""Telling people of what needs them. Supervisors do it, off the path of any job."""
 
 import json
 import logging
@@ -9,8 +9,9 @@ from functools import lru_cache
 from http.client import HTTPException
 
 from lazaretto.formatting.text import plain
-from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine.reports import diagnosis
+from lazaretto.model.summary import News, QuarantineEntry, WaitingJob
+from lazaretto.quarantine.webhook_message import message
+from lazaretto.settings import Settings
 from lazaretto.signals import job_quarantined
 from lazaretto.storage.backends.base import Store, all_names
 from lazaretto.storage.cache.alert_batches import AlertBatches
@@ -27,19 +28,20 @@ logger = logging.getLogger("lazaretto")
 
 
 class Alerts:
-    """Sends the signal for each new entry, and one webhook for a batch with one fingerprint."""
+    """Tells of each new entry and each job that waits for a person. A topic is one webhook."""
 
     def __init__(
         self,
         store: Store,
         cache: Cache,
-        webhook_url: str | None,
+        settings: Settings,
         on_entry: Callable[[QuarantineEntry], object],
     ) -> None:
         self._on_entry = on_entry
         self._store = store
         self._cache = cache
-        self._webhook_url = webhook_url
+        self._webhook_url = settings.webhook_url
+        self._flower_url = settings.flower_url
         self._batches = AlertBatches(cache)
         self._listed_in = lru_cache(1000)(self._read_list)
 
@@ -54,7 +56,7 @@ class Alerts:
             by_log[entry.log_id].append(entry)
         for log_id, entries in by_log.items():
             folder = LogReader(self._store, log_id).told_folder
-            named = {short_hash(f"{entry.place.id} {entry.at}"): entry for entry in entries}
+            named = {_name_of(entry): entry for entry in entries}
             ours = {
                 name: e for name, e in named.items() if self._cache.turn(f"{folder}/{name}", 60)
             }
@@ -62,7 +64,7 @@ class Alerts:
                 self._tell(folder, ours)
                 index.told([*ours.values()])
 
-    def _tell(self, folder: str, entries: dict[str, QuarantineEntry]) -> None:
+    def _tell(self, folder: str, entries: dict[str, News]) -> None:
         """A rebuilt index takes every parked job for news, so the store says who was told.
 
         There an object is named after one entry, or lists several that were told of together.
@@ -73,9 +75,19 @@ class Alerts:
         new = [name for name in entries if name not in told]
         for entry in map(entries.__getitem__, new):
             if self._webhook_url:
-                self._batches.add(entry)
-            self._on_entry(entry)
-            job_quarantined.send(sender=entry.task, entry=entry)
+                self._batches.add(_topic_of(entry), entry)
+            if isinstance(entry, WaitingJob):
+                fields = {
+                    "job_id": entry.job_id,
+                    "task": entry.task,
+                    "stage": entry.stage,
+                    "unit": None,
+                }
+                level = logging.WARNING if entry.status == "review" else logging.ERROR
+                logger.log(level, "%s", plain(entry.sentence), extra=fields)
+            else:
+                self._on_entry(entry)
+                job_quarantined.send(sender=entry.task, entry=entry)
         if len(new) == 1:
             self._store.create(f"{folder}/{new[0]}", b"")
         elif listed := " ".join(new):
@@ -87,7 +99,10 @@ class Alerts:
     def call_webhook(self) -> None:
         url = self._webhook_url
         while url and (alerts := self._batches.take()):
-            body = json.dumps(message(alerts.first, alerts.size)).encode()
+            if not (news := self._still_true(alerts.news)):
+                self._batches.done(alerts, was_sent=False)
+                continue
+            body = json.dumps(message(news, self._flower_url)).encode()
             request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
             try:
                 urllib.request.urlopen(request, timeout=10).close()
@@ -101,19 +116,23 @@ class Alerts:
                 if not last:
                     self._batches.retry(alerts, 2 ** (alerts.tries - 1))
                     continue
-            self._batches.done(alerts)
+            self._batches.done(alerts, was_sent=True)
+
+    def _still_true(self, news: list[News]) -> list[News]:
+        """Leave out the jobs that someone has seen to while the batch was gathering."""
+        if not isinstance(news[0], WaitingJob):
+            return news
+        jobs = Index(self._cache).summaries([each.log_id for each in news])
+        waiting = {(job.id, _name_of(job.waits_for_person)) for job in jobs if job.waits_for_person}
+        return [each for each in news if (each.log_id, _name_of(each)) in waiting]
 
 
-def message(entry: QuarantineEntry, count: int) -> dict[str, object]:
-    """In the form of Slack's incoming webhooks."""
-    jobs = "1 job was" if count == 1 else f"{count} jobs were"
-    lines = [
-        f"{jobs} parked in quarantine: {entry.task}",
-        diagnosis(entry)[:600],
-        f"lazaretto quarantine list --fingerprint {entry.fingerprint}",
-        f"{'Job' if count == 1 else 'First job'}: {entry.job_id[:200]}",
-    ]
-    text = "\n".join(map(plain, lines))
-    for character, name in {"&": "&amp;", "<": "&lt;", ">": "&gt;"}.items():
-        text = text.replace(character, name)
-    return {"text": text, "mrkdwn": False, "unfurl_links": False}
+def _name_of(news: News) -> str:
+    if isinstance(news, WaitingJob):
+        return short_hash(f"{news.status} {news.seq}")
+    return short_hash(f"{news.place.id} {news.at}")
+
+
+def _topic_of(news: News) -> str:
+    about = news.task if isinstance(news, WaitingJob) else news.fingerprint
+    return f"{news.status}-{short_hash(about)}"

@@ -111,13 +111,13 @@ def export(
         input_type=kind,
     )
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # It holds real data.
         for job_id in {entry.job_id, entry.log_id}:
             LogReader(log.reader.store, job_id).copy_to(DirectoryStore(folder / "store"))
         with (folder / "log.jsonl").open("w") as lines:
             told = [*log_text.lines(_written(records, lines), fold=True)]
         (folder / "case.json").write_text(case.model_dump_json(indent=2), "utf-8")
-        (folder / "input.json").write_text(as_json(data))
+        (folder / "input.json").write_text(json.dumps(data))
         (folder / "postmortem.md").write_text(_postmortem(entry, about_input, told), "utf-8")
         # Named apart, because pytest cannot collect two files of one name.
         (folder / f"test_poison_{short_hash(entry.job_id + entry.place.id)[:8]}.py").write_text(

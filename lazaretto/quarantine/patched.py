@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from lazaretto.dispatch.listing import masker_of
+from lazaretto.dispatch.shown import masked_record, shown_job
 from lazaretto.errors import CorruptLog
 from lazaretto.formatting.changes import FieldChange, changes_of, without_kept
 from lazaretto.formatting.records import Flat
 from lazaretto.model import events as ev
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
+from lazaretto.values.typed_numbers import as_typed
 
 
 def changes_in_force(
@@ -20,14 +21,15 @@ def changes_in_force(
     failed = log.state.failures_at(place)
     if (order := failed.order) and order.action == "patch" and order.data:
         with suppress(CorruptLog):
-            data = log.reader.values.read(order.data, failed.ordered)
-            masker = masker_of(definitions.get(log.state.task))
+            data = as_typed(log.reader.values.read(order.data, failed.ordered))
+            masker = shown_job(log, definitions.get(log.state.task)).masker
             return changes_of(original, data, order.partial, masker)
     return []
 
 
 def with_changes(log: Log, definitions: Definitions, records: Iterable[Flat]) -> Iterator[Flat]:
-    """Any stretch of the log's records, of which each patch gains `changes`."""
+    """Any stretch of the log's records as they are shown: masked, and each patch with `changes`."""
+    shown = shown_job(log, definitions.get(log.state.task))
     inputs: dict[str, Any] = {}
     patches: dict[str, Any] = {}
     for record in records:
@@ -38,13 +40,12 @@ def with_changes(log: Log, definitions: Definitions, records: Iterable[Flat]) ->
                 place = ev.Place(**record["place"])
                 seq = record["seq"]
                 before = inputs[place.id] if place.id in inputs else _input_before(log, place, seq)
-                data = log.reader.values.read(ev.Stored(**record["data"]), seq)
-                masker = masker_of(definitions.get(log.state.task))
-                changes = changes_of(before, data, "partial" in record, masker)
+                data = as_typed(log.reader.values.read(ev.Stored(**record["data"]), seq))
+                changes = changes_of(before, data, "partial" in record, shown.masker)
                 changes = without_kept(changes, patches.get(place.id), data)
                 patches[place.id] = data
                 record = record | {"changes": [*map(dict, changes)]}
-        yield record
+        yield masked_record(record, shown, definitions.get)
 
 
 def _input_before(log: Log, place: ev.Place, seq: int) -> Any:

@@ -8,14 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lazaretto.dispatch.listing import masker_of
+from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Refused, Rejected
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.formatting.changes import changes_of
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.summary import QuarantineEntry, entries
-from lazaretto.model.tagged import untagged
 from lazaretto.quarantine import notes
 from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
 from lazaretto.quarantine.advice import pick
@@ -32,6 +31,7 @@ from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.units.patches import with_fields
 from lazaretto.values.codec import Codec
+from lazaretto.values.typed_numbers import as_typed
 
 _ATTEMPTS_SHOWN = 50
 
@@ -601,9 +601,10 @@ class Quarantine(OperatorCalls):
             shown = [[each.input, each.output] for each in _attempts(log, entry)]
             action, checked = with_value(self._definitions, log, action, value, dry_run, shown)
             if verb == "patch":
-                masker = masker_of(self._definitions.get(entry.task))
+                masker = shown_job(log, self._definitions.get(entry.task)).masker
+                typed = as_typed(Codec.encode_given(given))
                 before = shown[-1][0] if shown else None
-                changes = changes_of(before, Codec.encode_given(given), is_given_by_fields, masker)
+                changes = changes_of(before, typed, is_given_by_fields, masker)
         state = self._actions.take(log.state, action, dry_run=dry_run, wait=False)
         if shards and not dry_run and state.phase != "running":
             self._catalog.cancel_children(state.id, shards)
@@ -631,11 +632,11 @@ def _on_top_of_earlier_patch(log: Log, entry: QuarantineEntry, fields: Any) -> t
     failed = log.state.failures_at(entry.place)
     if not (failed.order and failed.order.action == "patch" and failed.order.data):
         return fields, True
-    earlier = untagged(log.reader.values.read(failed.order.data, failed.ordered))
+    earlier = as_typed(log.reader.values.read(failed.order.data, failed.ordered))
     if failed.order.partial:  # they are applied in order
         return {path: each for path, each in earlier.items() if path not in fields} | fields, True
     try:
-        return with_fields((earlier,), fields)[0], False
+        return with_fields((earlier,), fields, as_data=True)[0], False
     except Rejected as error:
         raise Refused(str(error)) from None
 

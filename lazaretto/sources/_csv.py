@@ -2,25 +2,32 @@
 
 import copy
 import json
-from collections import deque
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice, repeat
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 
 from lazaretto.errors import UsageError
+from lazaretto.evidence.masking import RawCells, RawLine
+from lazaretto.formatting.csv_text import csv_rows, without_guard
 from lazaretto.sources.base import Source
+from lazaretto.sources.rejects import ERROR_COLUMN, Rejects
 from lazaretto.sources.text.cells import Habits, ModelBuilder
-from lazaretto.sources.text.layout import Layout, Wishes, find_layout, header_key
-from lazaretto.sources.text.rows import Cells, rows
+from lazaretto.sources.text.layout import Layout, Wishes, find_layout, study
+from lazaretto.sources.text.rows import Cells, header_key, rows
 from lazaretto.sources.text.scanner import Lines
 from lazaretto.sources.text.source import Found, PathLike, TextSource
+from lazaretto.sources.text.table_rows import NOT_DATA, judged, without_footer
 
 M = TypeVar("M", bound=BaseModel)
 
 # Among the habits of columns: the header is in quotes, so quotes are no ordinary characters.
 _WHOLE_FILE = ""
+# How programs keep Excel from dropping the zeros of a number.
+_AS_FORMULA = re.compile(r'\A="([^"]*)"\Z')
 
 
 class CsvOptions(TypedDict, total=False):
@@ -28,7 +35,7 @@ class CsvOptions(TypedDict, total=False):
 
     encoding: str
     delimiter: str
-    header: int | Literal[False]
+    header: int | tuple[int, int] | Literal[False]
     names: Sequence[str]
     decimal: Literal[".", ","]
     date_format: str
@@ -43,10 +50,10 @@ def csv(path: PathLike, *, model: type[M], **options: Unpack[CsvOptions]) -> Sou
 def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any) -> Source[Any]:
     """Read the rows of a CSV file, as dicts of strings or as pydantic models.
 
-    The encoding, delimiter and header line are detected. Where the file is ambiguous, an error
-    names the option to pass. Headers are stripped and lower-cased, but `row["Name"]` works in any
-    case. Blank rows are ignored. A row that is malformed, or does not fit the model, is a poison
-    unit.
+    The delimiter and the header line are detected. Where the file is ambiguous, an error names the
+    option to pass. Headers are stripped and lower-cased, but `row["Name"]` works in any case. Blank
+    rows are ignored. A row that is malformed, looks like a total, or does not fit the model, is a
+    poison unit.
 
     A unit's key is its row's number among the data rows. A resume seeks to the next row. If a
     finished row has changed, the job is parked as `source_changed`.
@@ -58,11 +65,12 @@ def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any)
         **options: The options below.
 
     Keyword Args:
-        encoding (str): The file's encoding. By default UTF-8, UTF-16 and UTF-32 are detected, and
-            anything else is read as Windows-1252.
+        encoding (str): The file's encoding. UTF-8, UTF-16 and UTF-32 are recognised. Any other
+            file parks the job until this is given.
         delimiter (str): The character between cells. By default a comma, semicolon, tab or `|` is
             detected.
-        header (int | False): The header's line number, from 1, or `False` if there is no header.
+        header (int | tuple | False): The header's line number, from 1, or `False` if there is no
+            header. `(1, 2)` is its first and last line: the first has the names.
         names (Sequence[str]): Column names to use instead of the header's. Required with
             `header=False`.
         decimal (str): The decimal mark, `"."` or `","`, for a model's number fields.
@@ -70,6 +78,7 @@ def csv(path: PathLike, *, model: type[BaseModel] | None = None, **options: Any)
         quoting (bool): `False` treats quotes as ordinary characters. `True` lets a quoted cell span
             lines, even if they look like separate rows.
         footer (int): How many rows at the end to ignore, such as totals. Blank rows do not count.
+            With 0, every row is data, whatever it looks like.
 
     Example:
         ```python
@@ -128,16 +137,19 @@ class Table(TextSource[Any]):
         *,
         encoding: str | None = None,
         delimiter: str | None = None,
-        header: int | None = None,
+        header: int | Sequence[int] | None = None,
         names: Sequence[str] | None = None,
         decimal: Literal[".", ","] | None = None,
         date_format: str | None = None,
         quoting: bool | None = None,
-        footer: int = 0,
+        footer: int | None = None,
     ) -> None:
         super().__init__(path, encoding)
-        if header is not None and (header < 0 or (header == 0 and not names)):
-            raise UsageError("header= is a line number from 1, or False together with names=[...].")
+        first, last = _header_lines(header, has_names=bool(names))
+        if (decimal or date_format) and not model:
+            raise UsageError(
+                "decimal= and date_format= need model=. Without one, every cell stays text."
+            )
         if names and (
             isinstance(names, str) or len({*names} - {""}) != len([*filter(None, names)])
         ):
@@ -146,21 +158,21 @@ class Table(TextSource[Any]):
             raise UsageError('delimiter= is one character, and decimal= is "." or ",".')
         if not isinstance(quoting, bool | None):  # csv.QUOTE_NONE is 3, and so would be true
             raise UsageError("quoting= is True, or False if quotes are ordinary characters.")
-        if type(footer) is not int or footer < 0:
+        if footer is not None and (type(footer) is not int or footer < 0):
             raise UsageError("footer= is the number of rows at the end that are not data.")
         self._typist = typist = ModelBuilder(model, decimal, date_format) if model else None
         required, known = (typist.required, typist.known) if typist else ((), ())
-        self._wishes = Wishes(delimiter, header, names, required, known, quoting, footer)
+        self._wishes = Wishes(delimiter, first, names, required, known, quoting, footer, last)
         self.due = model or Row
 
     @property
     def reference(self) -> str:
         """With the options that would have made the finished rows other rows."""
-        given = self._wishes[:3]
+        given = (*self._wishes[:3], *filter(None, [self._wishes.header_ends]))
         return super().reference + ("" if given == (None,) * 3 else f" {json.dumps(given)}")
 
     def layout(self, sample: Lines) -> Any:
-        layout = find_layout(sample, self._wishes, self.name)
+        layout = find_layout(sample, self._wishes, self.name, checks=not self._is_of_format_1)
         if self._typist and not layout.names:
             raise UsageError(
                 f"{self.name} has no header, and so none of its model's columns. If it was cut "
@@ -168,39 +180,78 @@ class Table(TextSource[Any]):
             )
         return [*layout]
 
-    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
-        layout = Layout(*cursor["layout"])
+    def _wishes_for(self, layout: Layout) -> Wishes:
+        is_rejects = ERROR_COLUMN in layout.names
+        return self._wishes._replace(quoting=True, footer=0) if is_rejects else self._wishes
+
+    def study(self, sample: Lines, layout: Any) -> Any:
+        layout = Layout(*layout)
+        return layout, *study(sample, layout, self._wishes_for(layout))
+
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
+        layout, _, columns = studied
+        wishes = self._wishes_for(layout)
         habits = dict(cursor.get("learnt", {}))
-        above = [next(lines) for _ in range(layout.header_ends if from_top else 0)]
+        line = cursor["spot"][2]
+        above = [*islice(lines, max(0, layout.header_ends - line))]
         if above and above[-1].text.startswith('"') and above[-1].text.rstrip().endswith('"'):
             habits[_WHOLE_FILE] = ["quoted"]
-        quoting = self._wishes.quoting
         found = rows(
             lines,
             layout.delimiter,
             spaced=layout.spaced,
-            quoting=True if quoting is None and _WHOLE_FILE in habits else quoting,
+            quoting=True if wishes.quoting is None and _WHOLE_FILE in habits else wishes.quoting,
             widths=range(_needed(layout.names), len(layout.names) + 1),
         )
-        # A row is data only once as many as the footer has have come after it.
-        held: deque[Cells] = deque()
-        for row in found:
-            if row.filled or row.fault:
-                held.append(row)
-            if len(held) > self._wishes.footer:
-                row = held.popleft()
-                yield Found(row.lines, *self._item(row, layout, habits), learnt=dict(habits))
+        footer = wishes.footer or 0
+        data = without_footer((row for row in found if row.fault or row.filled), footer)
+        verdicts: Iterator[tuple[Cells, str | None]] = zip(data, repeat(None))
+        if wishes.footer != 0 and not self._is_of_format_1:
+            verdicts = judged(data, columns, max(line, layout.header_ends), footer, self.name)
+        for row, not_data in verdicts:
+            item, fault = self._item(row, layout, {} if not_data else habits)
+            if not_data:
+                fault = f"{fault} It {not_data}" if isinstance(item, RawCells) else not_data
+            yield Found(row.lines, item, fault, dict(habits), row.cells)
+
+    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects:
+        layout, above, _ = studied
+        names = [name for name in layout.names if name != ERROR_COLUMN]
+        width = len(names)
+        spelt = (row.cells[:width] for row in above)
+        header = next((each for each in spelt if [*map(header_key, each)] == names), names)
+        table = [[*header, ERROR_COLUMN]]
+        for found, error in failed:
+            cells = (
+                [*found.item.split(layout.delimiter)]
+                if isinstance(found.item, RawLine)
+                else [*found.cells]
+            )
+            if ERROR_COLUMN in layout.names:
+                cells = [*map(without_guard, cells[:width] + cells[width + 1 :])]
+            # Cells that are too many come after the error, so that the row stays malformed.
+            table.append([*cells[:width], *[""] * (width - len(cells)), error, *cells[width:]])
+        return Rejects("csv", "".join(csv_rows(table, layout.delimiter)).encode("utf-8-sig"))
 
     def _item(self, row: Cells, layout: Layout, habits: Habits) -> tuple[Any, str | None]:
         names = layout.names
         cells = row.cells
+        if ERROR_COLUMN in names:
+            cells = [*map(without_guard, cells)]
+        elif '="' in row.lines[0].text and not self._is_of_format_1:
+            cells = [_AS_FORMULA.sub(r"\1", cell) for cell in cells]
         named = Row((name, cell) for name, cell in zip(names, cells, strict=False) if name)
+        if NOT_DATA in named.pop(ERROR_COLUMN, ""):
+            return (
+                named,
+                f"is still marked as {NOT_DATA}. Delete it, or else clear its {ERROR_COLUMN}.",
+            )
         needed = _needed(names)
         unnamed = [c for at, c in enumerate(cells) if at >= len(names) or not names[at]]
-        if row.fault:
-            return cells[0], row.fault
-        if len(cells) < needed or any(cell.strip() for cell in unnamed):
-            return cells, f"has {len(cells)} cells, but the header has {needed}."
+        if row.fault or len(cells) < needed or any(cell.strip() for cell in unnamed):
+            raw = RawLine(cells[0]) if row.fault else RawCells(cells)
+            raw.columns = names
+            return raw, row.fault or f"has {len(cells)} cells, but the header has {needed}."
         if len(named) > 1 and all(header_key(cell) == name for name, cell in named.items()):
             return named, "repeats the header, perhaps because several files were joined."
         if not self._typist:
@@ -212,6 +263,20 @@ class Table(TextSource[Any]):
         return item, fault
 
 
+def _header_lines(header: Any, *, has_names: bool) -> tuple[int | None, int | None]:
+    match header:
+        case None:
+            return None, None
+        case int(line) if line > 0 or (line == 0 and has_names):
+            return line, None
+        case [int(first), int(last)] if 0 < first <= last:
+            return first, last
+    raise UsageError(
+        "header= is a line number from 1, its first and last line as in (1, 2), or False together "
+        "with names=[...]."
+    )
+
+
 def _needed(names: list[str]) -> int:
     """How many cells a row must have: empty columns at the end may be left out."""
-    return len("".join("x" if name else " " for name in names).rstrip())
+    return len("".join("x" if name and name != ERROR_COLUMN else " " for name in names).rstrip())

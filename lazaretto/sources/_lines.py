@@ -1,6 +1,9 @@
 """Files with one item a line."""
 
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
@@ -8,11 +11,15 @@ from pydantic_core import from_json
 
 from lazaretto.errors import UsageError
 from lazaretto.sources.base import Source
+from lazaretto.sources.rejects import ERROR_COLUMN, Rejects
 from lazaretto.sources.text.cells import misfit
+from lazaretto.sources.text.encoding import UNNAMED
 from lazaretto.sources.text.scanner import Lines
 from lazaretto.sources.text.source import Found, PathLike, TextSource
 
 M = TypeVar("M", bound=BaseModel)
+
+_ERROR_FIELD = re.compile(rf'''\s*,\s*"{ERROR_COLUMN}"\s*:\s*"(?:[^"\\]|\\.)*"''')
 
 
 def lines(path: PathLike, *, encoding: str | None = None, keep_blank: bool = False) -> Source[str]:
@@ -23,8 +30,8 @@ def lines(path: PathLike, *, encoding: str | None = None, keep_blank: bool = Fal
 
     Args:
         path: A local path or an `s3://` URL. The file may be gzipped.
-        encoding: The file's encoding. By default UTF-8, UTF-16 and UTF-32 are detected, and
-            anything else is read as Windows-1252.
+        encoding: The file's encoding. UTF-8, UTF-16 and UTF-32 are recognised. Any other file parks
+            the job until this is given.
         keep_blank: Whether blank lines are units too.
 
     Example:
@@ -71,10 +78,14 @@ class PlainLines(TextSource[str]):
         super().__init__(path, encoding)
         self._keep_blank = keep_blank
 
-    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
         for line in lines:
             if self._keep_blank or line.fault or line.text.strip().strip("\x1a"):
                 yield Found([line], line.text.rstrip("\r\n"))
+
+    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects:
+        """A line has no room for its error. The mark makes it UTF-8 under any `encoding=`."""
+        return Rejects("txt", "".join(f"{found.item}\n" for found, _ in failed).encode("utf-8-sig"))
 
 
 class JsonLines(PlainLines):
@@ -87,6 +98,10 @@ class JsonLines(PlainLines):
         self._model = model
         self.due = model or Any
 
+    def study(self, sample: Lines, layout: None) -> bool:
+        """Return whether the file is UTF-8."""
+        return sample.encoding in (UNNAMED, "utf-8")
+
     def layout(self, sample: Lines) -> None:
         first = next((line.text.strip() for line in sample if line.text.strip()), "")
         if first in ("[", "{", "[{"):
@@ -95,11 +110,14 @@ class JsonLines(PlainLines):
                 "with json.load, and map over the list."
             )
 
-    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
-        for found in super().parse(lines, cursor, from_top=from_top):
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
+        for found in super().parse(lines, cursor, studied):
             value = text = found.item
             try:
                 value = from_json(text)
+                if type(value) is dict and ERROR_COLUMN in value:
+                    text = _ERROR_FIELD.sub("", text)
+                    del value[ERROR_COLUMN]
                 item = self._model.model_validate_json(text) if self._model else value
             except ValidationError as error:
                 yield Found(found.lines, value, misfit(error))
@@ -109,3 +127,14 @@ class JsonLines(PlainLines):
                 yield Found(found.lines, text, f"is not JSON: {reason}.")
             else:
                 yield Found(found.lines, item)
+
+    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects:
+        lines = []
+        for found, error in failed:
+            text = _ERROR_FIELD.sub("", found.lines[0].text.strip())
+            with suppress(ValueError):
+                if type(value := from_json(text)) is dict and value:
+                    text = f'{text[:-1]}, "{ERROR_COLUMN}": {json.dumps(error)}}}'
+            lines.append(f"{text}\n")
+        # A mark would trouble other readers, so it is there only to outrank `encoding=`.
+        return Rejects("jsonl", "".join(lines).encode("utf-8" if studied else "utf-8-sig"))

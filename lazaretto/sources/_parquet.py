@@ -1,7 +1,7 @@
 """The rows of a Parquet file."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -13,6 +13,7 @@ from lazaretto.evidence.masking import storable
 from lazaretto.sources.alignment import realign
 from lazaretto.sources.base import BuiltIn, Source
 from lazaretto.sources.entry import Entry
+from lazaretto.sources.rejects import Rejects
 from lazaretto.sources.text.cells import misfit
 from lazaretto.sources.text.raw import RawFile, Touched
 from lazaretto.sources.text.scanner import checksum
@@ -114,6 +115,14 @@ class ParquetRows(BuiltIn[Any]):
                 marks = (_mark(row) for row, _ in self._groups(file).rows_after(0))
                 passed, _ = realign(marks, cursor["passed"], cursor["last"])
                 return self._follow(cursor | start | {"passed": passed})
+
+    def _rejects(self, errors: Mapping[str, list[str]], cursor: Any) -> Rejects | None:
+        left = {mark: [*each] for mark, each in errors.items()}
+        with self._open() as file:
+            groups = self._groups(file)
+            marks = enumerate(_mark(row) for row, _ in groups.rows_after(0))
+            failed = {place: left[mark].pop(0) for place, mark in marks if left.get(mark)}
+            return None if any(left.values()) else Rejects("parquet", groups.with_errors(failed))
 
     def _follow(self, cursor: Any) -> Iterator[Entry[Any]]:
         while True:

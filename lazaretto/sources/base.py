@@ -1,14 +1,15 @@
 """`Source`, the base class of all sources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, Protocol, Self, TypeVar
 from zlib import crc32
 
 from lazaretto.errors import Poison
-from lazaretto.evidence.masking import Masker
+from lazaretto.evidence.masking import could_be_masked
 from lazaretto.sources.entry import Entry
 from lazaretto.sources.keys import LEFT_BEHIND, SeenKeys, as_repeat, with_key
+from lazaretto.sources.rejects import Rejects
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -50,7 +51,7 @@ class Source(ABC, Generic[T_co]):
 
         By default that is so if `reference` equals this source's own.
         """
-        return reference == Masker().text(self.reference)
+        return could_be_masked(reference, self.reference)
 
     @abstractmethod
     def read(self, cursor: Any) -> Iterator[Entry[T_co]]:
@@ -86,6 +87,18 @@ class Source(ABC, Generic[T_co]):
         """This source for a stage to read as its items. See `Outputs`."""
         return self
 
+    def _as_begun_in_format_1(self) -> Self:
+        """Return this source as a stage that release 0.1 or 0.2 began has to go on reading it."""
+        return self
+
+    def _rejects(self, errors: Mapping[str, list[str]], cursor: Any) -> Rejects | None:
+        """Return a file in the source's own format, of the rows with these marks and their errors.
+
+        There is none if the source has no format, or lacks one of the rows by now. `cursor` is any
+        of the stage's, or None.
+        """
+        return None
+
     def _digested_as(self) -> str:
         """As an argument, a source counts by what it is of. Its items are not read for that."""
         return self.reference
@@ -118,10 +131,6 @@ class BuiltIn(Source[T_co]):
         """As `read` or `read_changed`, for a stage, which knows the keys of its finished units."""
         return self.read_changed(cursor) if changed else self.read(cursor)
 
-    def notice(self, cursor: Any) -> str:
-        """What operators should know of how the items up to `cursor` were read."""
-        return ""
-
 
 class Wrapped(BuiltIn[T]):
     """Another source, with the same reference and cursors, whose entries a subclass alters."""
@@ -149,9 +158,6 @@ class Wrapped(BuiltIn[T]):
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
         return self._all_altered(self._source.read_changed(cursor))
 
-    def notice(self, cursor: Any) -> str:
-        return self._source.notice(cursor) if isinstance(self._source, BuiltIn) else ""
-
     def _all_altered(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
         return (self._altered(entry) for entry in entries)
 
@@ -167,10 +173,12 @@ class _Rekeyed(Wrapped[T]):
         return with_key(entry, self._key)
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T]]:
-        if not (self.can_move and isinstance(self._source, BuiltIn)):
+        if not isinstance(self._source, BuiltIn):
             return super().resume(cursor, earlier, changed=changed)
         # The stage knows only the new keys, which mean nothing to the source.
         entries = self._source.resume(cursor, lambda recent: (), changed=changed)
+        if not self.can_move:
+            return self._all_altered(entries)
         return self._unseen(entries, SeenKeys(earlier(recent=False)))
 
     def _unseen(self, entries: Iterator[Entry[T]], earlier: SeenKeys) -> Iterator[Entry[T]]:

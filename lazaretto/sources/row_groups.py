@@ -1,9 +1,10 @@
 """Reading a Parquet file from any row on, a few rows at a time. This needs pyarrow."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 
 from lazaretto.errors import UsageError
 from lazaretto.sources.parquet_values import Conversions, Convert
+from lazaretto.sources.rejects import ERROR_COLUMN
 from lazaretto.sources.text.raw import RawFile
 
 # A row, and the end of a sentence on why it is a poison unit.
@@ -67,6 +69,8 @@ class RowGroups:
         self._sizes = [self._footer.row_group(group).num_rows for group in groups]
         self.count: int = sum(self._sizes)
         self._index = _range_index(schema, self.count)
+        if not columns and ERROR_COLUMN in schema.names:
+            columns = [name for name in schema.names if name != ERROR_COLUMN]
         self._names = columns or [*schema.names, *self._index]
         self._check_columns([*schema.names, *self._index])
         self._columns = columns and [name for name in columns if name not in self._index]
@@ -93,6 +97,22 @@ class RowGroups:
                 if (skip := max(0, passed - reached)) < batch.num_rows:
                     yield from self._rows(batch.slice(skip), twin.slice(skip), reached + skip)
                 reached += batch.num_rows
+
+    def with_errors(self, errors: dict[int, str]) -> bytes:
+        """Return a Parquet file of the rows at these places, from 0, each with its error."""
+        taken = []
+        reached = 0
+        for batch, _ in chain.from_iterable(map(self._batches, range(len(self._sizes)))):
+            if here := [row for row in range(batch.num_rows) if reached + row in errors]:
+                taken.append(batch.take(here))
+            reached += batch.num_rows
+        table = pa.Table.from_batches(taken).replace_schema_metadata()
+        for name, values in self._index.items():
+            table = table.append_column(name, [[values[place] for place in errors]])
+        pq.write_table(
+            table.append_column(ERROR_COLUMN, [[*errors.values()]]), file := io.BytesIO()
+        )
+        return file.getvalue()
 
     def _batches(self, group: int) -> Iterator[tuple[Any, Any]]:
         """Yield each batch with its twin, which has the INT96 columns in nanoseconds."""

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,14 +14,16 @@ from typing import Any
 
 from celery import Celery
 
-from lazaretto.errors import Rejected, UsageError
-from lazaretto.evidence.masking import Masker
+from lazaretto.dispatch.shown import masking_for
+from lazaretto.errors import CorruptLog, Rejected, UsageError
+from lazaretto.evidence.masking import Arguments, Masker
 from lazaretto.model import rules
-from lazaretto.model.events import Call, Claimed, Ended, Event, Owner
+from lazaretto.model.events import Call, Claimed, Ended, Event, Owner, Place
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.redo import Redo
 from lazaretto.tasks.job import Job
+from lazaretto.tasks.job_parameter import job_uses, names_a_stage
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.hooks import Hooks
@@ -29,6 +32,10 @@ from lazaretto.tasks.run.run import App, Run
 from lazaretto.tasks.stages.stages import Stages
 from lazaretto.values.arguments import ArgumentChanges, arguments
 from lazaretto.values.codec import AS_JSON, Codec
+
+# The name of the one step that a job with no stage of its own is run as.
+_WHOLE_JOB = "run"
+_PLAIN_ARGUMENT = re.compile(r"(str|bytes|int|float|bool|list|dict|tuple|set)\b")
 
 
 @dataclass
@@ -47,7 +54,7 @@ class Definition:
         if any(kind(fn) for kind in kinds):
             raise UsageError(f"Job {name} must be a plain function, without async or yield.")
         first = next(iter(inspect.signature(fn).parameters.values()), None)
-        if first is None or not first.kind.name.startswith("POSITIONAL"):
+        if first is None or not first.kind.name.startswith("POSITIONAL") or _is_for_data(first):
             raise UsageError(f"Job {name} must take the job first: def {name}(job: Job, ...).")
         self.version = self.options.version or _file_version(
             inspect.unwrap(fn).__code__.co_filename
@@ -58,12 +65,19 @@ class Definition:
         codec = Codec.for_output(self.fn)
         return Codec() if "Outputs" in codec.name else codec
 
+    @functools.cached_property
+    def _job_uses(self) -> set[str]:
+        return job_uses(self.fn)
+
     def claim(
         self, log: Log, owner: Owner, backoff: float = 0, dispatch: int | None = None
     ) -> bool:
         """Record that `owner` now runs the job, with this code's policy. False if it may not."""
         policy = self.options.policy(backoff)
         claimed = Claimed(owner=owner, policy=policy, governed=bool(self.options.governance))
+        with suppress(CorruptLog):  # The run will meet that again, and park the job.
+            if (masking := masking_for(self, log.created().call)) != log.state.masking:
+                claimed = claimed.model_copy(update={"masking": masking})
         return claim(log, claimed, dispatch)
 
     def run(
@@ -89,8 +103,16 @@ class Definition:
             raise UsageError(why)
         redo = Redo(run) if run.job_log.state.redo and run.hooks.follows_original else None
         job = Job(run, Stages(run, redo))
+        run.masker.learn_job([Arguments.of(self.fn, call.args, after=1), call.kwargs])
         bound = arguments(self.fn, call, changes)
-        result = run.hooks.job_function(self.fn)(job, *bound.args, **bound.kwargs)
+        function = self.fn
+        # An inline child is one step already.
+        if not (self._job_uses or run.hooks.inline):
+            function = self._as_one_step
+        elif not (run.options.idempotent or run.state.stages or names_a_stage(self._job_uses)):
+            # Its helpers may run no stage either. Then another attempt would repeat its effect.
+            run.tracker.move(Place(part="code"), run.options.model_copy(update={"max_attempts": 1}))
+        result = run.hooks.job_function(function)(job, *bound.args, **bound.kwargs)
         run.owned.unwind_if_suspended()
         if run.state.parent and run.state.is_shard:
             raise UsageError(
@@ -103,6 +125,10 @@ class Definition:
         except Rejected as error:
             raise Rejected(f"Job {run.state.id} returned {error}") from None
         return Ended(outcome="succeeded", result=run.log.reader.values.keep(data))
+
+    def _as_one_step(self, job: Job, /, *args: Any, **kwargs: Any) -> Any:
+        whole = functools.partial(self.fn, job, **kwargs)
+        return job.step(_WHOLE_JOB, whole, *args, returns=self.codec.annotation)
 
     def turn(self, task: str, call: Call, changes: ArgumentChanges | None = None) -> str | None:
         """For an exclusive job, the name that only one unfinished job may have at a time."""
@@ -138,6 +164,14 @@ class Definitions:
 def local_owner(log: Log) -> Owner:
     """Describe this process as the one that runs a job, where there is no worker or lease."""
     return Owner(lease="", run="", worker=log.by, pid=os.getpid())
+
+
+def _is_for_data(parameter: inspect.Parameter) -> bool:
+    """Whether its annotation shows that it is a plain task's first argument, and not the job."""
+    kind = parameter.annotation
+    return bool(
+        _PLAIN_ARGUMENT.match(kind if isinstance(kind, str) else inspect.formatannotation(kind))
+    )
 
 
 @functools.cache

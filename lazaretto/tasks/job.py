@@ -292,7 +292,7 @@ class Job:
 
         Keyword Args:
             returns (type): The type of the answer, from which Flower builds a form. By default any
-                JSON value is accepted.
+                JSON value is accepted, and a refusal in words, such as `"no"`, is false to an `if`.
             verify (Callable): `verify(answer)` checks the answer. One that fails this check or does
                 not fit `returns` is refused, and the question is asked again.
             timeout (float | timedelta): How long to wait, in seconds or as a `timedelta`. Needs

@@ -166,6 +166,12 @@ def _distinct(limits: tuple[Limit, ...]) -> tuple[Limit, ...]:
     return limits
 
 
+def _an_amount(cost: Cost) -> Cost:
+    if cost.human:
+        raise ValueError("human=True is only for cost=. Give ms= or usd=")
+    return cost
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 
@@ -203,7 +209,7 @@ class Shared(Options):
     unit_memory: Annotated[ByteSize, Field(gt=0)] | None = None
     escalate_to: str | None = Field(default=None, min_length=1)
     checkpoint: Literal["each", "auto"] = "each"
-    checkpoint_after: InstanceOf[Cost] = Cost()
+    checkpoint_after: Annotated[InstanceOf[Cost], AfterValidator(_an_amount)] = Cost()
     cost: InstanceOf[Cost] = Cost()
     limit: Annotated[
         tuple[InstanceOf[Limit], ...], BeforeValidator(_several), AfterValidator(_distinct)
@@ -237,6 +243,12 @@ class JobOptions(Shared):
     redact: Callable[[str], str] | Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
     governance: InstanceOf[Governance] | None = None
     max_cost_usd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+
+    @property
+    def needs_own_log(self) -> bool:
+        """Whether it has an option that would do nothing in an inline child."""
+        limits = self.unit_timeout, self.unit_memory, self.escalate_to, self.max_cost_usd
+        return any((*limits, self.exclusive, self.redact))
 
     def for_child(self, parent: Parent) -> Self:
         """These options with the overrides from the stage of `parent` that started the job."""
@@ -328,7 +340,7 @@ _NO_EQUIVALENT = {
     "autoretry_for": "every exception is retried up to max_attempts=, and transient= names "
     "those that use no attempt",
     "dont_autoretry_for": "raise Poison or Fail",
-    "max_retries": "use max_attempts=",
+    "max_retries": "use max_attempts=, or idempotent=False for work that must not run twice",
     "retry_kwargs": "use max_attempts= and the retry_backoff_seconds setting",
     "default_retry_delay": "use the retry_backoff_seconds setting",
     "retry_backoff": "waits always double; the retry_backoff_seconds setting gives the first",
@@ -341,7 +353,8 @@ def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, 
     """Split the options of `@lz.job` into Lazaretto's, checked, and those for `app.task`."""
     subject = f"Job {name}"
     for option, value in given.items():
-        if option in _NO_EQUIVALENT and value:
+        # With max_retries=0 a task runs once, and a job would not.
+        if option in _NO_EQUIVALENT and (value or option == "max_retries"):
             raise UsageError(f"{subject} cannot take {option}=: {_NO_EQUIVALENT[option]}.")
         if option in StageOptions.model_fields.keys() - Shared.model_fields.keys():
             raise UsageError(f"{subject} cannot take {option}=: give it to a stage.")
@@ -349,6 +362,8 @@ def split_job_options(name: str, given: Mapping[str, Any]) -> tuple[JobOptions, 
         for meant in difflib.get_close_matches(option, JobOptions.model_fields, 1, 0.85):
             if meant != option:
                 raise UsageError(f"{subject} has no option {option}=. Did you mean {meant}=?")
+    if given.get("on_conflict") == "skip" and not given.get("exclusive"):
+        raise UsageError(f"{subject} has on_conflict=, which needs exclusive=True.")
     ours = {option: given[option] for option in given.keys() & JobOptions.model_fields.keys()}
     rest = {option: value for option, value in given.items() if option not in ours}
     return JobOptions.checked(subject, ours), rest

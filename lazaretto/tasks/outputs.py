@@ -1,5 +1,6 @@
 """A stage's outputs, streamed from its checkpoints."""
 
+import sys
 from collections.abc import Callable, Iterator
 from copy import copy, deepcopy
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from lazaretto.sources.entry import Entry
 from lazaretto.storage.log.rows import rows
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.zipping import ZipCheck, may_zip
 from lazaretto.values.annotations import shape_of
 from lazaretto.values.codec import Codec
 from lazaretto.values.digest import digest
@@ -26,7 +28,8 @@ class Outputs(Source[T]):
     `job.map`, whose units then keep the same keys. Outputs are streamed from the store, so they
     need not fit in memory. There is no indexing: use `list(outputs)` for that.
 
-    Skipped units are left out. So match outputs to inputs with `items()`, and not with `zip`.
+    Skipped units are left out, and `items()` gives each output with its key. A `zip` that they
+    would put out of step is refused.
 
     Example:
         ```python
@@ -53,6 +56,7 @@ class Outputs(Source[T]):
         self._stage = stage
         self._codec = codec
         self._migrate = migrate
+        self._gaps_are_known = False
 
     def _unwatched(self) -> "Outputs[T]":
         unwatched = copy(self)
@@ -67,6 +71,15 @@ class Outputs(Source[T]):
         self._on_use()
         return self._log.state.stages[self._stage].done
 
+    def __iter__(self) -> Iterator[T]:
+        """Iterate over the outputs, in order."""
+        outputs = super().__iter__()
+        if may_zip(sys._getframe(1)):
+            stage = self._log.state.stages[self._stage]
+            skipped = set() if self._gaps_are_known else {*stage.skipped}
+            return ZipCheck(outputs, self._stage, stage.done, skipped)
+        return outputs
+
     def items(self) -> Iterator[tuple[str, T]]:
         """Iterate over `(key, output)` pairs, in order. A key is always a string."""
         return ((entry.key, entry.item) for entry in self.read(None))
@@ -75,6 +88,7 @@ class Outputs(Source[T]):
     def skipped(self) -> list[str]:
         """The keys of the units that were skipped and so have no output, in order."""
         self._on_use()
+        self._gaps_are_known = True
         skipped = self._log.state.stages[self._stage].skipped
         return sorted(skipped, key=skipped.__getitem__)
 

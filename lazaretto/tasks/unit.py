@@ -5,11 +5,11 @@ import json
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, Protocol, TypeVar, Unpack, overload
 
-from lazaretto.errors import Rejected, SourceChanged, UsageError
+from lazaretto.errors import NoKeyForBatch, Rejected, SourceChanged, UsageError
 from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model.events import Access, Audit, Decision
 from lazaretto.model.position import InStep
@@ -91,15 +91,17 @@ class Unit:
     _inside: Inside | None = field(default=None, repr=False, compare=False)
     # Inside an inner step, that step's full name.
     _step: str | None = field(default=None, repr=False)
+    # It stands for a call with a list of items, even if that list has only one.
+    _is_batch: bool = field(default=False, repr=False)
 
     @property
     def batch(self) -> tuple["Unit", ...]:
         """The units of this call: one for each item under `batch_size`, and else only this one.
 
-        In a batch, use each unit's own `key` and `idempotency_key`. Those of `current_unit()`
-        belong to the first item.
+        Each has its own `key` and `idempotency_key`. The `key` and `number` of `current_unit()` are
+        those of the first.
         """
-        return self._batch or (self,)
+        return self._batch or (replace(self, _is_batch=False) if self._is_batch else self,)
 
     @property
     def idempotency_key(self) -> str:
@@ -111,7 +113,17 @@ class Unit:
         The key changes only when an operator asks for different work: with `patch`, `restart` or
         `fork`, for some units of a `redo`, and by correcting or replacing a poison unit's item
         where keys are positions. Each inner step has its own key.
+
+        Raises:
+            UsageError: The stage has `batch_size`. A batch may run again in other groups, so it has
+                no key of its own. Use those of the units in `batch`.
         """
+        if self._is_batch:
+            raise NoKeyForBatch(
+                "A batch has no idempotency_key, since its items may run again in other groups. "
+                "Use each item's own: for item, unit in zip(items, current_unit().batch), and "
+                "then unit.idempotency_key."
+            )
         earlier = self._pending and self._pending.earlier
         if earlier and earlier.doubt:
             raise SourceChanged(earlier.doubt)

@@ -15,6 +15,14 @@ _KEY = "x-lazaretto"
 _MOST_FAULTS = 200
 _CONTAINERS = ("list", "set", "frozenset", "tuple", "dict", "model", "dataclass", "definition-ref")
 
+_REFUSAL = re.compile(
+    r"(?:n|no|nope|no,? thanks?(?: you)?|no way|not (?:ok|okay|now|yet|approved)|never|false|0|none"
+    r"|null|off|stop|abort|cancel(?:l?ed)?|reject(?:ed)?|refused?|den(?:y|ied)|declined?"
+    r"|disapproved?|nein|non|nee|nej|nei|nie|não|нет)(?:$|\s*[!,:;]|\.(?!\w)|\s+[-\u2013\u2014])"
+    r"|(?:do not|don['\u2019]?t)\b",
+    re.IGNORECASE,
+)
+
 MISSING = "Fill this in."
 _WORDS = {
     "missing": MISSING,
@@ -30,6 +38,18 @@ _WORDS = {
     "timezone_naive": "Give this without a time zone.",
 }
 _SUBJECT = re.compile(r"^(Input|String|Decimal input|Value|URL|Date|Datetime) should")
+
+
+class No(str):
+    """The text of a refusal, such as "no", from a review with no type. It is false to an `if`."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def reads_as_no(answer: Any) -> bool:
+    """Return whether it is text that a person would take for a refusal."""
+    return isinstance(answer, str) and _REFUSAL.match(answer.strip()) is not None
 
 
 class Fault(BaseModel):

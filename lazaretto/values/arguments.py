@@ -77,6 +77,12 @@ def stored_call(
     )
 
 
+def with_their_numbers(fn: Callable[..., Any], typed: Sequence[Any]) -> list[Any]:
+    """Return arguments typed at a terminal, with each number as its parameter takes it."""
+    codecs = (_parameter(fn, slot)[1] or Codec() for slot in range(len(typed)))
+    return [codec.with_its_numbers(each)[0] for codec, each in zip(codecs, typed, strict=True)]
+
+
 def _both_forms(value: Any, codec: Codec | None) -> tuple[Any, list[Any]]:
     """Celery's JSON of `value`, and its exact form if that is needed."""
     try:

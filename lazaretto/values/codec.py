@@ -40,6 +40,8 @@ from lazaretto.values.exact import Reader, Writer
 from lazaretto.values.fields import has_fields, holds_named_tuple
 from lazaretto.values.fitting import UNKNOWN, first_change
 from lazaretto.values.plain import built_in_bytes, copier_for
+from lazaretto.values.size import check_size, refuse_if_huge
+from lazaretto.values.typed_numbers import as_typed, for_type, has_digits, with_digits
 from lazaretto.values.unknown import unknown_fields
 from lazaretto.values.unset import unset_fields, with_unset
 
@@ -48,7 +50,6 @@ T = TypeVar("T")
 _EXACT = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 # With no type to say that text was bytes, base64 would come back as a puzzle.
 _UNTYPED = ConfigDict(ser_json_inf_nan="constants")
-LARGEST_VALUE = 256 * 2**20
 DEEPEST_VALUE = 100
 # The JSON parser stops at 200 levels, so wrapping a value in the rest makes it enforce our limit.
 _ROOM_IN_RECORD = 200 - DEEPEST_VALUE
@@ -141,6 +142,10 @@ class Codec:
             return self._checker.pydantic_complete
         return False
 
+    @property
+    def takes_none(self) -> bool:
+        return any(each in (Any, None, types.NoneType) for each in members(self.annotation))
+
     def convert(self, value: Any) -> Any:
         """`value` as the type, converted where pydantic can."""
         try:
@@ -165,13 +170,15 @@ class Codec:
                 return value, len(value)
         elif self._copy_plain and (copied := self._copy_plain(value)):
             return copied
-        if isinstance(value, str | bytes):
-            _check_size(value, len(value))
+        refuse_if_huge(value)
         try:
             if found := self._encode_json(value):
                 return found
             if self.annotation is not Any:
+                was_lazy = isinstance(value, Iterator)
                 value = self.as_its_type(value)
+                if was_lazy:
+                    refuse_if_huge(value)
                 data, size = self._keep(value)
             elif self.is_exact:
                 data, size = self._encode_tagged(value)
@@ -200,7 +207,15 @@ class Codec:
         if has_fields(type(value)):
             with suppress(Rejected):
                 return AS_JSON.encode_exact(value) | {TAG: _BY_HAND}
+        with suppress(RecursionError):
+            value = with_digits(value) or value
+        if has_digits(value):
+            return value | {"value": untagged(AS_JSON.encode(value["value"]))}
         return AS_JSON.encode(value)
+
+    def with_its_numbers(self, data: Any) -> tuple[Any, bool]:
+        """As `typed_numbers.for_type`, for this type."""
+        return for_type(data, lambda probed: self._checker.validate_python((probed,), by_name=True))
 
     def as_its_type(self, value: Any) -> Any:
         """As `convert`, but a conversion that would lose something is `Rejected`."""
@@ -367,6 +382,9 @@ class Codec:
         if type(data) in self._plain:
             return data
         try:
+            if has_digits(data):
+                given, is_untold = self.with_its_numbers(as_typed(data))
+                return self.convert(given) if is_untold else self.read(given, strict=False)
             if is_tagged(data):
                 value = self._restore(data, strict=strict)
                 return with_unset(value, data["unset"]) if "unset" in data else value
@@ -380,7 +398,8 @@ class Codec:
     def decode_given(self, data: Any) -> Any:
         """As `decode`, for what a person has typed: a field that the type lacks is a mistake."""
         value = self.decode(data, strict=False)
-        for name in unknown_fields(data, value) if not is_tagged(data) else ():
+        is_typed = has_digits(data) or not is_tagged(data)
+        for name in unknown_fields(untagged(data), value) if is_typed else ():
             raise Rejected(f"{self.shape} has no field {name!r}")
         return value
 
@@ -479,7 +498,7 @@ def _wrapped(data: Any) -> Any:
 
 
 def _parsed(value: object, text: bytes) -> Any:
-    _check_size(value, len(text))
+    check_size(value, len(text))
     room = _ROOM_IN_RECORD if len(text) > 2 * DEEPEST_VALUE else 0
     data = from_json(b"[" * room + text + b"]" * room)
     for _ in range(room):
@@ -495,14 +514,6 @@ def _unstorable(value: object, error: Exception) -> Rejected:
         )
     why = "" if str(error) == f"a {type_name(value)} cannot be stored" else f" ({error!s:.300})"
     return Rejected(f"a {type_name(value)}, which cannot be stored{why}. {_WAY_OUT}")
-
-
-def _check_size(value: object, size: int) -> None:
-    if size > LARGEST_VALUE:
-        raise Rejected(
-            f"a {type_name(value)} of {size // 2**20} MiB, past the limit of "
-            f"{LARGEST_VALUE // 2**20} MiB. Save it yourself, and return where it is."
-        )
 
 
 def _cached(make: Callable[[Any, bool], T], annotation: Any, option: bool) -> T:

@@ -21,7 +21,21 @@ from lazaretto.values.plain import is_same_data
 
 _JSON_SCALARS = frozenset((str, int, float, bool, type(None)))
 # A subclass of one of these, such as a Counter or NumPy's float64, is written as its base is.
-_BASES = (str, int, float, bytes, dict, list, tuple, set, frozenset, datetime, date, timedelta)
+_BASES = (
+    str,
+    int,
+    float,
+    bytes,
+    dict,
+    list,
+    tuple,
+    set,
+    frozenset,
+    datetime,
+    date,
+    time,
+    timedelta,
+)
 
 
 class Difference(NamedTuple):

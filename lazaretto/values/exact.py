@@ -25,7 +25,7 @@ import typing
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime, time, timezone
+from datetime import datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Protocol
@@ -131,6 +131,8 @@ class Writer:
             zone, name = zone_of(value)
             more = [name, value.fold] if self._exact else [None, 0]
             return [kind.__name__, zone, *more], value.isoformat()
+        if kind is timedelta:  # A subclass has a tag of its own, around this one.
+            value = timedelta(value.days, value.seconds, value.microseconds)
         if kind is dict:
             return self._write_dict(value, declared, path)
         if kind not in _SEQUENCES.values():

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from lazaretto.errors import LazarettoError
+from lazaretto.evidence.secrets import MASK
 from lazaretto.formatting.text import plain
 from lazaretto.model import events as ev
 from lazaretto.storage.log.writer import Log
@@ -25,7 +26,10 @@ def report_from_run(
 ) -> None:
     for each in (failure, *failure.beside):
         incident = Incident.of(log.state, each)
-        error = incident.stand_in() if raised is None or each is not failure else raised
+        # Other tools would print the exception's own text, with whatever was masked in ours.
+        has_secret = MASK in incident.detail or MASK in incident.stack or log.state.masking
+        is_shown = each is failure and not has_secret
+        error = raised if raised is not None and is_shown else incident.stand_in()
         with _harmless():
             spans.record(incident, error, ends_run=log.state.phase != "running")
             if sentry.is_active():

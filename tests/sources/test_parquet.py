@@ -194,7 +194,7 @@ def test_rows_that_differ_by_a_nanosecond_are_told_apart(save, kind):
     assert one.mark != other.mark and digest(one.item) != digest(other.item)
 
 
-@pytest.mark.parametrize(("kind", "count"), [each[:2] for each in NANOS if each[2] is datetime])
+@pytest.mark.parametrize(("kind", "count"), [each[:2] for each in NANOS])
 def test_nanoseconds_come_back_from_an_output(lz, save, kind, count):
     source = sources.parquet(save(nested(pa.array([count], kind))))
     outputs = []

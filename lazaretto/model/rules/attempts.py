@@ -8,6 +8,7 @@ LONGEST_BACKOFF = 300.0
 # Time put off is what ends a run of RetryLater, so each one has to take some.
 SHORTEST_PUT_OFF = 0.1
 MOST_DETOURS = 5
+_UNIX_TIMES = 1e9
 ONE_AT_A_TIME = ", so its units run one at a time"
 _CHANGING_NAMES = "do stage names change from run to run?"
 # The causes after which the unit's process is alive, and knows how the call ended.
@@ -129,23 +130,45 @@ def put_off(
     after: float | None,
     luck: float,
 ) -> ev.Waiting | ev.Failure | ev.Requeued:
-    """Wait without charge, until the place has been put off for `retry_for` in all."""
-    failed = state.failures_at(place)
-    elsewhere = state.detour_seconds if state.is_detour(place.stage) else 0
-    if failed.put_off_seconds + elsewhere >= policy.retry_for:
-        if elsewhere:  # a policy that went on would only meet the next name
-            policy = _parking(policy)
-        detail = f"Postponed for longer than retry_for ({policy.retry_for:g} s): {evidence.detail}"
-        evidence = evidence.model_copy(update={"detail": detail})
+    """Wait without charge, unless that would put the place off for more than `retry_for` in all."""
+    most = f"retry_for ({policy.retry_for:g} s)"
+    if after is not None and not after <= policy.retry_for:
+        hint = " That looks like a Unix time, and after= takes a duration." * (after > _UNIX_TIMES)
+        why = f"It asks to wait {after:.0f} s, which is longer than {most}.{hint}"
+        return park_at_once(state, place, _prefixed(evidence, why), policy)
+    left = patience_left(state, place, policy.retry_for)
+    if left <= 0 or (after or 0) > left:
+        if state.is_detour(place.stage) and state.detour_seconds:
+            policy = _parking(policy)  # A policy that went on would only meet the next name.
+        evidence = _prefixed(evidence, f"Postponed for longer than {most}:")
         return charge(state, place, "exception", evidence, policy, luck, hopeless=True)
     if after is None:
-        after = backoff(policy.backoff_seconds or SHORTEST_PUT_OFF, failed.put_off, luck)
+        earlier = state.failures_at(place).put_off
+        after = min(left, backoff(policy.backoff_seconds or SHORTEST_PUT_OFF, earlier, luck))
     seconds = max(SHORTEST_PUT_OFF, after)
     return ev.Waiting(
         wait=ev.Wait(why=evidence.detail, seconds=seconds),
         place=place,
         lost=seconds + (evidence.seconds or 0),
     )
+
+
+def patience_left(state: JobState, place: ev.Place, retry_for: float) -> float:
+    """Return the seconds for which `place` may still be put off."""
+    elsewhere = state.detour_seconds if state.is_detour(place.stage) else 0
+    return retry_for - state.failures_at(place).put_off_seconds - elsewhere
+
+
+def park_at_once(
+    state: JobState, place: ev.Place, evidence: ev.Evidence, policy: ev.Policy
+) -> ev.Failure | ev.Requeued:
+    """Park the job for what every unit would meet, so that no batch is halved and none skipped."""
+    first = place.model_copy(update={"last": None})
+    return charge(state, first, "exception", evidence, _parking(policy), 0, hopeless=True)
+
+
+def _prefixed(evidence: ev.Evidence, words: str) -> ev.Evidence:
+    return evidence.model_copy(update={"detail": f"{words} {evidence.detail}"})
 
 
 def goes_nowhere(state: JobState) -> str | None:

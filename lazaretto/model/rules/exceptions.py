@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lazaretto import errors
 from lazaretto.model import events as ev
 from lazaretto.model.position import Position
-from lazaretto.model.rules.attempts import charge, mid_effect, put_off
+from lazaretto.model.rules.attempts import charge, mid_effect, park_at_once, put_off
 from lazaretto.model.rules.deaths import shutdowns_are_free
 from lazaretto.model.rules.setups import setup_is_in_doubt
 from lazaretto.model.state import JobState
@@ -64,6 +64,8 @@ def exception_raised(
         return ev.Requeued(why=f"{type(error).__name__} while the worker shut down")
     if is_put_off(state, raised.error, raised.transient):
         return put_off(state, place, evidence, policy, _wait_asked_for(error), luck)
+    if isinstance(error, errors.NoKeyForBatch):
+        return park_at_once(state, place, evidence, policy)
     cause, hopeless = _cause_of(error)
     if isinstance(error, errors.ChildFailed):
         policy = policy.model_copy(update={"on_poison": "raise"})

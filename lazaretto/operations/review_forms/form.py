@@ -10,16 +10,17 @@ from lazaretto.operations.questions import OpenQuestion
 from lazaretto.operations.review_forms.drafts import Drafts
 from lazaretto.operations.review_forms.fields import TYPED, Field, fields_of
 from lazaretto.operations.review_forms.placing import placed
-from lazaretto.operations.review_forms.reading import Reading, parse_json
-from lazaretto.operations.reviews import Reviews, reads_as_no
+from lazaretto.operations.review_forms.reading import Reading
+from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.checking import AnswerRefused
 from lazaretto.values.answers import Fault
+from lazaretto.values.typed_numbers import parse_typed
 
 # What a draft is: that of the form's fields, JSON text, or text that is meant as it stands.
 Entered = Literal["form", "json", "text"]
 
 _ONLY_TEXT = (
-    "Nothing was sent. This is text, and a job that asks for yes or no counts any text as yes. "
+    "Nothing was sent. This is text, and a job that asks for yes or no counts most text as yes. "
     "Press Yes or No, or send it as text if the job expects that."
 )
 _HINTS = {
@@ -180,6 +181,7 @@ def _not_to_send(draft: Any) -> str | None:
     if not text:
         return "Press Yes or No, or write an answer here."
     try:
-        return _ONLY_TEXT if reads_as_no(parse_json(text)) else None
+        parse_typed(text)
     except ValueError:
         return None if text[0] in '{["' else _ONLY_TEXT
+    return None

@@ -1,6 +1,5 @@
 """The answer that a draft stands for, and what the schema alone can tell is wrong with it."""
 
-import json
 import math
 import re
 from contextlib import suppress
@@ -16,6 +15,7 @@ from lazaretto.errors import UsageError
 from lazaretto.operations.review_forms.drafts import Drafts
 from lazaretto.operations.review_forms.fields import TYPED, Field
 from lazaretto.values.answers import MISSING, Fault, faults_of
+from lazaretto.values.typed_numbers import parse_typed
 
 Path = list[str | int]
 
@@ -100,7 +100,7 @@ class Reading:
                 return self._missing(field, path, MISSING)
         if field.kind == "json":
             try:
-                return parse_json(text)
+                return parse_typed(text)
             except ValueError:
                 return self._cannot_read(path, NOT_JSON)
         if field.kind != "text":
@@ -142,14 +142,6 @@ class Reading:
     def _cannot_read(self, path: Path, advice: str) -> Any:
         self.unreadable.append(Fault(path=path, text=advice))
         return _LEFT_OUT
-
-
-def parse_json(text: str) -> Any:
-    """Raises `ValueError`."""
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise ValueError("nested too deep") from None
 
 
 def _faults(kind: Any, bounds: dict[str, Any], value: Any) -> list[Fault]:

@@ -3,7 +3,7 @@
 import re
 import types
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -13,8 +13,15 @@ from pydantic.fields import FieldInfo
 from lazaretto.values.annotations import members
 
 _GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{3}})+"
-_DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})(?:[ T]+(\d.*))?")
-_YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})(?:[ T]+(\d.*))?")
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})(?:,?[\sT]+(\d.*))?")
+_YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})(?:,?[\sT]+(\d.*))?")
+_BEFORE_CLOCK = re.compile(r"(.*?\d{4})(?:,?\s+(?:at\s)?(\d.*))?")
+_CLOCK = re.compile(
+    r"(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?|(?=\s*[ap]))\s*(?:(?P<half>[ap])\.?m\b\.?)?"
+    r"\s*(?P<zone>[a-z]{1,5})?\s*(?:(?P<sign>[-+])(?P<hours>\d\d??)(?::?(?P<minutes>\d\d))?)?"
+    r"(?(sign)(?: [a-z]{3,5})?)",
+    re.IGNORECASE,
+)
 _NAMED_MONTHS = [f.replace("%b", m) for f in ("%d %b %Y", "%b %d %Y") for m in ("%b", "%B")]
 
 
@@ -107,7 +114,7 @@ class ModelBuilder:
             return _number(text.strip(), self._decimal, delimiter == ";" or kinds <= _WHOLE)
         if kinds & {date, datetime}:
             return _moment(text.strip(), self._date_format)
-        return text.strip(), None
+        return (_clock(text.strip())[1:] if time in kinds else text.strip()), None
 
 
 def _agreeing(earlier: list[str] | None, habit: str, text: str) -> list[str]:
@@ -158,11 +165,16 @@ def _number(text: str, decimal: str | None, doubt_point: bool) -> Reading:
 
 def _moment(text: str, date_format: str | None) -> Reading:
     if date_format:
-        try:
-            return datetime.strptime(text, date_format), None
-        except ValueError:
-            if not re.match(r"\d{4}-\d\d-\d\d", text):
-                raise Unclear(f"does not match date_format={date_format!r}") from None
+        with suppress(ValueError):
+            read = datetime.strptime(text, date_format)
+            # Python checks the name of the zone, and then drops it.
+            is_utc = "%Z" in date_format and not read.tzinfo and re.search("UTC|GMT", text)
+            return read.replace(tzinfo=UTC) if is_utc else read, None
+        if found := _BEFORE_CLOCK.fullmatch(text):
+            with suppress(ValueError):
+                return f"{datetime.strptime(found[1], date_format).date()}{_clock(found[2])}", None
+        if not re.match(r"\d{4}-\d\d-\d\d", text):
+            raise Unclear(f"does not match date_format={date_format!r}")
     advice = 'Say how to read it, as in date_format="%d/%m/%Y"'
     habit = None
     if found := _YEAR_FIRST.fullmatch(text):
@@ -177,10 +189,32 @@ def _moment(text: str, date_format: str | None) -> Reading:
         if month != day:
             habit = "the day first" if int(found[1]) == day else "the month first"
     else:
+        found = _BEFORE_CLOCK.fullmatch(text)
+        words, clock = found.groups() if found else ("", None)
         for form in _NAMED_MONTHS:
             with suppress(ValueError):
-                return datetime.strptime(re.sub(r"[\s,.-]+", " ", text), form), None
+                named = datetime.strptime(re.sub(r"[\s,.-]+", " ", words).strip(), form)
+                return f"{named.date()}{_clock(clock)}", None
         # Pydantic would take digits for seconds since 1970.
         raise Unclear(f"is not a date that can be read only one way. {advice}")
-    clock = re.sub(r"^(\d):", r"0\1:", found[5]) if found[5] else ""
-    return f"{year:04}-{month:02}-{day:02}" + (clock and f"T{clock}"), habit
+    return f"{year:04}-{month:02}-{day:02}{_clock(found[5])}", habit
+
+
+def _clock(text: str | None) -> str:
+    """Return a time of day as it follows a date in ISO 8601."""
+    if not (text and (found := _CLOCK.fullmatch(text))):
+        return f"T{text}" if text else ""
+    hour = int(found["hour"])
+    if half := found["half"]:
+        if not 1 <= hour <= 12:
+            raise Unclear("has an hour that AM or PM cannot go with")
+        hour = hour % 12 + 12 * (half.lower() == "p")
+    zone = "Z" if found["zone"] else ""
+    if found["sign"]:
+        zone = f"{found['sign']}{found['hours']:0>2}:{found['minutes'] or '00'}"
+    elif zone and found["zone"].upper() not in ("Z", "UTC", "GMT"):
+        raise Unclear(
+            f"names its zone as {found['zone']}, and such names stand for several offsets. Write "
+            "the offset, or give the field a validator"
+        )
+    return f"T{hour:02}{found['rest'] or ':00'}{zone}"

@@ -1,20 +1,20 @@
-"""Which encoding a file has, and decoding its lines."""
+"""Which encoding a file has, and decoding its lines.
+
+Only Unicode is recognised. No detector can tell one code page from another in a small file.
+"""
 
 import codecs
+import re
+from collections.abc import Sequence
 
-from lazaretto.errors import UsageError
+from lazaretto.errors import UnknownEncoding, UsageError
+from lazaretto.evidence.masking import RawLine
 
-# No mark and no sign of UTF-8: each line that is not UTF-8 is read as Windows-1252.
+# The file has no mark and no named encoding. It is UTF-8 for as long as no line shows otherwise.
+UNNAMED = "unnamed"
+# In a stage that format 1 has begun, each line that is not UTF-8 is read as Windows-1252.
 WESTERN = "western"
-WINDOWS_1252 = "Windows-1252"
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -23,54 +23,80 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
 }
-_UNICODE = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-# One code page only. Given more, chardet takes a small file with "£5" or "Muñoz" for another.
-_CANDIDATES = ("ascii", *_UNICODE, "cp1252")
-# It knows UTF-16 only in a sample of some length.
+# Python's codecs for text that begins with a byte order mark, and for text that does not.
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+# The detector knows UTF-16 only in a sample of some length.
 _SHORTEST_SAMPLE = 64
-_ADVICE = 'Correct it, or name the file\'s encoding, as in encoding="cp1250".'
+_SHOWN = 200
 
 
-def detect(sample: bytes, given: str | None, name: str) -> tuple[str, int]:
-    """The encoding, and the length of its byte order mark."""
+def detect(sample: bytes, given: str | None, name: str) -> str:
+    """Return a codec that can start anywhere in the file, or `UNNAMED`. A mark outranks `given`."""
     for start, what in _NOT_TEXT.items():
         if sample.startswith(start):
             raise UsageError(f"{name} is {what}. Save it as text, plain or gzipped.")
-    for bom, encoding in _BOMS:
-        if sample.startswith(bom):
-            return encoding, len(bom)
-    if given:
-        try:
-            found = codecs.lookup(given).name
-        except LookupError:
-            raise UsageError(
-                f'There is no encoding {given!r}. Give a Python codec name, such as "cp1250".'
-            ) from None
-        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(
-            found, found
-        ), 0
     import chardet  # only jobs that read text pay for this
 
     sample *= 1 + _SHORTEST_SAMPLE // max(1, len(sample))
-    guess = chardet.detect(
-        sample, max_bytes=len(sample) + 1, include_encodings=_CANDIDATES, compat_names=False
+    unicode = "utf-8", *_MARKED, *_WIDE
+    found = chardet.detect(
+        sample, include_encodings=unicode, no_match_encoding="utf-8", compat_names=False
     )["encoding"]
-    return guess if guess and guess in _UNICODE else WESTERN, 0
+    if found in _MARKED:
+        return _with_byte_order(found, sample)
+    return named(given) if given else found if found in _WIDE else UNNAMED
+
+
+def named(given: str) -> str:
+    try:
+        return _with_byte_order(codecs.lookup(given).name, b"")
+    except LookupError:
+        raise UsageError(
+            f'There is no encoding {given!r}. Give a Python codec name, such as "cp1250".'
+        ) from None
+
+
+def _with_byte_order(codec: str, sample: bytes) -> str:
+    """A resume seeks past the mark, so its codec must not need one."""
+    if codec not in _MARKED[1:]:
+        return codec.removesuffix("-sig")
+    return f"{codec}-be" if sample.startswith("\ufeff".encode(f"{codec}-be")) else f"{codec}-le"
 
 
 def transport(encoding: str) -> str:
     """A codec that finds the ends of lines and gives their bytes back exactly."""
-    return encoding if encoding.startswith(("utf-16", "utf-32")) else "latin-1"
+    return encoding if encoding in _WIDE else "latin-1"
 
 
-def decode(raw: bytes, encoding: str) -> tuple[str, str | None, bool]:
-    """The line's text; why that cannot be trusted, if so; and whether Windows-1252 was assumed."""
+def decode(raw: bytes, encoding: str) -> tuple[str, str | None]:
+    """Return the line's text, and why that cannot be trusted, if so.
+
+    Under `UNNAMED` it raises `UnicodeDecodeError` instead, since the fault is the whole file's.
+    """
+    codec = "utf-8" if encoding in (UNNAMED, WESTERN) else encoding
     try:
-        return raw.decode("utf-8" if encoding == WESTERN else encoding), None, False
+        return raw.decode(codec), None
     except UnicodeDecodeError:
-        if encoding != WESTERN:
-            return raw.decode(encoding, "replace"), f"is not valid {encoding}. {_ADVICE}", False
-    text = raw.decode("cp1252", "replace")
-    if "\ufffd" in text:
-        return text, f"is neither UTF-8 nor {WINDOWS_1252}. {_ADVICE}", False
-    return text, None, True
+        if encoding == UNNAMED:
+            raise
+    if encoding == WESTERN:
+        return decode(raw, "cp1252")
+    advice = 'Correct it, or name the file\'s encoding, as in encoding="cp1250".'
+    return raw.decode(codec, "replace"), f"is not valid {codec}. {advice}"
+
+
+def not_unicode(
+    name: str, number: int, error: UnicodeDecodeError, first_lines: Sequence[str]
+) -> UnknownEncoding:
+    """Return the error for line `number`. The header, if there is one, is among `first_lines`."""
+    around = error.object[max(0, error.start - _SHOWN // 2) :][:_SHOWN]
+    line = RawLine(around.decode(errors="backslashreplace").strip())
+    line.columns = re.split(r"[,;\t|\r\n]", "\n".join(first_lines))
+    return UnknownEncoding(
+        f"{name} is not Unicode, and its encoding is never guessed. Name it, and retry. Excel in "
+        'Western Europe and the Americas writes encoding="cp1252". Others are "cp1250" (Central '
+        'Europe), "cp1251" (Cyrillic) and "gbk" (Chinese). With "utf-8", only damaged lines are '
+        f"poison units. Line {number} reads: {line}",
+        line,
+    )

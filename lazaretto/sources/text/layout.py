@@ -6,13 +6,22 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from lazaretto.errors import UsageError
+from lazaretto.sources.rejects import ERROR_COLUMN
 from lazaretto.sources.text.cells import field_key
-from lazaretto.sources.text.rows import Cells, looks_like_data, rows
+from lazaretto.sources.text.columns import Columns, is_like_its_rows
+from lazaretto.sources.text.rows import Cells, header_key, looks_like_data, rows
 from lazaretto.sources.text.scanner import Line, Lines
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
 _SAMPLE_SIZE = 2**18
+_LONGEST_SAMPLED = 2**22
+# What shops, banks and Excel itself save under the name of a spreadsheet.
+_NO_CSV = {
+    r"<(?:!doctype|html|head|meta|body|table|div|style|tr)\b|mime-version:": "an HTML page",
+    r"<\?xml|<workbook\b|ofxheader:": "an XML document",
+    r"""\[$|\{$|\[?\s*\{\s*"[^"]*"\s*:""": "JSON",
+}
 
 
 class Layout(NamedTuple):
@@ -36,15 +45,27 @@ class Wishes(NamedTuple):
     # The headers that a model takes. With none of them, each row would be all defaults.
     known: Collection[str] = ()
     quoting: bool | None = None
-    footer: int = 0
+    footer: int | None = None
+    # The header's last line, if the user has said how many lines it has.
+    header_ends: int | None = None
 
 
-def header_key(name: str) -> str:
-    return " ".join(name.replace("\u200b", "").split()).lower()
-
-
-def find_layout(lines: Lines, wishes: Wishes, file: str) -> Layout:
+def find_layout(lines: Lines, wishes: Wishes, file: str, *, checks: bool) -> Layout:
+    """Without `checks`, the header is taken as format 1 took it, whatever the rows show."""
     sample = _sample(lines, wishes.header or 0)
+    start = next((line.text[:1000].strip() for line in sample if line.text.strip()), "")
+    if found := re.search(rf'([^"])"?{ERROR_COLUMN}"?\W*$', sample[0].text if sample else ""):
+        # It is a file of failed rows, whatever the job's own files look like.
+        names = wishes.names and [*wishes.names, ERROR_COLUMN]
+        wishes = Wishes(found[1], 1, names, (), quoting=True, header_ends=1)
+    for pattern, what in _NO_CSV.items() if checks and wishes.header is None else ():
+        if re.match(pattern, start, re.IGNORECASE):
+            way = (
+                "Use sources.jsonl or json.load"
+                if what == "JSON"
+                else "Save it as CSV in a spreadsheet program"
+            )
+            raise UsageError(f"{file} is {what}, and not CSV. {way}.")
     delimiter = wishes.delimiter
     skipped = 0
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?[,;\t]*[\r\n]*', sample[0].text, re.I)):
@@ -69,8 +90,43 @@ def find_layout(lines: Lines, wishes: Wishes, file: str) -> Layout:
     )
     if spaced:
         [header] = _table(header.lines, delimiter, wishes, spaced=True)
-    names = [*wishes.names] if wishes.names else _names(header, table[at + 1 :], file)
-    return Layout(delimiter, spaced, header.lines[-1].end.line, names)
+    ends = max(header.lines[-1].end.line, wishes.header_ends or 0)
+    below = [row for row in table if row.lines[0].end.line > ends]
+    is_named = wishes.header or any(field_key(cell) in wishes.known for cell in header.cells)
+    if checks and not is_named and is_like_its_rows(header, below):
+        line = header.lines[0].end.line
+        raise UsageError(
+            f"{file} seems to have no header: line {line} is like the rows below it. Give "
+            f"header=False and names=[...], or header={line} if that line is the header."
+        )
+    names = [*wishes.names] if wishes.names else _names(header, below, file)
+    if checks and not wishes.header_ends:
+        _check_header_ends(header, below, names, file)
+    return Layout(delimiter, spaced, ends, names)
+
+
+def _check_header_ends(header: Cells, below: list[Cells], names: list[str], file: str) -> None:
+    columns = Columns(names, below[1:], is_whole=True)
+    if below and columns.is_under_header(below[0]) and not columns.is_header(below[0]):
+        first, last = header.lines[0].end.line, below[0].lines[-1].end.line
+        raise UsageError(
+            f"Line {last} of {file} looks like a part of the header, such as a row of units, and "
+            f"not like data. Give header=({first}, {last}) to leave it out, or "
+            f"header=({first}, {first}) if it is data."
+        )
+
+
+def study(lines: Lines, layout: Layout, wishes: Wishes) -> tuple[list[Cells], Columns]:
+    """Return the rows up to the header's last, and what the first rows of data show."""
+    sample = _sample(lines, layout.header_ends + 1)
+    is_whole = next(lines, None) is None
+    above, below = (
+        _table(part, layout.delimiter, wishes, spaced=layout.spaced)
+        for part in (sample[: layout.header_ends], sample[layout.header_ends :])
+    )
+    if is_whole and wishes.footer:
+        below = below[: -wishes.footer]
+    return above, Columns(layout.names, below, is_whole=is_whole)
 
 
 def _sample(lines: Lines, first: int) -> list[Line]:
@@ -78,6 +134,8 @@ def _sample(lines: Lines, first: int) -> list[Line]:
     size = 0
     counted = 0
     for line in lines:
+        if counted and len(line.text) > _LONGEST_SAMPLED:
+            break
         sample.append(line)
         if line.end.line >= first and line.text.strip():
             size += len(line.text)

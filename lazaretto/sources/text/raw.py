@@ -1,5 +1,6 @@
 """A file's bytes, local or in S3, gzipped or not, with a stamp that changes when they do."""
 
+import builtins
 import gzip
 import io
 import os
@@ -143,6 +144,10 @@ class RawFile:
         buffered = io.BufferedReader(self._blocks)
         packed = buffered.peek(2)[:2] == b"\x1f\x8b"
         return cast(BinaryIO, gzip.GzipFile(fileobj=buffered) if packed else buffered)
+
+    def start(self, length: int) -> builtins.bytes:
+        self.bytes.seek(0)
+        return self.bytes.read(length)
 
     def ranges(self) -> BinaryIO:
         """The bytes as they are stored, for a reader that jumps about. They are always watched."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lazaretto.sources.text.scanner import LONGEST_LINE, Line
 
 LONGEST_ROW = LONGEST_LINE
+MOST_CELLS = 100_000
 _DATA = re.compile(r"[-+$€£(]?\d[\d\s.,:/%)TZ+-]*|\S+@\S+")
 # Files with a tab or a bar often have no quoting, and their text seldom holds one.
 _MOSTLY_QUOTED = ",;"
@@ -25,6 +26,14 @@ class Cells(NamedTuple):
     @property
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell.strip().strip("\x1a")]
+
+
+class _TooWide(Exception):
+    """A line has more than `MOST_CELLS` cells."""
+
+
+def header_key(name: str) -> str:
+    return " ".join(name.replace("\u200b", "").split()).lower()
 
 
 def rows(
@@ -51,6 +60,8 @@ def rows(
             taken.append(line)
             if taken[1:] and (size := size + len(line.text)) > LONGEST_ROW:
                 raise csv.Error(f"no closing quote within the limit of {LONGEST_ROW // 2**20} MiB")
+            if len(line.text) > MOST_CELLS and _is_too_wide(line.text, delimiter, quoting, taken):
+                raise _TooWide
             yield line.text
 
     while True:
@@ -62,6 +73,10 @@ def rows(
             cells = next(reader)
         except StopIteration:
             return
+        except _TooWide:
+            fault = f"has more cells than the limit of {MOST_CELLS:,}."
+            yield Cells(taken, [taken[0].text[:400]], fault)
+            continue
         except csv.Error as error:
             fault = f"has a stray or unclosed quote ({error}). {_NO_QUOTING}"
         else:
@@ -80,6 +95,15 @@ def rows(
         # An open quote has swallowed the rows after it. They get their turn.
         again.extendleft(reversed(taken[1:]))
         yield Cells(taken[:1], [taken[0].text.rstrip("\r\n")], fault)
+
+
+def _is_too_wide(text: str, delimiter: str, quoting: bool | None, taken: list[Line]) -> bool:
+    """It stops counting at the limit, so that the refusal takes no longer than a row within it."""
+    mark = re.escape(delimiter)
+    quoted = "" if quoting is False else '(?: *"(?:[^"]++|"")*+)?+'
+    # A row goes on in another line only inside quotes.
+    text = f'"{text}' if taken[1:] else text
+    return re.match(rf"(?:{quoted}[^{mark}]*+{mark}){{{MOST_CELLS}}}+", text) is not None
 
 
 def _look_like_rows(row: Cells, delimiter: str, spaced: bool, widths: Container[int]) -> bool:

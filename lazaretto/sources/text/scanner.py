@@ -8,6 +8,7 @@ from lazaretto.errors import UsageError
 from lazaretto.sources.text import encoding as encodings
 
 LONGEST_LINE = 64 * 2**20
+_FIRST_LINES = 20
 
 
 class Spot(NamedTuple):
@@ -31,13 +32,14 @@ class Line(NamedTuple):
 class Lines:
     """Iterates over a stream's lines. LF, CRLF and CR each end a line, and are kept."""
 
-    def __init__(self, stream: BinaryIO, encoding: str, start: Spot) -> None:
-        self._encoding = encoding
+    def __init__(self, stream: BinaryIO, encoding: str, start: Spot, name: str) -> None:
+        self._name = name
+        self.encoding = encoding
         self._transport = encodings.transport(encoding)
         self._text = io.TextIOWrapper(stream, self._transport, "surrogatepass", newline="")
         self._spot = start
-        # Whether some line so far was not UTF-8, and was taken for Windows-1252.
-        self.guessed = False
+        # The file's first lines, which say whether an undecodable one may hold a secret.
+        self.first: list[str] = []
 
     def __iter__(self) -> "Lines":
         return self
@@ -54,8 +56,14 @@ class Lines:
             raw = raw[:400]
             fault = f"is longer than the limit of {LONGEST_LINE // 2**20} MiB."
         self._spot = self._spot._replace(line=self._spot.line + 1)
-        text, undecodable, guessed = encodings.decode(raw, self._encoding)
-        self.guessed = self.guessed or guessed
+        # The cut may have split a character, which says nothing of the file.
+        is_cut = fault and self.encoding == encodings.UNNAMED
+        try:
+            text, undecodable = encodings.decode(raw, "utf-8" if is_cut else self.encoding)
+        except UnicodeDecodeError as error:
+            raise encodings.not_unicode(self._name, self._spot.line, error, self.first) from None
+        if self._spot.line <= _FIRST_LINES:
+            self.first.append(text[:10_000])
         # Files that were joined end to end have a byte order mark in the middle.
         return Line(text.removeprefix("\ufeff"), self._spot, fault or undecodable)
 
@@ -67,7 +75,7 @@ class Lines:
         try:
             piece = self._text.readline(LONGEST_LINE + 1)
         except UnicodeDecodeError:
-            raise UsageError(f"The file is cut off, or is not {self._encoding}.") from None
+            raise UsageError(f"The file is cut off, or is not {self.encoding}.") from None
         raw = piece.encode(self._transport, "surrogatepass")
         if raw:
             offset, crc, line, _ = self._spot

@@ -1,19 +1,20 @@
 """What the text sources share: a cursor into a file, and noticing that the file has changed."""
 
+import copy
 import gzip
-import logging
 import os
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.sources.alignment import realign
 from lazaretto.sources.base import BuiltIn
 from lazaretto.sources.entry import Entry
+from lazaretto.sources.rejects import Rejects
 from lazaretto.sources.text import encoding as encodings
 from lazaretto.sources.text.raw import RawFile, Touched
 from lazaretto.sources.text.scanner import Line, Lines, Spot, checksum
@@ -26,8 +27,6 @@ PathLike = str | os.PathLike[str]
 _SAMPLE = 256 * 1024
 _CHEAP_TO_COUNT = 2 * 2**20
 
-logger = logging.getLogger("lazaretto")
-
 
 class Found(NamedTuple):
     """An item and its lines. `fault` finishes a sentence that begins with their numbers."""
@@ -37,6 +36,8 @@ class Found(NamedTuple):
     fault: str | None = None
     # What the source has learnt of the file by now, to be kept in the cursor.
     learnt: Any = None
+    # For a table: the row as it was cut, whatever was made of it.
+    cells: Sequence[str] = ()
 
 
 class TextSource(BuiltIn[T]):
@@ -53,22 +54,39 @@ class TextSource(BuiltIn[T]):
         self._path = os.fspath(path)
         self._encoding = encoding
         self.name = storable(os.path.basename(self._path))
-        self._has_warned = False
+        self._is_of_format_1 = False
+
+    def _as_begun_in_format_1(self) -> Self:
+        begun = copy.copy(self)
+        begun._is_of_format_1 = True
+        return begun
 
     def layout(self, sample: Lines) -> Any:
         """JSON data on how to read this file, from its first lines. It is kept in the cursor."""
 
+    def study(self, sample: Lines, layout: Any) -> Any:
+        """Return what `parse` needs to know of the first lines, and is too large for the cursor."""
+
     @abstractmethod
-    def parse(self, lines: Lines, cursor: dict[str, Any], *, from_top: bool) -> Iterator[Found]:
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
         """The items in `lines`, which follow `cursor`. One is put after the last line of each."""
 
-    def notice(self, cursor: Any) -> str:
-        if not (cursor and "guessed" in cursor):
-            return ""
-        return (
-            f"The encoding of {self.name} was guessed: it is read as {cursor['guessed']}. If its "
-            'text looks wrong, name the right one, as in encoding="cp1250".'
-        )
+    @abstractmethod
+    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects: ...
+
+    def _rejects(self, errors: Mapping[str, list[str]], cursor: Any) -> Rejects | None:
+        left = {mark: [*each] for mark, each in errors.items()}
+        count = sum(map(len, left.values()))
+        failed = []
+        with RawFile(self._path) as file:
+            start = self._survey(file, cursor or {})
+            studied, items = self._found(file, start)
+            for found in items:
+                if waiting := left.get(_mark(found)):
+                    failed.append((found, waiting.pop(0)))
+                if len(failed) == count:
+                    return self._as_rejects(failed, studied)
+        return None
 
     @property
     def reference(self) -> str:
@@ -122,47 +140,56 @@ class TextSource(BuiltIn[T]):
         return cursor | {"stamp": file.stamp}
 
     def _entries(self, file: RawFile, cursor: dict[str, Any]) -> Iterator[Entry[T]]:
-        from_top = "spot" not in cursor
-        if from_top:
-            cursor = cursor | self._survey(file)
+        if "spot" not in cursor:
+            cursor = cursor | self._survey(file, {})
         elif self._encoding and encodings.transport(cursor["encoding"]) == "latin-1":
-            # It may have been given only now, as a poison line asked.
-            cursor = cursor | {"encoding": encodings.detect(b"", self._encoding, self.name)[0]}
-            cursor.pop("guessed", None)
-        spot = Spot(*cursor["spot"])
-        file.bytes.seek(spot.offset)
-        lines = Lines(file.bytes, cursor["encoding"], spot)
-        for found in self.parse(lines, cursor, from_top=from_top):
+            # It may have been given only now, as an error asked. But a mark still outranks it.
+            given = encodings.detect(file.start(4), self._encoding, self.name)
+            cursor = cursor | {"encoding": given}
+        for found in self._found(file, cursor)[1]:
             first = found.lines[0].end.line
             end = found.lines[-1].end
             number = cursor.get("number", 0) + 1
             cursor = cursor | {
                 "spot": [*end],
                 "passed": cursor["passed"] + 1,
-                "last": identity("".join(line.text for line in found.lines).rstrip("\r\n")),
+                "last": _mark(found),
                 "number": number,
             }
             if found.learnt:
                 cursor["learnt"] = found.learnt
-            if lines.guessed:
-                cursor["guessed"] = encodings.WINDOWS_1252
-            if "guessed" in cursor and not self._has_warned:
-                self._has_warned = True
-                logger.warning("%r", self.notice(cursor))
             where = f"Line {first}" if first == end.line else f"The row on lines {first}-{end.line}"
             fault = next(filter(None, [*(line.fault for line in found.lines), found.fault]), None)
             fault = fault and f"{where} of {self.name} {fault}"
             yield Entry(str(number), found.item, cursor, fault, self.due, cursor["last"])
 
-    def _survey(self, file: RawFile) -> dict[str, Any]:
-        sample = file.bytes.read(_SAMPLE)
-        encoding, bom = encodings.detect(sample, self._encoding, self.name)
-        start = Spot(bom, zlib.crc32(sample[:bom]))
-        file.bytes.seek(bom)
-        first_lines = Lines(file.bytes, encoding, start)
-        layout = self.layout(first_lines)
+    def _found(self, file: RawFile, cursor: dict[str, Any]) -> tuple[Any, Iterator[Found]]:
+        """Return what `study` makes of the file, and the items after `cursor`."""
+        spot = Spot(*cursor["spot"])
+        top = self._lines(file, cursor["encoding"], Spot())
+        studied = self.study(top, cursor["layout"])
+        top.let_go()
+        lines = self._lines(file, cursor["encoding"], spot)
+        lines.first = top.first
+        return studied, self.parse(lines, cursor, studied)
+
+    def _lines(self, file: RawFile, encoding: str, start: Spot) -> Lines:
+        file.bytes.seek(start.offset)
+        return Lines(file.bytes, encoding, start, self.name)
+
+    def _survey(self, file: RawFile, known: dict[str, Any]) -> dict[str, Any]:
+        """Return the cursor before the first item. `known` is a later cursor, or empty."""
+        encoding = known.get("encoding") or encodings.detect(
+            file.start(_SAMPLE), self._encoding, self.name
+        )
+        if encoding == encodings.UNNAMED and self._is_of_format_1:
+            encoding = encodings.WESTERN
+        first_lines = self._lines(file, encoding, Spot())
+        layout = known.get("layout") or self.layout(first_lines)
         first_lines.let_go()
         found = {"encoding": encoding, "layout": layout, "stamp": file.stamp}
-        if not (bom or self._encoding) and encodings.transport(encoding) != "latin-1":
-            found["guessed"] = encoding
-        return found | {"spot": [*start], "passed": 0}
+        return found | {"spot": [*Spot()], "passed": 0}
+
+
+def _mark(found: Found) -> str:
+    return identity("".join(line.text for line in found.lines).rstrip("\r\n"))

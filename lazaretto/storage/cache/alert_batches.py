@@ -1,8 +1,8 @@
-"""Parkings that wait for the webhook, gathered by fingerprint."""
+"""News that waits for the webhook, gathered by what it is about."""
 
 from typing import NamedTuple
 
-from lazaretto.model.summary import QuarantineEntry
+from lazaretto.model.summary import NEWS, News
 from lazaretto.storage.cache.client import Cache, Key
 
 _GATHER_SECONDS = 5
@@ -14,8 +14,8 @@ _SENDING_SECONDS = 60
 class AlertBatch(NamedTuple):
     """What one webhook message tells of."""
 
-    first: QuarantineEntry
-    size: int
+    topic: str
+    news: list[News]
     tries: int
 
 
@@ -27,39 +27,31 @@ class AlertBatches:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
-    def add(self, entry: QuarantineEntry) -> None:
-        fingerprint = entry.fingerprint
+    def add(self, topic: str, news: News) -> None:
         due = self._cache.now() + _GATHER_SECONDS
         with self._cache.redis() as client, client.pipeline() as batch:
-            batch.rpush(self._cache.key("burst", fingerprint), entry.model_dump_json())
-            batch.zadd(self._due, {fingerprint: due}, nx=True)
+            batch.rpush(self._cache.key("burst", topic), news.model_dump_json())
+            batch.zadd(self._due, {topic: due}, nx=True)
             batch.delete(self._cache.turn_key("bursts")).execute()
 
     def take(self) -> AlertBatch | None:
         with self._cache.redis() as client:
-            while fingerprints := self._cache.take(self._due, 1, _SENDING_SECONDS):
-                if alerts := self._open(fingerprints[0]):
-                    return alerts
-                client.zrem(self._due, fingerprints[0])
-                if client.exists(self._cache.key("burst", fingerprints[0])):  # added just now
-                    client.zadd(self._due, {fingerprints[0]: 0})
+            while topics := self._cache.take(self._due, 1, _SENDING_SECONDS):
+                key = self._cache.key("burst", topic := topics[0])
+                if news := client.lrange(key, 0, -1):
+                    tries = client.incr(self._cache.key("burst-tries", topic))
+                    return AlertBatch(topic, [*map(NEWS.validate_json, news)], tries)
+                client.zrem(self._due, topic)
+                if client.exists(key):  # added just now
+                    client.zadd(self._due, {topic: 0})
         return None
-
-    def _open(self, fingerprint: str) -> AlertBatch | None:
-        key = self._cache.key("burst", fingerprint)
-        with self._cache.redis() as client:
-            if not (first := client.lindex(key, 0)):
-                return None
-            tries = client.incr(self._cache.key("burst-tries", fingerprint))
-            return AlertBatch(QuarantineEntry.model_validate_json(first), client.llen(key), tries)
 
     def retry(self, alerts: AlertBatch, seconds: float) -> None:
         with self._cache.redis() as client:
-            client.zadd(self._due, {alerts.first.fingerprint: self._cache.now() + seconds})
+            client.zadd(self._due, {alerts.topic: self._cache.now() + seconds})
 
-    def done(self, alerts: AlertBatch) -> None:
-        fingerprint = alerts.first.fingerprint
-        self.retry(alerts, _QUIET_SECONDS)
+    def done(self, alerts: AlertBatch, *, was_sent: bool) -> None:
+        self.retry(alerts, _QUIET_SECONDS if was_sent else _GATHER_SECONDS)
         with self._cache.redis() as client, client.pipeline() as batch:
-            batch.ltrim(self._cache.key("burst", fingerprint), alerts.size, -1)
-            batch.delete(self._cache.key("burst-tries", fingerprint)).execute()
+            batch.ltrim(self._cache.key("burst", alerts.topic), len(alerts.news), -1)
+            batch.delete(self._cache.key("burst-tries", alerts.topic)).execute()

@@ -10,7 +10,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from lazaretto.model.summary import Progress, QuarantineEntry, Running, Summary, with_children
+from lazaretto.model.summary import (
+    NEWS,
+    News,
+    Progress,
+    QuarantineEntry,
+    Running,
+    Summary,
+    with_children,
+)
 from lazaretto.storage.cache.client import Cache, Key
 from lazaretto.storage.cache.counters import COUNTERS, series
 from lazaretto.storage.cache.transactions import transaction
@@ -52,6 +60,8 @@ class Index:
             self._file(batch, summary)
             for name, amount in _increases(old, summary) if old else ():
                 batch.hincrbyfloat(self._cache.key(COUNTERS), name, amount)
+            waited = old.waits_for_person if old else None
+            self._note_waiting(batch, waited, summary.waits_for_person)
             before = {entry.model_dump_json(): entry for entry in old.entries} if old else {}
             after = {entry.model_dump_json(): entry for entry in summary.entries}
             self._remove_entries(batch, [before[text] for text in before.keys() - after.keys()])
@@ -60,6 +70,12 @@ class Index:
 
         with self._cache.redis() as client:
             return transaction(client, change, key)
+
+    def _note_waiting(self, batch: Any, old: News | None, new: News | None) -> None:
+        if old and old != new:
+            batch.srem(self._news, old.model_dump_json())
+        if new and old != new:
+            batch.sadd(self._news, new.model_dump_json()).delete(self._cache.turn_key("news"))
 
     def _remove_entries(self, batch: Any, entries: list[QuarantineEntry]) -> None:
         for fingerprint, group in _by_fingerprint(entries).items():
@@ -104,17 +120,14 @@ class Index:
         with self._cache.redis() as client:
             return list(client.zrange(self._recent, 0, -1))
 
-    def news(self, limit: int) -> list[QuarantineEntry]:
-        """Entries that were new to this index, and that nobody has been told of."""
+    def news(self, limit: int) -> list[News]:
+        """What was new to this index, and nobody has been told of."""
         with self._cache.redis() as client:
-            return [
-                QuarantineEntry.model_validate_json(e)
-                for e in client.srandmember(self._news, limit)
-            ]
+            return [*map(NEWS.validate_json, client.srandmember(self._news, limit))]
 
-    def told(self, entries: list[QuarantineEntry]) -> None:
+    def told(self, news: list[News]) -> None:
         with self._cache.redis() as client:
-            client.srem(self._news, *(entry.model_dump_json() for entry in entries))
+            client.srem(self._news, *(each.model_dump_json() for each in news))
 
     def _file(self, batch: Any, summary: Summary) -> None:
         created = {summary.id: summary.created_at.timestamp() if summary.created_at else 0}

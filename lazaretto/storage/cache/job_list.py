@@ -83,7 +83,7 @@ class JobList:
     # When each job was created, as eight bytes; and the numbers that deleted jobs have left.
     _times = Key("list:times")
     _free = Key("list:free")
-    # The jobs whose arguments were masked by a process that has their code, and so their `redact=`.
+    # The jobs whose arguments were masked by a process that knew their `redact=`.
     _by_code = Key("list:by-code")
     _partial = Key("list:partial")
 

@@ -30,6 +30,7 @@ def first_record(old: Log, new: Log, why: str) -> ev.Created:
         queue=state.queue,
         why=why,
         begun_in=state.begun_in,
+        masking=state.masking,
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lazaretto import errors
 from lazaretto.evidence import stacks
-from lazaretto.evidence.masking import Masker
+from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.fingerprint import fingerprint
@@ -74,6 +74,8 @@ class FailureReporter:
     def _evidence(
         self, error: BaseException, deciding: BaseException, position: Position
     ) -> ev.Evidence:
+        if isinstance(deciding, errors.UnknownEncoding):
+            self._masker.preview(deciding.line)
         stack = stacks.of_exception(error, deciding)
         others = [_described(each) for each in rules.members_of(error) if each is not deciding]
         message = _described(deciding)
@@ -86,7 +88,7 @@ class FailureReporter:
             error=type(deciding).__name__,
             exit_code=code if isinstance(code, int) else None,
             stack=self._masker.text(stack.text, 10_000) if stack.frames else "",
-            frames=[self._masker.text(frame) for frame in stack.frames],
+            frames=[*map(storable, stack.frames)],
             input=position.input,
             output=self._masker.preview(unverified.output) if unverified else None,
         )

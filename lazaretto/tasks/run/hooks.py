@@ -26,6 +26,8 @@ class Hooks:
     watches_each_unit = False
     # Whether the run is that of a child inside a step of its parent.
     inline = False
+    # Whether it runs in a worker's main process, where no unit can be killed.
+    shares_process = False
     # Whether a unit that raises may be dealt with where the run stands, without ending it.
     retries_in_place = True
     # Whether a redo is run as one, which needs the log of its original.

@@ -1,7 +1,7 @@
 """`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
 
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, Protocol
 
@@ -33,6 +33,9 @@ Args = tuple[Any, ...]
 
 class ChildDefinition(Protocol):
     """What a parent needs of its child's `Definition`."""
+
+    @property
+    def fn(self) -> Callable[..., Any]: ...
 
     @property
     def codec(self) -> Codec: ...

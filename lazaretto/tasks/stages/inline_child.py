@@ -18,6 +18,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages.delegation import Child, first_record, how_it_failed
 from lazaretto.tasks.unit import Unit, current_unit
 from lazaretto.tasks.units.reused import Earlier
+from lazaretto.values.arguments import without_job
 
 _SKIPPED = "Job %s, %s: its inline child has gone on without a unit. `redo` runs that child again."
 
@@ -69,6 +70,8 @@ def inline(parent: Run, child: Child) -> Callable[..., Any]:
             logging.getLogger("lazaretto").warning(_SKIPPED, unit.job_id, unit._pending.place)
         return definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
 
+    # So that evidence masks an argument by its parameter's name.
+    call.__signature__ = without_job(definition.fn)  # type: ignore[attr-defined]
     return call
 
 

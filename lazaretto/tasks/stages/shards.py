@@ -55,6 +55,7 @@ def run_sharded(
             task=created.task,
             call=created.call.model_copy(update={"options": sending}),
             queue=run.state.queue,
+            masking=run.state.masking,
             parent=ev.Parent(id=run.state.id, stage=name, shard=number),
         )
 

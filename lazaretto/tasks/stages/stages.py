@@ -15,6 +15,7 @@ from lazaretto.model.state import JobState
 from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
 from lazaretto.storage.log.rows import latest_output
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.redo import Redo
 from lazaretto.tasks.earlier_work.taking import Taking
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
@@ -22,13 +23,14 @@ from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_shard
-from lazaretto.tasks.stages.idle_options import Kind, warn_of_idle_options
+from lazaretto.tasks.stages.idle_options import Kind, refuse_idle_options
 from lazaretto.tasks.stages.inline_child import inline
 from lazaretto.tasks.stages.loop import Turns, run_turns
 from lazaretto.tasks.stages.review import run_review
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import run_map, run_step
+from lazaretto.values.answers import No, reads_as_no
 
 Given = Mapping[str, Any]
 
@@ -69,9 +71,11 @@ class Stages:
     ) -> Outputs[Any]:
         run = self._run
         options = self._begin(name, fn, "map", given, StageOptions, refused=())
-        self._warn(name, "units", given, options)
+        self._refuse_idle(name, "units", given, options)
         caller = Caller(run, name, fn, options, is_step=False)
         items = run.hooks.items_for(name, items)
+        if isinstance(items, Source) and _was_begun_in_format_1(run.job_log, name):
+            items = items._as_begun_in_format_1()
         if self._redo:
             self._redo.note_keys(caller, items, options)
 
@@ -119,8 +123,12 @@ class Stages:
 
     def step(self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], given: Given) -> Any:
         options = self._begin(name, fn, "step", given, StageOptions)
-        self._warn(name, "units", given, options)
+        self._refuse_idle(name, "units", given, options)
         caller = Caller(self._run, name, fn, options, is_step=True)
+        if options.on_poison == "skip" and "on_poison" not in given and not caller.codec.takes_none:
+            # The job's default is meant for rows. Here its code would get None for a real value.
+            options = options.model_copy(update={"on_poison": "park"})
+            caller = Caller(self._run, name, fn, options, is_step=True)
         earlier = self._for_call(caller, args, options)
         self._finish(name, options, lambda: self._call_once(caller, args, options, earlier))
         return self._read(name, self._outputs(caller, options)._only)
@@ -128,7 +136,7 @@ class Stages:
     def loop(self, name: str, fn: Callable[..., Any], state: Any, until: Any, given: Given) -> Any:
         run = self._run
         options = self._begin(name, fn, "loop", given, LoopOptions)
-        self._warn(name, "loop", given, options)
+        self._refuse_idle(name, "loop", given, options)
         if not callable(until):
             raise UsageError(f'Loop "{name}" needs until= to be a function of the state.')
         if options.on_poison != "raise":  # a turn cannot be skipped: the next needs its output
@@ -145,7 +153,7 @@ class Stages:
         run = self._run
         fixed = {"returns": Any, **given, **_ALWAYS_SAVED}
         options = self._begin(name, _by_hand, "step", fixed, ReviewOptions, (*_OF_A_MAP, "setup"))
-        self._warn(name, "review", given, options)
+        self._refuse_idle(name, "review", given, options)
         caller = Caller(run, name, _by_hand, options, is_step=True)
 
         def work() -> None:
@@ -156,7 +164,8 @@ class Stages:
                 run_review(run, name, payload, caller, options)
 
         self._finish(name, options, work)
-        return self._read(name, self._outputs(caller, options)._only)
+        answer = self._read(name, self._outputs(caller, options)._only)
+        return No(answer) if options.returns is Any and reads_as_no(answer) else answer
 
     def sleep(self, name: str, until: object) -> None:
         options = self._begin(name, _by_hand, "sleep", _ALWAYS_SAVED, StageOptions)
@@ -167,7 +176,7 @@ class Stages:
         run = self._run
         fixed = {"returns": Any, **given, **_ALWAYS_SAVED, "idempotent": True}
         options = self._begin(name, _by_hand, "wait", fixed, ReviewOptions, (*_OF_A_MAP, "setup"))
-        self._warn(name, "wait", given, options)
+        self._refuse_idle(name, "wait", given, options)
         caller = Caller(run, name, _by_hand, options, is_step=True)
         self._finish(name, options, lambda: waits.run_wait(run, name, caller, options))
         return self._read(name, self._outputs(caller, options)._only)
@@ -190,8 +199,9 @@ class Stages:
         # Inline, a child has no log to keep its units from running twice or to name its authority.
         plain = definition.options.idempotent and options.idempotent
         plain = plain and definition.options.governance in (None, run.options.governance)
+        plain = plain and (bool(known) or not definition.options.needs_own_log)
         here = options.route == "inline" and plain and not (known and known.spawned)
-        self._warn(name, "inline" if here else "children", given, options)
+        self._refuse_idle(name, "inline" if here else "children", given, options)
         # The calls are the child's, which has limits of its own.
         options = options.model_copy(update={"limit": ()})
         if not here:
@@ -274,9 +284,12 @@ class Stages:
             self._redo.enter(name)
         return checked
 
-    def _warn(self, name: str, kind: Kind, given: Given, options: StageOptions) -> None:
-        if given:
-            warn_of_idle_options(name, kind, given, options, inline=self._run.hooks.inline)
+    def _refuse_idle(self, name: str, kind: Kind, given: Given, options: StageOptions) -> None:
+        log = self._run.job_log
+        known = log.state.stages.get(name)
+        # Format 1 only warned of these, and a stage that was begun in it ends as it began.
+        if not (known and (known.sealed or _was_begun_in_format_1(log, name))):
+            refuse_idle_options(name, kind, given, options, self._run.hooks)
 
     def _check(self, name: str, fn: object, kind: str) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 500 or name != storable(name):
@@ -338,6 +351,12 @@ class Stages:
         self._run.checkpoints.leave_stage(name)
         self._run.tracker.refresh_progress()
         self._run.tracker.move(Place(part="code", stage=name), self._run.options)
+
+
+def _was_begun_in_format_1(log: Log, name: str) -> bool:
+    stage = log.state.stages.get(name)
+    is_open = log.state.begun_in == 1 and stage is not None and not stage.sealed
+    return bool(is_open and stage and log.reader.read(stage.first).format == 1)
 
 
 def _by_hand() -> None:

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from pydantic_core import to_json
 
 from lazaretto import errors
-from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.inside import step_name
@@ -33,9 +32,12 @@ _ON_OTHER_ITEM = "This step has run for the item that its unit had before, which
 class Attempts:
     """Gives a unit of one stage its `Attempt`, when it first needs one. Most never do."""
 
-    def __init__(self, run: Run, options: StageOptions, named: Callable[[], str]) -> None:
-        """`named` gives the stage's `MadeFrom.named`."""
+    def __init__(
+        self, run: Run, options: StageOptions, named: Callable[[], str], show: Callable[[Any], Any]
+    ) -> None:
+        """`named` gives the stage's `MadeFrom.named`, and `show` an item as evidence has it."""
         self._run = run
+        self._show = show
         self._named = named
         self._options = options
         self._log: InnerLog | None = None
@@ -46,7 +48,7 @@ class Attempts:
             self._log = self._log or InnerLog(self._run, overlapping=self._options.concurrency > 1)
             if not unit._inside:
                 unit._inside = Attempt(
-                    self._run, self._log, self._options, unit._pending, self._named
+                    self._run, self._log, self._options, unit._pending, self._named, self._show
                 )
             assert isinstance(unit._inside, Attempt)
             return unit._inside
@@ -65,8 +67,10 @@ class Attempt:
         options: StageOptions,
         pending: Pending,
         named: Callable[[], str],
+        show: Callable[[Any], Any],
     ) -> None:
         self._run = run
+        self._show = show
         self._named = named
         self._log = log
         self._options = options
@@ -118,7 +122,7 @@ class Attempt:
         self._hand_over_if_asked(unit)
 
     def step(self, unit: Unit, name: str, fn: Any, args: tuple[Any, ...], given: Given) -> Any:
-        step = self._begin(unit, name, fn, given)
+        step = self._begin(unit, name, fn, args, given)
         if found := self._recall(step):
             return found[0]
         with self._turn(threading.Lock), self._running(unit, step, None):
@@ -133,7 +137,7 @@ class Attempt:
     async def astep(
         self, unit: Unit, name: str, fn: Any, args: tuple[Any, ...], given: Given
     ) -> Any:
-        step = self._begin(unit, name, fn, given)
+        step = self._begin(unit, name, fn, args, given)
         if found := self._recall(step):
             return found[0]
         async with self._turn(asyncio.Lock):
@@ -152,7 +156,9 @@ class Attempt:
         inside = self._run.state.inside_of(self._place)
         return inside is not None and step_name(unit._step, name) in inside.steps
 
-    def _begin(self, unit: Unit, name: str, fn: object, given: Given) -> InnerStep:
+    def _begin(
+        self, unit: Unit, name: str, fn: Any, args: tuple[Any, ...], given: Given
+    ) -> InnerStep:
         self._check_usable()
         step = InnerStep(unit, self._place, name, fn, given, self._begun_in)
         if self._names.setdefault(step.facts.name, step) is not step:
@@ -164,6 +170,7 @@ class Attempt:
             raise errors.UsageError(rules.NOT_INLINE)
         if step.facts.once:
             self._run.checkpoints.named = self._named()
+        self._run.masker.learn_call(fn, args)
         step.count_attempts(self._run.state.failures_at(self._place))
         return step
 
@@ -211,7 +218,7 @@ class Attempt:
             )
         if not (step.facts.once or run.state.suspect):
             return False
-        shown = Masker(run.options.redact).preview(self._pending.entry.item)
+        shown = self._show(self._pending.entry.item)
         policy = run.tracker.position.policy
         has_run = step.facts.once and run.state.has_had_effect_on_other_item(step.place)
         self._log.add(ev.Intent(place=step.place, policy=policy, input=shown, once=step.facts.once))

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from copy import copy
 from functools import cached_property
 from itertools import islice
 from time import monotonic
@@ -10,6 +11,7 @@ from types import CoroutineType
 from typing import Any, NoReturn
 
 from lazaretto.errors import Rejected, UsageError
+from lazaretto.evidence.masking import Arguments
 from lazaretto.model import rules
 from lazaretto.model.events import Event, Intent, MadeFrom
 from lazaretto.tasks.options import StageOptions
@@ -26,6 +28,7 @@ from lazaretto.values.annotations import type_name
 from lazaretto.values.codec import Codec
 from lazaretto.values.digest import digest
 from lazaretto.values.functions import bound_digest, identify, named_digest
+from lazaretto.values.size import refuse_if_huge
 
 
 class Caller:
@@ -55,7 +58,8 @@ class Caller:
         self._verify = options.verify
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)
-        self._host = Attempts(run, options, lambda: self.named).open
+        run.masker.learn_call(fn)
+        self._host = Attempts(run, options, lambda: self.named, self._shown_item).open
 
     @cached_property
     def made_from(self) -> MadeFrom:
@@ -77,6 +81,7 @@ class Caller:
         unit = Unit(
             self._job_id, self.stage, first.number, key, 1, self._edition, self._host, first
         )
+        unit._is_batch = self.is_batched and self._options.batch_size != 1
         if first.alone or first.has_history:
             failed = self._run.state.failures_at(first.place)
             unit.attempt = failed.attempts + 1
@@ -106,13 +111,33 @@ class Caller:
 
     def announce(self, call: UnitCall, *, once: bool = False) -> None:
         """Give the call a position of its own. With `once`, it must not be made twice."""
-        self._run.tracker.move(call.place, self._options, _input_of(call), once=once)
+        self._run.tracker.move(call.place, self._options, self.input_of(call), once=once)
         call.announced = True
 
     def intent_of(self, call: UnitCall) -> Intent:
         """For a call that runs beside others, and must not be made twice."""
-        position = self._run.tracker.position_at(call.place, self._options, _input_of(call))
+        position = self._run.tracker.position_at(call.place, self._options, self.input_of(call))
         return Intent(place=call.place, policy=position.policy, input=position.input, once=True)
+
+    def input_of(self, call: UnitCall) -> Arguments:
+        """As evidence shows it: as the call got it, and not as the call has left it."""
+        args = call.args
+        has_copies = all(each.pristine is not NO_COPY for each in call.batch)
+        if call.made and not call.is_patched and has_copies:
+            args = tuple(each.pristine for each in call.batch)
+        return (
+            Arguments.of(self.fn, args) if self.is_step else Arguments(self._name * len(args), args)
+        )
+
+    @cached_property
+    def _name(self) -> list[str]:
+        """That of the parameter which takes a map's item, in a list."""
+        return [*Arguments.of(self.fn, [None]).names]
+
+    def _shown_item(self, item: Any) -> Any:
+        """Any thread may call this, so it has a masker of its own."""
+        given = Arguments.of(self.fn, item) if self.is_step else Arguments(self._name, [item])
+        return copy(self._run.masker).preview(given)
 
     def items_of(self, call: UnitCall) -> list[Any]:
         """One for each unit. That of a step is its argument, or the tuple of several."""
@@ -190,7 +215,9 @@ class Caller:
         assert call.error is not None
         tracker = self._run.tracker
         tracker.recount_poisoned(self._options)
-        position = tracker.position_at(call.place, self._options, _input_of(call), also_poisoned)
+        position = tracker.position_at(
+            call.place, self._options, self.input_of(call), also_poisoned
+        )
         facts = self._facts(call)._replace(seconds=call.seconds)
         verdict, call.fingerprint = self._run.judge(call.error, position, self._options, facts)
         return verdict
@@ -226,7 +253,11 @@ class Caller:
 
     def _outputs(self, batch: list[Pending], returned: Any) -> list[Output]:
         if self.is_batched:
-            return [*map(self.check, batch, _one_each(returned, len(batch)))]
+            try:
+                refuse_if_huge(outputs := _one_each(returned, len(batch)))
+            except Rejected as error:  # which has the batch halved
+                raise Rejected(f"Job {self._job_id}, {batch[0].place} returned {error}") from None
+            return [*map(self.check, batch, outputs)]
         return [self.check(batch[0], returned)]
 
     def check(self, pending: Pending, value: Any) -> Output:
@@ -245,18 +276,6 @@ def _leave(unit: Unit, wait: Callable[[Awaitable[Any]], Any] | None) -> None:
     unit._host = None
     if unit._inside:
         unit._inside.close(wait)
-
-
-def _input_of(call: UnitCall) -> Any:
-    """As evidence shows it: as the call got it, and not as the call has left it."""
-    args = call.args
-    if (
-        call.made
-        and not call.is_patched
-        and all(each.pristine is not NO_COPY for each in call.batch)
-    ):
-        args = tuple(each.pristine for each in call.batch)
-    return args[0] if len(args) == 1 else args
 
 
 def _codec_for(fn: Callable[..., Any], options: StageOptions) -> Codec:

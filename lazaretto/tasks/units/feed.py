@@ -21,7 +21,7 @@ from lazaretto.storage.log.rows import parts_of
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import key_for
-from lazaretto.tasks.units.buffer import REDONE, SourceFacts
+from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.entries import checked, read_from, resumed
 from lazaretto.tasks.units.pending import Pending
@@ -95,15 +95,7 @@ class Feed(SourceFacts):
         self._early_in = lru_cache(32)(partial(_early_units, run.log.reader, stage))
 
     def notice(self) -> str:
-        source = self._items
-        of_source = source.notice(self._own_cursor) if isinstance(source, BuiltIn) else ""
-        return f"{of_source} {self._earlier.notice}".strip() if self._earlier else of_source
-
-    @property
-    def _own_cursor(self) -> Any:
-        """A redo's first stage keeps that of the source inside one of its own."""
-        is_wrapped = self.cursor and self.reference.startswith(REDONE)
-        return self.cursor["source"] if is_wrapped else self.cursor
+        return self._earlier.notice if self._earlier else ""
 
     def close(self) -> None:
         if self._earlier:

@@ -147,7 +147,13 @@ class Gate:
         state = self._run.state
         transient = self._options.transient
         error = call.error and rules.deciding_member(state, call.error, transient)
-        if isinstance(error, RetryLater) and error.after is not None and not error.alone:
+        if (
+            isinstance(error, RetryLater)
+            and error.after is not None
+            and not error.alone
+            # A wait that is refused to its own unit must not hold up other jobs.
+            and error.after <= rules.patience_left(state, call.place, self._options.retry_for)
+        ):
             why = self._run.masker.text(str(error), 200) or "a unit has raised RetryLater"
             self._news.append(partial(_pause, error.after, why))
             self.is_paused = True

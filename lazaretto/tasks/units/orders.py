@@ -6,12 +6,12 @@ from lazaretto.errors import Poison, Rejected, SourceChanged, Unverified
 from lazaretto.model.events import OnPoison, Settled
 from lazaretto.model.fitting import fit
 from lazaretto.model.parts import PlaceFailures
-from lazaretto.model.tagged import untagged
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.patches import patched, refuse_shown_text, with_fields
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.set_aside import GONE
+from lazaretto.values.typed_numbers import as_typed
 
 _REPLACED = (
     "This unit's item is not the one that failed here, so the decision made for that one was not "
@@ -71,9 +71,9 @@ def _use_given_value(run: Run, caller: Caller, call: UnitCall, failed: PlaceFail
         return
     if order.partial and entry.fault is GONE:
         raise SourceChanged(GONE)
-    data = untagged(data)
+    data = as_typed(data)
     call.is_patched = True
-    refuse_shown_text(data, call.args, run.masker)
+    refuse_shown_text(data, caller.input_of(call), run.masker)
     if order.partial:
         call.args = with_fields(call.args, data, entry.due)
     else:

@@ -5,53 +5,51 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import date, time
 from decimal import Decimal
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 from pydantic import BaseModel, PydanticUserError
 
 from lazaretto.errors import Rejected, UsageError
-from lazaretto.evidence.masking import Masker, fields_of, pasted
-from lazaretto.model.tagged import TAG, is_tagged, untagged
+from lazaretto.evidence.masking import Arguments, Masker, fields_of, pasted
 from lazaretto.sources._csv import Row, UnfitRow
 from lazaretto.sources.base import Source
 from lazaretto.values.annotations import (
     annotation_of,
     field_types,
-    members,
     type_name,
     unwrap,
 )
 from lazaretto.values.codec import Codec
 from lazaretto.values.fields import has_fields
+from lazaretto.values.typed_numbers import Number, replaced
 from lazaretto.values.unknown import unknown_fields
 
 _JSON = (str, int, float, bool, list, dict, type(None), Source)
 
 
-def as_typed(value: Any, text: str) -> Any:
-    """A field's new value. A number such as 1.10 keeps its text, for a cell or a `Decimal`."""
-    if type(value) is float and json.dumps(value) != text:
-        return {TAG: "number", "value": text}
-    return value
-
-
-def refuse_shown_text(data: Any, old: tuple[Any, ...], masker: Masker) -> None:
+def refuse_shown_text(data: Any, old: Arguments, masker: Masker) -> None:
     """The input is shown masked and shortened, and a copy of that must not become real data."""
-    masker.preview(old[0] if len(old) == 1 else old)
+    masker.preview(old)
     if why := pasted(masker.stand_ins, data):
         raise Rejected(f"The patch is refused: {why}")
 
 
-def with_fields(old: tuple[Any, ...], fields: dict[str, Any], due: Any = Any) -> tuple[Any, ...]:
+def with_fields(
+    old: tuple[Any, ...], fields: dict[str, Any], due: Any = Any, *, as_data: bool = False
+) -> tuple[Any, ...]:
     """Copies of the arguments, with new values at paths such as `lines.0.price`.
 
-    Of several arguments, a path begins with the number of one, from 0.
+    Of several arguments, a path begins with the number of one, from 0. With `as_data`, `old`
+    is an earlier patch, and the values stay as they were typed.
     """
     item = old[0] if len(old) == 1 else old
     for path, value in fields.items():
-        item = _with_field(item, path, value)
+        item = _with_field(item, path, value, as_data)
     if isinstance(item, UnfitRow):
         item, fault = item.to_model()
         if fault:
@@ -61,9 +59,9 @@ def with_fields(old: tuple[Any, ...], fields: dict[str, Any], due: Any = Any) ->
     return (item,) if len(old) == 1 else item
 
 
-def _with_field(item: Any, path: str, value: Any) -> Any:
+def _with_field(item: Any, path: str, value: Any, as_data: bool) -> Any:
     if isinstance(item, Row):  # whose cells are text, under headers in any spelling
-        value = untagged(value)
+        value = value.text if isinstance(value, Number) else value
         text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
         if path not in item:
             raise Rejected(f"The patch is refused: the row has no column {path!r}.")
@@ -75,15 +73,11 @@ def _with_field(item: Any, path: str, value: Any) -> Any:
         raise Rejected(f"The patch is refused: a {type_name(item)} has no field {name!r}. {known}.")
     key, old = parts.get(name, (name, None))
     if rest:
-        value = _with_field(old, rest, value)
-    else:
+        value = _with_field(old, rest, value, as_data)
+    elif not as_data:
         kind: type = type(item)
         declared = field_types(kind).get(key, Any) if has_fields(kind) else Any
-        due = _due(declared, old)
-        if is_tagged(value):
-            takes_text = any(each in (str, Decimal) for each in members(due))
-            value = untagged(value) if takes_text else float(untagged(value))
-        value = _converted(due, old, value)
+        value = _converted(_due(declared, old), old, value)
     return _replaced(item, key, value)
 
 
@@ -121,7 +115,8 @@ def patched(
     That is `due`, if the source says; else what `fn` is annotated with; else the old one's type.
     """
     if isinstance(due, type) and issubclass(due, dict):
-        return (due(_converted(dict[str, Any], old[0], data)),)
+        cells = replaced(data, Number, lambda number: number.text)
+        return (due(_converted(dict[str, Any], old[0], cells)),)
     if due is not Any:
         return (_converted(due, old[0], data),)
     values = [data] if len(old) == 1 else data
@@ -145,10 +140,23 @@ def _due(declared: Any, old: Any) -> Any:
     return type(old) if declared is Any and not isinstance(old, _JSON) else declared
 
 
+def _like(old: Any, value: Any) -> Any:
+    """Give each part of `value` the type that it had, where JSON has none such, as for a date."""
+    if type(value) is dict and isinstance(old, dict):
+        return {name: _like(old.get(name), each) for name, each in value.items()}
+    if type(value) is list and isinstance(old, list) and old:
+        return [_like(old[min(place, len(old) - 1)], each) for place, each in enumerate(value)]
+    with suppress(Rejected):
+        if isinstance(old, Decimal | date | time | UUID | PurePath) and value is not None:
+            return _converted(type(old), None, value)
+    return value
+
+
 def _converted(kind: Any, old: Any, value: Any) -> Any:
     try:
         codec = Codec(kind)
-        converted = codec.convert(value)
+        value = _like(old, value) if isinstance(old, dict | list) else value
+        converted = codec.convert(codec.with_its_numbers(value)[0])
         # A field that the old input had is no typo, even if the type does not take it.
         for path in unknown_fields(value, converted):
             if path.partition(".")[0] not in _parts_of(old) or has_fields(type(old)):

@@ -5,12 +5,14 @@ from typing import Any, Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from lazaretto.model.state import State
+from lazaretto.values.typed_numbers import parse_typed
 from lazaretto.web.base import Handler, Problem
 
 _RELEASES = ("retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "cancel")
 
 
 _VALUES = {"patch": "input", "supply": "output"}
+_TYPED = {"input", "fields", "output", "value"}
 
 
 class Change(BaseModel):
@@ -77,11 +79,15 @@ class Api(Handler):
             if is_form and not self.request.body.startswith(b"{"):
                 names = self.request.body_arguments.keys() - {"_xsrf"}
                 return Change.model_validate({name: self.text(name) for name in names})
-            return Change.model_validate_json(self.request.body or b"{}")
+            change = Change.model_validate_json(body := self.request.body or b"{}")
+            typed = parse_typed(body)
+            return change.model_copy(update={name: typed[name] for name in _TYPED & typed.keys()})
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"])) or "The body"
             raise Problem(400, f"{where}: {problem['msg']}.") from None
+        except ValueError as error:
+            raise Problem(400, f"The body: {error}.") from None
 
 
 def preview(verb: str, count: int, things: tuple[str, str], body: Any) -> dict[str, Any]:

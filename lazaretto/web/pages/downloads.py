@@ -18,7 +18,13 @@ from lazaretto.web.pages.base import Page
 T = TypeVar("T")
 
 _CHUNK = 256 * 2**10
-_TYPES = {"csv": "text/csv", "jsonl": "application/x-ndjson", "json": "application/json"}
+_TYPES = {
+    "csv": "text/csv; charset=utf-8",
+    "jsonl": "application/x-ndjson; charset=utf-8",
+    "json": "application/json; charset=utf-8",
+    "txt": "text/plain; charset=utf-8",
+    "parquet": "application/vnd.apache.parquet",
+}
 _BROKEN = b"\nTHIS FILE IS NOT COMPLETE. The download broke off here. Download it again.\n"
 
 logger = logging.getLogger("lazaretto")
@@ -54,12 +60,12 @@ class DownloadingPage(Page):
         return form
 
     def show_problem(self, text: str) -> None:
-        if self.text("format"):
+        if self.text("format") or self.text("rows"):
             self.render("lazaretto_download_problem.html", problem=text)
         else:
             super().show_problem(text)
 
-    async def download(self, name: str, form: str, lines: Iterable[str]) -> None:
+    async def download(self, name: str, form: str, lines: Iterable[str | bytes]) -> None:
         """Send a file. `lines` is read off the event loop, no faster than the client takes it."""
         chunks = _chunks(lines)
         if self.request.version != "HTTP/1.0":
@@ -77,7 +83,7 @@ class DownloadingPage(Page):
     async def _send(self, name: str, form: str, read: Callable[[], bytes]) -> None:
         # Before any header, so that a failure here is still a page that says why.
         chunk = await self.at_length(read)
-        self.set_header("Content-Type", f"{_TYPES[form]}; charset=utf-8")
+        self.set_header("Content-Type", _TYPES[form])
         self.set_header("Content-Disposition", _attachment(name, form))
         try:
             while chunk:
@@ -102,10 +108,10 @@ class DownloadingPage(Page):
             self.request.connection.close()
 
 
-def _chunks(lines: Iterable[str]) -> Iterator[bytes]:
+def _chunks(lines: Iterable[str | bytes]) -> Iterator[bytes]:
     chunk = bytearray()
     for line in lines:
-        chunk += line.encode(errors="backslashreplace")
+        chunk += line if isinstance(line, bytes) else line.encode(errors="backslashreplace")
         if len(chunk) >= _CHUNK:
             yield bytes(chunk)
             chunk.clear()

@@ -80,6 +80,14 @@ class JobDetail(Page):
                 "has_failures": bool(job.quarantine or job.skipped)
                 or has_own_failed_units(view.log)
                 or any(child.summary and child.summary.skipped for child in children),
+                "failed_stages": sorted(
+                    {
+                        each.stage or ""
+                        for each in job.quarantine
+                        if each.job_id == job.id and each.part == "unit"
+                    }
+                    | {stage.name for stage in job.stages if stage.skipped}
+                ),
                 "lines": [*log_text.lines(records, fold=True)][-LINES_SHOWN:],
                 "picture": timeline(records, shards, datetime.now(UTC)),
                 "is_whole": records[0]["seq"] == 1,

@@ -5,6 +5,7 @@ from typing import Any
 
 from lazaretto.formatting import text
 from lazaretto.model.tagged import untagged
+from lazaretto.operations.failed_rows import failed_rows
 from lazaretto.operations.failures import failed_units
 from lazaretto.operations.files import failure_lines, output_lines
 from lazaretto.operations.jobs import Jobs
@@ -119,10 +120,19 @@ class WholeLog(Page):
 
 
 class Failures(DownloadingPage):
-    """The file of `lazaretto failures`."""
+    """The file of `lazaretto failures`, with or without `--rows`."""
 
     async def get(self, job_id: str) -> None:
-        form = self.format("csv", "jsonl") or "csv"
+        form = self.format("csv", "jsonl")
+        stage = self.text("stage")
         log, code = await self.call(lambda _, jobs: (jobs._catalog.view(job_id), jobs._definitions))
-        lines = failure_lines(failed_units(log, code), form)
-        await self.download(f"{log.state.id[:36]}-failures", form, lines)
+        name = log.state.id[:36]
+        if self.text("rows") in (None, "0", "false"):
+            units = (unit for unit in failed_units(log, code) if stage in (None, unit.stage))
+            await self.download(
+                f"{name}-failures", form or "csv", failure_lines(units, form or "csv")
+            )
+        elif rows := await self.at_length(partial(failed_rows, log, code, stage, form)):
+            await self.download(f"{name}-rows", rows.form, [rows.content])
+        else:
+            raise Problem(404, f"Job {log.state.id} has no failed rows.")

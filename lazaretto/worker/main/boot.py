@@ -59,7 +59,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         wiring: Wiring = worker.app.lazaretto._wiring
         _wait_for_servers(wiring)
         pool = pool_name(worker)
-        _warn_of_limits(pool, wiring.settings)
+        _check_limits(pool, wiring.settings)
         self._tracker = worker.app.lazaretto_tracker = MessageTracker(worker, wiring, pool)
         atexit.register(self._tracker.close)
         label_lines()
@@ -88,11 +88,16 @@ def _wait_for_servers(wiring: Wiring) -> None:
             time.sleep(1)
 
 
-def _warn_of_limits(pool: str, settings: Settings) -> None:
+def _check_limits(pool: str, settings: Settings) -> None:
+    if settings.memory_guard and pool != "prefork":
+        raise ConfigError(
+            f"memory_guard cannot stop a unit on the {pool} pool. Use --pool=prefork, or remove "
+            "the setting."
+        )
     if pool != "prefork":
         logger.warning(
             "The %s pool runs jobs inside the worker itself. So a crash ends the whole worker, "
-            "memory limits are not enforced, and a cancelled unit runs to its end. unit_timeout "
+            "unit_memory is refused, and a cancelled unit runs to its end. unit_timeout "
             "can stop a unit only if it %s; other overruns are only reported. Use --pool=prefork "
             "to avoid these limits.",
             pool,

@@ -15,7 +15,6 @@ from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import NewerFormat, Unavailable, UsageError
 from lazaretto.evidence.masking import Masker
-from lazaretto.formatting.text import plain
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
@@ -192,13 +191,7 @@ class Execution:
             self.delivered = self.state.phase == "finished"
 
     def _run(self, work: Callable[[Run], ev.Event]) -> None:
-        run = self._definition.run(self._log, self._recorder, self._backoff, self._masker, work)
-        # A parking by a failure is reported with that failure.
-        if (
-            isinstance(last := run.owned.final_record, ev.Parked)
-            and self.state.phase == "quarantined"
-        ):
-            logger.error("Job %s is parked: %s.", self.state.public_id, plain(last.why))
+        self._definition.run(self._log, self._recorder, self._backoff, self._masker, work)
 
     def _call(self, run: Run) -> ev.Event:
         call = self._log.created().call

@@ -74,6 +74,7 @@ class Recorder(Hooks):
     ) -> None:
         """`grace` is how long an outage is outwaited once the worker is shutting down."""
         self._ticket = ticket
+        self.shares_process = os.getpid() == ticket.main_pid
         self._version = version
         self._masker = masker
         self._grace = grace
@@ -101,7 +102,7 @@ class Recorder(Hooks):
             undo.callback(self._spans.close)
             report_for_monitor(self.folder)
             # Only in a process that runs nothing else: all of this is process-wide.
-            if os.getpid() != self._ticket.main_pid:
+            if not self.shares_process:
                 self._record_lines(undo)
                 self._record_deaths(undo)
             yield
@@ -146,7 +147,7 @@ class Recorder(Hooks):
             header.unit = unit if total else 0
 
     def timed(self, fn: Callable[..., Any], seconds: float | None) -> Callable[..., Any]:
-        if os.getpid() != self._ticket.main_pid:
+        if not self.shares_process:
             return fn
         return with_deadline(marked_by_unit(fn, self._ticket.token), seconds)
 
@@ -215,7 +216,8 @@ class Recorder(Hooks):
             "peak_memory": max(self._slot.peak, psutil.Process().memory_info().rss),
             "worker": self._ticket.worker,
             "version": self._version,
-            "logs": self._slot.lines(),
+            # Again, since a unit's secrets may have become known only now that it has failed.
+            "logs": [self._masker.text(line, 2 * LINE_LENGTH) for line in self._slot.lines()],
         }
         return evidence.model_copy(update=measured)
 

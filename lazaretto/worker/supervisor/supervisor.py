@@ -83,7 +83,7 @@ class Supervisor:
         poller.when_free("keep-results", self.keep_results, 0.25, needs_store=False)
         if retention := self._settings.retention:
             poller.when_free("retention", Expiry(dispatcher, retention, self._name).collect, 1)
-        alerts = Alerts(self._catalog.store, cache, self._settings.webhook_url, self._report_damage)
+        alerts = Alerts(self._catalog.store, cache, self._settings, self._report_damage)
         poller.when_free("news", alerts.spread_news, 0.25)
         if self._settings.webhook_url:
             poller.when_due("bursts", alerts.call_webhook, 0.25, needs_store=False)

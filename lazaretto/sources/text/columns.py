@@ -1,0 +1,232 @@
+"""Telling the rows of a table from what is saved with them: headings, totals, notes, other tables.
+
+There is one rule. The first rows show what each column holds, and whether it is always filled. A
+row is not data if it departs from that and also has the looks or the place of something else. One
+sign alone is never enough: a row with one bad cell is data, and so is a shop that is named Total.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from itertools import pairwise, zip_longest
+
+from lazaretto.sources.text.rows import Cells, header_key
+
+_LONGEST_TYPED = 300
+_KINDS = re.compile(
+    r"(?P<blank>|-|n/?a|#n/a|null|none|nan|\\n|\?)"
+    r"|(?P<date>(?:\d{1,4}([./-])\d\d?\3\d{1,4}|\d{4}-\d\d|\d\d?:\d\d|\d\d?[ -][a-z]{3,9}[ -]\d+"
+    r"|[a-z]{3,9}\.? \d\d?,? \d{4})(?:[ t:].*)?)"
+    r"|(?P<number>[-+\u2212(]?[$€£¥]? ?-?\.?\d[\d\s.,']*(?:e[-+]?\d+)?"
+    r"[-%)]? ?(?:[$€£¥]|(?-i:[A-Z]{3}))?)"
+    r"|(?P<address>\S+@\S+\.\w+|\w+://\S+|[0-9a-f]{8}-[0-9a-f-]{27})",
+    re.IGNORECASE,
+)
+_TYPED = ("date", "number", "address")
+_TOTAL = (
+    r"(?:sub-?)?tota(?:l[se]?|al|ux)|sum|somme|summa|suma|(?:zwischen|gesamt)?summe|gesamt|razem"
+    r"|celkem|toplam|итого|всего|[合总總小][计計]|average"
+)
+_LABEL = re.compile(
+    rf"\W*(?:(?:grand|sub|net|page|report) )?(?:{_TOTAL})"
+    r"(?:\W*|:.*| \(.*| (?:for|of|due|amount)\b.*)"
+    r"|.{1,40} total|(?:opening|closing|ending|beginning|final) balance.*|balance (?:\w+ )?forward"
+    r"|(?:end|anfangs)?saldo|solde",
+    re.IGNORECASE,
+)
+_NOTE = re.compile(
+    r"\W*(?:generated|printed|exported|end of|source:|notes?:|\d+ (?:rows?|records))", re.IGNORECASE
+)
+_UNIT = re.compile(r"[(\[].*[)\]]|[$€£¥%]|°[CF]|EUR|USD|GBP|CHF|[kmc]?[gml]|m?s|pcs|[-=_]{2,}")
+_RULE = re.compile(r"[-=_:+ ]{2,}")
+_YEAR = re.compile(r"(?:19|20)\d\d")
+
+
+def kind_of(cell: str) -> str:
+    """Return "blank", "text", or one of `_TYPED`."""
+    found = _KINDS.fullmatch(cell.strip()) if len(cell) <= _LONGEST_TYPED else None
+    return found.lastgroup or "text" if found else "text"
+
+
+def _amount(cell: str) -> Decimal:
+    """Read a number well enough to add it up. A last mark before three digits parts thousands."""
+    if kind_of(cell) != "number":
+        return Decimal()
+    digits = re.sub(r"[^\d.,]", "", cell)
+    whole, fraction = re.split(r"[.,](?=\d{1,2}$|\d{4,}$)|$", digits, maxsplit=1)
+    if digits.startswith(("0.", "0,")):
+        whole, fraction = "0", digits[2:]
+    with suppress(ArithmeticError):
+        amount = Decimal(f"0{re.sub('[.,]', '', whole)}.{fraction}")
+        return -amount if re.search(r"[-\u2212(]", cell) else amount
+    return Decimal()
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"\d+", "9", cell.strip()[:_LONGEST_TYPED])
+
+
+def _has_label(cells: Sequence[str]) -> bool:
+    return any(len(cell) < 80 and _LABEL.fullmatch(cell.strip()) for cell in cells)
+
+
+def _columns_of(rows: Sequence[Cells]) -> Iterator[tuple[str, ...]]:
+    return zip_longest(*(row.cells for row in rows), fillvalue="")
+
+
+def _usual_kind(cells: Sequence[str]) -> str:
+    kinds = Counter(kind for kind in map(kind_of, cells) if kind != "blank")
+    [(kind, count)] = kinds.most_common(1) or [("blank", 0)]
+    return kind if 3 * count >= 2 * kinds.total() else "text"
+
+
+def is_like_its_rows(header: Cells, below: Sequence[Cells]) -> bool:
+    """Whether a would-be header is itself a row: it agrees with a column, and differs from none."""
+    rows = [row for row in below if row.cells != header.cells and not row.fault]
+    if _counts_off(header.cells) and not any(_counts_off(row.cells) for row in rows):
+        return False
+    agrees = False
+    for name, cells in zip_longest(header.cells, _columns_of(rows[:50]), fillvalue=""):
+        own, usual = kind_of(name), _usual_kind(cells)
+        if own == "blank":
+            continue
+        if usual in _TYPED and own != usual:
+            return False
+        is_code = _shape(name) != name.strip() and {*map(_shape, cells)} == {_shape(name)}
+        agrees = agrees or (own in _TYPED and usual != "text") or is_code or [*cells].count(name) > 1
+    return agrees
+
+
+def _counts_off(cells: Sequence[str]) -> bool:
+    """Whether a row's numbers are such as head the columns of a table: years, or 0, 1, 2."""
+    numbers = [cell.strip() for cell in cells if kind_of(cell) == "number"]
+    if not (numbers and all(map(str.isdecimal, numbers))):
+        return False
+    steps = {int(b) - int(a) for a, b in pairwise(numbers)}
+    return all(map(_YEAR.fullmatch, numbers)) or (len(numbers) > 2 and steps == {1})
+
+
+class Columns:
+    """What the first rows of a table show of its columns, and so of any other row."""
+
+    def __init__(self, names: Sequence[str], sample: Sequence[Cells], *, is_whole: bool) -> None:
+        """With `is_whole`, the file has no more rows than `sample`."""
+        self._names = [*filter(None, names)]
+        gaps = [b.lines[0].end.line - a.lines[-1].end.line for a, b in pairwise(sample)]
+        # Some files have a blank line after every row.
+        self._usual_gap = min(gaps, default=1)
+        ends = (place for place, gap in enumerate(gaps, 1) if gap > self._usual_gap and place > 1)
+        block = [row for row in sample[: next(ends, None)] if not row.fault]
+        sure = block[:-1] if is_whole and len(block) > 2 and block[-1] is sample[-1] else block
+        plain = [row for row in sure if not _has_label(row.cells)] or sure
+        width = Counter(len(row.cells) for row in plain).most_common(1)
+        columns = [*_columns_of([row for row in plain if len(row.cells) == width[0][0]])]
+        self._kinds = [*map(_usual_kind, columns)]
+        self._filled = [n for n, cells in enumerate(columns) if all(map(str.strip, cells))]
+        self._most_words = (
+            max((len(cell.split()) for cell in columns[0]), default=0) if columns else 0
+        )
+        self._largest = {
+            place: max(abs(_amount(cell)) for cell in cells)
+            for place, cells in enumerate(columns)
+            if self._kinds[place] == "number"
+        }
+        self._sums = dict(self._find_sums(sample))
+        # Sums in the middle show that the file has subtotals, with more to come.
+        self._has_subtotals = not is_whole and any(map(_has_label, self._sums))
+
+    def _find_sums(self, sample: Sequence[Cells]) -> Iterator[tuple[tuple[str, ...], bool]]:
+        """Yield each row that adds up those above it, and whether chance could hardly have that."""
+        every: dict[int, list[Decimal]] = {place: [] for place in self._largest}
+        since = 0
+        for row in sample:
+            amounts = {n: _amount("".join(row.cells[n : n + 1])) for n in every}
+            matches = [
+                (amount, addends)
+                for place, amount in amounts.items()
+                for addends in (every[place], every[place][since:])
+                if amount and amount == sum(addends) and amount not in addends
+            ]
+            if matches:
+                is_sure = (len(n.as_tuple().digits) > 3 and len(parts) > 2 for n, parts in matches)
+                yield tuple(row.cells), any(is_sure)
+            if matches and _has_label(row.cells):
+                since = len(next(iter(every.values())))
+                continue
+            for place, amount in amounts.items():
+                every[place].append(amount)
+
+    def follows_gap(self, row: Cells, line_before: int) -> bool:
+        return row.lines[0].end.line - line_before > self._usual_gap
+
+    def may_differ(self, row: Cells) -> bool:
+        """A quick look, which most rows of data pass."""
+        cells = row.cells
+        if self._has_subtotals or len(cells) < len(self._kinds):
+            return True
+        if self._sums and (*cells,) in self._sums:
+            return True
+        return "" in cells and not all(cells[place] for place in self._filled)
+
+    def _departures(self, cells: Sequence[str]) -> tuple[set[int], set[int]]:
+        """Return the columns in which a row lacks a value, and those where it has mere text."""
+        kinds = [*map(kind_of, cells[: len(self._kinds)]), *["blank"] * len(self._kinds)]
+        lacking = {place for place in self._filled if kinds[place] == "blank"}
+        typed = (place for place, kind in enumerate(self._kinds) if kind in _TYPED)
+        return lacking, {place for place in typed if kinds[place] == "text"}
+
+    def is_heading(self, row: Cells) -> bool:
+        """Whether it has only words, although the table has numbers or dates."""
+        lacking, worded = self._departures(row.cells)
+        is_typed = worded or any(self._kinds[place] in _TYPED for place in lacking)
+        return bool(is_typed) and all(kind_of(cell) not in _TYPED for cell in row.filled)
+
+    def is_header(self, row: Cells) -> bool:
+        return [*map(header_key, row.filled)] == self._names
+
+    def is_under_header(self, row: Cells) -> bool:
+        """Whether a first row still belongs to the header, as units or a line of dashes do."""
+        lacking, worded = self._departures(row.cells)
+        if row.fault or not self._kinds:
+            return False
+        if all(_RULE.fullmatch(cell) for cell in row.filled):
+            return True
+        has_unit = any(_UNIT.fullmatch(row.cells[place].strip()) for place in worded)
+        is_plain = len(worded) > 1 or lacking or has_unit
+        return bool(worded and is_plain) and len(row.cells) > 1 and self.is_heading(row)
+
+    def is_title(self, row: Cells) -> bool:
+        is_words = len(row.filled) == 1 and kind_of(row.filled[0]) == "text"
+        return is_words and bool(self._departures(row.cells)[0])
+
+    @property
+    def has_only_text(self) -> bool:
+        return not any(kind in _TYPED for kind in self._kinds)
+
+    def is_total(self, row: Cells) -> bool:
+        """Whether it says that it is one, and also adds up or lacks what other rows have."""
+        if row.fault or not _has_label(row.cells):
+            return False
+        lacking, worded = self._departures(row.cells)
+        return bool(lacking or 0 in worded or self._has_subtotals or (*row.cells,) in self._sums)
+
+    def is_footer(self, row: Cells, *, follows_gap: bool) -> bool:
+        """Whether a row that no data follows is a total or a note."""
+        cells = row.cells
+        lacking, worded = self._departures(cells)
+        has_no_identity = 0 in lacking | worded
+        if (is_sure := self._sums.get((*cells,))) is not None and (is_sure or has_no_identity):
+            return True
+        if _has_label(cells):
+            amounts = (
+                abs(_amount("".join(cells[n : n + 1]))) - most for n, most in self._largest.items()
+            )
+            return self.is_total(row) or follows_gap or any(more > 0 for more in amounts)
+        if self.is_title(row):
+            is_wordy = len(lacking) > 1 and len(row.filled[0].split()) > self._most_words + 1
+            if follows_gap or is_wordy or _NOTE.match(row.filled[0]):
+                return True
+        departures = len(lacking | worded)
+        return has_no_identity and bool(lacking) and departures >= max(2, len(self._filled) / 2)
