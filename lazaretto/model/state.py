@@ -127,6 +127,8 @@ class JobState(Folded):
     budget: float | None = None
 
     # ---- What people have to do with it.
+    # Why it was last parked at the end of a stage, with no new failure.
+    why_parked: str = ""
     # The pause that is in force.
     pause: ev.Action | None = None
     # The review that it has asked for, until the answer is in a checkpoint.
@@ -366,6 +368,7 @@ class JobState(Folded):
                     self._stop_in(self.stage)
                 self._requeue()
             case ev.Parked():
+                self.why_parked = event.why
                 self._enter("quarantined")
             case ev.Waiting():
                 self.started = bool(self.stages or not event.wait.job)

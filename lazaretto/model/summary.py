@@ -259,11 +259,7 @@ def _waiting_job(state: JobState) -> WaitingJob | None:
     elif state.phase == "waiting" and state.wait and (review := state.open_review):
         status, detail, seq = "review", state.wait.why, review.asked
     elif state.phase == "quarantined" and not any(each.fate == "park" for each in state.parked):
-        status, detail, seq = (
-            "parked",
-            "its stage cannot end without the units it left out",
-            state.since,
-        )
+        status, detail, seq = "parked", state.why_parked or "it has deferred units", state.since
     else:
         return None
     assert state.since_at

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+from datetime import date
+from decimal import Decimal
 
 import pytest
 from inline import AUTO, Bench, flaky, mapping, poisoned, throw
@@ -121,15 +123,36 @@ def test_cells_stay_text_secrets_are_masked_and_what_is_shortened_says_so(lz):
     assert b"hunter22" not in data
     assert b"swordfish" not in data
     rows = csv_rows(data)
-    assert not any(cell.lstrip().startswith(tuple("=+-@")) for r in rows for cell in r.values())
+    cells = (cell for row in rows for cell in row.values() if cell != "-2")
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
     shown = [f"'{items[0]}", f"'{items[1]}", items[2], '{"password": "***"}']
     assert [row["input"] for row in rows] == [*shown, f"{'x' * 500}... (900 characters)"]
-    assert [row["input_shortened"] for row in rows] == [*["false"] * 4, "true"]
+    assert [row["input_shortened"] for row in rows] == [*["false"] * 3, "true", "true"]
     lines = command(bench, "failures", "job", "--format", "jsonl").stdout.splitlines()
     assert [json.loads(line)["input"] for line in lines[:3]] == items[:3]
     assert json.loads(command(bench, "failures", "job", "--json").stdout) == [
         *map(json.loads, lines)
     ]
+
+
+@pytest.mark.parametrize(
+    ("item", "shown", "is_shortened"),
+    [
+        (
+            {"on": date(2024, 3, 9), "sum": Decimal("1.10")},
+            {"on": "2024-03-09", "sum": "1.10"},
+            False,
+        ),
+        ("<b>x</b> *** f(x)", "<b>x</b> *** f(x)", False),
+        ({"url": "https://a:pass@b"}, {"url": "https://a:***@b"}, True),
+        (b"ab", "b'ab' (2 bytes)", True),
+        (range(3), "range(0, 3)", True),
+    ],
+)
+def test_the_flag_says_whether_the_input_is_whole(lz, item, shown, is_shortened):
+    (bench := mapping(lz, poisoned, [item])).parked()
+    [row] = json.loads(command(bench, "failures", "job", "--json").stdout)
+    assert (row["input"], row["input_shortened"]) == (shown, is_shortened)
 
 
 def test_a_malformed_row_is_given_as_it_was_read(lz, write):

@@ -18,7 +18,7 @@ def test_outputs_as_csv_hold_no_formula(shared, tmp_path):
     job.get(60)
     printed = shared.cli("outputs", job.id, "read", "--format", "csv").stdout
     cells = [row["output"] for row in csv.DictReader(io.StringIO(printed))]
-    assert cells == ["'=1+1", "' @x", "'-5", "-5", 'a,"b"\n', '{"k": "é"}', ""]
+    assert cells == ["'=1+1", "' @x", "-5", "-5", 'a,"b"\n', '{"k": "é"}', ""]
 
 
 @pytest.mark.long

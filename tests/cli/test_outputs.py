@@ -1,5 +1,6 @@
 """`outputs` as Parquet and with `--flat`, read back by pyarrow and `csv.reader`."""
 
+import codecs
 import csv
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import pty
 import subprocess
 import sys
+from decimal import Decimal
 from functools import reduce
 from unittest.mock import patch
 
@@ -51,7 +53,7 @@ def as_table(done):
 
 
 def as_cells(done):
-    return [*csv.reader(io.StringIO(done.stdout))]
+    return [*csv.reader(io.StringIO(done.stdout_bytes.decode("utf-8-sig")))]
 
 
 def as_lines(done):
@@ -62,7 +64,7 @@ def as_lines(done):
     ("values", "kind"),
     [
         ([None, 2**63 - 1, -(2**63)], "int64"),
-        ([1, 0.5, float("inf")], "double"),
+        ([1, 0.5, 1e300], "double"),
         ([True, None], "bool"),
         (["=1", "é", ""], "string"),
         ([None], "string"),
@@ -206,3 +208,17 @@ def test_a_million_rows_are_never_in_memory_and_the_last_counts_for_the_types(tm
         {"unit": 10**6 - 1, "key": "999999", "n": 10**6 - 1, "late": None},
         {"unit": 10**6, "key": "last", "n": 0.5, "late": True},
     ]
+
+
+def test_a_negative_number_is_no_formula_and_excel_gets_its_mark(export):
+    values = [Decimal("-40.00"), Decimal("-1E+3"), -2.5, "-2+3", "+41 31", "-A1", "Zoë"]
+    done = export(values)("--format", "csv")
+    assert done.stdout_bytes.startswith(codecs.BOM_UTF8)
+    cells = [row[2] for row in as_cells(done)[1:]]
+    assert cells == ["-40.00", "-1E+3", "-2.5", "'-2+3", "'+41 31", "'-A1", "Zoë"]
+
+
+def test_json_lines_are_strict_json(export):
+    done = export([float("nan"), {"a": [float("-inf"), "NaN"]}])()
+    lines = [json.loads(line, parse_constant=pytest.fail) for line in done.stdout.splitlines()]
+    assert [line["output"] for line in lines] == [None, {"a": ["-Infinity", "NaN"]}]

@@ -178,9 +178,8 @@ def test_verify_objects_in_its_own_words(lz):
 
 def test_with_no_type_a_word_is_sent_only_when_it_is_meant_as_text(lz):
     asked = Asked(lz, Any)
-    assert all(asked.send(word, "json").could_be_text for word in ("approve", "no", '"No"'))
+    assert all(asked.send(word, "json").could_be_text for word in ("approve", "no"))
     assert "not JSON" in asked.send('{"a": ', "json").faults[0].text
-    assert "counts as true" in asked.reviews.answer("job", "no", dry_run=True).warning
     assert asked.send("no", "text").answer == 'the text "no"'
     assert asked.received() == "no"
 

@@ -6,8 +6,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from cluster import HOSTILE
+from faults import fault, poison
 from servers import wait_for
 from shop import expected
+
+from lazaretto.operations.metrics import Metrics
 
 
 class Hook(BaseHTTPRequestHandler):
@@ -43,6 +46,37 @@ def test_a_burst_is_one_message_retried_and_a_failing_webhook_holds_nothing_up(c
     dispatcher = cluster.dispatcher
     wait_for(lambda: dispatcher.rebuild.complete() and not dispatcher.index.news(1))
     assert sorted(each["job"] for each in cluster.traced("signal")) == sorted(j.id for j in jobs)
+
+
+def test_all_that_needs_a_person_is_told_as_what_it_is(cluster, hook):
+    cluster.given["flower_url"] = "https://flower.example.org/ops/"
+    worker = cluster.start_worker()
+    jobs = {
+        "over_budget": cluster.shop.on_a_budget.delay([*range(1, 6)]),
+        "review": cluster.shop.asking.delay("All right?"),
+        "skipped": cluster.start(3, {2: fault(poison)}, on_poison="skip"),
+        "deferred": (deferring := cluster.start(3, {2: fault(poison)}, on_poison="defer")),
+        "parked": deferring,
+    }
+    wait_for(lambda: len(hook.calls) == len(jobs))
+    told = {body["event"]: body for _, body in hook.calls}
+    assert {event: body["job_id"] for event, body in told.items()} == {
+        event: job.id for event, job in jobs.items()
+    }
+    assert [event for event, body in told.items() if "parked" in body["text"]] == ["parked"]
+    assert (told["skipped"]["stage"], told["skipped"]["unit"]) == ("square", 2)
+    assert (
+        told["review"]["url"] == f"https://flower.example.org/ops/reviews?job={jobs['review'].id}"
+    )
+    assert all(body["url"] in body["text"] for body in told.values())
+    assert worker.output.count(f"Job {jobs['over_budget'].id} is paused: it has spent") == 1
+    assert worker.output.count(f"Job {jobs['review'].id} waits for a person") == 1
+
+    metrics, client = Metrics(), cluster.lz._client
+    metrics.refresh(client.catalog, client.channel)
+    values = {each.name: each.samples[0].value for each in metrics.collect() if each.samples}
+    assert values["lazaretto_jobs_over_budget"] == 1
+    assert values["lazaretto_reviews_oldest_age_seconds"] > 0
 
 
 @pytest.mark.long

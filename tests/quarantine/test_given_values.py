@@ -1,19 +1,20 @@
 """A patch, an output or an answer from a person is checked before it is taken."""
 
 import ctypes
-import json
 import time
 from datetime import date
 from decimal import Decimal
+from typing import Any
 
 import pytest
 from inline import Bench, poisoned
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
+from reading import command
 
 from lazaretto import sources
 from lazaretto.errors import Refused
 from lazaretto.quarantine import checking
-from lazaretto.tasks.units.patches import as_typed
+from lazaretto.values.typed_numbers import parse_typed
 
 
 class Address(BaseModel):
@@ -125,11 +126,92 @@ def test_a_number_on_the_command_line_keeps_its_digits_where_the_field_can(lz, w
     source, expected = {
         "row": (sources.csv(write("code,price\nx,1\n")), texts),
         "model": ([Product(code="x", price=1)], Product(**texts)),
-        "dict": ([{"code": 1, "price": 1}], {name: float(text) for name, text in texts.items()}),
+        "dict": ([{"code": 1, "price": 1}], {"code": 1.1, "price": Decimal(texts["price"])}),
     }[kind]
     bench = Bench(lz, lambda job: job.map("m", lambda item: poisoned(seen.append(item)), source))
     bench.parked()
-    fields = {name: as_typed(json.loads(text), text) for name, text in texts.items()}
+    fields = {name: parse_typed(text) for name, text in texts.items()}
     bench.queue.patch("job", fields, partial=True)
     bench.parked()
     assert seen[-1] == expected
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+    price: Decimal
+    weight: float
+
+
+LONG = "12345678901234567.89"
+TYPED = [
+    (Decimal, "25.10", Decimal("25.10")),
+    (Decimal | None, "25.0", Decimal("25.0")),
+    (Decimal, LONG, Decimal(LONG)),
+    (float, "25.10", 25.1),
+    (int, "25.00", 25),
+    (Any, "25.10", 25.1),
+    (dict[str, Any], f'{{"a": [{LONG}, 0.5]}}', {"a": [Decimal(LONG), 0.5]}),
+    (list[Product], '[{"code": 1.10, "price": 25.10}]', [Product(code="1.10", price="25.10")]),
+    (Strict, '{"price": 25.10, "weight": 1.50}', Strict(price=Decimal("25.10"), weight=1.5)),
+]
+
+
+@pytest.mark.parametrize(("kind", "text", "expected"), TYPED, ids=[each[1] for each in TYPED])
+@pytest.mark.parametrize("verb", ["supply", "answer", "send"])
+def test_a_typed_number_reaches_the_job_with_its_digits(lz, verb, kind, text, expected):
+    stage, words = {
+        "supply": (
+            lambda job: job.step("s", poisoned, returns=kind),
+            ["quarantine", "supply", "job", "--output"],
+        ),
+        "answer": (
+            lambda job: job.review("s", "?", returns=kind),
+            ["review", "answer", "job", "--value"],
+        ),
+        "send": (lambda job: job.wait_for("s", returns=kind), ["send", "job", "s", "--value"]),
+    }[verb]
+    bench = Bench(lz, lambda job: repr(stage(job)))
+    bench.run()
+    done = command(bench, *words, text)
+    assert done.exit_code == 0, done.exception
+    assert bench.result() == repr(expected)
+
+
+@pytest.mark.parametrize("kind", ["row", "model", "dict"])
+def test_a_whole_patch_keeps_digits_and_the_types_that_the_row_had(lz, write, kind):
+    seen = []
+    source, expected = {
+        "row": (sources.csv(write("code,price\nx,1\n")), {"code": "2024-01-02", "price": "25.10"}),
+        "model": ([Product(code="x", price=1)], Product(code="2024-01-02", price="25.10")),
+        "dict": (
+            [{"code": date.min, "price": Decimal(1)}],
+            {"code": date(2024, 1, 2), "price": Decimal("25.10")},
+        ),
+    }[kind]
+    bench = Bench(lz, lambda job: job.map("m", lambda item: poisoned(seen.append(item)), source))
+    bench.parked()
+    given = '{"code": "2024-01-02", "price": 25.5}'
+    assert command(bench, "quarantine", "patch", "job", "--input", given).exit_code == 0
+    bench.parked()
+    assert "→ 25.10" in command(bench, "quarantine", "patch", "job", "--set", "price=25.10").stdout
+    bench.parked()
+    assert repr(seen[-1]) == repr(expected)
+
+
+@pytest.mark.parametrize("answer", ["no", "No.", " NO! ", "no, wrong amount", "Nein", "don't send"])
+def test_a_refusal_in_words_is_no_approval(lz, answer):
+    def ask(job):
+        given = job.review("send", "Send it?")
+        return [bool(given), given == answer, job.step("keep", lambda: given) == answer]
+
+    bench = Bench(lz, ask, restless=True)
+    bench.run()
+    bench.client_without_code.reviews.answer("job", answer)
+    assert bench.result() == [False, True, True]
+
+
+@pytest.mark.parametrize("answer", ["yes", "November", "no capitals, please", "0.5", True])
+def test_any_other_answer_is_true(lz, answer):
+    (bench := Bench(lz, lambda job: bool(job.review("send", "Send it?")))).run()
+    bench.reviews.answer("job", answer)
+    assert bench.result() is True

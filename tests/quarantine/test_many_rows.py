@@ -18,7 +18,7 @@ from lazaretto.quarantine import listing
 from lazaretto.quarantine.advice import pick
 from lazaretto.quarantine.reports import Note
 from lazaretto.quarantine.triage import Triage
-from lazaretto.tasks.units.patches import as_typed
+from lazaretto.values.typed_numbers import Number
 
 ROW = {"amount": "n/a", "address": {"city": "Bren"}, "password": "hunter22", "ssn": "078-05-1120"}
 
@@ -36,7 +36,7 @@ def test_a_patch_tells_what_it_changed_and_keeps_secrets(lz, has_code):
     bench = Bench(lz, lambda job: job.map("m", poisoned, [ROW]), redact=["ssn"])
     client = bench.client if has_code else bench.client_without_code
     assert bench.parked().changes == []
-    fields = {"amount": as_typed(1.1, "1.10"), "password": "swordfish", "ssn": "219-09-9999"}
+    fields = {"amount": Number("1.10"), "password": "swordfish", "ssn": "219-09-9999"}
     fields |= {"address.city": "Bern", "new": 2**70}
     told = [
         'amount: "n/a" → 1.10',

@@ -98,3 +98,22 @@ def test_half_done_jobs_are_finished_after_an_upgrade(cluster, request, release,
         return {job["id"] for job in cluster.json("jobs", "--state=succeeded")}
 
     wait_for(lambda: listed() == {job.id for job in jobs})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_stage_that_was_begun_on_a_guessed_encoding_ends_as_it_began(cluster, shards):
+    cluster.module = upgraded_shop
+    rows = [f"{total},Ann" for total in TOTALS[:-1]]
+    text = "\n".join(["total,name", *rows, f"{TOTALS[-1]},Muñoz"])
+    (cluster.folder / "orders.csv").write_bytes(text.encode("cp1252"))
+    old = cluster.start_release("0.2").ready()
+    [job] = send_by("0.2", cluster, begun={"planned": fault(value_error), "shards": shards})
+    cluster.wait_for_state(job, "quarantined")
+    old.kill()
+
+    cluster.set("fixed")
+    cluster.start_worker()
+    cluster.cli("quarantine", "retry", job.id)
+    assert job.get(60) == str(sum(map(Decimal, TOTALS)))
+    assert 'encoding="cp1252"' in cluster.parked(cluster.shop.add_up.delay()).detail

@@ -173,6 +173,15 @@ def outside_units(job, where, planned):
     return list(outputs)
 
 
+def plain_task(job, planned):
+    trace("effect", job=job.id)
+    misbehave(planned)
+
+
+def priced(job, path, password):
+    return [*job.map("price", lambda row: str(Decimal(row["price"])), sources.csv(path))]
+
+
 def read_row(row):
     logging.getLogger("shop").warning("trying %s for %s", row["password"], row["ssn"])
     raise ValueError(f"cannot log in with {row['password']} as {row['ssn']}")
@@ -354,6 +363,7 @@ def build(broker, redis_url, conf=(), **settings):
         hostile,
         from_source,
         from_sql,
+        priced,
         batched,
         large,
         *console_jobs.JOBS,
@@ -362,6 +372,9 @@ def build(broker, redis_url, conf=(), **settings):
     ):
         setattr(shop, fn.__name__, lz.job(fn))
     shop.long_name = lz.job(name=console_jobs.LONG_NAME, redact=["ssn"])(console_jobs.invoices)
+    shop.once_task = lz.job(name="once_task", idempotent=False)(plain_task)
+    limits = {"unit_timeout": 4, "unit_memory": "300MiB", "max_attempts": 1}
+    shop.bounded_task = lz.job(name="bounded_task", **limits)(plain_task)
     shop.secrets = lz.job(redact=["ssn"], version="v7")(secrets)
     if "memory_guard" in settings:  # or `doctor` would miss a worker for its queue
         shop.escalating = lz.job(name="escalating", escalate_to="large")(squares)

@@ -10,10 +10,13 @@ import pytest
 from cases import long
 from cluster import HOSTILE
 from faults import fault, hold, poison, segfault, value_error
+from inline import Bench, poisoned
 from servers import wait_for
 from shop import expected
 
 from lazaretto.storage.log.reader import LogReader
+from lazaretto.telemetry.traces import StageSpans
+from lazaretto.worker.reporting import report_from_run
 
 
 def errors_about(worker, job):
@@ -64,6 +67,16 @@ def test_the_error_is_masked_and_stays_text(shared):
     assert "hunter22" not in error
     [error] = wait_for(lambda: errors_about(worker, hostile))
     assert "\x1b" not in error
+
+
+def test_a_formatter_of_the_apps_own_cannot_print_what_was_masked(lz, caplog):
+    (bench := Bench(lz, lambda job: job.step("s", poisoned))).parked()
+    failure = bench.log().reader.read(3).event
+    for detail, leaks in (("bad", True), ("bad ***", False)):
+        evidence = failure.evidence.model_copy(update={"detail": detail})
+        told = failure.model_copy(update={"evidence": evidence})
+        report_from_run(bench.log(), told, ValueError("hunter22"), StageSpans("job"))
+        assert ("hunter22" in str(caplog.records[-1].exc_info[1])) == leaks
 
 
 def test_a_parking_for_a_damaged_log_is_an_error_too(shared):

@@ -151,3 +151,20 @@ def test_routes_pick_an_entry_by_stage_and_refuse_a_stale_token(shared):
     assert entry == shared.json("quarantine", "show", job.id, "--unit=1", "--stage=second")
     codes = [post(base, f"{path}/dismiss", token=entry["token"]).status_code for _ in range(2)]
     assert (codes, [each.stage for each in shared.lz.quarantine.list()]) == ([200, 409], ["first"])
+
+
+def test_secrets_stay_out_of_the_log_route_and_typed_numbers_and_rows_are_whole(shared):
+    (path := shared.folder / "in.csv").write_text("Id,Price\n1,2.00\n2,oops\n")
+    shared.parked(job := shared.shop.priced.delay(str(path), "hunter22"))
+    base = shared.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    assert "hunter22" not in requests.get(f"{base}/api/lazaretto/jobs/{job.id}/log").text
+    assert f"/jobs/{job.id}/failures?rows=1" in requests.get(f"{base}/jobs/{job.id}").text
+    rows = requests.get(f"{base}/jobs/{job.id}/failures?rows=1").content.decode("utf-8-sig")
+    assert rows.startswith("Id,Price,lazaretto_error\r\n2,oops,")
+    token = requests.get(f"{base}/api/lazaretto/jobs").cookies["_xsrf"]
+    headers = {"X-XSRFToken": token, "Cookie": f"_xsrf={token}"}
+    body = '{"input": {"id": "2", "price": 12345678901234567.10}}'
+    requests.post(
+        f"{base}/api/lazaretto/quarantine/{job.id}/patch", body, headers=headers
+    ).raise_for_status()
+    assert job.get(60) == ["2.00", "12345678901234567.10"]

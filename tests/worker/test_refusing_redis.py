@@ -40,7 +40,8 @@ def test_a_worker_outlasts_a_redis_that_refuses_writes(cluster, refusal, options
     cluster.wait_for_unit(2)
     prefetched = cluster.start(2, max_attempts=1)
     plain = cluster.shop.callback.delay(1, name="plain")
-    wait_for(lambda: cluster.redis.client.hlen("unacked") == 2)
+    # A worker that has just started may send the first job's message a second time.
+    wait_for(lambda: cluster.redis.client.hlen("unacked") >= 2)
     with refusal(cluster.redis):
         cluster.set("go")
         wait_for(lambda: f"Job {running.id} waits" in worker.output or not worker.alive)

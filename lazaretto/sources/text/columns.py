@@ -95,7 +95,9 @@ def is_like_its_rows(header: Cells, below: Sequence[Cells]) -> bool:
         if usual in _TYPED and own != usual:
             return False
         is_code = _shape(name) != name.strip() and {*map(_shape, cells)} == {_shape(name)}
-        agrees = agrees or (own in _TYPED and usual != "text") or is_code or [*cells].count(name) > 1
+        agrees = (
+            agrees or (own in _TYPED and usual != "text") or is_code or [*cells].count(name) > 1
+        )
     return agrees
 
 

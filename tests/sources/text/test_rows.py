@@ -2,10 +2,9 @@
 
 import csv
 import io
-import logging
 import random
 import re
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -121,7 +120,7 @@ def test_a_model_needs_a_header_but_no_rows(lz, write, content):
     assert bench.result() == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-16"])
 @pytest.mark.parametrize(
     "text",
     ["name\nMuñoz\nAnn", "price\n£5\n£7", "é", "a\nb", "€ 5\n“x” … ½", "Åsa\nØre\nßüö\nœuvre"],
@@ -130,25 +129,58 @@ def test_a_small_file_reads_right_in_each_encoding(write, text, encoding):
     assert items(sources.lines(write(f"{text}\n".encode(encoding)))) == text.split("\n")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_a_first_accent_may_come_late(write, encoding):
-    *_, last = sources.lines(write(("plain\n" * 100_000 + "Muñoz\n").encode(encoding)))
-    assert last == "Muñoz"
+@pytest.mark.parametrize("plain_lines", [0, 400_000], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1252", "Muñoz"), ("cp1250", "Dvořák"), ("cp1251", "Иванов"), ("gbk", "北京市")],
+)
+def test_a_code_page_parks_the_job_once_until_it_is_named(lz, write, encoding, word, plain_lines):
+    blank = "     \n" * plain_lines
+    path, options, seen = write(f"Ann\n{blank}Mr {word}\n{word}\n".encode(encoding)), {}, []
+    bench = Bench(
+        lz,
+        lambda job: len(job.map("m", seen.append, sources.lines(path, **options))),
+        on_poison="skip",
+    )
+    entry = bench.parked()
+    assert (entry.attempts, len(bench.queue.list())) == (1, 1)
+    assert f"Line {plain_lines + 2} reads: Mr " in entry.detail
+    assert 'the Americas writes encoding="cp1252"' in entry.detail
+    options["encoding"] = encoding
+    bench.queue.retry("job")
+    assert (bench.result(), seen) == (3, ["Ann", f"Mr {word}", word])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_mark_outranks_a_named_encoding_at_a_resume_too(write, encoding):
+    source = sources.lines(write("é\nЖ\nü".encode(encoding)), encoding="cp1252")
+    assert items(source) == ["é", "Ж", "ü"]
+
+
+class Event(BaseModel):
+    at: datetime
 
 
 @pytest.mark.parametrize(
-    ("encoding", "given", "said"),
-    [("cp1250", None, 1), ("cp1250", "cp1250", 0), ("utf-8", None, 0), ("utf-16", None, 0)],
+    ("text", "expected"),
+    [
+        ("2026-03-09 02:15:00 PM", "2026-03-09T14:15"),
+        ("2026-03-09 12:15\u202fam", "2026-03-09T00:15"),
+        ("3/19/2026, 2 p.m.", "2026-03-19T14:00"),
+        ("2026-03-09 14:15:00 UTC", "2026-03-09T14:15Z"),
+        ("2026-03-09 14:15:00 -0500", "2026-03-09T14:15-05:00"),
+        ("2026-03-09 14:15:00 -0500 EST", "2026-03-09T14:15-05:00"),
+        ("2026-03-09 14:15:00.25+00", "2026-03-09T14:15:00.25Z"),
+        ("2026-03-09T14:15:00+05:30", "2026-03-09T14:15+05:30"),
+        ("2026-03-09 2:15:00 PM GMT+2", "2026-03-09T14:15+02:00"),
+        ("Mar 9, 2026 2:15 PM", "2026-03-09T14:15"),
+        ("2026-03-09 14:15:00 CST", "several offsets"),
+        ("2026-03-09 14:15 PM", "AM or PM"),
+    ],
 )
-@pytest.mark.parametrize("key", [None, len])
-def test_the_log_and_the_report_say_which_encoding_was_guessed(
-    lz, write, caplog, encoding, given, said, key
-):
-    path = write("Ann\nDvořák\nČapek\n".encode(encoding))
-    source = sources.lines(path, encoding=given)
-    bench = Bench(lz, lambda job: job.map("m", str, source, key=key), restless=True)
-    with caplog.at_level(logging.WARNING):
-        assert (bench.result()[1] != "Dvořák") == said
-    told = [str(bench.jobs.show("job")), str([*bench.jobs.log("job")]), caplog.text]
-    assert [each.count("read as Windows-1252") for each in told] == [said] * 3
-    assert all(("encoding=" in each) == said for each in told)
+def test_a_time_is_read_as_programs_write_it(write, text, expected):
+    [found] = items(sources.csv(write(f'id,at\n1,"{text}"\n'), model=Event))
+    if isinstance(found, str):
+        assert expected in found
+    else:
+        assert found.at.isoformat() == datetime.fromisoformat(expected).isoformat()

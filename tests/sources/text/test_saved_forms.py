@@ -36,7 +36,6 @@ FORMS = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
     "UTF-32": CLEAN.encode("utf-32"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "CRLF": ending("\r\n"),
     "CR": ending("\r"),
@@ -51,6 +50,7 @@ FORMS = {
     "title with a comma": "Customers, by name\n\n" + CLEAN,
     "title over semicolons": "Customers, by name\n" + parted_by(";"),
     "header spelling": CLEAN.replace("id,name,note", " ID ,Name\u00a0,NOTE"),
+    "cells kept as text for Excel": CLEAN.replace("\n1,", '\n="1",').replace("\n2,", '\n"=""2""",'),
     "empty last columns": ending(",,\n"),
 }
 
@@ -117,7 +117,8 @@ def test_cells_stay_text_in_files_of_any_shape(write, text, expected):
 def test_a_malformed_row_has_its_line_number_and_the_rows_after_it_are_read(write):
     text = 'a,b\n1,é\n2\n3,x,y\n4,"open\n5,"ok"\na,b\n6,é\n'.encode() + b"7,\x81\n8,ok"
     assert [
-        each if isinstance(each, dict) else each[:36] for each in items(sources.csv(write(text)))
+        each if isinstance(each, dict) else each[:36]
+        for each in items(sources.csv(write(text), encoding="utf-8"))
     ] == [
         {"a": "1", "b": "é"},
         "Line 3 of in.csv has 1 cells, but th",
@@ -126,7 +127,7 @@ def test_a_malformed_row_has_its_line_number_and_the_rows_after_it_are_read(writ
         {"a": "5", "b": "ok"},
         "Line 7 of in.csv repeats the header,",
         {"a": "6", "b": "é"},
-        "Line 9 of in.csv is neither UTF-8 no",
+        "Line 9 of in.csv is not valid utf-8.",
         {"a": "8", "b": "ok"},
     ]
 

@@ -174,7 +174,10 @@ def test_a_value_is_either_taken_or_refused_when_it_races_the_job_and_its_timeou
 
 
 def test_show_says_until_when_a_job_sleeps_or_is_put_off(shared):
-    jobs = [shared.shop.napping.delay(DAY), shared.start(1, {1: fault(retry_later, seconds=DAY)})]
+    jobs = [
+        shared.shop.napping.delay(DAY),
+        shared.start(1, {1: fault(retry_later, seconds=DAY)}, retry_for=2 * DAY),
+    ]
     for job in jobs:
         shared.wait_for_state(job, "waiting")
         until = datetime.fromisoformat(shared.json("show", job.id)["until"])
