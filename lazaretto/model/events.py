@@ -241,6 +241,8 @@ class MadeFrom(Value):
     bound: str = ""
     # If anything in it is not idempotent: that of the globals and class attributes which it names.
     named: str = ""
+    # If the stage is not idempotent: its function's name, by which it is known after a renaming.
+    function: str = ""
     # The earlier maps whose outputs its units have read, however they reached them.
     read_by_units: list[str] = []
     # Those that the job's own code has read by now, and that no stage before this one lists.

@@ -52,7 +52,7 @@ class StageReport(Derived):
         finished: whether the whole stage is finished.
         skipped: the keys of its skipped units.
         children: the ids of its shards or child jobs.
-        notice: a warning about its source, such as that an encoding was guessed.
+        notice: what operators should know of it, such as why nothing was reused.
         reused: how many units took their output from another job, and did not run.
         reused_from: the ids of those jobs.
         usd_saved: what the reused units had cost there, in US dollars.

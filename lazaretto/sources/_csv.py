@@ -252,7 +252,8 @@ class Table(TextSource[Any]):
             raw = RawLine(cells[0]) if row.fault else RawCells(cells)
             raw.columns = names
             return raw, row.fault or f"has {len(cells)} cells, but the header has {needed}."
-        if len(named) > 1 and all(header_key(cell) == name for name, cell in named.items()):
+        may_repeat = len(named) > 1 and header_key(cells[0]) == names[0]
+        if may_repeat and all(header_key(cell) == name for name, cell in named.items()):
             return named, "repeats the header, perhaps because several files were joined."
         if not self._typist:
             return named, None
@@ -279,4 +280,7 @@ def _header_lines(header: Any, *, has_names: bool) -> tuple[int | None, int | No
 
 def _needed(names: list[str]) -> int:
     """How many cells a row must have: empty columns at the end may be left out."""
-    return len("".join("x" if name and name != ERROR_COLUMN else " " for name in names).rstrip())
+    needed = len(names)
+    while needed and names[needed - 1] in ("", ERROR_COLUMN):
+        needed -= 1
+    return needed

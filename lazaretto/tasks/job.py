@@ -254,7 +254,7 @@ class Job:
 
         Each turn is a unit. By default its state is stored before the next turn starts, and a
         resume continues from the last stored state. Each turn needs the one before it, so
-        `on_poison="skip"` and `"defer"` park the job instead.
+        `on_poison="skip"` and `"defer"` are refused, and not taken from the job.
 
         Args:
             name: The stage's name. It must be unique in the job, and the same on every run.
@@ -375,8 +375,8 @@ class Job:
         Keyword Args:
             steps (int): About how many steps the child has. With 1 or 2, it runs inline, as one
                 step of this job: that is faster, but a crash repeats the whole child, and it cannot
-                wait or ask for a review. A child that is not idempotent, or has a different
-                `governance`, never runs inline.
+                wait or ask for a review. A child never runs inline if it has an option that needs a
+                job of its own, such as `idempotent=False` or `unit_timeout`.
             uses_tools (bool): Pass `True` if the child has side effects, so that it never runs
                 inline. With `steps` of up to 5, it then defaults to `checkpoint="auto"`.
 

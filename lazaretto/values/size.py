@@ -51,7 +51,7 @@ def refuse_if_huge(value: object) -> None:
     measurer = _Measurer(counter := _Counter(), 5)
     measurer.fast = True  # or it would write each object only once
     with suppress(Exception):  # Any other fault is named when the value is encoded.
-        measurer.dump(value)
+        measurer.dump((vars(value), value.model_extra) if isinstance(value, BaseModel) else value)
     check_size(value, counter.size)
 
 

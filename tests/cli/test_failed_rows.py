@@ -57,9 +57,7 @@ def rows_of(bench, *options, has_code=True):
 
 
 @pytest.mark.parametrize("has_code", [True, False])
-@pytest.mark.parametrize(
-    "options", [{}, AUTO, {"shards": 2}, {"key": lambda s: s.password}]
-)
+@pytest.mark.parametrize("options", [{}, AUTO, {"shards": 2}, {"key": lambda s: s.password}])
 def test_rows_of_a_csv_file_come_as_they_were_and_go_back_in(lz, write, options, has_code):
     csv.writer(text := io.StringIO(), delimiter=";").writerows([["Sales"], *TABLE, ["Sum", "6,50"]])
     path = write(text.getvalue().encode("cp1252"))

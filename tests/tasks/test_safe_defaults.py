@@ -193,3 +193,24 @@ for value in many, {"a": (many,)}, Model(texts=many), dataclasses.make_dataclass
 def test_an_output_of_many_references_to_one_text_is_refused_before_it_is_copied():
     done = subprocess.run([sys.executable, "-c", HUGE], capture_output=True, text=True)
     assert done.stdout.count("past the limit of 256 MiB") == 12, done.stderr
+
+
+@pytest.mark.parametrize(("verb", "name", "paid"), [("retry", "pay", 1), ("accept", "charge", 2)])
+def test_renaming_a_stage_that_is_not_idempotent_does_not_repeat_it_unasked(lz, verb, name, paid):
+    names, effects = ["pay"], []
+
+    def pay():
+        effects.append(1)
+
+    def body(job):
+        job.step(names[-1], pay, idempotent=False)
+        job.step("ship", lambda: len(names) > 1 or poisoned())
+
+    (bench := Bench(lz, body)).parked()
+    names.append("charge")
+    bench.queue.retry("job")
+    assert 'has run as stage "pay"' in bench.parked().detail
+    names.append(name)
+    getattr(bench.queue, verb)("job")
+    bench.result()
+    assert len(effects) == paid

@@ -142,7 +142,8 @@ def _kind(member: Any) -> Any:
 
 
 def _number(text: str, decimal: str | None, doubt_point: bool) -> Reading:
-    text = text.replace("\u2212", "-")
+    # Accountants write a negative amount in brackets, or with its sign last.
+    text = re.sub(r"^\((\d.*)\)$|^(\d.*)-$", r"-\1\2", text.replace("\u2212", "-"))
     sign, digits = (text[0], text[1:]) if text[0] in "+-" else ("", text)
     # For each decimal mark that the text could have, the number that it would then be.
     by_mark = {}

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from itertools import pairwise, zip_longest
 
 from lazaretto.sources.text.rows import Cells, header_key
@@ -39,14 +40,20 @@ _LABEL = re.compile(
 _NOTE = re.compile(
     r"\W*(?:generated|printed|exported|end of|source:|notes?:|\d+ (?:rows?|records))", re.IGNORECASE
 )
-_UNIT = re.compile(r"[(\[].*[)\]]|[$€£¥%]|°[CF]|EUR|USD|GBP|CHF|[kmc]?[gml]|m?s|pcs|[-=_]{2,}")
+_UNIT = re.compile(r"[(\[].*[)\]]|[$€£¥%]|°[CF]|EUR|USD|GBP|CHF|[kmc]?[gml]|m?s|pcs|-")
 _RULE = re.compile(r"[-=_:+ ]{2,}")
+_PLAIN_AMOUNT = re.compile(r"-?\d+(?:\.\d\d?)?")
 _YEAR = re.compile(r"(?:19|20)\d\d")
 
 
 def kind_of(cell: str) -> str:
     """Return "blank", "text", or one of `_TYPED`."""
-    found = _KINDS.fullmatch(cell.strip()) if len(cell) <= _LONGEST_TYPED else None
+    return _kind_of_short(cell) if len(cell) <= _LONGEST_TYPED else "text"
+
+
+@lru_cache(4096)
+def _kind_of_short(cell: str) -> str:
+    found = _KINDS.fullmatch(cell.strip())
     return found.lastgroup or "text" if found else "text"
 
 
@@ -54,6 +61,8 @@ def _amount(cell: str) -> Decimal:
     """Read a number well enough to add it up. A last mark before three digits parts thousands."""
     if kind_of(cell) != "number":
         return Decimal()
+    if _PLAIN_AMOUNT.fullmatch(cell):
+        return Decimal(cell)
     digits = re.sub(r"[^\d.,]", "", cell)
     whole, fraction = re.split(r"[.,](?=\d{1,2}$|\d{4,}$)|$", digits, maxsplit=1)
     if digits.startswith(("0.", "0,")):
@@ -76,10 +85,10 @@ def _columns_of(rows: Sequence[Cells]) -> Iterator[tuple[str, ...]]:
     return zip_longest(*(row.cells for row in rows), fillvalue="")
 
 
-def _usual_kind(cells: Sequence[str]) -> str:
+def _usual_kind(cells: Sequence[str], share: float = 0.8) -> str:
     kinds = Counter(kind for kind in map(kind_of, cells) if kind != "blank")
     [(kind, count)] = kinds.most_common(1) or [("blank", 0)]
-    return kind if 3 * count >= 2 * kinds.total() else "text"
+    return kind if count >= share * kinds.total() else "text"
 
 
 def is_like_its_rows(header: Cells, below: Sequence[Cells]) -> bool:
@@ -89,7 +98,7 @@ def is_like_its_rows(header: Cells, below: Sequence[Cells]) -> bool:
         return False
     agrees = False
     for name, cells in zip_longest(header.cells, _columns_of(rows[:50]), fillvalue=""):
-        own, usual = kind_of(name), _usual_kind(cells)
+        own, usual = kind_of(name), _usual_kind(cells, 0.6)
         if own == "blank":
             continue
         if usual in _TYPED and own != usual:
@@ -195,8 +204,11 @@ class Columns:
             return False
         if all(_RULE.fullmatch(cell) for cell in row.filled):
             return True
+        if lacking and all(_UNIT.fullmatch(cell.strip()) for cell in row.filled):
+            return True
         has_unit = any(_UNIT.fullmatch(row.cells[place].strip()) for place in worded)
-        is_plain = len(worded) > 1 or lacking or has_unit
+        has_words = any(not re.search(r"\d", row.cells[place]) for place in worded)
+        is_plain = has_unit or (has_words and (len(worded) > 1 or 0 in lacking))
         return bool(worded and is_plain) and len(row.cells) > 1 and self.is_heading(row)
 
     def is_title(self, row: Cells) -> bool:
@@ -218,17 +230,19 @@ class Columns:
         """Whether a row that no data follows is a total or a note."""
         cells = row.cells
         lacking, worded = self._departures(cells)
-        has_no_identity = 0 in lacking | worded
-        if (is_sure := self._sums.get((*cells,))) is not None and (is_sure or has_no_identity):
+        amounts = {n: abs(_amount("".join(cells[n : n + 1]))) for n in self._largest}
+        is_large = any(amounts[place] > most for place, most in self._largest.items())
+        if self._sums.get((*cells,)):
             return True
         if _has_label(cells):
-            amounts = (
-                abs(_amount("".join(cells[n : n + 1]))) - most for n, most in self._largest.items()
-            )
-            return self.is_total(row) or follows_gap or any(more > 0 for more in amounts)
+            return self.is_total(row) or follows_gap or is_large
         if self.is_title(row):
             is_wordy = len(lacking) > 1 and len(row.filled[0].split()) > self._most_words + 1
-            if follows_gap or is_wordy or _NOTE.match(row.filled[0]):
+            if follows_gap or is_wordy or 0 in worded or _NOTE.match(row.filled[0]):
                 return True
-        departures = len(lacking | worded)
-        return has_no_identity and bool(lacking) and departures >= max(2, len(self._filled) / 2)
+        # A total under any other name has only numbers, and not what a row begins with.
+        if any(kind_of(cell) not in ("number", "blank") for cell in cells[1:]):
+            return False
+        if (*cells,) in self._sums and max(amounts.values()) > 3:  # 1, 2 and 3 add up as well
+            return 0 in lacking | worded
+        return bool(lacking - {0}) and (0 in worded or (0 in lacking and is_large))

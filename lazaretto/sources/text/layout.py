@@ -9,7 +9,15 @@ from lazaretto.errors import UsageError
 from lazaretto.sources.rejects import ERROR_COLUMN
 from lazaretto.sources.text.cells import field_key
 from lazaretto.sources.text.columns import Columns, is_like_its_rows
-from lazaretto.sources.text.rows import Cells, header_key, looks_like_data, rows
+from lazaretto.sources.text.rows import (
+    MOST_CELLS,
+    TOO_WIDE,
+    Cells,
+    header_key,
+    is_too_wide,
+    looks_like_data,
+    rows,
+)
 from lazaretto.sources.text.scanner import Line, Lines
 
 _DELIMITERS = ",;\t|"
@@ -54,7 +62,9 @@ def find_layout(lines: Lines, wishes: Wishes, file: str, *, checks: bool) -> Lay
     """Without `checks`, the header is taken as format 1 took it, whatever the rows show."""
     sample = _sample(lines, wishes.header or 0)
     start = next((line.text[:1000].strip() for line in sample if line.text.strip()), "")
-    if found := re.search(rf'([^"])"?{ERROR_COLUMN}"?\W*$', sample[0].text if sample else ""):
+    if found := re.search(
+        rf'([^"])"?{ERROR_COLUMN}"?\W*$', sample[0].text[-100:] if sample else ""
+    ):
         # It is a file of failed rows, whatever the job's own files look like.
         names = wishes.names and [*wishes.names, ERROR_COLUMN]
         wishes = Wishes(found[1], 1, names, (), quoting=True, header_ends=1)
@@ -67,6 +77,10 @@ def find_layout(lines: Lines, wishes: Wishes, file: str, *, checks: bool) -> Lay
             )
             raise UsageError(f"{file} is {what}, and not CSV. {way}.")
     delimiter = wishes.delimiter
+    if sample and len(first := sample[0].text) > MOST_CELLS:
+        likeliest = delimiter or max(_DELIMITERS, key=first.count)
+        if is_too_wide(first, likeliest, wishes.quoting):
+            raise UsageError(f"Line 1 of {file} {TOO_WIDE}")
     skipped = 0
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?[,;\t]*[\r\n]*', sample[0].text, re.I)):
         delimiter = delimiter or hint[1]

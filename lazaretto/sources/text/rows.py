@@ -10,6 +10,7 @@ from lazaretto.sources.text.scanner import LONGEST_LINE, Line
 
 LONGEST_ROW = LONGEST_LINE
 MOST_CELLS = 100_000
+TOO_WIDE = f"has more cells than the limit of {MOST_CELLS:,}."
 _DATA = re.compile(r"[-+$€£(]?\d[\d\s.,:/%)TZ+-]*|\S+@\S+")
 # Files with a tab or a bar often have no quoting, and their text seldom holds one.
 _MOSTLY_QUOTED = ",;"
@@ -60,7 +61,10 @@ def rows(
             taken.append(line)
             if taken[1:] and (size := size + len(line.text)) > LONGEST_ROW:
                 raise csv.Error(f"no closing quote within the limit of {LONGEST_ROW // 2**20} MiB")
-            if len(line.text) > MOST_CELLS and _is_too_wide(line.text, delimiter, quoting, taken):
+            # A row goes on in another line only inside quotes.
+            if len(line.text) > MOST_CELLS and is_too_wide(
+                '"' * (len(taken) > 1) + line.text, delimiter, quoting
+            ):
                 raise _TooWide
             yield line.text
 
@@ -74,8 +78,7 @@ def rows(
         except StopIteration:
             return
         except _TooWide:
-            fault = f"has more cells than the limit of {MOST_CELLS:,}."
-            yield Cells(taken, [taken[0].text[:400]], fault)
+            yield Cells(taken, [taken[0].text[:400]], TOO_WIDE)
             continue
         except csv.Error as error:
             fault = f"has a stray or unclosed quote ({error}). {_NO_QUOTING}"
@@ -97,12 +100,10 @@ def rows(
         yield Cells(taken[:1], [taken[0].text.rstrip("\r\n")], fault)
 
 
-def _is_too_wide(text: str, delimiter: str, quoting: bool | None, taken: list[Line]) -> bool:
+def is_too_wide(text: str, delimiter: str, quoting: bool | None) -> bool:
     """It stops counting at the limit, so that the refusal takes no longer than a row within it."""
     mark = re.escape(delimiter)
     quoted = "" if quoting is False else '(?: *"(?:[^"]++|"")*+)?+'
-    # A row goes on in another line only inside quotes.
-    text = f'"{text}' if taken[1:] else text
     return re.match(rf"(?:{quoted}[^{mark}]*+{mark}){{{MOST_CELLS}}}+", text) is not None
 
 

@@ -144,7 +144,7 @@ class TextSource(BuiltIn[T]):
             cursor = cursor | self._survey(file, {})
         elif self._encoding and encodings.transport(cursor["encoding"]) == "latin-1":
             # It may have been given only now, as an error asked. But a mark still outranks it.
-            given = encodings.detect(file.start(4), self._encoding, self.name)
+            given = encodings.detect(file.start(_SAMPLE), self._encoding, self.name)
             cursor = cursor | {"encoding": given}
         for found in self._found(file, cursor)[1]:
             first = found.lines[0].end.line

@@ -35,6 +35,22 @@ def dealing_of(log: Log, name: str) -> ev.Spawned:
     return plan
 
 
+def check_name(run: Run, caller: Caller, visited: set[str]) -> None:
+    """Park the job if a new stage that is not idempotent may be an old one under another name."""
+    state = run.state
+    ours = caller.made_from
+    if not ours.function or caller.stage in state.stages or caller.stage in state.reuse_choices:
+        return
+    for name in sorted(state.stages.keys() - visited):
+        if state.stages[name].made_from.function == ours.function:
+            why = (
+                f'This stage is new and not idempotent, and its function has run as stage "{name}". '
+                "If it was renamed, its effects would repeat: put the old name back, and retry. If "
+                "it is other work, `accept` runs it."
+            )
+            run.fail_at(ev.Place(part="function", stage=caller.stage), SourceChanged(why))
+
+
 def check_keys(
     run: Run, caller: Caller, items: Iterable[Any], options: StageOptions, *logs: Log
 ) -> Iterable[Any]:

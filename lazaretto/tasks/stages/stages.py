@@ -22,7 +22,7 @@ from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions,
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
-from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_shard
+from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_name, check_shard
 from lazaretto.tasks.stages.idle_options import Kind, refuse_idle_options
 from lazaretto.tasks.stages.inline_child import inline
 from lazaretto.tasks.stages.loop import Turns, run_turns
@@ -80,6 +80,7 @@ class Stages:
             self._redo.note_keys(caller, items, options)
 
         def work() -> None:
+            check_name(run, caller, self._names)
             known = run.state.stages.get(name)
             if known and not known.sharded and (last := latest_output(run.log, name)):
                 # If a deploy has changed its type, the job is parked before any more units run.
@@ -130,7 +131,12 @@ class Stages:
             options = options.model_copy(update={"on_poison": "park"})
             caller = Caller(self._run, name, fn, options, is_step=True)
         earlier = self._for_call(caller, args, options)
-        self._finish(name, options, lambda: self._call_once(caller, args, options, earlier))
+
+        def work() -> None:
+            check_name(self._run, caller, self._names)
+            self._call_once(caller, args, options, earlier)
+
+        self._finish(name, options, work)
         return self._read(name, self._outputs(caller, options)._only)
 
     def loop(self, name: str, fn: Callable[..., Any], state: Any, until: Any, given: Given) -> Any:

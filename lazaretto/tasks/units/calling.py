@@ -24,7 +24,7 @@ from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.pristine import NO_COPY
 from lazaretto.tasks.units.setups import StageSetup
 from lazaretto.tasks.units.verifying import hold_to
-from lazaretto.values.annotations import type_name
+from lazaretto.values.annotations import type_name, unwrap
 from lazaretto.values.codec import Codec
 from lazaretto.values.digest import digest
 from lazaretto.values.functions import bound_digest, identify, named_digest
@@ -66,8 +66,11 @@ class Caller:
         """What the stage's outputs are made from. Ask before a call, which may change it."""
         key = self._options.key
         keyed = digest(identify(self._run.app.package, fn=key)) if key else ""
-        named = "" if self._options.idempotent else self.named
-        return MadeFrom(key=keyed, bound=bound_digest(self.fn), named=named)
+        made_from = MadeFrom(key=keyed, bound=bound_digest(self.fn))
+        if self._options.idempotent:
+            return made_from
+        function = getattr(unwrap(self.fn), "__qualname__", "")
+        return made_from.model_copy(update={"named": self.named, "function": function})
 
     @cached_property
     def named(self) -> str:

@@ -45,6 +45,7 @@ def first_alarm(source):
         ("", f",,\n{SECOND}"),
         ("", f"\nRefunds\n{HEADER}{BODY}"),
         (",,EUR\n", ""),
+        (",,-\n", ""),
         ("(ISO),text,(net)\n", ""),
         ("----,----,------\n", ""),
     ],
@@ -160,3 +161,4 @@ def test_a_row_of_too_many_cells_is_one_poison_unit_and_a_cell_of_commas_is_not(
     first, wide, last = sources.csv(write(f'a,b\n1,x\n{commas}\n2,"{commas}"\n')).read(None)
     assert (first.fault, last.item["b"]) == (None, commas)
     assert "Line 3 of in.csv has more cells than the limit of 100,000" in wide.fault
+    assert "more cells than the limit" in first_alarm(sources.csv(write(commas)))[0]

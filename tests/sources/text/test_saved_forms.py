@@ -174,6 +174,8 @@ class Sale(BaseModel):
         ("unit-price", "1,5", {}, Decimal("1.5")),
         ("unit_price", "-1,234.50", {}, Decimal("-1234.50")),
         ("unit_price", "1.234,50", {}, Decimal("1234.50")),
+        ("unit_price", "(1,234.50)", {}, Decimal("-1234.50")),
+        ("unit_price", "40,25-", {}, Decimal("-40.25")),
         ("unit_price", "1 234", {}, Decimal(1234)),
         ("unit_price", "0,125", {}, Decimal("0.125")),
         ("unit_price", "", {}, None),
