@@ -44,7 +44,7 @@ def check_name(run: Run, caller: Caller, visited: set[str]) -> None:
     for name in sorted(state.stages.keys() - visited):
         if state.stages[name].made_from.function == ours.function:
             why = (
-                f'This stage is new and not idempotent, and its function has run as stage "{name}". '
+                f'This new stage is not idempotent, and its function has run as stage "{name}". '
                 "If it was renamed, its effects would repeat: put the old name back, and retry. If "
                 "it is other work, `accept` runs it."
             )
