@@ -14,6 +14,7 @@ from lazaretto.dispatch.oversized import send_or_park
 from lazaretto.dispatch.pacing import Pacing, lane_of
 from lazaretto.dispatch.restoring import restore_result
 from lazaretto.dispatch.results import Results, outages
+from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
@@ -145,7 +146,7 @@ class Dispatcher:
             sent = self.sent.get(state.id)
             unsent = not sent or sent.dispatch != state.since
             if unsent and message and state.seq == 1 and not self._only_queue:
-                self._send_first(state, message)
+                self._send_first(state, message, shown_job(log, code, created).reprs())
             elif unsent and not (paced and self.pacing.holds_back(state)):
                 self.send(log, created=created if state.seq == 1 else None)
         else:
@@ -233,8 +234,9 @@ class Dispatcher:
     def _is_sent(self, job: Summary) -> bool:
         return job.seq > 1 or self.sent.get(job.id) is not None
 
-    def _send_first(self, state: JobState, message: Message) -> None:
+    def _send_first(self, state: JobState, message: Message, reprs: dict[str, str]) -> None:
         message.options["headers"] |= {DISPATCH_HEADER: state.since, "eta": None, "expires": None}
+        message.options["headers"] |= reprs
         message.options.pop("expiration", None)
         with outages("broker"):
             message.publish()
@@ -252,7 +254,7 @@ class Dispatcher:
                 log.park_damaged(damage)
             self.sync(log)
             return
-        options = from_data(created.call.options)
+        options = from_data(created.call.options) | shown_job(log, None, created).reprs()
         headers = {**options.get("headers", {}), DISPATCH_HEADER: state.since}
         if (queue := self._only_queue or state.queue) != created.queue:
             options.pop("exchange", None)

@@ -22,15 +22,23 @@ class Code(Protocol):
     def options(self) -> Any: ...
 
 
-def masking_for(code: Code, call: Call) -> Masking | None:
-    """Return what the log must say for readers, or None if the usual rules mask all there is."""
+def masking_for(code: Code, call: Call, known: Masking | None = None) -> Masking | None:
+    """Return what the log must say for readers, or None if the usual rules mask all there is.
+
+    An argument that is `known` to be a secret stays one, whatever its parameter is named.
+    """
     redact = code.options.redact
     masker = Masker(redact)
     names = Arguments.of(code.fn, call.args, after=1).names if call.args else ()
-    secret = [place for place, name in enumerate(names) if masker.is_secret(name)]
+    by_name = {place for place, name in enumerate(names) if masker.is_secret(name)}
+    secret = sorted(by_name.union(known.secret_args if known else ()))
     if callable(redact):
         return Masking(secret_args=secret, shown=_previews(call, secret, masker))
     return Masking(fields=[*redact], secret_args=secret) if redact or secret else None
+
+
+def learn_secrets(masker: Masker, call: Call, masking: Masking | None) -> None:
+    masker.learn_job([_named(call.args, masking.secret_args if masking else []), call.kwargs])
 
 
 def _named(args: list[Any], secret: list[int]) -> Arguments:
@@ -61,13 +69,21 @@ class ShownJob:
         self._call = call
         self._masking = masking = masking or Masking()
         self.names_only = Masker(masking.fields)
-        self.names_only.learn_job([_named(call.args, masking.secret_args), call.kwargs])
+        learn_secrets(self.names_only, call, masking)
         self.masker = Masker(lambda text: MASK) if masking.shown else self.names_only
 
     def arguments(self) -> tuple[Any, Any]:
         """Return the positional arguments and the keywords, masked and shortened."""
         masking = self._masking
         return masking.shown or _previews(self._call, masking.secret_args, self.names_only)
+
+    def reprs(self) -> dict[str, str]:
+        """Return the headers from which Flower shows a message's arguments, if any is masked."""
+        reprs = {}
+        for name, shown in zip(("argsrepr", "kwargsrepr"), self.arguments(), strict=True):
+            if name not in self._call.options and (self._masking.shown or MASK in str(shown)):
+                reprs[name] = repr(tuple(shown) if isinstance(shown, list) else shown)
+        return reprs
 
     def whole_call(self) -> dict[str, Any]:
         """Return the call as its record has it, without the second copies of its arguments."""

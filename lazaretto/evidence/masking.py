@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import glob
 import inspect
+import json
 import math
 import re
 from collections import deque
@@ -122,6 +123,12 @@ class Masker:
         """From now on, mask the secrets among a job's arguments wherever a text repeats them."""
         self._of_job = self._secrets_in(arguments)
 
+    def is_job_secret_in(self, data: Any) -> bool:
+        """Return whether JSON data holds a secret that the job was given."""
+        return bool(self._of_job) and any(
+            secret in text for text in _texts(data) for secret in self._of_job
+        )
+
     def learn_call(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> None:
         """As `learn_job`, for a while, for a call's arguments and for those bound to `fn`."""
         given: list[object] = [Arguments.of(fn, args)] if args else []
@@ -167,7 +174,7 @@ class Masker:
         return bool(name) and self.is_secret(name) and not isinstance(value, bool | None)
 
     def _secrets_in(self, value: object) -> list[str]:
-        """Return them as they are, and as a repr or a URL would write them."""
+        """Return them as they are, and as a repr, JSON or a URL would write them."""
         found: list[str] = []
         unseen = deque([("", value, False)])
         room = _MOST_SEARCHED
@@ -177,7 +184,7 @@ class Masker:
                 is_hidden = is_inside or self._hides(name, each)
                 if isinstance(each, str | bytes | int | float | None):
                     text = "" if not is_hidden else _as_secret(each)
-                    found += {text, repr(text)[1:-1], quote(text, ""), quote_plus(text)} - {""}
+                    found += _spellings(text) if text else ()
                 elif room > 0 and (parts := self._parts(each)):
                     most = min(room, 100) if isinstance(each, list) else room
                     members = [(*part, is_hidden) for part in islice(parts, most)]
@@ -229,6 +236,11 @@ class Masker:
         shown = self.text(text, max(20, min(limit, self._characters)))
         self._characters -= len(shown)
         return shown if shown == text else self._stand_in(shown)
+
+
+def _spellings(text: str) -> set[str]:
+    escaped = repr(text)[1:-1], json.dumps(text)[1:-1]
+    return {text, *escaped, quote(text), quote(text, ""), quote_plus(text)}
 
 
 def _as_secret(value: object) -> str:

@@ -10,7 +10,7 @@ MASK = "***"
 _SECRET_NAME = re.compile(
     r"pass ?(?:word(?!less)|wd|phrase|code)|pwd|secret(?!ar|ion)|credential|authori[sz]ation"
     r"|(?<!per )(?<!first )token(?!s|i[sz]| ids?$)|(?:access|api|auth|bearer|refresh) ?tokens"
-    r"|(?:api|access|account|auth|encryption|master|private|signing|subscription) ?key(?!word)"
+    r"|(?:api|access|auth|encryption|private|signing|apim subscription) ?key(?!word)"
     r"|cookie|signature|sess(?:ion)? ?id|card ?number|(?:db|smtp|user|admin) ?pass\b"
     r"|\b(?:pw|cvv|cvc|jwt)\b|\bauth$"
 )
@@ -32,7 +32,12 @@ _BY_LOOKS = [
         ("@", r"""(?<!http)(?<!https)(://[^/\s:@\[]{0,200}:)[^\s"']{1,400}(?=@)"""),
         ("@", r"(://[^/\s:@]{1,200}@[^/\s:@]{1,200}:(?!\d+\b))[^/\s]{1,400}(?=@)"),
         ("@", r"(://)[^/\s:?#]{1,400}(?=@)"),
-        ("=", r"""(?i)([?&](?:key|sig|pass|code(?==[^&\s]{16}))=)[^&\s"'<>]+"""),
+        ("=", r"""(?i)([?&](?:key|sig|pass|appid|code(?==[^&\s]{16}))=)[^&\s"'<>]+"""),
+        ("AccountKey=", r"(AccountKey=)[\w+/=]+"),
+        ("provided: ", r"(?i)(\b(?:key|token) provided: )\S+"),
+        ("%3D", r"(?i)((?:token|password|secret|key)%3D)[\w.~-]+"),
+        ("@", r"(\bjdbc:oracle:\w+:\w+/|\b\w{1,80}:(?=\S{1,400}@(?:tcp|unix)\())[^\s@]+"),
+        ("-a", r"""(\bredis-cli\b.{0,200}?[ "']-a(?: |["'], ["']))[^\s"']+"""),
         ("/", r"(hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/)[\w/-]+"),
         (":", r"(/bot\d{6,}:)[\w-]{30,}"),
         ("-u", r"""((?<![\w-])(?:-u|--user)(?:[ =]|["'], ["'])["']?[^\s:"']+:)[^\s"']+"""),
@@ -47,7 +52,8 @@ _BY_LOOKS = [
         (
             "",
             r"\b()(?:(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]+"
-            r"|(?:sk|xox[a-z]|xapp|gh[oprsu]|github_pat|glpat|whsec|shp(?:at|ss)|dop_v1)[-_][\w-]{16,}"
+            r"|(?:sk|xox[a-z]|xapp|gh[oprsu]|github_pat|glpat|whsec|shp(?:at|ss)|dop_v1)[-_]"
+            r"(?![a-z]{1,12}-[a-z]{1,12}-[a-z-]+\b)[\w-]{16,}"
             r"|(?:rk_(?:live|test)|hf|npm|gsk|r8)_[A-Za-z0-9]{16,}|pypi-Ag[\w-]{16,}"
             r"|(?:ya29|hvs|SG)\.[\w.-]{20,})",
         ),
@@ -68,6 +74,7 @@ _VALUE = re.compile(rf"{_IN_QUOTES}|\([^)\n]*\)|\[[^]\n]*\]|\{{[^}}\n]*\}}|[^\s,
 _HEADER = re.compile("authori[sz]ation|cookie", re.IGNORECASE)
 _HEADER_VALUE = re.compile(rf"""{_IN_QUOTES}|(?:(?!\\[rn])(?:="[^"\n]*"|[^"'\r\n]))+""")
 _TAG_VALUE = re.compile("[^<]+")
+_NO_VALUE = re.compile(r"""[Tt]rue|[Ff]alse|null|None|(["'])\W?\1""")
 _WORD_BEFORE = re.compile(r"[A-Za-z]+ $")
 
 
@@ -119,7 +126,8 @@ def _secret_after(found: re.Match[str], is_secret: Callable[[str], bool]) -> re.
         if not (before and is_secret(before[0] + name) and not is_secret(before[0])):
             return None
     value = _TAG_VALUE if found["tag"] else _HEADER_VALUE if _HEADER.search(name) else _VALUE
-    return value.match(text, found.end())
+    secret = value.match(text, found.end())
+    return None if secret and _NO_VALUE.fullmatch(secret[0]) else secret
 
 
 def names_next_item(items: Sequence[object], place: int) -> str:

@@ -97,7 +97,7 @@ def _of_jobs(live: list[Summary]) -> Iterator[Metric]:
     )
     waiting = [job.waits_for_person for job in live if job.waits_for_person]
     about = "How long the oldest open review has waited for an answer."
-    asked = [each.at for each in waiting if each.status == "review"]
+    asked = [job.updated_at for job in live if job.in_review and job.updated_at]
     yield GaugeMetricFamily("lazaretto_reviews_oldest_age_seconds", about, _age(asked))
     about = "Jobs that are paused because they have spent their budget."
     paused = {each.job_id for each in waiting if each.status == "over_budget"}

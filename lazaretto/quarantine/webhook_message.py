@@ -68,7 +68,7 @@ def _of_entry(
         what = _counted(jobs, "job was", "jobs were") + " parked in quarantine"
     else:
         count = entries
-        going_on = "its job goes on" if jobs == 1 else f"{jobs} jobs go on"
+        going_on = "the job goes on" if jobs == 1 else f"{jobs} jobs go on"
         what = f"{_counted(entries, 'unit was', 'units were')} {first.status}, and {going_on}"
     lines = [
         f"{what}: {first.task}",

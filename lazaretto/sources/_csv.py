@@ -12,15 +12,15 @@ from pydantic import BaseModel
 
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import RawCells, RawLine
-from lazaretto.formatting.csv_text import csv_rows, without_guard
 from lazaretto.sources.base import Source
 from lazaretto.sources.rejects import ERROR_COLUMN, Rejects
+from lazaretto.sources.text import csv_rejects
 from lazaretto.sources.text.cells import Habits, ModelBuilder
 from lazaretto.sources.text.layout import Layout, Wishes, find_layout, study
 from lazaretto.sources.text.rows import Cells, header_key, rows
-from lazaretto.sources.text.scanner import Lines
+from lazaretto.sources.text.scanner import Line, Lines
 from lazaretto.sources.text.source import Found, PathLike, TextSource
-from lazaretto.sources.text.table_rows import NOT_DATA, judged, without_footer
+from lazaretto.sources.text.table_rows import judged, without_footer
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -196,56 +196,54 @@ class Table(TextSource[Any]):
         above = [*islice(lines, max(0, layout.header_ends - line))]
         if above and above[-1].text.startswith('"') and above[-1].text.rstrip().endswith('"'):
             habits[_WHOLE_FILE] = ["quoted"]
-        found = rows(
-            lines,
-            layout.delimiter,
-            spaced=layout.spaced,
-            quoting=True if wishes.quoting is None and _WHOLE_FILE in habits else wishes.quoting,
-            widths=range(_needed(layout.names), len(layout.names) + 1),
-        )
+        quoting = True if wishes.quoting is None and _WHOLE_FILE in habits else wishes.quoting
+        names = [name for name in layout.names if name != ERROR_COLUMN]
+        widths = range(_needed(layout.names), len(layout.names) + 1)
+
+        def filled(source: Iterator[Line]) -> Iterator[Cells]:
+            cut = rows(
+                source, layout.delimiter, spaced=layout.spaced, quoting=quoting, widths=widths
+            )
+            return (row for row in cut if row.fault or row.filled)
+
+        def every_row() -> Iterator[Cells]:
+            return filled(islice(lines.from_top(), layout.header_ends, None))
+
         footer = wishes.footer or 0
-        data = without_footer((row for row in found if row.fault or row.filled), footer)
+        data = without_footer(filled(lines), footer)
         verdicts: Iterator[tuple[Cells, str | None]] = zip(data, repeat(None))
         if wishes.footer != 0 and not self._is_of_format_1:
-            verdicts = judged(data, columns, max(line, layout.header_ends), footer, self.name)
+            before = max(line, layout.header_ends)
+            verdicts = judged(data, every_row, columns, before, footer, self.name)
         for row, not_data in verdicts:
-            item, fault = self._item(row, layout, {} if not_data else habits)
-            if not_data:
+            cells, uncorrected = self._cells(row, layout)
+            row = row if cells is row.cells else row._replace(cells=cells)
+            item, fault = self._item(row, names, layout.delimiter, {} if not_data else habits)
+            if not_data and not row.fault:
                 fault = f"{fault} It {not_data}" if isinstance(item, RawCells) else not_data
-            yield Found(row.lines, item, fault, dict(habits), row.cells)
+            elif uncorrected and not isinstance(item, RawCells):
+                item, fault = RawLine(layout.delimiter.join(cells)), uncorrected
+                item.columns = names
+            yield Found(row.lines, item, fault, dict(habits), cells)
 
     def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects:
         layout, above, _ = studied
-        names = [name for name in layout.names if name != ERROR_COLUMN]
-        width = len(names)
-        spelt = (row.cells[:width] for row in above)
-        header = next((each for each in spelt if [*map(header_key, each)] == names), names)
-        table = [[*header, ERROR_COLUMN]]
-        for found, error in failed:
-            cells = (
-                [*found.item.split(layout.delimiter)]
-                if isinstance(found.item, RawLine)
-                else [*found.cells]
-            )
-            if ERROR_COLUMN in layout.names:
-                cells = [*map(without_guard, cells[:width] + cells[width + 1 :])]
-            # Cells that are too many come after the error, so that the row stays malformed.
-            table.append([*cells[:width], *[""] * (width - len(cells)), error, *cells[width:]])
-        return Rejects("csv", "".join(csv_rows(table, layout.delimiter)).encode("utf-8-sig"))
+        return csv_rejects.write(failed, layout, above)
 
-    def _item(self, row: Cells, layout: Layout, habits: Habits) -> tuple[Any, str | None]:
-        names = layout.names
+    def _cells(self, row: Cells, layout: Layout) -> tuple[list[str], str | None]:
+        """Return the row's cells without what was added to them for a spreadsheet's sake."""
+        if ERROR_COLUMN in layout.names and not row.fault:
+            cells, is_uncorrected = csv_rejects.read(row.cells, layout)
+            return cells, csv_rejects.UNCORRECTED if is_uncorrected else None
+        if '="' in row.lines[0].text and not self._is_of_format_1:
+            return [_AS_FORMULA.sub(r"\1", cell) for cell in row.cells], None
+        return row.cells, None
+
+    def _item(
+        self, row: Cells, names: list[str], delimiter: str, habits: Habits
+    ) -> tuple[Any, str | None]:
         cells = row.cells
-        if ERROR_COLUMN in names:
-            cells = [*map(without_guard, cells)]
-        elif '="' in row.lines[0].text and not self._is_of_format_1:
-            cells = [_AS_FORMULA.sub(r"\1", cell) for cell in cells]
         named = Row((name, cell) for name, cell in zip(names, cells, strict=False) if name)
-        if NOT_DATA in named.pop(ERROR_COLUMN, ""):
-            return (
-                named,
-                f"is still marked as {NOT_DATA}. Delete it, or else clear its {ERROR_COLUMN}.",
-            )
         needed = _needed(names)
         unnamed = [c for at, c in enumerate(cells) if at >= len(names) or not names[at]]
         if row.fault or len(cells) < needed or any(cell.strip() for cell in unnamed):
@@ -257,10 +255,10 @@ class Table(TextSource[Any]):
             return named, "repeats the header, perhaps because several files were joined."
         if not self._typist:
             return named, None
-        item, fault = self._typist.build(named, layout.delimiter, habits)
+        item, fault = self._typist.build(named, delimiter, habits)
         if fault:
             item = UnfitRow(named)
-            item.read = partial(self._typist.build, delimiter=layout.delimiter, habits={})
+            item.read = partial(self._typist.build, delimiter=delimiter, habits={})
         return item, fault
 
 
@@ -281,6 +279,6 @@ def _header_lines(header: Any, *, has_names: bool) -> tuple[int | None, int | No
 def _needed(names: list[str]) -> int:
     """How many cells a row must have: empty columns at the end may be left out."""
     needed = len(names)
-    while needed and names[needed - 1] in ("", ERROR_COLUMN):
+    while needed and not names[needed - 1]:
         needed -= 1
     return needed

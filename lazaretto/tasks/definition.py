@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import json
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,16 +13,16 @@ from typing import Any
 
 from celery import Celery
 
-from lazaretto.dispatch.shown import masking_for
+from lazaretto.dispatch.shown import learn_secrets, masking_for
 from lazaretto.errors import CorruptLog, Rejected, UsageError
-from lazaretto.evidence.masking import Arguments, Masker
+from lazaretto.evidence.masking import Masker
 from lazaretto.model import rules
-from lazaretto.model.events import Call, Claimed, Ended, Event, Owner, Place
+from lazaretto.model.events import Call, Claimed, Ended, Event, Owner
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.redo import Redo
 from lazaretto.tasks.job import Job
-from lazaretto.tasks.job_parameter import job_uses, names_a_stage
+from lazaretto.tasks.job_parameter import is_for_data, job_uses
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.hooks import Hooks
@@ -35,7 +34,6 @@ from lazaretto.values.codec import AS_JSON, Codec
 
 # The name of the one step that a job with no stage of its own is run as.
 _WHOLE_JOB = "run"
-_PLAIN_ARGUMENT = re.compile(r"(str|bytes|int|float|bool|list|dict|tuple|set)\b")
 
 
 @dataclass
@@ -54,7 +52,7 @@ class Definition:
         if any(kind(fn) for kind in kinds):
             raise UsageError(f"Job {name} must be a plain function, without async or yield.")
         first = next(iter(inspect.signature(fn).parameters.values()), None)
-        if first is None or not first.kind.name.startswith("POSITIONAL") or _is_for_data(first):
+        if first is None or not first.kind.name.startswith("POSITIONAL") or is_for_data(fn):
             raise UsageError(f"Job {name} must take the job first: def {name}(job: Job, ...).")
         self.version = self.options.version or _file_version(
             inspect.unwrap(fn).__code__.co_filename
@@ -76,7 +74,9 @@ class Definition:
         policy = self.options.policy(backoff)
         claimed = Claimed(owner=owner, policy=policy, governed=bool(self.options.governance))
         with suppress(CorruptLog):  # The run will meet that again, and park the job.
-            if (masking := masking_for(self, log.created().call)) != log.state.masking:
+            if (
+                masking := masking_for(self, log.created().call, log.state.masking)
+            ) != log.state.masking:
                 claimed = claimed.model_copy(update={"masking": masking})
         return claim(log, claimed, dispatch)
 
@@ -103,15 +103,10 @@ class Definition:
             raise UsageError(why)
         redo = Redo(run) if run.job_log.state.redo and run.hooks.follows_original else None
         job = Job(run, Stages(run, redo))
-        run.masker.learn_job([Arguments.of(self.fn, call.args, after=1), call.kwargs])
+        learn_secrets(run.masker, call, run.state.masking)
         bound = arguments(self.fn, call, changes)
-        function = self.fn
         # An inline child is one step already.
-        if not (self._job_uses or run.hooks.inline):
-            function = self._as_one_step
-        elif not (run.options.idempotent or run.state.stages or names_a_stage(self._job_uses)):
-            # Its helpers may run no stage either. Then another attempt would repeat its effect.
-            run.tracker.move(Place(part="code"), run.options.model_copy(update={"max_attempts": 1}))
+        function = self.fn if self._job_uses or run.hooks.inline else self._as_one_step
         result = run.hooks.job_function(function)(job, *bound.args, **bound.kwargs)
         run.owned.unwind_if_suspended()
         if run.state.parent and run.state.is_shard:
@@ -164,14 +159,6 @@ class Definitions:
 def local_owner(log: Log) -> Owner:
     """Describe this process as the one that runs a job, where there is no worker or lease."""
     return Owner(lease="", run="", worker=log.by, pid=os.getpid())
-
-
-def _is_for_data(parameter: inspect.Parameter) -> bool:
-    """Whether its annotation shows that it is a plain task's first argument, and not the job."""
-    kind = parameter.annotation
-    return bool(
-        _PLAIN_ARGUMENT.match(kind if isinstance(kind, str) else inspect.formatannotation(kind))
-    )
 
 
 @functools.cache

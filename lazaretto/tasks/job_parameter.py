@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from types import CodeType
@@ -12,6 +13,8 @@ _PASSED_ON = "*"
 _NOT_STAGES = {"id", "created_at"}
 # With these, code can reach a variable without naming it.
 _REACHING = {"locals", "vars", "eval", "exec"}
+_DATA_TYPE = re.compile(r"(str|bytes|int|float|bool|list|dict|tuple|set)\b")
+_FOR_A_JOB = re.compile(r"job(?!_id)|^(..?|ctx|context|self|task|run|flow|workflow)$")
 
 
 def job_uses(fn: Callable[..., Any]) -> set[str]:
@@ -29,8 +32,18 @@ def job_uses(fn: Callable[..., Any]) -> set[str]:
     return found - _NOT_STAGES
 
 
-def names_a_stage(uses: set[str]) -> bool:
-    return bool(uses - {_PASSED_ON})
+def is_for_data(fn: Callable[..., Any]) -> bool:
+    """Return whether the first parameter is still a plain task's own, and not meant for the job."""
+    first, *others = inspect.signature(fn).parameters.values()
+    if (kind := first.annotation) is not first.empty:
+        name = kind if isinstance(kind, str) else inspect.formatannotation(kind)
+        return _DATA_TYPE.match(name) is not None
+    # Otherwise a call with the task's arguments does not fit, and says so itself.
+    may_shift = any(
+        each.default is not each.empty or each.kind == each.VAR_POSITIONAL for each in others
+    )
+    is_only_passed_on = job_uses(inspect.unwrap(fn)) == {_PASSED_ON}
+    return may_shift and is_only_passed_on and not _FOR_A_JOB.search(first.name)
 
 
 def _uses(code: CodeType, name: str) -> Iterator[str]:

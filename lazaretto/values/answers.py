@@ -41,7 +41,10 @@ _SUBJECT = re.compile(r"^(Input|String|Decimal input|Value|URL|Date|Datetime) sh
 
 
 class No(str):
-    """The text of a refusal, such as "no", from a review with no type. It is false to an `if`."""
+    """The text of a refusal, such as "no", from a review with no type. It is false to an `if`.
+
+    An output that holds one is stored with this class's name, so the class cannot move.
+    """
 
     def __bool__(self) -> bool:
         return False

@@ -21,6 +21,7 @@ from lazaretto.model.tagged import untagged
 from lazaretto.values.annotations import annotation_of
 from lazaretto.values.codec import Codec
 from lazaretto.values.comparing import difference
+from lazaretto.values.typed_numbers import Number
 from lazaretto.values.unset import unset_fields
 
 _JSON_TYPES = (Any, object, str, int, float, bool, None, types.NoneType, list, dict)
@@ -79,8 +80,14 @@ def stored_call(
 
 def with_their_numbers(fn: Callable[..., Any], typed: Sequence[Any]) -> list[Any]:
     """Return arguments typed at a terminal, with each number as its parameter takes it."""
-    codecs = (_parameter(fn, slot)[1] or Codec() for slot in range(len(typed)))
-    return [codec.with_its_numbers(each)[0] for codec, each in zip(codecs, typed, strict=True)]
+    arguments = []
+    for slot, value in enumerate(typed):
+        name, codec = _parameter(fn, slot)
+        is_text = fn.__annotations__.get(name) in (str, "str") and type(value) in (int, Number)
+        if is_text:
+            value = value.text if isinstance(value, Number) else str(value)
+        arguments.append((codec or Codec()).with_its_numbers(value)[0])
+    return arguments
 
 
 def _both_forms(value: Any, codec: Codec | None) -> tuple[Any, list[Any]]:

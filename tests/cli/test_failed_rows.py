@@ -80,10 +80,23 @@ def test_rows_of_a_csv_file_come_as_they_were_and_go_back_in(lz, write, options,
 
 
 def test_malformed_rows_and_totals_stay_poison_until_they_are_corrected(lz, write):
-    path = write("id,name\n1,Ann\n2,Lee, Bob\n3,Cy\n4,Di\nTotal,\n")
-    data = rows_of(over(lz, lambda: sources.csv(path)))
-    assert all(entry.fault for entry in sources.csv(write(data)).read(None))
-    assert [row["id"] for row in csv_rows(data)] == ["2", "Total"]
+    path = write('id,name\n1,Ann\n2,Lee, Bob\n3\n="004",bad\n5,Di\n6,Ed\nTotal,\n')
+    table = [
+        *csv.reader(io.StringIO(rows_of(over(lz, lambda: sources.csv(path))).decode("utf-8-sig")))
+    ]
+
+    def fed_back():
+        """A spreadsheet saves all rows at one width."""
+        csv.writer(text := io.StringIO()).writerows([*row, ""][:4] for row in table)
+        return [
+            entry.fault is None and entry.item
+            for entry in sources.csv(write(text.getvalue())).read(None)
+        ]
+
+    assert fed_back() == [False, False, {"id": "004", "name": "bad"}, False]
+    table[1][1:] = "Lee, Bob", table[1][2]
+    table[2][1] = "Cy"
+    assert fed_back()[:2] == [{"id": "2", "name": "Lee, Bob"}, {"id": "3", "name": "Cy"}]
 
 
 def test_a_first_row_that_parks_the_job_is_read_through_its_code(lz, write):

@@ -45,6 +45,11 @@ from lazaretto.evidence.masking import Masker, could_be_masked
         "Server=db;Password=s3cr3t;AccountKey=s3cr3t==",
         "<wsse:Password>s3cr3t</wsse:Password>",
         "API key: s3cr3t",
+        "Invalid API key provided: s3cr3t",
+        "next=%2Fx%3Faccess_token%3Ds3cr3t",
+        "jdbc:oracle:thin:scott/s3cr3t@db",
+        "ann:s3cr3t@tcp(db:3306)/shop",
+        "['redis-cli', '-a', 's3cr3t']",
         "auth=('ann', 's3cr3t')",
         '{"password": "a \\" s3cr3t"}',
         '{"password": "cut off s3cr3t',
@@ -73,6 +78,9 @@ def test_secrets_in_text_are_masked(text):
         "{'token_type': 'word', 'password_length': 9, 'secretary': 'Ann', 'usd_per_token': 0.1}",
         "columns ['user', 'password', 'email']",
         "password reset: failed",
+        '{"has_password": true, "account_key": 17}',
+        "Unexpected token: '}'",
+        "sk-learn-pipeline-version-two failed",
         "Basic information on the bearer of this token",
         "the bearer token has expired",
     ],
@@ -169,6 +177,29 @@ def test_the_secret_column_of_a_malformed_row_is_masked(lz, write, row, redact):
     bench = Bench(lz, lambda job: len(job.map("m", len, sources.csv(path))), redact=redact)
     assert "ine 3" in bench.parked().detail
     assert "hunter22" not in stored_evidence(bench)
+
+
+def test_a_secret_stays_one_in_a_child_that_names_it_otherwise(lz):
+    @lz.job
+    def child(job, x):
+        raise ValueError(f"bad {x}")
+
+    @lz.job
+    def parent(job, password):
+        job.delegate("c", child, password)
+
+    bench = Bench(lz, None, task=parent.name)
+    bench.store.delete(bench.log().reader.slot(1))
+    bench.catalog.create(parent._describe(["hunter22"], {}, "job", {}), "test")
+    assert bench.run().quarantine[0].detail == "ValueError: bad ***"
+    assert "hunter22" not in str(everything_shown(bench, bench.client_without_code))
+
+
+def test_the_events_from_which_flower_shows_arguments_are_masked(cluster):
+    job = cluster.shop.priced.delay("in.csv", "hunter22")
+    cluster.dispatcher.send(cluster.dispatcher.catalog.view(job.id))
+    headers = [json.loads(each)["headers"] for each in cluster.redis.client.lrange("celery", 0, -1)]
+    assert [each["argsrepr"] for each in headers] == ["('in.csv', '***')"] * 2
 
 
 def test_a_source_is_still_its_own_if_other_rules_have_masked_its_name():

@@ -12,8 +12,10 @@ from pydantic import BaseModel, ConfigDict
 from reading import command
 
 from lazaretto import sources
+from lazaretto.cli.context import parse_arguments
 from lazaretto.errors import Refused
 from lazaretto.quarantine import checking
+from lazaretto.values.arguments import with_their_numbers
 from lazaretto.values.typed_numbers import parse_typed
 
 
@@ -215,3 +217,10 @@ def test_any_other_answer_is_true(lz, answer):
     (bench := Bench(lz, lambda job: bool(job.review("send", "Send it?")))).run()
     bench.reviews.answer("job", answer)
     assert bench.result() is True
+
+
+def test_an_argument_that_is_typed_at_a_terminal_keeps_its_digits():
+    def pay(job, amount: Decimal, code: str, account: str, share): ...
+
+    typed = parse_arguments(("25.10", "1.10", "12345", "0.50"))
+    assert repr(with_their_numbers(pay, typed)) == "[Decimal('25.10'), '1.10', '12345', 0.5]"

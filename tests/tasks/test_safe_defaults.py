@@ -78,7 +78,7 @@ def test_what_a_function_does_with_its_job(fn, uses):
     assert job_uses(fn) == uses
 
 
-@pytest.mark.parametrize("name", ["plain", "helped"])
+@pytest.mark.parametrize("name", ["plain", "helped", "staged"])
 def test_a_job_with_no_stage_has_its_effect_once(lz, name):
     effects = []
 
@@ -89,6 +89,10 @@ def test_a_job_with_no_stage_has_its_effect_once(lz, name):
     @lz.job(name="helped", idempotent=False)
     def helped(job):
         throw(ValueError(effects.append(job)))
+
+    @lz.job(name="staged", idempotent=False)
+    def staged(job):
+        throw(ValueError(effects.append(job.step("first", int))))
 
     Bench(lz, None, task=name).parked()
     assert len(effects) == 1
@@ -105,8 +109,12 @@ def test_such_a_job_takes_its_arguments_as_any_other(lz):
 def test_a_task_that_has_not_been_given_a_job_parameter_is_refused(lz):
     def charge(order: int, cents: int = 100): ...
 
-    with pytest.raises(LazarettoError, match="must take the job first"):
-        lz.job(charge)
+    def ship(order_id, notify=True):
+        print(order_id)
+
+    for task in charge, ship:
+        with pytest.raises(LazarettoError, match="must take the job first"):
+            lz.job(task)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ sign alone is never enough: a row with one bad cell is data, and so is a shop th
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise, zip_longest
@@ -38,8 +39,10 @@ _LABEL = re.compile(
     re.IGNORECASE,
 )
 _NOTE = re.compile(
-    r"\W*(?:generated|printed|exported|end of|source:|notes?:|\d+ (?:rows?|records))", re.IGNORECASE
+    r"\W*(?:generated|printed|exported|end of|source:|notes?:|\d+ (?:rows?|records))",
+    re.IGNORECASE,
 )
+_PAGE = re.compile(r"\W*page \d+(?: of \d+)?\W*", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|[$€£¥%]|°[CF]|EUR|USD|GBP|CHF|[kmc]?[gml]|m?s|pcs|-")
 _RULE = re.compile(r"[-=_:+ ]{2,}")
 _PLAIN_AMOUNT = re.compile(r"-?\d+(?:\.\d\d?)?")
@@ -78,7 +81,8 @@ def _shape(cell: str) -> str:
 
 
 def _has_label(cells: Sequence[str]) -> bool:
-    return any(len(cell) < 80 and _LABEL.fullmatch(cell.strip()) for cell in cells)
+    first = next((cell for cell in cells if kind_of(cell) == "text"), "")
+    return len(first) < 80 and _LABEL.fullmatch(first.strip()) is not None
 
 
 def _columns_of(rows: Sequence[Cells]) -> Iterator[tuple[str, ...]]:
@@ -111,12 +115,22 @@ def is_like_its_rows(header: Cells, below: Sequence[Cells]) -> bool:
 
 
 def _counts_off(cells: Sequence[str]) -> bool:
-    """Whether a row's numbers are such as head the columns of a table: years, or 0, 1, 2."""
+    """Whether a row's numbers are such as head the columns of a table: years, or 36, 38, 40."""
     numbers = [cell.strip() for cell in cells if kind_of(cell) == "number"]
     if not (numbers and all(map(str.isdecimal, numbers))):
         return False
     steps = {int(b) - int(a) for a, b in pairwise(numbers)}
-    return all(map(_YEAR.fullmatch, numbers)) or (len(numbers) > 2 and steps == {1})
+    return all(map(_YEAR.fullmatch, numbers)) or (
+        len(numbers) > 2 and len(steps) == 1 and min(steps) > 0
+    )
+
+
+@dataclass
+class _Sum:
+    """That of a column, over some rows."""
+
+    total: Decimal = Decimal()
+    addends: int = 0
 
 
 class Columns:
@@ -144,30 +158,55 @@ class Columns:
             for place, cells in enumerate(columns)
             if self._kinds[place] == "number"
         }
-        self._sums = dict(self._find_sums(sample))
+        # The rows that add up those above them, and whether chance could hardly have that.
+        self._sums: dict[tuple[str, ...], bool] = {}
+        self._totals = self.add_up(sample)
+        self._has_all_sums = is_whole
         # Sums in the middle show that the file has subtotals, with more to come.
         self._has_subtotals = not is_whole and any(map(_has_label, self._sums))
 
-    def _find_sums(self, sample: Sequence[Cells]) -> Iterator[tuple[tuple[str, ...], bool]]:
-        """Yield each row that adds up those above it, and whether chance could hardly have that."""
-        every: dict[int, list[Decimal]] = {place: [] for place in self._largest}
-        since = 0
-        for row in sample:
-            amounts = {n: _amount("".join(row.cells[n : n + 1])) for n in every}
+    def _amounts(self, cells: Sequence[str]) -> dict[int, Decimal]:
+        return {place: _amount(cells[place]) for place in self._largest if place < len(cells)}
+
+    def add_up(self, rows: Iterable[Cells]) -> dict[int, Decimal]:
+        """Find the sums among the table's rows, from its first. Return each column's total."""
+        every, since_subtotal = defaultdict[int, _Sum](_Sum), defaultdict[int, _Sum](_Sum)
+        for row in rows:
+            amounts = self._amounts(row.cells)
             matches = [
-                (amount, addends)
+                len(amount.as_tuple().digits) > 3 and each.addends > 2
                 for place, amount in amounts.items()
-                for addends in (every[place], every[place][since:])
-                if amount and amount == sum(addends) and amount not in addends
+                for each in (every[place], since_subtotal[place])
+                if amount and amount == each.total and each.addends > 1
             ]
             if matches:
-                is_sure = (len(n.as_tuple().digits) > 3 and len(parts) > 2 for n, parts in matches)
-                yield tuple(row.cells), any(is_sure)
+                self._sums[(*row.cells,)] = any(matches)
             if matches and _has_label(row.cells):
-                since = len(next(iter(every.values())))
+                since_subtotal.clear()
                 continue
             for place, amount in amounts.items():
-                every[place].append(amount)
+                for each in every[place], since_subtotal[place]:
+                    each.total += amount
+                    each.addends += bool(amount)
+        self._has_all_sums = True
+        return {place: every[place].total for place in self._largest}
+
+    def needs_all_sums(self, row: Cells) -> bool:
+        """Whether a row at the end of a long table could be its total, which only adding shows."""
+        if self._has_all_sums or not self._has_only_numbers(row.cells):
+            return False
+        amounts = self._amounts(row.cells).items()
+        return any(
+            abs(each) > max(self._largest[n], abs(self._totals[n]) / 2) for n, each in amounts
+        )
+
+    def _has_only_numbers(self, cells: Sequence[str]) -> bool:
+        """Whether it has them after its first cell, and no date or id in that."""
+        is_identified = len(cells) > 1 and kind_of(cells[0]) in _TYPED
+        return not is_identified and all(kind_of(c) in ("number", "blank") for c in cells[1:])
+
+    def _is_large(self, cells: Sequence[str], times: int) -> bool:
+        return any(abs(each) > times * self._largest[n] for n, each in self._amounts(cells).items())
 
     def follows_gap(self, row: Cells, line_before: int) -> bool:
         return row.lines[0].end.line - line_before > self._usual_gap
@@ -177,7 +216,7 @@ class Columns:
         cells = row.cells
         if self._has_subtotals or len(cells) < len(self._kinds):
             return True
-        if self._sums and (*cells,) in self._sums:
+        if cells[0].endswith("otal") or (self._sums and (*cells,) in self._sums):
             return True
         return "" in cells and not all(cells[place] for place in self._filled)
 
@@ -224,25 +263,29 @@ class Columns:
         if row.fault or not _has_label(row.cells):
             return False
         lacking, worded = self._departures(row.cells)
-        return bool(lacking or 0 in worded or self._has_subtotals or (*row.cells,) in self._sums)
+        adds_up = self._has_subtotals or (*row.cells,) in self._sums or self._is_large(row.cells, 2)
+        return bool(lacking or 0 in worded or adds_up)
+
+    def is_aside(self, row: Cells, *, follows_gap: bool) -> bool:
+        """Whether it is a title or a page's number, wherever it stands."""
+        return self.is_title(row) and (follows_gap or _PAGE.fullmatch(row.filled[0]) is not None)
 
     def is_footer(self, row: Cells, *, follows_gap: bool) -> bool:
         """Whether a row that no data follows is a total or a note."""
         cells = row.cells
         lacking, worded = self._departures(cells)
-        amounts = {n: abs(_amount("".join(cells[n : n + 1]))) for n in self._largest}
-        is_large = any(amounts[place] > most for place, most in self._largest.items())
-        if self._sums.get((*cells,)):
-            return True
         if _has_label(cells):
-            return self.is_total(row) or follows_gap or is_large
+            return self.is_total(row) or follows_gap
         if self.is_title(row):
             is_wordy = len(lacking) > 1 and len(row.filled[0].split()) > self._most_words + 1
-            if follows_gap or is_wordy or 0 in worded or _NOTE.match(row.filled[0]):
+            is_note = is_wordy or 0 in worded or _NOTE.match(row.filled[0])
+            if is_note or self.is_aside(row, follows_gap=follows_gap):
                 return True
+        if self._sums.get((*cells,)) and not (len(cells) > 1 and kind_of(cells[0]) in _TYPED):
+            return True
         # A total under any other name has only numbers, and not what a row begins with.
-        if any(kind_of(cell) not in ("number", "blank") for cell in cells[1:]):
+        if not self._has_only_numbers(cells):
             return False
-        if (*cells,) in self._sums and max(amounts.values()) > 3:  # 1, 2 and 3 add up as well
-            return 0 in lacking | worded
-        return bool(lacking - {0}) and (0 in worded or (0 in lacking and is_large))
+        if (*cells,) in self._sums and any(abs(n) > 3 for n in self._amounts(cells).values()):
+            return 0 in lacking | worded  # 1, 2 and 3 add up as well.
+        return bool(lacking - {0}) and (0 in worded or (0 in lacking and self._is_large(cells, 1)))

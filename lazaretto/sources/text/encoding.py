@@ -4,6 +4,7 @@ Only Unicode is recognised. No detector can tell one code page from another in a
 """
 
 import codecs
+import json
 import re
 from collections.abc import Sequence
 
@@ -26,8 +27,6 @@ _NOT_TEXT = {
 # Python's codecs for text that begins with a byte order mark, and for text that does not.
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-# The detector knows UTF-16 only in a sample of some length.
-_SHORTEST_SAMPLE = 64
 _SHOWN = 200
 
 
@@ -36,16 +35,18 @@ def detect(sample: bytes, given: str | None, name: str) -> str:
     for start, what in _NOT_TEXT.items():
         if sample.startswith(start):
             raise UsageError(f"{name} is {what}. Save it as text, plain or gzipped.")
-    import chardet  # only jobs that read text pay for this
-
-    sample *= 1 + _SHORTEST_SAMPLE // max(1, len(sample))
-    unicode = "utf-8", *_MARKED, *_WIDE
-    found = chardet.detect(
-        sample, include_encodings=unicode, no_match_encoding="utf-8", compat_names=False
-    )["encoding"]
+    found = json.detect_encoding(sample)
     if found in _MARKED:
         return _with_byte_order(found, sample)
-    return named(given) if given else found if found in _WIDE else UNNAMED
+    if given or found in _WIDE:
+        return named(given or found)
+    # Without a mark, UTF-16 is known only if it begins with a Latin letter. Each line has a NUL.
+    if 1 < sample.count(b"\n") <= sample.count(b"\0"):
+        raise UsageError(
+            f'{name} is full of NUL bytes. If it is UTF-16, give encoding="utf-16-le" or '
+            '"utf-16-be". If they belong to its text, give encoding="utf-8".'
+        )
+    return UNNAMED
 
 
 def named(given: str) -> str:

@@ -26,7 +26,9 @@ _SAMPLE_SIZE = 2**18
 _LONGEST_SAMPLED = 2**22
 # What shops, banks and Excel itself save under the name of a spreadsheet.
 _NO_CSV = {
-    r"<(?:!doctype|html|head|meta|body|table|div|style|tr)\b|mime-version:": "an HTML page",
+    r"(?!<\w+>[,;])<(?:!|(?:html|head|meta|link|body|table|div|style|script|center|h\d|tr|p|br?|span|font)\b)"
+    r"|mime-version:": "an HTML page",
+    r"!type:": "a QIF file",
     r"<\?xml|<workbook\b|ofxheader:": "an XML document",
     r"""\[$|\{$|\[?\s*\{\s*"[^"]*"\s*:""": "JSON",
 }
@@ -68,7 +70,9 @@ def find_layout(lines: Lines, wishes: Wishes, file: str, *, checks: bool) -> Lay
         # It is a file of failed rows, whatever the job's own files look like.
         names = wishes.names and [*wishes.names, ERROR_COLUMN]
         wishes = Wishes(found[1], 1, names, (), quoting=True, header_ends=1)
-    for pattern, what in _NO_CSV.items() if checks and wishes.header is None else ():
+    for pattern, what in (
+        _NO_CSV.items() if checks and not (wishes.header == 0 and wishes.delimiter) else ()
+    ):
         if re.match(pattern, start, re.IGNORECASE):
             way = (
                 "Use sources.jsonl or json.load"
@@ -113,7 +117,8 @@ def find_layout(lines: Lines, wishes: Wishes, file: str, *, checks: bool) -> Lay
             f"{file} seems to have no header: line {line} is like the rows below it. Give "
             f"header=False and names=[...], or header={line} if that line is the header."
         )
-    names = [*wishes.names] if wishes.names else _names(header, below, file)
+    # A failed row may have cells beyond its error, over which a spreadsheet saves empty names.
+    names = [*wishes.names] if wishes.names else _names(header, [] if found else below, file)
     if checks and not wishes.header_ends:
         _check_header_ends(header, below, names, file)
     return Layout(delimiter, spaced, ends, names)

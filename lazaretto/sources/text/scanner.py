@@ -67,6 +67,14 @@ class Lines:
         # Files that were joined end to end have a byte order mark in the middle.
         return Line(text.removeprefix("\ufeff"), self._spot, fault or undecodable)
 
+    def from_top(self) -> "Lines":
+        """Return the file's lines from its first. These must have come to their end."""
+        stream = self._text.buffer
+        stream.seek(0)
+        # It is kept, since a wrapper that is dropped closes its stream.
+        self._again = Lines(stream, self.encoding, Spot(), self._name)
+        return self._again
+
     def let_go(self) -> None:
         """Leave the stream open for others."""
         self._text.detach()

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 PathLike = str | os.PathLike[str]
 
-_SAMPLE = 256 * 1024
+_SAMPLE = 64 * 1024
 _CHEAP_TO_COUNT = 2 * 2**20
 
 

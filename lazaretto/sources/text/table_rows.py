@@ -1,7 +1,7 @@
 """Going through a table's rows with an eye on those that follow, to find where its data ends."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from lazaretto.errors import UsageError
@@ -22,10 +22,16 @@ def without_footer(rows: Iterator[Cells], footer: int) -> Iterator[Cells]:
 
 
 def judged(
-    rows: Iterator[Cells], columns: Columns, line_before: int, footer: int, file: str
+    rows: Iterator[Cells],
+    every_row: Callable[[], Iterator[Cells]],
+    columns: Columns,
+    line_before: int,
+    footer: int,
+    file: str,
 ) -> Iterator[tuple[Cells, str | None]]:
     """Yield each row with the reason why it is not data, if it is not.
 
+    `every_row` reads the table again, which is done only to check a sum at the end of a long one.
     `footer` rows have been left out already. A second table raises `UsageError`, since none of its
     rows may run, whatever becomes of poison units.
     """
@@ -35,18 +41,21 @@ def judged(
         why = None
         follows_gap = columns.follows_gap(row, line_before)
         is_odd = follows_gap or columns.may_differ(row)
-        if is_odd and _begins_table(columns, row, ahead, follows_gap):
+        if is_odd and (heading := _next_header(columns, row, ahead, follows_gap)):
             rest = footer + 1 + len(ahead) + sum(1 for _ in rows)
             raise UsageError(
                 f"A second table seems to begin at line {row.lines[0].end.line} of {file}. Give "
-                f"footer={rest} to leave it out, or save each table as a file. {_IF_DATA}"
+                f"footer={rest} to leave it out, or header={heading.lines[0].end.line} to read "
+                f"only that one. {_IF_DATA}"
             )
+        if len(ahead) < _AHEAD and columns.needs_all_sums(row):
+            columns.add_up(every_row())
         if len(ahead) < _AHEAD and _is_footer(columns, [row, *ahead], line_before):
             why = (
                 f"looks like a total or a note, and {NOT_DATA}. Give "
                 f"footer={footer + 1 + len(ahead)} to leave out the rows from there on. {_IF_DATA}"
             )
-        elif is_odd and (columns.is_total(row) or (follows_gap and columns.is_title(row))):
+        elif is_odd and (columns.is_total(row) or columns.is_aside(row, follows_gap=follows_gap)):
             why = (
                 f"looks like a subtotal or a title, and {NOT_DATA}. Delete it, or leave it out "
                 f'with on_poison="skip". {_IF_DATA}'
@@ -56,18 +65,21 @@ def judged(
         ahead.extend(islice(rows, 1))
 
 
-def _begins_table(columns: Columns, row: Cells, ahead: deque[Cells], follows_gap: bool) -> bool:
-    """It takes a heading with rows under it, and a title or blank rows above it."""
+def _next_header(
+    columns: Columns, row: Cells, ahead: deque[Cells], follows_gap: bool
+) -> Cells | None:
+    """Return that of a table that begins at `row`. It has a title or blank rows above it."""
     following = [row, *islice(ahead, 4)]
     titles = 0
     while titles < len(following) - 2 and columns.is_title(following[titles]):
         titles += 1
     heading = following[titles]
     if not (ahead and (titles or follows_gap)) or heading.fault or len(heading.filled) < 2:
-        return False
+        return None
     if columns.has_only_text:
-        return bool(titles) and follows_gap
-    return columns.is_heading(heading) and (bool(titles) or not columns.is_header(heading))
+        return heading if titles and follows_gap else None
+    is_new = columns.is_heading(heading) and (titles or not columns.is_header(heading))
+    return heading if is_new else None
 
 
 def _is_footer(columns: Columns, rest: list[Cells], line_before: int) -> bool:

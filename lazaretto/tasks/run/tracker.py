@@ -71,6 +71,10 @@ class PositionTracker:
         if self._policy_for[0] is not options or self._policy_for[1] != units:
             policy = self.policy(options, units)
             self._policy_for = options, units
+        if place.part == "code" and not options.idempotent:
+            # The job's own code may have had an effect, which another attempt would repeat.
+            policy = policy.model_copy(update={"max_attempts": 1})
+            self._policy_for = None, 0
         self._strayed = self._strayed and place.stage != state.failed_in
         shown = None if item is _NO_INPUT else self._masker.preview(item)
         if not waiting and rules.needs_intent(state, place, once=once):

@@ -1,11 +1,12 @@
 """`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
 
 from bisect import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any, Protocol
 
 from lazaretto.dispatch.message import context_of
+from lazaretto.dispatch.shown import Code, masking_for
 from lazaretto.errors import ChildFailed, CorruptLog, SourceChanged, UsageError
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Ending
@@ -31,11 +32,8 @@ MOST_CHILDREN = 10_000
 Args = tuple[Any, ...]
 
 
-class ChildDefinition(Protocol):
+class ChildDefinition(Code, Protocol):
     """What a parent needs of its child's `Definition`."""
-
-    @property
-    def fn(self) -> Callable[..., Any]: ...
 
     @property
     def codec(self) -> Codec: ...
@@ -196,9 +194,20 @@ def _first_records(
     with run.at(place, options):
         context = context_of(run.log.created())
         return {
-            index + 1: first_record(child, calls[index], ids[index], context)
+            index + 1: _with_secrets(
+                run, child, first_record(child, calls[index], ids[index], context)
+            )
             for index in range(done, len(calls))
         }
+
+
+def _with_secrets(run: Run, child: Child, first: ev.Created) -> ev.Created:
+    """A secret of this job's stays one in its child, whatever the child names its parameter."""
+    places = [n for n, each in enumerate(first.call.args) if run.masker.is_job_secret_in(each)]
+    if not places:
+        return first
+    masking = masking_for(child._definition, first.call, ev.Masking(secret_args=places))
+    return first.model_copy(update={"masking": masking})
 
 
 def _hand_over(

@@ -1,6 +1,7 @@
 """What is saved with a table does not run as its data, and a clean table raises no alarm."""
 
 import csv
+import gzip
 import io
 import random
 import re
@@ -64,6 +65,7 @@ def test_the_message_names_the_option_that_gives_the_clean_rows(write, above, bo
         "name,amount\nAnn,1\nBob,2\nTotal,3\n",
         "name;amount\nAnn;1.200,50\nBob;20,25\nCy;3,00\nAlle;1.223,75\n",
         "region,shop,sum\nEast,a,5\nEast,b,7\nEast Total,,12\nWest,c,1\nWest,d,2\n",
+        "name,amount\nTotal,18\nAnn,5\nBob,6\nCy,7\n",
         "region,sum\na,5\nb,7\nSubtotal,12\nc,1\nd,9\n",
         "name,city\nAnn,Bern\nBob,Rome\n\nSuppliers,\ncompany,country\nAcme,US\n",
     ],
@@ -73,6 +75,18 @@ def test_totals_and_tables_are_found_without_a_column_of_dates(write, text):
     assert "footer=" in message
     assert not re.search("otal|Alle|company|Suppliers", str(before))
     assert len([*sources.csv(write(text), footer=0)]) == len(text.split()) - 1 - ("East" in text)
+
+
+@pytest.mark.parametrize("label", ["Gesamtergebnis", "Общий итог", "All products"])
+@pytest.mark.parametrize("packed", [bytes, gzip.compress])
+def test_a_total_of_a_long_table_is_known_by_its_sum(write, label, packed):
+    body = "".join(f"Item {n},{n % 7},{n % 50}.25\n" for n in range(700))
+    sums = sum(n % 7 for n in range(700)), sum(n % 50 + 0.25 for n in range(700))
+    for total, is_data in (("{},{:.2f}".format(*sums), False), ("9999,99999.00", True)):
+        source = sources.csv(write(packed(f"item,count,sum\n{body}{label},{total}\n".encode())))
+        *_, before, last = source.read(None)
+        assert (before.fault, last.fault is None) == (None, is_data)
+        assert [*source.read(before.cursor)] == [last]
 
 
 def test_a_skipped_total_leaves_the_clean_rows_at_any_resume(lz, write):
@@ -122,6 +136,10 @@ def test_another_format_is_named(write, text):
         "country,2024\nFrance,68\nItaly,59\n",
         "product,2024-01,2024-02\nTea,5,7\nJam,1,2\n",
         "0,1,2\n0.5,0.25,7\n3,1,2\n",
+        "style,36,38,40\nA,1,0,12\nB,7,3,2\n",
+        "shop,visits,sales\nA,3,40.00\nB,1,55.00\nC,4,12.00\nTotal,2,60.00\n",
+        "day,what,sum\n2024-03-01,Sale,10.50\n2024-03-01,Sale,20.25\n2024-03-01,Sale,4.00\n2024-03-02,Payout,34.75\n",
+        "<ticker>,<close>\nACME,1.5\n",
         "id,name,note\n1,a,x\n2,b,y\n3,c,\n",
         "name,amount\nAnn,1\nBob,2\nCy,3\n",
         "company,revenue\nShell,380\nBP,240\nTotal,237\n",

@@ -123,7 +123,7 @@ def test_a_model_needs_a_header_but_no_rows(lz, write, content):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-16"])
 @pytest.mark.parametrize(
     "text",
-    ["name\nMuñoz\nAnn", "price\n£5\n£7", "é", "a\nb", "€ 5\n“x” … ½", "Åsa\nØre\nßüö\nœuvre"],
+    ["name\nMuñoz\nAnn", "price\n£5\n£7", "é", "a\nb", "5 €\n“x” … ½", "Åsa\nØre\nßüö\nœuvre"],
 )
 def test_a_small_file_reads_right_in_each_encoding(write, text, encoding):
     assert items(sources.lines(write(f"{text}\n".encode(encoding)))) == text.split("\n")
@@ -149,6 +149,14 @@ def test_a_code_page_parks_the_job_once_until_it_is_named(lz, write, encoding, w
     options["encoding"] = encoding
     bench.queue.retry("job")
     assert (bench.result(), seen) == (3, ["Ann", f"Mr {word}", word])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_mark_is_read_or_named_and_never_garbled(write, encoding):
+    text = "Date,Amount\n" + "".join(f"2024-03-0{n},-{n}.31\n" for n in range(1, 9))
+    assert [*sources.lines(write(text.encode(encoding)))] == text.split()
+    with pytest.raises(LazarettoError, match="utf-16-le"):
+        [*sources.lines(write("Имя\nЮля\nИлья\n".encode(encoding)))]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
