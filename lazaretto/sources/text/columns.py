@@ -158,6 +158,9 @@ class Columns:
             for place, cells in enumerate(columns)
             if self._kinds[place] == "number"
         }
+        self._plain_totals = {
+            place: abs(sum(map(_amount, columns[place]))) for place in self._largest
+        }
         # The rows that add up those above them, and whether chance could hardly have that.
         self._sums: dict[tuple[str, ...], bool] = {}
         self._totals = self.add_up(sample)
@@ -263,7 +266,12 @@ class Columns:
         if row.fault or not _has_label(row.cells):
             return False
         lacking, worded = self._departures(row.cells)
-        adds_up = self._has_subtotals or (*row.cells,) in self._sums or self._is_large(row.cells, 2)
+        adds_up = self._has_subtotals or (*row.cells,) in self._sums
+        if not adds_up and self._is_large(row.cells, 2):
+            # The bare word may be a name, so its number must be near the first rows' sum, or more.
+            amounts = self._amounts(row.cells).items()
+            is_whole = any(10 * abs(n) >= 9 * self._plain_totals[place] > 0 for place, n in amounts)
+            adds_up = is_whole or row.cells[0].strip().lower() != "total"
         return bool(lacking or 0 in worded or adds_up)
 
     def is_aside(self, row: Cells, *, follows_gap: bool) -> bool:
