@@ -159,7 +159,7 @@ class Columns:
             if self._kinds[place] == "number"
         }
         self._plain_totals = {
-            place: abs(sum(map(_amount, columns[place]))) for place in self._largest
+            place: abs(sum(map(_amount, columns[place]), Decimal())) for place in self._largest
         }
         # The rows that add up those above them, and whether chance could hardly have that.
         self._sums: dict[tuple[str, ...], bool] = {}
