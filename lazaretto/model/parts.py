@@ -99,6 +99,11 @@ class PlaceFailures(Folded):
     # It was set aside during an outage, and has been given its one more attempt.
     second_try: bool = False
 
+    @property
+    def is_undecided(self) -> bool:
+        """It only awaits its next attempt: it is not poisoned, and no operator has acted on it."""
+        return not (self.fate or self.order or self.before) and self.attempts == len(self.failures)
+
 
 class Streak(Folded):
     """Units that have failed alike since the job's last success."""

@@ -180,8 +180,9 @@ class Feed(SourceFacts):
                 is_ours = entry is not None and (mine is None or mine(entry.key))
                 is_reused = False
                 if earlier and entry and is_ours:
-                    is_new = entry.key not in failed_by_key and entry.key not in early
-                    is_reused = is_new and earlier.takes(number, entry)
+                    failed = failed_by_key.get(entry.key)
+                    may_take = not failed or (failed.is_undecided and failed.place.unit == number)
+                    is_reused = may_take and entry.key not in early and earlier.takes(number, entry)
             except BaseException as error:
                 self._fail(
                     error, number, is_published=not (is_in_source or (in_bulk and not alone))
@@ -205,6 +206,7 @@ class Feed(SourceFacts):
             if early and entry.key in early:
                 pending.saved = self._done_ahead(pending, early.pop(entry.key))
             if earlier:
+                pending.has_history = entry.key in failed_by_key
                 try:
                     earlier.attach(pending)
                 except Exception as error:

@@ -20,6 +20,7 @@ from lazaretto.model import events as ev
 from lazaretto.operations.costs import costs
 from lazaretto.operations.retention import Collector
 from lazaretto.sources import S3Object
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work import taking
 from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
 
@@ -421,6 +422,28 @@ def test_each_of_several_equal_poison_items_is_a_poison_unit(lz, options):
     report = nights.run(items)
     assert report.result == [n for n in items if n]
     assert [entry.unit for entry in report.quarantine] == [2, 3, 6, 9]
+
+
+@pytest.mark.parametrize("options", [{}, AUTO, {"concurrency": 4}], ids=str)
+@pytest.mark.parametrize("is_retried", [False, True])
+def test_a_failed_unit_takes_a_later_output_unless_it_is_retried(lz, options, is_retried):
+    nights = Nights(lz, **options)
+    jobs = nights.bench.jobs
+
+    def fail(item):
+        if item == 2:
+            poisoned() if is_retried else (jobs.pause("night-1"), throw(ValueError()))
+        return item
+
+    nights.fn = fail
+    assert nights.run([1, 2, 3]).state == ("quarantined" if is_retried else "paused")
+    nights.fn = lambda item: item
+    nights.run([1, 2, 3])
+    assert 2 in nights.ran
+    nights.calls = []
+    nights.bench.queue.retry("night-1") if is_retried else jobs.resume("night-1")
+    assert (nights.bench.run("night-1").result, nights.ran) == ([1, 2, 3], [2] * is_retried)
+    assert not Log(nights.bench.store, "night-1", "").load().state.failed_places
 
 
 @pytest.mark.parametrize(
