@@ -23,7 +23,7 @@ def output_lines(
 def failure_lines(
     units: Iterable[FailedUnit], form: str, *, terminal: bool = False
 ) -> Iterator[str]:
-    yield from _lines([*FailedUnit._fields], (unit._asdict() for unit in units), form, terminal)
+    return _lines([*FailedUnit._fields], (unit._asdict() for unit in units), form, terminal)
 
 
 def _lines(

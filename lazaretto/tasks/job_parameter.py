@@ -42,8 +42,9 @@ def is_for_data(fn: Callable[..., Any]) -> bool:
     may_shift = any(
         each.default is not each.empty or each.kind == each.VAR_POSITIONAL for each in others
     )
-    is_only_passed_on = job_uses(inspect.unwrap(fn)) == {_PASSED_ON}
-    return may_shift and is_only_passed_on and not _FOR_A_JOB.search(first.name)
+    if not may_shift or _FOR_A_JOB.search(first.name):
+        return False
+    return job_uses(inspect.unwrap(fn)) == {_PASSED_ON}
 
 
 def _uses(code: CodeType, name: str) -> Iterator[str]:

@@ -128,9 +128,12 @@ class Caller:
         has_copies = all(each.pristine is not NO_COPY for each in call.batch)
         if call.made and not call.is_patched and has_copies:
             args = tuple(each.pristine for each in call.batch)
-        return (
-            Arguments.of(self.fn, args) if self.is_step else Arguments(self._name * len(args), args)
-        )
+        return self._with_names(args)
+
+    def _with_names(self, args: Sequence[Any]) -> Arguments:
+        if self.is_step:
+            return Arguments.of(self.fn, args)
+        return Arguments(self._name * len(args), args)
 
     @cached_property
     def _name(self) -> list[str]:
@@ -139,7 +142,7 @@ class Caller:
 
     def _shown_item(self, item: Any) -> Any:
         """Any thread may call this, so it has a masker of its own."""
-        given = Arguments.of(self.fn, item) if self.is_step else Arguments(self._name, [item])
+        given = self._with_names(item if self.is_step else [item])
         return copy(self._run.masker).preview(given)
 
     def items_of(self, call: UnitCall) -> list[Any]:
