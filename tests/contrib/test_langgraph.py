@@ -23,6 +23,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.runnables.config import ContextThreadPoolExecutor, run_in_executor
 from langchain_core.tools import InjectedToolCallId, tool
+from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.func import task
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -32,6 +33,7 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 from pydantic import BaseModel
 
 from lazaretto.contrib.langgraph import LazarettoSaver, run_graph, running
+from lazaretto.errors import UsageError
 
 
 def test_the_saver_conforms(tmp_path):
@@ -83,6 +85,25 @@ def test_a_graph_goes_on_from_another_process_with_the_saver(tmp_path):
     config = {"configurable": {"thread_id": "A/../thread"}}
     graph().invoke({"seen": []}, config)
     assert graph().invoke(Command(resume="!"), config) == {"seen": ["a", "!"]}
+
+
+class Transcribed(TypedDict):
+    messages: Annotated[list, TranscriptChannel(list)]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_transcript_channel_is_refused_by_name(lz, tmp_path, is_nested):
+    builder = StateGraph(Transcribed).add_node("say", lambda state: {"messages": ["hello"]})
+    builder.add_edge(START, "say")
+    if is_nested:
+        inner, builder = builder.compile(), StateGraph(MessagesState)
+        builder.add_node("inner", inner).add_edge(START, "inner")
+    refusal = 'Channel "messages" is a TranscriptChannel'
+    saved = builder.compile(checkpointer=LazarettoSaver(tmp_path.as_uri()))
+    with pytest.raises(UsageError, match=refusal):
+        saved.invoke({"messages": ["hi"]}, {"configurable": {"thread_id": "1"}})
+    bench = Bench(lz, lambda job: run_graph(job, "g", builder.compile(), {"messages": []}))
+    assert refusal in bench.parked().detail
 
 
 def test_each_node_runs_once_and_sees_what_it_would_without_us(lz):

@@ -17,7 +17,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, PregelTask
 
 from lazaretto.contrib.langgraph.answers import Answers, key_of_shown
-from lazaretto.contrib.langgraph.saver import LazarettoSaver
+from lazaretto.contrib.langgraph.saver import LazarettoSaver, no_transcript
 from lazaretto.contrib.langgraph.state_values import StateValues
 from lazaretto.errors import Poison, UsageError
 from lazaretto.storage.backends.memory import MemoryStore
@@ -82,7 +82,7 @@ def run_graph(
             each node.
 
     Raises:
-        UsageError: The graph is not compiled, or has an untracked channel.
+        UsageError: The graph is not compiled, or has an untracked channel or a `TranscriptChannel`.
 
     Example:
         ```python
@@ -190,6 +190,9 @@ class _Driver:
             "configurable": {"thread_id": "job", **config.get("configurable", {})},
         }
         graphs = [graph, *(each for _, each in graph.get_subgraphs(recurse=True))]
+        for name, kind in (pair for g in graphs for pair in getattr(g, "channels", {}).items()):
+            if type(kind).__name__ == "TranscriptChannel":  # which not every version has
+                raise no_transcript(name)
         bound = [node.bound for each in graphs for node in getattr(each, "nodes", {}).values()]
         self._nodes = bound + [getattr(each, "func", None) for each in bound]
         tools = [tool for each in bound for tool in getattr(each, "tools_by_name", {}).values()]

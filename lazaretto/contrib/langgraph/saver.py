@@ -20,6 +20,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint import base
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from lazaretto.errors import UsageError
 from lazaretto.storage.backends.base import PAGE, Store, all_names, overlapped
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
@@ -31,7 +32,7 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
     Use it for graphs that run outside a job. Inside a job, `run_graph` needs no checkpointer.
 
     Each write is in the store when its call returns. Threads cannot be copied or pruned, and
-    `lazaretto gc` does not delete them: use `delete_thread`.
+    `lazaretto gc` does not delete them: use `delete_thread`. A `TranscriptChannel` is refused.
 
     Args:
         store_url: Where checkpoints are kept: `s3://bucket/prefix`, `postgresql://...` or
@@ -57,6 +58,9 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
         new_versions: base.ChannelVersions,
     ) -> RunnableConfig:
         """Store a checkpoint, and return the config that identifies it."""
+        for name, value in checkpoint["channel_values"].items():
+            if type(value).__name__.startswith("_Transcript"):
+                raise no_transcript(name)
         thread, space = _place(config)
         fields = {
             "parent": base.get_checkpoint_id(config),
@@ -228,6 +232,13 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
 
     def _load(self, dumped: Sequence[str]) -> Any:
         return self.serde.loads_typed((dumped[0], dumped[1].encode("latin-1")))
+
+
+def no_transcript(channel: str) -> UsageError:
+    return UsageError(
+        f'Channel "{channel}" is a TranscriptChannel, which Lazaretto cannot store. Declare it as '
+        "Annotated[list, add_messages], which gives nodes the same list."
+    )
 
 
 def _place(config: RunnableConfig) -> tuple[str, str]:
