@@ -1,6 +1,6 @@
-"""Keeping a worker's consumer alive while its Redis answers, but takes no writes.
+"""Keeping a worker's consumer alive through what its broker answers.
 
-Celery waits for a broker that is away. To it, a reply such as READONLY is a fatal error.
+Celery waits for a broker that is away. To it, a reply such as Redis's READONLY is a fatal error.
 """
 
 import logging
@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from amqp import PreconditionFailed
 from celery.app.defaults import DEFAULTS
 from celery.worker.state import maybe_shutdown
 from kombu.exceptions import OperationalError
@@ -34,18 +35,23 @@ def never_give_up(consumer: Any) -> None:
 def wait_out_refusals(consumer: Any) -> None:
     """Have a refusal count as a lost connection, and connect only once Redis takes a write.
 
-    A new connection also finds the new master, after a failover.
+    A new connection also finds the new master, after a failover. RabbitMQ's `consumer_timeout`
+    counts too, which a plain task meets that is prefetched behind a long job.
     """
     recoverable = consumer.connection_errors
     if consumer.app.conf.broker_channel_error_retry:
         recoverable += consumer.channel_errors
-    consumer.connection_errors += (ResponseError, OperationalError)
+    consumer.connection_errors += (ResponseError, OperationalError, PreconditionFailed)
     connect = consumer.connect
 
     def sorting(handle: Callable[[Exception], None]) -> Callable[[Exception], None]:
         def on_error(error: Exception) -> None:
             if redis_refusal(error):
                 time.sleep(_PAUSE_SECONDS)
+            elif isinstance(error, PreconditionFailed) and "timed out" in str(error):
+                # In good order, or the broker would keep its exclusive queues from the next one.
+                with suppress(Exception):
+                    consumer.connection.connection.close()
             elif not any(isinstance(each, recoverable) for each in (error, error.__cause__)):
                 raise error
             handle(error)
@@ -64,7 +70,8 @@ def wait_out_refusals(consumer: Any) -> None:
 
     for name in ("on_connection_error_before_connected", "on_connection_error_after_connected"):
         setattr(consumer, name, sorting(getattr(consumer, name)))
-    consumer.connect = connect_when_writable
+    if consumer.conninfo.transport.driver_type == "redis":
+        consumer.connect = connect_when_writable
 
 
 def _refusal_of(app: Any) -> Exception | None:

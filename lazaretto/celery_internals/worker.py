@@ -84,6 +84,17 @@ def hear_of_revoking(listener: Callable[[Celery, list[str]], object]) -> None:
         Panel.data[name] = telling(getattr(Panel.data[name], "stock", Panel.data[name]))
 
 
+def before_soft_shutdown(worker: Any, listener: Callable[[], object]) -> None:
+    """The signal `worker_shutting_down` is sent only once a soft shutdown's time is up."""
+    wait = worker.wait_for_soft_shutdown
+
+    def tell_and_wait() -> None:
+        listener()
+        wait()
+
+    worker.wait_for_soft_shutdown = tell_and_wait
+
+
 def intercept_unknown_tasks(consumer: Any, handle: Callable[[Any], bool]) -> None:
     """`handle` gets each message whose task is not registered. If it returns False, Celery does.
 

@@ -17,6 +17,7 @@ from celery.result import result_from_tuple
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
+from lazaretto.celery_internals.broker import confirmed
 from lazaretto.celery_internals.results import call_errback, fail_chain, without_retries
 from lazaretto.dispatch.refusals import NeverTaken, insist
 from lazaretto.dispatch.results import reason_of
@@ -178,7 +179,8 @@ class Delivery:
                 raise Postponed("Another worker has taken it over.")
             is_repeated = True
             try:
-                insist(part, self._task, self._size)
+                with confirmed(self._task.app):
+                    insist(part, self._task, self._size)
             except NeverTaken as refusal:
                 # Without its causes, whose text may quote the whole result.
                 raise Rejected(self._explained(fault, str(refusal))) from None

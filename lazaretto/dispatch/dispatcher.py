@@ -13,7 +13,7 @@ from lazaretto.dispatch.listing import Listing
 from lazaretto.dispatch.oversized import send_or_park
 from lazaretto.dispatch.pacing import Pacing, lane_of
 from lazaretto.dispatch.restoring import restore_result
-from lazaretto.dispatch.results import Results, outages
+from lazaretto.dispatch.results import Results, TooLarge, outages
 from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
@@ -31,6 +31,7 @@ from lazaretto.storage.cache.stop_requests import StopRequests
 from lazaretto.storage.cache.waiters import Waiters
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.in_redis import RedisLimits
+from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.telemetry import traces
 from lazaretto.values.arguments import from_data
@@ -100,7 +101,7 @@ class Dispatcher:
 
         What an operator has done is not `paced`: it waits behind no backlog.
         """
-        while True:
+        while log.state.seq:
             stays_live = self.families.is_cancelling(log.state)
             self.catalog.update_markers(log.state, stays_live=stays_live)
             self.announce(log, paced=paced)
@@ -108,6 +109,9 @@ class Dispatcher:
             seen = log.state.phase, log.state.since
             if not log.catch_up() or (log.state.phase, log.state.since) == seen:
                 return
+        self.index.disown(log.state.id)
+        if (listed := self.index.get(log.state.id)) and self._forget_if_lost(listed):
+            logger.warning("The store no longer has job %s, of %s.", listed.id, listed.task)
 
     def announce(
         self,
@@ -134,6 +138,10 @@ class Dispatcher:
         code = getattr(self.app.tasks.get(state.task), "_definition", None)
         self.listing.put(log, summary := summarize(state), code, created)
         was = self.index.put(summary)
+        is_new = not was or was.hash != state.hash
+        if was and is_new and was.seq >= state.seq and self._forget_if_lost(was):
+            self._announce(log, created, message, paced=paced)
+            return
         if summary.children:
             summary = self.index.get(state.id) or summary
             self.listing.put(log, summary, code)
@@ -146,13 +154,13 @@ class Dispatcher:
             sent = self.sent.get(state.id)
             unsent = not sent or sent.dispatch != state.since
             if unsent and message and state.seq == 1 and not self._only_queue:
-                self._send_first(state, message, shown_job(log, code, created).reprs())
+                self._send_first(log, message, shown_job(log, code, created).reprs())
             elif unsent and not (paced and self.pacing.holds_back(state)):
                 self.send(log, created=created if state.seq == 1 else None)
         else:
             self.pacing.release(state)
         if state.phase == "waiting" and state.wait:
-            self._schedule_wait(state, state.wait, lane_of(state) if paced else "")
+            self._schedule_wait(state, state.wait, lane_of(state) if paced else "", is_new)
         # One that is held may never have got the turn for which it was woken.
         if state.ending or state.phase in _HELD:
             self._waiters.wake_one(state.id)
@@ -162,6 +170,19 @@ class Dispatcher:
             self.families.cancel_children(state)
             if code and code.options.exclusive:
                 self.cache.end_turn(CLEAR_TURNS)
+
+    def _forget_if_lost(self, listed: Summary) -> bool:
+        """Drop what Redis has of a job, if that comes from a record which the store has lost."""
+        if not listed.hash or LogReader(self.catalog.store, listed.id).holds(
+            listed.seq, listed.hash
+        ):
+            return False
+        # Other jobs have probably lost theirs too. A rebuild that is under way comes to them.
+        if self.rebuild.complete():
+            self.rebuild.call_for()
+        self.sent.forget(listed.id)
+        self.forget(listed.id)
+        return True
 
     def _announce_all(self, job_ids: list[str]) -> list[str]:
         """Returns those that have no log."""
@@ -210,10 +231,12 @@ class Dispatcher:
             return owner.worker
         return next((lease.worker for lease in self.leases.living() if lease.pool), None)
 
-    def _schedule_wait(self, state: JobState, wait: ev.Wait, lane: str) -> None:
+    def _schedule_wait(self, state: JobState, wait: ev.Wait, lane: str, is_new: bool) -> None:
         if wait.seconds is not None:
             now = datetime.fromtimestamp(self.cache.now(), UTC)
-            self.schedule.add(Due(str(state.since), state.id, lane), rules.seconds_left(state, now))
+            # A wait that the store has lost may have left a timer of the same name.
+            timer = Due(str(state.since), state.id, lane)
+            self.schedule.add(timer, rules.seconds_left(state, now), replace=is_new)
         if (stage := awaited_stage(state)) is not None:
             self.families.await_children(state, stage)
             return
@@ -234,13 +257,18 @@ class Dispatcher:
     def _is_sent(self, job: Summary) -> bool:
         return job.seq > 1 or self.sent.get(job.id) is not None
 
-    def _send_first(self, state: JobState, message: Message, reprs: dict[str, str]) -> None:
+    def _send_first(self, log: Log, message: Message, reprs: dict[str, str]) -> None:
+        state = log.state
         message.options["headers"] |= {DISPATCH_HEADER: state.since, "eta": None, "expires": None}
         message.options["headers"] |= reprs
         message.options.pop("expiration", None)
-        with outages("broker"):
-            message.publish()
-        self.expect(state)
+        try:
+            with outages("broker"):
+                message.publish()
+        except TooLarge:
+            self.send(log)  # which parks the job
+        else:
+            self.expect(state)
 
     def send(self, log: Log, *, created: ev.Created | None = None, resends: int = 0) -> None:
         """Publish the message of a queued job. Extra copies start nothing."""

@@ -5,15 +5,21 @@ read, and put back, at the only place after that: the producer.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from celery import Celery
 
+from lazaretto.celery_internals.broker import confirmed
+from lazaretto.dispatch.sizes import size_of
+
 DISPATCH_HEADER = "lazaretto_dispatch"
 # Among stored headers: these are all that the caller's message had. Others come from the context
 # of whoever sends it again, such as an operator of another tenant, and are taken out.
 _COMPLETE = "lazaretto_context"
+# No broker refuses a body of this size. If such a message is lost, a supervisor sends it again.
+_UNCONFIRMED_BYTES = 4096
 
 
 def complete_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,7 +62,11 @@ class Message:
         self.options["headers"].update(stored)
 
     def publish(self) -> None:
-        with self.app.producer_or_acquire() as producer:
+        is_large = size_of(self.body) > _UNCONFIRMED_BYTES
+        with (
+            confirmed(self.app) if is_large else nullcontext(),
+            self.app.producer_or_acquire() as producer,
+        ):
             producer.publish(self.body, **self.options)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from celery import Celery
 
 from lazaretto.dispatch.refusals import NeverTaken, insist
-from lazaretto.dispatch.results import outages
+from lazaretto.dispatch.results import TooLarge, outages
 from lazaretto.dispatch.sizes import SMALL, size_of
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.text import size
@@ -21,20 +21,19 @@ def send_or_park(
 ) -> bool:
     """`send` publishes the queued job's message with the given arguments. False if it has not."""
     weight = size_of([args, kwargs])
-    if weight > SMALL:
-        try:
+    try:
+        if weight > SMALL:
             insist(partial(send, args, kwargs), app, lambda: weight)
-        except NeverTaken as refusal:
-            if not log.state.ending:
-                _park(log, Masker().text(str(refusal)).rstrip("."), weight)
-                return False
-            # Only its ending is left to deliver, and that needs no arguments.
-            args = ()
-            kwargs = {}
         else:
-            return True
-    with outages("broker or result backend"):
-        send(args, kwargs)
+            with outages("broker or result backend"):
+                send(args, kwargs)
+    except (NeverTaken, TooLarge) as refusal:
+        if not log.state.ending:
+            _park(log, Masker().text(str(refusal)).rstrip("."), weight)
+            return False
+        # Only its ending is left to deliver, and that needs no arguments.
+        with outages("broker or result backend"):
+            send((), {})
     return True
 
 

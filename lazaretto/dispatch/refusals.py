@@ -1,7 +1,7 @@
 """Telling a server that will never take one thing from a server that takes nothing just now.
 
-The error cannot tell: Redis answers OOM in both cases, or just closes the connection. So the server
-is given something small after each failure. If it keeps taking that, the fault is not the server's.
+RabbitMQ and SQS say which it is. Redis answers OOM in both cases, or just closes the connection. So
+it is given something small after each failure. If it keeps taking that, the fault is not its own.
 """
 
 import time
@@ -17,7 +17,7 @@ from celery.backends.rpc import RPCBackend
 from kombu.exceptions import ChannelError, EncodeError, SerializerNotInstalled
 
 from lazaretto.celery_internals.broker import close_idle_connections, redis_refusal, try_writing
-from lazaretto.dispatch.results import Outage, outages, reason_of
+from lazaretto.dispatch.results import Outage, TooLarge, outages, reason_of
 from lazaretto.dispatch.sizes import SMALL
 
 # How often in a row it must fail, each time followed by a small write that succeeds.
@@ -40,6 +40,8 @@ def insist(send: Callable[[], object], holder: Celery | Task, size: Callable[[],
                 send()
         except (EncodeError, SerializerNotInstalled) as error:
             raise NeverTaken(f"it cannot be encoded: {reason_of(error)}") from error
+        except TooLarge as error:
+            raise NeverTaken(str(error)) from error
         except (Outage, ChannelError) as error:
             failure = error
         else:

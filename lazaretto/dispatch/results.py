@@ -15,7 +15,7 @@ from celery.backends.rpc import RPCBackend
 from celery.exceptions import BackendError, TaskRevokedError
 
 from lazaretto import django_db
-from lazaretto.celery_internals.broker import met_closed_channel
+from lazaretto.celery_internals.broker import met_closed_channel, says_too_large
 from lazaretto.celery_internals.results import chord_lifetime, encoded_state
 from lazaretto.dispatch.sizes import SMALL, size_of
 from lazaretto.errors import CorruptLog, Unavailable
@@ -41,6 +41,10 @@ class Outage(Unavailable):
     """Of the broker or the result backend, and not of the store."""
 
 
+class TooLarge(Outage):
+    """The broker has refused a message for its size. Only some callers can park the job for it."""
+
+
 def reason_of(error: BaseException) -> str:
     """Without the command or the statement, which redis-py and SQLAlchemy quote with its data."""
     text = str(error).rpartition(" of pipeline caused error: ")[2].partition("[SQL:")[0]
@@ -52,6 +56,8 @@ def outages(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if says_too_large(error) and not isinstance(error, TooLarge):
+            raise TooLarge(reason_of(error)) from error
         # Celery's result consumer raises RuntimeError when it gives up reconnecting.
         cause = error.__cause__ if type(error) is RuntimeError else error
         is_named = any(kind.__name__ in _OUTAGES for kind in type(cause).__mro__)

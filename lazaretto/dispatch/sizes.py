@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-# No Redis or broker has a limit below this. A Redis with less room than this counts as full.
+# No Redis has a limit below this. One with less room than this counts as full.
 SMALL = 2**17
 
 

@@ -90,6 +90,11 @@ def digest(sealed: bytes) -> str:
     return sealed[_DIGEST].decode()
 
 
+def head(of_digest: str) -> bytes:
+    """Return the bytes that the record with this digest begins with."""
+    return _OPEN + of_digest.encode()
+
+
 def unseal(data: bytes) -> dict[str, Any] | None:
     """The fields inside, or None if the bytes are not what was written."""
     if data != wrap(body := body_of(data)):

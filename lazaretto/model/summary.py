@@ -163,6 +163,8 @@ class Summary(Derived):
     state: State
     phase: Phase
     seq: int
+    # Of that record. It is empty for damage that no worker has recorded yet.
+    hash: str = ""
     since: int
     created_at: datetime | None
     updated_at: datetime | None
@@ -282,6 +284,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
         state=state.name,
         phase=state.phase,
         seq=state.seq,
+        hash=state.hash,
         since=state.since,
         created_at=state.created_at,
         updated_at=state.updated_at,

@@ -13,11 +13,14 @@ from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import LazarettoError
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived
+from lazaretto.operations.stalls import find_stalls
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.backends.urls import probe
 from lazaretto.storage.cache.fleet import Fleet
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 
+_NAMED = 10
 _SHARED_DISKS = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "glusterfs", "beegfs")
 
 
@@ -99,9 +102,9 @@ def check_workers(dispatcher: Dispatcher) -> Iterator[Finding]:
         fleet = dispatcher.statuses.fleet()
         yield from _supervisors(fleet)
         yield _result_backend(dispatcher)
-        live = [log.state for log in dispatcher.catalog.views(dispatcher.catalog.ids("live"))]
-        yield _consumers(dispatcher, fleet, live)
-        yield _tasks(fleet, live)
+        live = [*dispatcher.catalog.views(dispatcher.catalog.ids("live"))]
+        yield _consumers(dispatcher, fleet, [log.state for log in live])
+        yield _stuck(dispatcher, live)
     except LazarettoError as error:
         yield problem("redis", str(error), "Jobs wait until it is back. Then run this again.")
 
@@ -139,10 +142,6 @@ def _supervisors(fleet: Fleet) -> Iterator[Finding]:
         yield warning("pool", detail, "Where units may crash or hang, use --pool=prefork.")
     else:
         yield fine("pool", "No worker has a pool other than prefork.")
-    if overdue := {job: why for _, each in fleet.statuses for job, why in each.overdue.items()}:
-        detail = " ".join(f"Job {job}: {why}" for job, why in [*overdue.items()][:3])
-        advice = "Its worker's log has the stack. Kill that worker, and the job goes on elsewhere."
-        yield problem("overdue_units", detail, advice).model_copy(update={"jobs": [*overdue]})
 
 
 def _cut_off(fleet: Fleet) -> Finding:
@@ -165,16 +164,19 @@ def _result_backend(dispatcher: Dispatcher) -> Finding:
     )
 
 
-def _tasks(fleet: Fleet, live: list[JobState]) -> Finding:
-    # A queue that nobody takes from has a finding of its own.
-    queued = (job for job in live if job.phase == "queued" and fleet.may_serve(job.queue or ""))
-    unknown = (job for job in live if not fleet.is_known(job.task))
-    held = {job.id: fleet.obstacle(job.task, job.queue) for job in (*queued, *unknown)}
-    if not (held := {job_id: why for job_id, why in held.items() if why}):
-        return fine("tasks", "No job waits for a worker that knows its task.")
-    detail = " ".join(sorted({*held.values()})[:10])
-    advice = "Finish the deploy, or bring the task back under its old name. Its jobs wait."
-    return problem("tasks", detail, advice).model_copy(update={"jobs": [*held]})
+def _stuck(dispatcher: Dispatcher, live: list[Log]) -> Finding:
+    if not (stalls := find_stalls(dispatcher, live)):
+        return fine("stuck_jobs", "Every unfinished job advances, or has a reason to wait.")
+    definitions = Definitions(dispatcher.app)
+    more = [f"There are {len(stalls) - _NAMED} more."] * (len(stalls) > _NAMED)
+    detail = " ".join([*(each.sentence(definitions) for each in stalls[:_NAMED]), *more])
+    found = (problem if stalls[0].is_certain else warning)(
+        "stuck_jobs",
+        detail,
+        "See `lazaretto show ID`, and its worker's log. Kill a worker whose unit hangs, and the "
+        "job goes on elsewhere. Start a worker for a task or a queue that has none.",
+    )
+    return found.model_copy(update={"jobs": [each.log.state.id for each in stalls]})
 
 
 def _consumers(dispatcher: Dispatcher, fleet: Fleet, live: list[JobState]) -> Finding:

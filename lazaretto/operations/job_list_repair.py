@@ -75,11 +75,14 @@ class Repair:
         self._check.begin([*missing & live, *older[:room], *changed])
 
     def _read(self, job_ids: list[str]) -> None:
+        rows = self._rows.get(job_ids)
         logs = {log.state.id: log for log in self._catalog.views(job_ids)}
         for job_id in job_ids:
-            if not (log := logs.get(job_id)):
+            log = logs.get(job_id)
+            # The row was read first, so it is ahead only of a store that has gone back in time.
+            if not log or (job_id in rows and rows[job_id].status.seq > log.state.seq):
                 self._rows.remove(job_id)
-            elif not log.state.is_shard:
+            if log and not log.state.is_shard:
                 code = self._definitions.get(log.state.task)
                 self._listing.put(log, self._catalog.summary(log.state), code)
         self._check.done(job_ids, [job_id for job_id, log in logs.items() if log.state.is_shard])

@@ -22,7 +22,7 @@ from lazaretto.storage.log import segments
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.sent_values import SentValues
 from lazaretto.storage.log.writer import Log
-from lazaretto.storage.naming import job_key
+from lazaretto.storage.naming import first_markers, job_key
 from lazaretto.storage.turns import Turns
 
 MarkerFolder = Literal["jobs", "live", "parked"]
@@ -44,7 +44,7 @@ class Catalog:
         if log.append(created, then=self._first_markers(created.id)):
             return log
         if log.load().state.deleted:
-            self.store.delete(*(f"{folder}/{job_key(created.id)}" for folder in ("live", "jobs")))
+            self.store.delete(*first_markers(created.id))
             raise Refused(f"The id {created.id!r} is that of a deleted job. Use a new task id.")
         # An equal call is a duplicate, such as a chain's link that was sent twice.
         if _as_text(first := log.created()) != _as_text(created):
@@ -56,8 +56,7 @@ class Catalog:
         return log
 
     def _first_markers(self, job_id: str) -> list[Callable[[], object]]:
-        keys = (f"{folder}/{job_key(job_id)}" for folder in ("live", "jobs"))
-        return [partial(self.store.create, key, job_id.encode()) for key in keys]
+        return [partial(self.store.create, *each) for each in first_markers(job_id).items()]
 
     def cancel_children(self, parent: str, children: list[str]) -> list[str]:
         """Leave a request for each that has not ended, and return their ids."""

@@ -38,3 +38,8 @@ def number_of(name: str) -> int | None:
 def timed_name(at: datetime) -> str:
     """A new name, which sorts by `at`."""
     return f"{at:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
+
+
+def first_markers(job_id: str) -> dict[str, bytes]:
+    """Return the objects by which a job that has been accepted is found, by their keys."""
+    return {f"{folder}/{job_key(job_id)}": job_id.encode() for folder in ("live", "jobs")}

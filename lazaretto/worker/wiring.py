@@ -10,7 +10,7 @@ from celery import Celery
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import ConfigError, Unavailable
 from lazaretto.settings import Settings
-from lazaretto.storage.backends.base import Store
+from lazaretto.storage.backends.base import Patience, Store
 from lazaretto.storage.backends.urls import probe
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.connecting import RedisAddress, address_of_broker, address_of_url
@@ -40,6 +40,7 @@ def check_servers(dispatcher: Dispatcher) -> None:
     """Wait for servers that are starting too, but not for long unless Celery was told to."""
     forever = dispatcher.app.conf.broker_connection_retry_on_startup
     deadline = time.monotonic() + _START_UP_PATIENCE
+    Patience.as_a_worker()
     while True:
         try:
             probe(dispatcher.catalog.store)

@@ -1,7 +1,6 @@
 """Redis in its other forms, and SQS."""
 
 import ssl
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import redis
 import requests
 from celery import Celery
 from faults import fault, hold, segfault
-from servers import Moto, Redis, Sentinel, wait_for
+from servers import Moto, Redis, Sentinel, make_certificate, wait_for
 from shop import expected
 
 from lazaretto import Lazaretto, LazarettoError
@@ -29,9 +28,7 @@ def cache_of(tmp_path, broker, conf=(), **settings):
 
 
 def test_a_broker_url_leads_us_to_the_server_and_database_that_kombu_uses(tmp_path, monkeypatch):
-    key, cert, tls = tmp_path / "key", tmp_path / "cert", free_port()
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=nobody"
-    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    (key, cert), tls = make_certificate(tmp_path, "DNS:elsewhere.test"), free_port()
     secure = ["--tls-port", tls, "--tls-cert-file", cert, "--tls-key-file", key]
     socket = f"/tmp/lazaretto-test-{tls}.sock"  # a path in tmp_path would be too long
     server = Redis(tmp_path, *secure, "--tls-auth-clients", "no", "--unixsocket", socket)
@@ -58,8 +55,15 @@ def test_a_broker_url_leads_us_to_the_server_and_database_that_kombu_uses(tmp_pa
         with cache_of(tmp_path, "amqp://127.0.0.1:1", redis_url=url)[1].redis() as client:
             assert (client.client_info()["user"], client.client_info()["db"]) == ("ann", 7)
         # A server of its own for leases is still verified, unless its URL says otherwise.
-        with pytest.raises(LazarettoError, match="certificate"):
+        with pytest.raises(LazarettoError, match=r"verify failed: self.signed certificate"):
             cache_of(tmp_path, "amqp://127.0.0.1:1", redis_url=cases[0][0])[1].ping()
+        trusted = f"{cases[0][0]}?ssl_cert_reqs=required&ssl_ca_certs={cert}"
+        for broker, own in ((trusted, None), ("amqp://127.0.0.1:1", trusted)):
+            with pytest.raises(LazarettoError, match=r"mismatch.*127\.0\.0\.1"):
+                cache_of(tmp_path, broker, redis_url=own)[1].ping()
+            option = "&ssl_check_hostname=false"
+            given = (broker, own + option) if own else (broker + option, None)
+            cache_of(tmp_path, given[0], redis_url=given[1])[1].ping()
     finally:
         server.process.terminate()
         server.process.wait()

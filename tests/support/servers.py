@@ -165,10 +165,12 @@ class Moto(Server):
 
 
 class RabbitMq(Server):
-    def __init__(self, folder):
+    def __init__(self, folder, **settings):
         program = Path(programs.from_conda_forge("rabbitmq-server", "rabbitmq-server", print))
         port, self.names = free_port(), Server()
         (folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{port}\n")
+        arguments = ["-kernel inet_dist_use_interface {127,0,0,1}"]
+        arguments += [f"-rabbit {name} {value}" for name, value in settings.items()]
         environment = {
             "PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}",
             "HOME": str(folder),
@@ -176,7 +178,7 @@ class RabbitMq(Server):
             "ERL_EPMD_PORT": str(free_port()),
             "RABBITMQ_NODENAME": "test@localhost",
             "RABBITMQ_DIST_PORT": str(free_port()),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": " ".join(arguments),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(folder / "rabbitmq"),
@@ -199,28 +201,67 @@ def postgres_programs(folder):
     return Path(programs.from_conda_forge("postgresql", "postgres", print, cache)).parent
 
 
+def unprivileged(folder):
+    """Return what goes before a command that refuses to run as root, and is to own `folder`."""
+    if os.geteuid():
+        return []
+    shutil.chown(folder, "nobody")
+    return ["setpriv", "--reuid=nobody", "--clear-groups"]
+
+
 class Postgres(Server):
     def __init__(self, *settings, syncs=False, programs_in=None):
         self.folder = Path(tempfile.mkdtemp(prefix="lazaretto-postgres-"))
-        self.port = port = free_port()
-        programs_in = programs_in or postgres_programs(self.folder)
-        as_other_user = []
-        if os.geteuid() == 0:
-            as_other_user = ["setpriv", "--reuid=nobody", "--clear-groups"]
-            shutil.chown(self.folder, "nobody")
-        data = self.folder / "data"
-        initdb = [programs_in / "initdb", "-D", data, "-U", "test", "-A", "trust", "--no-sync"]
-        subprocess.run([*as_other_user, *initdb], check=True, capture_output=True, cwd=self.folder)
-        options = ["-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-c", f"fsync={syncs}"]
-        options += [f"--{setting}" for setting in settings]
-        self.launch([*as_other_user, programs_in / "postgres", *options], self.folder / "log")
-        self.url = f"postgresql+psycopg://test@127.0.0.1:{port}/postgres"
-        wait_for(lambda: "ready to accept" in (self.folder / "log").read_text())
+        self.port = free_port()
+        self.programs_in = programs_in or postgres_programs(self.folder)
+        self._options = ["-h", "127.0.0.1", "-p", self.port, "-k", "", "-c", f"fsync={syncs}"]
+        self._options += [f"--{setting}" for setting in settings]
+        self.url = f"postgresql+psycopg://test@127.0.0.1:{self.port}/postgres"
+        self._run("initdb", "-D", "data", "-U", "test", "-A", "trust", "--no-sync")
+        self._start("data")
 
-    def stop(self):
+    def _run(self, program, *arguments):
+        command = [*unprivileged(self.folder), self.programs_in / program, *map(str, arguments)]
+        subprocess.run(command, check=True, capture_output=True, cwd=self.folder)
+
+    def _start(self, data):
+        command = [self.programs_in / "postgres", "-D", self.folder / data, *self._options]
+        self.launch([*unprivileged(self.folder), *command], log := self.folder / f"{data}.log")
+        wait_for(lambda: "ready to accept" in log.read_text())
+
+    def replicate(self):
+        """Make a replica that gets nothing more from now on."""
+        server = ["-h", "127.0.0.1", "-p", self.port, "-U", "test"]
+        self._run("pg_basebackup", *server, "-D", "replica", "--checkpoint=fast", "--no-sync")
+
+    def fail_over(self):
+        """Have the replica take the place of this server."""
+        self._crash()
+        self._start("replica")
+
+    def _crash(self):
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
+
+    def stop(self):
+        self._crash()
         shutil.rmtree(self.folder)
+
+
+class PgBouncer(Server):
+    """In transaction mode, with one session on the server that all its clients share."""
+
+    def __init__(self, postgres, program):
+        folder, self.port = postgres.folder, free_port()
+        (conf := folder / f"pgbouncer-{self.port}.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        copy = shutil.copy(program, folder / f"pgbouncer-{self.port}")
+        self.launch([*unprivileged(folder), copy, conf], folder / "pgbouncer.log")
+        self.url = f"postgresql://test@127.0.0.1:{self.port}/postgres"
+        wait_for(lambda: listens(self.port))
 
 
 class SeaweedFs(Server):
@@ -242,17 +283,27 @@ class SeaweedFs(Server):
             client.put_object(Bucket=BUCKET, Key=f"ready/{number}", Body=b"1")
 
 
+def make_certificate(folder, name="IP:127.0.0.1"):
+    """Return the paths of a new key and of its self-signed certificate for `name`."""
+    key, certificate = folder / "private.key", folder / "public.crt"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName={name}"]
+    subprocess.run([*make.split(), *files], check=True, capture_output=True)
+    return key, certificate
+
+
 def minio_program():
     return shutil.which("minio") or programs.from_conda_forge("minio-server", "minio", print)
 
 
 class Minio(Server):
-    def __init__(self, folder):
-        program = minio_program()
+    def __init__(self, folder, *, tls=False):
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.certificate = str(make_certificate(folder)[1]) if tls else None
+        options = ["--address", f"127.0.0.1:{self.port}", *["--certs-dir", folder] * tls]
         self.launch(
-            [program, "server", folder / "data", "--address", f"127.0.0.1:{self.port}"],
+            [minio_program(), "server", folder / "data", *options],
             folder / "minio.log",
             MINIO_ROOT_USER=KEY,
             MINIO_ROOT_PASSWORD=SECRET,
@@ -262,7 +313,7 @@ class Minio(Server):
             MINIO_CI_CD="on",
         )
         wait_for(lambda: listens(self.port))
-        self.client = boto3.Session().client("s3", endpoint_url=self.url)
+        self.client = boto3.Session().client("s3", endpoint_url=self.url, verify=self.certificate)
         wait_for(self._make_bucket)
 
     def _make_bucket(self):

@@ -32,6 +32,26 @@ def test_sigterm_finishes_the_unit_and_hands_over(cluster):
     assert cluster.units() == list(range(1, 11))
 
 
+@pytest.mark.parametrize("pool", ["prefork", long("threads")])
+def test_a_soft_shutdown_is_a_warm_one(cluster, pool):
+    cluster.given["conf"] = {"worker_soft_shutdown_timeout": 120}
+    worker = cluster.start_worker("--pool", pool, REMAP_SIGTERM="SIGQUIT")
+    job = cluster.start(10, {4: fault(hold)}, idempotent=False)
+    cluster.wait_for_unit(4)
+    prefetched = cluster.start(2)
+    wait_for(lambda: f"[{prefetched.id}] received" in worker.output)
+    worker.process.terminate()
+    wait_for(lambda: "Initiating Soft Shutdown" in worker.output)
+    cluster.set("go")
+    wait_for(lambda: cluster.records(job, "released"))
+    assert cluster.units() == [1, 2, 3, 4]
+
+    cluster.start_worker()
+    assert (job.get(60), prefetched.get(60)) == (expected(10), expected(2))
+    assert cluster.units(job) == list(range(1, 11))
+    assert worker.alive
+
+
 def too_short_a_grace(cluster, worker):
     worker.process.terminate()
     leases = cluster.dispatcher.leases

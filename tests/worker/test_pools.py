@@ -117,7 +117,7 @@ def test_a_unit_that_cannot_be_stopped_is_reported_with_its_stack(cluster, pool,
     said = f'ERROR.*Job {job.id} is still running at stage "square", unit 2 '
     wait_for(lambda: re.search(said, worker.output))
     assert "past its unit_timeout of 1 s" in cluster.lz.jobs.show(job.id).why
-    assert cluster.doctor()["overdue_units"]["jobs"] == [job.id]
+    assert cluster.doctor()["stuck_jobs"]["jobs"] == [job.id]
     wait_for(lambda: f"in {planned['action']}\n" in worker.output)
     cluster.set("go")
     wait_for(lambda: cluster.state(job) != "running")

@@ -14,7 +14,7 @@ def test_a_job_that_a_worker_does_not_know_stays_pending_for_one_that_does(clust
     assert isinstance(plain.get(60, propagate=False), NotRegistered)
     wait_for(lambda: "is left for another worker" in old.output)
     wait_for(lambda: "No worker knows the task shop.squares" in cluster.cli("show", job.id).stdout)
-    assert cluster.doctor()["tasks"]["jobs"] == [job.id]
+    assert cluster.doctor()["stuck_jobs"]["jobs"] == [job.id]
     assert job.state == "PENDING"
 
     cluster.start_worker()
@@ -22,7 +22,7 @@ def test_a_job_that_a_worker_does_not_know_stays_pending_for_one_that_does(clust
     # These have no header by which the old worker could tell that they are jobs.
     named = [cluster.shop.app.send_task("shop.squares", (2,)) for _ in range(4)]
     assert [each.get(60) for each in named] == [expected(2)] * 4
-    assert "tasks" not in cluster.doctor()
+    assert "stuck_jobs" not in cluster.doctor()
 
 
 def test_a_job_that_a_worker_without_lazaretto_has_failed_shows_its_state_again(shared):

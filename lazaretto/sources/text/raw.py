@@ -59,10 +59,11 @@ class _Remote:
     def __init__(self, url: str) -> None:
         name, self._key = split_url(url)
         self._bucket = open_bucket(name)
-        with self._bucket.errors():
+
+        def head(client: Any) -> Any:
             try:
-                found = self._bucket.client.head_object(Bucket=name, Key=self._key)
-            except self._bucket.client.exceptions.ClientError as error:
+                return client.head_object(Bucket=name, Key=self._key)
+            except client.exceptions.ClientError as error:
                 status = error.response["ResponseMetadata"]["HTTPStatusCode"]
                 # The answer to a HEAD has no code that could tell us more.
                 if status == 404:
@@ -70,8 +71,10 @@ class _Remote:
                 if status == 403:
                     raise PermissionError(f"Access to {url} is denied, or it is missing.") from None
                 if status == 400:  # The answer to a GET says whether that will pass.
-                    self._bucket.client.get_object(Bucket=name, Key=self._key, Range="bytes=0-0")
+                    client.get_object(Bucket=name, Key=self._key, Range="bytes=0-0")
                 raise
+
+        found = self._bucket.call(head)
         self.size = found["ContentLength"]
         self.stamp = found["ETag"]
 

@@ -1,14 +1,39 @@
 """The small interface that every object store offers."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 PAGE = 1000
+# No server fails over or is restored in less time than this.
+_TRUSTED_SECONDS = 2.0
+
+
+class Patience:
+    """How many seconds this process waits for a silent store. It tries that twice."""
+
+    # Nobody waits for a worker, and a slow store is of more use to it than none.
+    OF_A_WORKER = 10.0
+    seconds = 2.5
+
+    @classmethod
+    def as_a_worker(cls) -> None:
+        cls.seconds = cls.OF_A_WORKER
+
+
+class Earlier(NamedTuple):
+    """What a new object rests on: one that begins with `head`, and others that only must exist."""
+
+    key: str
+    head: bytes
+    others: list[str]
+    # When the store last showed the first, on the monotonic clock.
+    seen_at: float
 
 
 class Store(Protocol):
@@ -42,6 +67,19 @@ class Store(Protocol):
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         """The first `limit` names of objects directly in `folder` that sort after `after`."""
+
+
+def create_after(store: Store, key: str, data: bytes, earlier: Earlier) -> bool:
+    """As `Store.create`, but False too if the store is found to have lost what came earlier.
+
+    A database checks that in the same statement. Any other store is asked first, after a pause.
+    """
+    if own := getattr(store, "create_after", None):
+        return bool(own(key, data, earlier))
+    is_in_doubt = time.monotonic() - earlier.seen_at > _TRUSTED_SECONDS
+    if is_in_doubt and not (store.get(earlier.key) or b"").startswith(earlier.head):
+        return False
+    return store.create(key, data)
 
 
 def all_names(store: Store, folder: str, *, after: str = "") -> Iterator[str]:

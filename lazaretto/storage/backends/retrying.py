@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from lazaretto.storage.backends.base import PAGE, Store
+from lazaretto.storage.backends.base import PAGE, Earlier, Store, create_after
 
 T = TypeVar("T")
 
@@ -28,6 +28,9 @@ class RetryingStore:
 
     def create(self, key: str, data: bytes) -> bool:
         return self._retrying(lambda: self._store.create(key, data))
+
+    def create_after(self, key: str, data: bytes, earlier: Earlier) -> bool:
+        return self._retrying(lambda: create_after(self._store, key, data, earlier))
 
     def get(self, key: str) -> bytes | None:
         return self._retrying(lambda: self._store.get(key))

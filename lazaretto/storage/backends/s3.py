@@ -4,16 +4,21 @@ import base64
 import hashlib
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from botocore import exceptions
 
 from lazaretto.errors import Unavailable
 from lazaretto.storage.backends.base import PAGE
-from lazaretto.storage.backends.s3_client import Bucket
+from lazaretto.storage.backends.s3_client import LARGE_BYTES, Bucket
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
 
 
 class S3Store:
@@ -35,77 +40,75 @@ class S3Store:
         self.bucket = Bucket(bucket, f"The store {self.url}")
 
     def create(self, key: str, data: bytes) -> bool:
-        # Object Lock refuses a write with no checksum, and MD5 is the one that all servers take.
-        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        put = partial(self._put, self.prefix + key, data)
         for attempt in range(6):
-            with self.bucket.errors():
-                try:
-                    self.bucket.client.put_object(
-                        Bucket=self.bucket.name,
-                        Key=self.prefix + key,
-                        Body=data,
-                        IfNoneMatch="*",
-                        ContentMD5=md5,
-                        **self._encryption,
-                    )
-                except exceptions.ClientError as error:
-                    status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-                    if status == 412:
-                        return False
-                    # A race that is not yet decided. AWS says to retry it; boto3 does not.
-                    if status != 409:
-                        raise
-                else:
-                    return True
+            if (is_new := self.bucket.call(put, is_slow=len(data) >= LARGE_BYTES)) is not None:
+                return is_new
             time.sleep(random.uniform(0, 0.02 * 2**attempt))
         raise Unavailable(f"The store {self.url} keeps answering 409 Conflict. Try again.")
 
+    def _put(self, key: str, data: bytes, client: "S3Client") -> bool | None:
+        """None for a race that is not yet decided. AWS says to retry that; boto3 does not."""
+        # Object Lock refuses a write with no checksum, and MD5 is the one that all servers take.
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        try:
+            client.put_object(
+                Bucket=self.bucket.name,
+                Key=key,
+                Body=data,
+                IfNoneMatch="*",
+                ContentMD5=md5,
+                **self._encryption,
+            )
+        except exceptions.ClientError as error:
+            if (status := error.response["ResponseMetadata"]["HTTPStatusCode"]) not in (409, 412):
+                raise
+            return None if status == 409 else False
+        return True
+
     def get(self, key: str) -> bytes | None:
-        with self.bucket.errors():
-            try:
-                found = self.bucket.client.get_object(
-                    Bucket=self.bucket.name, Key=self.prefix + key
-                )
-            except self.bucket.client.exceptions.NoSuchKey:
-                return None
-            return found["Body"].read()
+        def read(client: "S3Client") -> bytes | None:
+            with suppress(client.exceptions.NoSuchKey):
+                found = client.get_object(Bucket=self.bucket.name, Key=self.prefix + key)
+                return found["Body"].read()
+            return None
+
+        return self.bucket.call(read)
 
     def delete(self, *keys: str) -> None:
         for start in range(0, len(keys), PAGE):
             page = [self.prefix + key for key in keys[start : start + PAGE]]
-            with self.bucket.errors():
-                for key in self._delete_together(page) if len(page) > 1 else page:
-                    self.bucket.client.delete_object(Bucket=self.bucket.name, Key=key)
+            self.bucket.call(partial(self._delete, page), is_slow=len(page) > 1)
 
-    def _delete_together(self, keys: list[str]) -> list[str]:
-        """Returns those that are left: not every server takes the checksum that boto3 sends."""
-        try:
-            reply = self.bucket.client.delete_objects(
-                Bucket=self.bucket.name,
-                Delete={"Objects": [{"Key": key} for key in keys], "Quiet": True},
-            )
-        except exceptions.ClientError:
-            return keys
-        return [failed["Key"] for failed in reply.get("Errors", [])]
+    def _delete(self, keys: list[str], client: "S3Client") -> None:
+        # Not every server takes the checksum that boto3 sends with several keys.
+        with suppress(exceptions.ClientError):
+            if len(keys) > 1:
+                reply = client.delete_objects(
+                    Bucket=self.bucket.name,
+                    Delete={"Objects": [{"Key": key} for key in keys], "Quiet": True},
+                )
+                keys = [failed["Key"] for failed in reply.get("Errors", [])]
+        for key in keys:
+            client.delete_object(Bucket=self.bucket.name, Key=key)
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
-        return [name for name, _ in islice(self._listing(folder, after, limit), limit)]
+        return [*self.times(folder, after=after, limit=limit)]
 
-    def times(self, folder: str, *, after: str = "") -> dict[str, datetime]:
-        """A page of `names`, each with the time at which it was written."""
-        return dict(islice(self._listing(folder, after, PAGE), PAGE))
-
-    def _listing(self, folder: str, after: str, limit: int) -> Iterator[tuple[str, datetime]]:
+    def times(self, folder: str, *, after: str = "", limit: int = PAGE) -> dict[str, datetime]:
+        """As `names`, each with the time at which it was written."""
         prefix = f"{self.prefix}{folder}/"
-        with self.bucket.errors():
+
+        def read(client: "S3Client") -> dict[str, datetime]:
             # A server may return fewer keys than asked for and still have more.
-            pages = self.bucket.client.get_paginator("list_objects_v2").paginate(
+            pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.bucket.name,
                 Prefix=prefix,
                 Delimiter="/",
                 StartAfter=prefix + after if after else "",
                 PaginationConfig={"PageSize": min(limit, PAGE)},
             )
-            for page in pages:
-                for found in page.get("Contents", []):
-                    yield found["Key"][len(prefix) :], found["LastModified"]
+            found = islice((each for page in pages for each in page.get("Contents", [])), limit)
+            return {each["Key"][len(prefix) :]: each["LastModified"] for each in found}
+
+        return self.bucket.call(read)

@@ -1,8 +1,6 @@
 """Which of a job's children have yet to end, so that no ending makes anyone read all their logs."""
 
-from itertools import islice
-
-from lazaretto.storage.cache.client import Cache
+from lazaretto.storage.cache.client import Cache, in_batches
 
 _KEPT_SECONDS = 7 * 86400
 
@@ -27,14 +25,11 @@ class ChildSets:
         self._unread = cache.key("children-unread", parent_id)
 
     def fill(self, stamp: str, children: list[str]) -> None:
-        pending = iter(children)
         with self._cache.redis() as client, client.pipeline() as batch:
             batch.delete(self._unended, self._unread).set(self._stamp, stamp)
-            number = 0
-            while some := [*islice(pending, 1000)]:
-                batch.sadd(self._unended, *some)
-                batch.zadd(self._unread, {child: n for n, child in enumerate(some, number)})
-                number += len(some)
+            for some in in_batches(enumerate(children)):
+                ranks = {child: number for number, child in some}
+                batch.sadd(self._unended, *ranks).zadd(self._unread, ranks)
             batch.execute()
 
     def standing(self) -> tuple[str, int, int]:

@@ -1,10 +1,11 @@
 """Our corner of Redis. All that is kept there can be rebuilt from the store."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import redis
 
@@ -13,6 +14,8 @@ from lazaretto.errors import Unavailable
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.connecting import RedisAddress
 from lazaretto.storage.cache.prefix import prefix_of
+
+T = TypeVar("T")
 
 _TAKE = """
 local time = redis.call('TIME')
@@ -38,6 +41,15 @@ return rest
 
 # A cluster's answer about a key that another of its servers has. Some clients drop the first word.
 _MOVED = re.compile(r"(?:MOVED )?\d+ (\S*):(\d+)")
+# How redis-py begins an error's text, with the address that ours has already.
+_PREAMBLE = re.compile(r"Error \S+ connecting to \S+\. ")
+
+
+def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
+    """Cut up a command's items, at two arguments each. ElastiCache Serverless takes about 4,000."""
+    pending = iter(items)
+    while batch := [*islice(pending, 1000)]:
+        yield batch
 
 
 class Cache:
@@ -110,7 +122,7 @@ class Cache:
             yield
         except redis.RedisError as error:
             self._node = None  # Our keys may have moved.
-            reason = str(error).rstrip(".").rpartition(". ")[2]
+            reason = _PREAMBLE.sub("", str(error).rpartition(" caused error: ")[2]).rstrip(".")
             raise Unavailable(
                 f"Redis at {self._address} is unreachable or refuses requests ({reason}). "
                 "Start it, or correct the broker URL or LAZARETTO_REDIS_URL."
@@ -144,8 +156,17 @@ class Cache:
             return int(client.eval(_REST, 3, *keys)) / 1000
 
     def read(self, names: list[str]) -> dict[str, str | None]:
+        return dict(zip(names, self.values(map(self.key, names)), strict=True))
+
+    def values(self, keys: Iterable[str]) -> list[str | None]:
+        """`MGET` for any number of keys."""
         with self.redis() as client:
-            return dict(zip(names, client.mget([*map(self.key, names)]), strict=True))
+            return [value for some in in_batches(keys) for value in client.mget(some)]
+
+    def fields(self, key: str, names: Iterable[str]) -> list[str | None]:
+        """`HMGET` for any number of fields."""
+        with self.redis() as client:
+            return [value for some in in_batches(names) for value in client.hmget(key, some)]
 
     def turn_key(self, work: str) -> str:
         return self.key("turn", work)

@@ -16,6 +16,8 @@ from redis.sentinel import Sentinel
 from lazaretto.errors import ConfigError
 
 _TIMEOUTS = {"socket_timeout": 3, "socket_connect_timeout": 2}
+# Since version 8, redis-py would refuse the 101st thread that waits for an answer.
+_UNLIMITED = 2**31
 _REDIS_PORT = 6379
 _SENTINEL_PORT = 26379
 
@@ -55,7 +57,7 @@ class RedisAddress:
         """Makes no request yet."""
         # Once, for a pooled connection that a restart has closed.
         retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
-        usual: dict[str, Any] = {**_TIMEOUTS, "retry": retry}
+        usual: dict[str, Any] = {**_TIMEOUTS, "retry": retry, "max_connections": _UNLIMITED}
         options: dict[str, Any] = usual | self.options | {"decode_responses": True}
         if not (found := self.sentinels):
             return redis.Redis(connection_pool=redis.ConnectionPool(**options))

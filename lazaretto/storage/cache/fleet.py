@@ -83,8 +83,6 @@ class Statuses:
 
     def fleet(self) -> Fleet:
         living = Leases(self._cache).living()
-        keys = [self._cache.key("status", lease.id) for lease in living]
-        with self._cache.redis() as client:
-            found = client.mget(keys) if keys else []
+        found = self._cache.values(self._cache.key("status", lease.id) for lease in living)
         statuses = (WorkerStatus.model_validate_json(each) if each else None for each in found)
         return Fleet([*zip(living, statuses, strict=True)])

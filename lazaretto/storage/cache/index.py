@@ -19,8 +19,9 @@ from lazaretto.model.summary import (
     Summary,
     with_children,
 )
-from lazaretto.storage.cache.client import Cache, Key
+from lazaretto.storage.cache.client import Cache, Key, in_batches
 from lazaretto.storage.cache.counters import COUNTERS, series
+from lazaretto.storage.cache.latest_records import LatestRecords
 from lazaretto.storage.cache.transactions import transaction
 
 RECENT_JOBS = 1000
@@ -46,6 +47,7 @@ class Index:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
+        self._latest = LatestRecords(cache)
 
     def put(self, summary: Summary) -> Summary | None:
         """Store a summary, unless a later one is there. Returns the one that was there."""
@@ -58,6 +60,8 @@ class Index:
             batch.multi()
             batch.set(key, summary.model_dump_json())
             self._file(batch, summary)
+            if not old or old.seq < summary.seq:
+                self._latest.note(batch, summary)
             for name, amount in _increases(old, summary) if old else ():
                 batch.hincrbyfloat(self._cache.key(COUNTERS), name, amount)
             waited = old.waits_for_person if old else None
@@ -79,21 +83,20 @@ class Index:
 
     def _remove_entries(self, batch: Any, entries: list[QuarantineEntry]) -> None:
         for fingerprint, group in _by_fingerprint(entries).items():
-            names = [*map(_name, group)]
-            batch.hdel(self._entries, *names)
-            batch.zrem(self._queue, *names).zrem(self._group(fingerprint), *names)
+            for names in in_batches(map(_name, group)):
+                batch.hdel(self._entries, *names)
+                batch.zrem(self._queue, *names).zrem(self._group(fingerprint), *names)
             batch.eval(_DROP_IF_EMPTY, 2, self._fingerprints, self._group(fingerprint), fingerprint)
 
     def _add_entries(self, batch: Any, entries: dict[str, QuarantineEntry]) -> None:
         """Each comes with its JSON."""
-        if not entries:
-            return
-        batch.hset(self._entries, mapping={_name(each): text for text, each in entries.items()})
-        batch.sadd(self._news, *entries).delete(self._cache.turn_key("news"))
-        for fingerprint, group in _by_fingerprint(entries.values()).items():
-            times = {_name(entry): entry.at.timestamp() for entry in group}
-            batch.zadd(self._queue, times).zadd(self._group(fingerprint), times)
-            batch.sadd(self._fingerprints, fingerprint)
+        for texts in in_batches(entries):
+            batch.hset(self._entries, mapping={_name(entries[text]): text for text in texts})
+            batch.sadd(self._news, *texts).delete(self._cache.turn_key("news"))
+            for fingerprint, group in _by_fingerprint(map(entries.__getitem__, texts)).items():
+                times = {_name(entry): entry.at.timestamp() for entry in group}
+                batch.zadd(self._queue, times).zadd(self._group(fingerprint), times)
+                batch.sadd(self._fingerprints, fingerprint)
 
     def forget(self, job_id: str) -> None:
         keys = [self._cache.key(name, job_id) for name in ("job", "progress", "running")]
@@ -101,9 +104,11 @@ class Index:
         def change(batch: Any) -> None:
             found = batch.get(keys[0])
             batch.multi()
-            if found and (entries := Summary.model_validate_json(found).entries):
-                self._remove_entries(batch, entries)
-                batch.srem(self._news, *(entry.model_dump_json() for entry in entries))
+            if old := found and Summary.model_validate_json(found):
+                self._remove_entries(batch, old.entries)
+                self._note_waiting(batch, old.waits_for_person, None)
+                for texts in in_batches(entry.model_dump_json() for entry in old.entries):
+                    batch.srem(self._news, *texts)
             batch.zrem(self._live, job_id).zrem(self._recent, job_id).hdel(self._owners, job_id)
             batch.delete(*keys)
 
@@ -127,7 +132,8 @@ class Index:
 
     def told(self, news: list[News]) -> None:
         with self._cache.redis() as client:
-            client.srem(self._news, *(each.model_dump_json() for each in news))
+            for texts in in_batches(each.model_dump_json() for each in news):
+                client.srem(self._news, *texts)
 
     def _file(self, batch: Any, summary: Summary) -> None:
         created = {summary.id: summary.created_at.timestamp() if summary.created_at else 0}
@@ -152,8 +158,7 @@ class Index:
             batch.execute()
 
     def running(self, job_ids: list[str]) -> list[Running]:
-        with self._cache.redis() as client:
-            found = client.mget([self._cache.key("running", job_id) for job_id in job_ids])
+        found = self._cache.values(self._cache.key("running", job_id) for job_id in job_ids)
         return [each for text in found if text for each in _RUNNING.validate_json(text)]
 
     def get(self, job_id: str) -> Summary | None:
@@ -176,14 +181,13 @@ class Index:
 
     def _shelf(self, key: str) -> Iterator[Summary]:
         with self._cache.redis() as client:
-            ids = iter(client.zrange(key, 0, -1))
-        while batch := list(islice(ids, 500)):
+            ids = client.zrange(key, 0, -1)
+        for batch in in_batches(ids):
             yield from self.summaries(batch)
 
     def summaries(self, ids: list[str]) -> Iterator[Summary]:
         """Of those of these jobs that the index knows."""
-        with self._cache.redis() as client:
-            found = client.mget([self._cache.key(k, i) for i in ids for k in ("job", "progress")])
+        found = self._cache.values(self._cache.key(k, i) for i in ids for k in ("job", "progress"))
         for stored, fresher in zip(found[::2], found[1::2], strict=True):
             if stored:
                 summary = Summary.model_validate_json(stored)
@@ -223,8 +227,7 @@ class Index:
         return self._read([name for name, _ in islice(merged, offset - first, None)][:limit])
 
     def _read(self, names: list[str]) -> list[QuarantineEntry]:
-        with self._cache.redis() as client:
-            found = client.hmget(self._entries, names) if names else []
+        found = self._cache.fields(self._entries, names)
         return [QuarantineEntry.model_validate_json(each) for each in found if each]
 
     def _group(self, fingerprint: str) -> str:

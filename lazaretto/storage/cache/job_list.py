@@ -8,7 +8,7 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import compress, islice
+from itertools import compress
 from operator import and_, or_
 from typing import Any, NamedTuple, get_args
 
@@ -17,7 +17,7 @@ from redis.client import NEVER_DECODE
 from lazaretto.model.search import ListedCall, ListedStatus, Search
 from lazaretto.model.state import State
 from lazaretto.model.summary import ENDINGS
-from lazaretto.storage.cache.client import Cache, Key
+from lazaretto.storage.cache.client import Cache, Key, in_batches
 
 # Beyond this, the oldest jobs that have ended leave the list: the broker may share its memory.
 MOST_JOBS = 50_000
@@ -161,25 +161,23 @@ class JobList:
 
     def rows(self, numbers: Sequence[int]) -> list[Listed]:
         """Without those that have been removed meanwhile."""
-        if not numbers:
-            return []
         with self._cache.redis() as client, client.pipeline() as batch:
-            batch.hmget(self._calls, numbers).hmget(self._statuses, numbers)
-            calls, statuses = batch.execute()
+            for some in in_batches(numbers):
+                batch.hmget(self._calls, some).hmget(self._statuses, some)
+            found = batch.execute()
         return [
             Listed(ListedCall.model_validate_json(call), ListedStatus.model_validate_json(status))
+            for calls, statuses in zip(found[::2], found[1::2], strict=True)
             for call, status in zip(calls, statuses, strict=True)
             if call and status
         ]
 
     def get(self, job_ids: Sequence[str]) -> dict[str, Listed]:
-        with self._cache.redis() as client:
-            numbers = client.hmget(self._numbers, job_ids) if job_ids else []
-        return {row.call.id: row for row in self.rows([*filter(None, numbers)])}
+        numbers = filter(None, self._cache.fields(self._numbers, job_ids))
+        return {row.call.id: row for row in self.rows([*map(int, numbers)])}
 
     def __iter__(self) -> Iterator[Listed]:
-        numbers = iter(self.candidates(Search()))
-        while batch := [*islice(numbers, 1000)]:
+        for batch in in_batches(self.candidates(Search())):
             yield from self.rows(batch)
 
     def size(self) -> int:

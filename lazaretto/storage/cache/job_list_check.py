@@ -1,9 +1,8 @@
 """How far the list of jobs has been compared with the store."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
-from lazaretto.storage.cache.client import Cache, Key
+from lazaretto.storage.cache.client import Cache, Key, in_batches
 from lazaretto.storage.cache.rebuild import server_id
 
 # For what leaves no other sign, such as a `gc` that was killed before it could leave one.
@@ -28,9 +27,8 @@ class JobListCheck:
 
     def begin(self, job_ids: Iterable[str]) -> None:
         """Say that the list is right, but for these jobs, whose logs have to be read."""
-        pending = iter(job_ids)
         with self._cache.redis() as client, client.pipeline() as batch:
-            while some := [*islice(pending, 1000)]:
+            for some in in_batches(job_ids):
                 batch.sadd(self._unread, *some)
             batch.set(self._checked, server_id(self._cache), ex=_HOLDS_SECONDS).execute()
 
@@ -56,6 +54,6 @@ class JobListCheck:
         """Those that are known to be shards. Other shards have been deleted, and are forgotten."""
         with self._cache.redis() as client:
             known = set(client.smembers(self._shards))
-            if gone := known - job_ids:
+            for gone in in_batches(known - job_ids):
                 client.srem(self._shards, *gone)
         return known & job_ids

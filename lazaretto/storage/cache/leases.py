@@ -76,10 +76,8 @@ class Leases:
             client.set(self._cache.key(FLEET_SIZE), size, px=int(seconds * 1000))
 
     def living(self) -> list[Lease]:
-        if not (leases := self.all()):
-            return []
-        with self._cache.redis() as client:
-            signs = client.mget([self._cache.key("alive", lease.id) for lease in leases])
+        leases = self.all()
+        signs = self._cache.values(self._cache.key("alive", lease.id) for lease in leases)
         return [lease for lease, sign in zip(leases, signs, strict=True) if sign]
 
     def seconds_left(self, leases: list[Lease]) -> list[float]:

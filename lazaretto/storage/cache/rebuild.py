@@ -1,13 +1,12 @@
-"""Noticing that Redis has lost our keys or gone back in time, and having logs read again."""
+"""Having logs read again, once Redis has lost our keys or it or the store has gone back in time."""
 
 import random
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
 
 from redis import ResponseError, WatchError
 
-from lazaretto.storage.cache.client import Cache, Key
+from lazaretto.storage.cache.client import Cache, Key, in_batches
 
 # A rebuild starts the pulse at the time in microseconds. One that is far lower has had no rebuild.
 _LOWEST_PULSE = 10**12
@@ -35,12 +34,17 @@ class Rebuild:
         server = server_id(self._cache)
         with self._cache.redis() as client:
             pulse = client.hincrby(self._pulse, server)
-            if _LOWEST_PULSE < pulse <= self._last_pulse:
-                client.delete(self._pulse, self._cache.key("epoch"))
-                pulse = 0
+        if _LOWEST_PULSE < pulse <= self._last_pulse:
+            self.call_for()
+            pulse = 0
         self._last_pulse = pulse
         # The epoch alone may have been evicted.
         return pulse < _LOWEST_PULSE or (random.random() < _SHARE_IN_FULL and not self.intact())
+
+    def call_for(self) -> None:
+        """Have a supervisor begin one. Until it is done, the lists are made from the store."""
+        with self._cache.redis() as client:
+            client.delete(self._pulse, self._cache.key("epoch"))
 
     def intact(self) -> bool:
         """False if Redis has restarted or lost our keys since the last `begin`."""
@@ -55,13 +59,12 @@ class Rebuild:
     def begin(self, job_ids: Iterable[str]) -> None:
         """Have the logs of these jobs read again."""
         server = server_id(self._cache)
-        pending = iter(job_ids)
         flag = self._cache.key("rebuilding")
         with self._cache.redis() as client, client.pipeline() as last, suppress(WatchError):
             # If Redis is emptied again meanwhile, the watch fails and another round starts over.
             client.set(flag, 1, nx=True)
             last.watch(flag)
-            while batch := list(islice(pending, 1000)):
+            for batch in in_batches(job_ids):
                 client.sadd(self._unread, *batch)
             pulse = int(self._cache.now() * 1e6)
             last.multi()

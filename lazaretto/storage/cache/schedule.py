@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lazaretto.storage.cache.client import Cache, Key
 
 _HOST = uuid.uuid4().hex[:12]
+_LANES_TRIED = 100
 
 _ADD_TO_LANE = """
 if ARGV[4] == '1' then redis.call('ZREM', KEYS[1], ARGV[1]) end
@@ -21,30 +22,18 @@ end
 """
 
 # What is taken is only hidden for a while. The lane that has had its turn goes behind the others.
-_TAKE = """
+_TAKE_FROM_LANE = """
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
-local found = {}
-local function take(key, limit, lane)
-    for _, item in ipairs(redis.call('ZRANGEBYSCORE', key, '-inf', now, 'LIMIT', 0, limit)) do
-        redis.call('ZADD', key, now + ARGV[2], item)
-        found[#found + 1] = {item, lane}
-    end
+local item = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, 1)[1]
+if item then redis.call('ZADD', KEYS[1], now + ARGV[2], item) end
+local first = redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')[2]
+if first then
+    redis.call('ZADD', KEYS[2], math.max(now, tonumber(first)), ARGV[1])
+else
+    redis.call('ZREM', KEYS[2], ARGV[1])
 end
-take(KEYS[1], ARGV[1], '')
-local before = #found
-for _, lane in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now, 'LIMIT', 0, 100)) do
-    local key = KEYS[2] .. ':' .. lane
-    take(key, 1, lane)
-    local first = redis.call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
-    if first then
-        redis.call('ZADD', KEYS[2], math.max(now, tonumber(first)), lane)
-    else
-        redis.call('ZREM', KEYS[2], lane)
-    end
-    if #found > before then break end
-end
-return found
+return item
 """
 
 
@@ -94,8 +83,15 @@ class Schedule:
 
     def take(self, limit: int) -> list[Due]:
         """Up to `limit` that are in no lane, and one that is. Each comes again unless `done`."""
+        found = [(text, "") for text in self._cache.take(self._due, limit, self._lease)]
         with self._cache.redis() as client:
-            found = client.eval(_TAKE, 2, self._due, self._lanes, limit, self._lease)
+            first = client.zrange(self._lanes, 0, _LANES_TRIED - 1, withscores=True)
+            now = self._cache.now() if first else 0
+            for lane in (lane for lane, at in first if at <= now):
+                keys = self._key(Due("", "", lane)), self._lanes
+                if text := client.eval(_TAKE_FROM_LANE, 2, *keys, lane, self._lease):
+                    found.append((text, lane))
+                    break
         return [Due._make([*text.split(" ", 1), lane]) for text, lane in found]
 
     def done(self, due: Due) -> None:

@@ -48,7 +48,5 @@ class SentMessages:
             batch.hdel(self._sent, job_id).zrem(self._sent_due, job_id).execute()
 
     def take(self, limit: int) -> list[Sent]:
-        ids = self._cache.take(self._sent_due, limit, self._lease)
-        with self._cache.redis() as client:
-            found = client.hmget(self._sent, ids) if ids else []
+        found = self._cache.fields(self._sent, self._cache.take(self._sent_due, limit, self._lease))
         return [Sent.model_validate_json(each) for each in found if each]

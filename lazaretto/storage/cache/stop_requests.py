@@ -23,6 +23,6 @@ class StopRequests:
         """What these jobs have been asked, by one request while that is nothing."""
         possible = [(job_id, action) for job_id in job_ids for action in get_args(Stop)]
         keys = [self._cache.key("ask", action, job_id) for job_id, action in possible]
+        found = zip(possible, keys, self._cache.values(keys), strict=True)
         with self._cache.redis() as client:
-            found = zip(possible, keys, client.mget(keys) if keys else [], strict=True)
             return [each for each, key, is_there in found if is_there and client.delete(key)]

@@ -71,9 +71,9 @@ class RedisLimits:
 
     def has_ended(self, user: User) -> bool:
         """By the index, which follows the log. So a lost worker's permits go with its lease."""
-        if not (job := self._index.get(user.log)):
+        if not (job := self._index.get(user.log)) or job.seq < user.claim:
             return self._rebuild.complete()
-        return job.seq >= user.claim and (job.phase, job.since) != ("running", user.claim)
+        return (job.phase, job.since) != ("running", user.claim)
 
     def names(self) -> list[str]:
         """Of those that have been used in the last week."""

@@ -65,9 +65,19 @@ class LogReader:
     def loose(self, seq: int) -> bytes | None:
         return self.store.get(self.slot(seq))
 
+    def loose_seqs(self) -> Iterator[int]:
+        """List the numbers of the slots that are in use, highest first."""
+        return filter(None, map(number_of, all_names(self.store, f"{self._home}/records")))
+
+    def holds(self, seq: int, digest: str) -> bool:
+        """Ask the store whether it has that very record, or the tombstone that has replaced it."""
+        head = records.head(digest)
+        found = (read(seq) or b"" for read in (self.loose, self.packed))
+        return any(data.startswith(head) for data in found) or self.is_deleted()
+
     def loose_records(self) -> Iterator[tuple[int, bytes | None]]:
         """These include every one that changed the job's owner."""
-        seqs = [*filter(None, map(number_of, all_names(self.store, f"{self._home}/records")))]
+        seqs = [*self.loose_seqs()]
         return zip(seqs, overlapped(self.store, self.loose, seqs), strict=True)
 
     def packed(self, seq: int) -> bytes | None:
@@ -85,6 +95,7 @@ class LogReader:
     def forget(self) -> None:
         """Have every record read from the store again."""
         self._kept = {}
+        self._unpacked = 0, ()
 
     def fetch(self, seq: int) -> bytes | None:
         if seq in self._kept:

@@ -26,11 +26,16 @@ Chain = list[tuple[str, bytes]]
 
 
 class Values:
-    """Stores and reads one job's values, in its records or beside them."""
+    """Stores and reads one job's values, in its records or beside them.
+
+    Attributes:
+        written: if it is set, each object that is stored is added to it, by its key.
+    """
 
     def __init__(self, store: Store, folder: str) -> None:
         self._store = store
         self._folder = folder
+        self.written: dict[str, bytes] | None = None
         self._shared: tuple[str, list[Any]] = "", []
 
     def keep(self, value: Any, room: int = INLINE_BYTES) -> Stored:
@@ -69,7 +74,10 @@ class Values:
             return kept
         key = f"{self._folder}/{name}"
         frame = _compressed(data, chain)
-        if not self._store.create(key, frame):
+        is_new = self._store.create(key, frame)
+        if self.written is not None:
+            self.written[key] = frame
+        if not is_new:
             if stored := self.chain(name):  # which may rest on other states than ours would
                 chain[:] = stored
                 return kept

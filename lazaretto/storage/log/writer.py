@@ -14,8 +14,10 @@ from lazaretto.model import records
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
 from lazaretto.storage.backends.base import Store, at_once
+from lazaretto.storage.log.own_writes import OwnWrites
 from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import GONE, LogReader, snapshot_of
+from lazaretto.storage.naming import first_markers
 
 SNAPSHOT_EVERY = 64
 _CATCH_UP = 16
@@ -33,6 +35,8 @@ class Log:
         version: that of the job's code, which new records carry.
         packer: packs the records that this view has written.
         write_seconds: how long the last write took.
+        own_writes: the latest records of this view, which it writes again if the store loses them.
+        lost_up_to: the last record that this view had seen, if `state` has had to go back from it.
     """
 
     def __init__(self, store: Store, job_id: str, by: str, version: str | None = None) -> None:
@@ -44,6 +48,8 @@ class Log:
         self._claimed = 0
         self.packer = Packer(self.reader, in_background=False)
         self.write_seconds = 0.0
+        self.own_writes = OwnWrites(self.reader)
+        self.lost_up_to = 0
 
     def load(self, *, is_new: bool = False) -> Self:
         """Read the log in order to write to it. If it is damaged, this parks the job.
@@ -53,9 +59,12 @@ class Log:
         reader = self.reader
         while True:
             reader.forget()
+            self.own_writes.forget()
             if is_new:
                 last, first = at_once(reader.store, reader.last_seq, partial(reader.loose, 1))
                 reader.keep(1, first)
+                if first and last == 1:
+                    self.own_writes.remember(1, first, "", first_markers(reader.job_id))
             else:
                 last = reader.last_seq()
             try:
@@ -112,10 +121,20 @@ class Log:
         size = len(self.state.stages) + len(self.state.failed_places)
         size += (len(stage.early) + len(stage.children)) // 8 if stage else 0
         size += sum(len(inside.steps) for inside in self.state.inside.values()) // 8
-        if self.state.seq - self._snapshot >= max(SNAPSHOT_EVERY, size // 4):
-            self.packer.snapshot(self.state.seq, snapshot_of(self.state))
-            self._snapshot = self.state.seq
-        return self._write(self._record(self.state.seq + 1, event, at), then)
+        record = self._record((seq := self.state.seq) + 1, event, at)
+        if seq - self._snapshot < max(SNAPSHOT_EVERY, size // 4):
+            return self._write(record, then)
+        snapshot = snapshot_of(self.state)
+        # Stored afterwards, since only the write shows that the store still has this history.
+        if is_written := self._write(record.model_copy(update={"snapshot": seq}), then):
+            self.packer.snapshot(seq, snapshot)
+        return is_written
+
+    def go_back(self) -> None:
+        """Read the log again, of which the store has lost records that this view had seen."""
+        self.lost_up_to = self.state.seq
+        self._claimed = 0
+        self.load()
 
     def update(self, decide: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
         """Append what `decide` returns, asking it again whenever another writer was first."""
@@ -165,13 +184,14 @@ class Log:
         store = self.reader.store
         slot = self.reader.slot(record.seq)
         began = time.monotonic()
-        # The client may have retried a write whose reply was lost, so the occupant can be ours.
-        ours = store.create(slot, data) or self.reader.fetch(record.seq) == data
+        is_damage = isinstance(record.event, ev.Damaged)
+        outcome = self.own_writes.create(record.seq, data, "" if is_damage else record.prev)
         self.write_seconds = time.monotonic() - began
+        ours = outcome == "written"
         running = self.state.phase == "running"
         owner = running and self.state.since == self._claimed
         # The slot may have been free only because the owner's checkpoint in it has been packed.
-        exposed = ours and (isinstance(record.event, ev.Damaged) or (running and not owner))
+        exposed = ours and (is_damage or (running and not owner))
         if exposed or not (ours and owner):
             # Deleting a job frees all its slots but those that fence an owner.
             packed: Calls = [partial(self.reader.packed, record.seq)] if exposed else []
@@ -182,12 +202,15 @@ class Log:
                 store.delete(slot)
             if is_deleted:
                 self.state = JobState.tombstone(self.state.id, GONE)
+            elif outcome == "lost":
+                self.go_back()
             if is_deleted or is_stray or not ours:
                 return False
         self._accept(record, data)
         self.reader.keep(record.seq, data)
         if isinstance(record.event, ev.Claimed):
             self._claimed = record.seq
+            self.lost_up_to = 0
         if self._claimed and not exposed:
             self.packer.remember(record.seq, data)
         return True

@@ -39,14 +39,19 @@ class OwnedLog:
         self.log = log
         self.suspended = False
         self.final_record: FinalRecord = None
-        self._claimed_at = log.state.since
+        # After a loss of records, another run's claim can have the same number.
+        self._claim = log.state.since, log.state.owner
         # Units write their saves and inner steps from their own threads.
         self._writing = threading.RLock()
 
     @property
     def is_ours(self) -> bool:
+        return self._is_named and not self.log.lost_up_to
+
+    @property
+    def _is_named(self) -> bool:
         state = self.log.state
-        return state.phase == "running" and state.since == self._claimed_at
+        return state.phase == "running" and (state.since, state.owner) == self._claim
 
     def append(self, event: ev.Event) -> None:
         """Add to the log, or stop the job function if this process no longer runs the job."""
@@ -71,10 +76,21 @@ class OwnedLog:
         This is done only once the job function has stopped, so that its `finally` blocks never
         overlap the next run.
         """
-        if isinstance(self.final_record, CorruptLog):
-            self.log.park_damaged(self.final_record)
+        log = self.log
+        final = self.final_record
+        if isinstance(final, CorruptLog):
+            log.park_damaged(final)
             return True
-        return self.final_record is not None and self._append_if_ours(self.final_record)
+        has_worked = self.is_ours and not isinstance(final, ev.Delivered)
+        if has_worked and not log.own_writes.are_whole():
+            log.go_back()
+        if final is not None and self._append_if_ours(final):
+            return True
+        # Units that must not repeat may be among those that the log has lost, so a person decides.
+        if log.lost_up_to and self._is_named:
+            lost = f"is missing, as are all up to {log.lost_up_to}: the store has gone back in time"
+            log.park_damaged(CorruptLog(log.state.seq + 1, lost))
+        return False
 
     def _append_if_ours(self, event: ev.Event) -> bool:
         with self._writing:

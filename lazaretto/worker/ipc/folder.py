@@ -176,6 +176,10 @@ class WorkerFolder:
             return Created.model_validate_json((self.path / "unstored" / token).read_bytes())
         return None
 
+    def has_been_stored(self, token: str) -> bool:
+        """Whether the monitor has taken that first record away, and not a cleaner."""
+        return not (self.path / "unstored" / token).exists() and self.is_whole()
+
     def clear_unstored(self, token: str) -> None:
         (self.path / "unstored" / token).unlink(missing_ok=True)
 

@@ -13,7 +13,9 @@ from celery import Celery, bootsteps, signals
 
 from lazaretto.celery_internals.broker import redis_refusal, survive_lost_connection
 from lazaretto.celery_internals.consumer import Bookkeeping, never_give_up, wait_out_refusals
+from lazaretto.celery_internals.intake import Intake
 from lazaretto.celery_internals.worker import (
+    before_soft_shutdown,
     hear_of_revoking,
     intercept_unknown_tasks,
     pool_name,
@@ -48,6 +50,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         signals.worker_shutdown.connect(self._after_pool, weak=False)
         # After the app's own receivers, which may set Sentry or OpenTelemetry up.
         signals.worker_process_init.connect(self._in_pool_process, weak=False)
+        before_soft_shutdown(worker, self._hand_jobs_over)
         hear_of_revoking(_cancel_the_revoked)
 
     def _start_monitor(self, worker: Any) -> None:
@@ -67,6 +70,11 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         self._tracker.announce_stop()
+
+    def _hand_jobs_over(self) -> None:
+        """The main process is about to sleep, and will start none of the messages that it has."""
+        self._tracker.announce_stop()
+        self._tracker.drop_unstarted()
 
     def _in_pool_process(self, **kwargs: Any) -> None:
         report_for_monitor(self._tracker.folder)
@@ -123,12 +131,12 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, consumer: Any, **options: Any) -> None:
         dispatcher = consumer.app.lazaretto._wiring.dispatcher
-        folder = tracker_of(consumer.app).folder
-        intercept_unknown_tasks(consumer, partial(pass_on, dispatcher, folder, consumer))
+        tracker = tracker_of(consumer.app)
+        tracker.intake = Intake(consumer)
+        intercept_unknown_tasks(consumer, partial(pass_on, dispatcher, tracker, consumer))
         self._bookkeeping = Bookkeeping()
         never_give_up(consumer)
-        if consumer.conninfo.transport.driver_type == "redis":
-            wait_out_refusals(consumer)
+        wait_out_refusals(consumer)
 
     def start(self, consumer: Any) -> None:
         watch_dying_processes_again(consumer.controller)

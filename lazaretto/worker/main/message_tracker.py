@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import Celery, Task
 
+from lazaretto.celery_internals.intake import Intake
 from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
 from lazaretto.model.summary import summarize
@@ -22,6 +23,8 @@ from lazaretto.worker.main.monitor_keeper import MonitorKeeper
 from lazaretto.worker.wiring import Wiring
 
 _TICK = 0.1
+# A message that waits longer for a pool process is acknowledged where it is.
+_UNACKNOWLEDGED_SECONDS = 1.0
 
 logger = logging.getLogger("lazaretto")
 
@@ -40,6 +43,9 @@ class MessageTracker:
 
     It gives each message a ticket in the worker's folder, and reports there what the pool did.
     """
+
+    # Set by the consumer's step, before any message arrives.
+    intake: Intake
 
     def __init__(self, worker: Any, wiring: Wiring, pool: str) -> None:
         self.worker = worker
@@ -127,7 +133,17 @@ class MessageTracker:
         for request in requests:
             if request.has_returned or (request in dead and not self.holds(request)):
                 self.finish(request)
+        if self.intake.has_deadline and not self._stopping:
+            self._acknowledge_the_stored()
         self._follow_soon()
+
+    def _acknowledge_the_stored(self) -> None:
+        """A supervisor sends such a job again if this worker is lost, or loses its connection."""
+        long_ago = time.monotonic() - _UNACKNOWLEDGED_SECONDS
+        due = [r for r in self._requests.values() if r.received_at < long_ago and r.is_stored]
+        if self.intake.allow_for(sum(not request.ticket.started for request in due)):
+            for request in due:
+                request.acknowledge()
 
     def _follow_soon(self) -> None:
         """While there are messages in hand, between the consumer's own ticks."""

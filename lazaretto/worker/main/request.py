@@ -5,6 +5,7 @@ reported to the monitor, and the task stays pending.
 """
 
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -59,6 +60,8 @@ class JobRequest(OpenRequest):
         self.request_dict[TICKET] = self.ticket.model_dump()
         self.process: Any = None
         self._was_active = False
+        self.received_at = time.monotonic()
+        self._give_back = self._tracker.intake.way_back(self.message)
         self._tracker.receive(self)
 
     def revoked(self) -> bool:
@@ -80,8 +83,14 @@ class JobRequest(OpenRequest):
 
     def acknowledge(self) -> None:
         # Until the store has the job, the message is all there is of it.
-        if self._stored:
+        if self.is_stored:
             super().acknowledge()
+
+    @property
+    def is_stored(self) -> bool:
+        if self.unstored and self._tracker.folder.has_been_stored(self.ticket.token):
+            self._stored = True
+        return self._stored
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.ticket.started = True
@@ -109,7 +118,7 @@ class JobRequest(OpenRequest):
         self._tracker.finish(self)
 
     def let_go(self, *, cleanly: bool) -> None:
-        if cleanly or self._stored:
+        if cleanly or self.is_stored:
             super().acknowledge()
         else:
-            self.reject(requeue=True)
+            self._tracker.intake.soon(self._give_back)

@@ -18,6 +18,7 @@ from celery import Celery, platforms
 
 from lazaretto.celery_internals.tasks import forget_producers, never_await_results
 from lazaretto.errors import Unavailable
+from lazaretto.storage.backends.base import Patience
 from lazaretto.storage.cache.leases import Lease
 from lazaretto.worker import reporting
 from lazaretto.worker.ipc.cgroups import limiting_group
@@ -51,6 +52,7 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     billiard.current_process().name = multiprocessing.current_process().name = "Monitor"
     platforms.set_process_title("lazaretto monitor")
     never_await_results()
+    Patience.as_a_worker()
     reporting.announce_tools(folder)
     activity = Activity(folder)
     busy = activity.busy

@@ -19,7 +19,7 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.operations.requests import REVOKE, carry_out_requests, take_action
-from lazaretto.storage.backends.base import at_once
+from lazaretto.storage.backends.base import Patience, at_once
 from lazaretto.storage.backends.retrying import RetryingStore
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
@@ -64,6 +64,7 @@ class Execution:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
+        Patience.as_a_worker()  # A pool process that was spawned has not inherited that.
         definition: Definition = task._definition
         self.delivered = False
         self.result: Any = None

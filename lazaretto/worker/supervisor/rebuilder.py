@@ -1,11 +1,16 @@
-"""Filling Redis from the store, after it has lost its data or been given older data."""
+"""Filling Redis from the store, after either has lost data or been given older data."""
 
+import logging
 from collections.abc import Callable, Iterator
 
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.storage.backends.base import overlapped
+from lazaretto.storage.cache.latest_records import LatestRecords
 from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.naming import looks_like_child
+
+logger = logging.getLogger("lazaretto")
 
 
 class Rebuilder:
@@ -16,6 +21,19 @@ class Rebuilder:
         self._rebuild = dispatcher.rebuild
         self._lease = dispatcher.lease_seconds
         self._examine = examine
+
+    def look_for_lost_records(self) -> None:
+        """Call for a rebuild if the store lacks a record that Redis has lately been told of."""
+        store = self._dispatcher.catalog.store
+        latest = LatestRecords(self._dispatcher.cache)
+        noted = latest.read()
+        held = overlapped(store, lambda r: LogReader(store, r.job_id).holds(r.seq, r.hash), noted)
+        if all([*held]):
+            latest.drop(noted[:-1])
+            return
+        logger.warning("The store has lost its newest records, so all unfinished jobs are read.")
+        self._rebuild.call_for()
+        latest.drop(noted)
 
     def rebuild(self) -> None:
         dispatcher = self._dispatcher

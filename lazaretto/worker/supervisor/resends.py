@@ -62,8 +62,7 @@ class Resends:
                 self._dispatcher.send(log, resends=sent.resends + 1)
             else:
                 self._sent.forget(sent.job_id)
-                if log.state.seq:
-                    self._dispatcher.sync(log)
+                self._dispatcher.sync(log)
 
     def _is_empty(self, queue: str | None) -> bool:
         return queue is not None and queue_is_empty(self._dispatcher.app, queue)

@@ -91,8 +91,10 @@ class Supervisor:
         repeat(self._contact.check, 0)
 
     def _rebuild(self) -> None:
-        self._dispatcher.cache.turn("epoch", LONGEST_REST)
-        Rebuilder(self._dispatcher, self.examine).rebuild()
+        rebuilder = Rebuilder(self._dispatcher, self.examine)
+        if self._dispatcher.cache.turn("epoch", min(self._lease, LONGEST_REST)):
+            rebuilder.look_for_lost_records()
+        rebuilder.rebuild()
 
     def _report_damage(self, entry: QuarantineEntry) -> None:
         """Any reader of a log may be the one to park it for damage, so no writer reports that."""
@@ -122,7 +124,7 @@ class Supervisor:
     def _examine(self, job_id: str, tag: str) -> None:
         log = self._definitions.load_log(self._catalog.store, job_id, self._name)
         if not log.state.seq:
-            self._dispatcher.index.disown(job_id)
+            self._dispatcher.sync(log)
             return
         if event := log.update(lambda state: self._decide(state, tag)):
             told = plain(describe(log.reader.read(log.state.seq).flat()))

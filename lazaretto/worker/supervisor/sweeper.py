@@ -54,7 +54,7 @@ class Sweeper:
                 return
 
     def _is_at_rest(self, job_id: str) -> bool:
-        """Whether Redis knows what the job waits for, and its log has not grown since."""
+        """Whether Redis knows what the job waits for, and its log is as it was then."""
         if not (job := self._dispatcher.index.get(job_id)):
             return False
         if job.phase == "queued":
@@ -66,4 +66,5 @@ class Sweeper:
             is_awaited = job.stuck or job.in_review or self._schedule.has(timer)
         else:
             is_awaited = job.phase in ("quarantined", "paused")
-        return is_awaited and not LogReader(self._catalog.store, job_id).fetch(job.seq + 1)
+        reader = LogReader(self._catalog.store, job_id)
+        return is_awaited and not reader.fetch(job.seq + 1) and reader.holds(job.seq, job.hash)

@@ -1,0 +1,80 @@
+"""How a worker holds messages and gives them back, within its broker's limits on both."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from celery.worker.state import active_requests
+
+from lazaretto.celery_internals.broker import confirming, publish_again
+
+logger = logging.getLogger("lazaretto")
+
+
+class Intake:
+    """Works on one consumer, in the worker's main process.
+
+    Attributes:
+        has_deadline: whether we see to it that the broker need not wait long for an acknowledgement.
+    """
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        # Kombu's consumer, if we have told it to take no messages. Each connection has its own.
+        self._stopped: Any = None
+        # With no event loop, as on gevent, the consumer is blocked while the pool is full.
+        self.has_deadline = bool(consumer.hub) and consumer.conninfo.transport.driver_type == "amqp"
+
+    def soon(self, call: Callable[[], object]) -> None:
+        """Have the consumer's own loop make a call, since no other thread may use its channel."""
+        self._consumer.call_soon(call)
+
+    def allow_for(self, waiting: int) -> bool:
+        """Take no messages while so many wait here. True once those may be acknowledged.
+
+        The broker then no longer counts them against the prefetch limit, and would send them all.
+        """
+        consumer = self._consumer
+        if not (taker := consumer.task_consumer):
+            return False
+        is_busy = len(active_requests) >= consumer.pool.num_processes
+        is_full = waiting > 0 and (is_busy or waiting >= consumer.max_prefetch_count)
+        # The broker would delete the others with their last consumer.
+        names = [q.name for q in taker.queues if taker.consuming_from(q) and not q.auto_delete]
+        if is_full and names:
+            self._stopped = taker
+            self.soon(partial(_stop_taking, taker, names))
+            return False
+        if not is_full and self._stopped is taker:
+            self._stopped = None
+            self.soon(taker.consume)
+        return True
+
+    def way_back(self, message: Any) -> Callable[[], None]:
+        """Return what puts a message that has just arrived back into its queue.
+
+        It sends a copy, since a quorum queue or SQS may drop a message that is often delivered.
+        """
+        tags = self._consumer.task_consumer._active_tags
+        tag = message.delivery_info.get("consumer_tag")
+        queue = next((name for name in tags if tags[name] == tag), None)
+        return partial(self._give_back, message, queue)
+
+    def _give_back(self, message: Any, queue: str | None) -> None:
+        errors = self._consumer.connection_errors
+        try:
+            with confirming(self._consumer.app.connection_for_read()) as connection:
+                connection.ensure_connection(max_retries=0)
+                publish_again(connection, message, queue)
+        except Exception as error:
+            logger.warning("A message cannot be sent again, and is requeued instead: %r", error)
+            message.reject_log_error(logger, errors, requeue=True)
+        else:
+            message.ack_log_error(logger, errors)
+
+
+def _stop_taking(taker: Any, queues: list[str]) -> None:
+    """Kombu's own `cancel_by_queue` would also forget the queue."""
+    for tag in filter(None, [taker._active_tags.pop(name, None) for name in queues]):
+        taker.channel.basic_cancel(tag)
