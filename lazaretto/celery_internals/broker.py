@@ -2,13 +2,8 @@
 
 import re
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
-from kombu import pools
 from kombu.messaging import Producer
 from redis import exceptions
 
@@ -39,43 +34,11 @@ _TOO_LARGE = re.compile(r"PRECONDITION_FAILED - message size|must be (shorter|le
 # What kombu or the broker has added to a message that was received. Its body is decompressed.
 _OF_ONE_DELIVERY = {"compression", "redelivered", "x-delivery-count", "x-acquired-count"}
 _KEPT_PROPERTIES = {"correlation_id", "reply_to", "priority", "delivery_mode"}
-_confirms = ContextVar("confirms", default=False)
 
 
 def says_too_large(error: BaseException | None) -> bool:
     """Whether a broker has refused a message for its size. Redis only closes the connection."""
     return bool(error and (_TOO_LARGE.search(str(error)[:500]) or says_too_large(error.__cause__)))
-
-
-def confirming(connection: Any) -> Any:
-    """Return a copy whose messages RabbitMQ answers for. Or its refusal would reach a later one."""
-    if connection.transport.driver_type != "amqp":
-        return connection
-    options = {**connection.transport_options, "confirm_publish": True}
-    return connection.clone(transport_options=options)
-
-
-@contextmanager
-def confirmed(app: Any) -> Iterator[None]:
-    """Have all that this thread sends go by `confirming` connections, from a pool of their own.
-
-    Celery takes no producer for a chain or a chord, so the app's way of getting one is replaced.
-    """
-    if "producer_or_acquire" not in vars(app):
-        is_rabbitmq = app.connection_for_write().transport.driver_type == "amqp"
-        stock = app.producer_or_acquire
-        app.producer_or_acquire = partial(_acquire, app, stock) if is_rabbitmq else stock
-    token = _confirms.set(True)
-    try:
-        yield
-    finally:
-        _confirms.reset(token)
-
-
-def _acquire(app: Any, stock: Any, producer: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if producer is None and _confirms.get():
-        return pools.producers[confirming(app.connection_for_write())].acquire(block=True)
-    return stock(producer, *args, **kwargs)
 
 
 def publish_again(connection: Any, message: Any, queue: str | None) -> None:

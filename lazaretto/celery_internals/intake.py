@@ -7,7 +7,8 @@ from typing import Any
 
 from celery.worker.state import active_requests
 
-from lazaretto.celery_internals.broker import confirming, publish_again
+from lazaretto.celery_internals.broker import publish_again
+from lazaretto.celery_internals.confirms import confirming
 
 logger = logging.getLogger("lazaretto")
 
@@ -16,7 +17,7 @@ class Intake:
     """Works on one consumer, in the worker's main process.
 
     Attributes:
-        has_deadline: whether we see to it that the broker need not wait long for an acknowledgement.
+        has_deadline: whether messages must be acknowledged soon, and can be while the pool is full.
     """
 
     def __init__(self, consumer: Any) -> None:

@@ -17,7 +17,7 @@ from celery.result import result_from_tuple
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
-from lazaretto.celery_internals.broker import confirmed
+from lazaretto.celery_internals.confirms import confirmed
 from lazaretto.celery_internals.results import call_errback, fail_chain, without_retries
 from lazaretto.dispatch.refusals import NeverTaken, insist
 from lazaretto.dispatch.results import reason_of

@@ -8,7 +8,7 @@ from functools import partial
 from celery import Celery
 
 from lazaretto.dispatch.families import Families, awaited_stage
-from lazaretto.dispatch.headers import DISPATCH_HEADER, Interceptor, Message, are_complete
+from lazaretto.dispatch.headers import Interceptor, Message, are_complete, dispatch_headers
 from lazaretto.dispatch.listing import Listing
 from lazaretto.dispatch.oversized import send_or_park
 from lazaretto.dispatch.pacing import Pacing, lane_of
@@ -153,8 +153,8 @@ class Dispatcher:
         if state.phase == "queued":
             sent = self.sent.get(state.id)
             unsent = not sent or sent.dispatch != state.since
-            if unsent and message and state.seq == 1 and not self._only_queue:
-                self._send_first(log, message, shown_job(log, code, created).reprs())
+            if unsent and message and created and state.seq == 1 and not self._only_queue:
+                self._send_first(log, created, message, shown_job(log, code, created).reprs())
             elif unsent and not (paced and self.pacing.holds_back(state)):
                 self.send(log, created=created if state.seq == 1 else None)
         else:
@@ -257,10 +257,12 @@ class Dispatcher:
     def _is_sent(self, job: Summary) -> bool:
         return job.seq > 1 or self.sent.get(job.id) is not None
 
-    def _send_first(self, log: Log, message: Message, reprs: dict[str, str]) -> None:
+    def _send_first(
+        self, log: Log, created: ev.Created, message: Message, reprs: dict[str, str]
+    ) -> None:
         state = log.state
-        message.options["headers"] |= {DISPATCH_HEADER: state.since, "eta": None, "expires": None}
-        message.options["headers"] |= reprs
+        message.options["headers"] |= dispatch_headers(state.since, created)
+        message.options["headers"] |= {"eta": None, "expires": None, **reprs}
         message.options.pop("expiration", None)
         try:
             with outages("broker"):
@@ -283,7 +285,7 @@ class Dispatcher:
             self.sync(log)
             return
         options = from_data(created.call.options) | shown_job(log, None, created).reprs()
-        headers = {**options.get("headers", {}), DISPATCH_HEADER: state.since}
+        headers = options.get("headers", {}) | dispatch_headers(state.since, created)
         if (queue := self._only_queue or state.queue) != created.queue:
             options.pop("exchange", None)
             options.pop("routing_key", None)

@@ -11,10 +11,13 @@ from typing import Any
 
 from celery import Celery
 
-from lazaretto.celery_internals.broker import confirmed
+from lazaretto.celery_internals.confirms import confirmed
 from lazaretto.dispatch.sizes import size_of
+from lazaretto.model.events import Created
 
 DISPATCH_HEADER = "lazaretto_dispatch"
+# The message is not all of the job's first record, and so cannot stand in for one that was lost.
+NEEDS_LOG_HEADER = "lazaretto_needs_log"
 # Among stored headers: these are all that the caller's message had. Others come from the context
 # of whoever sends it again, such as an operator of another tenant, and are taken out.
 _COMPLETE = "lazaretto_context"
@@ -26,6 +29,12 @@ def complete_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
     """What to store of a message's own headers, once it has all of them."""
     theirs = {name: value for name, value in headers.items() if not name.startswith("lazaretto_")}
     return theirs | {_COMPLETE: 1}
+
+
+def dispatch_headers(dispatch: int, created: Created) -> dict[str, Any]:
+    """Return the headers that Lazaretto adds to a job's message."""
+    needs_log = created.parent or created.fork or created.redo or created.call.exact
+    return {DISPATCH_HEADER: dispatch} | ({NEEDS_LOG_HEADER: 1} if needs_log else {})
 
 
 def are_complete(headers: Mapping[str, Any]) -> bool:

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from redis import RedisError
+
 from lazaretto.dispatch.channel import Channel
 from lazaretto.dispatch.listing import Listing, listed_call
-from lazaretto.errors import Unavailable
+from lazaretto.errors import Misconfigured, Unavailable
 from lazaretto.model.search import ListedStatus, Search
 from lazaretto.model.summary import ENDINGS
 from lazaretto.operations.job_list_repair import Repair
@@ -57,7 +59,7 @@ class Finder:
     ) -> Found:
         """Return one page. With `hurry`, answer soon, and say in `notice` what may be missing."""
         if cache := self._channel.cache():
-            with suppress(Unavailable):  # If it is the store that is away, we meet that again.
+            with _unless_the_store_is_away():
                 listing = Listing(cache, self._catalog)
                 notice = self._repair(
                     Repair(self._catalog, listing, Index(cache), self._definitions), hurry
@@ -150,6 +152,16 @@ class Finder:
             return None
         status = ListedStatus.of(self._catalog.summary(log.state))
         return Listed(call, status) if search.state in (None, status.state) else None
+
+
+@contextmanager
+def _unless_the_store_is_away() -> Iterator[None]:
+    """Go on after trouble with Redis, or with keys that may only read the store."""
+    try:
+        yield
+    except Unavailable as error:
+        if not (isinstance(error, Misconfigured) or isinstance(error.__cause__, RedisError)):
+            raise
 
 
 def _from_redis(

@@ -115,3 +115,18 @@ def test_a_write_is_refused_if_anything_that_it_rests_on_is_missing(url, table):
         assert not create_after(store, "a/2", b"", Earlier(key, head, others, 0))
     assert store.names("a") == ["1"]
     assert create_after(store, "a/2", b"", Earlier("a/1", b"fir", ["values/x"], 0))
+
+
+def test_a_table_that_was_analysed_while_small_is_not_read_whole_for_each_write(
+    postgres, admin, table
+):
+    open_store(f"{postgres.url}?table={table}").create("a/0", b"")
+    admin.execute(f"VACUUM ANALYZE {table}")
+    store = open_store(f"{postgres.url}?table={table}")
+    for number in range(1, 301):
+        assert create_after(store, f"a/{number}", b"", Earlier(f"a/{number - 1}", b"", [], 0))
+    for pid in sessions(admin, table):  # which report their counts as they end
+        admin.execute("SELECT pg_terminate_backend(%s)", [pid])
+    counts = f"SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = '{table}'"
+    [read] = wait_for(lambda: admin.execute(f"{counts} AND n_tup_ins = 301").fetchone())
+    assert read < 300

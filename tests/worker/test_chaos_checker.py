@@ -503,3 +503,30 @@ def test_exclusive_jobs_that_overlap():
     story.square(3)
     story.end()
     assert story.broken() == {"exclusive_jobs_take_turns"}
+
+
+@pytest.mark.parametrize("is_named_as_lost", [True, False])
+def test_only_records_that_the_store_has_lost_may_be_done_again(is_named_as_lost):
+    story = Story(idempotent=False)
+    story.run()
+    story.square(2, 3)
+    lost = [["job", json.loads(story.logs["job"].pop())["sha256"][:16]]]
+    story.fault("go_back", lost=lost if is_named_as_lost else [])
+    story.claim = None
+    story.write("released")
+    story.run()
+    story.square(3)
+    story.end()
+    broken = {"a_resume_starts_at_the_next_unit", "history_is_only_added_to"}
+    assert story.broken() == (set() if is_named_as_lost else broken)
+
+
+def test_a_job_that_has_lost_records_must_still_have_the_right_result(story):
+    story.run()
+    story.square(2)
+    story.fault("go_back", lost=[["job", json.loads(story.logs["job"].pop())["sha256"][:16]]])
+    story.write("released")
+    story.run()
+    story.square(3)
+    story.end(result=18)
+    assert story.broken() == {"a_resumed_job_equals_an_uninterrupted_one"}

@@ -166,12 +166,14 @@ class PostgresStore:
         connection.patience = Patience.seconds
         try:
             backend = connection.execute("SELECT pg_backend_pid()").fetchone()
+            # A pooler in transaction mode would lose prepared statements. It makes up a process id.
+            if backend == (connection.info.backend_pid,):
+                # A plan that is made while the table is small would go on reading all of it.
+                connection.execute("SET enable_seqscan = off")
+                connection.prepare_threshold = 0
         except BaseException:
             connection.close()
             raise
-        # A pooler in transaction mode would lose prepared statements. It makes up a process id.
-        if backend == (connection.info.backend_pid,):
-            connection.prepare_threshold = 0
         return connection.cursor(binary=True)
 
     def _execute(

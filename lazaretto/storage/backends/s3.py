@@ -93,10 +93,13 @@ class S3Store:
             client.delete_object(Bucket=self.bucket.name, Key=key)
 
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
-        return [*self.times(folder, after=after, limit=limit)]
+        return [*self._listing(folder, after, limit)]
 
-    def times(self, folder: str, *, after: str = "", limit: int = PAGE) -> dict[str, datetime]:
-        """As `names`, each with the time at which it was written."""
+    def times(self, folder: str, *, after: str = "") -> dict[str, datetime]:
+        """A page of `names`, each with the time at which it was written."""
+        return self._listing(folder, after, PAGE)
+
+    def _listing(self, folder: str, after: str, limit: int) -> dict[str, datetime]:
         prefix = f"{self.prefix}{folder}/"
 
         def read(client: "S3Client") -> dict[str, datetime]:

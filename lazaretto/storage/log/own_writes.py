@@ -12,7 +12,6 @@ from lazaretto.storage.log import segments
 from lazaretto.storage.log.reader import GONE, LogReader
 
 _MOST_BYTES = 8 * 2**20
-# So few records are not worth a listing at the end of a run.
 _FEW = 8
 _TRIES = 3
 
@@ -33,9 +32,14 @@ class _Write(NamedTuple):
 
 
 class OwnWrites:
-    """Makes one `Log`'s writes, each only after the record before it, and remembers the latest."""
+    """Makes one `Log`'s writes, each only after the record before it, and remembers the latest.
+
+    Attributes:
+        has_mended: whether it has ever had to write a record again.
+    """
 
     def __init__(self, reader: LogReader) -> None:
+        self.has_mended = False
         self._reader = reader
         self._writes = deque[_Write]()
         self._bytes = 0
@@ -56,7 +60,7 @@ class OwnWrites:
                 return "written"
             if occupant is not None or self._reader.is_deleted():
                 return "taken"
-            if not self._mend():
+            if not self.mend():
                 break
             self._create_all(write.objects)
         return "lost"
@@ -76,11 +80,12 @@ class OwnWrites:
         self._bytes = 0
         self._seen_at = time.monotonic()
 
-    def are_whole(self) -> bool:
-        """Look for a gap that a store which cannot check each write may have, and fill it."""
-        return len(self._writes) <= _FEW or self._mend()
+    @property
+    def are_few(self) -> bool:
+        """Whether they are too few to be worth a listing at the end of a run."""
+        return len(self._writes) <= _FEW
 
-    def _mend(self) -> bool:
+    def mend(self) -> bool:
         """Write again what is missing. False if the store cannot have all that we remember."""
         if not self._writes:
             return True
@@ -93,6 +98,7 @@ class OwnWrites:
         if GONE in stored or not all(map(self._write_again, missing)):
             return False
         if missing:
+            self.has_mended = True
             logger.warning(
                 "The store had lost %d records of job %s, which have been written again.",
                 len(missing),

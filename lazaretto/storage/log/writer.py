@@ -63,15 +63,17 @@ class Log:
             if is_new:
                 last, first = at_once(reader.store, reader.last_seq, partial(reader.loose, 1))
                 reader.keep(1, first)
-                if first and last == 1:
-                    self.own_writes.remember(1, first, "", first_markers(reader.job_id))
             else:
                 last = reader.last_seq()
             try:
                 self.state, self._snapshot = reader.state_at(last, urgent=True)
             except CorruptLog as damage:
-                if not self._write(self._damaged(damage, last)):
+                # The store may have gone back in time while we were reading.
+                if reader.last_seq() < last or not self._write(self._damaged(damage, last)):
                     continue
+            # A shard means nothing without its parent's record, which would be lost too.
+            if self.state.seq == 1 and not self.state.is_shard and (first := reader.fetch(1)):
+                self.own_writes.remember(1, first, "", first_markers(reader.job_id))
             return self
 
     def view(self) -> Self:

@@ -11,6 +11,7 @@ from lazaretto.storage.log.writer import Log
 
 # What ends a run: an event, damage that parks the job, or None if the job is no longer ours.
 FinalRecord = ev.Event | CorruptLog | None
+WENT_BACK = "the store has gone back in time"
 
 
 class Suspended(BaseException):
@@ -78,17 +79,23 @@ class OwnedLog:
         """
         log = self.log
         final = self.final_record
-        if isinstance(final, CorruptLog):
-            log.park_damaged(final)
-            return True
-        has_worked = self.is_ours and not isinstance(final, ev.Delivered)
-        if has_worked and not log.own_writes.are_whole():
+        writes = log.own_writes
+        # A store that cannot check each write may have a gap that nothing has shown yet.
+        may_have_gap = isinstance(final, CorruptLog) or not (
+            writes.are_few or isinstance(final, ev.Delivered)
+        )
+        if final is not None and self.is_ours and may_have_gap and not writes.mend():
             log.go_back()
+        if isinstance(final, CorruptLog):
+            if not (writes.has_mended or log.lost_up_to):
+                log.park_damaged(final)
+                return True
+            final = rules.cut_short(log.state, WENT_BACK)
         if final is not None and self._append_if_ours(final):
             return True
         # Units that must not repeat may be among those that the log has lost, so a person decides.
         if log.lost_up_to and self._is_named:
-            lost = f"is missing, as are all up to {log.lost_up_to}: the store has gone back in time"
+            lost = f"is missing, as are all up to {log.lost_up_to}: {WENT_BACK}"
             log.park_damaged(CorruptLog(log.state.seq + 1, lost))
         return False
 

@@ -20,7 +20,7 @@ from lazaretto.tasks.options import JobOptions, Shared
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.run.failures import CallFacts, FailureReporter
 from lazaretto.tasks.run.hooks import Hooks
-from lazaretto.tasks.run.ownership import OwnedLog, Suspended
+from lazaretto.tasks.run.ownership import WENT_BACK, OwnedLog, Suspended
 from lazaretto.tasks.run.tracker import PositionTracker
 from lazaretto.tasks.unit import running
 
@@ -107,7 +107,7 @@ class Run:
     def before_unit(self, place: ev.Place) -> None:
         """End the run here if it was asked to, or has spent its budget."""
         self.owned.unwind_if_suspended()
-        if why := self.hooks.interruption(place):
+        if why := self._interruption(place):
             self.suspend(ev.Requeued(why=why))
         django_db.drop_dead_connections()
         if pause := self._pause_for_budget():
@@ -115,9 +115,13 @@ class Run:
 
     def reason_to_stop(self, place: ev.Place) -> str | None:
         """Why `before_unit` would end the run, if it would. Any thread may ask."""
-        if why := self.hooks.interruption(place):
+        if why := self._interruption(place):
             return why
         return "the job has spent its budget" if self._pause_for_budget() else None
+
+    def _interruption(self, place: ev.Place) -> str | None:
+        # The log is whole again. A new run sees to all else that was lost, such as the job's turn.
+        return WENT_BACK if self.log.own_writes.has_mended else self.hooks.interruption(place)
 
     @property
     def budget(self) -> float | None:

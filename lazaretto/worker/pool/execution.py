@@ -12,6 +12,7 @@ from celery import Task
 from lazaretto import shared_clock
 from lazaretto.dispatch.delivery import Delivery, Postponed, result_for_celery
 from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.dispatch.headers import NEEDS_LOG_HEADER
 from lazaretto.dispatch.message import describe_request
 from lazaretto.errors import NewerFormat, Unavailable, UsageError
 from lazaretto.evidence.masking import Masker
@@ -146,7 +147,9 @@ class Execution:
         inbox = self._catalog.inbox
         load = partial(log.load, is_new=ticket.dispatch <= 1)
         _, requests = at_once(self._catalog.store, load, partial(inbox.requests, ticket.job_id))
-        if not self.state.seq:
+        if not self.state.seq and self._task.request.get(NEEDS_LOG_HEADER):
+            logger.warning("The store no longer has job %s, so it is not run.", ticket.job_id)
+        elif not self.state.seq:
             self._catalog.create(
                 describe_request(self._task, self._task.request),
                 ticket.worker,
@@ -157,7 +160,7 @@ class Execution:
             # Its first record may have been written without its markers. Nobody adds those once it
             # is claimed, and without them it could not be found after a loss of Redis.
             self._catalog.update_markers(self.state)
-        if ticket.revoked:
+        if ticket.revoked and self.state.seq:
             take_action(log, REVOKE)
         if rules.claimable(self.state, ticket.dispatch):
             carry_out_requests(log, inbox, requests)
@@ -245,7 +248,7 @@ class Execution:
         return True
 
     def _hand_on(self) -> bool:
-        if not self.state.ending:
+        if self.state.seq and not self.state.ending:
             carry_out_requests(self._log, self._catalog.inbox)
         self._dispatcher.sync(self._log)
         return True

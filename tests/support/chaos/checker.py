@@ -22,12 +22,13 @@ WAITS_FOR_A_PERSON = ("quarantined", "paused")
 
 
 def nothing_accepted_is_lost(history):
+    known = history.jobs.keys() | history.set_back
     for event in history.traced("accepted"):
-        if event["job"] not in history.jobs:
+        if event["job"] not in known:
             yield event["job"], "it was accepted, and has no log"
     for event in history.traced("sending"):
         job_id = event["job"]
-        if job_id not in history.jobs and not _may_be_unstored(history, event):
+        if job_id not in known and not _may_be_unstored(history, event):
             yield job_id, "a worker received it, and it has no log"
     for job in history.jobs.values():
         if _was_refused(history, job):
@@ -304,15 +305,21 @@ def _wrong_callbacks(history, job):
     """A run that is cut short in its delivery may have sent them already."""
     sent = history.of_job(job.id, "callback_sent")
     errbacks = history.of_job(job.id, "errback")
+    if job.id in history.set_back:  # Those before its ending were for one that was lost.
+        ending = (job.actions("cancel") or job.of_kind("ended"))[0]
+        sent = [each for each in sent if each["at"] > ending["tried"]]
     if job.outcome != "succeeded":
         if sent or not errbacks:
             yield f"it is {job.outcome}, with {len(sent)} callbacks and {len(errbacks)} errbacks"
         return
+    called_back = history.of_job(job.id, "called_back")
+    if job.id in history.set_back:  # These do not say which ending they were sent for.
+        errbacks = called_back = []
     if errbacks or not sent:
         yield f"it succeeded, with {len(sent)} callbacks and {len(errbacks)} errbacks"
     if len(sent) > len({each["claim"] for each in sent}):
         yield "one run sent its callback twice"
-    for each in (*sent, *history.of_job(job.id, "called_back")):
+    for each in (*sent, *called_back):
         if each["result"] != job.result or each["at"] < job.of_kind("ended")[0]["tried"]:
             yield f"its callback got {each['result']}, which was not its stored result"
 
@@ -517,8 +524,8 @@ def exclusive_jobs_take_turns(history):
         if work := job.of_kind("checkpoint") + job.of_kind("spawned"):
             began = min(each["stored"] for each in work)
             turns.append((began, min((each["tried"] for each in endings), default=inf), job.id))
-    for (_, ended, earlier), (began, _, job_id) in pairwise(sorted(turns)):
-        if began < ended:
+    for (earlier_began, ended, earlier), (began, _, job_id) in pairwise(sorted(turns)):
+        if began < ended and not history.went_back(earlier_began, began):
             yield job_id, f"it worked before job {earlier} had ended"
 
 

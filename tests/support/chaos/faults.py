@@ -1,10 +1,11 @@
 """All that is done to a run's hosts and servers. Several faults are in force at once."""
 
+import json
 import signal
 import socket
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -15,6 +16,7 @@ from chaos.hosts import FAKETIME
 from chaos.network import OFFICE
 from chaos.plans import pick
 from chaos.trace import trace
+from chaos.writes import RECORD, name_of
 
 # How often each is chosen. Those that cost a worker's start, seconds of a core, are the rarest.
 WEIGHTS = {
@@ -28,6 +30,7 @@ WEIGHTS = {
     "store_errors": 100,
     "store_loses_replies": 100,
     "store_down": 15,
+    "store_goes_back": 6,
     "kill_pool_process": 130,
     "kill_monitor": 30,
     "freeze_worker": 50,
@@ -64,8 +67,9 @@ class Applied:
 class Faults:
     """Each kind is a method, which is given a host whose worker is up. None means not applied."""
 
-    def __init__(self, hosts, network, redis, random, largest_skew):
+    def __init__(self, hosts, network, redis, backup_for, random, largest_skew):
         self.counts = Counter()
+        self._backup = backup_for(self._store_closed)
         self._hosts = hosts
         self._network = network
         self._redis = redis
@@ -163,6 +167,30 @@ class Faults:
 
     def store_down(self, host):
         return self._disturb(None, ["store"], self._either_way())
+
+    # The store itself.
+
+    @contextmanager
+    def _store_closed(self):
+        cut = self._disturb(None, ["store"], relay.REFUSED)
+        began = time.monotonic()
+        yield
+        cut.undo()
+        trace("fault", kind="store_closed", began=began, **cut.facts)
+
+    def store_goes_back(self, host):
+        """All that is written while this is in force is lost at its end."""
+        if any(each.facts["does"] == "go_back" for each in self._in_force):
+            return None
+        self._backup.take()
+        facts = {"does": "go_back"}
+
+        def undo():
+            lost = self._backup.restore()
+            records = ((RECORD.fullmatch(key), data) for key, data in lost.items() if data)
+            facts["lost"] = [[m[1], name_of(json.loads(data))] for m, data in records if m]
+
+        return Applied(facts, undo)
 
     # A host.
 

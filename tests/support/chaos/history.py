@@ -11,6 +11,7 @@ from chaos.writes import name_of
 
 # Any other record ends the run that was under way.
 WITHIN_A_RUN = ("checkpoint", "inner", "intent", "spawned", "ended", "refused")
+DONE_BY_A_RUN = ("run", "source_read", "unit", "inner_step", "chunk")
 
 
 class History:
@@ -20,6 +21,12 @@ class History:
     `name`: what the trace calls it.
     `tried`, `stored`: it reached the store between these times of the trace's clock.
     `written_in`: the name of the claim that its writer's process had made last.
+
+    What the store has lost for good by going back in time counts as never written. So what a run
+    did on the strength of it is left out, and an action of that time has no known verdict.
+
+    Attributes:
+        set_back: the ids of the jobs that have lost records in that way.
     """
 
     def __init__(self, events, logs):
@@ -27,7 +34,10 @@ class History:
         self._events = defaultdict(list)
         self._by_claim = defaultdict(list)
         self._by_job = defaultdict(list)
-        for event in events:
+        events = [*events]
+        lost = _lost_for_good(events, logs)
+        self.set_back = {*lost.values()}
+        for event in _without_the_undone(events, lost):
             self._events[event["what"]].append(event)
             self._by_claim[event.get("claim"), event["what"]].append(event)
             self._by_job[event.get("job"), event["what"]].append(event)
@@ -35,6 +45,10 @@ class History:
         self.faults = [Fault(each) for each in self.traced("fault")]
         # Whether each action was accepted, by its ticket. An outage leaves that unknown.
         self.verdicts = {each["ticket"]: each["accepted"] for each in self.traced("acted")}
+        ended = {each["ticket"]: each["at"] for each in self.traced("acted") if each["accepted"]}
+        for asked in (each for each in self.traced("acting") if each["ticket"] in ended):
+            if self.went_back(asked["at"], ended[asked["ticket"]]):
+                del self.verdicts[asked["ticket"]]
         self._writing = {each["record"]: each for each in reversed(self.traced("writing"))}
         self._written = {each["record"]: each for each in reversed(self.traced("written"))}
         self.jobs = {job_id: Job(self, job_id, self._parse(log)) for job_id, log in logs.items()}
@@ -73,6 +87,12 @@ class History:
     def of_job(self, job_id, what):
         return self._by_job[job_id, what]
 
+    def went_back(self, since, until):
+        """Whether the store has lost what was written at some time in the span."""
+        return any(
+            f.does == "go_back" and f.began <= until and f.ended >= since for f in self.faults
+        )
+
     def faults_on(self, worker, since, until, *does):
         """Those that were in force for `worker` at some time in the span."""
         return [
@@ -83,6 +103,31 @@ class History:
             and (not does or fault.does in does)
             and fault.meets(worker)
         ]
+
+
+def _lost_for_good(events, logs):
+    """The job of each record that the store has lost and nobody has written again, by its name."""
+    kept = {
+        name_of(sealed) for log in logs.values() for line in log if (sealed := json.loads(line))
+    }
+    faults = (each for each in events if each["what"] == "fault")
+    return {name: job for each in faults for job, name in each.get("lost", []) if name not in kept}
+
+
+def _without_the_undone(events, lost):
+    """Leave out the lost writes, and all that their runs did after their last surviving record."""
+    writes = [each for each in events if each["what"] == "writing" and each["claim"]]
+    undone = {each["claim"]: 0 for each in writes if each["record"] in lost}
+    stored = {each["record"] for each in events if each["what"] == "written" and each["created"]}
+    for each in writes:
+        if each["claim"] in undone and each["claim"] not in lost:
+            is_kept = each["record"] in stored and each["record"] not in lost
+            undone[each["claim"]] = each["at"] if is_kept else undone[each["claim"]]
+    for each in events:
+        is_of_a_run = each["what"] in DONE_BY_A_RUN
+        is_undone = is_of_a_run and each["at"] > undone.get(each.get("claim"), inf)
+        if not (is_undone or each.get("record") in lost):
+            yield each
 
 
 class Fault:

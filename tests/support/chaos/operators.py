@@ -39,7 +39,6 @@ class Operators:
         self._random = random
         self._plans = {}
         self._redone = set()
-        self._given_parcel = set()
         self._first_seen = {}
         # What was done before, to be tried again with a token that is stale by then.
         self._stale = deque(maxlen=20)
@@ -172,14 +171,13 @@ class Operators:
     def _send_parcel(self, job_id):
         """To some jobs before they wait for it, and to others after."""
         is_due = self._has_waited(job_id, 12) or self._random.random() < 0.05
-        if is_due and job_id not in self._given_parcel:
-            jobs = self._lz.jobs
-            self._act("send", job_id, lambda ticket: jobs.send(job_id, "parcel", ticket))
-            # An outage may have left it open whether the value is stored. A refusal says it is.
-            with suppress(Refused):
+        jobs = self._lz.jobs
+        # An outage may have left it open whether the value is stored, and the store may have lost
+        # it since. A refusal says that it is there.
+        with suppress(Refused):
+            if is_due:
                 jobs.send(job_id, "parcel", "another", dry_run=True)
-                return
-            self._given_parcel.add(job_id)
+                self._act("send", job_id, lambda ticket: jobs.send(job_id, "parcel", ticket))
 
     def _steer(self, verb, job_id):
         self._act(verb, job_id, lambda ticket: getattr(self._lz.jobs, verb)(job_id, reason=ticket))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from chaos.history import failures_in, settled_in
 
-UNCOUNTED_FAULTS = ("kill_after_grace",)
+UNCOUNTED_FAULTS = ("kill_after_grace", "store_closed")
 
 
 class Figures:

@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from servers import BUCKET, Minio, Postgres, Redis, isolate_environment
 
 from chaos import scenarios
 from chaos.app import build
+from chaos.backups import BucketBackup, TableBackup
 from chaos.faults import Faults
 from chaos.hosts import Host
 from chaos.network import OFFICE, Namespaces, Relays
@@ -54,7 +56,9 @@ class Run:
         self.operators = Operators(self.app, random.Random(f"operators {options['seed']}"))
         self._store = open_store(settings["store"])
         largest_skew = LARGEST_SKEW[options["store"]]
-        self.faults = Faults(self.hosts, self._network, self.redis, self.random, largest_skew)
+        self.faults = Faults(
+            self.hosts, self._network, self.redis, self._backup_for, self.random, largest_skew
+        )
 
     def _start_servers(self):
         options = ("--proto-max-bulk-len", "1mb", *self._network.redis_options)
@@ -64,10 +68,12 @@ class Run:
             server = Minio(self.folder)
             self._cleanup.callback(server.kill)
             store_relay = Relay(server.port, s3_error)
+            self._backup_for = partial(BucketBackup, server, "chaos")
         else:
             server = Postgres("max_connections=400", programs_in=Path(self.options["postgres"]))
             self._cleanup.callback(server.stop)
             store_relay = Relay(server.port, postgres_error)
+            self._backup_for = partial(TableBackup, server)
         self._network.connect(self.redis.port, store_relay)
 
     def _settings_of(self, name):

@@ -31,11 +31,14 @@ def name_of(record):
 
 def watch(store_url):
     store_class = S3Store if store_url.startswith("s3") else PostgresStore
-    create = store_class.create
+    for name in {"create", "create_after"} & vars(store_class).keys():
+        setattr(store_class, name, _watched(getattr(store_class, name)))
 
-    def watched_create(store, key, data):
+
+def _watched(create):
+    def watched_create(store, key, data, *condition):
         if not (data and (found := RECORD.fullmatch(key))):
-            return create(store, key, data)
+            return create(store, key, data, *condition)
         job_id = found[1]
         if int(found[2]) == TOMBSTONE:
             copy_log(store, job_id)
@@ -45,11 +48,11 @@ def watch(store_url):
         if record["body"]["kind"] == "claimed":
             os.environ[CLAIM] = name_of(record)
         trace("writing", record=name_of(record), claim=current_claim())
-        created = create(store, key, data)
+        created = create(store, key, data, *condition)
         trace("written", record=name_of(record), log=job_id, seq=int(found[2]), created=created)
         return created
 
-    store_class.create = watched_create
+    return watched_create
 
 
 def copy_log(store, job_id):

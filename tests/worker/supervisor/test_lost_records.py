@@ -6,7 +6,7 @@ from faults import fault, hold, poison
 from servers import BUCKET, Postgres, wait_for
 from shop import expected
 
-from lazaretto.errors import UnknownJob
+from lazaretto.errors import CorruptLog, UnknownJob
 from lazaretto.model import events as ev
 from lazaretto.storage.backends import base
 from lazaretto.storage.backends.memory import MemoryStore
@@ -152,6 +152,37 @@ def test_a_waiting_job_whose_newest_record_is_lost_goes_on(cluster, is_the_lates
     assert not cluster.records(job, "failure")
 
 
+@pytest.mark.parametrize("kind", ["plain", "shards"])
+def test_a_message_stands_in_for_a_lost_first_record_only_if_it_says_all(cluster, kind):
+    job = cluster.start(6, **({"shards": 2} if kind == "shards" else {}))
+    blocker = cluster.start(1, {1: fault(hold)})
+    lost = [job.id]
+    if kind == "shards":
+        worker = cluster.start_worker()
+        cluster.wait_for_unit(1, blocker)
+        lost = cluster.records(job, "spawned")[0]["children"]
+    for job_id in lost:
+        LogReader(cluster.dispatcher.catalog.store, job_id).erase()
+    cluster.set("go")
+    if kind == "plain":
+        worker = cluster.start_worker()
+    assert job.get(60) == expected(6)
+    assert sorted(cluster.units(job)) == [*range(1, 7)]
+    assert ("so it is not run" in worker.output) == (kind == "shards")
+
+
+def test_a_gap_that_the_job_itself_reads_is_mended_and_parks_nothing(store):
+    owned = owner_of_a_new_job(store)
+    restore = backed_up(store)
+    owned.append(INTENT)
+    restore()
+    with pytest.raises(Suspended):
+        owned.suspend(CorruptLog(3, "is missing"))
+    assert owned.give_up()
+    kinds = [each["kind"] for each in LogReader(store, "job").flat_records()]
+    assert kinds == ["created", "claimed", "intent", "released"]
+
+
 class BucketBackup:
     """As a copy of the bucket would be made and put back."""
 
@@ -198,6 +229,9 @@ def test_the_lists_are_put_right_after_a_restore(cluster, minio, request, kind):
     assert len(lz.jobs.list()) == 5
     worker.kill()
     backup.fail_over()
+    # No supervisor has noticed yet.
+    early = cluster.cli("quarantine", "retry", "--all", "--dry-run", expect=None).output
+    assert still.id[:8] in early
 
     worker = cluster.start_worker()
     wait_for(lambda: f"no longer has job {newer.id}" in worker.output)
