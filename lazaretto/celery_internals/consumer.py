@@ -41,7 +41,10 @@ def wait_out_refusals(consumer: Any) -> None:
     recoverable = consumer.connection_errors
     if consumer.app.conf.broker_channel_error_retry:
         recoverable += consumer.channel_errors
-    consumer.connection_errors += (ResponseError, OperationalError, PreconditionFailed)
+    is_redis = consumer.conninfo.transport.driver_type == "redis"
+    consumer.connection_errors += (
+        (ResponseError, OperationalError) if is_redis else (PreconditionFailed,)
+    )
     connect = consumer.connect
 
     def sorting(handle: Callable[[Exception], None]) -> Callable[[Exception], None]:
@@ -70,7 +73,7 @@ def wait_out_refusals(consumer: Any) -> None:
 
     for name in ("on_connection_error_before_connected", "on_connection_error_after_connected"):
         setattr(consumer, name, sorting(getattr(consumer, name)))
-    if consumer.conninfo.transport.driver_type == "redis":
+    if is_redis:
         consumer.connect = connect_when_writable
 
 

@@ -24,6 +24,7 @@ class Intake:
         self._consumer = consumer
         # Kombu's consumer, if we have told it to take no messages. Each connection has its own.
         self._stopped: Any = None
+        self._is_full = False
         # With no event loop, as on gevent, the consumer is blocked while the pool is full.
         self.has_deadline = bool(consumer.hub) and consumer.conninfo.transport.driver_type == "amqp"
 
@@ -40,17 +41,23 @@ class Intake:
         if not (taker := consumer.task_consumer):
             return False
         is_busy = len(active_requests) >= consumer.pool.num_processes
-        is_full = waiting > 0 and (is_busy or waiting >= consumer.max_prefetch_count)
-        # The broker would delete the others with their last consumer.
-        names = [q.name for q in taker.queues if taker.consuming_from(q) and not q.auto_delete]
-        if is_full and names:
-            self._stopped = taker
-            self.soon(partial(_stop_taking, taker, names))
-            return False
-        if not is_full and self._stopped is taker:
-            self._stopped = None
-            self.soon(taker.consume)
-        return True
+        self._is_full = waiting > 0 and (is_busy or waiting >= consumer.max_prefetch_count)
+        must_stop = self._is_full and bool(_queues_to_stop(taker))
+        if must_stop or (not self._is_full and self._stopped is taker):
+            self.soon(partial(self._adjust, taker))
+        return not must_stop
+
+    def _adjust(self, taker: Any) -> None:
+        """Goes by what is wanted now, since the consumer makes its calls in any order."""
+        if taker is not self._consumer.task_consumer:  # Its connection was lost meanwhile.
+            return
+        self._stopped = taker if self._is_full else None
+        if not self._is_full:
+            taker.consume()
+            return
+        # Kombu's own `cancel_by_queue` would also forget the queue.
+        for name in _queues_to_stop(taker):
+            taker.channel.basic_cancel(taker._active_tags.pop(name))
 
     def way_back(self, message: Any) -> Callable[[], None]:
         """Return what puts a message that has just arrived back into its queue.
@@ -75,7 +82,8 @@ class Intake:
             message.ack_log_error(logger, errors)
 
 
-def _stop_taking(taker: Any, queues: list[str]) -> None:
-    """Kombu's own `cancel_by_queue` would also forget the queue."""
-    for tag in filter(None, [taker._active_tags.pop(name, None) for name in queues]):
-        taker.channel.basic_cancel(tag)
+def _queues_to_stop(taker: Any) -> list[str]:
+    """Leave out those that the broker would delete with their last consumer."""
+    return [
+        each.name for each in taker.queues if taker.consuming_from(each) and not each.auto_delete
+    ]

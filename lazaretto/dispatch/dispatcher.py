@@ -173,9 +173,8 @@ class Dispatcher:
 
     def _forget_if_lost(self, listed: Summary) -> bool:
         """Drop what Redis has of a job, if that comes from a record which the store has lost."""
-        if not listed.hash or LogReader(self.catalog.store, listed.id).holds(
-            listed.seq, listed.hash
-        ):
+        reader = LogReader(self.catalog.store, listed.id)
+        if not listed.hash or reader.holds(listed.seq, listed.hash):
             return False
         # Other jobs have probably lost theirs too. A rebuild that is under way comes to them.
         if self.rebuild.complete():

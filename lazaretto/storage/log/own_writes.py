@@ -45,7 +45,8 @@ class OwnWrites:
         self._bytes = 0
         self._seen_at = time.monotonic()
         # The values that have been stored since the last record. Units add to it from any thread.
-        self._values = reader.values.written = {}
+        self._values: dict[str, bytes] = {}
+        reader.values.written = self._values
 
     def create(self, seq: int, data: bytes, prev: str) -> Literal["written", "taken", "lost"]:
         """Write a record, unless its slot is taken or the store has lost what it rests on for good.
