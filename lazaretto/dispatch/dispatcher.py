@@ -107,7 +107,9 @@ class Dispatcher:
             self.announce(log, paced=paced)
             # What we just wrote may have landed on top of what a later record implied.
             seen = log.state.phase, log.state.since
-            if not log.catch_up() or (log.state.phase, log.state.since) == seen:
+            is_the_same = not log.catch_up() or (log.state.phase, log.state.since) == seen
+            # Or on a store that has gone back to before the record which implied it.
+            if is_the_same and not log.recover_if_lost():
                 return
         self.index.disown(log.state.id)
         if (listed := self.index.get(log.state.id)) and self._forget_if_lost(listed):
@@ -140,6 +142,8 @@ class Dispatcher:
         was = self.index.put(summary)
         is_new = not was or was.hash != state.hash
         if was and is_new and was.seq >= state.seq and self._forget_if_lost(was):
+            if state.phase != "finished":  # Its worker may have removed them after the loss.
+                self.catalog.add_markers(state.id)
             self._announce(log, created, message, paced=paced)
             return
         if summary.children:

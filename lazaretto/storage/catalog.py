@@ -55,6 +55,10 @@ class Catalog:
         self.update_markers(log.state)
         return log
 
+    def add_markers(self, job_id: str) -> None:
+        """Add those of a job that is not finished."""
+        at_once(self.store, *self._first_markers(job_id))
+
     def _first_markers(self, job_id: str) -> list[Callable[[], object]]:
         return [partial(self.store.create, *each) for each in first_markers(job_id).items()]
 
@@ -150,7 +154,7 @@ class Catalog:
         key = job_key(state.id)
         content = state.id.encode()
         if state.owner is None and not state.deleted:
-            at_once(self.store, *self._first_markers(state.id))
+            self.add_markers(state.id)
         if state.phase == "quarantined":  # as a finished job can be, by damage
             self.store.create(f"live/{key}", content)
         if state.parked:

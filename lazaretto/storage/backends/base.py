@@ -69,6 +69,11 @@ class Store(Protocol):
         """The first `limit` names of objects directly in `folder` that sort after `after`."""
 
 
+def is_in_doubt(seen_at: float) -> bool:
+    """Whether the store may have gone back in time since that moment on the monotonic clock."""
+    return time.monotonic() - seen_at > _TRUSTED_SECONDS
+
+
 def create_after(store: Store, key: str, data: bytes, earlier: Earlier) -> bool:
     """As `Store.create`, but False too if the store is found to have lost what came earlier.
 
@@ -76,8 +81,9 @@ def create_after(store: Store, key: str, data: bytes, earlier: Earlier) -> bool:
     """
     if own := getattr(store, "create_after", None):
         return bool(own(key, data, earlier))
-    is_in_doubt = time.monotonic() - earlier.seen_at > _TRUSTED_SECONDS
-    if is_in_doubt and not (store.get(earlier.key) or b"").startswith(earlier.head):
+    if is_in_doubt(earlier.seen_at) and not (store.get(earlier.key) or b"").startswith(
+        earlier.head
+    ):
         return False
     return store.create(key, data)
 

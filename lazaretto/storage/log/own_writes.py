@@ -36,6 +36,7 @@ class OwnWrites:
 
     Attributes:
         has_mended: whether it has ever had to write a record again.
+        seen_at: when the log was last read or written, on the monotonic clock.
     """
 
     def __init__(self, reader: LogReader) -> None:
@@ -43,7 +44,7 @@ class OwnWrites:
         self._reader = reader
         self._writes = deque[_Write]()
         self._bytes = 0
-        self._seen_at = time.monotonic()
+        self.seen_at = time.monotonic()
         # The values that have been stored since the last record. Units add to it from any thread.
         self._values: dict[str, bytes] = {}
         reader.values.written = self._values
@@ -69,7 +70,7 @@ class OwnWrites:
     def remember(self, seq: int, data: bytes, prev: str, objects: dict[str, bytes]) -> None:
         for key in objects:
             self._values.pop(key, None)
-        self._seen_at = time.monotonic()
+        self.seen_at = time.monotonic()
         self._writes.append(write := _Write(seq, data, prev, objects))
         self._bytes += write.size
         while self._bytes > _MOST_BYTES and len(self._writes) > 1:
@@ -79,7 +80,7 @@ class OwnWrites:
         """Start anew, for a log that is being read again."""
         self._writes.clear()
         self._bytes = 0
-        self._seen_at = time.monotonic()
+        self.seen_at = time.monotonic()
 
     @property
     def are_few(self) -> bool:
@@ -123,5 +124,5 @@ class OwnWrites:
         if not write.prev:
             return reader.store.create(slot, write.data)
         head = records.head(write.prev)
-        earlier = Earlier(reader.slot(write.seq - 1), head, [*write.objects], self._seen_at)
+        earlier = Earlier(reader.slot(write.seq - 1), head, [*write.objects], self.seen_at)
         return create_after(reader.store, slot, write.data, earlier)

@@ -13,7 +13,7 @@ from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.storage.backends.base import Store, at_once
+from lazaretto.storage.backends.base import Store, at_once, is_in_doubt
 from lazaretto.storage.log.own_writes import OwnWrites
 from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import GONE, LogReader, snapshot_of
@@ -131,6 +131,16 @@ class Log:
         if is_written := self._write(record.model_copy(update={"snapshot": seq}), then):
             self.packer.snapshot(seq, snapshot)
         return is_written
+
+    def recover_if_lost(self) -> bool:
+        """After a pause, ask if the store has lost the last record. If so, mend it or go back."""
+        state = self.state
+        is_held = partial(self.reader.holds, state.seq, state.hash)
+        if not (state.hash and is_in_doubt(self.own_writes.seen_at)) or is_held():
+            return False
+        if not (self.own_writes.mend() and is_held()):
+            self.go_back()
+        return True
 
     def go_back(self) -> None:
         """Read the log again, of which the store has lost records that this view had seen."""

@@ -76,6 +76,7 @@ class Reuse:
         code, variables = identify(run.app.package, **functions)
         bound = self._items.hash(sorted(variables.items()), 16)
         known = self._known_code(code, bound)
+        self._code = (digest(code), known) if known else None
         # Outputs are converted as the format says that their job was begun in.
         self._salt = known and f"{known.salt} {bound} {run.job_log.state.begun_in}".encode()
         self._finds_format_1 = known is not None and known.format_1 == bound
@@ -195,6 +196,9 @@ class Reuse:
         if not self._has_pointer:
             self._shared.point_to(self._run.log, self._stage)
             self._has_pointer = True
+            # The store may have lost it since, and outputs without it would look like format 1's.
+            if self._code and not self._shared.code(self._code[0]):
+                self._shared.add_code(*self._code)
         if is_ordinary and unit.input_hash and unit.input_hash not in self._under_way:
             self._under_way[unit.input_hash] = unit
             self._started.append(unit.input_hash)

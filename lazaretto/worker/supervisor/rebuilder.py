@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.storage.backends.base import overlapped
-from lazaretto.storage.cache.latest_records import LatestRecords
+from lazaretto.storage.cache.latest_records import LatestRecords, Noted
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.naming import looks_like_child
@@ -24,16 +24,22 @@ class Rebuilder:
 
     def look_for_lost_records(self) -> None:
         """Call for a rebuild if the store lacks a record that Redis has lately been told of."""
-        store = self._dispatcher.catalog.store
         latest = LatestRecords(self._dispatcher.cache)
-        noted = latest.read()
-        held = overlapped(store, lambda r: LogReader(store, r.job_id).holds(r.seq, r.hash), noted)
-        if all([*held]):
+        if not self._lost(noted := latest.read()):
             latest.drop(noted[:-1])
             return
         logger.warning("The store has lost its newest records, so all unfinished jobs are read.")
+        # A rebuild goes by markers, and one may have been removed after its job's ending was lost.
+        finished = [Noted(job.id, job.seq, job.hash) for job in self._dispatcher.index.recent()]
+        for job_id in self._lost(finished):
+            self._dispatcher.schedule.add(Due("later", job_id), 0)
         self._rebuild.call_for()
         latest.drop(noted)
+
+    def _lost(self, noted: list[Noted]) -> list[str]:
+        store = self._dispatcher.catalog.store
+        held = overlapped(store, lambda r: LogReader(store, r.job_id).holds(r.seq, r.hash), noted)
+        return [each.job_id for each, is_held in zip(noted, held, strict=True) if not is_held]
 
     def rebuild(self) -> None:
         dispatcher = self._dispatcher

@@ -35,6 +35,9 @@ def _is_hopeless(job, failure):
 def _is_explained(history, job, record, failure):
     run = job.run_of(record)
     planned = {each["how"] for each in run.traced("misbehaved")} if run else set()
+    if not run:  # The store may have lost the claim of that run.
+        misdeeds = history.traced("misbehaved")
+        planned = {each["how"] for each in misdeeds if history.lost.get(each["claim"]) == job.id}
     is_bad_unit = failure["place"].get("key") == str(job.plan.get("bad", {}).get("item"))
     match failure["cause"]:
         case _ if job.task == "too_large" and failure["place"]["part"] == "delivery":

@@ -26,7 +26,8 @@ class History:
     did on the strength of it is left out, and an action of that time has no known verdict.
 
     Attributes:
-        set_back: the ids of the jobs that have lost records in that way.
+        lost: the job of each record that was lost in that way, by the record's name.
+        set_back: the ids of those jobs.
     """
 
     def __init__(self, events, logs):
@@ -35,7 +36,7 @@ class History:
         self._by_claim = defaultdict(list)
         self._by_job = defaultdict(list)
         events = [*events]
-        lost = _lost_for_good(events, logs)
+        self.lost = lost = _lost_for_good(events, logs)
         self.set_back = {*lost.values()}
         for event in _without_the_undone(events, lost):
             self._events[event["what"]].append(event)
@@ -106,7 +107,7 @@ class History:
 
 
 def _lost_for_good(events, logs):
-    """The job of each record that the store has lost and nobody has written again, by its name."""
+    """Leave out those that have been written again."""
     kept = {
         name_of(sealed) for log in logs.values() for line in log if (sealed := json.loads(line))
     }

@@ -463,3 +463,17 @@ def test_an_output_is_not_used_past_its_age(monkeypatch, settings, options, reus
     monkeypatch.setattr(shared_clock, "now", lambda: now() + timedelta(days=2))
     assert nights.run([1]).reused == reused
     assert nights.run([1]).reused == 1
+
+
+def test_a_name_whose_record_of_its_code_is_lost_during_a_run_parks_no_later_job(lz, monkeypatch):
+    point_to = SharedOutputs.point_to
+
+    def after_a_loss(shared, log, stage):
+        shared._store.delete(*shared._keys("code"))
+        point_to(shared, log, stage)
+
+    monkeypatch.setattr(SharedOutputs, "point_to", after_a_loss)
+    nights = Nights(lz)
+    nights.run([1, 2])
+    nights.run([1, 2, 3])
+    assert nights.calls == [3]

@@ -183,6 +183,32 @@ def test_a_gap_that_the_job_itself_reads_is_mended_and_parks_nothing(store):
     assert kinds == ["created", "claimed", "intent", "released"]
 
 
+@pytest.mark.parametrize("is_its_owner", [True, False])
+def test_a_job_whose_ending_is_lost_before_its_marker_goes_is_not_left_unmarked(
+    cluster, store, is_its_owner
+):
+    dispatcher = cluster.dispatcher
+    log = owner_of_a_new_job(dispatcher.catalog.store).log
+    for event in (ev.Ended(outcome="succeeded"), ev.Delivered()):
+        log.append(event)
+    if not is_its_owner:
+        log = dispatcher.catalog.view("job")
+    lose_records_after(cluster, log.state, 2)
+    dispatcher.sync(log)
+    phase, live = ("finished", []) if is_its_owner else ("running", ["job"])
+    assert dispatcher.catalog.view("job").state.phase == dispatcher.index.get("job").phase == phase
+    assert [*dispatcher.catalog.ids("live")] == live
+
+
+def test_a_supervisor_finds_a_job_that_has_lost_its_ending_and_its_marker(cluster):
+    cluster.start_worker()
+    cluster.delivered(job := cluster.start(2))
+    cluster.drain()
+    lose_records_after(cluster, job, 1)
+    wait_for(lambda: cluster.units() == [1, 2, 1, 2])
+    cluster.delivered(job)
+
+
 class BucketBackup:
     """As a copy of the bucket would be made and put back."""
 
