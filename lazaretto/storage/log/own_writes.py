@@ -62,9 +62,9 @@ class OwnWrites:
                 return "written"
             if occupant is not None or self._reader.is_deleted():
                 return "taken"
-            if not self.mend():
-                break
-            self._create_all(write.objects)
+            # The store may go back once more while we mend it.
+            if self.mend():
+                self._create_all(write.objects)
         return "lost"
 
     def remember(self, seq: int, data: bytes, prev: str, objects: dict[str, bytes]) -> None:

@@ -117,13 +117,13 @@ def _lost_for_good(events, logs):
 
 def _without_the_undone(events, lost):
     """Leave out the lost writes, and all that their runs did after their last surviving record."""
-    writes = [each for each in events if each["what"] == "writing" and each["claim"]]
-    undone = {each["claim"]: 0 for each in writes if each["record"] in lost}
-    stored = {each["record"] for each in events if each["what"] == "written" and each["created"]}
-    for each in writes:
-        if each["claim"] in undone and each["claim"] not in lost:
-            is_kept = each["record"] in stored and each["record"] not in lost
-            undone[each["claim"]] = each["at"] if is_kept else undone[each["claim"]]
+    stored = {each["record"] for each in events if each["what"] == "written"}
+    last_kept, undone = {}, {}
+    for each in (each for each in events if each["what"] == "writing" and each["claim"]):
+        if each["record"] in lost:
+            undone.setdefault(each["claim"], last_kept.get(each["claim"], 0))
+        elif each["record"] in stored:
+            last_kept[each["claim"]] = each["at"]
     for each in events:
         is_of_a_run = each["what"] in DONE_BY_A_RUN
         is_undone = is_of_a_run and each["at"] > undone.get(each.get("claim"), inf)
