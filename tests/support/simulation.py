@@ -7,9 +7,12 @@ Hypothesis says so. In between, supervisors judge (wrongly, too), operators act 
 import threading
 from collections import Counter
 from functools import partial
+from unittest.mock import patch
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -248,4 +251,7 @@ def explore(world, examples):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(world, settings=chosen)
+    # Hypothesis would draw on the constants of all modules that are loaded. Its examples would then
+    # change with every commit, and with the tests that have run before.
+    with patch.object(providers, "_get_local_constants", Constants):
+        run_state_machine_as_test(world, settings=chosen)

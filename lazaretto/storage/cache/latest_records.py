@@ -8,6 +8,8 @@ from lazaretto.model.summary import Summary
 from lazaretto.storage.cache.client import Cache, Key
 
 _MOST = 64
+# The last may be that of a job which has been deleted, whose id is not to stay for good.
+_KEPT_SECONDS = 7 * 86400
 
 
 class Noted(NamedTuple):
@@ -36,7 +38,7 @@ class LatestRecords:
             at = min(job.updated_at, shared_clock.now()).timestamp()
             batch.zremrangebyscore(self._key, int(at), at)
             batch.zadd(self._key, {json.dumps([job.id, job.seq, job.hash]): at})
-            batch.zremrangebyrank(self._key, 0, -_MOST - 1)
+            batch.zremrangebyrank(self._key, 0, -_MOST - 1).expire(self._key, _KEPT_SECONDS)
 
     def read(self) -> list[Noted]:
         """Return them all, oldest first."""
