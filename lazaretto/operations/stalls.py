@@ -46,8 +46,9 @@ class Stall(NamedTuple):
 
 def find_stalls(dispatcher: Dispatcher, live: list[Log]) -> list[Stall]:
     """Return those among these logs of unfinished jobs, the certain ones first."""
-    if suspects := [stall.log for stall in filter(None, map(_Look(dispatcher).at, live))]:
-        time.sleep(_SECOND_LOOK_SECONDS)
+    if not (suspects := [stall.log for stall in filter(None, map(_Look(dispatcher).at, live))]):
+        return []
+    time.sleep(_SECOND_LOOK_SECONDS)
     unmoved = [log for log in suspects if not log.reader.fetch(log.state.seq + 1)]
     stalls = filter(None, map(_Look(dispatcher).at, unmoved))
     return sorted(stalls, key=lambda stall: not stall.is_certain)

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from faults import fault, hold, poison
+from parking import PARKING
 from servers import wait_for
 
 from lazaretto.model import events as ev
@@ -12,13 +13,6 @@ from lazaretto.storage.cache.leases import Lease
 from lazaretto.storage.log.writer import Log
 
 CLAIMED = ev.Claimed(owner=ev.Owner(lease="lease", run="run", worker="w", pid=1))
-PARKED = ev.Failure(
-    place=ev.Place(part="code"),
-    cause="exit",
-    evidence=ev.Evidence(detail=""),
-    fingerprint="f",
-    verdict="park",
-)
 
 
 def waiting(**wait):
@@ -35,8 +29,8 @@ CASES = {
     "asleep": ([CLAIMED, waiting(seconds=3600)], None),
     "behind-nobody": ([CLAIMED, waiting(job="gone")], "waiting. Its wait is over"),
     "behind-another": ([CLAIMED, waiting(job="asleep")], None),
-    "parked-unseen": ([CLAIMED, PARKED], "quarantined. Redis's lists do not say so."),
-    "parked": ([CLAIMED, PARKED], None),
+    "parked-unseen": ([CLAIMED, PARKING], "quarantined. Redis's lists do not say so."),
+    "parked": ([CLAIMED, PARKING], None),
 }
 
 

@@ -40,17 +40,17 @@ class S3Store:
         self.bucket = Bucket(bucket, f"The store {self.url}")
 
     def create(self, key: str, data: bytes) -> bool:
-        put = partial(self._put, self.prefix + key, data)
+        # Object Lock refuses a write with no checksum, and MD5 is the one that all servers take.
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        put = partial(self._put, self.prefix + key, data, md5)
         for attempt in range(6):
             if (is_new := self.bucket.call(put, is_slow=len(data) >= LARGE_BYTES)) is not None:
                 return is_new
             time.sleep(random.uniform(0, 0.02 * 2**attempt))
         raise Unavailable(f"The store {self.url} keeps answering 409 Conflict. Try again.")
 
-    def _put(self, key: str, data: bytes, client: "S3Client") -> bool | None:
+    def _put(self, key: str, data: bytes, md5: str, client: "S3Client") -> bool | None:
         """None for a race that is not yet decided. AWS says to retry that; boto3 does not."""
-        # Object Lock refuses a write with no checksum, and MD5 is the one that all servers take.
-        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
         try:
             client.put_object(
                 Bucket=self.bucket.name,

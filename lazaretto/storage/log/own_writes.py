@@ -10,6 +10,7 @@ from lazaretto.model import records
 from lazaretto.storage.backends.base import Earlier, create_after
 from lazaretto.storage.log import segments
 from lazaretto.storage.log.reader import GONE, LogReader
+from lazaretto.storage.naming import first_markers
 
 _MOST_BYTES = 8 * 2**20
 _FEW = 8
@@ -58,7 +59,7 @@ class OwnWrites:
         for _ in range(_TRIES):
             # The client may have retried a write whose reply was lost, so the occupant can be ours.
             if self._create(write) or (occupant := self._reader.fetch(seq)) == data:
-                self.remember(*write)
+                self._remember(write)
                 return "written"
             if occupant is not None or self._reader.is_deleted():
                 return "taken"
@@ -67,11 +68,15 @@ class OwnWrites:
                 self._create_all(write.objects)
         return "lost"
 
-    def remember(self, seq: int, data: bytes, prev: str, objects: dict[str, bytes]) -> None:
-        for key in objects:
+    def remember_first(self, data: bytes) -> None:
+        """Take on the job's first record, which another has written, and its markers."""
+        self._remember(_Write(1, data, "", first_markers(self._reader.job_id)))
+
+    def _remember(self, write: _Write) -> None:
+        for key in write.objects:
             self._values.pop(key, None)
         self.seen_at = time.monotonic()
-        self._writes.append(write := _Write(seq, data, prev, objects))
+        self._writes.append(write)
         self._bytes += write.size
         while self._bytes > _MOST_BYTES and len(self._writes) > 1:
             self._bytes -= self._writes.popleft().size

@@ -17,7 +17,6 @@ from lazaretto.storage.backends.base import Store, at_once, is_in_doubt
 from lazaretto.storage.log.own_writes import OwnWrites
 from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import GONE, LogReader, snapshot_of
-from lazaretto.storage.naming import first_markers
 
 SNAPSHOT_EVERY = 64
 _CATCH_UP = 16
@@ -73,7 +72,7 @@ class Log:
                     continue
             # A shard means nothing without its parent's record, which would be lost too.
             if self.state.seq == 1 and not self.state.is_shard and (first := reader.fetch(1)):
-                self.own_writes.remember(1, first, "", first_markers(reader.job_id))
+                self.own_writes.remember_first(first)
             return self
 
     def view(self) -> Self:

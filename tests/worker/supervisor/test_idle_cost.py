@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
+from parking import PARKING
 from servers import wait_for
 
 from lazaretto.model import events as ev
@@ -17,13 +18,6 @@ from lazaretto.worker.supervisor.sweeper import Sweeper
 
 DAY = 86400
 OWNER = ev.Owner(lease="", run="", worker="w", pid=1)
-PARKING = ev.Failure(
-    place=ev.Place(part="code"),
-    cause="exit",
-    evidence=ev.Evidence(detail=""),
-    fingerprint="f",
-    verdict="park",
-)
 
 
 def add_job(dispatcher, job_id, *, parked=False):

@@ -1,9 +1,12 @@
 """The store may go back in time: by a failover to a replica that is behind, or by a restore."""
 
+from contextlib import nullcontext
+
 import pytest
 from cases import long
+from chaos.backups import BucketBackup
 from faults import fault, hold, poison
-from servers import BUCKET, Postgres, wait_for
+from servers import Postgres, wait_for
 from shop import expected
 
 from lazaretto.errors import CorruptLog, UnknownJob
@@ -209,40 +212,21 @@ def test_a_supervisor_finds_a_job_that_has_lost_its_ending_and_its_marker(cluste
     cluster.delivered(job)
 
 
-class BucketBackup:
-    """As a copy of the bucket would be made and put back."""
-
-    def __init__(self, minio, prefix):
-        self._client, self._prefix = minio.client, prefix
-
-    def _keys(self):
-        listed = self._client.list_objects_v2(Bucket=BUCKET, Prefix=self._prefix)
-        return {each["Key"] for each in listed["Contents"]}
-
-    def replicate(self):
-        read = self._client.get_object
-        self._copy = {key: read(Bucket=BUCKET, Key=key)["Body"].read() for key in self._keys()}
-
-    def fail_over(self):
-        for key in self._keys() - self._copy.keys():
-            self._client.delete_object(Bucket=BUCKET, Key=key)
-        for key, data in self._copy.items():
-            self._client.put_object(Bucket=BUCKET, Key=key, Body=data)
-
-
 @pytest.mark.parametrize("kind", ["s3", long("postgres")])
 def test_the_lists_are_put_right_after_a_restore(cluster, minio, request, kind):
-    is_bucket = kind == "s3"
-    backup = (
-        BucketBackup(minio, cluster.prefix) if is_bucket else request.getfixturevalue("database")
-    )
+    if kind == "s3":
+        bucket = BucketBackup(minio, cluster.prefix, closed=nullcontext)
+        back_up, restore = bucket.take, bucket.restore
+    else:
+        database = request.getfixturevalue("database")
+        back_up, restore = database.replicate, database.fail_over
     lz = cluster.lz
     worker = cluster.start_worker()
     released, still = cluster.park(2, poison)
     cluster.drain()
     worker.kill()
     queued = cluster.start(3)
-    backup.replicate()
+    back_up()
 
     worker = cluster.start_worker()
     lz.quarantine.skip(released.id)
@@ -254,7 +238,7 @@ def test_the_lists_are_put_right_after_a_restore(cluster, minio, request, kind):
     assert {entry.job_id for entry in lz.quarantine.list()} >= {still.id, newer.id}
     assert len(lz.jobs.list()) == 5
     worker.kill()
-    backup.fail_over()
+    restore()
     # No supervisor has noticed yet.
     early = cluster.cli("quarantine", "retry", "--all", "--dry-run", expect=None).output
     assert still.id[:8] in early
