@@ -34,8 +34,7 @@ def parent(job, count, odd=None):
 
 def stumble(job):
     def unit():
-        trace("stumble", job=job.id)
-        misbehave(fault(value_error, times=1))
+        misbehave(fault(value_error, times=1), "stumble", job=job.id)
 
     job.step("stumble", unit)
 

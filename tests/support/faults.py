@@ -38,11 +38,17 @@ def fault(action, *, times=None, after_flag=None, with_subprocess=False, **optio
     }
 
 
-def misbehave(planned):
-    """Do what `fault` has returned. None does nothing."""
-    if not planned or is_set("fixed"):
-        return
-    if planned["times"] and _count_call() > planned["times"]:
+def misbehave(planned, traced=None, **facts):
+    """Do what `fault` has returned. None does nothing.
+
+    `traced` and `facts` are for `trace`. They are written after the call has been counted, since a
+    test may kill this process as soon as it sees them.
+    """
+    is_due = planned and not is_set("fixed")
+    is_due = is_due and not (planned["times"] and _count_call() > planned["times"])
+    if traced:
+        trace(traced, **facts)
+    if not is_due:
         return
     if planned["with_subprocess"]:
         child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])

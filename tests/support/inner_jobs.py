@@ -39,8 +39,13 @@ def until_stopped(job):
 
 def call(name, faults):
     unit = current_unit()
-    trace("step", job=unit.job_id, name=f"{name}:{unit.key}", key=unit.idempotency_key)
-    misbehave(faults.get(f"{name}:{unit.key}"))
+    misbehave(
+        faults.get(f"{name}:{unit.key}"),
+        "step",
+        job=unit.job_id,
+        name=f"{name}:{unit.key}",
+        key=unit.idempotency_key,
+    )
     return f"{name} {unit.key}"
 
 

@@ -28,8 +28,9 @@ def clerk(faults=None, approval=False):
     def called(name):
         if faults is not None:
             unit = current_unit()
-            trace("call", job=unit.job_id, name=name, key=unit.idempotency_key)
-            misbehave(faults.get(name))
+            misbehave(
+                faults.get(name), "call", job=unit.job_id, name=name, key=unit.idempotency_key
+            )
         return f"{name} done"
 
     def model(messages, info):

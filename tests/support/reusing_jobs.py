@@ -3,15 +3,21 @@
 from argparse import Namespace
 from functools import partial
 
-from faults import misbehave, trace
+from faults import misbehave
 
 from lazaretto import Cost, current_unit
 
 
 def paid_call(outside, number: int) -> int:
     unit = current_unit()
-    trace("call", job=unit.job_id, stage=unit.stage, n=number, key=unit.idempotency_key)
-    misbehave(outside.faults.get(str(number)))
+    misbehave(
+        outside.faults.get(str(number)),
+        "call",
+        job=unit.job_id,
+        stage=unit.stage,
+        n=number,
+        key=unit.idempotency_key,
+    )
     return number * 10
 
 

@@ -47,8 +47,15 @@ from lazaretto import (
 
 def square(faults, pace, number: int) -> int:
     unit = current_unit()
-    trace("unit", job=unit.job_id, n=unit.number, attempt=unit.attempt, key=unit.idempotency_key)
-    misbehave(faults.get(str(number)))  # JSON has made text of the keys
+    # JSON has made text of the keys.
+    misbehave(
+        faults.get(str(number)),
+        "unit",
+        job=unit.job_id,
+        n=unit.number,
+        attempt=unit.attempt,
+        key=unit.idempotency_key,
+    )
     time.sleep(pace)
     return number * number
 
@@ -60,8 +67,7 @@ async def square_later(faults, pace, number: int) -> int:
 
 def steps(job, count, faults):
     def step(number):
-        trace("unit", job=job.id, n=number)
-        misbehave(faults.get(str(number)))
+        misbehave(faults.get(str(number)), "unit", job=job.id, n=number)
         return number
 
     auto = {"checkpoint": "auto", "checkpoint_after": Cost(ms=60_000)}
@@ -174,8 +180,7 @@ def outside_units(job, where, planned):
 
 
 def plain_task(job, planned):
-    trace("effect", job=job.id)
-    misbehave(planned)
+    misbehave(planned, "effect", job=job.id)
 
 
 def priced(job, path, password):
@@ -193,8 +198,12 @@ def secrets(job):
 
 
 def count_words(path: Path) -> int:
-    trace("unit", job=current_unit().job_id, n=current_unit().number)
-    misbehave(fault(hold) if path.name == "hold.txt" else None)
+    misbehave(
+        fault(hold) if path.name == "hold.txt" else None,
+        "unit",
+        job=current_unit().job_id,
+        n=current_unit().number,
+    )
     return len(path.read_text().split())
 
 
@@ -220,8 +229,7 @@ def from_source(job, kind, args, options=None):
     """Every unit's process is killed the first time that it meets its item."""
 
     def unit(item):
-        trace("unit", job=job.id, n=current_unit().number)
-        misbehave(fault(sigkill, times=1))
+        misbehave(fault(sigkill, times=1), "unit", job=job.id, n=current_unit().number)
         return item
 
     return list(job.map("read", unit, getattr(sources, kind)(*args, **options or {})))
@@ -238,8 +246,13 @@ def from_sql(job, url, order_by, killed_at):
 
 def batched(job, units, bad, planned, **options):
     def unit(numbers) -> list[int]:
-        trace("batch", job=job.id, first=numbers[0], size=len(numbers))
-        misbehave(planned if bad in numbers else None)
+        misbehave(
+            planned if bad in numbers else None,
+            "batch",
+            job=job.id,
+            first=numbers[0],
+            size=len(numbers),
+        )
         return [n * n for n in numbers]
 
     return add_up(job.map("square", unit, range(1, units + 1), **options))
@@ -257,8 +270,7 @@ def large(job, megabytes):
 
 def delegating(job, child, sizes, faults=None):
     def pay():
-        trace("pay", job=job.id)
-        misbehave((faults or {}).get("pay"))
+        misbehave((faults or {}).get("pay"), "pay", job=job.id)
         return "paid"
 
     task = current_app.tasks[child]

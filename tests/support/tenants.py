@@ -61,8 +61,7 @@ def plain():
 
 
 def look(planned):
-    trace("context", seen=context())
-    misbehave(planned)
+    misbehave(planned, "context", seen=context())
 
 
 def looking(job, faults, child=None, **options):

@@ -5,7 +5,7 @@ from functools import partial
 from celery import shared_task
 from django.db import connection, transaction
 from django.db.models import F
-from faults import misbehave, trace
+from faults import misbehave
 
 from lazaretto import shared_job, sources
 from orders.models import Order
@@ -45,8 +45,7 @@ def wide(job):
 
 
 def note(faults, number) -> int:
-    trace("unit", n=number)
-    misbehave(faults.get(str(number)))
+    misbehave(faults.get(str(number)), "unit", n=number)
     return number
 
 
