@@ -123,6 +123,23 @@ def test_a_loss_beyond_what_the_owner_remembers_parks_the_job(store, monkeypatch
     assert "Record 3 of the log is missing, as are all up to 32" in parked.detail
 
 
+def test_a_loss_in_the_middle_of_a_read_is_not_taken_for_damage(store, monkeypatch):
+    owned = owner_of_a_new_job(store)
+    restore = backed_up(store)
+    for _ in range(5):
+        owned.append(INTENT)
+    list_names = store.names
+
+    def list_and_go_back(*args, **options):
+        names = list_names(*args, **options)
+        restore()
+        return names
+
+    monkeypatch.setattr(store, "names", list_and_go_back)
+    state = Log(store, "job", "reader").load().state
+    assert (state.seq, state.phase, state.parked) == (2, "running", [])
+
+
 @pytest.mark.parametrize("records", [0, 2, 5, 9])
 def test_an_owner_adds_nothing_once_another_has_claimed_the_job_in_its_place(store, records):
     restore = backed_up(store)
