@@ -31,6 +31,7 @@ ALLOW_CHANGES = "LAZARETTO_FLOWER_ALLOW_CHANGES"
 FILTERS = ("task", "stage", "cause", "fingerprint")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 _SECONDS_TO_READ = 25
+_IN_DOUBT = "The change may have been recorded, or may yet be: check before you try again."
 _STATUSES = (
     (errors.UnknownJob, 404),
     (errors.Refused, 409),
@@ -127,7 +128,7 @@ class Handler(BaseHandler):  # type: ignore[misc]
             shared = _shared(self._client, self.capp)
             client = shared.client.acting_as(self._who())
             client = replace(client, catalog=shared.remembering) if looking else client
-            if trouble := await shared.health.store.trouble():
+            if trouble := await shared.health.store.trouble(ask_anew=not self._only_reads):
                 raise Problem(503, trouble + ("" if self._only_reads else " Nothing was changed."))
             if shared.health.redis:
                 self.redis_trouble = await shared.health.redis.trouble()
@@ -135,7 +136,8 @@ class Handler(BaseHandler):  # type: ignore[misc]
             return await self._unless_store_hangs(_in_thread(call), shared.health)
         except errors.LazarettoError as error:
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-            raise Problem(status, str(error)) from None
+            is_in_doubt = isinstance(error, errors.Unavailable) and not self._only_reads
+            raise Problem(status, f"{error} {_IN_DOUBT}" if is_in_doubt else str(error)) from None
 
     @property
     def _only_reads(self) -> bool:
@@ -150,8 +152,7 @@ class Handler(BaseHandler):  # type: ignore[misc]
                 trouble = f"The store has not returned all the data in {_SECONDS_TO_READ} seconds."
             if trouble and not call.done():
                 call.cancel()
-                doubt = " This may yet be recorded: check before you try again."
-                raise Problem(503, trouble + ("" if self._only_reads else doubt))
+                raise errors.Unavailable(trouble)
         return call.result()
 
     def text(self, name: str) -> str | None:

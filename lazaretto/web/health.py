@@ -27,9 +27,9 @@ class Probe:
         self._silent_since: float | None = None
         self._error = ""
 
-    async def trouble(self) -> str:
+    async def trouble(self, *, ask_anew: bool = False) -> str:
         """What is wrong with it, or nothing. Waits for the answer unless it is known to be down."""
-        if (now := time.monotonic()) - self._asked_at >= _SECONDS_BETWEEN:
+        if (now := time.monotonic()) - self._asked_at >= _SECONDS_BETWEEN or ask_anew:
             is_news = now - self._asked_at > self._patience + 2 * _SECONDS_BETWEEN
             self._silent_since = now if is_news else self._silent_since or now
             self._asked_at = now

@@ -168,3 +168,24 @@ def test_secrets_stay_out_of_the_log_route_and_typed_numbers_and_rows_are_whole(
         f"{base}/api/lazaretto/quarantine/{job.id}/patch", body, headers=headers
     ).raise_for_status()
     assert job.get(60) == ["2.00", "12345678901234567.10"]
+
+
+def test_a_change_that_meets_an_outage_says_whether_it_may_have_been_made(cluster, proxy):
+    job = cluster.start(1)
+    base = cluster.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+
+    def pause_while(is_down):
+        """The request just before it finds the store well."""
+        proxy.fault = lambda *_: None
+        listed = wait_for(lambda: requests.get(f"{base}/api/lazaretto/jobs"))
+        token = listed.cookies["_xsrf"]
+        proxy.fault = lambda method, path: "down" if is_down(method) else None
+        headers = {"X-XSRFToken": token, "Cookie": f"_xsrf={token}"}
+        answer = requests.post(f"{base}/api/lazaretto/jobs/{job.id}/pause", headers=headers)
+        assert answer.status_code == 503
+        return answer.text
+
+    assert "Nothing was changed." in pause_while(lambda method: True)
+    assert "may have been recorded" in pause_while(lambda method: method == "PUT")
+    proxy.fault = lambda *_: None
+    assert not cluster.records(job, "action")
