@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from amqp import PreconditionFailed
+from amqp import PreconditionFailed, ResourceLocked
 from celery.app.defaults import DEFAULTS
 from celery.worker.state import maybe_shutdown
 from kombu.exceptions import OperationalError
@@ -43,13 +43,15 @@ def wait_out_refusals(consumer: Any) -> None:
         recoverable += consumer.channel_errors
     is_redis = consumer.conninfo.transport.driver_type == "redis"
     consumer.connection_errors += (
-        (ResponseError, OperationalError) if is_redis else (PreconditionFailed,)
+        (ResponseError, OperationalError) if is_redis else (PreconditionFailed, ResourceLocked)
     )
     connect = consumer.connect
 
     def sorting(handle: Callable[[Exception], None]) -> Callable[[Exception], None]:
         def on_error(error: Exception) -> None:
-            if redis_refusal(error):
+            # RabbitMQ may still keep the worker's control queue for its last connection.
+            is_locked = isinstance(error, ResourceLocked) and consumer.restart_count > 0
+            if is_locked or redis_refusal(error):
                 time.sleep(_PAUSE_SECONDS)
             elif isinstance(error, PreconditionFailed) and "timed out" in str(error):
                 # In good order, or the broker would keep its exclusive queues from the next one.

@@ -1,9 +1,12 @@
 """The limits that RabbitMQ and SQS put on deliveries, acknowledgements and sizes."""
 
+import signal
 import uuid
+from contextlib import suppress
 
 import bulky
 import pytest
+from amqp import ResourceLocked
 from celery import Celery
 from faults import fault, hold
 from servers import Moto, RabbitMq, wait_for
@@ -104,6 +107,24 @@ def test_a_message_that_does_meet_the_consumer_timeout_does_not_end_the_worker(
     wait_for(lambda: "timed out" in worker.output)
     assert cluster.start(1).get(60) == 1
     assert (worker.alive, waiting(), cluster.units(job)) == (True, 0, [*range(1, 81)])
+
+
+def test_a_worker_that_connects_again_waits_for_its_control_queue(cluster, rabbit):
+    """The broker may still keep that queue for the worker's last connection, as ours does here."""
+    use(cluster, rabbit, broker_heartbeat=2)
+    worker = cluster.start_worker().ready()
+    queue = f"worker1@test.{cluster.given['conf']['control_exchange']}.pidbox"
+    with Celery(broker=rabbit.url, set_as_current=False).connection_for_read() as connection:
+
+        def take_the_queue():
+            with suppress(ResourceLocked):
+                return connection.channel().queue_declare(queue, exclusive=True)
+
+        worker.signal(signal.SIGSTOP)
+        wait_for(take_the_queue)
+        worker.signal(signal.SIGCONT)
+        wait_for(lambda: "RESOURCE_LOCKED" in worker.output)
+    assert cluster.start(2).get(30) == expected(2)
 
 
 @pytest.mark.parametrize("broker", ["rabbitmq", "sqs"])
