@@ -7,6 +7,8 @@ from typing import Any
 from kombu.messaging import Producer
 from redis import exceptions
 
+from lazaretto.celery_internals.confirms import is_rabbitmq
+
 # What a Redis that is up answers while it takes no writes from anybody.
 _REFUSALS = (
     "BUSY",
@@ -85,7 +87,7 @@ def try_writing(connection: Any, size: int = 1) -> None:
     if connection.transport.driver_type == "redis":
         with channel.conn_or_acquire() as client:
             client.set("lazaretto-probe", bytes(size), px=1)
-    elif connection.transport.driver_type == "amqp":  # which drops what has no queue
+    elif is_rabbitmq(connection):  # which drops what has no queue
         Producer(channel).publish(b"", routing_key="lazaretto-probe", timeout=3, confirm_timeout=3)
 
 

@@ -11,9 +11,13 @@ from kombu import pools
 _confirms = ContextVar("confirms", default=False)
 
 
+def is_rabbitmq(connection: Any) -> bool:
+    return bool(connection.transport.driver_type == "amqp")
+
+
 def confirming(connection: Any) -> Any:
     """Return a copy whose messages RabbitMQ answers for. Or its refusal would reach a later one."""
-    if connection.transport.driver_type != "amqp":
+    if not is_rabbitmq(connection):
         return connection
     options = {**connection.transport_options, "confirm_publish": True}
     return connection.clone(transport_options=options)
@@ -26,9 +30,9 @@ def confirmed(app: Any) -> Iterator[None]:
     Celery takes no producer for a chain or a chord, so the app's way of getting one is replaced.
     """
     if "producer_or_acquire" not in vars(app):
-        is_rabbitmq = app.connection_for_write().transport.driver_type == "amqp"
+        can_confirm = is_rabbitmq(app.connection_for_write())
         stock = app.producer_or_acquire
-        app.producer_or_acquire = partial(_acquire, app, stock) if is_rabbitmq else stock
+        app.producer_or_acquire = partial(_acquire, app, stock) if can_confirm else stock
     token = _confirms.set(True)
     try:
         yield

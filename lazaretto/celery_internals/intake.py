@@ -8,7 +8,7 @@ from typing import Any
 from celery.worker.state import active_requests
 
 from lazaretto.celery_internals.broker import publish_again
-from lazaretto.celery_internals.confirms import confirming
+from lazaretto.celery_internals.confirms import confirming, is_rabbitmq
 
 logger = logging.getLogger("lazaretto")
 
@@ -26,7 +26,7 @@ class Intake:
         self._stopped: Any = None
         self._is_full = False
         # With no event loop, as on gevent, the consumer is blocked while the pool is full.
-        self.has_deadline = bool(consumer.hub) and consumer.conninfo.transport.driver_type == "amqp"
+        self.has_deadline = bool(consumer.hub) and is_rabbitmq(consumer.conninfo)
 
     def soon(self, call: Callable[[], object]) -> None:
         """Have the consumer's own loop make a call, since no other thread may use its channel."""

@@ -38,9 +38,13 @@ def routes(job):
     )
 
 
+def xsrf_headers(answer):
+    token = answer.cookies.get("_xsrf", "")
+    return {"X-XSRFToken": token, "Cookie": f"_xsrf={token}"}
+
+
 def post(base, path, auth=None, headers=(), **body):
-    token = requests.get(f"{base}/api/lazaretto/jobs", auth=auth).cookies.get("_xsrf", "")
-    headers = {"X-XSRFToken": token, "Cookie": f"_xsrf={token}", **dict(headers)}
+    headers = xsrf_headers(requests.get(f"{base}/api/lazaretto/jobs", auth=auth)) | dict(headers)
     return requests.post(f"{base}/{path}", json=body, auth=auth, headers=headers)
 
 
@@ -161,8 +165,7 @@ def test_secrets_stay_out_of_the_log_route_and_typed_numbers_and_rows_are_whole(
     assert f"/jobs/{job.id}/failures?rows=1" in requests.get(f"{base}/jobs/{job.id}").text
     rows = requests.get(f"{base}/jobs/{job.id}/failures?rows=1").content.decode("utf-8-sig")
     assert rows.startswith("Id,Price,lazaretto_error\r\n2,oops,")
-    token = requests.get(f"{base}/api/lazaretto/jobs").cookies["_xsrf"]
-    headers = {"X-XSRFToken": token, "Cookie": f"_xsrf={token}"}
+    headers = xsrf_headers(requests.get(f"{base}/api/lazaretto/jobs"))
     body = '{"input": {"id": "2", "price": 12345678901234567.10}}'
     requests.post(
         f"{base}/api/lazaretto/quarantine/{job.id}/patch", body, headers=headers
@@ -177,10 +180,8 @@ def test_a_change_that_meets_an_outage_says_whether_it_may_have_been_made(cluste
     def pause_while(is_down):
         """The request just before it finds the store well."""
         proxy.fault = lambda *_: None
-        listed = wait_for(lambda: requests.get(f"{base}/api/lazaretto/jobs"))
-        token = listed.cookies["_xsrf"]
+        headers = xsrf_headers(wait_for(lambda: requests.get(f"{base}/api/lazaretto/jobs")))
         proxy.fault = lambda method, path: "down" if is_down(method) else None
-        headers = {"X-XSRFToken": token, "Cookie": f"_xsrf={token}"}
         answer = requests.post(f"{base}/api/lazaretto/jobs/{job.id}/pause", headers=headers)
         assert answer.status_code == 503
         return answer.text

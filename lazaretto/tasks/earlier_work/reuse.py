@@ -75,18 +75,18 @@ class Reuse:
         functions = {"fn": caller.fn, "setup": options.setup, "reuse_by": options.reuse_by}
         code, variables = identify(run.app.package, **functions)
         bound = self._items.hash(sorted(variables.items()), 16)
-        known = self._known_code(code, bound)
-        self._code = (digest(code), known) if known else None
+        name = digest(code)
+        known = self._known_code(name, code, bound)
+        self._code = (name, known) if known else None
         # Outputs are converted as the format says that their job was begun in.
         self._salt = known and f"{known.salt} {bound} {run.job_log.state.begun_in}".encode()
         self._finds_format_1 = known is not None and known.format_1 == bound
         self.notice = self._notice_of(bound, variables) if known else ""
 
-    def _known_code(self, code: dict[str, str], bound: str) -> KnownCode | None:
+    def _known_code(self, name: str, code: dict[str, str], bound: str) -> KnownCode | None:
         """Return the name's record of this code. A job of format 1 goes on without one."""
         run = self._run
         shared = self._shared
-        name = digest(code)
         if known := shared.code(name):
             return known
         job = run.job_log.state
