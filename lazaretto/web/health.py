@@ -13,6 +13,9 @@ _SECONDS_BETWEEN = 2.0
 # Silence for this long is an outage, though the client library would wait much longer.
 _STORE_SECONDS = 5.0
 _REDIS_SECONDS = 2.0
+# The first question also makes the client and fetches its keys, while Flower is busy starting.
+# The client's own timeouts still tell of a silent server.
+_FIRST_SECONDS = 30.0
 
 
 class Probe:
@@ -23,20 +26,22 @@ class Probe:
         self._ask = ask
         self._patience = patience
         self._asked_at = -_SECONDS_BETWEEN
-        # When the first question after the last answer was asked, and the error if that was one.
-        self._silent_since: float | None = None
+        self._is_set_up = False
+        # When the first question after the last answer is overdue, and the error if that was one.
+        self._overdue_at: float | None = None
         self._error = ""
 
     async def trouble(self, *, ask_anew: bool = False) -> str:
         """What is wrong with it, or nothing. Waits for the answer unless it is known to be down."""
         if (now := time.monotonic()) - self._asked_at >= _SECONDS_BETWEEN or ask_anew:
             is_news = now - self._asked_at > self._patience + 2 * _SECONDS_BETWEEN
-            self._silent_since = now if is_news else self._silent_since or now
+            overdue_at = now + (self._patience if self._is_set_up else _FIRST_SECONDS)
+            self._overdue_at = overdue_at if is_news else self._overdue_at or overdue_at
             self._asked_at = now
             threading.Thread(target=self._run, daemon=True).start()
-        while (since := self._silent_since) is not None:
+        while (deadline := self._overdue_at) is not None:
             # One that has just come back gets a moment to say so.
-            if time.monotonic() > max(since + self._patience, self._asked_at + 0.25):
+            if time.monotonic() > max(deadline, self._asked_at + 0.25):
                 return f"{self._name} does not answer."
             await asyncio.sleep(0.005)
         return self._error
@@ -46,12 +51,13 @@ class Probe:
         try:
             self._ask()
         except LazarettoError as error:
-            if began < self._asked_at:  # A later question has been asked since.
+            if self._is_set_up and began < self._asked_at:  # A later question has been asked since.
                 return
             self._error = str(error)
         else:
             self._error = ""
-        self._silent_since = None
+        self._is_set_up = True
+        self._overdue_at = None
 
 
 class Health:

@@ -1,5 +1,6 @@
 """Our routes in the real Flower, over HTTP."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 import requests
 from cluster import CELERY
 from faults import fault, hold, poison
-from servers import wait_for
+from servers import KEY, SECRET, wait_for
 
 LOGIN = ("ann", "pw")
 
@@ -171,6 +172,28 @@ def test_secrets_stay_out_of_the_log_route_and_typed_numbers_and_rows_are_whole(
         f"{base}/api/lazaretto/quarantine/{job.id}/patch", body, headers=headers
     ).raise_for_status()
     assert job.get(60) == ["2.00", "12345678901234567.10"]
+
+
+@pytest.mark.long
+def test_a_client_that_is_slow_to_set_up_is_no_outage(cluster):
+    keys = json.dumps({"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET})
+    (helper := cluster.folder / "keys.sh").write_text(f"sleep 7; echo '{keys}'")
+    (config := cluster.folder / "aws").write_text(f"[default]\ncredential_process = sh {helper}")
+    job = cluster.start(1)
+    base = cluster.start_flower(
+        "--basic-auth=ann:pw", AWS_CONFIG_FILE=str(config), AWS_ACCESS_KEY_ID=""
+    )
+    assert job.id in requests.get(f"{base}/api/lazaretto/jobs", auth=LOGIN).text
+
+
+@pytest.mark.long
+def test_a_store_that_is_silent_from_the_start_is_told_of_by_the_clients_timeout(cluster, proxy):
+    base = cluster.start_flower("--basic-auth=ann:pw")
+    back = threading.Event()
+    proxy.fault = lambda *_: back.wait(60) and None
+    answer = requests.get(f"{base}/api/lazaretto/jobs", auth=LOGIN)
+    back.set()
+    assert (answer.status_code, "ReadTimeoutError" in answer.text) == (503, True)
 
 
 def test_a_change_that_meets_an_outage_says_whether_it_may_have_been_made(cluster, proxy):
