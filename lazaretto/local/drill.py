@@ -22,11 +22,8 @@ from lazaretto.operations.jobs import UNCHANGED
 from lazaretto.operations.reports import JobReport
 from lazaretto.operations.reviews import Review
 from lazaretto.quarantine.reports import diagnosis
-from lazaretto.storage.backends.base import all_names
 from lazaretto.storage.backends.prefixed import PrefixedStore
 from lazaretto.storage.backends.urls import open_store
-from lazaretto.storage.cache.prefix import PREFIX_KEY
-from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import rows
 from lazaretto.tasks.definition import Definitions
 from lazaretto.worker.wiring import check_servers, connect
@@ -45,10 +42,10 @@ class Drill:
         self._answer = answer
         self._name = f"lazaretto-drill-{uuid.uuid4().hex[:12]}"
         self._borrows = bool(lz._settings.store)
-        real = lz._client.catalog.store if self._borrows else open_store(home.store_url)
-        self._client = Client.on_store(PrefixedStore(real, f"drills/{self._name}")).acting_as(
-            "drill"
-        )
+        self._whole_store = open_store(lz._settings.store or home.store_url)
+        self._folder = f"drills/{self._name}"
+        corner = PrefixedStore(self._whole_store, self._folder)
+        self._client = Client.on_store(corner).acting_as("drill")
         self._trace = Trace(home.path)
         self._saved = set[str]()
         self._remarks = list[str]()
@@ -174,18 +171,14 @@ class Drill:
                 yield from (f"{log.state.public_id}/{name}/{key}" for key in keys)
 
     def _clear_up(self) -> None:
-        store = self._client.catalog.store
-        ids = []
         try:
-            for job_id in (ids := [*self._client.catalog.ids("jobs")]):
-                LogReader(store, job_id).erase()
-            for folder in ("jobs", "live", "parked", "inbox", "inbox-bell"):
-                store.delete(*(f"{folder}/{name}" for name in all_names(store, folder)))
-            if self._borrows:
-                self._clear_servers(ids)
-            store.delete(PREFIX_KEY)
+            try:
+                if self._borrows:
+                    self._clear_servers([*self._client.catalog.ids("jobs")])
+            finally:
+                self._whole_store.clear(self._folder)
         except LazarettoError as error:
-            self._say(f"Some of the drill is left under {store.url}. {error}")
+            self._say(f"Some of the drill is left under {self._client.catalog.store.url}. {error}")
 
     def _clear_servers(self, job_ids: list[str]) -> None:
         app = self._lz.app

@@ -48,6 +48,11 @@ def test_a_drill_judges_by_what_ran(events, problem):
     assert [problem in each for each in problems] == [True] * bool(problem)
 
 
+def folders_in_the_store(cluster, minio):
+    left = minio.client.list_objects_v2(Bucket=BUCKET, Prefix=cluster.prefix)["Contents"]
+    return [each["Key"].split("/")[1] for each in left]
+
+
 @pytest.mark.long
 def test_a_drill_passes_a_sound_job_and_leaves_other_workers_and_the_store_alone(cluster, minio):
     bystander = cluster.start_worker().ready()
@@ -56,9 +61,14 @@ def test_a_drill_passes_a_sound_job_and_leaves_other_workers_and_the_store_alone
     assert (report["result"], report["equals_clean_run"]) == (expected(20), True)
     assert cluster.units() == [*range(1, 21)] * 2
     assert bystander.alive and "shop.squares[" not in bystander.output
-    left = minio.client.list_objects_v2(Bucket=BUCKET, Prefix=cluster.prefix)["Contents"]
-    assert [each["Key"].split("/")[1] for each in left] == ["drilled"]
+    assert folders_in_the_store(cluster, minio) == ["drilled"]
     assert cluster.redis.client.keys("*drill*") == []
+
+
+@pytest.mark.long
+def test_a_drill_leaves_no_turn_of_an_exclusive_job_behind(cluster, minio):
+    assert cluster.json("drill", "nightly", 5, own_process=True)["passed"]
+    assert folders_in_the_store(cluster, minio) == ["drilled"]
 
 
 @pytest.mark.long

@@ -51,6 +51,17 @@ def test_deleting_is_idempotent_and_frees_the_key(store):
     assert store.get("a/b") == b""
 
 
+@pytest.mark.parametrize("store", [*REAL[1:], "moto"], indirect=True)
+def test_a_folder_is_cleared_at_every_depth_and_its_neighbours_stay(store):
+    inside = ["d/a_/x", "d/a_/deep/x", "d/a_/deep/er/x"]
+    beside = ["d/x", "d/ab/x", "d/a_0/x", "d/a_-1/x", "d/a_1/deep/x"]
+    for key in inside + beside:
+        store.create(key, b"")
+    store.clear("d/a_")
+    store.clear("d/never")
+    assert [key for key in inside + beside if store.get(key) is not None] == beside
+
+
 def test_many_are_deleted_at_once(store):
     for name in "abc":
         store.create(f"f/{name}", b"")

@@ -69,6 +69,13 @@ class Store(Protocol):
         """The first `limit` names of objects directly in `folder` that sort after `after`."""
 
 
+class Backend(Store, Protocol):
+    """A store that a URL names, as opposed to one that wraps another."""
+
+    def clear(self, folder: str) -> None:
+        """Delete every object under `folder`, at any depth."""
+
+
 def is_in_doubt(seen_at: float) -> bool:
     """Whether the store may have gone back in time since that moment on the monotonic clock."""
     return time.monotonic() - seen_at > _TRUSTED_SECONDS

@@ -3,6 +3,7 @@
 import errno
 import heapq
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,6 +46,10 @@ class DirectoryStore:
             for key in keys:
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self._root}/{key}")
+
+    def clear(self, folder: str) -> None:
+        with self._errors(), suppress(FileNotFoundError):
+            shutil.rmtree(self._root / folder)
 
     def remove_folder(self, folder: str) -> None:
         """If it is empty. No other store keeps anything of a folder without objects."""

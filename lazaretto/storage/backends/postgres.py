@@ -136,6 +136,12 @@ class PostgresStore:
             size = len(columns[0]) * _BYTES_A_SECOND // 100
             self._run(f"DELETE FROM {{0}} WHERE {_KEYS} AND {_DURABLY}", columns, size)
 
+    def clear(self, folder: str) -> None:
+        # "0" is the character after "/".
+        within = "folder = %s OR folder >= %s AND folder < %s"
+        select = f"SELECT folder || '/' || name FROM {{0}} WHERE {within}"
+        self.delete(*(key for (key,) in self._run(select, (folder, f"{folder}/", f"{folder}0"))))
+
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         select = "SELECT name FROM {0} WHERE folder = %s AND name > %s ORDER BY name LIMIT %s"
         return [name for (name,) in self._run(select, (folder, after, limit))]

@@ -92,6 +92,15 @@ class S3Store:
         for key in keys:
             client.delete_object(Bucket=self.bucket.name, Key=key)
 
+    def clear(self, folder: str) -> None:
+        def read(client: "S3Client") -> list[str]:
+            pages = client.get_paginator("list_objects_v2").paginate(
+                Bucket=self.bucket.name, Prefix=f"{self.prefix}{folder}/"
+            )
+            return [each["Key"] for page in pages for each in page.get("Contents", [])]
+
+        self.delete(*(key.removeprefix(self.prefix) for key in self.bucket.call(read)))
+
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         return [*self._listing(folder, after, limit)]
 

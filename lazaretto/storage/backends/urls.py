@@ -6,11 +6,11 @@ from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
 from lazaretto.errors import ConfigError
-from lazaretto.storage.backends.base import Store
+from lazaretto.storage.backends.base import Backend, Store
 from lazaretto.storage.backends.directory import DirectoryStore
 
 
-def open_store(url: str) -> Store:
+def open_store(url: str) -> Backend:
     """Makes no request yet."""
     scheme, _, rest = url.partition("://")
     options = ""
