@@ -2,8 +2,10 @@
 
 import re
 import signal
+import threading
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
 import celery
 import pytest
@@ -19,6 +21,8 @@ from faults import (
 )
 from servers import is_gone, wait_for
 from shop import expected
+
+from lazaretto.worker.ipc.dumps import WorkerDumps
 
 
 def monitor_of(worker):
@@ -127,6 +131,14 @@ def test_a_unit_that_cannot_be_stopped_is_reported_with_its_stack(cluster, pool,
     if pool == "threads":  # gevent may yet stop it, at the next line that waits
         assert job.get(60) == expected(3)
     assert len(re.findall(said, worker.output)) == 1
+
+
+def test_the_stacks_of_a_worker_that_is_slow_to_get_a_core_are_waited_for(tmp_path):
+    def write_late(number):
+        threading.Timer(1, (tmp_path / "dump").write_text, ["stacks"]).start()
+
+    dumps = WorkerDumps(SimpleNamespace(path=tmp_path))
+    assert dumps.ask(SimpleNamespace(signal=write_late)) == "stacks"
 
 
 @pytest.mark.long

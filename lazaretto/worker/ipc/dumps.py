@@ -31,6 +31,7 @@ _SIGNALS = {
 }
 _MARK = "lazaretto_run_"
 _SECONDS_TO_ANSWER = 1.0
+_SECONDS_TO_DUMP = 5.0
 
 
 def _call(fn: Callable[..., Any], *args: Any) -> Any:
@@ -118,8 +119,18 @@ class WorkerDumps:
             # A unit holds the GIL. Only now is a signal safe, as no other thread can be running.
             self._wanted.unlink(missing_ok=True)
             worker.signal(DUMP_SIGNAL)
-            time.sleep(0.2)
+            self._wait_until_written()
         return self._asked_for.read_text(encoding="utf-8", errors="replace")
+
+    def _wait_until_written(self) -> None:
+        """`faulthandler` marks no end, so a dump is taken as whole once it has stopped growing."""
+        deadline = time.monotonic() + _SECONDS_TO_DUMP
+        size = 0
+        while time.monotonic() < deadline:
+            time.sleep(0.5)
+            earlier, size = size, self._asked_for.stat().st_size
+            if size == earlier > 0:
+                return
 
     def crash(self) -> tuple[int, str] | None:
         """In the monitor: the signal that has killed the worker, and the thread that caused it."""
