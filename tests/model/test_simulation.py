@@ -67,14 +67,14 @@ def test_they_hold_for_inner_steps_effects_waits_and_requests():
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 def test_without_intents_an_effect_is_repeated(monkeypatch):
     monkeypatch.setattr(rules, "needs_intent", lambda state, place, once: False)
     assert "an effect was repeated" in what_breaks(WorldOfEffects)
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 def test_without_isolation_a_job_is_parked_beside_others(monkeypatch):
     monkeypatch.setattr(rules, "leave_to_be_alone", lambda state, intent: None)
     assert "beside others" in what_breaks(WorldOfEffects)

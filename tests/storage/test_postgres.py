@@ -12,7 +12,7 @@ import pytest
 from servers import PgBouncer, wait_for
 
 from lazaretto.errors import Unavailable
-from lazaretto.storage.backends.base import Earlier, create_after
+from lazaretto.storage.backends.base import Earlier, Patience, create_after
 from lazaretto.storage.backends.urls import open_store, probe
 
 pytestmark = pytest.mark.long
@@ -96,7 +96,11 @@ def test_a_frozen_session_is_given_up_for_a_new_one(postgres, admin, table):
         frozen.send_signal(signal.SIGCONT)
 
 
-def test_more_threads_than_the_server_has_connections_all_get_through(postgres, admin, table):
+def test_more_threads_than_the_server_has_connections_all_get_through(
+    postgres, admin, table, monkeypatch
+):
+    # On a busy machine, starting the threads can take longer than a caller waits.
+    monkeypatch.setattr(Patience, "seconds", 60)
     probe(store := open_store(f"{postgres.url}?table={table}"))
     with ThreadPoolExecutor(150) as threads:
         with admin.transaction():

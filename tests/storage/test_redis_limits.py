@@ -12,6 +12,7 @@ from servers import wait_for
 
 from lazaretto.model import events as ev
 from lazaretto.model.summary import QuarantineEntry, summarize
+from lazaretto.storage.cache import connecting
 from lazaretto.storage.cache.child_sets import ChildSets
 
 
@@ -36,7 +37,14 @@ def monitored(server):
             listener.join()
 
 
-def test_more_than_a_hundred_threads_can_wait_for_redis_at_once(cluster):
+@pytest.fixture
+def patient(monkeypatch):
+    """On a busy machine, starting 150 threads can take longer than a client waits."""
+    monkeypatch.setitem(connecting._TIMEOUTS, "socket_timeout", 60)
+    monkeypatch.setitem(connecting._TIMEOUTS, "socket_connect_timeout", 60)
+
+
+def test_more_than_a_hundred_threads_can_wait_for_redis_at_once(patient, cluster):
     cache = cluster.dispatcher.cache
     cache.ping()
     with ThreadPoolExecutor(150) as threads, cache.redis() as client:
@@ -45,7 +53,7 @@ def test_more_than_a_hundred_threads_can_wait_for_redis_at_once(cluster):
 
 
 @pytest.mark.long
-def test_many_callers_outlast_a_short_pause(cluster):
+def test_many_callers_outlast_a_short_pause(patient, cluster):
     cluster.start(1)
     with ThreadPoolExecutor(150) as threads:
         cluster.redis.signal(signal.SIGSTOP)

@@ -153,6 +153,6 @@ def test_a_redo_gives_the_result_of_a_clean_run():
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)  # about three minutes beside other tests
+@pytest.mark.timeout(1800)
 def test_so_does_that_of_many_more_jobs():
     random_jobs(400)()

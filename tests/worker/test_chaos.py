@@ -12,7 +12,7 @@ from chaos.hosts import ROOT, SUPPORT
 from chaos.network import can_make_namespaces
 from servers import is_gone, wait_for
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture

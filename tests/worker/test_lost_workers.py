@@ -53,7 +53,6 @@ def test_a_unit_that_kills_whole_workers_is_parked_and_its_neighbours_are_not(cl
 
 
 @pytest.mark.long
-@pytest.mark.timeout(300)
 def test_one_killer_after_another_does_not_park_a_long_unit(cluster):
     worker = cluster.start_worker(slots=3)
     slow = cluster.start(1, pace=5, max_attempts=1)

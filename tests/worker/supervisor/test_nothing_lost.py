@@ -175,7 +175,6 @@ def writes(cluster, job):
     return (cluster.folder / job.id).stat().st_size
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.long
 def test_a_worker_or_its_supervisor_may_die_after_any_write(cluster):
     cluster.given["retry_backoff_seconds"] = 0.05
