@@ -7,12 +7,12 @@ demo: .venv/ready
 	$(BIN)/lazaretto demo
 
 # Most tests wait on processes, so more of them run at once than there are cores.
-# Each of those starts sooner if its bytecode is there.
-test: MARKS = not long
-test-long: MARKS = long
+# The long ones start more processes, each of which starts sooner if its bytecode is there.
+test: CHOICE = -n 4 -m "not long"
+test-long: CHOICE = -n 3 -m long
 test test-long: .venv/ready
 	$(BIN)/python -m compileall -q lazaretto tests
-	$(BIN)/python -m pytest -n 4 --dist worksteal -m "$(MARKS)"
+	$(BIN)/python -m pytest --dist worksteal $(CHOICE)
 
 # The core crash tests, on the oldest Celery that is supported.
 CORE_TESTS = tests/worker/test_resume.py tests/worker/test_one_writer.py \

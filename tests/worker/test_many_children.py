@@ -132,7 +132,7 @@ def test_a_process_may_die_after_a_write_about_the_parent(cluster):
     send((count,), task_id="die-9999-x").get(60)
     writes = (cluster.folder / "die-9999-x").stat().st_size
     for job in [send((count,), task_id=f"die-{n}-x") for n in range(1, writes, writes // 12)]:
-        assert job.get(120) == total(count)
+        assert job.get(400) == total(count)  # They run side by side, so the first waits for all.
     assert len(cluster.traced("died")) > 8
 
 
