@@ -38,6 +38,9 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
     cluster.set("fixed")
     page.get_by_role("link", name="Quarantine").click()
     page.locator("#groups tr", has_text="bad input").get_by_text("Retry all").click()
+    # The outcome is on the page that is loaded next. The rows may change before that.
+    outcome = page.locator("[data-last-outcome]")
+    expect(outcome).to_contain_text("Retry: ")
     expect(page.locator("#entries tbody tr")).to_have_count(1)
     assert [job.get(60) for job in group] == [expected(n) for n in (2, 3, 4)]
 
@@ -55,6 +58,7 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
     for button, state in {"Pause all": "paused", "Resume all": "waiting"}.items():
         page.get_by_text("Pause, resume or cancel several").click()
         page.get_by_role("button", name=button).click()
+        expect(outcome).to_contain_text(f"{button}: 2 done")
         expect(page.locator("#jobs .badge", has_text=state)).to_have_count(2)
     assert 500 < cluster.records(waiting[0], "action")[-1]["wait"]["seconds"] < 600
 
@@ -109,3 +113,40 @@ def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
     page.go_back()
     assert "meant for enrich" not in page.evaluate("document.querySelector('#value')?.value || ''")
     assert cluster.lz.quarantine.show(job.id).stage == "pay"
+
+
+@pytest.mark.long
+def test_in_a_browser_no_button_is_offered_before_its_script_has_come(cluster, page):
+    cluster.start_worker()
+    base = cluster.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    cluster.parked(parked := cluster.start(2, {2: fault(poison)}))
+    waiting = cluster.shop.squares.apply_async((1,), countdown=600)
+    asking = cluster.shop.asking.delay("sign")
+    wait_for(cluster.lz.reviews.list)
+    cluster.lz.reviews.answer(asking.id, "fine")
+    wait_for(lambda: [each.stage for each in cluster.lz.reviews.list()] == ["sign"])
+    outcome = page.locator("[data-last-outcome]")
+
+    def press(button, path, script, *before):
+        held = []
+        page.route(f"**/{script}", lambda route: held.append(route), times=1)
+        page.goto(base + path, wait_until="commit")
+        # The browser's events are handled only while it is being talked to.
+        wait_for(lambda: page.evaluate("document.readyState") == "interactive" and held)
+        expect(page.locator("#lz-page")).to_be_visible()
+        expect(page.locator("#lz-page button:visible")).to_have_count(0)
+        for selector in before:
+            page.locator(selector).click()
+        held[0].continue_()
+        page.get_by_role("button", name=button).click()
+
+    press("Pause", f"/jobs/{waiting.id}", "lazaretto.js")
+    cluster.wait_for_state(waiting, "paused")
+    press("Cancel 1", "/jobs", "jobs.js", "#steering summary", f'[data-job="{waiting.id}"]')
+    expect(outcome).to_contain_text("1 done")
+    assert cluster.state(waiting) == "cancelled"
+    press("Skip selected", "/quarantine", "triage.js", "#entries tbody [type=checkbox]")
+    expect(outcome).to_contain_text("Skip: 1 done")
+    assert parked.get(60) == 1
+    press("Yes", "/reviews", "reviews.js")
+    assert asking.get(60) == ["fine", True]

@@ -8,6 +8,9 @@ const LAST_OUTCOME = "lazaretto-outcome";
 const STATE_AFTER = { pause: "paused", cancel: "cancelled" };
 let refusal = null;
 
+// By then, all the scripts of the page have run.
+document.addEventListener("DOMContentLoaded", () => document.querySelector(".lz-loading").classList.remove("lz-loading"));
+
 // A button with data-post sends its data-body, and the named fields around it, to a JSON route.
 document.addEventListener("click", async (event) => {
   const button = event.target.closest("[data-post]");

@@ -171,6 +171,9 @@ document.addEventListener("lazaretto:refreshed", () => {
   showNewcomers();
 });
 
+// Rows may have been ticked while this script was on its way.
+showSelection();
+
 // A page that Back brings out of the browser's memory shows an entry that may have been released.
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 
