@@ -111,19 +111,24 @@ class _Watch:
 
     def until_it_ends(self, child: "Connection[Any, Any]") -> Any:
         """Its result; a `NoResult` if we stopped it; or None if it ended with nothing to say."""
-        with suppress(EOFError, psutil.Error):
-            while child.poll() or self._process.status() != psutil.STATUS_ZOMBIE:
+        with suppress(EOFError):
+            # The pipe is asked last, here and below: the result may come at any moment.
+            while self._process.status() != psutil.STATUS_ZOMBIE or child.poll():
                 if child.poll(0.05):
                     if not isinstance(message := child.recv(), Position):
                         return message
                     self.position = message
                     self._entered = time.monotonic()
-                if self._limited and (death := self._past_limit()):
-                    for each in self._process.children(recursive=True):
-                        each.kill()
-                    self._process.send_signal(signal.SIGABRT)  # for faulthandler to write the stack
+                if self._limited and (death := self._past_limit()) and not child.poll():
+                    self._stop()
                     return death
         return None
+
+    def _stop(self) -> None:
+        for each in self._process.children(recursive=True):
+            with suppress(psutil.Error):
+                each.kill()
+        os.kill(self._process.pid, signal.SIGABRT)  # for faulthandler to write the stack
 
     def _past_limit(self) -> NoResult | None:
         position = self.position
@@ -133,6 +138,7 @@ class _Watch:
         if position and position.timeout and now - self._entered > position.timeout:
             detail = f"It was stopped after its unit_timeout of {position.timeout:g} s."
             return NoResult("timeout", detail)
-        if position and position.memory and self._process.memory_info().rss > position.memory:
-            return NoResult("out_of_memory", "It was stopped at its unit_memory.")
+        with suppress(psutil.ZombieProcess):
+            if position and position.memory and self._process.memory_info().rss > position.memory:
+                return NoResult("out_of_memory", "It was stopped at its unit_memory.")
         return None

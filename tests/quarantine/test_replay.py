@@ -1,9 +1,17 @@
 """A replay runs just the parked unit, and writes nothing."""
 
+import os
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+
+import psutil
+import pytest
 from faults import fault, hold, segfault, value_error
 from inline import Bench, poisoned
+from servers import wait_for
 
 from lazaretto import sources
+from lazaretto.quarantine import replay
 
 
 def test_a_parked_unit_that_has_left_its_source_is_no_traceback(lz, tmp_path):
@@ -20,6 +28,36 @@ def test_a_replay_of_a_failing_set_up_fails(lz):
     bench = Bench(lz, lambda job: job.map("m", max, [1], setup=poisoned))
     assert bench.parked().part == "setup"
     assert not bench.queue.replay("job").passed
+
+
+@pytest.mark.parametrize(("owner", "question"), [(psutil.Process, "status"), (Connection, "poll")])
+def test_a_result_counts_though_it_came_while_its_watcher_was_held_up(
+    lz, monkeypatch, tmp_path, owner, question
+):
+    begun, go = tmp_path / "begun", tmp_path / "go"
+    clock, ask = SimpleNamespace(monotonic=lambda: 0), getattr(owner, question)
+
+    def unit(item):
+        begun.symlink_to(str(os.getpid()))
+        wait_for(go.exists)
+        return item
+
+    def ask_slowly(*args):
+        """Meanwhile the unit passes, its process ends, and its time runs out."""
+        if begun.is_symlink() and not go.exists() and (found := ask(*args)) is not True:
+            go.touch()
+            os.waitid(os.P_PID, int(os.readlink(begun)), os.WEXITED | os.WNOWAIT)
+            clock.monotonic = lambda: 601
+            return found and ask(*args)
+        return ask(*args)
+
+    work = poisoned
+    bench = Bench(lz, lambda job: job.map("m", lambda n: work(n), [7], unit_timeout=600))
+    bench.parked()
+    work = unit
+    monkeypatch.setattr(replay, "time", clock)
+    monkeypatch.setattr(owner, question, ask_slowly)
+    assert bench.queue.replay("job").detail == "It passes now. The output: 7"
 
 
 def test_replay_runs_just_the_unit_reports_a_segfault_and_writes_nothing(shared):
