@@ -7,6 +7,8 @@ from faults import fault, hold, poison
 from servers import wait_for
 from shop import expected
 
+from lazaretto.storage.cache.latest_records import LatestRecords
+
 
 def restart_from_snapshot(cluster):
     cluster.redis.client.save()
@@ -107,7 +109,11 @@ def test_all_that_an_old_snapshot_says_is_put_right(cluster, restore):
 def test_a_rebuild_reads_no_log_that_redis_knows_to_be_finished(cluster, proxy):
     cluster.start_worker()
     cluster.delivered(job := cluster.start(1))
+    # Supervisors keep checking the store's latest record, so that has to be another job's.
+    cluster.delivered(later := cluster.start(1))
     cluster.drain()
+    latest = LatestRecords(cluster.dispatcher.cache)
+    wait_for(lambda: {each.job_id for each in latest.read()} == {later.id})
     paths = []
     proxy.fault = lambda method, path: paths.append(path)
     for _ in restart_from_snapshot(cluster):
