@@ -1,7 +1,9 @@
 """Deploys, outages and bad neighbours park nobody."""
 
+import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from cases import long
@@ -81,6 +83,16 @@ def test_a_rough_deploy_uses_no_attempt(cluster, deploy):
     assert not [record for record in cluster.records(job, "released") if record.get("suspect")]
 
 
+def test_all_in_a_workers_folder_is_kept_from_looking_unused(tmp_path):
+    (tmp_path / "held").mkdir()
+    (tmp_path / "held" / "ticket").touch()
+    paths = [tmp_path, tmp_path / "held", tmp_path / "held" / "ticket"]
+    for path in paths:
+        os.utime(path, (0, 0))
+    WorkerFolder(str(tmp_path)).keep_fresh()
+    assert [path for path in paths if not path.stat().st_mtime] == []
+
+
 @pytest.mark.parametrize("leaves_folders", [False, long(True)])
 def test_a_worker_whose_temporary_folder_is_emptied_goes_on(cluster, leaves_folders):
     worker = cluster.start_worker()
@@ -91,8 +103,8 @@ def test_a_worker_whose_temporary_folder_is_emptied_goes_on(cluster, leaves_fold
     wait_for(lambda: cluster.lz.jobs.show(crashing.id).running)
     [folder] = cluster.folder.glob("lazaretto-worker-*")
     if leaves_folders:
-        for path in [each for each in folder.rglob("*") if each.is_file()]:
-            path.unlink()
+        for path in [Path(here, name) for here, _, names in os.walk(folder) for name in names]:
+            path.unlink(missing_ok=True)
     else:
         shutil.rmtree(folder, ignore_errors=True)
     wait_for(lambda: "is being restored" in worker.output)

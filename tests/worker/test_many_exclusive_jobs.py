@@ -1,5 +1,7 @@
 """An ending wakes one of the jobs that wait for a turn, and turns leave nothing behind."""
 
+from glob import glob
+
 import crowd_shop
 import pytest
 from crowd_shop import requests
@@ -84,4 +86,5 @@ def test_names_that_are_used_no_more_leave_nothing_in_the_store(crowd):
     for job in [crowd.shop.one_at_a_time.delay(number % 15) for number in range(30)]:
         job.get(60)
     turns = crowd.folder / "store" / "turns"
-    wait_for(lambda: [*turns.rglob("*")] == [turns / "names"])
+    # `Path.rglob` raises if a folder is removed while it walks.
+    wait_for(lambda: glob("**", root_dir=turns, recursive=True, include_hidden=True) == ["names"])

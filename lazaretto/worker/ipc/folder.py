@@ -119,9 +119,10 @@ class WorkerFolder:
 
     def keep_fresh(self) -> None:
         """Cleaners of the temporary folder remove whatever looks unused for days."""
-        for path in [self.path, *self.path.rglob("*")]:
-            with suppress(FileNotFoundError):
-                os.utime(path)
+        for here, _, names in os.walk(self.path):
+            for name in [".", *names]:
+                with suppress(FileNotFoundError):
+                    os.utime(os.path.join(here, name))
 
     @property
     def stopping(self) -> bool:
