@@ -158,6 +158,12 @@ class Cluster:
         self.workers.append(Worker(self, name, ["-c", slots, *options], environment))
         return self.workers[-1]
 
+    def start_settled_worker(self, *options, **others):
+        """For tests that count messages: a worker's first rebuild may send a job's again."""
+        worker = self.start_worker(*options, **others)
+        wait_for(self.dispatcher.rebuild.complete)
+        return worker
+
     def start(self, units, faults=None, task_id=None, **options):
         """Send a job that squares 1 to `units`. `options` are those of its stage."""
         return self.shop.squares.apply_async((units, faults), options, task_id=task_id)

@@ -31,13 +31,13 @@ def with_own_redis_line(cluster, **options):
     line = Line(cluster.redis.port)
     url = f"redis://127.0.0.1:{line.port}/0"
     settings = json.dumps(cluster.given | {"broker": url, "redis_url": url})
-    return cluster.start_worker(SHOP=settings, **options).ready(), line
+    return cluster.start_settled_worker(SHOP=settings, **options).ready(), line
 
 
 def with_own_store_line(cluster, minio, **options):
     line = Line(minio.port)
     url = f"http://127.0.0.1:{line.port}"
-    return cluster.start_worker(AWS_ENDPOINT_URL=url, **options).ready(), line
+    return cluster.start_settled_worker(AWS_ENDPOINT_URL=url, **options).ready(), line
 
 
 def lease_of(cluster, worker):

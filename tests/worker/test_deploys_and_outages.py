@@ -95,7 +95,7 @@ def test_all_in_a_workers_folder_is_kept_from_looking_unused(tmp_path):
 
 @pytest.mark.parametrize("leaves_folders", [False, long(True)])
 def test_a_worker_whose_temporary_folder_is_emptied_goes_on(cluster, leaves_folders):
-    worker = cluster.start_worker()
+    worker = cluster.start_settled_worker()
     crashing = cluster.start(2, {2: fault(segfault, times=1, after_flag="go")})
     cluster.wait_for_unit(2)
     prefetched = cluster.start(2)

@@ -36,12 +36,12 @@ def test_jobs_in_every_state_are_found_again_after_redis_restarts_empty(cluster)
 
 
 def test_jobs_that_a_dead_worker_had_prefetched_start_elsewhere(cluster):
-    doomed = cluster.start_worker()
+    doomed = cluster.start_worker("--prefetch-multiplier=16")
     first = cluster.start(1, {1: fault(hold, times=1)})
     cluster.wait_for_unit(1)
     jobs = [cluster.start(2), cluster.start(2), cluster.shop.app.send_task("shop.squares", (2,))]
     leases = cluster.dispatcher.leases
-    wait_for(lambda: len(leases.living()[0].held) == 4)
+    wait_for(lambda: {*leases.living()[0].held} == {job.id for job in (first, *jobs)})
     doomed.kill()
     cluster.start_worker()
     assert [job.get(60) for job in (first, *jobs)] == [expected(1), *[expected(2)] * 3]
@@ -133,7 +133,7 @@ def test_a_job_whose_worker_is_killed_as_it_stores_it_is_found(cluster, proxy):
 
 @pytest.mark.parametrize("first_back", ["store", long("redis")])
 def test_a_busy_worker_stores_such_jobs_later_though_redis_loses_them(cluster, proxy, first_back):
-    cluster.start_worker().ready()
+    cluster.start_settled_worker().ready()
     busy = cluster.start(1, {1: fault(hold)})
     cluster.wait_for_unit(1)
     send = partial(cluster.shop.app.send_task, "shop.squares", (2,))
