@@ -159,8 +159,7 @@ def test_cancelling_the_parent_reaches_every_child_at_a_constant_cost(crowd, emp
 
 @long
 def test_show_reads_no_child_while_they_are_being_started(crowd, monkeypatch):
-    crowd.start_worker(slots=2).ready()
-    wait_for(crowd.dispatcher.rebuild.complete)
+    crowd.start_settled_worker(slots=2).ready()
     store = type(crowd.dispatcher.catalog.store)
     names, listed = store.names, []
     monkeypatch.setattr(store, "names", lambda *a, **k: listed.append(1) or names(*a, **k))
