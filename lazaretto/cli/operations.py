@@ -201,7 +201,7 @@ def supervise(context: Context, metrics_port: int, address: str, as_json: bool) 
     heartbeat = Heartbeat(dispatcher, lambda: lease)
     never_await_results()
     repeat(heartbeat.beat, 0.1)
-    repeat(lambda: metrics.refresh(client.catalog, client.channel), 1)
+    repeat(lambda: metrics.refresh(client.channel), 1)
     Supervisor(dispatcher, lz._wiring.settings, heartbeat, name).start()
     url = f"http://{address}:{server.server_port}/metrics"
     if as_json:

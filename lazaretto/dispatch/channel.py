@@ -9,6 +9,7 @@ from datetime import datetime
 from lazaretto import shared_clock
 from lazaretto.dispatch.descendants import cancel_descendants
 from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.dispatch.reader import JobReader
 from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
 from lazaretto.model.limits import LimitState
@@ -38,8 +39,11 @@ class Channel:
         self._catalog.create(created, by, version)
         self._catalog.inbox.leave(created.id)
 
-    def sync(self, log: Log) -> bool:
-        """Do what the log's last record implies. False if a supervisor has to do the rest."""
+    def sync(self, log: Log, *, paced: bool = False) -> bool:
+        """Do what the log's last record implies. Returns False if a supervisor has to do the rest.
+
+        With `paced`, the job's message waits for its place in its parent's backlog.
+        """
         self._catalog.update_markers(log.state)
         cancel_descendants(self._catalog, log.state)
         return False
@@ -54,6 +58,10 @@ class Channel:
     def now(self) -> datetime:
         """On Redis's clock if that can be reached, by which later records are then dated too."""
         return shared_clock.now()
+
+    def reader(self) -> JobReader:
+        """Return a reader of jobs, for one answer to an operator."""
+        return JobReader(self._catalog)
 
     def summary(self, job_id: str) -> Summary | None:
         """The latest that the job's worker has reported, which may be newer than its log."""
@@ -118,6 +126,9 @@ class WatchingChannel(Channel):
             return self._index.running(job_ids) if job_ids else []
         return []
 
+    def reader(self) -> JobReader:
+        return JobReader(self._catalog, self._cache, self._unless_it_hangs)
+
     def cache(self) -> Cache:
         return self._cache
 
@@ -132,10 +143,10 @@ class RedisChannel(WatchingChannel):
     def enqueue(self, created: Created, by: str, version: str | None) -> None:
         self._dispatcher.enqueue(created, by, version)
 
-    def sync(self, log: Log) -> bool:
+    def sync(self, log: Log, *, paced: bool = False) -> bool:
         try:
             with self._unless_it_hangs():
-                self._dispatcher.sync(log, paced=False)
+                self._dispatcher.sync(log, paced=paced)
         except Unavailable as error:
             job = f"Job {log.state.id} is {log.state.name}"
             logger.warning("%s, and Celery will be told after the outage. %s", job, error)

@@ -15,6 +15,10 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Fewer characters of a random id than these would be found in many by chance.
 _SHORTEST_START = 4
 _SHORTEST_PART = 6
+# Accents, and the optional vowel signs of Hebrew and Arabic. Other scripts' marks spell the word.
+_ACCENTS = re.compile("[\u0300-\u036f\u05b0-\u05bc\u064b-\u0652]")
+# Unicode does not take these apart into a letter and an accent.
+_PLAIN_LETTERS = str.maketrans("øłđħ\u0131", "oldhi")
 
 
 class ListedCall(Derived):
@@ -112,6 +116,20 @@ class Search:
         if len(self._text) >= _SHORTEST_PART or not _UUID.fullmatch(job_id):
             return self._text in job_id
         return len(self._text) >= _SHORTEST_START and job_id.startswith(self._text)
+
+
+def folded(text: str) -> str:
+    """Return text without case and accents, which is how a search compares it."""
+    if text.isascii():
+        return text.lower()
+    letters = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", letters)).translate(_PLAIN_LETTERS)
+
+
+def has_words(text: str, search: str) -> bool:
+    """Say whether each word of `search` is somewhere in `text`, whatever the case and accents."""
+    text = folded(text)
+    return all(word in text for word in folded(search).split())
 
 
 def arguments_text(args: Any, kwargs: Any) -> str:

@@ -117,8 +117,8 @@ class LimitCalls:
 
     def _waiting(self) -> Sequence[Summary]:
         """The jobs that have freed their worker to wait for a limit."""
-        index = self._channel.whole_index()
-        return [job for job in index.live() if job.waits_for_limit] if index else []
+        jobs = self._channel.reader().unfinished() if self._shared else []
+        return [job for job in jobs if job.waits_for_limit]
 
     def _report(self, name: str, setting: Setting, waiting: Sequence[Summary]) -> LimitReport:
         state, now = self._shared.read(name) if self._shared else (LimitState(name=name), 0)

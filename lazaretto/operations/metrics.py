@@ -19,10 +19,8 @@ from prometheus_client.registry import Collector
 from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import LazarettoError
 from lazaretto.model.summary import QuarantineEntry, Summary
-from lazaretto.quarantine.listing import Filter, Listing
 from lazaretto.storage.cache.counters import BUCKETS, read_counts
 from lazaretto.storage.cache.leases import Leases
-from lazaretto.storage.catalog import Catalog
 
 _UNFINISHED = ("queued", "running", "waiting", "paused", "quarantined")
 _COUNTERS = {
@@ -53,12 +51,12 @@ class Metrics(Collector):
         about = "When these were last read from Redis and the store."
         yield GaugeMetricFamily("lazaretto_metrics_read_timestamp_seconds", about, self._read_at)
 
-    def refresh(self, catalog: Catalog, channel: Channel) -> None:
+    def refresh(self, channel: Channel) -> None:
         if time.monotonic() < self._next or not self._lock.acquire(blocking=False):
             return
         began = time.monotonic()
         try:
-            self._families = [*_read(catalog, channel)]
+            self._families = [*_read(channel)]
             self._read_at = time.time()
         except LazarettoError as error:
             logger.warning("The metrics are stale. %s", error)
@@ -68,15 +66,10 @@ class Metrics(Collector):
             self._lock.release()
 
 
-def _read(catalog: Catalog, channel: Channel) -> Iterator[Metric]:
-    index = channel.whole_index()
-    live = (
-        index.live()
-        if index
-        else (catalog.summary(log.state) for log in catalog.views(catalog.ids("live")))
-    )
-    yield from _of_jobs([*live])
-    yield from _of_quarantine(Listing(catalog, channel, Filter()).page(0, None))
+def _read(channel: Channel) -> Iterator[Metric]:
+    reader = channel.reader()
+    yield from _of_jobs(reader.unfinished())
+    yield from _of_quarantine(reader.quarantine().entries(None, 0, None))
     if cache := channel.cache():
         living = Leases(cache).living()
         about = "Supervisors with a live lease. Every worker has one."

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from celery import states
@@ -11,7 +11,6 @@ from lazaretto.errors import Unavailable
 from lazaretto.model.summary import Summary
 from lazaretto.operations.client import Client
 
-_AT_ONCE = 500
 _MOST_LOGS = 100
 _BELIEVE_PLAIN_SECONDS = 60
 _CELERY_STATES = {
@@ -42,7 +41,7 @@ class TaskLookup:
 
     def jobs_among(self, client: Client, names: Mapping[str, str]) -> dict[str, Summary]:
         """`names` has the name of each task by its id. Where many need the store, some are read."""
-        found = {job.id: job for job in _indexed(client, [*names])}
+        found = {job.id: job for job in client.channel.reader().in_redis([*names])}
         self._job_names.update(job.task for job in found.values())
         rest = [i for i, name in names.items() if i not in found and self._may_be_job(client, name)]
         rest = random.sample(rest, min(len(rest), _MOST_LOGS))
@@ -58,10 +57,3 @@ class TaskLookup:
             return True
         at = self._plain_at.get(name)
         return at is None or time.monotonic() - at > _BELIEVE_PLAIN_SECONDS
-
-
-def _indexed(client: Client, ids: list[str]) -> Iterable[Summary]:
-    with suppress(Unavailable):
-        if index := client.channel.whole_index():
-            for first in range(0, len(ids), _AT_ONCE):
-                yield from index.summaries(ids[first : first + _AT_ONCE])

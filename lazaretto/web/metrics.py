@@ -35,5 +35,4 @@ class Scrape(monitor.Metrics):  # type: ignore[misc]
         await super().get()
 
     def _refresh(self) -> None:
-        client = self._client(self.capp)
-        _metrics.refresh(client.catalog, client.channel)
+        _metrics.refresh(self._client(self.capp).channel)

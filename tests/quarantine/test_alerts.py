@@ -73,7 +73,7 @@ def test_all_that_needs_a_person_is_told_as_what_it_is(cluster, hook):
     assert worker.output.count(f"Job {jobs['review'].id} waits for a person") == 1
 
     metrics, client = Metrics(), cluster.lz._client
-    metrics.refresh(client.catalog, client.channel)
+    metrics.refresh(client.channel)
     values = {each.name: each.samples[0].value for each in metrics.collect() if each.samples}
     assert values["lazaretto_jobs_over_budget"] == 1
     assert values["lazaretto_reviews_oldest_age_seconds"] > 0

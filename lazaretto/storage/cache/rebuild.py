@@ -20,7 +20,7 @@ class Rebuild:
     # A number that only grows, under the id of the server that was last rebuilt.
     _pulse = Key("pulse")
 
-    def __init__(self, cache: Cache, lease_seconds: float) -> None:
+    def __init__(self, cache: Cache, lease_seconds: float = 0) -> None:
         self._cache = cache
         self._lease = lease_seconds
         self._last_pulse = 0
