@@ -265,7 +265,7 @@ def pasted(stand_ins: Collection[str], data: Any) -> str | None:
             short = text if len(text) <= 60 else f"{text[:20]} [...] {text[-30:]}"
             return (
                 f"{short!r} is a masked or shortened preview, and not the real value. "
-                "Give the real one, or patch only the fields that change, with --set FIELD=VALUE."
+                "Give the real one, or patch only the fields that change."
             )
     return None
 

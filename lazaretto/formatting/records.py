@@ -1,6 +1,5 @@
 """A log in words, for the terminal and for Flower."""
 
-import json
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import groupby
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.changes import FieldChange, in_words
+from lazaretto.formatting.text import as_text
 from lazaretto.formatting.unit_ranges import UnitRanges
 from lazaretto.model.events import Place
 from lazaretto.model.tagged import untagged
@@ -163,7 +163,7 @@ def _describe(record: Flat) -> str:
 
 
 def _shown(stored: Flat, limit: int) -> str:
-    text = json.dumps(untagged(stored.get("value")))
+    text = as_text(untagged(stored.get("value")))
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 

@@ -1,26 +1,55 @@
 """Values as text for people. Whatever came from a job stays text."""
 
 import json
+import re
 import unicodedata
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
 
+# The categories of controls, invisible formatting, halves of surrogate pairs and line separators.
 _OBEYED = ("Cc", "Cf", "Cs", "Zl", "Zp")
+_JOINERS = "\u200c\u200d"
+# Each acts as one letter of its direction would. An override, by contrast, turns other text round.
+_DIRECTION_MARKS = "\u200e\u200f\u061c"
+# Unicode counts these Arabic and Syriac signs as formatting, but they are drawn.
+_VISIBLE_SIGNS = "\u0600\u0601\u0602\u0603\u0604\u0605\u06dd\u070f\u0890\u0891\u08e2"
+# The flag of a region, such as Scotland's: a black flag, and the region's code in invisible tags.
+_FLAG = "\U0001f3f4[\U000e0030-\U000e0039\U000e0061-\U000e007a]{3,6}\U000e007f"
+_FLAG_OR_NOT_ASCII = re.compile(f"{_FLAG}|[^ -~]")
 
 
 def plain(text: str, *, lines: bool = False) -> str:
-    """`text` with every character that a terminal or a browser would obey written out."""
+    """Return `text` with each character that a terminal or a browser would obey as an escape.
+
+    Invisible characters that belong to the spelling of a word or an emoji are kept, such as the
+    non-joiner in Persian. With `lines`, line breaks are kept too.
+    """
     if text.isprintable():
         return text
-    kept = "\n" if lines else ""
-    return "".join(
-        c.encode("unicode_escape").decode()
-        if unicodedata.category(c) in _OBEYED and c != kept
-        else c
-        for c in text
-    )
+    kept = _VISIBLE_SIGNS + ("\n" if lines else "")
+    if any(unicodedata.bidirectional(c) in ("R", "AL") and c.isalpha() for c in set(text)):
+        kept += _DIRECTION_MARKS
+
+    def shown(match: re.Match[str]) -> str:
+        found = match[0]
+        if len(found) > 1 or found in kept or unicodedata.category(found) not in _OBEYED:
+            return found
+        if found in _JOINERS and _has_something_to_join(text, match.start()):
+            return found
+        return found.encode("unicode_escape").decode()
+
+    return _FLAG_OR_NOT_ASCII.sub(shown, text)
+
+
+def _has_something_to_join(text: str, index: int) -> bool:
+    """Return whether the joiner at `index` is beside a visible character that is not ASCII.
+
+    Within ASCII a joiner changes nothing, and would only make two different names look alike.
+    """
+    neighbours = text[max(0, index - 1) : index + 2]
+    return any(not c.isascii() and unicodedata.category(c) not in _OBEYED for c in neighbours)
 
 
 def as_json(value: Any, **style: Any) -> str:

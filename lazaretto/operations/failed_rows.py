@@ -65,8 +65,8 @@ def _of_one_stage(log: Log, definitions: Definitions, stage: str | None) -> Fail
         raise Refused(f'Job {log.state.id} has no stage "{stage}".')
     if not failed and child_ids(log):
         raise Refused(
-            f"Job {log.state.id} has no failed rows of its own. For those of a child job, give "
-            "that child's id, which `failures` lists."
+            f"Job {log.state.id} has no failed rows of its own. Ask for those of each child job. "
+            "The job's failures name the children that have any."
         )
     return [each for each in failed if stage in (None, each[0].stage)]
 

@@ -76,5 +76,5 @@ def _check_width(fields: int, unit: int) -> None:
     if fields + 2 > _MOST_COLUMNS:
         raise UsageError(
             f"The outputs up to unit {unit} have {fields:,} different fields, and a table may have "
-            f"{_MOST_COLUMNS:,} columns. Leave out --flat, to keep each output in one column."
+            f"{_MOST_COLUMNS:,} columns. Ask for a file that keeps each output in one column."
         )

@@ -111,8 +111,24 @@ class StageOutputs:
         return Lookup(None, f'Stage "{self.name}" has no output of unit {number}.')
 
     def with_key(self, key: str) -> Lookup:
+        """Find the unit that has `key`, or else `key` without the spaces that a paste may add."""
         self._check_reached()
         key = storable(key)
+        trimmed = key.strip() or key
+        for each in dict.fromkeys([key, trimmed]):
+            if found := self._with_exact_key(each):
+                return found
+        stage = f'Stage "{self.name}"'
+        if self.is_finished:
+            return Lookup(None, f'{stage} has no unit with the key "{trimmed}".')
+        why = "was not done when the job ended" if self.job.ending else "is not done yet"
+        return Lookup(
+            None,
+            f'{stage} has no output for the key "{trimmed}": that unit {why}, or does not exist.',
+        )
+
+    def _with_exact_key(self, key: str) -> Lookup | None:
+        """Return the unit's output or its failure, or None if the stage knows of neither."""
         if why_not := self._failure_of(key):
             return Lookup(None, why_not)
         # Where items have no keys of their own, a key is its unit's number.
@@ -123,13 +139,7 @@ class StageOutputs:
         for log in self._holders:
             if unit := done_with_key(log, self.name, key):
                 return Lookup(unit)
-        stage = f'Stage "{self.name}"'
-        if self.is_finished:
-            return Lookup(None, f'{stage} has no unit with the key "{key}".')
-        why = "was not done when the job ended" if self.job.ending else "is not done yet"
-        return Lookup(
-            None, f'{stage} has no output for the key "{key}": that unit {why}, or does not exist.'
-        )
+        return None
 
     def _failure_of(self, key: str) -> str | None:
         """Why the unit has no output, if the states alone tell that."""

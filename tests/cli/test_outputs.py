@@ -158,7 +158,7 @@ def test_an_unfinished_stage_is_said_to_be_so_outside_the_file(export):
 
 def test_what_cannot_be_exported_says_the_way_out(export, monkeypatch):
     call = export([dict.fromkeys(map(str, range(20_000)))])
-    with pytest.raises(UsageError, match="Leave out --flat"):
+    with pytest.raises(UsageError, match="each output in one column"):
         call("--flat", "--format", "csv")
     with pytest.raises(UsageError, match="Leave one out"):
         call("--format", "parquet", "--json")

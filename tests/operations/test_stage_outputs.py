@@ -94,6 +94,17 @@ def test_units_done_past_a_parked_one_are_outputs_too(lz):
     assert "it is parked. ValueError: no" in opened(bench).with_key("3").why_not
 
 
+def test_a_pasted_key_is_trimmed_unless_a_unit_has_it_as_it_is(lz):
+    keys = ["a", " a ", "b", " c", "d", "d "]
+    bench = mapping(lz, lambda k: poisoned() if k == "d " else k, keys, key=str, on_poison="skip")
+    bench.run()
+    outputs = opened(bench)
+    for typed, key in {"a": "a", " a ": " a ", "a ": "a", "\u00a0b\t\n": "b", " c": " c"}.items():
+        assert outputs.with_key(typed).row()["output"] == key
+    assert "was skipped" in outputs.with_key("d ").why_not
+    assert 'no unit with the key "e".' in outputs.with_key(" e ").why_not
+
+
 def test_steps_loops_and_forks(lz):
     def body(job):
         job.step("step", lambda: {"a": (1, 2)})

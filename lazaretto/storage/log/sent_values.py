@@ -40,8 +40,8 @@ class SentValues:
             return None
         if (fields := records.unseal(data)) is None:
             raise Rejected(
-                f'The value that was sent for "{name}" is damaged. Give it again with '
-                "`lazaretto quarantine supply`."
+                f'The value that was sent for "{name}" is damaged. Give it again by supplying '
+                "the output of its entry in quarantine."
             )
         return SentValue.model_validate(fields)
 
