@@ -20,8 +20,11 @@ from lazaretto.formatting.changes import in_words
 from lazaretto.model.events import Verb
 from lazaretto.operations.jobs import UNCHANGED
 from lazaretto.operations.reports import JobRow
-from lazaretto.quarantine.choosing import Choice
-from lazaretto.quarantine.reports import Released, released_meanwhile
+from lazaretto.quarantine.actions import Options
+from lazaretto.quarantine.advice import pick
+from lazaretto.quarantine.plan import Plan
+from lazaretto.quarantine.reports import Released
+from lazaretto.quarantine.selection import Selection
 from lazaretto.values.typed_numbers import parse_typed
 
 Decorator = Callable[[Any], Any]
@@ -56,6 +59,7 @@ _SELECTING: list[Decorator] = [
         "--all", "everything", is_flag=True, help="Instead of ID: all that the action applies to."
     ),
 ]
+_CHOOSING = ("job_id", "unit", "stage", "token", "fingerprint", "task")
 _HOW_TO_SELECT = (
     "Give a job's ID, or select many with --fingerprint, --task or --all. A selection asks for "
     "confirmation, so in a script it needs --yes."
@@ -63,11 +67,12 @@ _HOW_TO_SELECT = (
 
 
 def _command(name: str, about: str, run: Callable[..., None], *more: Decorator) -> click.Command:
-    def command(context: Context, /, job_id: str | None, everything: bool, **options: Any) -> None:
-        where = {name: options.pop(name) for name in ("fingerprint", "task")}
-        if bool(job_id) == (everything or any(where.values())) or "" in where.values():
+    def command(context: Context, /, everything: bool, **given: Any) -> None:
+        chosen = Selection(**{name: given.pop(name, None) for name in _CHOOSING})
+        filters = chosen.fingerprint, chosen.task
+        if bool(chosen.job_id) == (everything or any(filters)) or "" in filters:
             raise click.UsageError("Give a job's ID, or else --fingerprint, --task or --all.")
-        run(context, name, job_id, where, **options)
+        run(context, name, chosen, **given)
 
     made: Any = changing(with_context(command))
     for decorator in reversed([*_SELECTING, *more]):
@@ -99,46 +104,60 @@ def _fields(context: click.Context, option: click.Parameter, texts: tuple[str, .
 
 
 def _release(
-    context: Context,
-    verb: Verb,
-    job_id: str | None,
-    where: dict[str, Any],
-    *,
-    yes: bool,
-    as_json: bool,
-    **options: Any,
+    context: Context, verb: Verb, chosen: Selection, *, as_json: bool, **given: Any
 ) -> None:
-    choice = {name: options.pop(name) for name in ("unit", "stage", "token")}
+    flags = {name: given.pop(name) for name in ("yes", "dry_run")}
     if verb == "patch":
-        if bool(fields := options.pop("fields")) == (options["value"] is not UNCHANGED):
+        if bool(fields := given.pop("fields")) == (given["value"] is not UNCHANGED):
             raise click.UsageError(
                 "Give either --set to change some fields, or --input to replace the whole input."
             )
-        options |= {"value": fields, "partial": True} if fields else {}
-    queue = context.client_with_code().quarantine if "value" in options else context.quarantine
-    fleet = context.client.channel.fleet() if options["queue"] else None
-    if fleet and not fleet.may_serve(options["queue"]) and not options["dry_run"]:
-        confirm(f"No worker takes from the queue {options['queue']}.", yes=yes)
-    if not job_id:
-        selection = [*filter(Choice(**choice).matches, queue.select(verb, **where))]
-        if selection and not options["dry_run"]:
-            confirm(f"This will {verb} {len(selection)} in quarantine.", yes=yes, needed=True)
-        results = queue.release(verb, selection, **options)
-    else:
-        results = [queue._release_by_id(verb, job_id, choice, **options)]
-    report(results, as_json, single=bool(job_id))
+        given |= {"value": fields, "partial": True} if fields else {}
+    queue = context.client_with_code().quarantine if "value" in given else context.quarantine
+    plan = (queue._plan_for_job if chosen.job_id else queue._plan)(verb, chosen, Options(**given))
+    try:
+        results = _carry_out(plan, **flags)
+    finally:
+        for entry in plan.left[:10]:
+            tell(f"If it had no effect: {context.command} quarantine retry {pick(entry)}")
     if any(each.state in ("queued", "waiting") and not each.dry_run for each in results):
         context.tell_if_no_worker()
+    report(results, as_json, single=plan.is_for_one_job)
+
+
+def _steer(context: Context, verb: Verb, chosen: Selection, *, as_json: bool, **given: Any) -> None:
+    flags = {name: given.pop(name) for name in ("yes", "dry_run")}
+    jobs, options = context.jobs, Options(**given)
+    if not chosen.job_id:
+        report(_carry_out(jobs._plan(verb, chosen, options), **flags), as_json, single=False)
+        return
+    [done] = _carry_out(jobs._plan_for_job(verb, chosen.job_id, options), **flags)
+    job = jobs._row_after(done)
+    if as_json:
+        print_json(job)
+    else:
+        say(_steered(verb, job, done.dry_run))
+        if verb != "resume" and not done.dry_run:
+            _say_what_still_runs(context, verb, job)
+    if done.warning:
+        tell(f"Warning: {done.warning}")
+
+
+def _carry_out(plan: Plan, *, yes: bool, dry_run: bool) -> list[Released]:
+    if not (dry_run or yes) and plan.must_confirm:
+        confirm(plan.question, yes=False, needed=not plan.is_for_one_job)
+    return plan.carry_out(dry_run=dry_run)
 
 
 def report(results: list[Released], as_json: bool, *, single: bool) -> None:
+    """Print what has become of an action, and exit with 1 if any part of it was refused."""
     every = [each for first in results for each in (first, *first.others)]
     refused = sum(each.refused is not None for each in every)
     if as_json:
         print_json(results[0] if single else results)
     else:
         for released in every:
-            say(_sentence(released))
+            say(released.message)
             for line in in_words(released.changes):
                 say(f"  {line}")
         if len(every) > 1:
@@ -146,64 +165,12 @@ def report(results: list[Released], as_json: bool, *, single: bool) -> None:
             tell(f"{len(every) - refused} {done}, {refused} refused.")
     for why in (why for each in results for why in each.left):
         tell(why)
-    for warning in {each.warning for each in results if each.warning and not each.refused}:
+    for warning in dict.fromkeys(each.warning for each in every if each.warning):
         tell(f"Warning: {warning}")
     if not results:
         tell("Nothing matches.")
     if refused:
         sys.exit(1)
-
-
-def _sentence(released: Released) -> str:
-    job = f"job {released.job_id}" + (f", unit {released.unit}" if released.unit else "")
-    job += f' of stage "{released.stage}"' if released.unit else ""
-    if released.refused:
-        return f"Refused: {released.refused}"
-    if released.dry_run:
-        return f"Would {released.action} {job}."
-    if released.state == "running":
-        return f"Requested: {released.action} {job}. Its worker will carry it out."
-    later = f" It goes on in {released.delay:.1f} s." if released.delay else ""
-    unchecked = released.action in ("patch", "supply", "answer") and not released.checked
-    caveat = " It could not be checked from here, so its worker will check it." if unchecked else ""
-    return f"Recorded: {released.action} {job}.{later}{caveat}"
-
-
-def _steer(
-    context: Context,
-    verb: Verb,
-    job_id: str | None,
-    where: dict[str, Any],
-    *,
-    yes: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
-    if job_id:
-        act = getattr(context.jobs, verb)
-        job = act(job_id, **options | {"dry_run": True})
-        if not options["dry_run"]:
-            confirm(f"This will cancel job {job.id}.", yes=yes or verb != "cancel")
-            job = act(job.id, **options)
-        if as_json:
-            print_json(job)
-        else:
-            say(_steered(verb, job, options["dry_run"]))
-            if verb != "resume" and not options["dry_run"]:
-                _say_what_still_runs(context, verb, job)
-        return
-
-    def parked() -> list[str]:
-        return [*dict.fromkeys(entry.job_id for entry in context.quarantine.list(**where))]
-
-    ids = parked() if where["fingerprint"] else context.jobs.select(verb, task=where["task"])
-    if ids and not options["dry_run"]:
-        confirm(f"This will {verb} {len(ids)} jobs.", yes=yes, needed=True)
-    # Someone may have released one while the question was open.
-    gone = {*ids} - {*parked()} if where["fingerprint"] else set()
-    results = context.jobs.steer(verb, [each for each in ids if each not in gone], **options)
-    results += (released_meanwhile(each, verb, options["dry_run"]) for each in sorted(gone))
-    report(results, as_json, single=False)
 
 
 def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
@@ -217,15 +184,18 @@ def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
 def _say_what_still_runs(context: Context, verb: Verb, job: JobRow) -> None:
     catalog = context.client.catalog
     children = (log.state for log in catalog.views(catalog.view(job.id).state.open_children))
-    running = [c for c in children if c.name == "running" and (c.is_shard or verb == "cancel")]
+    running = [child for child in children if child.name == "running"]
     if running:
         kind = "shards" if running[0].is_shard else "children"
         say(f"Still running: {len(running)} of its {kind}. The request to {verb} them is stored.")
 
 
+_queue_option = click.option(
+    "--queue", metavar="NAME", help="Move the job to this Celery queue from now on."
+)
 _RELEASING = (
     entry_options,
-    click.option("--queue", metavar="NAME", help="Move the job to this Celery queue from now on."),
+    _queue_option,
     click.option(
         "--spread",
         type=click.FloatRange(0, 86400 * 7),
@@ -237,9 +207,12 @@ RELEASES = (
     _command(
         "retry",
         "Try what failed again, with fresh attempts.\n\n"
-        "Without --unit or --token, it retries all of the job's entries. If there are several, it "
-        "leaves out any whose cause is outcome_unknown, since that unit may have had its effect.",
+        "Without --unit or --token, it retries all of the job's entries. An entry whose cause is "
+        "outcome_unknown is retried only by itself, since that unit may have had its effect.",
         _release,
+        click.option(
+            "--original", is_flag=True, help="Drop any patch, and use the source's input again."
+        ),
         *_RELEASING,
     ),
     _command(
@@ -309,13 +282,17 @@ RELEASES = (
 pause = _command(
     "pause",
     "Pause a job after its current unit.\n\n"
-    "A paused job holds no worker, and waits for `lazaretto resume`.",
+    "Its shards and children are paused too. A paused job holds no worker, and waits for "
+    "`lazaretto resume`.",
     _steer,
 )
 resume = _command(
     "resume",
-    "Let a paused job go on.\n\nFor a parked job, use `lazaretto quarantine retry`.",
+    "Let a paused job go on.\n\n"
+    "Its paused shards and children go on too. With --queue, it also moves a job that is queued. "
+    "For a parked job, use `lazaretto quarantine retry`.",
     _steer,
+    _queue_option,
     click.option(
         "--budget",
         type=click.FloatRange(0, 10**12, min_open=True),

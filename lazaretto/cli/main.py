@@ -62,7 +62,9 @@ class _Commands(click.Group):
         except LazarettoError as error:
             from lazaretto.formatting.text import plain
 
-            failure = click.ClickException(plain(str(error)))
+            # Only a note names commands and flags, since the text may be shown in a page too.
+            said = [str(error), *getattr(error, "__notes__", ())]
+            failure = click.ClickException(plain(" ".join(said)))
             failure.exit_code = 2 if isinstance(error, UsageError) else 1  # type: ignore[misc]
             raise failure from None
 

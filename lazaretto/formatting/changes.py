@@ -1,6 +1,8 @@
 """What a patch changes in a unit's input, masked as the evidence of a failure is."""
 
+import re
 from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
 from typing import Any
 
 from lazaretto.evidence.masking import Masker
@@ -11,6 +13,7 @@ from lazaretto.model.summary import Derived
 _WHOLE = "the input"
 _ABSENT = "(absent)"
 _NOT_KEPT = "(not in the evidence)"
+_UNCOMPARED = "(more than is compared)"
 # What a preview has in place of the parts that it leaves out.
 _MORE = "..."
 _NOTHING = object()
@@ -35,7 +38,7 @@ def in_words(changes: Iterable[FieldChange]) -> list[str]:
 
 
 def changes_of(shown: Any, data: Any, partial: bool, masker: Masker) -> list[FieldChange]:
-    """`shown` is the input as the evidence has it, and `data` is the patch as it was typed."""
+    """Compare the input, as the evidence has `shown` it, with the `data` of a patch as typed."""
     if not partial:
         return [*_differences("", shown, masker.preview(data))]
     found: list[FieldChange] = []
@@ -44,6 +47,41 @@ def changes_of(shown: Any, data: Any, partial: bool, masker: Masker) -> list[Fie
         [(name, after)] = masker.preview({path: value}).items()
         found += _differences(name, _at(shown, path), after)
     return found
+
+
+def doubts_about(changes: list[FieldChange]) -> str:
+    """Name the fields that a patch drops or adds, since either may be a slip."""
+    dropped = [each.field for each in changes if each.after == _ABSENT]
+    if any(each.after == _UNCOMPARED and each.before == _NOT_KEPT for each in changes):
+        dropped.append("any of those beyond the evidence that it lacks")
+    added = [each.field for each in changes if each.before == _ABSENT]
+    said = [f"The patch drops these fields of the input: {', '.join(dropped)}."] * bool(dropped)
+    return " ".join(said + [f"The input has had no field {', '.join(added)}."] * bool(added))
+
+
+def misspelling(shown: Any, data: Any, changes: list[FieldChange], error: str) -> str:
+    """Say why to refuse a patch that adds a field which looks like a slip for one that is there.
+
+    It is none if the unit's `error` names the new field, or if the patch `data` has the old too.
+    """
+    for change in (each for each in changes if each.before == _ABSENT):
+        parent, dot, name = change.field.rpartition(".")
+        for other in _parts(_at(shown, parent) if parent else shown) or ():
+            is_meant = re.search(rf"\b{re.escape(name)}\b", error)
+            path = parent + dot + other
+            if _is_slip(name, other) and not is_meant and _at(data, path) is _NOTHING:
+                return (
+                    f'The input has no field "{change.field}". Did you mean "{path}"? If you do '
+                    f'mean a new field, give "{path}" too.'
+                )
+    return ""
+
+
+def _is_slip(name: str, other: str) -> bool:
+    # A row's columns go by any case and spacing, and numbered fields are not slips for each other.
+    name, other = (re.sub(r"[\W\d_]", "", each.casefold()) for each in (name, other))
+    is_like = sorted(name) == sorted(other) or SequenceMatcher(None, name, other).ratio() >= 0.8
+    return is_like and name != other
 
 
 def without_kept(changes: list[FieldChange], earlier: Any, data: Any) -> list[FieldChange]:
@@ -83,7 +121,7 @@ def _differences(path: str, before: Any, after: Any) -> Iterator[FieldChange]:
         for name in old | new:
             inner = f"{path}.{name}" if path else name
             if name == _MORE:
-                yield FieldChange(field=inner, before=_NOT_KEPT, after="(more than is compared)")
+                yield FieldChange(field=inner, before=_NOT_KEPT, after=_UNCOMPARED)
             else:
                 yield from _differences(inner, _member(old, name), _member(new, name))
         return

@@ -168,6 +168,8 @@ def _shown(stored: Flat, limit: int) -> str:
 
 
 def _changed(record: Flat) -> str:
+    if record.get("partial") and record.get("data") == {"value": {}}:
+        return "; went back to the original input"
     if "changes" not in record:
         return ""
     changes = in_words(FieldChange(**each) for each in record["changes"])

@@ -1,30 +1,32 @@
 """Looking at any job, and pausing, resuming or cancelling it."""
 
 import builtins
-import math
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain
 from typing import Any
 
-from lazaretto.errors import Refused, UsageError
+from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
-from lazaretto.model import rules
+from lazaretto.model.search import Search
 from lazaretto.model.state import JobState, State
 from lazaretto.model.summary import Summary
 from lazaretto.operations import sending
 from lazaretto.operations.audit import AuditReport, audit
 from lazaretto.operations.children import Children
+from lazaretto.operations.finding import Finder
 from lazaretto.operations.job_report import JobView, row
 from lazaretto.operations.reports import JobReport, JobRow, by_creation
 from lazaretto.operations.stage_outputs import StageOutputs
 from lazaretto.operations.stored_values import result_of
-from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
+from lazaretto.quarantine.actions import OperatorCalls, Options
 from lazaretto.quarantine.checking import with_value
+from lazaretto.quarantine.listing import Listing
 from lazaretto.quarantine.patched import with_changes
+from lazaretto.quarantine.plan import Plan, Target
 from lazaretto.quarantine.reports import Released
+from lazaretto.quarantine.selection import Selection
+from lazaretto.quarantine.steering import STATES_THAT_ALLOW
 from lazaretto.storage.backends.overlay import OverlayStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.fork import fork
@@ -33,20 +35,15 @@ from lazaretto.tasks.earlier_work.redo_preview import RedoPreview
 
 # The `output` of a fork that is given none. `None` is an output like any other.
 UNCHANGED: Any = object()
-_STEERABLE = {
-    "pause": ("queued", "running", "waiting"),
-    "resume": ("paused",),
-    "cancel": ("queued", "running", "waiting", "paused", "quarantined"),
-}
 
 
 def _states_that_allow(action: str) -> tuple[str, ...]:
-    if action not in _STEERABLE:
+    if action not in STATES_THAT_ALLOW:
         raise UsageError(
             f'The action must be "pause", "resume" or "cancel", not {action!r}. For parked jobs, '
             "use lz.quarantine.release."
         )
-    return _STEERABLE[action]
+    return STATES_THAT_ALLOW[action]
 
 
 class Jobs(OperatorCalls):
@@ -78,7 +75,7 @@ class Jobs(OperatorCalls):
         Args:
             state: list only the jobs in this state, such as `"running"`.
         """
-        ids = self._catalog.ids("live" if state in _STEERABLE["cancel"] else "jobs")
+        ids = self._catalog.ids("live" if state in STATES_THAT_ALLOW["cancel"] else "jobs")
         logs = (log for log in self._catalog.views(ids) if not log.state.is_shard)
         seen = ((self._catalog.summary(log.state), log) for log in logs)
         found = (row(job, result_of(log)) for job, log in seen if state in (None, job.state))
@@ -88,17 +85,14 @@ class Jobs(OperatorCalls):
         """List all unfinished jobs and up to 1,000 of the latest ended ones, newest first.
 
         The list comes from Redis, and leaves `result` empty. While Redis cannot give it, this reads
-        the whole store, as `list` does.
+        the whole store.
 
         Args:
             state: list only the jobs in this state, such as `"running"`.
         """
-        if index := self._channel.whole_index():
-            found = [row(job) for job in chain(index.live(), index.recent()) if not job.is_shard]
-            found.sort(key=by_creation)
-        else:
-            found = self.list(state)
-        return [each for each in reversed(found) if state in (None, each.state)]
+        jobs = (job for job in self._channel.reader().recent() if not job.is_shard)
+        found = (row(job) for job in jobs if state in (None, job.state))
+        return sorted(found, key=by_creation)[::-1]
 
     def show(self, job_id: str, *, at: int | None = None) -> JobReport:
         """Return one job's arguments, state, stages and result.
@@ -156,7 +150,7 @@ class Jobs(OperatorCalls):
         new = self._log_like(log, dry_run=dry_run)
 
         def supply(place: ev.Place) -> ev.Action:
-            action = ev.Action(action="supply", who=self._who, why=why, place=place)
+            action = self._new_action("supply", reason, place=place)
             return with_value(self._definitions, new, action, output, dry_run=False)[0]
 
         unstarted = fork(log, new, stage, unit, None if output is UNCHANGED else supply, why)
@@ -275,7 +269,7 @@ class Jobs(OperatorCalls):
         return StageOutputs(self._catalog.view(job_id), stage).all()
 
     def pause(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
-        """Pause a job until `resume` is called. It holds no worker meanwhile.
+        """Pause a job, with its shards and children, until `resume`. It holds no worker meanwhile.
 
         A running job first finishes its current unit. This waits up to 3 seconds for that, so the
         job that it returns may still be running.
@@ -283,21 +277,30 @@ class Jobs(OperatorCalls):
         Raises:
             Refused: the job is already paused, is parked or has ended.
         """
-        return self._act(job_id, "pause", reason, dry_run)
+        return self._act("pause", job_id, Options(reason), dry_run)
 
     def resume(
-        self, job_id: str, *, budget: float | None = None, reason: str = "", dry_run: bool = False
+        self,
+        job_id: str,
+        *,
+        budget: float | None = None,
+        queue: str | None = None,
+        reason: str = "",
+        dry_run: bool = False,
     ) -> JobRow:
-        """Let a paused job go on from its next unit.
+        """Let a paused job go on from its next unit, with any shards and children that are paused.
 
         Args:
             budget: how many more US dollars the job may spend. By default, a job that has spent
                 its budget may spend as much again.
+            queue: move the job to this Celery queue from now on. With it, the job may also be one
+                that is queued.
 
         Raises:
-            Refused: the job is not paused. For a parked job, use `lz.quarantine.retry`.
+            Refused: neither the job nor any of its children is paused. For a parked job, use
+                `lz.quarantine.retry`.
         """
-        return self._act(job_id, "resume", reason, dry_run, budget=budget)
+        return self._act("resume", job_id, Options(reason, queue=queue, budget=budget), dry_run)
 
     def send(
         self, job_id: str, name: str, value: Any, *, reason: str = "", dry_run: bool = False
@@ -330,12 +333,13 @@ class Jobs(OperatorCalls):
         """End a job as `cancelled`. Its errbacks fire once, and its outputs stay readable.
 
         On the prefork pool a running unit is killed, and on other pools it finishes first. This
-        waits up to 3 seconds for that, so the job that it returns may still be running.
+        waits up to 3 seconds for that, so the job that it returns may still be running. The id of a
+        shard cancels the whole job that it works for.
 
         Raises:
             Refused: the job has already ended.
         """
-        return self._act(job_id, "cancel", reason, dry_run)
+        return self._act("cancel", job_id, Options(reason), dry_run)
 
     def select(
         self, action: ev.Verb, *, task: str | None = None, state: State | None = None
@@ -347,9 +351,8 @@ class Jobs(OperatorCalls):
             task: select only the jobs of the task with this full name.
             state: select only the jobs in this state.
         """
-        allowed = _states_that_allow(action)
-        found = (job for job in reversed(self.recent(state)) if job.state in allowed)
-        return [job.id for job in found if task in (None, job.task)]
+        plan = self._plan(action, Selection(task=task, state=state), Options())
+        return [target.job_id for target in plan.covered]
 
     def steer(
         self,
@@ -380,66 +383,37 @@ class Jobs(OperatorCalls):
             ```
         """
         _states_that_allow(action)
+        options = Options(reason, budget=budget, state=state)
+        return Plan(self, action, [*map(Target, job_ids)], options).carry_out(dry_run=dry_run)
 
-        def one(job_id: str, delay: float) -> Released:
-            delay = delay if action == "resume" else 0
-            given: dict[str, Any] = {"wait": False, "seen": state, "budget": budget}
-            after = self._act(job_id, action, reason, dry_run, delay, **given).state
-            return Released(job_id=job_id, action=action, dry_run=dry_run, state=after, delay=delay)
+    def _act(self, verb: ev.Verb, job_id: str, options: Options, dry_run: bool) -> JobRow:
+        [done] = self._plan_for_job(verb, job_id, options).carry_out(dry_run=dry_run)
+        return self._row_after(done)
 
-        def refused(job_id: str, why: str) -> Released:
-            return Released(job_id=job_id, action=action, dry_run=dry_run, refused=why)
+    def _row_after(self, done: Released) -> JobRow:
+        """Return the job as the action left it, though a worker may have taken it since."""
+        job = self._channel.reader().summary(self._catalog.view(done.job_id).state)
+        return row(job.model_copy(update={"state": done.state}))
 
-        return in_turn(job_ids, one, refused)
+    def _plan_for_job(self, verb: ev.Verb, job_id: str, options: Options) -> Plan:
+        """Plan an action on one job, whose id may be cut short."""
+        target = Target(self._catalog.view(job_id).state.id)
+        return Plan(self, verb, [target], options, is_for_one_job=True)
 
-    def _act(
-        self,
-        job_id: str,
-        verb: ev.Verb,
-        reason: str,
-        dry_run: bool,
-        delay: float = 0,
-        *,
-        wait: bool = True,
-        seen: State | None = None,
-        budget: float | None = None,
-    ) -> JobRow:
-        if budget is not None and not (verb == "resume" and 0 < budget < math.inf):
-            raise Refused(f"A budget is only for resume, and must be above $0, not {budget!r}.")
-        state = self._catalog.view(job_id).state
-        if seen and (now := self._catalog.summary(state).state) != seen:
-            raise Refused(f"Job {job_id} was {seen}, and is now {now}.")
-        # A pause must not start a job before its time.
-        rest = ev.Wait(why=IN_TURN, seconds=delay) if delay else None
-        if state.wait and state.wait.seconds and verb != "cancel":
-            left = rules.seconds_left(state, self._channel.now())
-            rest = state.wait.model_copy(update={"seconds": max(delay, left, 0.001)})
-            rest = rest if rest.review or left or delay else None
-        action = ev.Action(
-            action=verb, who=self._who, why=storable(reason), wait=rest, budget=budget
-        )
-        # Asked first: by the time that a shard's log is read, its request may be gone.
-        shards = state.open_shards if (verb, state.phase) == ("resume", "paused") else []
-        pausing = {*filter(self._actions.is_pausing, shards)}
-        logs = self._catalog.views(state.open_children if verb != "cancel" else [])
-        children = [log.state for log in logs]
-        # Shards are part of the job, and so is a child's pause for its share of the job's budget.
-        ours = [
-            each for each in children if each.is_shard or (each.pause and each.pause.over_budget)
+    def _plan(self, verb: ev.Verb, chosen: Selection, options: Options) -> Plan:
+        """Plan an action on all the jobs that match, and whose state allows it."""
+        allowed = _states_that_allow(verb)
+        if chosen.fingerprint:
+            entries = Listing(self._catalog, self._channel, chosen).page(0, None)
+            return Plan(self, verb, [*{e.job_id: Target.of(e) for e in entries}.values()], options)
+        wanted = None if chosen.ids is None else {*chosen.ids}
+        if wanted is None and (search := Search(chosen.search or "", chosen.task_part or "")):
+            finder = Finder(self._catalog, self._channel, self._definitions)
+            wanted = {job.id for job in finder.find(search).jobs}
+        targets = [
+            Target(job.id)
+            for job in reversed(self.recent(chosen.state))
+            if job.state in allowed and chosen.task in (None, job.task)
+            if wanted is None or job.id in wanted
         ]
-        held = [each for each in ours if each.id in pausing or not rules.objection(each, action)]
-        if budget and held and state.phase == "waiting":
-            # What its children have spent is not in its own log yet.
-            whole = {"budget": budget + sum(each.usd for each in children), "wait": state.wait}
-            with suppress(Refused):
-                self._actions.take(state, action.model_copy(update=whole), dry_run=dry_run)
-        for child in held:
-            share = action.model_copy(update={"budget": budget and budget / len(held)})
-            with suppress(Refused):
-                if child.id not in pausing:
-                    self._actions.take(child, share, dry_run=dry_run, wait=False)
-                elif not dry_run:
-                    self._actions.take_after_others(child, share)
-        if not (held and rules.objection(state, action)):
-            state = self._actions.take(state, action, dry_run=dry_run, wait=wait)
-        return row(self._catalog.summary(state))
+        return Plan(self, verb, targets, options)

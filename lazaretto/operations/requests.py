@@ -3,6 +3,7 @@
 from lazaretto.model import rules
 from lazaretto.model.events import Action, Refusal
 from lazaretto.model.state import JobState
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.inbox import Inbox, InboxItem
 from lazaretto.storage.log.writer import Log
 
@@ -27,6 +28,8 @@ def carry_out_requests(
     # In the order in which they were made, as a resume after a pause.
     for item in sorted(items, key=lambda item: (item.request and item.request.request) or ""):
         assert item.request
+        if item.request.action == "pause":
+            _pass_pause_on(log, inbox, item.request)
         # An operator's has an id. Those of Celery and of a parent come in copies, and have none.
         if item.request.request:
             over = _reply_to(item, log, inbox)
@@ -51,3 +54,15 @@ def _reply_to(item: InboxItem, log: Log, inbox: Inbox) -> bool:
 
     log.update(decide)
     return log.state.phase != "running" or request.request in log.state.requests
+
+
+def _pass_pause_on(log: Log, inbox: Inbox, pause: Action) -> None:
+    """Ask the same of the children that a job has started since it was asked to pause."""
+    job = log.state
+    if job.phase == "running" or rules.objection(job, pause):
+        return
+    request = Action(action="pause", who=pause.who, why=pause.why)
+    for child in Catalog(log.reader.store).views(job.open_children):
+        # The operator has reached those that were there, and one of them may have been resumed.
+        if not (child.state.last_action or rules.objection(child.state, request)):
+            inbox.leave(child.state.id, request)

@@ -1,28 +1,26 @@
-"""How a person's action gets into a job's log."""
+"""Recording an operator's action in a job's log, or requesting it of the job's worker."""
 
 import getpass
+import math
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Any
 
 from lazaretto.dispatch.channel import Channel
-from lazaretto.errors import NewerFormat, Refused, UnknownJob
+from lazaretto.errors import Refused
+from lazaretto.evidence.masking import storable
 from lazaretto.model import rules
-from lazaretto.model.events import Action
-from lazaretto.model.state import JobState
+from lazaretto.model.events import Action, Verb, Wait
+from lazaretto.model.state import JobState, State
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import timed_name
 from lazaretto.tasks.definition import Definitions
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-IN_TURN = "released in turn"
-_GAP = 0.2
 _WAIT_FOR_OWNER = 3.0
 
 
@@ -31,6 +29,41 @@ def whoever_runs_this() -> str:
         return f"{getpass.getuser()}@{socket.gethostname()}"
     except (KeyError, OSError):  # a container's user may have no name
         return socket.gethostname()
+
+
+@dataclass
+class Options:
+    """What an operator gives with an action, beside what it is for.
+
+    Attributes:
+        reason: why they take it.
+        value, partial: the input of a patch or the output to supply; and whether a patch has only
+            some fields.
+        original: for a retry, whether to drop the patch that is in force.
+        queue: the Celery queue to move the jobs to.
+        spread: the seconds over which the jobs go back to work.
+        budget: for a resume, how many more dollars each job may spend.
+        state: the state in which they saw the jobs. One that has left it is refused.
+    """
+
+    reason: str = ""
+    value: Any = None
+    partial: bool = False
+    original: bool = False
+    queue: str | None = None
+    spread: float | None = None
+    budget: float | None = None
+    state: State | None = None
+
+    def __post_init__(self) -> None:
+        self.queue = (self.queue or "").strip() or None
+        if self.budget is not None and not 0 < self.budget < math.inf:
+            raise Refused(f"A budget must be above $0, not {self.budget!r}.")
+
+    @staticmethod
+    def delayed(seconds: float) -> Wait | None:
+        """Return the wait of a job that goes back to work after others of its selection."""
+        return Wait(why="released in turn", seconds=seconds) if seconds else None
 
 
 class Actions:
@@ -43,12 +76,19 @@ class Actions:
         self._definitions = definitions
 
     def take(
-        self, seen: JobState, action: Action, *, dry_run: bool = False, wait: bool = True
+        self,
+        seen: JobState,
+        action: Action,
+        *,
+        dry_run: bool = False,
+        wait: bool = True,
+        paced: bool = False,
     ) -> JobState:
         """Take `action` on a job that the operator saw as `seen`, and return its new state.
 
         Once this returns, the action survives any crash. Of two at once, the second is `Refused`.
         A running job's worker has to take the action; `wait` gives it a few seconds to.
+        With `paced`, the job's message waits its turn among those of its parent's children.
         """
         about = rules.occasion(seen, action)
 
@@ -71,7 +111,7 @@ class Actions:
         if not log.update(decide):
             return self._request(log.state, action, about, wait)
         recorded = log.state.model_copy()  # syncing reads on, and a worker may be quick
-        if self._channel.sync(log):
+        if self._channel.sync(log, paced=paced):
             self._inbox.remove(reminder)
         return recorded
 
@@ -84,7 +124,7 @@ class Actions:
 
     @contextmanager
     def waking(self, job_id: str) -> Iterator[None]:
-        """Around a write that may end the job's wait. If we die, a supervisor wakes the job."""
+        """Wake the job if a write in the block ends its wait. If we die, a supervisor does."""
         reminder = self._inbox.leave(job_id)
         yield
         log = self._definitions.load_log(self._catalog.store, job_id, whoever_runs_this())
@@ -93,14 +133,22 @@ class Actions:
         if log.state.phase == "running" or self._channel.sync(log):
             self._inbox.remove(reminder)
 
-    def is_pausing(self, job_id: str) -> bool:
-        """Whether the last thing that a running job has been asked is to pause."""
-        asked = (item.request for item in self._inbox.requests(job_id) if item.request)
-        last = max(asked, key=lambda action: action.request or "", default=None)
-        return last is not None and last.action == "pause"
+    def pausing_among(self, job_ids: list[str]) -> set[str]:
+        """Return those of these jobs whose latest pending request is to pause."""
+        latest = {
+            job_id: max(asked, key=lambda action: action.request or "")
+            for job_id, items in self._inbox.requests_of_named(job_ids).items()
+            if (asked := [item.request for item in items if item.request])
+        }
+        return {job_id for job_id, action in latest.items() if action.action == "pause"}
+
+    def pending_refusals(self, job: JobState) -> dict[str, str]:
+        """By the id of each place that has a pending request, say why it takes no other."""
+        asked = (item.request for item in self._inbox.requests(job.id) if item.request)
+        return {place.id: str(_taken(job, each)) for each in asked for place in each.places}
 
     def take_after_others(self, seen: JobState, action: Action) -> None:
-        """For an action that the job will allow only once its pending requests are carried out."""
+        """Request an action that the job allows only once its pending requests are carried out."""
         self._request(seen, action, 0, wait=False)
 
     def _request(self, seen: JobState, action: Action, about: int, wait: bool) -> JobState:
@@ -129,7 +177,7 @@ def _waits_for_value(state: JobState) -> bool:
 
 
 class OperatorCalls:
-    """What `Jobs`, `Quarantine` and `Reviews` all work with. `who` is named in their actions."""
+    """Holds what `Jobs`, `Quarantine` and `Reviews` work with. `who` is named in their actions."""
 
     def __init__(
         self, catalog: Catalog, channel: Channel, definitions: Definitions, who: str
@@ -140,23 +188,8 @@ class OperatorCalls:
         self._actions = Actions(catalog, channel, definitions)
         self._who = who
 
-
-def in_turn(
-    selection: Sequence[T],
-    one: Callable[[T, float], R],
-    refused: Callable[[T, str], R],
-    spread: float | None = None,
-) -> list[R]:
-    """Act on each, with a delay that spreads them evenly. A refusal does not stop the rest."""
-    gap = _GAP if spread is None else spread / max(1, len(selection) - 1)
-    began = time.monotonic()
-    results = []
-    for number, each in enumerate(selection):
-        try:
-            results.append(one(each, max(0, round(number * gap - (time.monotonic() - began), 2))))
-        except (Refused, UnknownJob, NewerFormat) as error:
-            results.append(refused(each, str(error)))
-    return results
+    def _new_action(self, verb: Verb, reason: str, **fields: Any) -> Action:
+        return Action(action=verb, who=self._who, why=storable(reason), **fields)
 
 
 def _taken(job: JobState, earlier: Action | None) -> Refused:

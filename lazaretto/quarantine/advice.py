@@ -2,7 +2,7 @@
 
 import shlex
 
-from lazaretto.formatting.text import size, when
+from lazaretto.formatting.text import plain, size, when
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.reports import Attempt
 
@@ -13,7 +13,7 @@ def pick(entry: QuarantineEntry, *, bound: bool = False) -> str:
     If `bound`, the command is refused once the entry has changed.
     """
     options = ["--token", entry.token] if bound else []
-    if not bound and entry.stage and entry.stage.isprintable():
+    if not bound and entry.stage and plain(entry.stage) == entry.stage:
         options += ["--stage", entry.stage]
     if not bound and entry.unit:
         options += ["--unit", str(entry.unit)]
@@ -27,7 +27,7 @@ def _with_id(job_id: str, options: list[str]) -> str:
 
 def _quoted(word: str) -> str:
     """A character that cannot be shown is spelt out, in the way that bash and zsh read."""
-    if word.isprintable():
+    if plain(word) == word:
         return shlex.quote(word)
     data = word.encode(errors="backslashreplace")
     spelt = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data)

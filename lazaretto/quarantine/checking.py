@@ -67,8 +67,9 @@ def _check(definition: Definition, log: Log, action: ev.Action) -> bool:
             raise Refused(outcome.refusal)
         return outcome.passed
     if outcome.place and outcome.place.id == action.place.id:
-        raise Refused(
-            f"The check of the value did not finish. {outcome.detail} Nothing was recorded. To "
-            "leave the check to a worker, give the command without -A."
+        error = Refused(
+            f"The check of the value did not finish. {outcome.detail} Nothing was recorded."
         )
+        error.add_note("To leave the check to a worker, give the command without -A.")
+        raise error
     return False

@@ -1,39 +1,32 @@
 """The quarantine queue. The command line and Flower call this class too."""
 
 import builtins
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lazaretto.dispatch.shown import shown_job
-from lazaretto.errors import CorruptLog, Refused, Rejected
-from lazaretto.evidence.masking import Masker, storable
-from lazaretto.formatting.changes import changes_of
+from lazaretto.errors import Refused, UsageError
+from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.model.summary import QuarantineEntry, entries
+from lazaretto.model.state import JobState
+from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine import notes
-from lazaretto.quarantine.actions import IN_TURN, OperatorCalls, in_turn
-from lazaretto.quarantine.advice import pick
-from lazaretto.quarantine.bulk import gone_meanwhile, grouped, release_together
-from lazaretto.quarantine.checking import with_value
-from lazaretto.quarantine.choosing import Choice, last_action, meant_for
+from lazaretto.quarantine.actions import OperatorCalls, Options
 from lazaretto.quarantine.dry_run import DryRun, Replayed
 from lazaretto.quarantine.export import Exported, export
-from lazaretto.quarantine.listing import Filter, Listing
+from lazaretto.quarantine.listing import Listing
 from lazaretto.quarantine.patched import changes_in_force
+from lazaretto.quarantine.plan import Plan, Target
+from lazaretto.quarantine.releasing import attempts_of
 from lazaretto.quarantine.replay import replay
-from lazaretto.quarantine.reports import Attempt, EntryReport, Group, Note, Released, diagnosis
+from lazaretto.quarantine.reports import EntryReport, Group, Note, Released, diagnosis
+from lazaretto.quarantine.selection import Selection
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
-from lazaretto.tasks.units.patches import with_fields
-from lazaretto.values.codec import Codec
-from lazaretto.values.typed_numbers import as_typed
 
-_ATTEMPTS_SHOWN = 50
+ENTRY_ACTIONS = ("retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "cancel")
 
 
 class Quarantine(OperatorCalls):
@@ -74,25 +67,28 @@ class Quarantine(OperatorCalls):
             offset: how many entries to leave out at the start.
             limit: the most entries to return.
             **where: filters, all of which must match. `task`, `stage` and `cause` are whole names,
-                `fingerprint` is the start of one, and `job` is any part of a job's id. Each word of
-                `search` must be a part of the task's name, the stage's name or the job's id.
+                `fingerprint` is the start of one, `job_id` is a job's whole id, and `job` is any
+                part of one. Each word of `search` must be a part of the task's name, the stage's
+                name or the job's id.
         """
         return self._listing(**where).page(offset, limit)
 
     def _listing(self, **where: Any) -> Listing:
-        return Listing(self._catalog, self._channel, Filter(**where))
+        return Listing(self._catalog, self._channel, Selection(**where))
 
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
         """List the entries that an action is meant for, to pass to `release`.
 
         For `"dismiss"` those are the skipped units, and for any other action the rest. For
-        `"restart"` and `"cancel"` you get one entry for each job.
+        `"restart"` and `"cancel"` you get one entry for each job. For `"retry"` you get none whose
+        cause is `outcome_unknown`, since such a unit may have had its effect.
 
         Args:
             action: the name of an action, as for `release`.
             **where: the filters of `list`.
         """
-        return meant_for(action, self.list(**where))
+        plan = self._plan(action, Selection(**where), Options())
+        return [target.entry for target in plan.covered if target.entry]
 
     def groups(self, **where: str | None) -> builtins.list[Group]:
         """List one group for each fingerprint, oldest first. A group is usually one bug.
@@ -111,7 +107,7 @@ class Quarantine(OperatorCalls):
         token: str | None = None,
     ) -> QuarantineEntry:
         """Return one of a job's entries, as `list` has it. For its evidence, use `show`."""
-        return self._find(job_id, Choice(unit, stage, token))[1]
+        return self._find(Selection(job_id, unit, stage, token))[1]
 
     def show(
         self,
@@ -130,8 +126,8 @@ class Quarantine(OperatorCalls):
             print(entry.failures[-1].stack)
             ```
         """
-        log, entry = self._find(job_id, Choice(unit, stage, token))
-        attempts = [*_attempts(log, entry)]
+        log, entry = self._find(Selection(job_id, unit, stage, token))
+        attempts = [*attempts_of(log, entry)]
         original = attempts[0].input if attempts else None
         return EntryReport(
             **dict(entry),
@@ -150,6 +146,7 @@ class Quarantine(OperatorCalls):
         stage: str | None = None,
         token: str | None = None,
         queue: str | None = None,
+        original: bool = False,
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
@@ -160,7 +157,9 @@ class Quarantine(OperatorCalls):
         may already have had its effect. Retry such an entry by its `unit` or `token`.
 
         Args:
-            queue: move the job to this Celery queue from now on.
+            queue: move the job to this Celery queue from now on. This also moves a job that has
+                been retried already, and still waits in another queue.
+            original: drop any patch, and run the unit on the input that its source gives.
 
         Returns:
             The result for one entry. Its `others` has the rest, and its `left` names any that were
@@ -172,57 +171,8 @@ class Quarantine(OperatorCalls):
             lz.quarantine.retry(other_id, queue="large-memory")
             ```
         """
-        catalog = self._catalog
-        choice = Choice(unit, stage, token)
-        job = catalog.view(job_id).state
-        found = catalog.summary(job).entries
-        left = []
-        if unit is not None or token:
-            chosen = [entry := choice.one(job, found)]
-            if entry.shard and entry.part != "unit":  # what stopped one shard may stop them all
-                chosen += (e for e in found if e != entry and e.place.id == entry.place.id)
-        elif len(chosen := choice.matching(job, found)) > 1:
-            left = [_not_retried(e) for e in chosen if e.cause == "outcome_unknown"]
-            chosen = self._may_be_retried([e for e in chosen if e.cause != "outcome_unknown"])
-        if not chosen:
-            raise Refused(
-                "; ".join(left[:10])
-                or f"Job {job.id} has gone on without its entries, so they can only be dismissed."
-            )
-        # What holds the job up comes last, so that a worker finds them all released.
-        options: dict[str, Any] = {"queue": queue, "reason": reason, "dry_run": dry_run}
-        results = self.release("retry", chosen[::-1], spread=0, **options)[::-1]
-        first, *others = sorted(results, key=lambda each: each.refused is not None)
-        if first.refused:
-            raise Refused(first.refused)
-        return first.model_copy(update={"others": others, "left": left})
-
-    def _release_by_id(
-        self, action: ev.Verb, job_id: str, choice: dict[str, Any], **options: Any
-    ) -> Released:
-        """What the command line and Flower do when they are given one job's id."""
-        if action == "retry":
-            options.pop("spread", None)
-            return self.retry(job_id, **choice, **options)
-        [released] = self.release(action, [self.entry(job_id, **choice)], **options)
-        if released.refused:
-            raise Refused(released.refused)
-        return released
-
-    def _may_be_retried(
-        self, found: builtins.list[QuarantineEntry]
-    ) -> builtins.list[QuarantineEntry]:
-        """Without the skipped units of stages that have finished."""
-        skipping = {entry.log_id for entry in found if entry.status == "skipped"}
-        jobs = {log.state.id: log.state for log in self._catalog.views(skipping)}
-        return [
-            entry
-            for entry in found
-            if entry.log_id not in jobs
-            or not rules.objection(
-                jobs[entry.log_id], ev.Action(action="retry", who="", place=entry.place)
-            )
-        ]
+        options = Options(reason, queue=queue, original=original)
+        return self._act("retry", Selection(job_id, unit, stage, token), options, dry_run)
 
     def skip(
         self,
@@ -239,9 +189,7 @@ class Quarantine(OperatorCalls):
         The unit has no output, and the job's reports list it as skipped. Once the job has ended,
         `lz.jobs.redo` can still run it.
         """
-        return self._release(
-            *self._find(job_id, Choice(unit, stage, token)), "skip", reason, dry_run
-        )
+        return self._act("skip", Selection(job_id, unit, stage, token), Options(reason), dry_run)
 
     def patch(
         self,
@@ -258,7 +206,8 @@ class Quarantine(OperatorCalls):
         """Run the failed unit on a corrected input, with a new idempotency key.
 
         To check the input, a child process runs the job function as far as the unit. If that is
-        not possible here, a worker checks it.
+        not possible here, a worker checks it. The result's `warning` names any fields that the
+        patch drops or adds. `retry` with `original=True` takes a patch back.
 
         Args:
             input: the new input, as JSON data. For a step with several arguments, give a list.
@@ -266,8 +215,8 @@ class Quarantine(OperatorCalls):
                 field to its new value.
 
         Raises:
-            Refused: the input does not fit the unit, or has masked or shortened text that was
-                copied from `show`.
+            Refused: the input does not fit the unit, seems to misspell a field, or has masked or
+                shortened text that was copied from `show`.
 
         Example:
             ```python
@@ -275,8 +224,8 @@ class Quarantine(OperatorCalls):
             lz.quarantine.patch(other_id, "photos/0040-repaired.png")
             ```
         """
-        log, entry = self._find(job_id, Choice(unit, stage, token))
-        return self._release(log, entry, "patch", reason, dry_run, value=input, partial=partial)
+        options = Options(reason, input, partial)
+        return self._act("patch", Selection(job_id, unit, stage, token), options, dry_run)
 
     def supply(
         self,
@@ -300,9 +249,8 @@ class Quarantine(OperatorCalls):
         Raises:
             Refused: the output does not fit the unit's return type or its `verify=`.
         """
-        return self._release(
-            *self._find(job_id, Choice(unit, stage, token)), "supply", reason, dry_run, value=output
-        )
+        options = Options(reason, output)
+        return self._act("supply", Selection(job_id, unit, stage, token), options, dry_run)
 
     def accept(
         self,
@@ -319,9 +267,7 @@ class Quarantine(OperatorCalls):
         source, use `restart`. If it is a function under `reuse=` that has changed, this keeps the
         name's outputs in use.
         """
-        return self._release(
-            *self._find(job_id, Choice(None, stage, token)), "accept", reason, dry_run
-        )
+        return self._act("accept", Selection(job_id, None, stage, token), Options(reason), dry_run)
 
     def restart(
         self,
@@ -338,9 +284,7 @@ class Quarantine(OperatorCalls):
         Units that had finished run again, and so repeat their effects. If the entry is for a
         changed function, this also deletes the outputs under its `reuse=` name.
         """
-        return self._release(
-            *self._find(job_id, Choice(unit, stage, token)), "restart", reason, dry_run
-        )
+        return self._act("restart", Selection(job_id, unit, stage, token), Options(reason), dry_run)
 
     def dismiss(
         self,
@@ -353,9 +297,7 @@ class Quarantine(OperatorCalls):
         dry_run: bool = False,
     ) -> Released:
         """Remove the entry of a unit that `on_poison="skip"` left out. It stays skipped."""
-        return self._release(
-            *self._find(job_id, Choice(unit, stage, token)), "dismiss", reason, dry_run
-        )
+        return self._act("dismiss", Selection(job_id, unit, stage, token), Options(reason), dry_run)
 
     def release(
         self,
@@ -383,7 +325,8 @@ class Quarantine(OperatorCalls):
 
         Returns:
             One result for each entry, in the same order. An entry that is refused raises nothing
-                and does not stop the others: its result has the reason in `refused`.
+                and does not stop the others: its result has the reason in `refused`. A retry of
+                several entries refuses those whose cause is `outcome_unknown`.
 
         Example:
             ```python
@@ -391,37 +334,76 @@ class Quarantine(OperatorCalls):
             lz.quarantine.release("retry", parked, spread=60, reason="the provider is back")
             ```
         """
+        options = Options(reason, value, partial, queue=queue, spread=spread)
+        plan = Plan(self, _checked(action), [*map(Target.of, selection)], options)
+        return plan.carry_out(dry_run=dry_run)
 
-        def one(group: builtins.list[QuarantineEntry], delay: float) -> builtins.list[Released]:
-            log = self._catalog.view(group[0].log_id)
-            if len(group) > 1:
-                shared = self._action(action, group[0], reason, queue, delay)
-                return release_together(self._actions, log.state, group, shared, dry_run)
-            [entry] = group
-            if why_not := gone_meanwhile(log.state, entry):
-                raise Refused(why_not)
-            return [
-                self._release(log, entry, action, reason, dry_run, value, queue, delay, partial)
-            ]
+    def _act(self, verb: ev.Verb, chosen: Selection, options: Options, dry_run: bool) -> Released:
+        return self._plan_for_job(verb, chosen, options).carry_out(dry_run=dry_run)[0]
 
-        def refused(group: builtins.list[QuarantineEntry], why: str) -> builtins.list[Released]:
-            return [Released(**dict(e), action=action, dry_run=dry_run, refused=why) for e in group]
+    def _plan_for_job(self, verb: ev.Verb, chosen: Selection, options: Options) -> Plan:
+        """Plan an action on the job `chosen.job_id`, which may be the start of an id."""
+        job = self._catalog.view(chosen.job_id or "").state
+        summary = self._catalog.summary(job)
+        found = summary.entries
+        is_on_its_way = summary.state in ("queued", "waiting") and not chosen.tokens
+        is_picked = chosen.unit is not None or chosen.token
+        if _checked(verb) != "retry":
+            found = [chosen.one(job, found)]
+        elif is_picked:
+            entry = chosen.one(job, found)
+            # What has stopped one shard outside a unit may have stopped them all.
+            is_shared = entry.shard and entry.part != "unit"
+            found = [e for e in found if e.place.id == entry.place.id] if is_shared else [entry]
+        elif options.queue and is_on_its_way and all(e.status == "skipped" for e in found):
+            # An earlier retry has sent it to the wrong queue.
+            return Plan(self, "resume", [Target(job.id)], options, is_for_one_job=True)
+        elif len(found := chosen.matching(job, found)) > 1:
+            found = self._may_be_retried(job, found)
+        return Plan(self, verb, [*map(Target.of, found)], options, is_for_one_job=True)
 
-        places = grouped(action, selection)
-        groups = [[selection[place] for place in each] for each in places]
-        results = dict(
-            zip(chain(*places), chain(*in_turn(groups, one, refused, spread)), strict=True)
+    def _may_be_retried(
+        self, job: JobState, found: builtins.list[QuarantineEntry]
+    ) -> builtins.list[QuarantineEntry]:
+        """Leave out the skipped units of stages that have finished."""
+        skipping = {entry.log_id for entry in found if entry.status == "skipped"}
+        jobs = {log.state.id: log.state for log in self._catalog.views(skipping)}
+        if found := [
+            entry
+            for entry in found
+            if entry.log_id not in jobs
+            or not rules.objection(
+                jobs[entry.log_id], self._new_action("retry", "", place=entry.place)
+            )
+        ]:
+            return found
+        raise Refused(
+            f"Job {job.id} has gone on without its entries, so they can only be dismissed."
         )
-        if warning := queue and self._queue_warning(queue):
-            results = {n: e.model_copy(update={"warning": warning}) for n, e in results.items()}
-        return [results[place] for place in range(len(selection))]
 
-    def _queue_warning(self, queue: str) -> str:
-        if not (fleet := self._channel.fleet()):
-            return f"Without the app's Redis, it is not known if a worker takes from {queue}."
-        if fleet.may_serve(queue):
-            return ""
-        return f"No worker takes from the queue {queue}. A job waits there until one does."
+    def _plan(self, verb: ev.Verb, chosen: Selection, options: Options) -> Plan:
+        """Plan an action on all the entries that match, and that it suits."""
+        found = Listing(self._catalog, self._channel, chosen).page(0, None)
+        # An entry may reach the list after a newer one, or come from a worker with a slow clock.
+        if chosen.tokens is None and chosen.count is not None and len(found) > chosen.count:
+            raise Refused("More have been parked since this page was loaded. Load it again.")
+        gone = dict(chosen.tokens or {})
+        if chosen.tokens is None:
+            found = [each for each in found if (each.status == "skipped") == (verb == "dismiss")]
+        elif unlisted := gone.keys() - {entry.token for entry in found}:
+            # A job's log, from which its page is made, may be ahead of the list.
+            logs = self._catalog.views({gone[token] for token in unlisted})
+            ahead = (e for log in logs for e in self._catalog.summary(log.state).entries)
+            found += {
+                e.token: e for e in ahead if e.token in unlisted and chosen.matches(e)
+            }.values()
+        for entry in found:
+            gone.pop(entry.token, None)
+        if _checked(verb) in ("cancel", "restart"):
+            found = [*{entry.job_id: entry for entry in found}.values()]
+        by_filter = chosen.tokens is None and not chosen.token
+        targets = [*map(Target.of, found)]
+        return Plan(self, verb, targets, options, by_filter=by_filter, gone=[*gone.values()])
 
     def note(
         self,
@@ -447,7 +429,7 @@ class Quarantine(OperatorCalls):
             Refused: the text is empty, or the job has never had such an entry.
         """
         log = self._catalog.view(job_id)
-        fingerprint = self._failure_meant(log, Choice(unit, stage, token), fingerprint)
+        fingerprint = self._failure_meant(log, Selection(None, unit, stage, token), fingerprint)
         if not text.strip():
             raise Refused("The note is empty.")
         at = datetime.now(UTC)
@@ -458,7 +440,7 @@ class Quarantine(OperatorCalls):
             notes.keep(self._catalog.store, note)
         return note
 
-    def _failure_meant(self, log: Log, choice: Choice, fingerprint: str | None) -> str:
+    def _failure_meant(self, log: Log, choice: Selection, fingerprint: str | None) -> str:
         def is_meant(entry: QuarantineEntry) -> bool:
             return choice.matches(entry) and fingerprint in (None, entry.fingerprint)
 
@@ -468,7 +450,7 @@ class Quarantine(OperatorCalls):
             is_one_failure = len({entry.fingerprint for entry in found}) == 1
             return (found[0] if is_one_failure else choice.one(job, found)).fingerprint
         # Damage to a log parks its job without the record of a failure.
-        if job.last_fingerprint and (choice, fingerprint) == (Choice(), None):
+        if job.last_fingerprint and (choice, fingerprint) == (Selection(), None):
             return job.last_fingerprint
         past = notes.past_entries(self._catalog, log)
         if found := [*filter(is_meant, past)]:
@@ -512,7 +494,7 @@ class Quarantine(OperatorCalls):
                 lz.quarantine.retry(job_id)
             ```
         """
-        log, entry = self._find(job_id, Choice(unit, stage, token))
+        log, entry = self._find(Selection(job_id, unit, stage, token))
         return replay(DryRun(self._definition(entry), log, entry.place, pdb=pdb))
 
     def export(
@@ -539,116 +521,26 @@ class Quarantine(OperatorCalls):
             Refused: the folder is not empty or cannot be written, or the job's task is not
                 registered in this app.
         """
-        log, entry = self._find(job_id, Choice(unit, stage, token))
+        log, entry = self._find(Selection(job_id, unit, stage, token))
         records = log.reader.flat_records()
         report = self.show(job_id, token=entry.token)
         return export(self._definition(entry), log, report, records, Path(folder), app)
 
     def _definition(self, entry: QuarantineEntry) -> Definition:
         if not (definition := self._definitions.get(entry.task)):
-            raise Refused(
-                f"This needs the code of {entry.task}. Name its app: lazaretto -A APP ..."
-            )
+            error = Refused(f"This needs the code of {entry.task}, which is not loaded here.")
+            error.add_note("Name its app: lazaretto -A APP ...")
+            raise error
         return definition
 
-    def _find(self, job_id: str, choice: Choice) -> tuple[Log, QuarantineEntry]:
+    def _find(self, choice: Selection) -> tuple[Log, QuarantineEntry]:
         catalog = self._catalog
-        log = catalog.view(job_id)
+        log = catalog.view(choice.job_id or "")
         entry = choice.one(log.state, catalog.summary(log.state).entries)
         return log if entry.log_id == log.state.id else catalog.view(entry.log_id), entry
 
-    def _action(
-        self, verb: ev.Verb, entry: QuarantineEntry, reason: str, queue: str | None, delay: float
-    ) -> ev.Action:
-        return ev.Action(
-            action=verb,
-            who=self._who,
-            why=storable(reason),
-            place=None if verb == "cancel" else entry.place,
-            queue=queue,
-            wait=ev.Wait(why=IN_TURN, seconds=delay) if delay else None,
-        )
 
-    def _release(
-        self,
-        log: Log,
-        entry: QuarantineEntry,
-        verb: ev.Verb,
-        reason: str,
-        dry_run: bool,
-        value: Any = None,
-        queue: str | None = None,
-        delay: float = 0,
-        partial: bool = False,
-    ) -> Released:
-        action = self._action(verb, entry, reason, queue, delay)
-        checked = False
-        shards = []
-        changes = []
-        if verb == "restart" and entry.shard:  # the whole stage, on new shards
-            log = self._catalog.view(entry.job_id)
-            if entry.shard not in (shards := log.state.open_children):
-                raise Refused(
-                    f"Job {entry.job_id} has gone on without that shard.{last_action(log.state)}"
-                )
-        if verb in ("patch", "supply"):
-            self._actions.take(log.state, action, dry_run=True)
-            given = value
-            is_given_by_fields = partial
-            if partial:
-                value, partial = _on_top_of_earlier_patch(log, entry, value)
-            action = action.model_copy(update={"partial": partial})
-            shown = [[each.input, each.output] for each in _attempts(log, entry)]
-            action, checked = with_value(self._definitions, log, action, value, dry_run, shown)
-            if verb == "patch":
-                masker = shown_job(log, self._definitions.get(entry.task)).masker
-                typed = as_typed(Codec.encode_given(given))
-                before = shown[-1][0] if shown else None
-                changes = changes_of(before, typed, is_given_by_fields, masker)
-        state = self._actions.take(log.state, action, dry_run=dry_run, wait=False)
-        if shards and not dry_run and state.phase != "running":
-            self._catalog.cancel_children(state.id, shards)
-            ended = (old.state for old in self._catalog.views(shards) if old.state.ending)
-            self.release(
-                "dismiss", [e for old in ended for e in entries(old)], spread=0, reason=reason
-            )
-        facts = {"action": verb, "dry_run": dry_run, "delay": delay, "checked": checked}
-        return Released.model_validate(
-            dict(entry) | facts | {"state": state.name, "changes": changes}
-        )
-
-
-def _not_retried(entry: QuarantineEntry) -> str:
-    return (
-        f"Not retried: {Masker().text(str(entry.place))}, which may have had its "
-        f"effect. If it has not: lazaretto quarantine retry {pick(entry)}"
-    )
-
-
-def _on_top_of_earlier_patch(log: Log, entry: QuarantineEntry, fields: Any) -> tuple[Any, bool]:
-    """The data of one patch that does both, and whether that is partial."""
-    if not (isinstance(fields, dict) and fields and all(type(path) is str for path in fields)):
-        raise Refused('Give the new values by their fields, as in {"amount": 5}.')
-    failed = log.state.failures_at(entry.place)
-    if not (failed.order and failed.order.action == "patch" and failed.order.data):
-        return fields, True
-    earlier = as_typed(log.reader.values.read(failed.order.data, failed.ordered))
-    if failed.order.partial:  # they are applied in order
-        return {path: each for path, each in earlier.items() if path not in fields} | fields, True
-    try:
-        return with_fields((earlier,), fields, as_data=True)[0], False
-    except Rejected as error:
-        raise Refused(str(error)) from None
-
-
-def _attempts(log: Log, entry: QuarantineEntry) -> Iterator[Attempt]:
-    """The entry's failed attempts, with those from before it was last released."""
-    if entry.cause == "corrupt_log":
-        yield Attempt(seq=log.state.since, cause=entry.cause, at=entry.at, detail=entry.detail)
-        return
-    for seq in log.state.failures_at(entry.place).failures[-_ATTEMPTS_SHOWN:]:
-        with suppress(CorruptLog):
-            record = log.reader.read(seq)
-            for each in ev.failures_in(record.event):
-                if each.place.id == entry.place.id:
-                    yield Attempt(**dict(each.evidence), seq=seq, cause=each.cause, at=record.at)
+def _checked(verb: ev.Verb) -> ev.Verb:
+    if verb not in ENTRY_ACTIONS:
+        raise UsageError(f"The action must be one of {', '.join(ENTRY_ACTIONS)}, not {verb!r}.")
+    return verb

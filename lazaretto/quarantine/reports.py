@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Any
 
+from pydantic import computed_field
+
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.changes import FieldChange
 from lazaretto.model.events import Cause, Evidence
@@ -126,8 +128,10 @@ class Released(Derived):
             A worker checks it in any case.
         others: after a retry of a whole job, the results for its other entries.
         left: after a retry of a whole job, a sentence for each entry that was not retried.
-        warning: a likely mistake, such as a `queue` that no worker takes from.
+        warning: likely mistakes, such as a `queue` that no worker takes from, or fields that a
+            patch drops.
         changes: how a patch changes the input of the last attempt.
+        message: what has become of the action, in a sentence.
     """
 
     job_id: str
@@ -145,10 +149,21 @@ class Released(Derived):
     warning: str = ""
     changes: list[FieldChange] = []
 
-
-def released_meanwhile(job_id: str, action: str, dry_run: bool) -> Released:
-    why = f"Job {job_id} was released meanwhile."
-    return Released(job_id=job_id, action=action, dry_run=dry_run, refused=why)
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def message(self) -> str:
+        unit = f', unit {self.unit} of stage "{self.stage}"' if self.unit else ""
+        what = f"{self.action} job {self.job_id}{unit}"
+        if self.refused:
+            return f"Refused: {self.refused}"
+        if self.dry_run:
+            return f"Would {what}."
+        if self.state == "running":
+            return f"Requested: {what}. Its worker will carry it out."
+        said = f"Recorded: {what}." + f" It goes on in {self.delay:.1f} s." * bool(self.delay)
+        if self.action in ("patch", "supply", "answer") and not self.checked:
+            return f"{said} It could not be checked from here, so its worker will check it."
+        return said
 
 
 def diagnosis(entry: QuarantineEntry) -> str:

@@ -48,6 +48,9 @@ def objection(state: JobState, action: Action) -> str | None:
     if action.place:
         objections = (_objection_at(state, action, place) for place in action.places)
         return next(filter(None, objections), None)
+    is_on_its_way = state.phase == "queued" or (state.phase == "waiting" and state.waits_until)
+    if action.action == "resume" and action.queue and is_on_its_way:
+        return None  # It is moved, even if all that is left is to deliver its ending.
     if state.ending and (state.phase, action.action) != ("quarantined", "cancel"):
         return f"{job} has already {state.ending.outcome.replace('cancelled', 'been cancelled')}."
     # A job whose children are given a budget gets it too, and goes on waiting for them.
@@ -55,7 +58,7 @@ def objection(state: JobState, action: Action) -> str | None:
     if is_for_children and (state.phase, state.wait) == ("waiting", action.wait):
         return None
     if action.action == "resume" and state.phase != "paused":
-        hint = " Use `lazaretto quarantine retry`." if state.phase == "quarantined" else ""
+        hint = " Retry it in the quarantine." if state.phase == "quarantined" else ""
         return f"{job} is {state.name}, not paused.{hint}"
     if action.action == "pause" and state.phase in ("paused", "quarantined"):
         return f"{job} is {state.name} already."

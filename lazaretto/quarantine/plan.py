@@ -1,0 +1,221 @@
+"""An operator's action on any number of jobs or entries: what it would do, and then doing it.
+
+Python, the command line, the routes and the pages all make a `Plan`, and decide nothing themselves.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lazaretto.errors import NewerFormat, Refused, UnknownJob
+from lazaretto.evidence.masking import Masker
+from lazaretto.model.events import Verb
+from lazaretto.model.summary import QuarantineEntry
+from lazaretto.quarantine.actions import OperatorCalls, Options
+from lazaretto.quarantine.releasing import Releaser
+from lazaretto.quarantine.reports import Released
+from lazaretto.quarantine.steering import STATES_THAT_ALLOW, Steerer
+
+# Jobs go back to work this many seconds apart, unless the operator gives a `spread`.
+_GAP = 0.2
+# Actions that send no job back to work.
+_AT_ONCE = ("pause", "cancel", "dismiss")
+# Actions that are one record for all of a log's entries, so that its job runs once for them.
+_SHARE_A_RECORD = ("retry", "skip", "dismiss")
+_CONSEQUENCES = {
+    "cancel": "That cannot be undone.",
+    "restart": "Units that had finished run again, and repeat their effects.",
+}
+_MOST_TOLD = 10
+
+
+class Target(NamedTuple):
+    """One job that an action is for, and the entry by which it was chosen, if there is one."""
+
+    job_id: str
+    entry: QuarantineEntry | None = None
+
+    @classmethod
+    def of(cls, entry: QuarantineEntry) -> "Target":
+        return cls(entry.job_id, entry)
+
+
+class Plan:
+    """Says what an action covers, warns of and leaves out, and carries it out.
+
+    Making one changes nothing. Carrying it out reads each log again, so an entry that has been
+    released meanwhile is refused, and one that has been parked meanwhile is not touched.
+
+    Attributes:
+        covered: the targets that it acts on.
+        left: the entries that were chosen, and that it leaves out as too risky for a group.
+        is_for_one_job: whether one job was named by its id. A refusal is then raised.
+    """
+
+    def __init__(
+        self,
+        calls: OperatorCalls,
+        verb: Verb,
+        targets: Sequence[Target],
+        options: Options,
+        *,
+        is_for_one_job: bool = False,
+        by_filter: bool = False,
+        gone: Sequence[str] = (),
+    ) -> None:
+        """With `by_filter`, nobody has named the targets. `gone` has a job's id for each entry
+        that was named, and is no longer there."""
+        self.verb = verb
+        self.is_for_one_job = is_for_one_job
+        self._calls = calls
+        # A page has one field for the queue, whichever button is pressed.
+        self._options = options = replace(options, queue=None) if verb in _AT_ONCE else options
+        self._targets = targets
+        self._gone = gone
+        self._holds_back = verb == "retry" and (by_filter or len(targets) > 1)
+        self.covered = [each for each in targets if not self._is_left(each)]
+        self.left = [each.entry for each in targets if each.entry and self._is_left(each)]
+        self._releaser = Releaser(calls, verb, options)
+
+    def _is_left(self, target: Target) -> bool:
+        return bool(self._holds_back and target.entry and target.entry.cause == "outcome_unknown")
+
+    # ---- What it would do.
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Likely mistakes. For one job, this raises `Refused` if the action would be."""
+        found = [self._queue_warning]
+        # For many jobs no log is read, unless a patch has to be compared with each input.
+        if self.is_for_one_job or self.verb == "patch":
+            found += (each.warning for each in self._act_on_all(dry_run=True))
+        return [*filter(None, dict.fromkeys(found))]
+
+    @cached_property
+    def _queue_warning(self) -> str:
+        if not (queue := self._options.queue):
+            return ""
+        if not (fleet := self._calls._channel.fleet()):
+            return f"Without the app's Redis, it is not known if a worker takes from {queue}."
+        if fleet.may_serve(queue):
+            return ""
+        return f"No worker takes from the queue {queue}. A job waits there until one does."
+
+    @property
+    def must_confirm(self) -> bool:
+        """Whether a person should be asked the `question` first."""
+        is_weighty = self.warnings or self.verb in _CONSEQUENCES or not self.is_for_one_job
+        return bool(self.covered and is_weighty)
+
+    @property
+    def question(self) -> str:
+        """All that the plan would do, warns of and leaves out, in sentences."""
+        said = [f"This will {self.verb} {self._what}." if self.covered else "Nothing matches."]
+        said += [_CONSEQUENCES.get(self.verb, "")] if self.covered else []
+        said += self.warnings[:_MOST_TOLD]
+        if len(self.warnings) > _MOST_TOLD:
+            said.append(f"There are {len(self.warnings) - _MOST_TOLD} more such warnings.")
+        if self.left:
+            said.append(
+                f"It leaves out {_counted(len(self.left), 'entry', 'entries')} with the cause "
+                "outcome_unknown, since such a unit may have had its effect. Retry each by itself."
+            )
+        return " ".join(filter(None, said))
+
+    @property
+    def _what(self) -> str:
+        first, count = self.covered[0], len(self.covered)
+        is_for_jobs = self.verb in (*STATES_THAT_ALLOW, "restart")
+        if not self.is_for_one_job:
+            return _counted(count, *(("job", "jobs") if is_for_jobs else ("entry", "entries")))
+        if count > 1:
+            return f"{count} entries"
+        if self.verb == "restart" and first.entry:
+            return f'stage "{first.entry.stage}" of job {first.job_id}'
+        if is_for_jobs or not first.entry:
+            return f"job {first.job_id}"
+        return f"{Masker().text(str(first.entry.place))} of job {first.job_id}"
+
+    # ---- Doing it.
+
+    def carry_out(self, *, dry_run: bool = False) -> list[Released]:
+        """Act on each target, and return the results in the same order.
+
+        A refusal does not stop the rest. For one job there is one result, with the rest in its
+        `others`, and `Refused` is raised if nothing could be done.
+        """
+        results = [*map(self._with_queue_warning, self._act_on_all(dry_run=dry_run))]
+        if not self.is_for_one_job:
+            return results
+        left = [not_retried(entry) for entry in self.left]
+        acted = (each for each in results if each.refused not in left)
+        first, *others = sorted(acted, key=lambda each: each.refused is not None)
+        return [first.model_copy(update={"others": others, "left": left})]
+
+    def _with_queue_warning(self, result: Released) -> Released:
+        if not self._queue_warning or result.refused:
+            return result
+        warning = f"{self._queue_warning} {result.warning}".strip()
+        return result.model_copy(update={"warning": warning})
+
+    def _act_on_all(self, *, dry_run: bool) -> list[Released]:
+        results = {
+            number: self._result(target, dry_run, {"refused": not_retried(target.entry)})
+            for number, target in enumerate(self._targets)
+            if target.entry and self._is_left(target)
+        }
+        steerer = Steerer(self._calls, self.verb, self._options, waits=self.is_for_one_job)
+        groups = self._groups()
+        spread = 0 if self.is_for_one_job or self.verb in _AT_ONCE else self._options.spread
+        gap = _GAP if spread is None else spread / max(1, len(groups) - 1)
+        began = time.monotonic()
+        for place, group in enumerate(groups):
+            delay = max(0, round(place * gap - (time.monotonic() - began), 2))
+            targets = [self._targets[number] for number in group]
+            try:
+                if self.verb in STATES_THAT_ALLOW:
+                    outcomes = [steerer.steer(*targets[0], delay, dry_run)]
+                else:
+                    entries = [each.entry for each in targets if each.entry]
+                    outcomes = self._releaser.release(entries, delay, dry_run)
+            except (Refused, UnknownJob, NewerFormat) as error:
+                if self.is_for_one_job and len(groups) == 1:
+                    raise
+                outcomes = [{"refused": str(error)}] * len(group)
+            for number, outcome in zip(group, outcomes, strict=True):
+                results[number] = self._result(self._targets[number], dry_run, outcome)
+        found = [results[number] for number in sorted(results)]
+        if self.is_for_one_job and all(each.refused for each in found):
+            raise Refused(" ".join(dict.fromkeys(str(each.refused) for each in found[:_MOST_TOLD])))
+        for job_id in self._gone:
+            refusal = {"refused": f"Job {job_id} was released meanwhile."}
+            found.append(self._result(Target(job_id), dry_run, refusal))
+        return found
+
+    def _groups(self) -> list[list[int]]:
+        """Return the numbers of the targets to act on. Those in one list share a record."""
+        shares = self.verb in _SHARE_A_RECORD and not self._options.original
+        groups = defaultdict[object, list[int]](list)
+        for number, target in enumerate(self._targets):
+            if not self._is_left(target):
+                groups[target.entry.log_id if shares and target.entry else number].append(number)
+        return [*groups.values()]
+
+    def _result(self, target: Target, dry_run: bool, outcome: dict[str, Any]) -> Released:
+        facts = {"job_id": target.job_id, "action": self.verb, "dry_run": dry_run}
+        return Released.model_validate(dict(target.entry or {}) | facts | outcome)
+
+
+def not_retried(entry: QuarantineEntry) -> str:
+    """Say why a retry of several entries has left this one out."""
+    return (
+        f"Not retried: {Masker().text(str(entry.place))} of job {entry.job_id}, which may have had "
+        "its effect. If it has not, retry that entry by itself."
+    )
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
