@@ -13,11 +13,13 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from lazaretto.errors import UsageError
 from lazaretto.local import targets
-from lazaretto.model.events import Place
+from lazaretto.model import rules
+from lazaretto.model.events import Evidence, Failure, Place, Requeued
+from lazaretto.model.position import LANES, InStep, Position
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.client import Client
 from lazaretto.quarantine.dry_run import Replayed
@@ -28,7 +30,7 @@ from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.clock import SkippingClock
 from lazaretto.tasks.run.hooks import Hooks, between
-from lazaretto.tasks.run.ownership import OwnedLog
+from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog, Suspended
 from lazaretto.tasks.unit import current_unit
 from lazaretto.worker.in_process import InProcessWorker
 from lazaretto.worker.task import JobTask
@@ -74,11 +76,19 @@ class Trial:
 
 
 class _Crasher(Hooks):
-    """Ends the run just after a unit's function returns, and before its output is stored."""
+    """Notes the calls that a job makes, and crashes it once at `crash_at`.
+
+    It keeps what a worker's slot would hold, and hands that to the rule that judges a real crash.
+
+    Attributes:
+        crash_at: Where the crash is still to come, or `None` once it has.
+        verdict: The record that the crash has led to.
+    """
 
     def __init__(self, crash_at: object) -> None:
         super().__init__()
         self.crash_at = crash_at
+        self.verdict: Failure | Requeued | None = None
         self.units = list[tuple[str, int]]()
         self.returned: list[tuple[str, int]] = []
         self.inner_points: list[_InnerPoint] = []
@@ -86,27 +96,51 @@ class _Crasher(Hooks):
         self._lock = threading.Lock()
 
     def started(self, owned: OwnedLog) -> None:
+        for counter in range(LANES):  # Each run has a new slot.
+            self.counters[counter] = 0
         self._owned = owned
+        self._position: Position | None = None
+        self._step: InStep | None = None
+        self._death: rules.Death | None = None
+
+    def moved(self, position: Position) -> None:
+        self._position = position
+
+    def entered_step(self, step: InStep | None) -> None:
+        self._step = step
 
     def passed(self, place: Place, point: str) -> None:
         with self._lock:
             self._passes[key := (str(place), point)] += 1
             self.inner_points.append(here := _InnerPoint(*key, self._passes[key]))
         if self.crash_at == here:
-            self.crash_at = None
-            self._owned.suspend(None)
+            self._crash()
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def before() -> None:
+            if self._death:  # A dead process starts no call, on any of its threads.
+                raise Suspended
+            self.units += ((unit.stage, unit.number) for unit in current_unit().batch)
+
         def after() -> None:
             self.returned += ((unit.stage, unit.number) for unit in current_unit().batch)
             if any(self.crash_at in (u.number, (u.stage, u.number)) for u in current_unit().batch):
-                self.crash_at = None
-                self._owned.suspend(None)
-
-        def before() -> None:
-            self.units += ((unit.stage, unit.number) for unit in current_unit().batch)
+                self._crash()
 
         return between(before, fn, after)
+
+    def _crash(self) -> NoReturn:
+        self.crash_at = None
+        evidence = Evidence(detail="Its process was killed by a simulated crash.", signal="SIGKILL")
+        counters = self.counters.tolist()
+        self._death = rules.Death("signal", evidence, self._position, self._step, counters)
+        self._owned.suspend(None)
+
+    def unwound(self, final_record: FinalRecord) -> None:
+        if self._death:
+            log = self._owned.log
+            self.verdict = rules.process_died(log.state, self._death, log.state.policy, luck=0)
+            log.append(self.verdict)
 
 
 def run_job(
@@ -120,8 +154,9 @@ def run_job(
     """Run a job in this process until it ends or needs a person, with a simulated crash if asked.
 
     Checkpoints are kept in memory. Sleeps and the waits between retries take no time. A simulated
-    crash stops the job function and runs it again from the top. Unlike a real crash, it runs
-    `finally` blocks and does not clear the process's memory.
+    crash has the consequences that it has on a worker: it uses one of the unit's attempts, or has
+    a batch run again in lists of one. Unlike a real crash, it runs `finally` blocks and does not
+    clear the process's memory.
 
     Args:
         job: A function decorated with `@lz.job`.
@@ -145,19 +180,22 @@ def run_job(
         assert trial.units.count(("mail", 3)) == 2
         ```
     """
-    return _run(job, args, kwargs, crash_at, answers or {})
+    return _run(job, args, kwargs, _Crasher(crash_at), answers or {})
 
 
 def _run(
     job: JobTask[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
-    crash_at: object,
+    hooks: _Crasher,
     answers: Mapping[str, Any],
+    *,
+    as_operator: bool = False,
 ) -> Trial:
+    """Run the job. With `as_operator`, retry a unit that the crash has left with no attempt."""
     if isinstance(args, str):
         raise UsageError(f"A job's arguments go in a list. Pass [{args!r}] instead of {args!r}.")
-    hooks = _Crasher(crash_at)
+    crash_at = hooks.crash_at
     # Without the job's code, or checking an answer would run that once more.
     client = Client.on_store(MemoryStore())
     log = Log(client.catalog.store, _JOB_ID, "test")
@@ -167,7 +205,7 @@ def _run(
     )
     worker.drive(_JOB_ID)
     reviews = client.reviews
-    while _answer_one(client, answers):
+    while _answer_one(client, answers) or (as_operator and _retry_crashed_unit(client)):
         worker.drive(_JOB_ID)
     report = client.with_code(job.app).jobs.show(_JOB_ID)
     # A unit that saves by the clock need not come to the same saves twice.
@@ -206,6 +244,15 @@ def _answer_one(client: Client, answers: Mapping[str, Any]) -> bool:
     return False
 
 
+def _retry_crashed_unit(client: Client) -> bool:
+    # With no worker, only a simulated crash has this cause.
+    for entry in client.quarantine.list():
+        if entry.cause == "signal" and entry.status != "skipped":
+            client.quarantine.retry(entry.job_id, stage=entry.stage, unit=entry.unit)
+            return True
+    return False
+
+
 def check_resumes(
     job: JobTask[..., Any],
     args: Sequence[Any] = (),
@@ -218,8 +265,12 @@ def check_resumes(
     """Crash a job at every unit in turn, and check that each resume matches a run with no crash.
 
     The job is also crashed after every inner step, and before and after every `save`. It runs from
-    the start for each crash, so give it a small input. A crash that parks a unit with
-    `idempotent=False` as `outcome_unknown` counts as correct.
+    the start for each crash, so give it a small input.
+
+    A crash may use a unit's last attempt, as it does under `max_attempts=1`. If that parks or
+    defers the unit, it is retried as an operator would retry it, and the check goes on. A crash
+    after which `on_poison` skips the unit or raises counts as correct, and so does one that
+    parks a unit with `idempotent=False` as `outcome_unknown`.
 
     Args:
         job: A function decorated with `@lz.job`.
@@ -259,8 +310,9 @@ def check_resumes(
     for place, where in crashes.items():
         reset()
         after = f"After a crash in {where}"
+        hooks = _Crasher(place)
         try:
-            trial = _run(job, args, kwargs, place, answers or {})
+            trial = _run(job, args, kwargs, hooks, answers or {}, as_operator=True)
         except UsageError:
             raise AssertionError(
                 f"{job.name} does not have the same stages on every run. Keep times and random "
@@ -268,6 +320,8 @@ def check_resumes(
             ) from None
         if any(entry.cause == "outcome_unknown" for entry in trial.quarantine):
             continue  # as a unit that is not idempotent must be
+        if isinstance(hooks.verdict, Failure) and hooks.verdict.verdict in ("skip", "raise"):
+            continue  # as its `on_poison` asks
         if trial.state != "succeeded":
             raise AssertionError(f"{after}, the job is {trial.state}: {trial.why}")
         compared = {

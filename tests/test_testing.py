@@ -2,11 +2,14 @@
 
 import uuid
 from datetime import date
+from itertools import chain
 
+import crashing_jobs
 import pytest
 from inline import as_job
+from servers import wait_for
 
-from lazaretto import LazarettoError, current_unit
+from lazaretto import LazarettoError, current_unit, testing
 
 
 @pytest.mark.parametrize("options", [{}, {"checkpoint": "auto"}, {"concurrency": 2}, {"shards": 2}])
@@ -26,6 +29,95 @@ def test_a_crash_runs_just_that_unit_again(lz, lazaretto):
     assert (trial.result, trial.units) == (6, [("m", 1), ("m", 2), ("m", 2), ("m", 3), ("add", 1)])
     with pytest.raises(LazarettoError, match="matches no unit"):
         lazaretto.run_job(job, crash_at=9)
+
+
+AUTO = {"checkpoint": "auto"}
+ONE_ATTEMPT = {"max_attempts": 1}
+ONCE = {"idempotent": False}
+AFTER_SECOND_STEP = ('stage "map", unit 2, step "second"', "after a step", 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("map", {}),
+        ("map", {"batch_size": 3}),
+        ("map", AUTO),
+        ("map", AUTO | {"batch_size": 3}),
+        ("map", ONCE),
+        ("map", ONCE | {"on_poison": "defer"}),
+        ("map", ONE_ATTEMPT),
+        ("map", ONE_ATTEMPT | {"batch_size": 3}),
+        *(("map", ONE_ATTEMPT | {"on_poison": each}) for each in ("skip", "defer", "raise")),
+        ("map", {"shards": 2}),
+        ("overlapping", {"concurrency": 2}),
+        ("overlapping", ONCE | {"concurrency": 2}),
+        ("steps", {}),
+        ("steps", AUTO),
+        ("inner steps", {}),
+        ("inner step, once", {}),
+        ("inner step, one attempt", {}),
+        ("saves", {}),
+        ("children", {"batch_size": 3}),
+    ],
+    ids=str,
+)
+def test_a_simulated_crash_leads_to_the_calls_that_a_real_kill_does(
+    shared, monkeypatch, shape, options
+):
+    monkeypatch.setenv("SHOP_FOLDER", str(shared.folder))
+    monkeypatch.setattr(crashing_jobs, "current_app", shared.shop.app)
+    task = shared.shop.crashing
+    job = task.delay("worker", shape, options)
+    crash_at = ("step:2", 1) if shape == "steps" else ("map", 2)
+    if shape.startswith("inner"):
+        crash_at = AFTER_SECOND_STEP
+    trial = testing._run(task, ["helper", shape, options], {}, testing._Crasher(crash_at), {})
+    wait_for(lambda: shared.state(job) in ("succeeded", "failed", "quarantined"))
+    real = shared.lz.jobs.show(job.id)
+
+    def calls(where):
+        assert (shared.folder / f"flag-crashed-{where}").exists()
+        found = [each["call"] for each in shared.traced("call") if each["where"] == where]
+        # Only a unit's own calls have an order, where units run side by side.
+        is_parallel = "shards" in options or "concurrency" in options
+        return sorted(found, key=lambda call: call[2]) if is_parallel else found
+
+    def entries(report):
+        return [(e.place, e.cause, e.attempts, e.status) for e in report.quarantine]
+
+    assert calls("helper") == calls("worker")
+    assert (trial.state, trial.result, entries(trial)) == (real.state, real.result, entries(real))
+
+
+def test_a_batch_that_goes_by_its_first_row_is_caught_crediting_rows_twice(lz, lazaretto):
+    credited = {}
+
+    def credit(rows):
+        credited.setdefault(rows[0], rows)
+
+    job = as_job(lz, lambda job: len(job.map("credit", credit, [1, 2, 3], batch_size=3)))
+    with pytest.raises(AssertionError, match=r"effects are \[1, 2, 2, 3, 3\], not \[1, 2, 3\]"):
+        lazaretto.check_resumes(
+            job, reset=credited.clear, effects=lambda: sorted(chain(*credited.values()))
+        )
+
+
+@pytest.mark.parametrize("on_poison", ["park", "defer", "skip", "raise"])
+@pytest.mark.parametrize("where", [{}, {"shards": 2}, "child"], ids=str)
+def test_a_crash_may_use_the_last_attempt(lz, lazaretto, on_poison, where):
+    seen = []
+
+    @lz.job
+    def work(job):
+        options = {"max_attempts": 1, "on_poison": on_poison} | ({} if where == "child" else where)
+        return len(job.map("m", seen.append, [1, 2], **options))
+
+    job = as_job(lz, lambda job: job.delegate("child", work)) if where == "child" else work
+    assert lazaretto.check_resumes(job).result == 2
+    if on_poison in ("park", "defer"):  # The unit is retried, so a repeated effect is still found.
+        with pytest.raises(AssertionError, match="the effects are"):
+            lazaretto.check_resumes(job, reset=seen.clear, effects=lambda: seen)
 
 
 def test_a_poison_unit_is_reported(lz, lazaretto):

@@ -11,7 +11,6 @@ from celery import Celery
 from lazaretto.dispatch.delivery import error_for_celery
 from lazaretto.errors import UnitFailed
 from lazaretto.model import events as ev
-from lazaretto.model import rules
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
@@ -103,8 +102,6 @@ class InProcessWorker:
             hooks.limits = self._limits
             run = definition.run_here(log, hooks)
             self.error = run.error or self.error
-            if run.owned.is_ours and not log.state.ending:  # it has no final record, as if killed
-                log.append(rules.cut_short(log.state, "it crashed"))
         if log.state.ending:
             log.append(ev.Delivered())
             self._catalog.cancel_children(log.state.id, log.state.open_children)

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import console_jobs
+import crashing_jobs
 import inner_jobs
 import reusing_jobs
 from celery import Celery, current_app
@@ -379,6 +380,7 @@ def build(broker, redis_url, conf=(), **settings):
         batched,
         large,
         *console_jobs.JOBS,
+        *crashing_jobs.JOBS,
         *inner_jobs.JOBS,
         *reusing_jobs.JOBS,
     ):

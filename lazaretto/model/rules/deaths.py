@@ -1,10 +1,11 @@
 """What it means for a job when its process, or its whole worker, dies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from lazaretto.model import events as ev
-from lazaretto.model.position import Position
+from lazaretto.model.position import LANES, LOWEST, REACHED, RUNNING, InStep, Position
 from lazaretto.model.rules.attempts import charge, is_last_attempt, mid_effect
 from lazaretto.model.state import JobState
 
@@ -13,15 +14,17 @@ FREE_SHUTDOWNS = 25
 
 @dataclass(frozen=True)
 class Death:
-    """What a worker's monitor has found out about a run that ended without a final record."""
+    """Describes a run that ended without a final record, by what it left in its slot.
+
+    A worker's monitor makes one for a real crash, and `lazaretto.testing` for a simulated one.
+    """
 
     cause: ev.Cause
     evidence: ev.Evidence
-    # The last position that the run published; the lowest unit that was running then, by its
-    # counters; and the last that was read.
+    # The last position and inner step that the run published, and its counters at the end.
     position: Position | None = None
-    running: int = 0
-    reached: int = 0
+    step: InStep | None = None
+    counters: Sequence[int] = (0,) * LANES
     # It ended as a deploy would end it, while its worker was shutting down.
     at_shutdown: bool = False
 
@@ -29,14 +32,17 @@ class Death:
 def process_died(
     state: JobState, death: Death, policy: ev.Policy, luck: float
 ) -> ev.Requeued | ev.Failure:
-    """`policy` is the job's own, which holds if the run was in no stage."""
+    """Return the record that a crash leads to: a failed attempt, or a new run that uses none.
+
+    `policy` is the job's own, which holds if the run was in no stage.
+    """
     if state.intents or state.open_steps:
         return _all_unknown(state, death.evidence)
     # A process manager may well stop the whole worker because of a kill for memory.
     deploy = death.at_shutdown and death.cause in ("signal", "exit", "exception")
     if deploy and shutdowns_are_free(state):
         return ev.Requeued(why=f"worker {death.evidence.worker} was ended while it shut down")
-    position = death.position
+    position = death.position.in_step(death.step) if death.position else None
     if position and position.shared and not mid_effect(state):
         return _beside_unsaved_work(state, _suspects(death, position), death.evidence.detail)
     # It may have died after the unit's checkpoint, before it could publish its next position.
@@ -55,9 +61,12 @@ def process_died(
 
 
 def _suspects(death: Death, position: Position) -> ev.Place:
+    """Return the units that may have caused a crash at a position that several of them share."""
     if not position.counting:
         return position.place
-    units = {"unit": death.running or death.reached, "last": max(death.running, death.reached)}
+    running = death.counters[LOWEST] or death.counters[RUNNING]
+    reached = death.counters[REACHED]
+    units = {"unit": running or reached, "last": max(running, reached)}
     return position.place.model_copy(update=units)
 
 

@@ -15,7 +15,6 @@ from lazaretto.evidence import stacks
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.model.position import LOWEST, REACHED, RUNNING
 from lazaretto.model.state import JobState
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.storage.backends.base import at_once
@@ -179,16 +178,20 @@ class CrashRecorder:
         if definition := self._definitions.get(ticket.task):
             facts["version"] = definition.version
             policy = definition.options.policy(self._backoff)
+        left_in_slot: dict[str, Any] = {}
         if watch:
             facts |= _measurements(watch)
-        position = watch.slot.position()[1] if watch else None
+            slot = watch.slot
+            left_in_slot = {
+                "position": slot.position()[1],
+                "step": slot.step(),
+                "counters": slot.counters.tolist(),
+            }
         death = rules.Death(
             cause=cause,
             evidence=ev.Evidence(worker=ticket.worker, **facts),
-            position=position.in_step(watch.slot.step()) if watch and position else None,
-            running=(watch.slot.counters[LOWEST] or watch.slot.counters[RUNNING]) if watch else 0,
-            reached=watch.slot.counters[REACHED] if watch else 0,
             at_shutdown=self._folder.stopping and code in _ENDED_FROM_OUTSIDE,
+            **left_in_slot,
         )
         return rules.process_died(state, death, policy, random.random())
 
