@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 
 from lazaretto import shared_clock
-from lazaretto.dispatch.descendants import cancel_descendants
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.reader import JobReader
+from lazaretto.dispatch.waits import cancel_descendants
 from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
 from lazaretto.model.limits import LimitState

@@ -7,14 +7,14 @@ from functools import partial
 
 from celery import Celery
 
-from lazaretto.dispatch.families import Families, awaited_stage
+from lazaretto.dispatch.backlogs import Backlogs, backlog_of
 from lazaretto.dispatch.headers import Interceptor, Message, are_complete, dispatch_headers
 from lazaretto.dispatch.listing import Listing
 from lazaretto.dispatch.oversized import send_or_park
-from lazaretto.dispatch.pacing import Pacing, lane_of
 from lazaretto.dispatch.restoring import restore_result
 from lazaretto.dispatch.results import Results, TooLarge, outages
 from lazaretto.dispatch.shown import shown_job
+from lazaretto.dispatch.waits import Waits
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
@@ -28,7 +28,6 @@ from lazaretto.storage.cache.rebuild import Rebuild
 from lazaretto.storage.cache.schedule import Due, Schedule
 from lazaretto.storage.cache.sent import Sent, SentMessages
 from lazaretto.storage.cache.stop_requests import StopRequests
-from lazaretto.storage.cache.waiters import Waiters
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.reader import LogReader
@@ -49,7 +48,8 @@ class Dispatcher:
     Attributes:
         schedule, sent, index, rebuild, stop_requests, leases, statuses, limits: the parts of Redis.
         listing: the list of jobs, which is there too.
-        families, pacing: see to a job's children, and to the messages of a long backlog.
+        waits: wakes the jobs that wait for other jobs.
+        backlogs: holds back the messages of a long backlog.
         results: Celery's result backend.
     """
 
@@ -76,9 +76,8 @@ class Dispatcher:
         self.statuses = Statuses(cache, lease_seconds)
         self.limits = RedisLimits(cache, self.rebuild, catalog.store)
         self.results = Results(app, catalog.store)
-        self.families = Families(catalog, cache, self.schedule, self._announce_all)
-        self.pacing = Pacing(app, cache, self.schedule, lease_seconds, self._announce_all)
-        self._waiters = Waiters(cache, self.schedule)
+        self.waits = Waits(catalog, cache, self.schedule, self._announce_all)
+        self.backlogs = Backlogs(app, cache, self.schedule, lease_seconds, self._announce_all)
         self._only_queue = only_queue
 
     def enqueue(
@@ -102,7 +101,7 @@ class Dispatcher:
         What an operator has done is not `paced`: it waits behind no backlog.
         """
         while log.state.seq:
-            stays_live = self.families.is_cancelling(log.state)
+            stays_live = self.waits.is_cancelling(log.state)
             self.catalog.update_markers(log.state, stays_live=stays_live)
             self.announce(log, paced=paced)
             # What we just wrote may have landed on top of what a later record implied.
@@ -123,8 +122,9 @@ class Dispatcher:
         *,
         paced: bool = True,
     ) -> None:
+        """Make Redis, the result backend and the broker agree with the log as it was read."""
         self._announce(log, created, message, paced=paced)
-        self.pacing.refill(log.state)
+        self.backlogs.send_more(log.state)
 
     def _announce(
         self, log: Log, created: ev.Created | None, message: Message | None, *, paced: bool
@@ -135,7 +135,7 @@ class Dispatcher:
         if state.deleted:
             self.forget(state.id)
             self.sent.forget(state.id)
-            self._waiters.wake_one(state.id)
+            self.waits.update(state)
             return
         code = getattr(self.app.tasks.get(state.task), "_definition", None)
         self.listing.put(log, summary := summarize(state), code, created)
@@ -159,21 +159,15 @@ class Dispatcher:
             unsent = not sent or sent.dispatch != state.since
             if unsent and message and created and state.seq == 1 and not self._only_queue:
                 self._send_first(log, created, message, shown_job(log, code, created).reprs())
-            elif unsent and not (paced and self.pacing.holds_back(state)):
+            elif unsent and not (paced and self.backlogs.holds_back(state)):
                 self.send(log, created=created if state.seq == 1 else None)
         else:
-            self.pacing.release(state)
-        if state.phase == "waiting" and state.wait:
-            self._schedule_wait(state, state.wait, lane_of(state) if paced else "", is_new)
-        # One that is held may never have got the turn for which it was woken.
-        if state.ending or state.phase in _HELD:
-            self._waiters.wake_one(state.id)
-        if state.ending:
-            if state.parent:
-                self.families.note_ending(state)
-            self.families.cancel_children(state)
-            if code and code.options.exclusive:
-                self.cache.end_turn(CLEAR_TURNS)
+            self.backlogs.remove(state)
+        if state.phase == "waiting" and state.wait and state.wait.seconds is not None:
+            self._set_timer(state, backlog_of(state) if paced else "", is_new)
+        self.waits.update(state)
+        if state.ending and code and code.options.exclusive:
+            self.cache.end_turn(CLEAR_TURNS)
 
     def _forget_if_lost(self, listed: Summary) -> bool:
         """Drop what Redis has of a job, if that comes from a record which the store has lost."""
@@ -188,7 +182,7 @@ class Dispatcher:
         return True
 
     def _announce_all(self, job_ids: list[str]) -> list[str]:
-        """Returns those that have no log."""
+        """Read and announce these jobs, and return the ids of those that have no log."""
         logs = [*self.catalog.views(job_ids)]
         for log in logs:
             try:
@@ -196,15 +190,9 @@ class Dispatcher:
             except Unavailable:
                 raise
             except Exception:  # It must not hold up the others. A supervisor will say what it is.
-                self.schedule.add(Due("later", log.state.id, lane_of(log.state)), 0)
+                self.schedule.add(Due("later", log.state.id, backlog_of(log.state)), 0)
         unread = {*job_ids} - {log.state.id for log in logs}
         return [job_id for job_id in unread if not self.catalog.exists(job_id)]
-
-    def end_of_wait(self, state: JobState) -> ev.Woken | None:
-        """As `Catalog.end_of_wait`, but it reads no delegated child's log."""
-        if awaited_stage(state) is None:
-            return self.catalog.end_of_wait(state)
-        return ev.Woken() if self.families.have_all_ended(state) else None
 
     def forget(self, job_id: str) -> None:
         """Take a job that has been deleted out of the lists."""
@@ -234,31 +222,11 @@ class Dispatcher:
             return owner.worker
         return next((lease.worker for lease in self.leases.living() if lease.pool), None)
 
-    def _schedule_wait(self, state: JobState, wait: ev.Wait, lane: str, is_new: bool) -> None:
-        if wait.seconds is not None:
-            now = datetime.fromtimestamp(self.cache.now(), UTC)
-            # A wait that the store has lost may have left a timer of the same name.
-            timer = Due(str(state.since), state.id, lane)
-            self.schedule.add(timer, rules.seconds_left(state, now), replace=is_new)
-        if (stage := awaited_stage(state)) is not None:
-            self.families.await_children(state, stage)
-            return
-        if wait.children is not None:
-            shards = state.stages[wait.children].children
-            known = {shard.id for shard in self.index.summaries(shards) if self._is_sent(shard)}
-            self._announce_all([shard for shard in shards if shard not in known])
-        elif wait.job is not None:
-            self._waiters.join(state.id, wait.job)
-        # What it waits for may have ended before it knew of us.
-        if not self.catalog.end_of_wait(state):
-            return
-        if wait.job is not None:
-            self._waiters.wake_one(wait.job)
-        else:
-            self.schedule.add(Due(f"awaited-{state.since}", state.id), 0)
-
-    def _is_sent(self, job: Summary) -> bool:
-        return job.seq > 1 or self.sent.get(job.id) is not None
+    def _set_timer(self, state: JobState, backlog: str, is_new: bool) -> None:
+        now = datetime.fromtimestamp(self.cache.now(), UTC)
+        # A wait that the store has lost may have left a timer of the same name.
+        timer = Due(str(state.since), state.id, backlog)
+        self.schedule.add(timer, rules.seconds_left(state, now), replace=is_new)
 
     def _send_first(
         self, log: Log, created: ev.Created, message: Message, reprs: dict[str, str]

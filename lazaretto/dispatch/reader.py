@@ -20,9 +20,9 @@ from lazaretto.model.summary import (
     summarize,
     with_children,
 )
-from lazaretto.storage.cache.child_sets import ChildSets
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.index import Index
+from lazaretto.storage.cache.job_sets import JobSet
 from lazaretto.storage.cache.rebuild import Rebuild
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
@@ -123,8 +123,8 @@ class JobReader:
             return True
         assert self._cache
         with suppress(Unavailable):
-            stamp, _, unread = ChildSets(self._cache, state.id).standing()
-            return bool(unread) or (state.phase == "waiting" and not stamp)
+            front = JobSet(self._cache, "children", state.id).front()
+            return bool(front.pending) or (state.phase == "waiting" and not front.label)
         return False
 
     def running(self, job_ids: list[str]) -> list[Running]:

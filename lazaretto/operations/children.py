@@ -8,7 +8,7 @@ from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.model.events import Spawned
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Summary, summarize, with_children
-from lazaretto.storage.cache.child_sets import ChildSets
+from lazaretto.storage.cache.job_sets import JobSet
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
@@ -75,9 +75,9 @@ class Children:
         if state.phase == "running" and not state.ending:
             return True
         with suppress(Unavailable):
-            cache = self._channel.cache()
-            stamp, _, unread = ChildSets(cache, state.id).standing() if cache else ("", 0, 0)
-            return bool(unread) or (state.phase == "waiting" and not stamp)
+            if cache := self._channel.cache():
+                front = JobSet(cache, "children", state.id).front()
+                return bool(front.pending) or (state.phase == "waiting" and not front.label)
         return False
 
 

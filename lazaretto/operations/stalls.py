@@ -6,9 +6,9 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from lazaretto import shared_clock
+from lazaretto.dispatch.backlogs import backlog_of, queue_is_empty
 from lazaretto.dispatch.channel import RedisChannel
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.dispatch.pacing import lane_of, queue_is_empty
 from lazaretto.dispatch.shown import masked_record, shown_job
 from lazaretto.formatting.records import describe
 from lazaretto.formatting.text import duration
@@ -66,8 +66,7 @@ class _Look:
         self._patience = _LEASES * dispatcher.lease_seconds
         dispatcher.cache.now()  # which sets the shared clock
         self._fleet = dispatcher.statuses.fleet()
-        able = (lease for lease, _ in self._fleet.members if not lease.cut_off_from)
-        self._held = {job_id for lease in able for job_id in lease.held}
+        self._held = dispatcher.leases.held_jobs()
         self._is_empty = cache(partial(queue_is_empty, dispatcher.app))
         limits = RedisChannel(dispatcher).limits_in_use()
         self._in_line = {
@@ -115,7 +114,7 @@ class _Look:
             return "" if listed and listed.since == job.since else "Redis's lists do not say so."
         if not self._fleet.has_workers:
             return "No worker is running."
-        is_held_back = lane_of(job) and not dispatcher.sent.get(job.id)
+        is_held_back = backlog_of(job) and not dispatcher.sent.get(job.id)
         queue = job.queue or dispatcher.app.conf.task_default_queue
         if job.id in self._held or is_held_back or not self._is_empty(queue):
             return ""

@@ -13,7 +13,7 @@ from servers import wait_for
 from lazaretto.model import events as ev
 from lazaretto.model.summary import QuarantineEntry, summarize
 from lazaretto.storage.cache import connecting
-from lazaretto.storage.cache.child_sets import ChildSets
+from lazaretto.storage.cache.job_sets import JobSet
 
 
 @contextmanager
@@ -84,7 +84,7 @@ def test_no_command_has_more_arguments_than_elasticache_serverless_takes(cluster
         assert dispatcher.listing.rows.get(ids) == {}
         assert dispatcher.listing.rows.rows(range(5000)) == []
         assert dispatcher.stop_requests.take(ids) == []
-        ChildSets(dispatcher.cache, "job").fill("stamp", ids)
+        JobSet(dispatcher.cache, "children", "job").fill("label", ids)
     assert 1000 < max(len(words) for _, words in commands) < 3999
 
 
@@ -108,4 +108,4 @@ def test_scripts_use_only_the_keys_that_they_are_given(cluster):
             used |= keys
         else:
             given = keys
-    assert any(":due-lanes:" in key for key in used)
+    assert any(":due-backlogs:" in key for key in used)

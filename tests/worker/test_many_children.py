@@ -6,7 +6,7 @@ from celery.exceptions import TaskRevokedError
 from crowd_shop import requests
 from servers import wait_for
 
-from lazaretto.dispatch.pacing import WINDOW
+from lazaretto.storage.cache.job_sets import BATCH
 
 long = pytest.mark.long
 
@@ -77,14 +77,14 @@ def test_another_job_resumes_ahead_of_the_children(crowd):
     while len(crowd.traced("stumble")) < 2:
         longest = max(longest, crowd.redis.client.llen("celery"))
     other.get(60)
-    assert longest <= 2 * WINDOW
+    assert longest <= 2 * BATCH
     assert len(crowd.traced("child")) < 500
     assert job.get(150) == total(500)
 
 
 @long
-def test_slow_and_parked_children_do_not_use_up_the_window(crowd):
-    slots = WINDOW + 4
+def test_slow_and_parked_children_hold_no_message_back(crowd):
+    slots = BATCH + 4
     crowd.start_worker("--pool", "threads", slots=slots).ready()
     odd = dict.fromkeys(range(30), "parked") | dict.fromkeys(range(30, 60), "slow")
     crowd.shop.parent.delay(60, odd)
@@ -92,12 +92,12 @@ def test_slow_and_parked_children_do_not_use_up_the_window(crowd):
 
 
 @long
-def test_a_busy_worker_that_has_prefetched_the_window_leaves_no_other_idle(crowd):
-    crowd.start_worker("--prefetch-multiplier", 2 * WINDOW).ready()
+def test_a_busy_worker_that_has_prefetched_all_messages_leaves_no_other_idle(crowd):
+    crowd.start_worker("--prefetch-multiplier", 2 * BATCH).ready()
     job = crowd.shop.parent.delay(100, {0: "slow"})
     wait_for(lambda: crowd.traced("child"))
     crowd.start_worker()
-    wait_for(lambda: len(crowd.traced("child")) >= 100 - 2 * WINDOW)
+    wait_for(lambda: len(crowd.traced("child")) >= 100 - 2 * BATCH)
     crowd.set("go")
     assert job.get(60) == total(100)
 
@@ -127,7 +127,7 @@ def test_the_parent_is_woken_whatever_is_lost(cluster, loss):
 def test_a_process_may_die_after_a_write_about_the_parent(cluster):
     cluster.module = crowd_shop
     cluster.start_worker(slots=2, SHOP_DYING="worker")
-    count = WINDOW + 4
+    count = BATCH + 4
     send = cluster.shop.parent.apply_async
     send((count,), task_id="die-9999-x").get(60)
     writes = (cluster.folder / "die-9999-x").stat().st_size

@@ -80,6 +80,10 @@ class Leases:
         signs = self._cache.values(self._cache.key("alive", lease.id) for lease in leases)
         return [lease for lease, sign in zip(leases, signs, strict=True) if sign]
 
+    def held_jobs(self) -> set[str]:
+        """Return the jobs that are in the hands of living workers which are not cut off."""
+        return {job for lease in self.living() if not lease.cut_off_from for job in lease.held}
+
     def seconds_left(self, leases: list[Lease]) -> list[float]:
         """0 for one that has run out."""
         with self._cache.redis() as client, client.pipeline(transaction=False) as batch:

@@ -3,16 +3,16 @@
 import os
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from lazaretto.storage.cache.client import Cache, Key
 
 _HOST = uuid.uuid4().hex[:12]
-_LANES_TRIED = 100
+_BACKLOGS_TRIED = 100
 
-_ADD_TO_LANE = """
+_ADD_TO_BACKLOG = """
 if ARGV[4] == '1' then redis.call('ZREM', KEYS[1], ARGV[1]) end
 redis.call('ZADD', KEYS[1], 'NX', ARGV[2], ARGV[1])
 local next = redis.call('ZSCORE', KEYS[2], ARGV[3])
@@ -21,8 +21,8 @@ if not next or tonumber(next) > tonumber(ARGV[2]) then
 end
 """
 
-# What is taken is only hidden for a while. The lane that has had its turn goes behind the others.
-_TAKE_FROM_LANE = """
+# What is taken is only hidden for a while. The backlog that was served goes behind the others.
+_TAKE_FROM_BACKLOG = """
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local item = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, 1)[1]
@@ -38,14 +38,17 @@ return item
 
 
 class Due(NamedTuple):
-    """`tag` is the number of the record whose wait is over, or else any word.
+    """An item of the schedule.
 
-    `lane` names the job whose backlog it is part of, if that can be long.
+    Attributes:
+        tag: the number of the record whose wait is over, or else any word.
+        job_id: the job to look at.
+        backlog: the backlog that the item is part of, if it may be one of thousands.
     """
 
     tag: str
     job_id: str
-    lane: str = ""
+    backlog: str = ""
 
     @property
     def text(self) -> str:
@@ -55,24 +58,24 @@ class Due(NamedTuple):
 class Schedule:
     """The jobs that supervisors are to look at, each from a time on Redis's clock.
 
-    Lanes take turns, an item at a time, so that a long one holds up nothing but itself.
+    Backlogs are served in rotation, an item at a time, so that a long one holds up only itself.
     """
 
     _due = Key("due")
-    # Each lane, with a time before which it has nothing due.
-    _lanes = Key("due-lanes")
+    # Each backlog, with a time before which it has nothing due.
+    _backlogs = Key("due-backlogs")
 
     def __init__(self, cache: Cache, lease_seconds: float) -> None:
         self._cache = cache
         self._lease = lease_seconds
 
     def add(self, due: Due, seconds: float, *, replace: bool = False) -> None:
-        """If `due` is there already it keeps its time, unless that is to be replaced."""
+        """Add an item. One that is there already keeps its time, unless that is to be replaced."""
         when = self._cache.now() + seconds
         with self._cache.redis() as client:
-            if due.lane:
-                keys = self._key(due), self._lanes
-                client.eval(_ADD_TO_LANE, 2, *keys, due.text, when, due.lane, int(replace))
+            if due.backlog:
+                keys = self._key(due), self._backlogs
+                client.eval(_ADD_TO_BACKLOG, 2, *keys, due.text, when, due.backlog, int(replace))
             else:
                 client.zadd(self._due, {due.text: when}, nx=not replace)
         self._cache.end_turn("due")
@@ -82,28 +85,39 @@ class Schedule:
             return client.zscore(self._key(due), due.text) is not None
 
     def take(self, limit: int) -> list[Due]:
-        """Up to `limit` that are in no lane, and one that is. Each comes again unless `done`."""
+        """Return up to `limit` items of no backlog, and one of a backlog, whose time has come.
+
+        Each comes again after a lease, unless it is `done`.
+        """
         found = [(text, "") for text in self._cache.take(self._due, limit, self._lease)]
         with self._cache.redis() as client:
-            first = client.zrange(self._lanes, 0, _LANES_TRIED - 1, withscores=True)
+            first = client.zrange(self._backlogs, 0, _BACKLOGS_TRIED - 1, withscores=True)
             now = self._cache.now() if first else 0
-            for lane in (lane for lane, at in first if at <= now):
-                keys = self._key(Due("", "", lane)), self._lanes
-                if text := client.eval(_TAKE_FROM_LANE, 2, *keys, lane, self._lease):
-                    found.append((text, lane))
+            for backlog in (backlog for backlog, at in first if at <= now):
+                keys = self._key(Due("", "", backlog)), self._backlogs
+                if text := client.eval(_TAKE_FROM_BACKLOG, 2, *keys, backlog, self._lease):
+                    found.append((text, backlog))
                     break
-        return [Due._make([*text.split(" ", 1), lane]) for text, lane in found]
+        return [Due._make([*text.split(" ", 1), backlog]) for text, backlog in found]
 
     def done(self, due: Due) -> None:
         with self._cache.redis() as client:
             client.zrem(self._key(due), due.text)
 
+    def repeat_while(self, has_work: Callable[[], bool], due: Due, seconds: float) -> None:
+        """Have an item that was taken come again after `seconds`, unless its work is done."""
+        if not has_work():
+            self.done(due)
+        # Asked again, since whoever has added work just now found `due` still in the schedule.
+        if has_work():
+            self.add(due, seconds, replace=True)
+
     def _key(self, due: Due) -> str:
-        return f"{self._lanes}:{due.lane}" if due.lane else self._due
+        return f"{self._backlogs}:{due.backlog}" if due.backlog else self._due
 
     @contextmanager
     def guard(self, job_id: str) -> Iterator[None]:
-        """If the block does not finish, a supervisor finishes its work from the log."""
+        """Have a supervisor finish the block's work from the job's log, if the block does not."""
         # Named by thread, so that trying again through an outage does not pile guards up.
         due = Due(f"guard-{_HOST}-{os.getpid()}-{threading.get_ident()}", job_id)
         self.add(due, self._lease)
@@ -111,7 +125,7 @@ class Schedule:
         self.done(due)
 
     def bookmark(self, folder: str) -> str:
-        """Where a slow sweep over these markers has got to."""
+        """Return where a slow sweep over these markers has got to."""
         with self._cache.redis() as client:
             return str(client.get(self._cache.key("bookmark", folder)) or "")
 

@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from lazaretto.dispatch.descendants import cancel_descendants
 from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.dispatch.waits import cancel_descendants
 from lazaretto.errors import NewerFormat
 from lazaretto.model import rules
 from lazaretto.operations.requests import carry_out_requests

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from functools import cache
 
+from lazaretto.dispatch.backlogs import queue_is_empty
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.dispatch.pacing import queue_is_empty
 from lazaretto.errors import NewerFormat
 from lazaretto.model import rules
 from lazaretto.storage.cache.sent import Sent
@@ -25,15 +25,14 @@ class Resends:
         self._name = name
 
     def check(self) -> None:
-        """Reads no log for a job that is merely waiting its turn in a backlog."""
+        """Send lost messages again. No log is read for a job whose message is just waiting."""
         if not (batch := self._sent.take(500)):
             return
         now = self._dispatcher.cache.now()
         empty = cache(self._is_empty)
         for sent in batch:  # Queues before leases: a message moves from the one to the other.
             empty(sent.queue)
-        able = (lease for lease in self._dispatcher.leases.living() if not lease.cut_off_from)
-        held = {job for lease in able for job in lease.held}
+        held = self._dispatcher.leases.held_jobs()
         fleet = cache(self._dispatcher.statuses.fleet)
         for sent in batch:
             summary = self._dispatcher.index.get(sent.job_id)

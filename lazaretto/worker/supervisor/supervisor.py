@@ -7,7 +7,9 @@ import logging
 import threading
 from functools import partial
 
+from lazaretto.dispatch.backlogs import NEXT_MESSAGES
 from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.dispatch.waits import NEXT_CHILDREN
 from lazaretto.errors import NewerFormat, Unavailable
 from lazaretto.formatting.records import describe
 from lazaretto.formatting.text import plain
@@ -31,7 +33,6 @@ from lazaretto.worker.periodic import repeat, troubles
 from lazaretto.worker.reporting import report, report_from_outside
 from lazaretto.worker.supervisor.adopting import adopt_for_others
 from lazaretto.worker.supervisor.census import Census
-from lazaretto.worker.supervisor.due_jobs import DueJobs
 from lazaretto.worker.supervisor.expiry import Expiry
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.inbox_reader import InboxReader
@@ -40,6 +41,8 @@ from lazaretto.worker.supervisor.rebuilder import Rebuilder
 from lazaretto.worker.supervisor.resends import Resends
 from lazaretto.worker.supervisor.store_contact import StoreContact
 from lazaretto.worker.supervisor.sweeper import Sweeper
+
+_DUE_AT_ONCE = 10
 
 logger = logging.getLogger("lazaretto")
 
@@ -73,7 +76,7 @@ class Supervisor:
         dispatcher = self._dispatcher
         cache = dispatcher.cache
         poller = Poller(cache, self._contact, busy or threading.Event())
-        poller.when_due("due", DueJobs(dispatcher, self.examine).see_to, 0.01)
+        poller.when_due("due", self._follow_schedule, 0.01)
         poller.when_due("sent-due", Resends(dispatcher, self._name).check, 0.25)
         poller.when_free(CENSUS, self._census.take, 0.01)
         poller.when_free("epoch", self._rebuild, 0.25, or_while=("grace",), or_without=("epoch",))
@@ -89,6 +92,16 @@ class Supervisor:
             poller.when_due("bursts", alerts.call_webhook, 0.25, needs_store=False)
         poller.start()
         repeat(self._contact.check, 0)
+
+    def _follow_schedule(self) -> None:
+        while batch := self._schedule.take(_DUE_AT_ONCE):
+            for due in batch:
+                if due.tag == NEXT_CHILDREN:
+                    self._dispatcher.waits.go_on(due)
+                elif due.tag == NEXT_MESSAGES:
+                    self._dispatcher.backlogs.go_on(due)
+                elif self.examine(due.job_id, due.tag):
+                    self._schedule.done(due)
 
     def _rebuild(self) -> None:
         rebuilder = Rebuilder(self._dispatcher, self.examine)
@@ -146,7 +159,7 @@ class Supervisor:
             return self._census.verdict(state)
         if state.phase == "waiting":
             began = int(tag) if tag.isdecimal() else None
-            return rules.time_is_up(state, began) or self._dispatcher.end_of_wait(state)
+            return rules.time_is_up(state, began) or self._dispatcher.waits.end_of_wait(state)
         return None
 
     def keep_results(self) -> None:

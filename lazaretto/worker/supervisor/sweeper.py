@@ -61,8 +61,7 @@ class Sweeper:
             sent = self._dispatcher.sent.get(job_id)
             is_awaited = bool(sent and sent.dispatch == job.since)
         elif job.phase == "waiting":
-            lane = job.parent.id if job.parent and not job.is_shard else ""
-            timer = Due(str(job.since), job_id, lane)
+            timer = Due(str(job.since), job_id, backlog=job.parent.id if job.parent else "")
             is_awaited = job.stuck or job.in_review or self._schedule.has(timer)
         else:
             is_awaited = job.phase in ("quarantined", "paused")
