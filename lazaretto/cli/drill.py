@@ -17,7 +17,7 @@ from lazaretto.local.drill import Drill
 from lazaretto.local.drill_report import DrillReport
 from lazaretto.local.drill_worker import Plan
 from lazaretto.local.home import Home
-from lazaretto.operations.doctor_logs import drill_key
+from lazaretto.operations.doctor import drill_key
 
 
 def _share(context: click.Context, option: click.Parameter, text: str) -> float:

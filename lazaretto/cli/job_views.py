@@ -59,7 +59,7 @@ def _shortened(arguments: str) -> str:
 def show_job(view: JobView, command: str) -> None:
     job = view.report
     as_json = f"{command} show {shlex.quote(job.id)} --json"
-    _show_facts(view, as_json)
+    _show_facts(view, command, as_json)
     _show_stages(view, as_json)
     _show_speed(view)
     _show_children(view, as_json)
@@ -77,7 +77,7 @@ def show_job(view: JobView, command: str) -> None:
         say(f"{more} more are in quarantine: {command} failures {shlex.quote(job.id)}")
 
 
-def _show_facts(view: JobView, as_json: str) -> None:
+def _show_facts(view: JobView, command: str, as_json: str) -> None:
     job = view.report
     has_output = job.state != "succeeded" and job.last_output is not None
     facts(
@@ -88,10 +88,12 @@ def _show_facts(view: JobView, as_json: str) -> None:
             "State": job.state,
             "Why": job.why,
             "Until": job.until and when(job.until),
+            "To change it": job.limit_command and f"{command} {job.limit_command}",
             "Stage": job.current_stage,
             "This unit": _of_unit(job.progress),
             "Rate": job.units_per_second and words.rate(job.units_per_second),
             "Time left": None if job.seconds_left is None else words.time_left(job.seconds_left),
+            "Stage ends": when(job.ends_at),
             "Parent": job.parent,
             "Fork of": job.forked_from,
             "Redo of": job.redo_of,
@@ -135,6 +137,9 @@ def _show_stages(view: JobView, as_json: str) -> None:
         say(f"These are the last {len(stages)} of {len(every)} stages. For all: {as_json}")
     for stage in (stage for stage in stages if stage.reused):
         say(reuse_line(stage))
+    for stage in (stage for stage in stages if stage.skipped_by_children):
+        count = stage.skipped_by_children
+        say(f'Stage "{stage.name}": its shards or children skipped {count} of their units.')
     for stage in (stage for stage in stages if stage.notice):
         say(f'Stage "{stage.name}": {stage.notice}', fg="yellow")
 

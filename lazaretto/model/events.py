@@ -620,6 +620,8 @@ class Checkpoint(Spending):
     runs_whole: OfFormat1 = False
     # The keys of the units whose inline child has gone on without a unit of its own.
     incomplete: list[str] = []
+    # For a delegation: the child jobs behind these units that skipped units, each with how many.
+    skipped_by_children: dict[str, int] = {}
 
     @property
     def parts(self) -> list["Checkpoint"]:
@@ -728,7 +730,14 @@ Event = Annotated[
 ]
 
 
+def stage_of(event: Spending) -> str | None:
+    """Return the stage whose calls an event accounts for, if it names one."""
+    place = getattr(event, "place", None) or getattr(event, "split", None)
+    return place.stage if place else getattr(event, "stage", None)
+
+
 def spendings(event: Event) -> Sequence[Spending]:
+    """Return all that one record holds which accounts for calls, in order."""
     if isinstance(event, Checkpoint):
         found = (each for part in event.parts for each in (*part.in_place, part))
         return [each for each in found if isinstance(each, Spending)]

@@ -36,6 +36,8 @@ class Stage(Folded):
     children: list[str] = []
     sharded: bool = False
     done_by_shards: int = 0
+    # Of the children whose results it has taken: those that skipped units, each with how many.
+    skipped_by_children: dict[str, int] = {}
     # The record with the output that was saved last.
     latest: int = 0
     total: int | None = None

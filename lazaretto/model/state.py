@@ -13,6 +13,7 @@ from lazaretto.model.fingerprint import fingerprint
 from lazaretto.model.inside import Inside
 from lazaretto.model.parts import Ending, Folded, PlaceFailures, Review, Stage, Streak
 from lazaretto.model.records import Record
+from lazaretto.model.totals import Totals
 
 Phase = Literal["queued", "running", "waiting", "paused", "quarantined", "finished"]
 State = Literal[
@@ -121,6 +122,8 @@ class JobState(Folded):
     # The units that have an output, in all stages, and the dollars that all attempts have cost.
     units_done: int = 0
     usd: float = 0
+    # What each stage has taken. Read them with `LogReader.totals`.
+    totals: Totals = Field(default_factory=Totals)
     # What had been spent when an operator last let it go on past its `max_cost_usd`.
     usd_allowed_from: float = 0
     # What that operator allowed, if not as much again.
@@ -135,6 +138,8 @@ class JobState(Folded):
     review: Review | None = None
     # Reviews that were answered, when a deploy put another review before them.
     reviews_passed: dict[str, Review] = {}
+    # For each review that it has ever asked for, the record with the latest question.
+    questions: dict[str, int] = {}
     # It has run with `governance=`, so retention keeps its log.
     governed: bool = False
     # Retention has deleted it, and this state stands for its tombstone.
@@ -299,8 +304,9 @@ class JobState(Folded):
     def held_by(self, run: str) -> bool:
         return self.phase == "running" and self.owner is not None and self.owner.run == run
 
-    def apply(self, record: Record, digest: str) -> None:
-        """Fold one more record in."""
+    def apply(self, record: Record, digest: str, size: int = 0) -> None:
+        """Fold one more record in. `digest` and `size` are those of its stored bytes."""
+        self.totals.apply(record, size)
         self.seq = record.seq
         self.hash = digest
         self.updated_at = record.at
@@ -379,6 +385,7 @@ class JobState(Folded):
                         self.reviews_passed[self.review.stage] = self.review
                     self.reviews_passed.pop(event.wait.review, None)
                     self.review = Review(stage=event.wait.review, asked=self.seq)
+                    self.questions[event.wait.review] = self.seq
                 if event.place:
                     self._put_off(event.place, event.lost)
                 self._requeue(event.wait)
@@ -529,6 +536,7 @@ class JobState(Folded):
         if event.inputs and event.inputs.name not in stage.shared_as:
             stage.shared_as.append(event.inputs.name)
         stage.incomplete += event.incomplete
+        stage.skipped_by_children |= event.skipped_by_children
         stage.notice = event.notice or stage.notice
         stage.made_from = event.made_from or stage.made_from
         self.reuse_choices.pop(event.stage, None)
@@ -728,6 +736,7 @@ class JobState(Folded):
                 self.usd_allowed_from = self.usd
                 self.budget = event.budget or self.budget
             self.pause = None
+            self.queue = event.queue or self.queue
             self._requeue(event.wait)
         elif event.action == "answer" and self.review:
             self.review.answered = self.seq

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_serializer
 
 from lazaretto.model.events import Cause, Parent, Part, Place
-from lazaretto.model.parts import PlaceFailures
+from lazaretto.model.parts import PlaceFailures, Stage
 from lazaretto.model.state import JobState, Phase, State
 
 
@@ -182,6 +183,8 @@ class Summary(Derived):
     parent: Parent | None = None
     # The jobs that have a say in this summary, which `with_children` gives them.
     children: list[str] = []
+    # For each unfinished stage that has shards or children: how many of their skips `skipped` has.
+    skips_taken_over: dict[str, int] = {}
     # Whether it will stay as it is until a person sees to the quarantine.
     stuck: bool = False
     usd: float = 0
@@ -277,7 +280,16 @@ def _waiting_job(state: JobState) -> WaitingJob | None:
     )
 
 
+def _children_that_show(stage: Stage) -> list[str]:
+    """Return a stage's shards or children: all until it ends, and then if they skipped units."""
+    if not stage.sealed or (stage.sharded and stage.skipped):
+        return stage.children
+    return [*stage.skipped_by_children]
+
+
 def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
+    """Return the summary of a job by its own log. `with_children` adds what their logs say."""
+    stages = state.stages.values()
     return Summary(
         id=state.id,
         task=state.task,
@@ -291,7 +303,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
         lease=state.owner.lease if state.owner and state.phase == "running" else None,
         groups=state.groups,
         progress=of_own_units(state, _with_unit_progress(state)),
-        skipped=sum(len(stage.skipped) for stage in state.stages.values()),
+        skipped=sum(len(each.skipped) + sum(each.skipped_by_children.values()) for each in stages),
         entries=entries(state) if with_entries else [],
         failures=dict(state.failures),
         queue=state.queue,
@@ -300,37 +312,59 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
         waits_for_limit=state.wait.limit if state.wait else None,
         claimed=state.owner is not None,
         parent=state.parent,
-        children=[
-            child
-            for stage in state.stages.values()
-            if stage.children and (stage.skipped or not stage.sealed)
-            for child in stage.children
-        ],
+        children=[child for stage in stages for child in _children_that_show(stage)],
+        skips_taken_over={
+            name: len(stage.skipped) if stage.sharded else sum(stage.skipped_by_children.values())
+            for name, stage in state.stages.items()
+            if stage.children and not stage.sealed
+        },
         stuck=state.phase == "quarantined",
         usd=state.usd,
     )
 
 
 def with_children(job: Summary, children: Sequence[Summary]) -> Summary:
-    """A job as operators see it: its shards are part of it, and what any child parks shows."""
+    """Return a job as operators see it, with what its shards and children parked, skipped and did.
+
+    `children` are the summaries of `job.children`, each with its own children added already.
+    """
+    # A redo also names the children whose results it has copied, which stay the original's.
+    children = [child for child in children if child.parent and child.parent.id == job.id]
+    by_stage = defaultdict[str | None, list[Summary]](list)
+    for child in children:
+        by_stage[child.parent and child.parent.stage].append(child)
     found = job.entries + [entry for child in children for entry in child.entries]
-    changes: dict[str, Any] = {"entries": sorted(found, key=lambda e: e.status != "parked")}
-    now = [c for c in children if c.parent and c.parent.stage == job.progress.stage]
+    skips = {
+        name: max(taken, sum(child.skipped for child in by_stage[name]))
+        for name, taken in job.skips_taken_over.items()
+    }
+    changes: dict[str, Any] = {
+        "entries": sorted(found, key=lambda entry: entry.status != "parked"),
+        "skipped": job.skipped + sum(skips.values()) - sum(job.skips_taken_over.values()),
+        "skips_taken_over": skips,
+    }
+    now = by_stage[job.progress.stage]
     done = sum(c.progress.done if c.is_shard else c.state == "succeeded" for c in now)
     if (more := done - job.progress.done) > 0:
         counts = {"done": done, "units_done": job.progress.units_done + more}
         changes["progress"] = job.progress.model_copy(update=counts)
-    if job.state in ("waiting", "paused", "cancelled"):
-        changes["skipped"] = job.skipped + sum(child.skipped for child in now if child.is_shard)
-    if job.state == "waiting":
-        unfinished = [child for child in now if child.state not in ENDINGS]
-        changes["stuck"] = bool(unfinished) and all(child.stuck for child in unfinished)
-        held = {
-            child.state if child.is_shard or child.state == "paused" else None
-            for child in unfinished
-        }
-        if held and held <= {"quarantined", "paused"}:
-            changes["state"] = "paused" if "paused" in held else "quarantined"
-        elif "running" in held:
-            changes["state"] = "running"
+    if job.state == "waiting" and (unfinished := [c for c in now if c.state not in ENDINGS]):
+        changes["stuck"] = all(child.stuck for child in unfinished)
+        changes["state"] = _state_of_parent(unfinished)
     return job.model_copy(update=changes)
+
+
+def _state_of_parent(unfinished: list[Summary]) -> State:
+    """Return the state to show for a job that waits for these shards or children.
+
+    It is paused if only a resume can move any of them. Shards are parts of the job, so it also runs
+    and is quarantined with them. A child is a job of its own, which its parent is waiting for.
+    """
+    states = {child.state for child in unfinished}
+    if "paused" in states and all(child.stuck or child.state == "paused" for child in unfinished):
+        return "paused"
+    if not unfinished[0].is_shard:
+        return "waiting"
+    if states == {"quarantined"}:
+        return "quarantined"
+    return "running" if "running" in states else "waiting"

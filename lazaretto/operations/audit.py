@@ -170,20 +170,12 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
     }
     for part in ev.spendings(event):
         standing = "saved" if isinstance(part, ev.InnerProgress) else "failed"
-        place = getattr(part, "place", None)
-        stage = (
-            part.stage
-            if isinstance(part, ev.Checkpoint)
-            else place.stage
-            if place
-            else getattr(part, "stage", None)
-        )
         if isinstance(part, ev.Checkpoint):
             standing = "inherited" if part.copied else "saved"
         if not part.audit or (standing == "inherited" and not inherited):
             continue
         facts: dict[str, Any] = common | {
-            "stage": stage,
+            "stage": ev.stage_of(part),
             "governance": part.audit.governance,
             "standing": standing,
         }

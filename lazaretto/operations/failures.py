@@ -42,9 +42,11 @@ class _Standing(NamedTuple):
 
 
 def failed_units(log: Log, definitions: Definitions) -> Iterator[FailedUnit]:
-    """The job's own, and then those of each of its children."""
+    """Yield the job's own failed units, and then those of each of its children."""
     yield from (unit for unit, _ in own_failed_units(log, definitions))
-    for child in Catalog(log.reader.store).views(child_ids(log)):
+    # A redo has also copied the results of some children of its original.
+    skipping = (child for stage in log.state.stages.values() for child in stage.skipped_by_children)
+    for child in Catalog(log.reader.store).views(dict.fromkeys([*child_ids(log), *skipping])):
         yield from failed_units(child, definitions)
 
 

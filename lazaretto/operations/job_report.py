@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -11,17 +11,20 @@ from lazaretto.dispatch.listing import listed_call
 from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
-from lazaretto.model.parts import Stage
 from lazaretto.model.summary import ENDINGS, Progress, Summary, summarize
+from lazaretto.model.tagged import untagged
+from lazaretto.model.totals import StageTotals, Totals
 from lazaretto.operations import waiting_reasons as reasons
 from lazaretto.operations.children import Child, Children, children_of
-from lazaretto.operations.job_activity import Activity
-from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport
-from lazaretto.operations.stage_costs import stage_seconds, stage_usd
-from lazaretto.operations.stored_values import last_output_of, result_of
+from lazaretto.operations.pace import Activity
+from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport, result_of
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.remembering import RememberingStore
+from lazaretto.storage.log.rows import latest_output
 from lazaretto.tasks.definition import Definitions
+
+# An estimate may be of any length, and a date cannot.
+_AGES = 1e10
 
 
 def row(summary: Summary, result: Any = None) -> JobRow:
@@ -73,22 +76,22 @@ class JobView:
         summary = self._summary
         call = listed_call(self.log, self._code)
         stages = [*self._stages()]
-        why, until = self._why()
+        reason = self._reason()
+        latest = latest_output(self.log, state.stage or "")
         rate, left = self._rate_and_seconds_left()
         return JobReport(
             **dict(row(summary, result_of(self.log))) | {"args": call.args, "kwargs": call.kwargs},
-            why=why,
-            until=until,
+            **reason._asdict(),
             seq=state.seq,
             current_stage=self._current_stage,
             finished_stages=[stage.name for stage in stages if stage.finished],
-            last_output=self._shown.masker.preview(last_output_of(self.log)),
+            last_output=self._shown.masker.preview(untagged(latest[1]) if latest else None),
             forked_from=state.fork.id if state.fork else None,
             worker=state.owner.worker if state.owner else None,
             queue=state.queue,
             stages=stages,
             quarantine=summary.entries,
-            usd=state.usd + sum(self._usd_of_children.values()),
+            usd=state.usd + sum(map(self._usd_still_with_children, state.stages)),
             parent=state.parent.id if state.parent else None,
             stuck=summary.stuck,
             requests=[*self._requests()],
@@ -98,11 +101,12 @@ class JobView:
             usd_saved=round(sum(stage.usd_saved for stage in stages), 8),
             units_per_second=rate and float(f"{rate:.4g}"),
             seconds_left=None if left is None else round(left, 1),
+            ends_at=None if left is None else self._now + timedelta(seconds=min(left, _AGES)),
             running=self.activity.running(self._current_stage),
         )
 
     def _rate_and_seconds_left(self) -> tuple[float | None, float | None]:
-        """Nobody knows when a stage ends that has a child who waits for a person."""
+        """Return the current stage's rate and, unless a child waits for a person, its time left."""
         children = self.activity.at_work(self._current_stage)
         held = [reasons.held_by(job) for job in children if job.state not in ENDINGS]
         if not self._is_moving or (held and all(held)):
@@ -124,83 +128,96 @@ class JobView:
             done = stage.done + len(stage.early)
             if stage.children and not stage.sealed and name == progress.stage:
                 done = progress.done
+            by_children = sum(stage.skipped_by_children.values())
+            if name in self._summary.skips_taken_over:
+                listed = len(stage.skipped) if stage.sharded else 0
+                by_children = self._summary.skips_taken_over[name] - listed
             yield StageReport(
                 name=name,
                 done=done,
                 total=progress.total if name == progress.stage else stage.total,
                 finished=stage.sealed,
                 skipped=[*stage.skipped],
+                skipped_by_children=by_children,
                 children=children_of(self.log, name),
                 notice=stage.notice,
                 reused=stage.reused.units,
                 reused_from=[*stage.reused.jobs],
                 usd_saved=round(stage.reused.usd, 8),
                 seconds_saved=round(stage.reused.ms / 1000, 6),
-                **self._costs_of(name, stage),
+                **self._time_and_usd(name),
             )
 
     @property
     def stages(self) -> list[StageReport]:
-        """Those of the report, and the current one even if it has saved nothing yet."""
+        """The stages of the report, and the current one even if it has saved nothing yet."""
         name = self._current_stage
         if name is None or name in self._state.stages:
             return self.report.stages
         progress = self._summary.progress if self._summary.progress.stage == name else Progress()
         fields: dict[str, Any] = {"finished": False, "skipped": [], "children": []}
         current = StageReport(
-            name=name, done=0, total=progress.total, **fields, **self._costs_of(name, None)
+            name=name, done=0, total=progress.total, **fields, **self._time_and_usd(name)
         )
         return [*self.report.stages, current]
 
-    def _costs_of(self, name: str, stage: Stage | None) -> dict[str, Any]:
-        seconds, usd = self._costs
-        is_current = name == self._summary.progress.stage and not (stage and stage.sealed)
-        took = seconds.get(None if is_current else name)
-        return {
-            "seconds": None if took is None else round(took, 3),
-            "usd": round(usd.get(name, 0) + self._usd_of_children.get(name, 0), 8),
-        }
+    def _time_and_usd(self, name: str) -> dict[str, Any]:
+        totals = self._totals.stages.get(name) or StageTotals()
+        seconds = totals.seconds
+        began = self._totals.stage_began_at
+        if seconds is None and began and name == self._summary.progress.stage:
+            seconds = max(0, (self._now - began).total_seconds())
+        usd = totals.usd + totals.usd_of_shards + self._usd_still_with_children(name)
+        return {"seconds": None if seconds is None else round(seconds, 3), "usd": round(usd, 8)}
 
     @cached_property
-    def _costs(self) -> tuple[dict[str | None, float], dict[str | None, float]]:
+    def _totals(self) -> Totals:
         with suppress(CorruptLog):
-            return stage_seconds(self.log, self._now), stage_usd(self.log)
-        return {}, {}
+            return self.log.reader.totals(self._state, only_time_and_usd=True)
+        return Totals()
 
-    @cached_property
-    def _usd_of_children(self) -> dict[str, float]:
-        """By stage, what they have spent that is not in the job's own log yet."""
-        return {
-            name: max(
-                0, sum(job.usd for job in self.activity.at_work(name)) - self._costs[1].get(name, 0)
-            )
-            for name, stage in self._state.stages.items()
-            if stage.children and not stage.sealed
-        }
+    def _usd_still_with_children(self, name: str) -> float:
+        """Return what a stage's shards or children have spent that the job's own log lacks."""
+        if not (children := self.activity.at_work(name)):
+            return 0
+        own = self._totals.stages.get(name) or StageTotals()
+        return max(0, sum(job.usd for job in children) - own.usd - own.usd_of_shards)
 
-    def _why(self) -> tuple[str, datetime | None]:
+    def _reason(self) -> reasons.Reason:
+        """Say why the job is not moving: by what the workers report, and else by its log."""
         state = self._state
-        why = reasons.recorded_reason(state)
+        recorded = reasons.recorded_reason(state)
         if not self._is_now:
-            return why, state.waits_until
-        if self._summary.state == "running":
-            logs = self.activity.working_logs(self._current_stage)
-            for found in (
-                *((reasons.reported_reason(log.state, self._channel), None) for log in logs),
-                reasons.limit_reason(self._summary, self._channel),
-                *(reasons.next_attempt(log.state) for log in logs),
-            ):
-                if found[0]:
-                    return self._shown.names_only.text(found[0]), found[1]
+            return recorded
+        if self._summary.state == "running" and (found := self._reason_while_running()).why:
+            return found._replace(why=self._shown.names_only.text(found.why))
         if state.phase == "waiting" and state.wait and state.wait.job and not state.wait.children:
-            return self._why_not_its_turn(state.wait.job) or why, None
-        children = self.activity.at_work(self._current_stage) if state.name == "waiting" else []
-        if held := reasons.held_children(children):
-            return f"{why}; {held}", state.waits_until
-        return why or reasons.reported_reason(state, self._channel), state.waits_until
+            return reasons.Reason(self._why_not_its_turn(state.wait.job) or recorded.why)
+        if state.name == "waiting" and (children := self.activity.at_work(self._current_stage)):
+            return self._with_reason_of(children, recorded)
+        return recorded if recorded.why else reasons.reported_reason(state, self._channel)
+
+    def _reason_while_running(self) -> reasons.Reason:
+        states = [log.state for log in self.activity.working_logs(self._current_stage)]
+        found = (
+            *(reasons.reported_reason(s, self._channel) for s in states if s.name == "running"),
+            reasons.limit_reason({self._state.id}, self._channel),
+            *map(reasons.next_attempt, states),
+        )
+        return next((each for each in found if each.why), reasons.Reason())
+
+    def _with_reason_of(self, children: list[Summary], own: reasons.Reason) -> reasons.Reason:
+        """Add what holds up the shards or children that the job waits for."""
+        limit = reasons.limit_reason({job.id for job in children}, self._channel)
+        if not limit.why:
+            waiting = [job.id for job in children if job.waits_for_limit and job.state == "waiting"]
+            for log in self._children.logs(waiting[:1]):
+                limit = reasons.recorded_reason(log.state)
+        said = (own.why, reasons.held_children(children), self._shown.names_only.text(limit.why))
+        return own._replace(why="; ".join(filter(None, said)), limit_command=limit.limit_command)
 
     def _why_not_its_turn(self, recorded: str) -> str:
-        """The turn may have passed on many times since the job last had a look."""
+        """Say who has the turn now, if the job that this one has recorded has ended since."""
         if not self._catalog.has_ended(recorded):
             return ""
         with suppress(Exception):  # of the job's own `exclusive` function
@@ -211,7 +228,7 @@ class JobView:
 
     @property
     def busiest_stage(self) -> str | None:
-        """The one whose speed is worth a look: the current one, or else the longest with units."""
+        """The stage whose speed is shown: the current one, or else the longest with units."""
         if not self._state.ending:
             return self._current_stage
         stages = [stage for stage in self.report.stages if stage.done > 1]
@@ -221,7 +238,7 @@ class JobView:
         return sum(len(stage.children) for stage in self.report.stages)
 
     def children(self, offset: int, limit: int) -> list[Child]:
-        """A page of the shards and child jobs of all stages, the latest stage's first."""
+        """Return a page of the shards and children of all stages, the latest stage's first."""
         every = [
             (stage.name, number, job_id)
             for stage in reversed(self.report.stages)
@@ -232,7 +249,7 @@ class JobView:
         return [Child(*each, found.get(each[2])) for each in every]
 
     def _with_share(self, job: Summary) -> Summary:
-        """A shard knows how many units it has only when it is done. Few enough are dealt evenly."""
+        """Give a shard its total, which it cannot know yet, if all keys were dealt out in turn."""
         if not job.parent or job.parent.shard is None or job.progress.total is not None:
             return job
         stage = self._state.stages[job.parent.stage]
@@ -245,7 +262,7 @@ class JobView:
         return job
 
     def _requests(self) -> Iterator[Request]:
-        """Those of its shards too."""
+        """Yield the pending and the refused requests to the job and to its shards."""
         shards = self._children.logs(self._state.open_shards if self._is_now else [])
         for each in (self._state, *(log.state for log in shards)):
             yield from (_request("refused", refusal, refusal.detail) for refusal in each.refusals)

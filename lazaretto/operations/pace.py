@@ -1,19 +1,30 @@
-"""How fast a stage goes, from a few of its checkpoints."""
+"""The work in a stage of one job: who does it, what is running, and how fast it goes.
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+Speeds come from a few of the stage's checkpoints, so a long log costs little more than a short one.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from heapq import nlargest
 from itertools import pairwise
 from typing import NamedTuple
 
+from lazaretto.dispatch.channel import Channel
+from lazaretto.errors import CorruptLog
+from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
+from lazaretto.model.summary import ENDINGS, Running, Summary
+from lazaretto.operations.children import Children
 from lazaretto.storage.log.rows import parts_of
 from lazaretto.storage.log.writer import Log
 
-# The rate is taken over at least this long, and so many checkpoints, where the run has them.
-_STEADY_SECONDS = 60
-_STEADY_RECORDS = 8
+# The rate is that of the shortest stretch between two checkpoints that lasts at least this long.
+_WINDOW = timedelta(seconds=5)
+# Units that take over two windows show no change sooner anyway, so this many are averaged.
+_SLOW_STRETCHES = 4
 # A stage that has saved nothing for so many of its usual gaps is slowing down.
 _GAPS_UNTIL_LATE = 3
 _LULL = timedelta(seconds=1)
@@ -32,7 +43,7 @@ class Point(NamedTuple):
 
 
 class Slow(NamedTuple):
-    """Units that share a checkpoint, and how long they took together."""
+    """Units that share a checkpoint, and how long one of them took on average."""
 
     place: ev.Place
     units: int
@@ -44,33 +55,151 @@ class Slow(NamedTuple):
         return self.place.within_stage + several
 
 
-def units_per_second(log: Log, name: str, now: datetime) -> float | None:
-    """Of the run that is under way, so a pause or a crash does not lower it for long."""
+class Activity:
+    """The speed and the running units of a `JobView`'s stages. Methods take a stage's name."""
+
+    def __init__(
+        self,
+        log: Log,
+        children: Children,
+        channel: Channel,
+        masker: Masker,
+        now: datetime,
+        *,
+        is_now: bool,
+    ) -> None:
+        """Without `is_now`, the log is that of an earlier moment, of which Redis knows nothing."""
+        self._log = log
+        self._state = log.state
+        self._children = children
+        self._channel = channel
+        self._masker = masker
+        self._now = now
+        self._is_now = is_now
+
+    def at_work(self, name: str | None) -> list[Summary]:
+        """Return the shards or children of a stage, unless it is finished."""
+        stage = self._state.stages.get(name or "")
+        is_open = self._is_now and stage and not stage.sealed
+        return self._children.summaries(stage.children) if stage and is_open else []
+
+    def working_logs(self, name: str | None) -> list[Log]:
+        """Return the logs that a stage's units are saved in: its shards', or the job's own."""
+        stage = self._state.stages.get(name or "")
+        return self._children.logs(stage.children) if stage and stage.sharded else [self._log]
+
+    def rate(self, name: str | None) -> float | None:
+        """Return how many units a second a stage has lately done, if that can be told."""
+        if not (self._is_now and name):
+            return None
+        with suppress(CorruptLog):
+            if len(points := self._curve_of_children(name)) > 1:
+                return recent_rate(range(len(points)), points.__getitem__, self._now)
+            rates = (_rate_of_run(log, name, self._now) for log in self.working_logs(name))
+            return sum(filter(None, rates)) or None
+        return None
+
+    def _curve_of_children(self, name: str) -> list[Point]:
+        """Return a point for each child that has ended, if the stage has one for each unit."""
+        stage = self._state.stages.get(name)
+        if not stage or stage.sharded or not (children := self.at_work(name)):
+            return []
+        ends = sorted(job.updated_at for job in children if job.state in ENDINGS and job.updated_at)
+        began = self._log.reader.read(stage.spawned).at
+        return [Point(at, count) for count, at in enumerate([began, *ends])]
+
+    def running(self, name: str | None) -> list[Running]:
+        """Return what the workers last said that they were running in a stage."""
+        logs = self.working_logs(name) if self._is_now else []
+        found = self._channel.running([log.state.id for log in logs if log.state.name == "running"])
+        return [each.model_copy(update={"what": self._masker.text(each.what)}) for each in found]
+
+    def throughput(self, name: str, bars: int) -> list[Point]:
+        """Return the units a second since a stage began, in up to `bars` equal stretches."""
+        stage = self._state.stages.get(name)
+        with suppress(CorruptLog):
+            curves = [self._curve_of_children(name)]
+            if not curves[0]:
+                curves = [_curve(log, name) for log in self.working_logs(name)]
+            return _throughput(curves, None if stage and stage.sealed else self._now, bars)
+        return []
+
+    def slowest(self, name: str, count: int) -> list[tuple[str, float]]:
+        """Return the slowest units of the last checkpoints, in words, each with its seconds."""
+        logs = self.working_logs(name)
+        with suppress(CorruptLog):
+            found = (e for log in logs for e in _timed(log, name, SLOWEST_OF_RECORDS // len(logs)))
+            slowest = nlargest(count, found, key=lambda slow: slow.seconds)
+            return [(self._masker.text(slow.words), slow.seconds) for slow in slowest]
+        return []
+
+
+def _rate_of_run(log: Log, name: str, now: datetime) -> float | None:
+    """Return the units a second of the run that is under way, which no earlier pause lowers."""
     stage = log.state.stages.get(name)
     if not stage or stage.sealed or (since := _going_since(log)) is None or stage.last < since:
         return None
-    first = max(stage.first, since + 1)
-    last = earlier = _point(log, name, stage.last)
-    back = _STEADY_RECORDS
-    while last and (seq := max(first, stage.last - back)) < stage.last:
-        earlier = _point(log, name, seq) or earlier
-        assert earlier
-        if seq == first or (last.at - earlier.at).total_seconds() >= _STEADY_SECONDS:
-            break
-        back *= 2
+    seqs = range(max(stage.first, since + 1), stage.last + 1)
+    rate = recent_rate(seqs, partial(_point, log, name), now)
     # One unit's own time says nothing of the waits for a limit.
-    if last and earlier == last and since == log.state.since:
-        earlier = _before(log, name, stage.last)
-    if not (last and earlier) or last.at <= earlier.at or last.units <= earlier.units:
+    if rate is None and since == log.state.since:
+        points = [_before(log, name, stage.last), _point(log, name, stage.last)]
+        return recent_rate(range(2), points.__getitem__, now)
+    return rate
+
+
+def recent_rate(
+    numbers: range, point_at: Callable[[int], Point | None], now: datetime
+) -> float | None:
+    """Return the units a second at the end of a curve, or None if it has too few points.
+
+    `point_at` gives the point for each of `numbers`, where there is one. Only a few are asked for.
+    """
+    if not (numbers and (last := point_at(numbers[-1]))):
         return None
-    seconds = (last.at - earlier.at).total_seconds()
-    gap = seconds / max(1, min(back, stage.last - first))
-    late = (now - last.at).total_seconds() - max(1, _GAPS_UNTIL_LATE * gap)
-    return (last.units - earlier.units) / (seconds + max(0, late))
+    number, first = numbers[-1], last
+    for stretch in range(_SLOW_STRETCHES):
+        earlier = _last_until(range(numbers[0], number), point_at, first.at - _WINDOW)
+        is_slow = earlier and first.at - earlier[1].at > 2 * _WINDOW
+        if earlier and (is_slow or not stretch):
+            number, first = earlier
+        if not is_slow:
+            break
+    seconds = (last.at - first.at).total_seconds()
+    units = last.units - first.units
+    if seconds <= 0 or units <= 0:
+        return None
+    gap = seconds / max(1, min(units, numbers[-1] - number))
+    quiet = (now - last.at).total_seconds()
+    # Units that run side by side may end in bursts, with most of the stretch between two.
+    patience = max(1, _GAPS_UNTIL_LATE * gap, min(2 * (seconds - _WINDOW.seconds), 1.5 * seconds))
+    if quiet <= patience:
+        return units / seconds
+    # Within one more window it falls to what it would be if a checkpoint came just now.
+    return units / seconds * max(1 - (quiet - patience) / _WINDOW.seconds, gap / quiet)
+
+
+def _last_until(
+    numbers: range, point_at: Callable[[int], Point | None], moment: datetime
+) -> tuple[int, Point] | None:
+    """Return the last point up to `moment`, or else the first of all, with its number."""
+
+    def is_later(number: int) -> bool:
+        return (point := point_at(number)) is None or point.at > moment
+
+    # It is near the end, and the records of a log that lie together are read together.
+    back = 1
+    while back < len(numbers) and is_later(numbers[-back]):
+        back *= 2
+    near = numbers[-back:]
+    if not near:
+        return None
+    number = near[max(0, bisect_right(near, False, key=is_later) - 1)]
+    return (number, point) if (point := point_at(number)) else None
 
 
 def _going_since(log: Log) -> int | None:
-    """The first record of the current run, or of an earlier one if only limits came between.
+    """Return the first record of this run, or of an earlier one if only limits came between.
 
     Under a slow limit a job frees its worker after every unit.
     """
@@ -93,8 +222,8 @@ def _going_since(log: Log) -> int | None:
     return since
 
 
-def curve(log: Log, name: str) -> list[Point]:
-    """The stage from its beginning, in a few dozen points."""
+def _curve(log: Log, name: str) -> list[Point]:
+    """Return a stage's progress since it began, in a few dozen points."""
     stage = log.state.stages.get(name)
     if not stage:
         return []
@@ -105,8 +234,8 @@ def curve(log: Log, name: str) -> list[Point]:
     return sorted({*filter(None, points)})
 
 
-def throughput(curves: Sequence[list[Point]], end: datetime | None, bars: int) -> list[Point]:
-    """The units a second of all `curves` together, in equal stretches, each by its start."""
+def _throughput(curves: Sequence[list[Point]], end: datetime | None, bars: int) -> list[Point]:
+    """Return the units a second of all `curves` together, in equal stretches, by their starts."""
     times = [point.at for each in curves for point in each]
     if len({*times}) < 3:
         return []
@@ -130,7 +259,7 @@ def _units_by(points: list[Point], at: datetime) -> float:
 
 
 def _point(log: Log, name: str, seq: int) -> Point | None:
-    """From the stage's first checkpoint at this record or soon after."""
+    """Return where a stage stood at its first checkpoint in this record or soon after it."""
     stage = log.state.stages[name]
     # A shard's cursor passes the other shards' units too.
     own = stage.done + len(stage.skipped)
@@ -145,7 +274,7 @@ def _point(log: Log, name: str, seq: int) -> Point | None:
 
 
 def _before(log: Log, name: str, seq: int) -> Point | None:
-    """Where the stage stood when the units of this record began."""
+    """Return where a stage stood when the units of this record began."""
     after = _point(log, name, seq)
     parts = parts_of(log.reader.read(seq), name)
     if not (after and parts):
@@ -154,12 +283,6 @@ def _before(log: Log, name: str, seq: int) -> Point | None:
     # Units that ran side by side have used more time than has passed.
     began = after.at - timedelta(milliseconds=sum(part.ms for part in parts))
     return Point(max(began, log.reader.read(seq - 1).at), max(0, after.units - count))
-
-
-def slowest(logs: Sequence[Log], name: str, count: int) -> list[Slow]:
-    """Of the stage's last `SLOWEST_OF_RECORDS` checkpoints, which `logs` share."""
-    found = (slow for log in logs for slow in _timed(log, name, SLOWEST_OF_RECORDS // len(logs)))
-    return nlargest(count, found, key=lambda slow: slow.seconds / slow.units)
 
 
 def _timed(log: Log, name: str, records: int) -> Iterator[Slow]:
@@ -179,4 +302,4 @@ def _timed(log: Log, name: str, records: int) -> Iterator[Slow]:
                 place = ev.Place(
                     part="unit", stage=name, key=key, unit=min(numbers), last=max(numbers)
                 )
-                yield Slow(place, count, part.ms / 1000)
+                yield Slow(place, count, part.ms / 1000 / count)

@@ -3,8 +3,12 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from lazaretto.errors import CorruptLog
+from lazaretto.model.events import Stored
 from lazaretto.model.state import State
 from lazaretto.model.summary import Derived, Progress, QuarantineEntry, Running
+from lazaretto.model.tagged import untagged
+from lazaretto.storage.log.writer import Log
 
 # Of a result, so many characters are shown beside the rest of its job.
 LONGEST_SHOWN = 2000
@@ -20,7 +24,7 @@ class JobRow(Derived):
             `"failed"` or `"cancelled"`.
         units_done: how many units are done, in all stages.
         result: what the job returned, as JSON data. `Jobs.list` and `Jobs.show` fill it in.
-        skipped: how many units were skipped.
+        skipped: how many units were skipped, with those of its shards and child jobs.
         progress: how far its current stage has come.
         created_at: when it was created.
         updated_at: when its last record was written.
@@ -51,6 +55,8 @@ class StageReport(Derived):
         total: how many units it has, if that is known.
         finished: whether the whole stage is finished.
         skipped: the keys of its skipped units.
+        skipped_by_children: how many more units its shards or child jobs have skipped. A shard's
+            move into `skipped` when the stage ends.
         children: the ids of its shards or child jobs.
         notice: what operators should know of it, such as why nothing was reused.
         reused: how many units took their output from another job, and did not run.
@@ -66,6 +72,7 @@ class StageReport(Derived):
     total: int | None
     finished: bool
     skipped: list[str]
+    skipped_by_children: int = 0
     children: list[str]
     notice: str = ""
     reused: int = 0
@@ -123,8 +130,11 @@ class JobReport(JobRow):
         redone_by: the ids of the redos of this job.
         reused: how many units took their output from another job, in all stages.
         usd_saved: what those units had cost there.
-        units_per_second: the current stage's rate over about the last minute, while it is moving.
+        units_per_second: the current stage's rate over the last few seconds, while it is moving.
         seconds_left: an estimate of the time until the current stage ends.
+        ends_at: the time at which it ends by that estimate.
+        limit_command: if a limit holds the job back, the arguments of the `lazaretto` command that
+            changes it, such as `limits set openai --rate RATE`.
         running: the units that are running now. Those of each worker come longest first.
     """
 
@@ -149,7 +159,23 @@ class JobReport(JobRow):
     usd_saved: float = 0
     units_per_second: float | None = None
     seconds_left: float | None = None
+    ends_at: datetime | None = None
+    limit_command: str = ""
     running: list[Running] = []
+
+
+def stored_value(log: Log, stored: Stored, seq: int) -> Any:
+    """Return a value of record `seq` as JSON data or, if it is damaged, a text that says so."""
+    try:
+        return untagged(log.reader.values.read(stored, seq))
+    except CorruptLog as damage:
+        return f"({damage})"
+
+
+def result_of(log: Log) -> Any:
+    """Return a job's result as JSON data, or None if it has not ended."""
+    ending = log.state.ending
+    return stored_value(log, ending.result, log.state.progressed) if ending else None
 
 
 def by_creation(job: JobRow) -> datetime:

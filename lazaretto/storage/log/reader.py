@@ -10,9 +10,10 @@ from pydantic import ValidationError
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model import records
-from lazaretto.model.events import Checkpoint
+from lazaretto.model.events import Checkpoint, spendings
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
+from lazaretto.model.totals import Totals
 from lazaretto.storage.backends.base import Store, all_names, at_once, overlapped
 from lazaretto.storage.log import segments
 from lazaretto.storage.log.values import Values
@@ -20,6 +21,10 @@ from lazaretto.storage.naming import job_key, newest_first, number_of
 
 _FETCH_BACK = 64
 _MOST_KEPT = 80
+# In counting a log's totals again: the records in which its first start is looked for, and the
+# longest stretch that is read when a snapshot can stand in for it.
+_FIRST_RECORDS = 8
+_LONGEST_COUNTED = 128
 _LARGEST_KEPT = 64 * 2**10
 # The slot of a deleted job's tombstone. It is the highest, so the listing for the last finds it.
 GONE = 10**12 - 1
@@ -41,6 +46,8 @@ class LogReader:
         self._unpacked: tuple[int, Block] = 0, ()
         # The first record and the last few small ones, which a run would otherwise read again.
         self._kept: dict[int, bytes] = {}
+        # Totals that took a reading of the whole log, by the hash of its last record.
+        self._counted: dict[str, Totals] = {}
 
     def slot(self, seq: int) -> str:
         return f"{self._home}/records/{newest_first(seq)}"
@@ -168,6 +175,34 @@ class LogReader:
                 if not (lacks and data and data == records.wrap(records.body_of(data))):
                     yield records.decode(seq, data)
 
+    def totals(self, state: JobState, *, only_time_and_usd: bool = False) -> Totals:
+        """Return what each stage has taken, up to `state`.
+
+        As a rule the state has that. If it came from a snapshot of format 1, the log is read
+        again: all of it or, with `only_time_and_usd`, little but the ends of its stages.
+        """
+        if state.totals.is_whole:
+            return state.totals
+        if known := self._counted.get(state.hash):
+            return known
+        totals = Totals()
+        ends = {stage.last: name for name, stage in state.stages.items() if stage.sealed}
+        first = 1
+        spent = 0.0
+        for last in sorted({min(_FIRST_RECORDS, state.seq), *ends, state.seq}):
+            if only_time_and_usd and last - first > _LONGEST_COUNTED:
+                unfinished = state.ending.stage if state.ending else state.current_stage
+                by_then = self.state_at(last - 1)[0].usd if state.usd else 0
+                totals.of(ends.get(last, unfinished)).usd += by_then - spent
+                first, spent = last, by_then
+            for record in self.scan(state, first, last):
+                totals.apply(record, len(records.encode(record)))
+                spent += sum(each.usd for each in spendings(record.event))
+            first = last + 1
+        if not only_time_and_usd:
+            self._counted = {state.hash: totals}
+        return totals
+
     def flat_records(
         self, after: int = 0, *, last: int | None = None, skim: bool = False
     ) -> Iterator[dict[str, Any]]:
@@ -275,12 +310,12 @@ class LogReader:
             start = self.read(start).snapshot if start > _FETCH_BACK else 0
             state = snapshots.get(start) or self._snapshot(start)
         for end in reversed(ends):
-            for record, digest in reversed(list(self._back(end, state.seq))):
+            for record, data in reversed(list(self._back(end, state.seq))):
                 if record.prev != state.hash:
                     raise CorruptLog(
                         record.follows or 1, "does not match the next record's hash of it"
                     )
-                state.apply(record, digest)
+                state.apply(record, records.digest(data), len(data))
         return state, start
 
     def _read_ahead(self, last: int) -> dict[int, JobState | None]:
@@ -300,7 +335,7 @@ class LogReader:
             self.keep(seq, data)
         return {start: snapshot}
 
-    def _back(self, seq: int, stop: int) -> Iterator[tuple[Record, str]]:
+    def _back(self, seq: int, stop: int) -> Iterator[tuple[Record, bytes]]:
         """Backwards, because only a later record can say that earlier ones are void."""
         fetched: dict[int, bytes | None] = {}
         while seq > stop:
@@ -309,7 +344,7 @@ class LogReader:
             record = records.decode(seq, fetched[seq])
             if seq == 1:
                 self.keep(1, fetched[1])
-            yield record, records.digest(fetched[seq] or b"")
+            yield record, fetched[seq] or b""
             seq = record.follows
 
     def _snapshot(self, seq: int) -> JobState | None:

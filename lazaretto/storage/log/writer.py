@@ -227,5 +227,5 @@ class Log:
         return True
 
     def _accept(self, record: Record, data: bytes) -> None:
-        self.state.apply(record, records.digest(data))
+        self.state.apply(record, records.digest(data), len(data))
         self._snapshot = record.snapshot

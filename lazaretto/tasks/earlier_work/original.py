@@ -1,7 +1,7 @@
 """The job that a redo is of, read from its log and those of its shards."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -10,6 +10,7 @@ from lazaretto.errors import Rejected, SourceChanged
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Stage
 from lazaretto.model.redo_plan import OldChild
+from lazaretto.model.totals import StageTotals
 from lazaretto.sources.base import Source
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import early_rows, parts_of, rows
@@ -55,10 +56,13 @@ class OldStage:
         """The logs in which its units were run."""
         if not self.state.sharded:
             return [self.log] * self.is_known
-        shards = [*Catalog(self.log.reader.store).views(self.state.children)]
-        if len(shards) < len(self.state.children) and not self.state.sealed:
+        if len(self._shards) < len(self.state.children) and not self.state.sealed:
             raise Rejected(f"A shard of job {self.log.state.id} has been deleted.")
-        return [shard for shard in shards if self.name in shard.state.stages]
+        return [shard for shard in self._shards if self.name in shard.state.stages]
+
+    @cached_property
+    def _shards(self) -> list[Log]:
+        return [*Catalog(self.log.reader.store).views(self.state.children)]
 
     @property
     def holders(self) -> list[Log]:
@@ -109,23 +113,26 @@ class OldStage:
                 yield from ((log, record.seq, part) for part in parts_of(record, self.name))
 
     @cached_property
+    def totals(self) -> StageTotals:
+        """What it has taken in the original and its shards."""
+        totals = StageTotals()
+        for log in self._shards if self.state.sharded else [self.log]:
+            totals.add(log.reader.totals(log.state).stages.get(self.name) or StageTotals())
+        return totals
+
+    @cached_property
+    def reused(self) -> ev.Reused:
+        """The outputs that the original itself took from other jobs."""
+        return reduce(ev.Reused.plus, (stage.reused for stage in self.stages), ev.Reused())
+
+    @cached_property
     def origin(self) -> Origin:
-        """With what a unit has cost on average, here or where it came from."""
-        usd = 0.0
-        ms = 0.0
-        for log in self.workers:
-            stage = log.state.stages[self.name]
-            usd += stage.reused.usd
-            ms += stage.reused.ms
-            for record in log.reader.scan(log.state, stage.first, stage.last):
-                for each in ev.spendings(record.event):
-                    if isinstance(each, ev.Checkpoint) and each.stage == self.name:
-                        usd += each.usd
-                        ms += each.ms
-                    elif isinstance(each, ev.InnerProgress) and each.place.stage == self.name:
-                        usd += each.usd
-        count = max(1, self.done)
-        return Origin(self.log.state.id, usd / count, ms / count)
+        """Where its outputs come from, with what one has cost on average, here or before."""
+        totals = self.totals
+        # A restart has had some units run twice.
+        count = max(1, self.done, totals.units + self.reused.units)
+        usd = totals.usd - totals.usd_lost + self.reused.usd
+        return Origin(self.log.state.id, usd / count, (totals.ms + self.reused.ms) / count)
 
     def idempotency_keys(self) -> Iterator[tuple[str, str]]:
         """For the units that did not have the first job's."""

@@ -125,6 +125,7 @@ class Redo:
             last["idempotency_keys"] = run.log.reader.values.keep(keys)
         if not before:
             last["cursor"] = old.cursor.model_copy(update={"unit": old.passed, "skip": 0})
+            last["skipped_by_children"] = old.state.skipped_by_children
         copy_stage(old.log, run.checkpoints, old.name, before, last)
         run.checkpoints.save()
 

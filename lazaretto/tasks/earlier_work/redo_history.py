@@ -40,8 +40,7 @@ class History:
         once, unsure, patches, poisoned, keyed: see `RedoPlan`.
         failed_in: the stages in which a unit has failed.
         unit_usd: what failures and inner steps have cost, and checkpoints that hold one unit.
-        shared_usd: what the other checkpoints have cost, by their stages.
-        shared_units: how many units those hold.
+        saved_alone: for each stage, how many units have a checkpoint and a cost of their own.
         redos: the jobs that have redone it already.
     """
 
@@ -56,8 +55,7 @@ class History:
         self.keyed: dict[str, str] = {}
         self.failed_in: set[str] = set()
         self.unit_usd: dict[tuple[str, str], float] = defaultdict(float)
-        self.shared_usd: dict[str, float] = defaultdict(float)
-        self.shared_units = Counter[str]()
+        self.saved_alone = Counter[str]()
         self._catalog = Catalog(log.reader.store)
         for stage, keys in before.unsure.items() if before else ():
             self.unsure[stage] |= {*keys}
@@ -70,7 +68,7 @@ class History:
     def _read(self, log: Log) -> None:
         for record in log.reader.scan(log.state, 1, log.state.seq):
             for part in record.event.parts if isinstance(record.event, ev.Checkpoint) else ():
-                self._count(part, log)
+                self._note_cost(part)
             for event in ev.within(record.event):
                 self._note(event, record.seq)
             if isinstance(spawned := record.event, ev.Spawned):
@@ -80,18 +78,13 @@ class History:
                     elif self._intents(child, deep=True):
                         self.once.add(spawned.stage)
 
-    def _count(self, part: ev.Checkpoint, log: Log) -> None:
-        if part.copied and log.state.stages[part.stage].sharded:
-            return
+    def _note_cost(self, part: ev.Checkpoint) -> None:
         done = [unit.key for unit in part.units if unit.outcome == "done"]
-        count = len(done) + (part.span.count if part.span else 0)
-        usd = part.usd + part.reused.usd
-        self.shared_usd[part.stage] += usd
-        self.shared_units[part.stage] += count
-        if count == 1 and done and usd and not part.early:
+        # What a copy says was spent or saved is that of its whole stage.
+        usd = 0 if part.copied else part.usd + part.reused.usd
+        if len(done) == 1 and usd and not (part.early or part.span):
             self.unit_usd[part.stage, done[0]] += usd
-            self.shared_usd[part.stage] -= usd
-            self.shared_units[part.stage] -= 1
+            self.saved_alone[part.stage] += 1
 
     def _note(self, event: object, seq: int) -> None:
         place = getattr(event, "place", None)

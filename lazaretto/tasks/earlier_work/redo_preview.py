@@ -101,7 +101,7 @@ def _described(
 ) -> RedoStage:
     name = stage.name
     paid = {key: usd for (at, key), usd in history.unit_usd.items() if at == name}
-    whole_usd = sum(paid.values()) + history.shared_usd[name]
+    whole_usd = stage.totals.usd + stage.reused.usd
     settled = stage.done + len(stage.skipped)
     if plan.stage == name:
         units = settled
@@ -109,7 +109,8 @@ def _described(
     else:
         keys = plan.keys.get(name, []) if plan.is_by_name else [*stage.skipped]
         keys = [*keys, *plan.to_complete(name)]
-        average = history.shared_usd[name] / max(1, history.shared_units[name])
+        shared_usd = max(0, whole_usd - sum(paid.values()))
+        average = shared_usd / max(1, stage.done - history.saved_alone[name])
         units = len(keys)
         usd = sum(paid.get(key, 0) + (0 if key in stage.skipped else average) for key in keys)
     left = 0 if stage.state.sealed else max(0, (stage.state.total or settled + 1) - settled)

@@ -13,6 +13,7 @@ from lazaretto.model.parts import Ending
 from lazaretto.model.redo_plan import OldChild
 from lazaretto.sources.base import Source
 from lazaretto.sources.entry import Entry
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.original import children_of, digest_of_call, handed_over
 from lazaretto.tasks.earlier_work.redo import Redo
@@ -91,10 +92,12 @@ def run_delegation(
         every = _all_calls(run, caller, calls, options)
         _check_same_calls(run, name, _first_records(run, name, child, every, 0, options))
     logs = iter(ended)
+    old_skips = redo.old_stage(name).state.skipped_by_children if redo and copies else {}
     buffer = buffer_for(run, name, options, SourceFacts(reference, stage.total))
     for number in range(buffer.passed + 1, (stage.total or 0) + 1):
         if number in copies:
             buffer.add_copy(number, str(number), copies[number].output)
+            buffer.note_skips_of_child(copies[number].id, old_skips.get(copies[number].id, 0))
             continue
         log = next(logs)
         pending = _pending(name, number, (log.state.id,))
@@ -270,6 +273,9 @@ def _take_result(
         caller.blame(call)
     buffer.add_copy(pending.number, pending.entry.key, output)
     buffer.add_cost(call)
+    buffer.note_skips_of_child(
+        child.state.id, Catalog(child.reader.store).summary(child.state).skipped
+    )
     if buffer.is_full or run.state.failures_at(pending.place).failures:
         buffer.save()
 

@@ -91,6 +91,7 @@ class CheckpointBuffer:
         self._audited: list[Declaration] = []
         self._reuse: ReuseNotes | None = None
         self._is_all_reused = False
+        self._skipped_by_children: dict[str, int] = {}
 
     @property
     def passed(self) -> int:
@@ -220,6 +221,11 @@ class CheckpointBuffer:
         size = 0 if type(output) is Settled else len(to_json(output))
         self.add(Pending(self._stage, number, Entry(key, None, self._cursor), digest), output, size)
 
+    def note_skips_of_child(self, child_id: str, count: int) -> None:
+        """Note how many units were skipped by the child job whose result has just been added."""
+        if count:
+            self._skipped_by_children[child_id] = count
+
     def add_cost(self, call: UnitCall) -> None:
         """Count what a call that went well has cost."""
         cost = self._options.cost
@@ -299,6 +305,7 @@ class CheckpointBuffer:
             made_from=writer.made_from(self._stage, self._source.made_from),
             steps=[],  # given, because pydantic would make a deep copy of the default
             in_place=self._in_place,
+            skipped_by_children=self._skipped_by_children,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
             **(self._reuse.fields(self._log.reader.values) if self._reuse else {}),
         )
