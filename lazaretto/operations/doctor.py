@@ -3,7 +3,6 @@
 Each finding says what to do.
 """
 
-import heapq
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -330,11 +329,7 @@ def _parts_in(record: Record) -> list[ev.Checkpoint]:
 
 def check_logs(catalog: Catalog, channel: Channel, last: int) -> Iterator[Finding]:
     """Look in the logs of the `last` newest jobs for checkpoints that do not do their job."""
-    ids = catalog.ids("jobs")
-    # The index knows the newest, unless Redis has lately been emptied.
-    if (index := channel.whole_index()) and len(known := [*index.live(), *index.recent()]) >= last:
-        ids = (job.id for job in heapq.nlargest(last, known, lambda job: str(job.created_at)))
-    logs = heapq.nlargest(last, catalog.views(ids), lambda log: str(log.state.created_at))
+    logs = channel.reader().newest_logs(last)
     found: dict[str, dict[str, str]] = defaultdict(dict)
     saving = dict[str, str]()
     resumed = set()

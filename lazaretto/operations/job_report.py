@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazaretto.dispatch.channel import Channel
 from lazaretto.dispatch.listing import listed_call
 from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
+from lazaretto.model.parts import Stage
 from lazaretto.model.summary import ENDINGS, Progress, Summary, summarize
 from lazaretto.model.tagged import untagged
 from lazaretto.model.totals import StageTotals, Totals
 from lazaretto.operations import waiting_reasons as reasons
-from lazaretto.operations.children import Child, Children, children_of
 from lazaretto.operations.pace import Activity
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport, result_of
 from lazaretto.storage.catalog import Catalog
@@ -25,6 +25,15 @@ from lazaretto.tasks.definition import Definitions
 
 # An estimate may be of any length, and a date cannot.
 _AGES = 1e10
+
+
+class Child(NamedTuple):
+    """A shard or child job, numbered from 1 in its stage. It has no summary until stored."""
+
+    stage: str
+    number: int
+    id: str
+    summary: Summary | None
 
 
 def row(summary: Summary, result: Any = None) -> JobRow:
@@ -60,14 +69,14 @@ class JobView:
         self._catalog = catalog
         self._channel = channel
         self._code = definitions.get(log.state.task)
-        self._children = Children(catalog, channel)
-        self._summary = self._children.summary(log.state) if self._is_now else summarize(log.state)
+        self._jobs = channel.reader()
+        self._summary = self._jobs.summary(log.state) if self._is_now else summarize(log.state)
         self._is_moving = self._is_now and self._summary.state in ("queued", "running", "waiting")
         now = datetime.now(UTC)
         self._now = now if self._is_moving else log.state.updated_at or now
         self._shown = shown_job(log, self._code)
         self.activity = Activity(
-            log, self._children, channel, self._shown.names_only, self._now, is_now=self._is_now
+            log, self._jobs, self._shown.names_only, self._now, is_now=self._is_now
         )
 
     @cached_property
@@ -139,7 +148,7 @@ class JobView:
                 finished=stage.sealed,
                 skipped=[*stage.skipped],
                 skipped_by_children=by_children,
-                children=children_of(self.log, name),
+                children=self._children_of(stage),
                 notice=stage.notice,
                 reused=stage.reused.units,
                 reused_from=[*stage.reused.jobs],
@@ -147,6 +156,14 @@ class JobView:
                 seconds_saved=round(stage.reused.ms / 1000, 6),
                 **self._time_and_usd(name),
             )
+
+    def _children_of(self, stage: Stage) -> list[str]:
+        """Return the ids of a stage's shards or children, which the state drops at its end."""
+        if stage.spawned and not stage.children:
+            with suppress(CorruptLog):
+                if isinstance(event := self.log.reader.read(stage.spawned).event, ev.Spawned):
+                    return event.children
+        return stage.children
 
     @property
     def stages(self) -> list[StageReport]:
@@ -211,7 +228,7 @@ class JobView:
         limit = reasons.limit_reason({job.id for job in children}, self._channel)
         if not limit.why:
             waiting = [job.id for job in children if job.waits_for_limit and job.state == "waiting"]
-            for log in self._children.logs(waiting[:1]):
+            for log in self._jobs.logs(waiting[:1]):
                 limit = reasons.recorded_reason(log.state)
         said = (own.why, reasons.held_children(children), self._shown.names_only.text(limit.why))
         return own._replace(why="; ".join(filter(None, said)), limit_command=limit.limit_command)
@@ -245,7 +262,7 @@ class JobView:
             for number, job_id in enumerate(stage.children, 1)
         ][offset:][:limit]
         ids = [job_id for _, _, job_id in every] if self._is_now else []
-        found = {job.id: self._with_share(job) for job in self._children.summaries(ids)}
+        found = {job.id: self._with_share(job) for job in self._jobs.summaries(ids)}
         return [Child(*each, found.get(each[2])) for each in every]
 
     def _with_share(self, job: Summary) -> Summary:
@@ -263,7 +280,7 @@ class JobView:
 
     def _requests(self) -> Iterator[Request]:
         """Yield the pending and the refused requests to the job and to its shards."""
-        shards = self._children.logs(self._state.open_shards if self._is_now else [])
+        shards = self._jobs.logs(self._state.open_shards if self._is_now else [])
         for each in (self._state, *(log.state for log in shards)):
             yield from (_request("refused", refusal, refusal.detail) for refusal in each.refusals)
             items = self._catalog.inbox.requests(each.id) if self._is_now else []

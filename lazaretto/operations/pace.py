@@ -12,12 +12,11 @@ from heapq import nlargest
 from itertools import pairwise
 from typing import NamedTuple
 
-from lazaretto.dispatch.channel import Channel
+from lazaretto.dispatch.reader import JobReader
 from lazaretto.errors import CorruptLog
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model.summary import ENDINGS, Running, Summary
-from lazaretto.operations.children import Children
 from lazaretto.storage.log.rows import parts_of
 from lazaretto.storage.log.writer import Log
 
@@ -61,8 +60,7 @@ class Activity:
     def __init__(
         self,
         log: Log,
-        children: Children,
-        channel: Channel,
+        jobs: JobReader,
         masker: Masker,
         now: datetime,
         *,
@@ -71,8 +69,7 @@ class Activity:
         """Without `is_now`, the log is that of an earlier moment, of which Redis knows nothing."""
         self._log = log
         self._state = log.state
-        self._children = children
-        self._channel = channel
+        self._jobs = jobs
         self._masker = masker
         self._now = now
         self._is_now = is_now
@@ -81,12 +78,12 @@ class Activity:
         """Return the shards or children of a stage, unless it is finished."""
         stage = self._state.stages.get(name or "")
         is_open = self._is_now and stage and not stage.sealed
-        return self._children.summaries(stage.children) if stage and is_open else []
+        return self._jobs.summaries(stage.children) if stage and is_open else []
 
     def working_logs(self, name: str | None) -> list[Log]:
         """Return the logs that a stage's units are saved in: its shards', or the job's own."""
         stage = self._state.stages.get(name or "")
-        return self._children.logs(stage.children) if stage and stage.sharded else [self._log]
+        return self._jobs.logs(stage.children) if stage and stage.sharded else [self._log]
 
     def rate(self, name: str | None) -> float | None:
         """Return how many units a second a stage has lately done, if that can be told."""
@@ -111,7 +108,7 @@ class Activity:
     def running(self, name: str | None) -> list[Running]:
         """Return what the workers last said that they were running in a stage."""
         logs = self.working_logs(name) if self._is_now else []
-        found = self._channel.running([log.state.id for log in logs if log.state.name == "running"])
+        found = self._jobs.running([log.state.id for log in logs if log.state.name == "running"])
         return [each.model_copy(update={"what": self._masker.text(each.what)}) for each in found]
 
     def throughput(self, name: str, bars: int) -> list[Point]:
