@@ -55,11 +55,14 @@ def test_a_group_is_released_in_turn_after_a_dry_run(shared):
     assert shared.state(other) == "cancelled"
 
 
-def test_retry_can_move_a_job_to_another_queue(cluster):
+def test_retry_can_move_a_job_to_another_queue_even_after_a_slip(cluster):
     cluster.start_worker()
     [job] = cluster.park(1, times=1)
     big = cluster.start_worker("-Q", "big")
-    cluster.cli("quarantine", "retry", job.id, "--queue", "big")
+    wait_for(lambda: cluster.lz._client.channel.fleet().may_serve("big"))
+    told = cluster.cli("quarantine", "retry", job.id, "--queue", "bgi").stderr
+    assert "No worker takes from the queue bgi" in told
+    assert not cluster.cli("quarantine", "retry", job.id, "--queue", "big").stderr
     assert job.get(60) == 1
     assert cluster.records(job, "claimed")[-1]["owner"]["worker"] == big.name
 

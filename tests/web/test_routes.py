@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 from cluster import CELERY
-from faults import fault, hold, poison
+from faults import fault, hold, poison, sigkill
 from servers import KEY, SECRET, wait_for
 
 LOGIN = ("ann", "pw")
@@ -213,3 +213,23 @@ def test_a_change_that_meets_an_outage_says_whether_it_may_have_been_made(cluste
     assert "may have been recorded" in pause_while(lambda method: method == "PUT")
     proxy.fault = lambda *_: None
     assert not cluster.records(job, "action")
+
+
+def test_no_face_repeats_a_payment_whose_process_was_killed_for_a_whole_group(shared):
+    base = shared.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
+    jobs = [shared.start(1, {1: fault(sigkill)}, idempotent=False) for _ in range(2)]
+    [fingerprint] = {shared.parked(job).fingerprint for job in jobs}
+    path = "api/lazaretto/selection/retry"
+    plan = post(base, path, fingerprint=fingerprint, preview=True).json()
+    assert (plan["count"], len(plan["left"]), plan["body"]) == (0, 2, {"tokens": {}})
+    by_route = post(base, path, fingerprint=fingerprint).json()
+    by_cli = shared.cli("quarantine", "retry", "--all", "--yes", "--json", expect=1).stdout
+    assert by_route == json.loads(by_cli) and all(each["refused"] for each in by_route)
+    assert not any(shared.records(job, "action") for job in jobs)
+
+    path = f"api/lazaretto/quarantine/{jobs[0].id}/retry"
+    plan = post(base, path, preview=True).json()
+    assert plan["must_confirm"] and "may have had its effect" in plan["question"]
+    shared.set("fixed")
+    assert post(base, path, **plan["body"]).json()["message"].startswith("Recorded: retry")
+    assert jobs[0].get(60) == 1
