@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic import computed_field
+from pydantic import Field
 
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.changes import FieldChange
@@ -110,6 +110,21 @@ class GroupReport(Group):
     actions: dict[str, int]
 
 
+def _message(result: dict[str, Any]) -> str:
+    unit = f', unit {result["unit"]} of stage "{result["stage"]}"' if result["unit"] else ""
+    what = f"{result['action']} job {result['job_id']}{unit}"
+    if result["refused"]:
+        return f"Refused: {result['refused']}"
+    if result["dry_run"]:
+        return f"Would {what}."
+    if result["state"] == "running":
+        return f"Requested: {what}. Its worker will carry it out."
+    later = f" It goes on in {result['delay']:.1f} s." if result["delay"] else ""
+    if result["action"] in ("patch", "supply", "answer") and not result["checked"]:
+        later += " It could not be checked from here, so its worker will check it."
+    return f"Recorded: {what}.{later}"
+
+
 class Released(Derived):
     """The result of an action on one entry, job or review.
 
@@ -148,22 +163,7 @@ class Released(Derived):
     left: list[str] = []
     warning: str = ""
     changes: list[FieldChange] = []
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def message(self) -> str:
-        unit = f', unit {self.unit} of stage "{self.stage}"' if self.unit else ""
-        what = f"{self.action} job {self.job_id}{unit}"
-        if self.refused:
-            return f"Refused: {self.refused}"
-        if self.dry_run:
-            return f"Would {what}."
-        if self.state == "running":
-            return f"Requested: {what}. Its worker will carry it out."
-        said = f"Recorded: {what}." + f" It goes on in {self.delay:.1f} s." * bool(self.delay)
-        if self.action in ("patch", "supply", "answer") and not self.checked:
-            return f"{said} It could not be checked from here, so its worker will check it."
-        return said
+    message: str = Field(default_factory=_message)
 
 
 def diagnosis(entry: QuarantineEntry) -> str:
