@@ -1,19 +1,31 @@
-"""The reviews that jobs are waiting for."""
+"""The reviews that jobs ask for: finding the open ones, answering one, and how one has ended."""
 
 import builtins
-from datetime import datetime
-from typing import Any
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any, Literal, Self
 
+from lazaretto import shared_clock
 from lazaretto.errors import Refused
 from lazaretto.evidence.masking import storable
+from lazaretto.formatting.text import as_json, duration
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.model.summary import Derived
-from lazaretto.operations.questions import Closing, OpenQuestion, closing_of, open_questions
+from lazaretto.model.summary import Derived, Summary, summarize
+from lazaretto.operations.reports import stored_value
 from lazaretto.quarantine.actions import OperatorCalls
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.reports import Released
 from lazaretto.storage.log.writer import Log
+from lazaretto.values.answers import AnswerNotes
+
+# Only pauses, resumes and refused requests come between a question and its end.
+_RECORDS_SEARCHED = 100
+# The token of an answer that comes late is looked for among so many of the job's last questions.
+_QUESTIONS_SEARCHED = 50
 
 
 class Review(Derived):
@@ -45,6 +57,71 @@ class Review(Derived):
     has_default: bool = False
     default: Any = None
     token: str = ""
+
+
+class Question:
+    """What a job has asked in a review, as record `asked` of its log has it."""
+
+    def __init__(self, log: Log, stage: str, asked: int) -> None:
+        record = log.reader.read(asked)
+        waiting = record.event
+        assert isinstance(waiting, ev.Waiting) and waiting.question
+        self._log = log
+        self._question = waiting.question
+        self._seconds = waiting.wait.seconds
+        self.job_id = log.state.id
+        self.task = log.state.task
+        self.is_paused = log.state.phase == "paused"
+        self.stage = stage
+        self.asked = asked
+        self.asked_at = record.at
+        self.refused = waiting.question.refused
+        self.notes = AnswerNotes.from_shape(waiting.question.shape)
+
+    @classmethod
+    def open_in(cls, log: Log) -> Self | None:
+        """Return the question that a job waits to have answered, if there is one."""
+        review = log.state.open_review
+        return cls(log, review.stage, review.asked) if review else None
+
+    @property
+    def due_at(self) -> datetime | None:
+        if not self._seconds:
+            return None
+        return self.asked_at + timedelta(seconds=min(self._seconds, 10**10))
+
+    @property
+    def token(self) -> str:
+        """A hash of all that the person is asked. It outlasts an answer that is refused."""
+        payload = self._question.payload
+        parts = [self.job_id, self.stage, payload.blob, payload.value, self.notes.answer_schema]
+        return hashlib.sha256(as_json(parts).encode()).hexdigest()[:16]
+
+    @cached_property
+    def payload(self) -> Any:
+        return stored_value(self._log, self._question.payload, self.asked)
+
+    def refused_answer(self) -> Any:
+        """Return the answer that a worker has refused. Call it only if `notes` name one."""
+        seq = self.notes.refused_answer
+        action = self._log.reader.read(seq).event
+        assert isinstance(action, ev.Action) and action.data
+        return stored_value(self._log, action.data, seq)
+
+
+@dataclass(frozen=True)
+class Closing:
+    """How a question ended.
+
+    Attributes:
+        is_final: false while a worker may still refuse the answer, and ask again.
+    """
+
+    how: Literal["answered", "timed out", "cancelled", "withdrawn"]
+    at: datetime
+    who: str = ""
+    answer: Any = None
+    is_final: bool = True
 
 
 class Reviews(OperatorCalls):
@@ -92,25 +169,42 @@ class Reviews(OperatorCalls):
 
         Raises:
             UnknownJob: no job has that id.
-            Refused: the job waits for no such review, or the answer does not fit.
+            Refused: the job waits for no such review, or the answer does not fit. If somebody has
+                answered first, the message says who.
         """
         log, question = self._asking(job_id, stage, token)
         return self._answer(log, question, value, reason=reason, dry_run=dry_run)
 
     def _questions(
         self, job_id: str | None, part: slice = slice(None)
-    ) -> tuple[builtins.list[OpenQuestion], int]:
-        return open_questions(self._catalog, self._channel, job_id, part)
+    ) -> tuple[builtins.list[Question], int]:
+        """Return one page of the open questions, oldest first, and their total count.
+
+        With `job_id`, they are those of that job and of the jobs that work for it.
+        """
+        reader = self._channel.reader()
+        if job_id:
+            state = self._catalog.view(job_id).state
+            has_family = state.open_children and state.phase != "finished"
+            jobs = [summarize(state, with_entries=False)]
+            jobs = [*_family(state.id, reader.unfinished())] if has_family else jobs
+        else:
+            jobs = reader.unfinished()
+        # As a rule the question is a job's last record, so only the chosen logs have to be read.
+        asking = sorted((job for job in jobs if job.in_review), key=lambda j: (j.updated_at, j.id))
+        chosen = [job.id for job in asking[part]]
+        found = [*filter(None, map(Question.open_in, reader.logs(chosen)))]
+        return sorted(found, key=lambda each: each.asked_at), len(asking) - len(chosen) + len(found)
 
     def _closing(self, job_id: str, asked: int) -> Closing | None:
-        return closing_of(self._catalog.view(job_id), asked)
+        return _closing_of(self._catalog.view(job_id), asked)
 
-    def _asking(
-        self, job_id: str, stage: str | None, token: str | None
-    ) -> tuple[Log, OpenQuestion]:
-        """Raises `Refused` unless the job waits for the review that is meant."""
+    def _asking(self, job_id: str, stage: str | None, token: str | None) -> tuple[Log, Question]:
+        """Return a job's log and the question that is meant, or raise `Refused` if it is closed."""
         log = self._catalog.view(job_id)
-        question = OpenQuestion.of(log)
+        if meant := _question_meant(log, stage, token):
+            self._refuse_if_answered(log, meant)
+        question = Question.open_in(log)
         stage = stage or (question.stage if question else None)
         if why_not := rules.objection(log.state, self._action(stage)):
             raise Refused(why_not)
@@ -119,12 +213,27 @@ class Reviews(OperatorCalls):
             raise Refused(f"Job {log.state.id} now asks another question. Read that one first.")
         return log, question
 
+    def _refuse_if_answered(self, log: Log, question: Question) -> None:
+        """Raise `Refused`, with the name of whoever was first, if a question has its answer."""
+        late = f'Review "{question.stage}" of job {question.job_id} was answered first by'
+        if closing := _closing_of(log, question.asked):
+            if closing.how == "answered":
+                ago = duration(max(1, round((shared_clock.now() - closing.at).total_seconds())))
+                raise Refused(f"{late} {closing.who}, {ago} ago.")
+        elif first := self._catalog.inbox.request_about(question.job_id, question.asked):
+            raise Refused(f"{late} {first.who}. That answer is pending, until its worker takes it.")
+
     def _answer(
-        self, log: Log, question: OpenQuestion, value: Any, *, reason: str = "", dry_run: bool
+        self, log: Log, question: Question, value: Any, *, reason: str = "", dry_run: bool
     ) -> Released:
         action = self._action(question.stage, reason)
         action, checked = with_value(self._definitions, log, action, value, dry_run)
-        state = self._actions.take(log.state, action, dry_run=dry_run)
+        try:
+            state = self._actions.take(log.state, action, dry_run=dry_run)
+        except Refused:
+            # The check takes seconds, in which somebody else may have answered.
+            self._refuse_if_answered(self._catalog.view(question.job_id), question)
+            raise
         return Released(
             job_id=state.id,
             stage=question.stage,
@@ -139,7 +248,7 @@ class Reviews(OperatorCalls):
         return ev.Action(action="answer", who=self._who, why=storable(reason), place=place)
 
 
-def _as_review(question: OpenQuestion) -> Review:
+def _as_review(question: Question) -> Review:
     return Review(
         job_id=question.job_id,
         task=question.task,
@@ -153,3 +262,53 @@ def _as_review(question: OpenQuestion) -> Review:
         default=question.notes.default,
         token=question.token,
     )
+
+
+def _family(job_id: str, jobs: list[Summary]) -> Iterable[Summary]:
+    """Yield those of `jobs` that are the job with this id, or work for it."""
+    parents = {job.id: job.parent.id for job in jobs if job.parent}
+    for job in jobs:
+        ancestor: str | None = job.id
+        while ancestor and ancestor != job_id:
+            ancestor = parents.get(ancestor)
+        if ancestor:
+            yield job
+
+
+def _question_meant(log: Log, stage: str | None, token: str | None) -> Question | None:
+    """Return the job's latest question with this name and this token, whether open or not."""
+    state = log.state
+    # A snapshot of format 1 has only the question that is in no checkpoint yet.
+    asked = state.questions | ({state.review.stage: state.review.asked} if state.review else {})
+    names = sorted((name for name in asked if stage in (None, name)), key=lambda n: -asked[n])
+    questions = (Question(log, name, asked[name]) for name in names[:_QUESTIONS_SEARCHED])
+    return next((each for each in questions if token in (None, each.token)), None)
+
+
+def _closing_of(log: Log, asked: int) -> Closing | None:
+    """Say how the question in record `asked` has ended. None if it is open, or there is none."""
+    state = log.state
+    waiting = log.reader.read(asked).event if 0 < asked < state.seq else None
+    if not (isinstance(waiting, ev.Waiting) and waiting.question and waiting.wait.review):
+        return None
+    review = state.review_of(waiting.wait.review)
+    is_latest = review is not None and review.asked == asked
+    if is_latest and review is state.open_review:
+        return None
+    closing = None
+    for seq in range(asked + 1, min(state.seq, asked + _RECORDS_SEARCHED) + 1):
+        record = log.reader.read(seq)
+        match record.event:
+            case ev.Action(action="answer", who=who, data=ev.Stored() as data):
+                answer = stored_value(log, data, seq)
+                closing = Closing("answered", record.at, who, answer, not is_latest)
+            case ev.Action(action="cancel", who=who):
+                return closing or Closing("cancelled", record.at, who)
+            case ev.Woken(review=str()):
+                return Closing("timed out", record.at)
+            case ev.Waiting(question=ev.Question()):
+                if not closing or record.event.wait.review == waiting.wait.review:
+                    return Closing("withdrawn", record.at)
+            case ev.Checkpoint() | ev.Ended():
+                break
+    return closing or Closing("withdrawn", record.at)

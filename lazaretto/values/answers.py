@@ -24,6 +24,8 @@ _REFUSAL = re.compile(
 )
 
 MISSING = "Fill this in."
+_WHOLE_DATE = "Give a whole date: day, month and year."
+_DATE_AND_TIME = "Give a whole date, and a time of day."
 _WORDS = {
     "missing": MISSING,
     "missing_argument": MISSING,
@@ -34,6 +36,13 @@ _WORDS = {
     "string_pattern_mismatch": "This is not in the form that is needed ({pattern}).",
     "too_short": "Give at least {min_length}.",
     "too_long": "Give at most {max_length}.",
+    "date_parsing": _WHOLE_DATE,
+    "date_from_datetime_parsing": _WHOLE_DATE,
+    "datetime_parsing": _DATE_AND_TIME,
+    "datetime_from_date_parsing": _DATE_AND_TIME,
+    "time_parsing": "Give a time of day, with hours and minutes.",
+    "time_delta_parsing": "Give a length of time, such as 01:30:00 or 3 days.",
+    "uuid_parsing": "Give a UUID, such as 123e4567-e89b-12d3-a456-426614174000.",
     "timezone_aware": "Choose a time zone.",
     "timezone_naive": "Give this without a time zone.",
 }
@@ -87,7 +96,7 @@ class AnswerNotes(BaseModel):
 
 
 def faults_of(error: ValidationError) -> list[Fault]:
-    """In plain words. The value was validated inside a tuple, as a `Codec` does it."""
+    """Return pydantic's errors in plain words, for a value that a `Codec` put inside a tuple."""
     return [
         Fault(path=[*each["loc"][1:]], text=storable(_in_words(each)))
         for each in error.errors(include_input=False)[:_MOST_FAULTS]
@@ -102,7 +111,7 @@ def _in_words(problem: ErrorDetails) -> str:
 
 
 def form_schema(annotation: Any) -> Any:
-    """None if it cannot be made, since a default's factory may raise anything."""
+    """Return a type's schema for a form, or None if a default's factory raises."""
     with suppress(Exception):
         return TypeAdapter(annotation).json_schema(schema_generator=_ForForms) or None
     return None

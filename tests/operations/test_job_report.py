@@ -53,14 +53,21 @@ def test_the_running_units_the_rate_and_the_time_left(shared, concurrency):
     assert 0 < shown.units_per_second < 1.5 * concurrency / 0.05
     # A stage that stands still does not keep its rate.
     report(shared, job, lambda j: j.units_per_second < 0.9 * shown.units_per_second)
-    assert "unit 31" in shared.cli("show", job.id).output
+    assert (shown.ends_at - shown.updated_at).total_seconds() > shown.seconds_left - 0.1
+    text = shared.cli("show", job.id).output
+    assert "unit 31" in text and "Stage ends" in text
     assert shared.json("show", job.id)["seconds_left"] > shown.seconds_left
 
 
 def test_it_says_why_a_job_waits_and_until_when(shared):
     job = shared.shop.pipeline.delay(60, limit="2/s")
-    why = report(shared, job, lambda j: "limit" in j.why).why
-    assert why == f'the limit "{job.id}" allows 2/s'
+    held = report(shared, job, lambda j: "limit" in j.why)
+    assert held.why == f'the limit "{job.id}" allows 2/s'
+    behind = shared.start(1)  # the worker has one slot
+    assert shared.lz.jobs.show(behind.id).why == "It waits for a free worker."
+    assert f"limits set {job.id} --rate RATE" == held.limit_command
+    shared.cli(*held.limit_command.replace("RATE", "3/s").split())
+    assert report(shared, job, lambda j: j.why.endswith("allows 3/s")).limit_command
     shared.lz.jobs.cancel(job.id)
     asking = shared.shop.delegating.delay("shop.squares", [])
     shown = report(shared, asking, lambda j: "review" in j.why)
@@ -73,6 +80,7 @@ def test_a_job_that_frees_its_worker_for_a_slow_limit_has_that_limits_rate(share
     job = shared.shop.pipeline.delay(100, limit="8/min")
     shown = report(shared, job, lambda j: j.state == "waiting" and j.progress.done >= 4)
     shared.lz.jobs.cancel(job.id)
+    assert shown.limit_command == f"limits set {job.id} --rate RATE"
     starts = [each["at"] for each in shared.traced("unit")][: shown.progress.done]
     traced = (len(starts) - 1) / (starts[-1] - starts[0])
     assert shown.units_per_second == pytest.approx(traced, rel=0.5)
@@ -95,6 +103,12 @@ def test_deferred_units_are_not_counted_as_done(shared):
 def test_a_job_with_no_worker_says_so(cluster):
     job = cluster.start(1)
     assert cluster.lz.jobs.show(job.id).why == "No worker is running."
+
+
+def ends_once_resumed(jobs, job_id):
+    if (state := jobs.show(job_id).state) == "paused":
+        jobs.resume(job_id)
+    return state == "succeeded"
 
 
 def test_shards_and_children_count_in_every_state(cluster):
@@ -120,6 +134,8 @@ def test_shards_and_children_count_in_every_state(cluster):
     cluster.wait_for_state(parent, "waiting")
     cluster.lz.jobs.pause(parent.id)
     cluster.set("go")
+    for child in cluster.lz.jobs.show(parent.id).stages[0].children:
+        wait_for(lambda child=child: ends_once_resumed(cluster.lz.jobs, child))
     shown = report(cluster, parent, lambda j: j.progress.done == 6)
     assert (shown.state, counts(shown)) == ("paused", ("members", 6, 6))
     for each in (job, parent):

@@ -8,11 +8,19 @@ from typing import Annotated, Any, Literal
 
 import pytest
 from inline import Bench
-from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictStr, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictStr,
+    TypeAdapter,
+)
 from review_jobs import Approver, Bank, Line, Refund, Urgency, Voucher
 
 from lazaretto import LazarettoError
-from lazaretto.operations.review_forms.form import Form, send_draft
+from lazaretto.operations.review_form import Form, send_draft
 from lazaretto.values.answers import AnswerNotes
 
 LARGE = 2**70 + 1
@@ -134,16 +142,36 @@ def test_every_fault_is_beside_its_field(lz, with_code):
     draft = asked.form["draft"]
     draft[1:4] = pick(1), "5000.01", "12x"
     draft[10:12] = [["ink", "0"], ["gold", "1"]], pick(0, [None, "DE"])
-    expected = {
+    draft[7] = "?"
+    unreadable = {
         "Decision": "Choose one.",
-        "Amount": "Must be at most 5000.",
         "Ledger number": "Give a whole number, in digits only, such as 1200.",
+    }
+    of_the_type = {
+        "Amount": "Must be at most 5000.",
+        "Pay On": "Give a whole date: day, month and year.",
+        "Article": "We do not sell gold.",
         "Quantity": "Must be at least 1.",
         "Iban": "Must have at least 5 characters",
     }
-    own = {"Article": "We do not sell gold."} if with_code else {}
-    assert asked.beside(asked.send(draft).faults) == expected | own
+    expected = unreadable | (of_the_type if with_code else {})
+    assert asked.beside(asked.send(draft).faults) == expected
     assert asked.bench.records("action") == []
+    draft[0], draft[3] = pick(1), "12"
+    faults = asked.send(draft).faults
+    if not with_code:
+        asked.bench.run()
+        faults = asked.form["faults"]
+    assert asked.beside(faults) == of_the_type
+
+
+@pytest.mark.parametrize("with_code", [True, False])
+def test_a_value_that_the_type_mends_is_taken_though_it_breaks_a_bound(lz, with_code):
+    kind = Annotated[int, Field(ge=0), BeforeValidator(abs)]
+    asked = Asked(lz, kind, with_code)
+    assert asked.form["fields"][0]["hint"] == "A whole number, at least 0."
+    assert asked.send("-3").faults == []
+    assert asked.received() == 3
 
 
 def test_only_the_picked_member_of_a_union_objects(lz):

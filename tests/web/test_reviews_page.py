@@ -107,9 +107,13 @@ def test_cards_come_and_close_around_a_draft(cluster, ask, page):
     article = card_of(page, drafted).get_by_label("Article")
     article.fill("in")
 
-    cluster.lz.reviews.answer(elsewhere.id, {"article": "pen"})
+    cluster.lz._client.acting_as("Ann").reviews.answer(elsewhere.id, {"article": "pen"})
+    second = cluster.cli("review", "answer", elsewhere.id, "--value", "{}", expect=1)
+    assert "was answered first by Ann" in second.output
+    route = f"{base}/api/lazaretto/reviews/{elsewhere.id}/answer"
+    assert "was answered first by Ann" in page.request.post(route, data={"value": {}}).text()
     late = ask("fourth", "bool")
-    expect(card_of(page, elsewhere).get_by_role("status")).to_contain_text("is closed")
+    expect(card_of(page, elsewhere).get_by_role("status")).to_contain_text("closed. Ann answered")
     expect(card_of(page, elsewhere).get_by_label("Article")).to_have_value("too late")
     expect(card_of(page, late)).to_be_visible()
     page.keyboard.type("k")

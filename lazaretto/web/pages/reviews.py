@@ -7,9 +7,8 @@ from pydantic import BaseModel, ValidationError
 
 from lazaretto.formatting.answers import in_words
 from lazaretto.formatting.text import as_json
-from lazaretto.operations.questions import OpenQuestion
-from lazaretto.operations.review_forms.form import Entered, Form, send_draft
-from lazaretto.operations.reviews import Reviews
+from lazaretto.operations.review_form import Entered, Form, send_draft
+from lazaretto.operations.reviews import Question, Reviews
 from lazaretto.web.base import Problem
 from lazaretto.web.pages.base import PAGE, Page
 from lazaretto.web.readable import Readable
@@ -23,7 +22,7 @@ _ROOM_ALONE = 1_000_000
 class _Card:
     """A question, with all that has to be read from the store to show it."""
 
-    question: OpenQuestion
+    question: Question
     payload: Readable
     default: Readable
     style: str
@@ -82,7 +81,7 @@ class ReviewList(Page):
             super().show_problem(text)
 
 
-def _card(question: OpenQuestion, room: int) -> _Card:
+def _card(question: Question, room: int) -> _Card:
     form = Form(question)
     return _Card(
         question=question,

@@ -1,5 +1,5 @@
 // The controls of a review's form. The server describes the fields, and reads the draft that
-// comes back: operations/review_forms/drafts.py says what a draft is.
+// comes back: operations/review_form.py says what a draft is. Nothing is validated here.
 //
 // A control has an `element`, `read()` for its draft, `part(place)` for a control inside it, and
 // `complain(text)`.

@@ -1,4 +1,4 @@
-"""The fields of a form, from the JSON Schema that pydantic makes of a type."""
+"""The fields of a review's form, from the JSON Schema that pydantic makes of a type."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ Kind = Literal[
 Schema = dict[str, Any]
 
 TYPED: tuple[Kind, ...] = ("text", "integer", "number", "decimal", "number or text", "json")
-# As arguments of `pydantic.Field`, under which names some schemas have them too.
+# For hints, by the arguments of `pydantic.Field`, under which names some schemas have them too.
 _BOUNDS = {
     "exclusiveMinimum": "gt",
     "minimum": "ge",
@@ -60,6 +60,25 @@ _KIND_NAMES = {
     "choices": "A list",
     "tuple": "A list",
 }
+_HINTS = {
+    "gt": "more than {}",
+    "ge": "at least {}",
+    "lt": "less than {}",
+    "le": "at most {}",
+    "multiple_of": "in steps of {}",
+    "max_digits": "at most {} digits",
+    "decimal_places": "at most {} decimal places",
+    "min_length": "at least {}",
+    "max_length": "at most {}",
+}
+_LEADS = {
+    "integer": "a whole number",
+    "number": "a number",
+    "decimal": "a number",
+    "number or text": "a number or text",
+    "json": "as JSON",
+    "duration": "a length of time, such as 01:30:00 or 3 days",
+}
 _ABOUT = ("title", "description", "default")
 
 
@@ -69,6 +88,7 @@ class Field:
 
     Attributes:
         name: its key in the group that has it.
+        bounds: what the type asks of it. They are only shown, and the type itself checks them.
         parts: numbers of other fields in the form's table, since a type may hold itself.
         nullable: of a field that is typed into: left empty, it is None.
         is_telling: it is part of a union's member, and may be what tells that from the others.
@@ -91,9 +111,24 @@ class Field:
     member: int = 0
     members: int = 0
 
+    @property
+    def hint(self) -> str:
+        """What to enter, in words: its kind, its bounds and its default."""
+        told = [lead] if (lead := _LEADS.get(self.format or self.kind)) else []
+        for name, words in _HINTS.items():
+            if (bound := self.bounds.get(name)) is not None and not self.format:
+                unit = f" character{'s' * (bound != 1)}" if self.kind == "text" else ""
+                told.append(words.format(str(bound).removesuffix(".0")) + unit)
+        hint = ", ".join(told)
+        hint = hint and f"{hint[0].upper()}{hint[1:]}."
+        # A choice shows its default by having it picked.
+        if self.kind in TYPED and self.default not in (None, "", [], {}):
+            hint += f" Default: {in_words(self.default)}"
+        return hint.strip()
+
 
 def fields_of(schema: Schema) -> list[Field]:
-    """The table of a form. Its first field is the whole answer."""
+    """Return the table of a form's fields. Its first field is the whole answer."""
     builder = _Builder(schema)
     builder.add(schema)
     return builder.fields
@@ -108,7 +143,10 @@ class _Builder:
     def add(
         self, given: Schema, name: str = "", *, required: bool = True, is_telling: bool = False
     ) -> int:
-        """`given` is a part of the stored schema itself, by which a type's recursion is noticed."""
+        """Add the field for a schema, and return its number.
+
+        `given` is a part of the stored schema itself, by which a type's recursion is noticed.
+        """
         if (known := self._numbers.get((id(given), is_telling))) is not None:
             return known
         schema = self._resolved(given)
@@ -141,7 +179,7 @@ class _Builder:
         return self._resolved(inner) | own
 
     def _members(self, schema: Schema) -> list[Schema]:
-        """Of a union, however nested. What is said of the union holds for each."""
+        """Return the members of a union, however nested, each with what is said of them all."""
         listed = schema.get("anyOf") or schema.get("oneOf")
         if not listed:
             return [schema]
@@ -201,7 +239,7 @@ class _Builder:
         new.parts = [self._keep(off), self._keep(inner)]
 
     def _fill(self, new: Field, schema: Schema) -> None:
-        """For a schema that is no union. A field that nothing else fits stays a box for JSON."""
+        """Shape a field for a schema that is no union. If nothing fits, it is a box for JSON."""
         new.bounds = {
             ours: schema[name]
             for theirs, ours in _BOUNDS.items()
@@ -262,7 +300,7 @@ def _may_be_left_out(new: Field) -> bool:
 
 
 def _values(schema: Schema) -> list[Any] | None:
-    """All that fit, if they can be listed."""
+    """Return all the values that fit a schema, if they can be listed."""
     if "const" in schema:
         return [schema["const"]]
     if "enum" in schema:
