@@ -328,12 +328,13 @@ def with_children(job: Summary, children: Sequence[Summary]) -> Summary:
 
     `children` are the summaries of `job.children`, each with its own children added already.
     """
-    # A redo also names the children whose results it has copied, which stay the original's.
-    children = [child for child in children if child.parent and child.parent.id == job.id]
     by_stage = defaultdict[str | None, list[Summary]](list)
+    found = [*job.entries]
     for child in children:
-        by_stage[child.parent and child.parent.stage].append(child)
-    found = job.entries + [entry for child in children for entry in child.entries]
+        # A redo also names the children whose results it has copied, which stay the original's.
+        if child.parent and child.parent.id == job.id:
+            by_stage[child.parent.stage].append(child)
+            found += child.entries
     skips = {
         name: max(taken, sum(child.skipped for child in by_stage[name]))
         for name, taken in job.skips_taken_over.items()
