@@ -56,7 +56,7 @@ def over_budget(
         return None
     why = f"it has spent its max_cost_usd of ${cap:g}; `resume` allows as much again"
     if state.budget:
-        why = f"it has spent the ${cap:g} that it was allowed; `resume --budget` allows more"
+        why = f"it has spent the ${cap:g} that it was allowed; `resume` allows as much again"
     return ev.Action(action="pause", who=who, why=why, over_budget=True)
 
 
