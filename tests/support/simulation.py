@@ -6,7 +6,7 @@ Hypothesis says so. In between, supervisors judge (wrongly, too), operators act 
 
 import threading
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from unittest.mock import patch
 
 from hypothesis import HealthCheck, Phase, settings
@@ -25,9 +25,10 @@ from hypothesis.stateful import (
 from lazaretto import current_unit
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
-from lazaretto.model import rules
+from lazaretto.model import records, rules
 from lazaretto.operations.requests import take_action
 from lazaretto.storage.backends.memory import MemoryStore
+from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.options import JobOptions
@@ -104,21 +105,32 @@ class Faults(RuleBasedStateMachine):
         super().__init__()
         self.store, self.workers, self.errors = self.new_store(), [], []
         self.seen, self.clock = [], SkippingClock()
+        self._loaded, self._loaded_from, self._decode = None, None, cache(records.decode)
         self.poison, self.ever_poison, self.messages = set(), set(), [1]
         Log(self.store, "job", "client").append(ev.Created(id="job", task="t"))
 
     def log(self):
-        return Log(self.store, "job", "other").load()
+        """Return the log as it is loaded from the store, which is done anew after each write."""
+        if (objects := self.store.objects()) != self._loaded_from:
+            self._loaded, self._loaded_from = Log(self.store, "job", "other").load(), objects
+        return self._loaded
 
     def state(self):
         return self.log().state
+
+    def stored(self):
+        """Return each record's bytes."""
+        reader = LogReader(self.store, "job")
+        return [data for _, data in reader.fetch_range(1, reader.last_seq())]
+
+    def records(self):
+        return [self._decode(seq, data) for seq, data in enumerate(self.stored(), 1)]
 
     def busy(self):
         return [worker for worker in self.workers if not worker.done]
 
     def events(self, kind):
-        log = self.log()
-        return [r for r in log.reader.scan(log.state, 1, log.state.seq) if r.event.kind == kind]
+        return [record for record in self.records() if record.event.kind == kind]
 
     @initialize(poison=st.sets(st.integers(1, UNITS), max_size=2))
     def plant(self, poison):
@@ -167,8 +179,7 @@ class Faults(RuleBasedStateMachine):
 
     @invariant()
     def history_is_only_added_to(self):
-        reader = self.log().reader
-        now = [reader.fetch(seq) for seq in range(1, reader.last_seq() + 1)]
+        now = self.stored()
         assert now[: len(self.seen)] == self.seen, "history was rewritten"
         self.seen = now
 
@@ -201,8 +212,8 @@ class World(Faults):
 
     @invariant()
     def only_the_owner_writes_and_no_loop_is_endless(self):
-        log, owner, failures, lost = self.log(), None, Counter(), 0
-        for record in log.reader.scan(log.state, 1, log.state.seq):
+        owner, failures, lost = None, Counter(), 0
+        for record in self.records():
             event = record.event
             if event.kind in ("checkpoint", "intent", "ended", "delivered"):
                 assert record.by == owner, "a stale worker wrote"

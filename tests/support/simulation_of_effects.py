@@ -103,10 +103,6 @@ class WorldOfEffects(Faults):
         SentValues(self.log().reader).offer(sent)
         self.first_value = self.first_value or value
 
-    def records(self):
-        log = self.log()
-        return [*log.reader.scan(log.state, 1, log.state.seq)]
-
     @invariant()
     def the_log_explains_all_that_has_happened(self):
         assert not self.errors, self.errors
@@ -129,8 +125,8 @@ class WorldOfEffects(Faults):
 
     def a_snapshot_changes_nothing(self):
         folded = JobState(id="job")
-        for record in self.records():
-            folded.apply(record, "")
+        for record, data in zip(self.records(), self.stored(), strict=True):
+            folded.apply(record, "", len(data))
         assert folded.model_dump(exclude={"hash"}) == self.state().model_dump(exclude={"hash"})
 
     def teardown(self):
