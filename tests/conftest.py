@@ -1,6 +1,8 @@
+import gc
 import os
 
 import pytest
+import warm
 from celery import Celery
 from cluster import Cluster
 from local_stack import Folder
@@ -10,6 +12,18 @@ from servers import SAFE_ENVIRONMENT, Minio, Postgres, SeaweedFs, isolate_enviro
 from lazaretto import Lazaretto
 
 isolate_environment()
+warm.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # It makes a million objects that stay, and each search for garbage would visit them all.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -20,6 +20,7 @@ import shop
 from click.testing import CliRunner
 from faults import fault, value_error
 from servers import BUCKET, Redis, Server, listens, wait_for
+from warm import PYTHONPATH
 
 from lazaretto.cli.main import lazaretto as command_line
 from lazaretto.local.stack import free_port
@@ -95,7 +96,7 @@ class Cluster:
             "SHOP": json.dumps(self.given),
             "SHOP_MODULE": self.module.__name__,
             "SHOP_FOLDER": str(self.folder),
-            "PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent}",
+            "PYTHONPATH": PYTHONPATH,
             "AWS_ENDPOINT_URL": self.endpoint,
             "TMPDIR": str(self.folder),
         }

@@ -14,6 +14,7 @@ from pathlib import Path
 import boto3
 import psutil
 import redis
+import warm
 
 from lazaretto.local import programs
 from lazaretto.local.stack import free_port
@@ -38,11 +39,18 @@ def isolate_environment():
 
 
 def wait_for(condition, seconds=60, what=None):
+    """Return the first true value of `condition`.
+
+    One that is dear, as a job's report from S3 is, is asked less often, to leave the processor to
+    the workers that it waits for.
+    """
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while True:
+        began = time.process_time()
+        if found := condition():
+            return found
         assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(0.05)
-    return found
+        time.sleep(min(0.02 + 10 * (time.process_time() - began), 0.2))
 
 
 def is_gone(pid):
@@ -60,9 +68,10 @@ class Server:
     process = None
 
     def launch(self, command, log, **environment):
+        command = [str(part) for part in command]
         with open(log, "ab") as output:
-            self.process = subprocess.Popen(
-                [str(part) for part in command],
+            self.process = warm.fork(command, log, environment) or subprocess.Popen(
+                command,
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

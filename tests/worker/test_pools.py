@@ -21,6 +21,7 @@ from faults import (
 )
 from servers import is_gone, wait_for
 from shop import expected
+from warm import FRESH
 
 from lazaretto.worker.ipc.dumps import WorkerDumps
 
@@ -163,11 +164,11 @@ def test_a_monitor_that_is_started_again_beside_running_jobs_is_no_fork(cluster,
 @pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery could not spawn its pool")
 def test_a_spawning_pool_forks_nothing_and_lacks_nothing(cluster):
     cluster.given["conf"] = {"worker_pool_start_method": "spawn", "worker_proc_alive_timeout": 60}
-    lacking = cluster.start_worker()  # Celery's pool imports only the modules of tasks.
+    lacking = cluster.start_worker(**FRESH)  # Celery's pool imports only the modules of tasks.
     job = cluster.start(4, {2: fault(segfault, times=1), 3: fault(sleep_long)}, unit_timeout=2)
     wait_for(lambda: "cannot be started in this worker's pool" in lacking.output)
     lacking.kill()
-    worker = cluster.start_worker("--include", "shop_app")
+    worker = cluster.start_worker("--include", "shop_app", **FRESH)
     wait_for(lambda: len(cluster.records(job, "failure")) >= 2, 120)
     assert [each["cause"] for each in cluster.records(job, "failure")][:2] == ["signal", "timeout"]
     cluster.set("fixed")

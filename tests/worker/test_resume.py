@@ -8,6 +8,7 @@ from celery import chain, chord
 from faults import fault, give_up, hard_exit, hold, segfault, sigkill, value_error
 from servers import is_gone, wait_for
 from shop import expected
+from warm import FRESH
 
 from lazaretto import Fail
 
@@ -16,7 +17,7 @@ def test_a_killed_worker_is_replaced_at_the_next_unit_on_default_settings(cluste
     del cluster.given["lease_seconds"], cluster.given["retry_backoff_seconds"]
     for slower_way in ("sweep", "inbox"):  # so that only its lease can tell of the worker's death
         assert cluster.dispatcher.cache.turn(slower_way, 3600)
-    first = cluster.start_worker()
+    first = cluster.start_worker(**FRESH)
     job = cluster.start(100, {61: fault(hold, times=1)})
     cluster.wait_for_unit(61)
     cluster.start_worker().ready()
