@@ -98,9 +98,9 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
 @click.command()
 @click.option("--state", type=click.Choice(get_args(State)), help="Only jobs in this state.")
 @click.option(
-    "--search", default="", help="Only jobs with this text in their id, task or arguments."
+    "--search", default="", help="Only jobs with all these words in their id, task or arguments."
 )
-@click.option("--task", default="", help="Only jobs with this text in their task's name.")
+@click.option("--task", default="", help="Only jobs with all these words in their task's name.")
 @click.option(
     "--limit",
     type=click.IntRange(0),
@@ -127,7 +127,7 @@ def jobs(
     if found.has_more:
         tell(f"These are the newest {limit}. For all, add --limit 0.")
     if found.notice:
-        tell(found.notice)
+        tell(f"{found.notice} To read them all, add --limit 0.")
 
 
 @click.command()

@@ -59,9 +59,9 @@ class Channel:
         """On Redis's clock if that can be reached, by which later records are then dated too."""
         return shared_clock.now()
 
-    def reader(self) -> JobReader:
-        """Return a reader of jobs, for one answer to an operator."""
-        return JobReader(self._catalog)
+    def reader(self, catalog: Catalog | None = None) -> JobReader:
+        """Return a reader of jobs, for one answer. `catalog` may be a view that remembers."""
+        return JobReader(catalog or self._catalog)
 
     def summary(self, job_id: str) -> Summary | None:
         """The latest that the job's worker has reported, which may be newer than its log."""
@@ -126,8 +126,8 @@ class WatchingChannel(Channel):
             return self._index.running(job_ids) if job_ids else []
         return []
 
-    def reader(self) -> JobReader:
-        return JobReader(self._catalog, self._cache, self._unless_it_hangs)
+    def reader(self, catalog: Catalog | None = None) -> JobReader:
+        return JobReader(catalog or self._catalog, self._cache, self._unless_it_hangs)
 
     def cache(self) -> Cache:
         return self._cache

@@ -47,7 +47,7 @@ class Dispatcher:
 
     Attributes:
         schedule, sent, index, rebuild, stop_requests, leases, statuses, limits: the parts of Redis.
-        listing: the list of jobs, which is there too.
+        listing: writes a job's row in the index.
         waits: wakes the jobs that wait for other jobs.
         backlogs: holds back the messages of a long backlog.
         results: Celery's result backend.
@@ -138,8 +138,7 @@ class Dispatcher:
             self.waits.update(state)
             return
         code = getattr(self.app.tasks.get(state.task), "_definition", None)
-        self.listing.put(log, summary := summarize(state), code, created)
-        was = self.index.put(summary)
+        was = self.listing.put(log, summary := summarize(state), code, created)
         is_new = not was or was.hash != state.hash
         if was and is_new and was.seq >= state.seq and self._forget_if_lost(was):
             if state.phase != "finished":  # Its worker may have removed them after the loss.
@@ -148,7 +147,6 @@ class Dispatcher:
             return
         if summary.children:
             summary = self.index.get(state.id) or summary
-            self.listing.put(log, summary, code)
         self.results.show(summary, state.ending, state.owner.worker if state.owner else None)
         if state.is_shard:
             self.show_shards(state.public_id)
@@ -197,7 +195,6 @@ class Dispatcher:
     def forget(self, job_id: str) -> None:
         """Take a job that has been deleted out of the lists."""
         self.index.forget(job_id)
-        self.listing.rows.remove(job_id)
 
     def show_shards(self, job_id: str) -> None:
         """Bring the one state that Celery has for a sharded job up to date."""

@@ -2,16 +2,24 @@
 
 import heapq
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
-from typing import Protocol
+from itertools import chain, islice
+from typing import Generic, Protocol, TypeVar
 
-from lazaretto.errors import Unavailable
+from redis import RedisError
+
+from lazaretto.dispatch.listing import CodeOf, Listing, listed_call
+from lazaretto.errors import Misconfigured, Unavailable
+from lazaretto.model.search import MOST_JOBS, Listed, Search, searched_text
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import (
+    ENDINGS,
     Progress,
     QuarantineEntry,
     Running,
@@ -29,8 +37,36 @@ from lazaretto.storage.log.writer import Log
 
 # Of more jobs than these, Redis is asked first, though it may be a moment behind their logs.
 _MOST_READ = 40
+# For a reader in a hurry: how long it waits for missing rows, and how many logs it reads without.
+_SECONDS_FOR_FILLING = 2
+_MOST_LOGS = 200
+_STILL_READING = "Jobs are still being read from the store, so some may be missing or out of date."
+_FILLING = threading.Semaphore()
+# By store and job id, the finished jobs of the last hurried look, for as long as Redis is away.
+# A page asks again every few seconds, and most of its jobs are finished.
+_FINISHED: dict[str, dict[str, Listed]] = {}
+# The date of a job that has lost its first record.
+_NEVER = datetime.min.replace(tzinfo=UTC)
+
+T = TypeVar("T")
 
 logger = logging.getLogger("lazaretto")
+
+
+@dataclass(frozen=True)
+class Found(Generic[T]):
+    """A page of the jobs that a search means, newest first.
+
+    Attributes:
+        has_more: whether older ones follow.
+        total: how many there are, if that is known without reading them all.
+        notice: why some may be missing.
+    """
+
+    jobs: list[T]
+    has_more: bool
+    total: int | None = None
+    notice: str = ""
 
 
 class Entries(Protocol):
@@ -107,7 +143,8 @@ class JobReader:
         own = summarize(state)
         if own.state == "running" and self._cache:
             with suppress(Unavailable), self._unless_it_hangs():
-                if (told := Index(self._cache).get(own.id)) and told.since == own.since:
+                told = next(Index(self._cache).summaries([own.id]), None)
+                if told and told.since == own.since:
                     progress = _with_reported(own.progress, told.progress, state)
                     own = own.model_copy(update={"progress": progress})
         if len(own.children) > _MOST_READ and self._index:
@@ -156,18 +193,122 @@ class JobReader:
         logs = self._catalog.views(ids)
         return heapq.nlargest(count, logs, lambda log: str(log.state.created_at))
 
-    def quarantine(self, matches: Callable[[QuarantineEntry], bool] | None = None) -> Entries:
-        """Return the entries in quarantine. With `matches`, every one is read to pick those."""
+    def quarantine(
+        self, matches: Callable[[QuarantineEntry], bool] | None = None, job_id: str | None = None
+    ) -> Entries:
+        """Return the entries in quarantine.
+
+        Args:
+            matches: picks some of them, for which every one has to be read.
+            job_id: gives only those of the job with this whole id, and of its children.
+        """
         found: Iterable[QuarantineEntry]
-        if self._index and not matches:
+        if job_id:
+            found = (entry for job in self.summaries([job_id]) for entry in job.entries)
+        elif self._index and not matches:
             return self._index
-        if self._index:
+        elif self._index:
             found = self._index.entries(None, 0, None)
         else:
             # With no supervisor at work, a job may have been parked and never marked.
             ids = {*self._catalog.ids("parked"), *self._catalog.ids("live")}
             found = (entry for log in self._catalog.views(ids) for entry in entries(log.state))
         return _EntriesInMemory(filter(matches, found))
+
+    def find(
+        self, search: Search, code_of: CodeOf, offset: int, limit: int | None, *, hurry: bool
+    ) -> Found[Listed]:
+        """Return one page of the jobs that a search means, newest first.
+
+        This needs no supervisor to have filled Redis, since it writes the rows that are missing.
+        With `hurry` it answers soon, and says in `notice` what may be missing.
+        """
+        try:
+            if self._cache and (
+                found := self._find_in_redis(self._cache, search, code_of, offset, limit, hurry)
+            ):
+                _FINISHED.pop(self._catalog.store.url, None)
+                return found
+        except Unavailable as error:
+            # We go on after trouble with Redis, or with keys that may only read the store.
+            if not (isinstance(error, Misconfigured) or isinstance(error.__cause__, RedisError)):
+                raise
+        rows, notice = self._rows_from_store(search, code_of, hurry)
+        rows.sort(key=lambda row: (row.job.created_at or _NEVER, row.job.id), reverse=True)
+        page = rows[offset:][:limit]
+        return Found(page, offset + len(page) < len(rows), len(rows), notice)
+
+    def _find_in_redis(
+        self,
+        cache: Cache,
+        search: Search,
+        code_of: CodeOf,
+        offset: int,
+        limit: int | None,
+        hurry: bool,
+    ) -> Found[Listed] | None:
+        """Return None if all jobs are wanted, and Redis has no room for them all."""
+        index = Index(cache)
+        notice = ""
+        if fill := Listing(cache, self._catalog).catch_up(code_of):
+            if not hurry:
+                fill()
+            elif not _ends_soon(fill):
+                notice = _STILL_READING
+        if index.is_partial():
+            if limit is None:
+                return None
+            notice = notice or f"The store has over {MOST_JOBS:,} jobs, so older ones are left out."
+        rows = index.find(search, offset, None if limit is None else limit + 1)
+        has_more = limit is not None and len(rows) > limit
+        return Found(rows[:limit], has_more, None if search else index.count(), notice)
+
+    def _rows_from_store(
+        self, search: Search, code_of: CodeOf, hurry: bool
+    ) -> tuple[list[Listed], str]:
+        """Return the jobs that a search means, and a notice if some were not read."""
+        catalog = self._catalog
+        found = catalog.ids("live")
+        if search.state in (None, *ENDINGS):
+            found = chain(found, catalog.ids("jobs"))
+        ids = dict.fromkeys(islice(found, 2 * _MOST_LOGS + 1 if hurry else None))
+        notice = ""
+        if hurry and len(ids) > _MOST_LOGS:
+            named = catalog.starting_with(search.text.strip(), 20) if search.text else []
+            ids = dict.fromkeys([*named, *islice(ids, _MOST_LOGS)])
+            notice = f"Without Redis only {_MOST_LOGS} jobs are read, the unfinished ones first."
+        known = _FINISHED.get(catalog.store.url, {}) if hurry else {}
+        rows = [known[job_id] for job_id in ids if job_id in known]
+        for log in catalog.views(job_id for job_id in ids if job_id not in known):
+            if not log.state.is_shard:
+                details = listed_call(log, code_of(log.state.task))
+                rows.append(Listed(catalog.summary(log.state), details))
+        if hurry:
+            _FINISHED[catalog.store.url] = {r.job.id: r for r in rows if r.job.phase == "finished"}
+        return [
+            Listed(job, details)
+            for job, details in rows
+            if search.state in (None, job.state)
+            and search.matches(searched_text(job.id, job.task, details))
+        ], notice
+
+
+def _ends_soon(fill: Callable[[], None]) -> bool:
+    """Fill in rows on a thread, unless one is at it. Says whether that has ended within moments."""
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            with suppress(Unavailable):
+                fill()
+                done.set()
+        finally:
+            _FILLING.release()
+
+    if not _FILLING.acquire(blocking=False):
+        return False
+    threading.Thread(target=run, daemon=True).start()
+    return done.wait(_SECONDS_FOR_FILLING)
 
 
 class _EntriesInMemory:

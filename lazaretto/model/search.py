@@ -1,15 +1,17 @@
-"""What the list of jobs knows of each, and which of them a search means."""
+"""What the list of jobs shows of each, and which of them a search means."""
 
 import json
 import re
 import unicodedata
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazaretto.model.state import State
 from lazaretto.model.summary import Derived, Progress, Summary
+
+# Beyond this, the jobs that finished first leave the list: the broker may share Redis's memory.
+MOST_JOBS = 50_000
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Fewer characters of a random id than these would be found in many by chance.
@@ -21,59 +23,37 @@ _ACCENTS = re.compile("[\u0300-\u036f\u05b0-\u05bc\u064b-\u0652]")
 _PLAIN_LETTERS = str.maketrans("øłđħ\u0131", "oldhi")
 
 
-class ListedCall(Derived):
-    """The part of a job's row that is searched. Its arguments are masked."""
+class Details(Derived):
+    """What the list shows of a job, beyond its summary.
 
-    id: str
-    task: str
+    Attributes:
+        args, kwargs: its arguments, masked and shortened.
+        has_result: whether `result` is filled in. Only a small one with no secret in it is.
+        progress, skipped: for a finished job with children, its totals together with theirs.
+    """
+
     args: Any = []
     kwargs: Any = {}
-
-    @property
-    def fragments(self) -> set[bytes]:
-        return _fragments(f"{self.id}\n{self.task}\n{arguments_text(self.args, self.kwargs)}")
-
-
-class ListedStatus(Derived):
-    """The part of a job's row that changes."""
-
-    # First, where Redis looks for it.
-    seq: int
-    since: int
-    state: State
-    is_finished: bool = False
-    # If so, its state and progress depend on theirs.
-    has_children: bool = False
-    progress: Progress = Progress()
-    skipped: int = 0
-    created_at: datetime | None = None
-    updated_at: datetime | None = None
-    # Only a small result with no secret in it is kept here.
     has_result: bool = False
     result: Any = None
+    progress: Progress | None = None
+    skipped: int = 0
 
-    @classmethod
-    def of(cls, job: Summary) -> "ListedStatus":
-        return cls(
-            seq=job.seq,
-            since=job.since,
-            state=job.state,
-            is_finished=job.phase == "finished",
-            has_children=bool(job.children) and job.phase != "finished",
-            progress=job.progress,
-            skipped=job.skipped,
-            created_at=job.created_at,
-            updated_at=job.updated_at,
-        )
+
+class Listed(NamedTuple):
+    """One job in the list."""
+
+    job: Summary
+    details: Details
 
 
 @dataclass(frozen=True)
 class Search:
-    """Case makes no difference.
+    """Which jobs are wanted. Case and accents make no difference, nor does the order of words.
 
     Attributes:
-        text: a part of the job's id, of its task's name or of its arguments.
-        task: a part of its task's name.
+        text: words, each of which is a part of the job's id, its task's name or its arguments.
+        task: words, each of which is a part of its task's name.
     """
 
     text: str = ""
@@ -81,41 +61,51 @@ class Search:
     state: State | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._text or self._task or self.state)
+        return bool(self.words or self.state)
 
     @cached_property
-    def _text(self) -> str:
-        return _folded(self.text.strip())
-
-    @cached_property
-    def _task(self) -> str:
-        return _folded(self.task.strip())
-
-    @cached_property
-    def _quoted(self) -> str:
-        """The text as it looks inside an argument that is a string."""
-        return _folded(_as_json(self.text.strip())[1:-1])
+    def words(self) -> list[str]:
+        return [*self._task_words, *(word for word, _ in self._text_words)]
 
     @property
-    def fragments(self) -> set[bytes]:
-        """A call that matches has all of these."""
-        return _fragments(self._task) | (_fragments(self._text) & _fragments(self._quoted))
+    def literal_words(self) -> list[str]:
+        """Return those words that the `searched_text` of every match has just as they are."""
+        return [word for word in self.words if word.isprintable() and word == _quoted(word)]
 
-    def matches(self, call: ListedCall) -> bool:
-        if not (self._text or self._task):
-            return True
-        task = _folded(call.task)
-        if self._task not in task:
-            return False
-        if self._text in task or self._is_in_id(_folded(call.id)):
-            return True
-        arguments = _folded(arguments_text(call.args, call.kwargs))
-        return self._text in arguments or self._quoted in arguments
+    @cached_property
+    def _task_words(self) -> list[str]:
+        return folded(self.task).split()
 
-    def _is_in_id(self, job_id: str) -> bool:
-        if len(self._text) >= _SHORTEST_PART or not _UUID.fullmatch(job_id):
-            return self._text in job_id
-        return len(self._text) >= _SHORTEST_START and job_id.startswith(self._text)
+    @cached_property
+    def _text_words(self) -> list[tuple[str, str]]:
+        return [(word, _quoted(word)) for word in folded(self.text).split()]
+
+    def matches(self, text: str) -> bool:
+        """Say whether a job with this `searched_text` has all the words."""
+        job_id, task, arguments = text.split("\n", 2)
+        return all(word in task for word in self._task_words) and all(
+            word in task or word in arguments or quoted in arguments or _is_in_id(word, job_id)
+            for word, quoted in self._text_words
+        )
+
+
+def searched_text(job_id: str, task: str, details: Details) -> str:
+    """Return what a search looks at: a line each for the id, the task and the arguments."""
+    parts = job_id, task, arguments_text(details.args, details.kwargs)
+    return "\n".join(folded(part).replace("\n", " ") for part in parts)
+
+
+def _is_in_id(word: str, job_id: str) -> bool:
+    if word not in job_id:
+        return False
+    if len(word) >= _SHORTEST_PART or not _UUID.fullmatch(job_id):
+        return True
+    return len(word) >= _SHORTEST_START and job_id.startswith(word)
+
+
+def _quoted(word: str) -> str:
+    """Return a word as it looks inside an argument that is a string."""
+    return _as_json(word)[1:-1]
 
 
 def folded(text: str) -> str:
@@ -144,13 +134,3 @@ def arguments_text(args: Any, kwargs: Any) -> str:
 
 def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _folded(text: str) -> str:
-    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text.casefold())
-
-
-def _fragments(text: str) -> set[bytes]:
-    """Every three bytes in a row."""
-    data = _folded(text).encode(errors="replace")
-    return {data[start : start + 3] for start in range(len(data) - 2)}

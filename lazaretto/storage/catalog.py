@@ -82,7 +82,7 @@ class Catalog:
         log = Log(self.store, job_id, by="").view()
         log = log if log.state.seq else Log(self.store, self._expand(job_id), by="").view()
         if log.state.deleted:
-            raise UnknownJob(f"Job {log.state.id} has been deleted, by `gc` or by retention.")
+            raise UnknownJob(f"Job {log.state.id} has been deleted.")
         return log
 
     def views(self, job_ids: Iterable[str]) -> Iterator[Log]:
@@ -122,9 +122,9 @@ class Catalog:
         if len(found) > 1:
             raise UnknownJob(f"More than one job's id starts with {prefix}. Give more of it.")
         if not found:
-            raise UnknownJob(
-                f"No job {prefix!r} is in the store {self.store.url}. `lazaretto jobs` lists them."
-            )
+            unknown = UnknownJob(f"No job {prefix!r} is in the store {self.store.url}.")
+            unknown.add_note("`lazaretto jobs` lists them.")
+            raise unknown
         return found[0]
 
     def ids(self, folder: MarkerFolder) -> Iterator[str]:

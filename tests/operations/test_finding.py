@@ -1,18 +1,23 @@
 """The list of jobs and its search, against a plain reading of what was sent."""
 
 import random
+from datetime import UTC, datetime, timedelta
 
+import pytest
 from cluster import HOSTILE
 from console_jobs import LONG_NAME
 from servers import wait_for
 
+from lazaretto.dispatch import listing
 from lazaretto.model import events as ev
-from lazaretto.model.search import Search
+from lazaretto.model.search import Details, Search, has_words, searched_text
+from lazaretto.model.summary import QuarantineEntry, summarize
 from lazaretto.operations.client import Client
 from lazaretto.operations.retention import Collector
-from lazaretto.storage.cache import job_list
+from lazaretto.storage.cache import index
 
 NAMES = ["Acme Corp", "Müller & Söhne", "東京商事", 'say "hi"', "C:\\data\\in", "a*b?[c]", HOSTILE]
+ENDED = ev.Ended(outcome="succeeded", result=ev.Stored(value=1)), ev.Delivered()
 
 
 def send(cluster, *args, task="invoices", **options):
@@ -31,9 +36,11 @@ def test_a_search_finds_just_the_jobs_that_have_the_text(cluster):
         task = rng.choice(["invoices", "long_name"])
         sent[send(cluster, customer, task=task)] = customer, task
     without_redis = cluster.lz._client.without_redis().finder
-    for text in [*NAMES, "MÜLLER", "京", "no. 1", "no. 17", "me co", "zebra"]:
-        meant = [i for i, (customer, _) in sent.items() if text.lower() in customer.lower()]
+    for text in [*NAMES, "MÜLLER", "京", "no. 1", "17 no.", "corp acme", '"hi"', "zebra"]:
+        words = text.lower().split()
+        meant = [i for i, (name, _) in sent.items() if all(w in name.lower() for w in words)]
         assert listed(cluster, "--search", text) == meant, text
+    assert listed(cluster, "--search=sohne muller") == listed(cluster, "--search=MÜLLER") != []
     assert [job.id for job in without_redis.find(Search("no. 1")).jobs][::-1] == listed(
         cluster, "--search=no. 1"
     )
@@ -60,10 +67,10 @@ def test_secrets_are_neither_listed_nor_found_nor_kept_in_redis(cluster):
     assert cluster.json("show", job_id)["args"] == row["args"]
     assert (other["id"], other["args"]) == (hidden, "(<hidden>,)")
     redis = cluster.redis.client
-    kept = str([redis.hgetall(key) for key in redis.keys("*list:calls")])
+    kept = str([redis.hgetall(key) for key in redis.scan_iter("*:rows:*", _type="hash")])
     assert "Acme" in kept
     for secret in ("hunter22", "078-05", "swordfish", "Initech"):
-        assert secret not in kept + cluster.cli("jobs").output
+        assert secret.lower() not in kept.lower() + cluster.cli("jobs").output.lower()
         assert listed(cluster, "--search", secret) == []
 
 
@@ -133,16 +140,84 @@ def test_what_is_done_without_redis_reaches_the_list(cluster):
     assert listed(cluster) == [second, "Late Job"]
 
 
-def test_a_full_list_drops_the_oldest_ended_jobs_and_says_so(cluster, monkeypatch):
-    monkeypatch.setattr(job_list, "MOST_JOBS", 4)
-    monkeypatch.setattr(job_list, "_DROPPED_AT_ONCE", 1)
-    sent = [send(cluster, f"customer {number}") for number in range(4)]
-    for job_id in sent[1:3]:
-        cluster.lz.jobs.cancel(job_id)
-    sent += [send(cluster, f"customer {number}") for number in (4, 5)]
-    assert listed(cluster, "--limit=9") == [sent[0], *sent[3:]]
+def stored(cluster, job_id, *events, **fields):
+    """Write a job's log as a worker would, without telling Redis."""
+    created = ev.Created(id=job_id, task="t", call=ev.Call(args=[job_id]), **fields)
+    log = cluster.dispatcher.catalog.create(created, "test")
+    for event in events:
+        log.append(event)
+    cluster.dispatcher.catalog.update_markers(log.state)
+    return log
+
+
+def test_a_full_list_drops_the_jobs_that_finished_first_and_says_so(cluster, monkeypatch):
+    for module in (index, listing):
+        monkeypatch.setattr(module, "MOST_JOBS", 4)
+    sync = cluster.dispatcher.sync
+    sync(stored(cluster, "parent"))
+    sync(stored(cluster, "child", *ENDED, parent=ev.Parent(id="parent", stage="s")))
+    for name in ("a", "b", "c", "d"):
+        sync(stored(cluster, name, *ENDED))
+    assert listed(cluster, "--limit=9") == ["parent", "child", "c", "d"]
     assert "older ones are left out" in cluster.cli("jobs", "--limit=9").stderr
-    # The last has the number, and so the bits, of one that was dropped.
-    assert listed(cluster, "--limit=9", "--search=customer 5") == sent[5:]
-    assert listed(cluster, "--limit=9", "--state=cancelled") == []
-    assert listed(cluster) == sent
+    assert listed(cluster, "--limit=9", "--state=succeeded", "--search=b") == []
+    assert listed(cluster) == ["parent", "child", "a", "b", "c", "d"]
+
+
+def test_a_reader_leaves_workers_all_that_they_have_to_do_and_no_row_goes_back(cluster):
+    dispatcher = cluster.dispatcher
+    dispatcher.sync(log := stored(cluster, "job"))
+    first = summarize(log.state)
+    for event in ENDED:
+        log.append(event)
+    dispatcher.catalog.update_markers(log.state)
+    assert listed(cluster, "--state=succeeded") == ["job"]
+    # Only a rebuild would now give it its result back, and that goes by what Redis takes for open.
+    assert dispatcher.index.open_ids() == {"job"}
+    assert dispatcher.index.put(first).phase == "finished"
+    assert dispatcher.index.put(summarize(log.state)) == first
+    assert (dispatcher.index.open_ids(), listed(cluster, "--state=queued")) == (set(), [])
+
+
+def test_redis_pages_and_groups_entries_as_a_sorted_list_does(cluster):
+    rng = random.Random(2)
+    rows = cluster.dispatcher.index
+    jobs = {name: summarize(stored(cluster, name).state) for name in ("a", "a b", "ü\n{")}
+    held = {name: [] for name in jobs}
+    facts = {"task": "t", "part": "unit", "stage": "s", "cause": "exception", "attempts": 1}
+    times = [datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=n / 4) for n in range(200)]
+    rng.shuffle(times)
+    for number, at in enumerate(times):
+        name = rng.choice([*jobs])
+        about = {"unit": number, "key": HOSTILE, "detail": "x:\n", "at": at, "job_id": name}
+        entry = QuarantineEntry(**facts, **about, fingerprint=rng.choice(["f", "f0", "e"]))
+        held[name] = [*(each for each in held[name] if rng.random() < 0.95), entry]
+        rows.put(jobs[name].model_copy(update={"entries": held[name]}))
+        every = sorted((each for some in held.values() for each in some), key=lambda e: e.at)
+        chosen = rng.choice([None, ["f"], ["e", "f0"], []])
+        meant = [each for each in every if chosen is None or each.fingerprint in chosen]
+        offset, limit = rng.randrange(4), rng.choice([None, 0, 1, 5])
+        assert rows.entries(chosen, offset, limit) == meant[offset:][:limit]
+        groups = [[each for each in every if each.fingerprint == f] for f in ("e", "f", "f0")]
+        found = sorted(rows.groups(), key=lambda group: group[0].fingerprint)
+        assert found == [(group[0], len(group), group[-1].at) for group in groups if group]
+        assert rows.get(name).entries == held[name]
+
+
+@pytest.mark.parametrize(
+    ("text", "search", "is_found"),
+    [
+        ("Café Zoë", "zoe CAFE", True),
+        ("cafe", "CAFE\u0301", True),
+        ("Tromsø, Łódź", "lodz tromso", True),
+        ("STRASSE", "straße", True),
+        ("İstanbul", "istanbul", True),
+        ("Ελλάδα", "ΕΛΛΑΔΑ", True),
+        ("Café Zoë", "cafe bar", False),
+        ("がき", "かき", False),
+        ("한국", "하", False),
+    ],
+)
+def test_words_match_whatever_their_case_and_accents(text, search, is_found):
+    assert has_words(text, search) is is_found
+    assert Search(search).matches(searched_text("1", "t", Details(args=[text]))) is is_found

@@ -81,8 +81,7 @@ def test_no_command_has_more_arguments_than_elasticache_serverless_takes(cluster
         index.forget("job")
         assert (index.groups(), index.news(1)) == ([], [])
         assert ([*index.summaries(ids)], index.running(ids)) == ([], [])
-        assert dispatcher.listing.rows.get(ids) == {}
-        assert dispatcher.listing.rows.rows(range(5000)) == []
+        assert index.ids(ids) == set()
         assert dispatcher.stop_requests.take(ids) == []
         JobSet(dispatcher.cache, "children", "job").fill("label", ids)
     assert 1000 < max(len(words) for _, words in commands) < 3999

@@ -1,9 +1,10 @@
 """Our corner of Redis. All that is kept there can be rebuilt from the store."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -50,6 +51,11 @@ def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
     pending = iter(items)
     while batch := [*islice(pending, 1000)]:
         yield batch
+
+
+@lru_cache
+def _digest(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
 class Cache:
@@ -140,6 +146,14 @@ class Cache:
         with self.redis() as client:
             seconds, microseconds = client.time()
         return float(seconds + microseconds / 1e6)
+
+    def run(self, script: str, keys: list[str], values: list[Any]) -> Any:
+        """Run a Lua script. Its text is sent only if the server does not have it yet."""
+        with self.redis() as client:
+            try:
+                return client.evalsha(_digest(script), len(keys), *keys, *values)
+            except redis.exceptions.NoScriptError:
+                return client.eval(script, len(keys), *keys, *values)
 
     def take(self, key: str, limit: int, seconds: float) -> list[str]:
         """Members of a sorted set whose time has come.

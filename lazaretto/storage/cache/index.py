@@ -1,15 +1,15 @@
-"""Summaries of jobs in Redis, so that lists and supervisors need not read logs."""
+"""One row in Redis for each job, so that lists, searches and supervisors need not read logs."""
 
 import heapq
 import json
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from lazaretto.model.search import MOST_JOBS, Details, Listed, Search, searched_text
 from lazaretto.model.summary import (
     NEWS,
     News,
@@ -19,139 +19,103 @@ from lazaretto.model.summary import (
     Summary,
     with_children,
 )
+from lazaretto.storage.cache import latest_records
 from lazaretto.storage.cache.client import Cache, Key, in_batches
-from lazaretto.storage.cache.counters import COUNTERS, series
-from lazaretto.storage.cache.latest_records import LatestRecords
-from lazaretto.storage.cache.transactions import transaction
+from lazaretto.storage.cache.counters import series
+from lazaretto.storage.cache.row_script import CHANGE_ROW, KEYS, LISTS
 
 RECENT_JOBS = 1000
-_RECENT_SECONDS = 7 * 86400
+_MOST_SCANNED = 1000
 _RUNNING = TypeAdapter(list[Running])
+_EPOCH = datetime.fromtimestamp(0, UTC)
+# The states that a waiting job can take from its children.
+_STATES_OF_A_PARENT = ("waiting", "running", "paused", "quarantined")
 
-# The keys are the set of fingerprints, and the group of the one that is given.
-_DROP_IF_EMPTY = """
-if redis.call('EXISTS', KEYS[2]) == 0 then redis.call('SREM', KEYS[1], ARGV[1]) end
+# Reads on in a list of jobs, from behind the last one seen, since others may have come or gone.
+# Its answer is one JSON text, which Python reads far faster than thousands of replies.
+_SCAN = """
+local last, start, count = ARGV[1], ARGV[2], ARGV[3]
+local rank = last ~= '' and redis.call('ZREVRANK', KEYS[1], last)
+if rank then start = rank + 1 end
+local ids = redis.call('ZREVRANGE', KEYS[1], start, start + count - 1)
+if #ids == 0 then return false end
+local found = {}
+for n, text in ipairs(redis.call('HMGET', KEYS[2], unpack(ids))) do
+  for word = 4, #ARGV do text = text and string.find(text, ARGV[word], 1, true) and text end
+  if text or #ARGV == 3 then found[#found + 1] = {ids[n], #ARGV > 3 and text or ''} end
+end
+return cjson.encode({ids[#ids], #ids, found})
 """
 
 
 class Index:
-    """Written after a change of a log, and never trusted over the log."""
+    """The rows of one store's jobs. A row is written after its log changes, and never outranks it.
 
-    _live = Key("live")
-    _recent = Key("recent")
-    _owners = Key("owners")
-    _news = Key("news")
-    _queue = Key("queue")
-    _entries = Key("entries")
-    _fingerprints = Key("fingerprints")
+    A row has the job's summary, its entries in quarantine, and the details that lists show.
+    Beyond `MOST_JOBS`, the jobs that finished first lose theirs, unless they have an entry or an
+    unfinished parent.
+
+    A reader of the list may bring a row up to date before a worker has done all else that the
+    job's last record implies. So `get`, `put` and `open_ids`, by which workers find out what is
+    left to do, answer as if no reader had.
+    """
+
+    _summaries = Key(KEYS["summaries"])
+    _entries = Key(KEYS["entries"])
+    _details = Key(KEYS["details"])
+    _texts = Key(KEYS["texts"])
+    _owners = Key(KEYS["owners"])
+    _announced = Key(KEYS["announced"])
+    _partial = Key(KEYS["partial"])
+    _queue = Key(KEYS["queue"])
+    _grouped = Key(KEYS["grouped"])
+    _fingerprints = Key(KEYS["fingerprints"])
+    _news = Key(KEYS["news"])
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._latest = LatestRecords(cache)
 
-    def put(self, summary: Summary) -> Summary | None:
-        """Store a summary, unless a later one is there. Returns the one that was there."""
-        key = self._cache.key("job", summary.id)
+    def put(
+        self,
+        job: Summary,
+        details: Details | Callable[[], Details] | None = None,
+        *,
+        by_reader: bool = False,
+    ) -> Summary | None:
+        """Store a job's row, unless a later one is there.
 
-        def change(batch: Any) -> Summary | None:
-            old = Summary.model_validate_json(found) if (found := batch.get(key)) else None
-            if old and old.seq > summary.seq:
-                return old
-            batch.multi()
-            batch.set(key, summary.model_dump_json())
-            self._file(batch, summary)
-            if not old or old.seq < summary.seq:
-                self._latest.note(batch, summary)
-            for name, amount in _increases(old, summary) if old else ():
-                batch.hincrbyfloat(self._cache.key(COUNTERS), name, amount)
-            waited = old.waits_for_person if old else None
-            self._note_waiting(batch, waited, summary.waits_for_person)
-            before = {entry.model_dump_json(): entry for entry in old.entries} if old else {}
-            after = {entry.model_dump_json(): entry for entry in summary.entries}
-            self._remove_entries(batch, [before[text] for text in before.keys() - after.keys()])
-            self._add_entries(batch, {text: after[text] for text in after.keys() - before.keys()})
-            return old
+        Args:
+            details: replace those that the row has. A function is called only if it has none.
 
-        with self._cache.redis() as client:
-            return transaction(client, change, key)
+        Returns:
+            The summary that was there, without its entries.
+        """
+        row = _described(job) | {"by_reader": by_reader, "needs_details": callable(details)}
+        if isinstance(details, Details):
+            row["details"] = details.model_dump_json(exclude_defaults=True)
+            row["text"] = searched_text(job.id, job.task, details)
+        summary = job.model_copy(update={"entries": []}).model_dump_json(exclude_defaults=True)
+        was = self._change(row, summary, "".join(map(_line, job.entries)))
+        if callable(details) and was == 0:
+            return self.put(job, details(), by_reader=by_reader)
+        return Summary.model_validate_json(was) if was else None
 
-    def _note_waiting(self, batch: Any, old: News | None, new: News | None) -> None:
-        if old and old != new:
-            batch.srem(self._news, old.model_dump_json())
-        if new and old != new:
-            batch.sadd(self._news, new.model_dump_json()).delete(self._cache.turn_key("news"))
+    def forget(self, job_id: str, *, by_reader: bool = False) -> None:
+        """Delete a job's row."""
+        self._change({"id": job_id, "by_reader": by_reader})
 
-    def _remove_entries(self, batch: Any, entries: list[QuarantineEntry]) -> None:
-        for fingerprint, group in _by_fingerprint(entries).items():
-            for names in in_batches(map(_name, group)):
-                batch.hdel(self._entries, *names)
-                batch.zrem(self._queue, *names).zrem(self._group(fingerprint), *names)
-            batch.eval(_DROP_IF_EMPTY, 2, self._fingerprints, self._group(fingerprint), fingerprint)
+    def _change(self, row: dict[str, Any], *texts: str) -> Any:
+        keys = [*map(self._cache.key, KEYS.values()), *map(self._list, LISTS)]
+        keys += [self._cache.key(name, row["id"]) for name in ("progress", "running")]
+        # In Lua, JSON's null is true.
+        given = json.dumps({name: value for name, value in row.items() if value is not None})
+        return self._cache.run(CHANGE_ROW, keys, [given, *texts])
 
-    def _add_entries(self, batch: Any, entries: dict[str, QuarantineEntry]) -> None:
-        """Each comes with its JSON."""
-        for texts in in_batches(entries):
-            batch.hset(self._entries, mapping={_name(entries[text]): text for text in texts})
-            batch.sadd(self._news, *texts).delete(self._cache.turn_key("news"))
-            for fingerprint, group in _by_fingerprint(map(entries.__getitem__, texts)).items():
-                times = {_name(entry): entry.at.timestamp() for entry in group}
-                batch.zadd(self._queue, times).zadd(self._group(fingerprint), times)
-                batch.sadd(self._fingerprints, fingerprint)
-
-    def forget(self, job_id: str) -> None:
-        keys = [self._cache.key(name, job_id) for name in ("job", "progress", "running")]
-
-        def change(batch: Any) -> None:
-            found = batch.get(keys[0])
-            batch.multi()
-            if old := found and Summary.model_validate_json(found):
-                self._remove_entries(batch, old.entries)
-                self._note_waiting(batch, old.waits_for_person, None)
-                for texts in in_batches(entry.model_dump_json() for entry in old.entries):
-                    batch.srem(self._news, *texts)
-            batch.zrem(self._live, job_id).zrem(self._recent, job_id).hdel(self._owners, job_id)
-            batch.delete(*keys)
-
-        with self._cache.redis() as client:
-            transaction(client, change, keys[0])
-
-    def open_ids(self) -> set[str]:
-        """The jobs whose logs may yet grow, as far as we know: unfinished, or with an entry."""
-        with self._cache.redis() as client:
-            parked = (json.loads(name)[0] for name, _ in client.zscan_iter(self._queue, count=1000))
-            return {*client.zrange(self._live, 0, -1), *parked}
-
-    def recent_ids(self) -> list[str]:
-        with self._cache.redis() as client:
-            return list(client.zrange(self._recent, 0, -1))
-
-    def news(self, limit: int) -> list[News]:
-        """What was new to this index, and nobody has been told of."""
-        with self._cache.redis() as client:
-            return [*map(NEWS.validate_json, client.srandmember(self._news, limit))]
-
-    def told(self, news: list[News]) -> None:
-        with self._cache.redis() as client:
-            for texts in in_batches(each.model_dump_json() for each in news):
-                client.srem(self._news, *texts)
-
-    def _file(self, batch: Any, summary: Summary) -> None:
-        created = {summary.id: summary.created_at.timestamp() if summary.created_at else 0}
-        if summary.lease:
-            batch.hset(self._owners, summary.id, summary.lease)
-        else:
-            batch.hdel(self._owners, summary.id)
-            batch.delete(*(self._cache.key(name, summary.id) for name in ("progress", "running")))
-        if summary.phase != "finished":
-            batch.zadd(self._live, created).zrem(self._recent, summary.id)
-            return
-        batch.zrem(self._live, summary.id).zadd(self._recent, created)
-        batch.zremrangebyrank(self._recent, 0, -RECENT_JOBS - 1)
-        if not summary.entries:
-            batch.expire(self._cache.key("job", summary.id), _RECENT_SECONDS)
+    def _list(self, name: str) -> str:
+        return self._cache.key("rows", name)
 
     def put_progress(self, job_id: str, progress: Progress, running: list[Running]) -> None:
-        """Fresher than the summary, which is written only when the job changes hands."""
+        """Store how far a running job has come. Its row is written only when it changes hands."""
         with self._cache.redis() as client, client.pipeline(transaction=False) as batch:
             batch.set(self._cache.key("progress", job_id), progress.model_dump_json(), ex=86400)
             batch.set(self._cache.key("running", job_id), _RUNNING.dump_json(running), ex=86400)
@@ -162,10 +126,70 @@ class Index:
         return [each for text in found if text for each in _RUNNING.validate_json(text)]
 
     def get(self, job_id: str) -> Summary | None:
-        return next(self.summaries([job_id]), None)
+        """Return a job's summary as workers last wrote it, with what its children add."""
+        stored, lines, announced = self._read([job_id], self._entries, self._announced)[0]
+        if not (text := announced or stored):
+            return None
+        return self._as_of_now([_summary(text, lines)])[0]
+
+    def summaries(self, ids: Iterable[str]) -> Iterator[Summary]:
+        """Yield the summaries of those of these jobs that have a row, with what children add."""
+        for some in in_batches(ids):
+            found = self._read(some, self._entries)
+            yield from self._as_of_now([_summary(text, lines) for text, lines in found if text])
+
+    def _read(self, ids: list[str], *parts: str) -> list[Any]:
+        """Return for each job its stored summary, and what these other hashes have of it."""
+        with self._cache.redis() as client, client.pipeline() as batch:
+            for key in (self._summaries, *parts):
+                batch.hmget(key, ids)
+            return [*zip(*batch.execute(), strict=True)]
+
+    def _as_of_now(self, jobs: list[Summary]) -> list[Summary]:
+        """Add the progress that workers have reported, and what children add."""
+        running = [job.id for job in jobs if job.phase == "running"]
+        told = self._cache.values(self._cache.key("progress", job_id) for job_id in running)
+        progress = dict(zip(running, told, strict=True))
+        found = []
+        for job in jobs:
+            if text := progress.get(job.id):
+                job = job.model_copy(update={"progress": Progress.model_validate_json(text)})
+            children = [*self.summaries(job.children)] if job.children else []
+            found.append(with_children(job, children) if children else job)
+        return found
+
+    def live(self) -> Iterator[Summary]:
+        """Yield the jobs and shards that are not finished, oldest first."""
+        return self.summaries(self.unfinished_ids())
+
+    def recent(self) -> Iterator[Summary]:
+        """Yield the last `RECENT_JOBS` jobs and shards to finish."""
+        return self.summaries(self.recent_ids())
+
+    def unfinished_ids(self) -> list[str]:
+        with self._cache.redis() as client:
+            return list(client.zrange(self._list("unfinished"), 0, -1))
+
+    def recent_ids(self) -> list[str]:
+        with self._cache.redis() as client:
+            return list(client.zrange(self._list("finished"), -RECENT_JOBS, -1))
+
+    def open_ids(self) -> set[str]:
+        """Return the jobs whose logs may yet grow: those that are unfinished, or have an entry."""
+        with self._cache.redis() as client:
+            others = [*client.hkeys(self._entries), *client.hkeys(self._announced)]
+        return {*self.unfinished_ids(), *others}
+
+    def ids(self, among: list[str] | None = None) -> set[str]:
+        """Return the jobs and shards that have a row."""
+        if among is not None:
+            texts = self._cache.fields(self._summaries, among)
+            return {job_id for job_id, text in zip(among, texts, strict=True) if text}
+        with self._cache.redis() as client:
+            return set(client.hkeys(self._summaries))
 
     def owners(self) -> dict[str, str]:
-        """The lease that each running job runs under."""
+        """Return the lease that each running job runs under."""
         with self._cache.redis() as client:
             return dict(client.hgetall(self._owners))
 
@@ -173,81 +197,150 @@ class Index:
         with self._cache.redis() as client:
             client.hdel(self._owners, job_id)
 
-    def live(self) -> Iterator[Summary]:
-        return self._shelf(self._live)
+    def find(self, search: Search, offset: int, limit: int | None) -> list[Listed]:
+        """Return a page of the jobs that a search means, newest first. Shards are left out."""
+        stop = None if limit is None else offset + limit
+        # Only its row tells which of these states a parent is in.
+        if search.state in _STATES_OF_A_PARENT:
+            rows = self._rows(self._scan(search, 0, stop), stop)
+            return [*islice((row for row in rows if row.job.state == search.state), offset, stop)]
+        passed = 0 if search.words else offset
+        ids = islice(self._scan(search, passed, limit), offset - passed, None)
+        return [*islice(self._rows(ids, limit), limit)]
 
-    def recent(self) -> Iterator[Summary]:
-        return self._shelf(self._recent)
+    def _scan(self, search: Search, start: int, wanted: int | None) -> Iterator[str]:
+        keys = [self._list(search.state or "listed"), self._texts]
+        # Redis only narrows the jobs down. One empty word has it send every job's text.
+        words = search.literal_words or [""] * bool(search.words)
+        count = min(wanted or _MOST_SCANNED, _MOST_SCANNED)
+        last = ""
+        while reply := self._cache.run(_SCAN, keys, [last, start, count, *words]):
+            last, scanned, found = json.loads(reply)
+            yield from (job_id for job_id, text in found if not words or search.matches(text))
+            if scanned < count:
+                return
+            start += scanned
+            count = _MOST_SCANNED
 
-    def _shelf(self, key: str) -> Iterator[Summary]:
+    def _rows(self, ids: Iterator[str], wanted: int | None) -> Iterator[Listed]:
+        count = min(wanted or _MOST_SCANNED, _MOST_SCANNED)
+        while some := [*islice(ids, count)]:
+            rows = [
+                Listed(_summary(text), Details.model_validate_json(details or "{}"))
+                for text, details in self._read(some, self._details)
+                if text
+            ]
+            # The details of a finished job have what its children add.
+            jobs = self._as_of_now([job for job, _ in rows if job.phase != "finished"])
+            latest = {job.id: job for job in jobs}
+            yield from (Listed(latest.get(job.id, job), details) for job, details in rows)
+            count = min(2 * count, _MOST_SCANNED)
+
+    def count(self) -> int:
+        """Return how many jobs have a row. Shards do not count."""
         with self._cache.redis() as client:
-            ids = client.zrange(key, 0, -1)
-        for batch in in_batches(ids):
-            yield from self.summaries(batch)
+            return int(client.zcard(self._list("listed")))
 
-    def summaries(self, ids: list[str]) -> Iterator[Summary]:
-        """Of those of these jobs that the index knows."""
-        found = self._cache.values(self._cache.key(k, i) for i in ids for k in ("job", "progress"))
-        for stored, fresher in zip(found[::2], found[1::2], strict=True):
-            if stored:
-                summary = Summary.model_validate_json(stored)
-                if fresher and summary.phase == "running":
-                    progress = Progress.model_validate_json(fresher)
-                    summary = summary.model_copy(update={"progress": progress})
-                children = [*self.summaries(summary.children)] if summary.children else []
-                yield with_children(summary, children) if children else summary
+    def is_partial(self) -> bool:
+        """Say whether the store has more jobs than may have a row."""
+        with self._cache.redis() as client:
+            return bool(client.exists(self._partial))
+
+    def set_partial(self, is_partial: bool) -> None:
+        with self._cache.redis() as client:
+            if is_partial:
+                client.set(self._partial, 1)
+            else:
+                client.delete(self._partial)
+
+    def news(self, limit: int) -> list[News]:
+        """Return some of the new entries and waiting jobs that nobody has been told of."""
+        with self._cache.redis() as client:
+            return [*map(NEWS.validate_json, client.srandmember(self._news, limit))]
+
+    def told(self, news: list[News]) -> None:
+        with self._cache.redis() as client:
+            for texts in in_batches(each.model_dump_json() for each in news):
+                client.srem(self._news, *texts)
 
     def groups(self) -> list[tuple[QuarantineEntry, int, datetime]]:
-        """For each fingerprint: its oldest entry, how many it has, and when the newest came."""
+        """Return each fingerprint's oldest entry, its number of entries, and the newest's time."""
         with self._cache.redis() as client, client.pipeline() as batch:
-            for key in map(self._group, client.smembers(self._fingerprints)):
-                batch.zrange(key, 0, 0).zcard(key).zrange(key, -1, -1, withscores=True)
+            for first, last in map(_bounds, client.smembers(self._fingerprints)):
+                batch.zrangebylex(self._grouped, first, last, 0, 1)
+                batch.zlexcount(self._grouped, first, last)
+                batch.zrevrangebylex(self._grouped, last, first, 0, 1)
             replies = batch.execute()
-        found = {
-            oldest[0]: (count, datetime.fromtimestamp(newest[0][1], UTC))
-            for oldest, count, newest in zip(
-                replies[::3], replies[1::3], replies[2::3], strict=True
-            )
+        return [
+            (_entry(oldest[0]), count, _time(newest[0]))
+            for oldest, count, newest in zip(*[iter(replies)] * 3, strict=True)
             if count
-        }
-        return [(entry, *found[_name(entry)]) for entry in self._read(list(found))]
+        ]
 
     def entries(
         self, fingerprints: list[str] | None, offset: int, limit: int | None
     ) -> list[QuarantineEntry]:
-        """A page of the entries with these fingerprints, or of all, oldest first."""
-        keys = [self._queue] if fingerprints is None else [*map(self._group, fingerprints)]
-        # In one list we can go straight to the page. Several have to be merged up to it.
-        first = offset if len(keys) == 1 else 0
-        last = -1 if limit is None else offset + limit
+        """Return a page of the entries with these fingerprints, or of all, oldest first."""
+        if limit == 0:
+            return []
         with self._cache.redis() as client, client.pipeline() as batch:
-            for key in keys:
-                batch.zrange(key, first, last, withscores=True)
-            merged = heapq.merge(*batch.execute(), key=lambda pair: (pair[1], pair[0]))
-        return self._read([name for name, _ in islice(merged, offset - first, None)][:limit])
-
-    def _read(self, names: list[str]) -> list[QuarantineEntry]:
-        found = self._cache.fields(self._entries, names)
-        return [QuarantineEntry.model_validate_json(each) for each in found if each]
-
-    def _group(self, fingerprint: str) -> str:
-        return self._cache.key("group", fingerprint)
-
-
-def _increases(old: Summary, new: Summary) -> Iterator[tuple[str, int]]:
-    for cause, count in new.failures.items():
-        if (more := count - old.failures.get(cause, 0)) > 0:
-            yield series("failures", new.task, cause), more
-    if new.phase == "finished" != old.phase and not new.is_shard:
-        yield series("ended", new.task, new.state), 1
+            if fingerprints is None:
+                last = -1 if limit is None else offset + limit - 1
+                return [*map(_entry, client.zrange(self._queue, offset, last))]
+            # In one group we can go straight to the page. Several have to be merged up to it.
+            passed = offset if len(fingerprints) == 1 else 0
+            count = -1 if limit is None else offset - passed + limit
+            for fingerprint in fingerprints:
+                batch.zrangebylex(self._grouped, *_bounds(fingerprint), passed, count)
+            merged = heapq.merge(*batch.execute(), key=lambda line: line.partition(":")[2])
+        return [*map(_entry, [*merged][offset - passed :][:limit])]
 
 
-def _by_fingerprint(entries: Iterable[QuarantineEntry]) -> dict[str, list[QuarantineEntry]]:
-    groups = defaultdict(list)
-    for entry in entries:
-        groups[entry.fingerprint].append(entry)
-    return groups
+def _described(job: Summary) -> dict[str, Any]:
+    """Return what the script needs to know of a job, beside its summary and its entries."""
+    created = job.created_at or _EPOCH
+    is_finished = job.phase == "finished"
+    times = {"finished": job.updated_at or created} if is_finished else {"unfinished": created}
+    if not job.is_shard:
+        states = _STATES_OF_A_PARENT if job.children and job.state == "waiting" else [job.state]
+        times |= dict.fromkeys(["listed", *states], created)
+    return {
+        "id": job.id,
+        "seq": job.seq,
+        "lease": job.lease,
+        "waiting": job.waits_for_person and job.waits_for_person.model_dump_json(),
+        "scores": [name in times and repr(times[name].timestamp()) for name in LISTS],
+        "failures": {
+            cause: {"series": series("failures", job.task, cause), "count": count}
+            for cause, count in job.failures.items()
+        },
+        "ended": is_finished and not job.is_shard and series("ended", job.task, job.state),
+        "record": latest_records.to_note(job),
+        "most": MOST_JOBS,
+    }
 
 
-def _name(entry: QuarantineEntry) -> str:
-    return json.dumps([entry.log_id, entry.part, entry.stage, entry.key])
+def _summary(text: str, lines: str | None = None) -> Summary:
+    job = Summary.model_validate_json(text)
+    if not lines:
+        return job
+    return job.model_copy(update={"entries": [*map(_entry, lines.split("\n")[:-1])]})
+
+
+def _line(entry: QuarantineEntry) -> str:
+    """Return an entry as a line of text, which sorts by its fingerprint and then by its time."""
+    microseconds = (entry.at - _EPOCH) // timedelta(microseconds=1)
+    return f"{entry.fingerprint}:{microseconds:017}:{entry.model_dump_json()}\n"
+
+
+def _entry(line: str) -> QuarantineEntry:
+    return QuarantineEntry.model_validate_json(line[line.index("{") :])
+
+
+def _time(line: str) -> datetime:
+    return _EPOCH + timedelta(microseconds=int(line.split(":", 2)[1]))
+
+
+def _bounds(fingerprint: str) -> tuple[str, str]:
+    """Return the range of text in which the lines with this fingerprint lie."""
+    return f"[{fingerprint}:", f"({fingerprint};"

@@ -20,8 +20,18 @@ class Noted(NamedTuple):
     hash: str
 
 
+def to_note(job: Summary) -> dict[str, Any] | None:
+    """Return what the script that writes a job's row needs in order to add its last record."""
+    if not (job.hash and job.updated_at):
+        return None
+    at = min(job.updated_at, shared_clock.now()).timestamp()
+    text = json.dumps([job.id, job.seq, job.hash])
+    limits = {"most": _MOST, "kept_seconds": _KEPT_SECONDS}
+    return {"text": text, "at": repr(at), "second": int(at), **limits}
+
+
 class LatestRecords:
-    """Has the last record of each second.
+    """The last record of each second, of those that rows were written from.
 
     A store that goes back loses its newest writes, and takes none for a while. So one of these is
     lost if any is, and checking them costs the same however many jobs there are.
@@ -31,14 +41,6 @@ class LatestRecords:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-
-    def note(self, batch: Any, job: Summary) -> None:
-        """Add the job's last record, as part of a pipeline."""
-        if job.hash and job.updated_at:
-            at = min(job.updated_at, shared_clock.now()).timestamp()
-            batch.zremrangebyscore(self._key, int(at), at)
-            batch.zadd(self._key, {json.dumps([job.id, job.seq, job.hash]): at})
-            batch.zremrangebyrank(self._key, 0, -_MOST - 1).expire(self._key, _KEPT_SECONDS)
 
     def read(self) -> list[Noted]:
         """Return them all, oldest first."""

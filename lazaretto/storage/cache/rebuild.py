@@ -1,8 +1,10 @@
 """Having logs read again, once Redis has lost our keys or it or the store has gone back in time."""
 
 import random
-from collections.abc import Iterable
-from contextlib import suppress
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from redis import ResponseError, WatchError
 
@@ -11,14 +13,24 @@ from lazaretto.storage.cache.client import Cache, Key, in_batches
 # A rebuild starts the pulse at the time in microseconds. One that is far lower has had no rebuild.
 _LOWEST_PULSE = 10**12
 _SHARE_IN_FULL = 0.02
+# Rows are compared again after this long, for what leaves no sign, such as a `gc` that was killed.
+_FILLED_SECONDS = 86400
+_EARLIER_KEYS = re.compile(r"(job|group|list):|(live|recent|queue|entries|fingerprints|pulse)$")
 
 
 class Rebuild:
-    """How far supervisors have come in filling Redis from the store."""
+    """How far Redis has been filled from the store.
+
+    Supervisors read the jobs that are not finished. Whoever next lists jobs reads the others.
+    """
 
     _unread = Key("unread")
-    # A number that only grows, under the id of the server that was last rebuilt.
-    _pulse = Key("pulse")
+    # The id of the server that was last rebuilt.
+    _epoch = Key("rows:epoch")
+    # A number that only grows, under that id.
+    _pulse = Key("rows:pulse")
+    # The id of the server on which a reader has last filled in the rows of finished jobs.
+    _filled = Key("rows:filled")
 
     def __init__(self, cache: Cache, lease_seconds: float = 0) -> None:
         self._cache = cache
@@ -29,7 +41,7 @@ class Rebuild:
         """For a supervisor, on each of its rounds: whether a rebuild is due.
 
         A pulse that has dropped shows a restore that has kept the run id. One that was never
-        started shows a new server, or one that release 0.1 has left with too few of our keys.
+        started shows a new server, or one that an earlier release has left with other keys.
         """
         server = server_id(self._cache)
         with self._cache.redis() as client:
@@ -44,21 +56,22 @@ class Rebuild:
     def call_for(self) -> None:
         """Have a supervisor begin one. Until it is done, the lists are made from the store."""
         with self._cache.redis() as client:
-            client.delete(self._pulse, self._cache.key("epoch"))
+            client.delete(self._pulse, self._epoch)
 
     def intact(self) -> bool:
         """False if Redis has restarted or lost our keys since the last `begin`."""
         with self._cache.redis() as client:
-            return bool(client.get(self._cache.key("epoch")) == server_id(self._cache))
+            return bool(client.get(self._epoch) == server_id(self._cache))
 
     def complete(self) -> bool:
-        """Whether the indexes know of every job that is not finished."""
+        """Say whether every job that is not finished, or has an entry, has its row."""
         with self._cache.redis() as client:
             return self.intact() and not client.exists(self._unread)
 
     def begin(self, job_ids: Iterable[str]) -> None:
         """Have the logs of these jobs read again."""
         server = server_id(self._cache)
+        self._drop_earlier_layout()
         flag = self._cache.key("rebuilding")
         with self._cache.redis() as client, client.pipeline() as last, suppress(WatchError):
             # If Redis is emptied again meanwhile, the watch fails and another round starts over.
@@ -68,10 +81,41 @@ class Rebuild:
                 client.sadd(self._unread, *batch)
             pulse = int(self._cache.now() * 1e6)
             last.multi()
-            last.delete(self._pulse).hset(self._pulse, server, pulse)
-            last.set(self._cache.key("epoch"), server)
+            last.delete(self._pulse, self._filled).hset(self._pulse, server, pulse)
+            last.set(self._epoch, server)
             last.set(self._cache.key("grace"), 1, px=int(self._lease * 1000))
             last.delete(flag).execute()
+
+    def _drop_earlier_layout(self) -> None:
+        """Free the memory of the lists that releases 0.1 and 0.2 kept, which nothing reads."""
+        prefix = self._cache.key()
+        with self._cache.redis() as client:
+            if client.exists(f"{prefix}epoch"):
+                found = client.scan_iter(f"{prefix}*", count=1000)
+                old = (key for key in found if _EARLIER_KEYS.match(key, len(prefix)))
+                for keys in in_batches(old):
+                    client.unlink(*keys)
+                client.delete(f"{prefix}epoch")
+
+    def has_all_rows(self) -> bool:
+        """Say whether a reader has lately compared the rows with the store, on this very server."""
+        with self._cache.redis() as client:
+            return bool(client.get(self._filled) == server_id(self._cache))
+
+    def doubt_rows(self) -> None:
+        """Have the next reader of the list compare the rows with the store."""
+        with self._cache.redis() as client:
+            client.delete(self._filled)
+
+    @contextmanager
+    def filling_rows(self) -> Iterator[None]:
+        """After this block `has_all_rows` is true, unless Redis has lost data meanwhile."""
+        draft = f"{self._filled}:{uuid.uuid4().hex}"
+        with self._cache.redis() as client:
+            client.set(draft, server_id(self._cache), ex=_FILLED_SECONDS)
+        yield
+        with self._cache.redis() as client, suppress(ResponseError):
+            client.rename(draft, self._filled)
 
     def in_grace(self) -> bool:
         """Whether workers may not yet have had the time to tell a new Redis that they live."""

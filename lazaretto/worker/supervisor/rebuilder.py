@@ -44,7 +44,6 @@ class Rebuilder:
     def rebuild(self) -> None:
         dispatcher = self._dispatcher
         if self._rebuild.look_for_loss() and dispatcher.cache.turn("rebuild", self._lease / 2):
-            dispatcher.listing.check.withdraw()
             self._rebuild.begin(ids := [*self._jobs_in_doubt()])
             # In a random order, a few jobs would wait for thousands of another's children.
             others = {job_id for job_id in ids if not looks_like_child(job_id)}
