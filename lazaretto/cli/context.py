@@ -10,17 +10,17 @@ import click
 
 from lazaretto.app import Lazaretto
 from lazaretto.cli.output import tell
-from lazaretto.errors import ConfigError
+from lazaretto.errors import ConfigError, LazarettoError
 from lazaretto.formatting.text import plain
 from lazaretto.local import targets
-from lazaretto.local.home import Home
+from lazaretto.local.connection import client_of
+from lazaretto.local.home import ENTRY, Home, RunningStack
 from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.settings import Settings, resolve
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.values.typed_numbers import parse_typed
-from lazaretto.worker.wiring import Wiring
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,26 +39,35 @@ class Context:
 
     @cached_property
     def home(self) -> Home | None:
-        """The local store, which serves only where no other is set."""
-        return None if self._settings.store else Home.find()
+        """Return the local store, which serves only where no other is set."""
+        home = Home.find()
+        store = self.settings.store
+        # An app that names it as its store has its own broker too.
+        return home if not store or (home and store == home.store_url and not self.target) else None
 
     @cached_property
-    def _settings(self) -> Settings:
+    def settings(self) -> Settings:
         return self._given._settings if self._given else resolve({}, {})
-
-    @property
-    def wiring(self) -> Wiring | None:
-        """The app's own connections, unless no app was named or the local store is used."""
-        return self._given._wiring if self._given and not self.home else None
 
     @cached_property
     def client(self) -> Client:
+        """Return the client of the named app or of the local stack, or else of the store alone."""
+        if self.target == ENTRY:
+            return client_of(RunningStack.of_this_process())
         if self.home:
-            local = self.home.client()
+            local = self._local_client(self.home)
             return local.with_code(self._given.app) if self._given else local
         if self._given:
             return self._given._client
-        return Client.on_store(open_store(self._settings.store_url()))
+        return Client.on_store(open_store(self.settings.store_url()))
+
+    def _local_client(self, home: Home) -> Client:
+        if stack := home.running_stack():
+            try:
+                return client_of(stack)
+            except LazarettoError as error:  # Its file may be half edited.
+                tell(f"Only the store is used, and not the running stack. {error}")
+        return Client.on_store(open_store(home.store_url))
 
     @property
     def code_target(self) -> str | None:

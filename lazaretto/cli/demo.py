@@ -24,6 +24,8 @@ from lazaretto.formatting.text import as_text
 from lazaretto.local.home import Home
 from lazaretto.local.stack import LocalStack
 from lazaretto.model.summary import Summary, summarize
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.urls import open_store
 
 _MOST_FILES = 600
 _OWN_JOB = """\
@@ -83,7 +85,7 @@ class _Demo:
         self._root = root
         self._names = names
         self._loud = loud
-        self._client = home.client()
+        self._client = Client.on_store(open_store(home.store_url))
         self._jobs = self._client.jobs
         self._told = 0
 

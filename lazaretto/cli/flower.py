@@ -1,6 +1,5 @@
 """`lazaretto flower`"""
 
-import json
 import os
 import shlex
 
@@ -9,7 +8,8 @@ from celery import Celery
 
 from lazaretto.cli.context import Context, with_context
 from lazaretto.cli.output import print_json
-from lazaretto.local.stack import LOOPBACK, VARIABLE
+from lazaretto.local.home import ENTRY, RunningStack
+from lazaretto.local.stack import LOOPBACK
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -46,13 +46,13 @@ def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> 
 
 def _command(context: Context) -> str:
     """How a user reaches the store that this Flower shows, from the folder that it started in."""
-    if VARIABLE not in os.environ:
+    if context.target != ENTRY:
         return context.command
     # Under `dev` and `run`, our own `-A` is the stack's stand-in for the user's app.
-    stack = json.loads(os.environ[VARIABLE])
+    stack = RunningStack.of_this_process()
     if context.home:
-        return Context(stack["target"]).command
+        return Context(stack.target).command
     # The app names another store. Without `-A` it is the local one, and its app is remembered.
     if os.environ.get("LAZARETTO_STORE"):
-        return f"LAZARETTO_STORE={shlex.quote(stack['store'])} lazaretto"
+        return f"LAZARETTO_STORE={shlex.quote(stack.store)} lazaretto"
     return "lazaretto"

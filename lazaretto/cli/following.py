@@ -10,10 +10,10 @@ from rich.console import Console
 from lazaretto.cli.context import QUARANTINED_EXIT
 from lazaretto.cli.job_views import counts, show_job
 from lazaretto.cli.output import print_json, tell
+from lazaretto.dispatch.channel import Channel
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import Summary
 from lazaretto.operations.job_report import JobView
-from lazaretto.operations.jobs import Jobs
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
@@ -29,12 +29,13 @@ def follow(
     until: Callable[[Summary], bool] = at_rest,
     tend: Callable[[], object] = lambda: None,
     *,
-    jobs: Jobs | None = None,
+    channel: Channel | None = None,
 ) -> None:
     """Progress goes to standard error: a bar at a terminal, and else a line now and then.
 
-    With `jobs`, it includes what a running unit says of itself.
+    With a `channel`, it includes what a running unit says of itself.
     """
+    channel = channel or Channel(Catalog(log.reader.store))
     display = bar.Progress(
         bar.TextColumn("{task.description}", markup=False),
         bar.BarColumn(),
@@ -53,7 +54,7 @@ def follow(
     with display:
         while True:
             state = log.state
-            job = jobs._with_news(state) if jobs else Catalog(log.reader.store).summary(state)
+            job = channel.reader().summary(state)
             now = job.progress
             # A new row, or work done before we came would count towards the rate.
             if (now.stage or "") != stage:

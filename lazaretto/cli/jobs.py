@@ -91,7 +91,7 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
     log = context.client.catalog.view(job_id)
     if context.home and not following.at_rest(context.client.catalog.summary(log.state)):
         context.tell_if_no_worker()
-    following.follow(log, jobs=context.jobs)
+    following.follow(log, channel=context.client.channel)
     following.finish(context.jobs._view(log.state.id), context.command, as_json)
 
 

@@ -21,7 +21,7 @@ def limits(context: Context, as_json: bool) -> None:
     """Show the rate limits that jobs share, or change one.
 
     With no command, it lists what each limit allows, how much of that is in use, and whether it is
-    paused. Use and pauses are in Redis, so they need -A.
+    paused. Use and pauses are in Redis, so they need -A, or a local stack that is up.
     """
     if click.get_current_context().invoked_subcommand:
         return
@@ -32,8 +32,9 @@ def limits(context: Context, as_json: bool) -> None:
         _show(found)
     else:
         tell("No limit has been used or set.")
-    if not context.wiring:
-        tell("Use and pauses are in Redis. To see them, name your app: lazaretto -A APP limits")
+    if not context.client.channel.dispatcher:
+        how = "start `lazaretto dev`" if context.home else "name your app: lazaretto -A APP limits"
+        tell(f"Use and pauses are in Redis. To see them, {how}")
 
 
 @limits.command("set")
@@ -71,7 +72,8 @@ def set_limit(
         print_json(report)
         return
     _show([report])
-    if context.wiring and not (report.declared.rate or report.declared.concurrent):
+    is_known = report.declared.rate or report.declared.concurrent
+    if context.client.channel.dispatcher and not is_known:
         tell("No recent job has used a limit of that name. To see the names: lazaretto limits")
 
 

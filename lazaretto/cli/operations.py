@@ -15,11 +15,16 @@ from lazaretto.cli.output import print_json, say, tell
 from lazaretto.errors import ConfigError, Unavailable
 from lazaretto.evidence.masking import storable
 from lazaretto.local.stack import LOOPBACK
-from lazaretto.operations.doctor import check_store, check_workers, workers_unchecked
-from lazaretto.operations.doctor_bucket import check_bucket, what_deleting_leaves
-from lazaretto.operations.doctor_logs import check_logs
+from lazaretto.operations.doctor import (
+    check_bucket,
+    check_logs,
+    check_store,
+    check_workers,
+    what_deleting_leaves,
+    workers_unchecked,
+)
 from lazaretto.operations.retention import Collector
-from lazaretto.settings import resolve, seconds_in
+from lazaretto.settings import seconds_in
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.leases import Lease
 from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
@@ -46,15 +51,15 @@ def doctor(context: Context, last: int, as_json: bool) -> None:
     """Check the store, Redis, the workers and recent jobs.
 
     Each problem comes with advice. The logs of recent jobs are searched for resumes that did their
-    work again, and for units that keep crashing. Redis and the workers are checked only with -A.
-    Exits with 1 if there is a problem, but not for a warning.
+    work again, and for units that keep crashing. Redis and the workers are checked only with -A,
+    or while a local stack is up. Exits with 1 if there is a problem, but not for a warning.
     """
     client = context.client
     findings = [*check_store(client.catalog.store)]
     if findings[0].level == "ok":
-        wiring = context.wiring
+        dispatcher = client.channel.dispatcher
         findings += check_bucket(client.catalog.store)
-        findings += check_workers(wiring.dispatcher) if wiring else [workers_unchecked()]
+        findings += check_workers(dispatcher) if dispatcher else [workers_unchecked()]
         findings += check_logs(client.catalog, client.channel, last)
     if as_json:
         print_json(findings)
@@ -119,7 +124,7 @@ def gc(
             )
         _clear_reuse(client.catalog.store, reuse, yes=yes, dry_run=dry_run, as_json=as_json)
         return
-    retention = (context.wiring.settings if context.wiring else resolve({}, {})).retention
+    retention = context.settings.retention
     if (seconds := retention if older_than is None else older_than) is None:
         raise click.UsageError("Say how old a job must be, as in --older-than 30d.")
     notice = what_deleting_leaves(client.catalog.store)

@@ -14,8 +14,11 @@ from lazaretto.cli.context import Context, json_option, parse_arguments, with_co
 from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job
 from lazaretto.cli.output import print_json, say, tell
 from lazaretto.local import targets
+from lazaretto.local.connection import client_of
 from lazaretto.local.home import Home
 from lazaretto.local.stack import LocalStack
+from lazaretto.operations.client import Client
+from lazaretto.storage.backends.urls import open_store
 
 port_option = click.option(
     "--port",
@@ -64,13 +67,13 @@ def dev(context: Context, port: int, as_json: bool) -> None:
         stack.start_worker(quiet=False)
         flower = stack.start_flower(port)
         if as_json:
-            print_json({"flower": flower, "redis": stack.redis_url, "store": home.store_url})
+            print_json({"flower": flower, "redis": stack.running.redis, "store": home.store_url})
         else:
             say(f"Flower is at {flower}. In another terminal: lazaretto enqueue JOB [ARG]...")
             say("To call .delay() from your own program, first run:")
             for line in (
-                f"CELERY_BROKER_URL={stack.redis_url}",
-                f"CELERY_RESULT_BACKEND={stack.redis_url}",
+                f"CELERY_BROKER_URL={stack.running.redis}",
+                f"CELERY_RESULT_BACKEND={stack.running.redis}",
                 f"LAZARETTO_STORE={home.store_url}",
             ):
                 say(f"  export {shlex.quote(line)}")
@@ -107,7 +110,7 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
     home.lock(this_run, shared=False, otherwise="The same command is running already.")
     home.remember("target", target)
 
-    client = home.client()
+    client = Client.on_store(open_store(home.store_url))
     job_id = home.recall(this_run)
     earlier = next(client.catalog.views([job_id] if job_id else []), None)
     if earlier and earlier.state.phase != "finished" and earlier.state.name != "cancelled":
@@ -124,7 +127,7 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
                 stack.start_worker()
                 flower = stack.start_flower(port)
                 tell(f"Job {log.state.id}. Flower: {flower}. Output: {home.path / 'worker.log'}")
-                following.follow(log, tend=stack.tend, jobs=home.client().jobs)
+                following.follow(log, tend=stack.tend, channel=client_of(stack.running).channel)
     except KeyboardInterrupt:
         tell("Stopped. The same command goes on from the last checkpoint.")
         sys.exit(130)

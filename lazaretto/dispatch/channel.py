@@ -13,10 +13,8 @@ from lazaretto.dispatch.waits import cancel_descendants
 from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
 from lazaretto.model.limits import LimitState
-from lazaretto.model.summary import Running, Summary
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.fleet import Fleet
-from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits.in_redis import RedisLimits
@@ -29,7 +27,13 @@ logger = logging.getLogger("lazaretto")
 
 
 class Channel:
-    """With only the store, changes are left in its inbox, and supervisors do the rest."""
+    """Reaches workers by the store alone: it leaves changes in the inbox, for supervisors.
+
+    Attributes:
+        dispatcher: the app's Redis and broker, which only a `RedisChannel` has.
+    """
+
+    dispatcher: Dispatcher | None = None
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -63,18 +67,6 @@ class Channel:
         """Return a reader of jobs, for one answer. `catalog` may be a view that remembers."""
         return JobReader(catalog or self._catalog)
 
-    def summary(self, job_id: str) -> Summary | None:
-        """The latest that the job's worker has reported, which may be newer than its log."""
-        return None
-
-    def running(self, job_ids: list[str]) -> list[Running]:
-        """What the workers of these jobs last saw them doing."""
-        return []
-
-    def whole_index(self) -> Index | None:
-        """The index in Redis, if it can be reached and knows every unfinished job."""
-        return None
-
     def cache(self) -> Cache | None:
         return None
 
@@ -90,13 +82,14 @@ class Channel:
         return None
 
 
-class WatchingChannel(Channel):
-    """Reads what workers have told Redis, if that is there. Changes go by the store."""
+class RedisChannel(Channel):
+    """Reaches workers by the app's Redis and broker, and by the store while those are away."""
 
-    def __init__(self, catalog: Catalog, cache: Cache) -> None:
-        super().__init__(catalog)
-        self._cache = cache
-        self._index = Index(cache)
+    dispatcher: Dispatcher
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher.catalog)
+        self.dispatcher = dispatcher
         self._shunned_until = 0.0
 
     @contextmanager
@@ -113,40 +106,22 @@ class WatchingChannel(Channel):
 
     def now(self) -> datetime:
         with suppress(Unavailable), self._unless_it_hangs():
-            self._cache.now()
+            self.dispatcher.cache.now()
         return super().now()
 
-    def summary(self, job_id: str) -> Summary | None:
-        with suppress(Unavailable), self._unless_it_hangs():
-            return self._index.get(job_id)
-        return None
-
-    def running(self, job_ids: list[str]) -> list[Running]:
-        with suppress(Unavailable), self._unless_it_hangs():
-            return self._index.running(job_ids) if job_ids else []
-        return []
-
     def reader(self, catalog: Catalog | None = None) -> JobReader:
-        return JobReader(catalog or self._catalog, self._cache, self._unless_it_hangs)
+        return JobReader(catalog or self._catalog, self.dispatcher.cache, self._unless_it_hangs)
 
     def cache(self) -> Cache:
-        return self._cache
-
-
-class RedisChannel(WatchingChannel):
-    """With the app's Redis and broker. While those are away it falls back on the store."""
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__(dispatcher.catalog, dispatcher.cache)
-        self._dispatcher = dispatcher
+        return self.dispatcher.cache
 
     def enqueue(self, created: Created, by: str, version: str | None) -> None:
-        self._dispatcher.enqueue(created, by, version)
+        self.dispatcher.enqueue(created, by, version)
 
     def sync(self, log: Log, *, paced: bool = False) -> bool:
         try:
             with self._unless_it_hangs():
-                self._dispatcher.sync(log, paced=paced)
+                self.dispatcher.sync(log, paced=paced)
         except Unavailable as error:
             job = f"Job {log.state.id} is {log.state.name}"
             logger.warning("%s, and Celery will be told after the outage. %s", job, error)
@@ -157,23 +132,16 @@ class RedisChannel(WatchingChannel):
 
     def hurry(self, job_id: str) -> None:
         with suppress(Unavailable), self._unless_it_hangs():
-            self._dispatcher.schedule.add(Due("request", job_id), 0)
+            self.dispatcher.schedule.add(Due("request", job_id), 0)
 
     def forget(self, job_id: str) -> None:
         try:
-            self._dispatcher.forget(job_id)
+            self.dispatcher.forget(job_id)
         except Unavailable:
             super().forget(job_id)
 
-    def whole_index(self) -> Index | None:
-        try:
-            return self._dispatcher.index if self._dispatcher.rebuild.complete() else None
-        except Unavailable as error:
-            logger.warning("Reading the store instead of Redis, which is slower. %s", error)
-            return None
-
     def limits(self) -> RedisLimits:
-        return self._dispatcher.limits
+        return self.dispatcher.limits
 
     def limits_in_use(self) -> list[tuple[LimitState, float]]:
         with suppress(Unavailable), self._unless_it_hangs():
@@ -182,5 +150,5 @@ class RedisChannel(WatchingChannel):
 
     def fleet(self) -> Fleet | None:
         with suppress(Unavailable), self._unless_it_hangs():
-            return self._dispatcher.statuses.fleet()
+            return self.dispatcher.statuses.fleet()
         return None

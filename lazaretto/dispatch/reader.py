@@ -89,6 +89,7 @@ class JobReader:
 
     Args:
         unless_it_hangs: wraps requests to Redis that can be done without.
+        has_all_jobs: false for a Redis that serves only some of the store's jobs.
     """
 
     def __init__(
@@ -96,9 +97,12 @@ class JobReader:
         catalog: Catalog,
         cache: Cache | None = None,
         unless_it_hangs: Callable[[], AbstractContextManager[None]] = nullcontext,
+        *,
+        has_all_jobs: bool = True,
     ) -> None:
         self._catalog = catalog
         self._cache = cache
+        self._for_lists = cache if has_all_jobs else None
         self._unless_it_hangs = unless_it_hangs
         self._logs: dict[str, Log] = {}
         self._summaries: dict[str, Summary] = {}
@@ -109,8 +113,8 @@ class JobReader:
     def _index(self) -> Index | None:
         try:
             with self._unless_it_hangs():
-                if self._cache and Rebuild(self._cache).complete():
-                    return Index(self._cache)
+                if self._for_lists and Rebuild(self._for_lists).complete():
+                    return Index(self._for_lists)
         except Unavailable as error:
             logger.warning("Reading the store instead of Redis, which is slower. %s", error)
         return None
@@ -224,9 +228,7 @@ class JobReader:
         With `hurry` it answers soon, and says in `notice` what may be missing.
         """
         try:
-            if self._cache and (
-                found := self._find_in_redis(self._cache, search, code_of, offset, limit, hurry)
-            ):
+            if found := self._find_in_redis(search, code_of, offset, limit, hurry):
                 _FINISHED.pop(self._catalog.store.url, None)
                 return found
         except Unavailable as error:
@@ -239,15 +241,11 @@ class JobReader:
         return Found(page, offset + len(page) < len(rows), len(rows), notice)
 
     def _find_in_redis(
-        self,
-        cache: Cache,
-        search: Search,
-        code_of: CodeOf,
-        offset: int,
-        limit: int | None,
-        hurry: bool,
+        self, search: Search, code_of: CodeOf, offset: int, limit: int | None, hurry: bool
     ) -> Found[Listed] | None:
-        """Return None if all jobs are wanted, and Redis has no room for them all."""
+        """Return None without Redis, or if all jobs are wanted and it has no room for them."""
+        if not (cache := self._for_lists):
+            return None
         index = Index(cache)
         notice = ""
         if fill := Listing(cache, self._catalog).catch_up(code_of):

@@ -2,24 +2,55 @@
 
 import fcntl
 import json
+import os
 import time
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
 
-from lazaretto.dispatch.channel import WatchingChannel
+from pydantic import BaseModel
+
 from lazaretto.errors import Refused
-from lazaretto.operations.client import Client
-from lazaretto.storage.backends.urls import open_store
-from lazaretto.storage.cache.client import Cache
-from lazaretto.storage.cache.connecting import address_of_url
 from lazaretto.storage.naming import short_hash
 
 NAME = ".lazaretto"
 LEASE_SECONDS = 3
-_REDIS = "redis-url"
+# The app of a stack's worker and Flower, and the variable that tells them about their stack.
+ENTRY = "lazaretto.local.celery_app:app"
+VARIABLE = "LAZARETTO_LOCAL_STACK"
+_STACK = "stack.json"
+
+
+class RunningStack(BaseModel):
+    """What another process needs to know in order to use a local stack.
+
+    Attributes:
+        target: the app, as `-A` names it in `folder`.
+        redis: a URL with a password. Empty for a drill that uses the app's own servers.
+        only: the id of the one job that `lazaretto run` runs.
+        drill: the name of a drill's queue, and of its part of the store.
+        queues: those that unfinished jobs are in, which the worker has to serve too.
+    """
+
+    home: str
+    store: str
+    folder: str
+    target: str | None
+    only: str | None
+    drill: str | None
+    redis: str = ""
+    queues: list[str] = []
+
+    @classmethod
+    def of_this_process(cls) -> Self:
+        """Return the stack that has started this worker or Flower."""
+        return cls.model_validate_json(os.environ[VARIABLE])
+
+    @property
+    def celery_variables(self) -> dict[str, str]:
+        """Return the environment that points Celery at the stack. It outranks an app's settings."""
+        names = "BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"
+        return {f"CELERY_{name}": self.redis for name in names if self.redis}
 
 
 class Home:
@@ -47,21 +78,20 @@ class Home:
             raise Refused(f"{home.path} cannot be written: {error.strerror}.") from None
         return home
 
-    def client(self) -> Client:
-        """A stack that is running hears of changes through the store's inbox."""
-        client = Client.on_store(open_store(self.store_url))
-        if url := self.recall(_REDIS):
-            cache = Cache(partial(address_of_url, url, {}), client.catalog.store)
-            return replace(client, channel=WatchingChannel(client.catalog, cache))
-        return client
+    def share(self, stack: RunningStack) -> None:
+        """Have other commands use this stack."""
+        self.remember(_STACK, stack.model_dump_json())
 
-    def share_redis(self, url: str) -> None:
-        """Let other commands see what the stack's worker is doing. `url` has a password."""
-        self.remember(_REDIS, url)
+    def withdraw(self, stack: RunningStack) -> None:
+        shared = self.running_stack()
+        if shared and shared.redis == stack.redis:  # or else another `run` has shared its own
+            (self.path / _STACK).unlink(missing_ok=True)
 
-    def withdraw_redis(self, url: str) -> None:
-        if self.recall(_REDIS) == url:  # or else another `run` has shared its own since
-            (self.path / _REDIS).unlink(missing_ok=True)
+    def running_stack(self) -> RunningStack | None:
+        """Return the stack that is up. Of several `run` commands, it is that of the latest."""
+        # One that was killed has left its file.
+        text = self.recall(_STACK)
+        return RunningStack.model_validate_json(text) if text and self.has_stack() else None
 
     def recall(self, name: str) -> str | None:
         with suppress(FileNotFoundError):

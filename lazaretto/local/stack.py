@@ -20,12 +20,12 @@ import redis
 from lazaretto.errors import Unavailable
 from lazaretto.local import programs, reaper
 from lazaretto.local.flower_restarts import FlowerRestarts
-from lazaretto.local.home import Home
+from lazaretto.local.home import ENTRY, VARIABLE, Home, RunningStack
+from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.catalog import Catalog
 
-VARIABLE = "LAZARETTO_LOCAL_STACK"
 LOOPBACK = "127.0.0.1"
-_ENTRY = "lazaretto.local.celery_app:app"
-_CELERY = (sys.executable, "-m", "celery", "-q", "-A", _ENTRY)
+_CELERY = (sys.executable, "-m", "celery", "-q", "-A", ENTRY)
 _TIME_TO_FINISH_A_UNIT = 5
 
 
@@ -72,8 +72,14 @@ class LocalStack:
         self._say = say
         self._borrows = borrows
         self._redis: subprocess.Popen[bytes] | None = None
-        self._given: dict[str, object] = {"target": target, "store": home.store_url, "only": only}
-        self._given |= {"drill": drill, "home": str(home.path)}
+        self.running = RunningStack(
+            home=str(home.path),
+            store=home.store_url,
+            folder=os.getcwd(),
+            target=target,
+            only=only,
+            drill=drill,
+        )
         self._environment = dict(os.environ)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._worker: subprocess.Popen[bytes] | None = None
@@ -85,7 +91,6 @@ class LocalStack:
         self._flower_log_start = 0
         self._flower_restarts = FlowerRestarts()
         self._flower_due = math.inf
-        self.redis_url = ""
 
     def __enter__(self) -> Self:
         server = None if self._borrows else programs.redis_server(self._say)
@@ -109,7 +114,7 @@ class LocalStack:
 
     def __exit__(self, *_: object) -> None:
         assert self._reaper.stdin
-        self._home.withdraw_redis(self.redis_url)
+        self._home.withdraw(self.running)
         if self._worker:
             with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
                 self._worker.terminate()
@@ -148,18 +153,17 @@ class LocalStack:
             f"dir {json.dumps(str(self._scratch))}\nloglevel warning\n"
         )
         self._redis = self._start("redis", [server, str(config)])
-        self.redis_url = f"redis://:{password}@{LOOPBACK}:{port}/0"
-        with redis.Redis.from_url(self.redis_url) as client:
+        self.running.redis = f"redis://:{password}@{LOOPBACK}:{port}/0"
+        with redis.Redis.from_url(self.running.redis) as client:
             while True:
                 self.tend()
                 with suppress(redis.RedisError):
                     client.ping()
                     break
                 time.sleep(0.02)
-        if not self._given["drill"]:
-            self._home.share_redis(self.redis_url)
-        for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
-            self._environment[f"CELERY_{name}"] = self.redis_url
+        if not self.running.drill:
+            self._home.share(self.running)
+        self._environment |= self.running.celery_variables
 
     def start_worker(self, *, quiet: bool = True) -> None:
         self._workers_started += 1
@@ -167,7 +171,7 @@ class LocalStack:
         self._describe()
         options = ["--concurrency=2", "--pool=prefork", "--loglevel=INFO", "--task-events"]
         options += ["--without-mingle", "--without-gossip"]
-        if drill := self._given["drill"]:  # one slot, so that the kill hits one run
+        if drill := self.running.drill:  # one slot, so that the kill hits one run
             options[0:1] = ["--concurrency=1", f"--queues={drill}"]
         name = f"--hostname={drill or 'local'}-{self._workers_started}@%h"
         self._worker = self._start("worker", [*_CELERY, "worker", name, *options], quiet=quiet)
@@ -182,7 +186,7 @@ class LocalStack:
         self._environment["LAZARETTO_FLOWER_ALLOW_CHANGES"] = "true"
         self._flower_log.touch()
         self._flower_log_start = self._flower_log.stat().st_size
-        command = [sys.executable, "-m", "lazaretto", "-A", _ENTRY, "flower"]
+        command = [sys.executable, "-m", "lazaretto", "-A", ENTRY, "flower"]
         options = [f"--address={LOOPBACK}", f"--port={self._flower_port}"]
         self._flower = self._start("flower", [*command, *options])
         self._flower_restarts.started()
@@ -212,12 +216,10 @@ class LocalStack:
             self._flower_due = time.monotonic() + delay
 
     def _describe(self) -> None:
-        catalog = self._home.client().catalog
-        queues = sorted(
-            {log.state.queue or "" for log in catalog.views(catalog.ids("live"))} - {""}
-        )
-        given = self._given | {"redis": self.redis_url, "queues": queues}
-        self._environment[VARIABLE] = json.dumps(given)
+        catalog = Catalog(open_store(self._home.store_url))
+        queues = {log.state.queue for log in catalog.views(catalog.ids("live"))}
+        self.running.queues = sorted(filter(None, queues))
+        self._environment[VARIABLE] = self.running.model_dump_json()
 
     def kill_worker(self) -> int:
         """SIGKILL the worker with all its processes, as the loss of a machine would."""
@@ -244,7 +246,7 @@ class LocalStack:
         if self._worker and (code := self._worker.poll()) is not None:
             if code > 0:
                 log = self._home.path / "worker.log"
-                more = "" if self._given["drill"] else f" See {log}."  # A drill's is removed.
+                more = "" if self.running.drill else f" See {log}."  # A drill's is removed.
                 raise Unavailable(f"The worker has stopped ({_last_line(log)}).{more}")
             time.sleep(0.5)  # for its monitor to end the subprocesses of its units
             self.kill_worker()

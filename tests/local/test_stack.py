@@ -17,7 +17,7 @@ from servers import wait_for
 JOB = """
 import os, time
 from celery import Celery
-from lazaretto import Lazaretto, Poison
+from lazaretto import Lazaretto, Limit, Poison
 
 lz = Lazaretto(Celery("mine", broker="redis://127.0.0.1:1"), store="s3://production")
 
@@ -33,6 +33,10 @@ def unit(n):
 @lz.job(queue="special")
 def count(job, first: int, last: int):
     return sum(job.map("count", unit, range(first, last + 1)))
+
+@lz.job
+def limited(job):
+    return sum(job.map("slow", abs, [1, 2], limit=Limit("api", rate="1/h")))
 """
 
 
@@ -88,11 +92,39 @@ def test_dev_serves_jobs_and_flower_on_loopback_only(mine):
             return urllib.request.urlopen(flower).status == 200
 
     wait_for(flower_answers)
+    held = mine.json("enqueue", "limited")["id"]
+    wait_for(lambda: [(e["name"], e["waiting_jobs"]) for e in mine.json("limits")] == [("api", 1)])
+    with urllib.request.urlopen(f"{flower}/jobs/{held}") as page:
+        assert "1/h" in page.read().decode()
+    levels = {each["check"]: each["level"] for each in mine.json("doctor")}
+    assert levels["supervisor"] == "ok"
+    # Neither another folder nor another broker in the environment leads a command astray.
+    (mine.path / "below").mkdir()
+    command = "cd below && lazaretto limits set api --rate 100/s"
+    assert "100/s" in mine.shell(command, CELERY_BROKER_URL="memory://")
+    assert mine.json("watch", held)["result"] == 3
     sockets = [each for process in mine.processes() for each in process.net_connections()]
     assert [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN] == ["127.0.0.1"] * 2
     dev.send_signal(signal.SIGINT)
     dev.communicate(timeout=60)
     assert (dev.returncode, mine.processes()) == (0, [])
+    assert [each["state"] for each in mine.json("jobs")] == ["succeeded"] * 2
+
+
+@pytest.mark.long
+def test_commands_see_the_worker_of_a_run_and_give_it_no_other_job(mine):
+    (mine.path / "poison-2").touch()
+    other = mine.json("run", "mine.py:count", 1, 2, expect=3)["id"]
+    (mine.path / "hold-5").touch()
+    process = mine.start("run", "mine.py:count", 5, 6)
+    wait_for(lambda: 5 in mine.units())
+    assert {each["check"]: each["level"] for each in mine.json("doctor")}["supervisor"] == "ok"
+    assert [entry["job_id"] for entry in mine.json("quarantine", "list")] == [other]
+    mine.cli("quarantine", "retry", other)
+    (mine.path / "hold-5").unlink()
+    assert process.wait(60) == 0
+    assert [each["state"] for each in mine.json("jobs")] == ["queued", "succeeded"]
+    assert mine.units() == [1, 2, 5, 6]
 
 
 def test_a_wrong_file_or_job_is_one_line(mine):
