@@ -51,10 +51,7 @@ class Waits:
         if job.ending or job.phase in ("quarantined", "paused"):
             self._wake_next(job.id)
         if job.ending and job.parent:
-            self._children(job.parent.id).remove(job.id)
-            has_gone_wrong = job.is_shard and job.ending.outcome != "succeeded"
-            if has_gone_wrong or self._has_none_to_await(job.parent.id):
-                self._look_at(job.parent.id)
+            self._tell_parent(job.parent.id, job)
         if job.ending and any(stage.spawned for stage in job.stages.values()):
             self._cancel_children(job)
 
@@ -64,7 +61,7 @@ class Waits:
         Redis answers for delegated children, which may be thousands. It is trusted with nothing,
         since the run that is woken reads their logs.
         """
-        stage = job.wait and job.wait.children
+        stage = job.wait.children if job.wait else None
         if stage is None or job.stages[stage].sharded:
             return self._catalog.end_of_wait(job)
         front = self._children(job.id).front()
@@ -97,6 +94,15 @@ class Waits:
             self._look_at(job.id)
         else:
             self._wake_next(wait.job)
+
+    def _tell_parent(self, parent_id: str, child: JobState) -> None:
+        """Note a child's ending, and have its parent looked at if that may end the wait."""
+        children = self._children(parent_id)
+        children.remove(child.id)
+        front = children.front()
+        has_gone_wrong = child.is_shard and child.name != "succeeded"
+        if front.label not in ("", _UNWANTED) and (front.is_empty or has_gone_wrong):
+            self._look_at(parent_id)
 
     def _stand_behind(self, holder: str, job: JobState) -> None:
         """Put an exclusive job behind the one that it waits for, with all that stand behind it."""
@@ -158,11 +164,6 @@ class Waits:
     def _ask_to_cancel(self, parent_id: str, job_ids: list[str], backlog: str) -> None:
         for child in self._catalog.cancel_children(parent_id, job_ids):
             self._schedule.add(Due("request", child, backlog), 0)
-
-    def _has_none_to_await(self, parent_id: str) -> bool:
-        """Return whether the parent's wait has been entered, and all its children have ended."""
-        front = self._children(parent_id).front()
-        return front.is_empty and front.label not in ("", _UNWANTED)
 
     def _look_at(self, job_id: str) -> None:
         # A tag of its own, or it could be taken for one that a supervisor is just seeing to.
