@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from lazaretto.errors import Unavailable
 from lazaretto.formatting.records import Flat
+from lazaretto.model.events import Action
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine import notes
-from lazaretto.quarantine.listing import Filter, Listing
+from lazaretto.quarantine.listing import Listing
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.quarantine.reports import GroupReport, Note
 
@@ -43,40 +44,45 @@ class Triage:
         return listing.reports(listing.groups()[offset:][:limit])
 
     def flags(self, entries: Iterable[QuarantineEntry]) -> Flags:
-        """A list that comes from Redis is still of use while the store is away."""
+        """Return which of the entries' fingerprints have notes.
+
+        It does not raise while the store is away, since a list from Redis is still of use then.
+        """
         try:
             return Flags(notes.noted(self._catalog.store, (each.fingerprint for each in entries)))
         except Unavailable as error:
             return Flags(set(), f"Notes are not flagged. {error}")
 
-    def with_tokens(self, tokens: dict[str, str], **where: Any) -> list[QuarantineEntry]:
-        """Those that are still in quarantine. Each token comes with its job's id."""
-        found = [entry for entry in self._queue.list(**where) if entry.token in tokens]
-        # A job's log, from which its pages are made, may be ahead of the list.
-        missing = tokens.keys() - {entry.token for entry in found}
-        logs = self._catalog.views({tokens[token] for token in missing})
-        ahead = (entry for log in logs for entry in self._catalog.summary(log.state).entries)
-        unlisted = {entry.token: entry for entry in ahead if entry.token in missing}
-        return [*found, *filter(Filter(**where).matches, unlisted.values())]
+    def pending(self, entries: list[QuarantineEntry]) -> dict[str, Action]:
+        """Return, by token, the action that each entry's worker has yet to carry out, if any."""
+        ids = {job_id for entry in entries for job_id in (entry.job_id, entry.log_id)}
+        inbox = self._catalog.inbox.requests_of_named(ids) if ids else {}
+        # A cancel has no place, and takes all that the job and its shards have parked.
+        asked = {
+            (log_id, place_id): action
+            for log_id, items in inbox.items()
+            for action in filter(None, (item.request for item in items))
+            for place_id in ([None] if action.action == "cancel" else (p.id for p in action.places))
+        }
+        found = {}
+        for entry in entries:
+            action = asked.get((entry.log_id, entry.place.id)) or asked.get((entry.job_id, None))
+            if action:
+                found[entry.token] = action
+        return found
 
     def undecided(self, job_id: str, entries: list[QuarantineEntry]) -> list[QuarantineEntry]:
-        """A job's entries, without those for which a request waits for its worker."""
-        asked = {
-            (log_id, place.id)
-            for log_id in {entry.log_id for entry in entries}
-            for item in self._catalog.inbox.requests(log_id)
-            if item.request
-            for place in item.request.places
-        }
+        """Return a job's entries as they are now, without those that have a pending action."""
+        pending = self.pending(entries)
         # A request that has left the inbox since `entries` were read is in the log.
         now = self._catalog.summary(self._catalog.view(job_id).state).entries
-        return [entry for entry in now if (entry.log_id, entry.place.id) not in asked]
+        return [entry for entry in now if entry.token not in pending]
 
     def past_entries(self, job_id: str) -> list[QuarantineEntry]:
         return notes.past_entries(self._catalog, self._catalog.view(job_id))
 
     def noted_failures(self, records: Iterable[Flat]) -> list[NotedFailure]:
-        """Of a job with these records, the latest first."""
+        """Return each failure that parked a job in these records, the latest first."""
         details: dict[str, str] = {}
         for record in reversed([*filter(notes.is_parking, records)]):
             details.setdefault(record["fingerprint"], record["evidence"]["detail"])
@@ -94,7 +100,7 @@ class Walk:
         return self._stages.get(stage or "", len(self._stages)), unit or 0
 
     def after(self, stage: str | None, unit: int | None, begun: datetime) -> QuarantineEntry | None:
-        """The next one, or else the first that was passed over.
+        """Return the entry after this place, or else the first that was passed over.
 
         One that has been parked again since the walk has `begun` was not passed over. If it
         counted, retrying each entry in turn would never end.

@@ -9,7 +9,6 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from lazaretto.formatting.records import describe
-from lazaretto.formatting.text import when
 
 _OWNERS_OWN = ("intent", "checkpoint", "spawned", "ended", "saved", "step", "step_put_off")
 _MARKED = ("failure", "released", "action", "damaged")
@@ -21,13 +20,14 @@ Records = list[dict[str, Any]]
 
 
 class Shape(NamedTuple):
-    """`start` and `end` are in percent of the width. A dot has no `end`."""
+    """A bar or a dot. `start` and `end` are in percent of the width. A dot has `at` for `end`."""
 
     kind: str
     title: str
     start: float
     end: float | None = None
     label: str = ""
+    at: datetime | None = None
 
 
 @dataclass
@@ -35,8 +35,8 @@ class Timeline:
     """What the template draws."""
 
     lanes: dict[str, list[Shape]] = field(default_factory=dict)
-    start: str = ""
-    end: str = ""
+    start: datetime | None = None
+    end: datetime | None = None
 
 
 class _Stretch(NamedTuple):
@@ -55,7 +55,7 @@ def timeline(records: Records, shards: Sequence[tuple[str, Records]], now: datet
         return Timeline()
     theirs = [(lane, _stretches(each, now)) for lane, each in shards]
     axis = _Axis([*own, *(stretch for _, each in theirs for stretch in each)])
-    picture = Timeline({"job": [], "stages": []}, when(axis.times[0]), when(axis.times[-1]))
+    picture = Timeline({"job": [], "stages": []}, axis.times[0], axis.times[-1])
     for before, stretch in pairwise([own[0], *own]):
         _draw(picture, axis, stretch, None)
         if stretch.record["kind"] == "checkpoint":
@@ -115,7 +115,7 @@ def _draw(picture: Timeline, axis: _Axis, stretch: _Stretch, shard: str | None) 
         _extend(picture, shard or "job", Shape(idle, label, start, end, label))
     if record["kind"] in _MARKED:
         lane = stretch.earlier_owner if record["kind"] != "action" else ""
-        mark = Shape(record["kind"], f"{when(record['at'])} {describe(record)}", start)
+        mark = Shape(record["kind"], describe(record), start, at=record["at"])
         picture.lanes[shard or lane or "job"].append(mark)
 
 

@@ -1,5 +1,7 @@
 """Our pages in the real Flower, in a browser."""
 
+import re
+
 import pytest
 from cluster import HOSTILE
 from faults import fault, hold, poison, segfault, value_error
@@ -24,7 +26,7 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
     expect(page.locator("#attempts details[open]")).to_contain_text("ctypes.string_at(0)")
     page.locator("#value").fill('"many"')
     page.get_by_role("button", name="Supply the output").click()
-    expect(page.locator("[data-outcome]").first).to_contain_text("does not fit int")
+    expect(page.locator("#outcome")).to_contain_text("does not fit int")
     page.locator("#value").fill("17")
     page.get_by_label("Reason").fill("by hand")
     page.get_by_role("button", name="Supply the output").click()
@@ -38,8 +40,7 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
     cluster.set("fixed")
     page.get_by_role("link", name="Quarantine").click()
     page.locator("#groups tr", has_text="bad input").get_by_text("Retry all").click()
-    # The outcome is on the page that is loaded next. The rows may change before that.
-    outcome = page.locator("[data-last-outcome]")
+    outcome = page.locator("#outcome")
     expect(outcome).to_contain_text("Retry: ")
     expect(page.locator("#entries tbody tr")).to_have_count(1)
     assert [job.get(60) for job in group] == [expected(n) for n in (2, 3, 4)]
@@ -55,10 +56,10 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
 
     waiting = [cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(2)]
     page.reload()
-    for button, state in {"Pause all": "paused", "Resume all": "waiting"}.items():
-        page.get_by_text("Pause, resume or cancel several").click()
-        page.get_by_role("button", name=button).click()
-        expect(outcome).to_contain_text(f"{button}: 2 done")
+    page.get_by_text("Pause, resume or cancel the whole list").click()
+    for verb, state in {"Pause": "paused", "Resume": "waiting"}.items():
+        page.get_by_role("button", name=f"{verb} all").click()
+        expect(outcome).to_contain_text(f"{verb}: 2 done")
         expect(page.locator("#jobs .badge", has_text=state)).to_have_count(2)
     assert 500 < cluster.records(waiting[0], "action")[-1]["wait"]["seconds"] < 600
 
@@ -75,18 +76,29 @@ def test_in_a_browser_find_read_and_release_a_job_and_then_a_group(cluster, page
 def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
     cluster.start_worker(slots=2)
     base = cluster.start_flower(LAZARETTO_FLOWER_ALLOW_CHANGES="true")
-    questions, outcome = [], page.locator("[data-last-outcome]")
-    page.on("dialog", lambda dialog: questions.append(dialog.message))
+    outcome = page.locator("#outcome")
 
     paused, *others = (cluster.shop.squares.apply_async((1,), countdown=600) for _ in range(4))
     cluster.lz.jobs.pause(paused.id)
     page.goto(f"{base}/jobs?state=paused")
     page.get_by_label(f"Select {paused.id}").check()
     cluster.lz.jobs.pause(others[0].id)
-    page.get_by_role("button", name="Cancel").click()
-    expect(outcome).to_contain_text("1 done, 0 refused")
+    cancel = page.get_by_role("button", name="Cancel selected")
+    cancel.click()
+    expect(outcome).to_contain_text(paused.id)
     states = [cluster.state(job) for job in (paused, *others)]
     assert states == ["cancelled", "paused", "waiting", "waiting"]
+
+    page.goto(f"{base}/jobs")
+    page.get_by_label(f"Select {others[0].id}").check()
+    # The ticked job ends while the button is held down, which holds the refresh back.
+    cancel.hover()
+    page.mouse.down()
+    cluster.lz.jobs.cancel(others[0].id)
+    page.mouse.up()
+    expect(outcome).to_be_visible()
+    expect(page.get_by_role("button", name="Cancel")).to_have_count(0)
+    assert [cluster.state(job) for job in others] == ["cancelled", "waiting", "waiting"]
 
     shown = [cluster.start(1, {1: fault(poison)}) for _ in range(2)]
     wait_for(lambda: len(cluster.lz.quarantine.list()) == 2)
@@ -95,7 +107,7 @@ def test_in_a_browser_an_action_takes_only_what_the_page_showed(cluster, page):
     page.locator("#groups").get_by_role("button", name="Cancel").click()
     expect(outcome).to_contain_text("2 done, 0 refused")
     assert [cluster.state(job) for job in (*shown, late)] == [*["cancelled"] * 2, "quarantined"]
-    assert questions == ["This will cancel 1 job.", "This will cancel 2 jobs."]
+    assert [re.search(r"\d+ jobs?", each)[0] for each in page.questions] == ["1 job", "2 jobs"]
 
     cluster.parked(job := cluster.shop.two_steps.delay())
     page.goto(f"{base}/quarantine/{job.id}")
@@ -125,7 +137,7 @@ def test_in_a_browser_no_button_is_offered_before_its_script_has_come(cluster, p
     wait_for(cluster.lz.reviews.list)
     cluster.lz.reviews.answer(asking.id, "fine")
     wait_for(lambda: [each.stage for each in cluster.lz.reviews.list()] == ["sign"])
-    outcome = page.locator("[data-last-outcome]")
+    outcome = page.locator("#outcome")
 
     def press(button, path, script, *before):
         held = []
@@ -142,11 +154,11 @@ def test_in_a_browser_no_button_is_offered_before_its_script_has_come(cluster, p
 
     press("Pause", f"/jobs/{waiting.id}", "lazaretto.js")
     cluster.wait_for_state(waiting, "paused")
-    press("Cancel 1", "/jobs", "jobs.js", "#steering summary", f'[data-job="{waiting.id}"]')
-    expect(outcome).to_contain_text("1 done")
+    press("Cancel selected", "/jobs", "lazaretto.js", f'[aria-label="Select {waiting.id}"]')
+    expect(outcome).to_contain_text(waiting.id)
     assert cluster.state(waiting) == "cancelled"
-    press("Skip selected", "/quarantine", "triage.js", "#entries tbody [type=checkbox]")
-    expect(outcome).to_contain_text("Skip: 1 done")
+    press("Skip selected", "/quarantine", "lazaretto.js", "#entries tbody [type=checkbox]")
+    expect(outcome).to_contain_text("unit 2")
     assert parked.get(60) == 1
     press("Yes", "/reviews", "reviews.js")
     assert asking.get(60) == ["fine", True]

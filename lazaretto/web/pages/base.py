@@ -1,14 +1,18 @@
 """What the pages share."""
 
 import shlex
-from typing import Any
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting import progress, text
 from lazaretto.model import summary
 from lazaretto.model.search import arguments_text
-from lazaretto.operations.reports import request_line
+from lazaretto.operations.client import Client
+from lazaretto.operations.reports import JobReport, request_line
 from lazaretto.quarantine import advice
 from lazaretto.storage.naming import short_hash
 from lazaretto.web.base import Handler
@@ -25,12 +29,24 @@ _BADGES = {
 
 
 class Page(Handler):
-    """The base of every page."""
+    """The base of every page.
+
+    Attributes:
+        has_actions: whether the page has the bar with the reason and "Dry run" for its buttons.
+        selects: what the page's rows are, if they can be ticked for an action.
+    """
+
+    has_actions = False
+    selects: Literal["jobs", "entries"] | None = None
 
     def get_template_namespace(self) -> dict[str, Any]:
         namespace: dict[str, Any] = super().get_template_namespace()
         return namespace | {
             "link": self.link,
+            "api": partial(self.link, "api", "lazaretto"),
+            "pager": self.pager,
+            "page_links": self.page_links,
+            "time": time_html,
             "entry_link": self.entry_link,
             "plain": lambda value: text.plain(str(value), lines=True),
             "masked": Masker().text,
@@ -59,5 +75,44 @@ class Page(Handler):
         picking = {"stage": entry.stage, "unit": entry.unit, "token": entry.token}
         return self.link("quarantine", entry.job_id, **picking, **query)
 
+    def pager(
+        self, offset: int, total: int, address: Callable[[int], str], label: str = "Pages"
+    ) -> bytes:
+        """Return the links between the pages of a list, or nothing if it has only one.
+
+        `address` gives the address of the page that begins at an offset.
+        """
+        if total <= PAGE:
+            return b""
+        position = f"{min(offset + 1, total)} to {min(offset + PAGE, total)} of {total}"
+        steps = {
+            "Previous": address(max(0, offset - PAGE)) if offset else None,
+            "Next": address(offset + PAGE) if offset + PAGE < total else None,
+        }
+        return self.page_links(label, position, steps)
+
+    def page_links(self, label: str, position: str, steps: dict[str, str | None]) -> bytes:
+        """Return a row of links to other pages. A step that has no address is greyed out."""
+        html: bytes = self.render_string(
+            "lazaretto_page_links.html", label=label, position=position, steps=steps
+        )
+        return html
+
     def show_problem(self, text: str) -> None:
-        self.render("lazaretto_problem.html", problem=text)
+        self.render("lazaretto_problem.html", problem=text, is_download=False)
+
+
+def time_html(moment: datetime | None) -> str:
+    """Return a moment as an element, whose text the page's script puts in the browser's zone."""
+    if not moment:
+        return ""
+    return f'<time datetime="{moment.isoformat(timespec="seconds")}">{text.when(moment)}</time>'
+
+
+def is_redone(client: Client, job: JobReport) -> bool:
+    """Return whether the job has a redo that has succeeded or may yet, so that it needs no other.
+
+    If that redo leaves units skipped, it is its own page that offers to redo them.
+    """
+    redos = client.catalog.views(job.redone_by)
+    return any(redo.state.name not in ("failed", "cancelled") for redo in redos)

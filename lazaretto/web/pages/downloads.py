@@ -60,10 +60,8 @@ class DownloadingPage(Page):
         return form
 
     def show_problem(self, text: str) -> None:
-        if self.text("format") or self.text("rows"):
-            self.render("lazaretto_download_problem.html", problem=text)
-        else:
-            super().show_problem(text)
+        is_download = bool(self.text("format") or self.text("rows"))
+        self.render("lazaretto_problem.html", problem=text, is_download=is_download)
 
     async def download(self, name: str, form: str, lines: Iterable[str | bytes]) -> None:
         """Send a file. `lines` is read off the event loop, no faster than the client takes it."""

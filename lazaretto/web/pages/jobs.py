@@ -14,13 +14,13 @@ from lazaretto.operations.client import Client
 from lazaretto.operations.failures import has_own_failed_units
 from lazaretto.operations.job_report import JobView
 from lazaretto.operations.pace import SLOWEST_OF_RECORDS
-from lazaretto.operations.reports import LONGEST_SHOWN
+from lazaretto.operations.reports import LONGEST_SHOWN, JobReport, JobRow
 from lazaretto.quarantine.patched import with_changes
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.quarantine.triage import Triage
 from lazaretto.storage.log.writer import Log
-from lazaretto.web.api.jobs import chosen_search
-from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
+from lazaretto.web.api import chosen_search
+from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page, is_redone
 from lazaretto.web.timeline import Records, timeline
 
 _BARS = 48
@@ -32,6 +32,9 @@ _MOST_RECORDS = 2000
 class JobList(Page):
     """The list of jobs."""
 
+    has_actions = True
+    selects = "jobs"
+
     async def get(self) -> None:
         search = chosen_search(self)
         offset = self.number("offset") or 0
@@ -39,7 +42,8 @@ class JobList(Page):
         self.render(
             "lazaretto_jobs.html",
             found=found,
-            unfinished=[job.id for job in found.jobs if job.state not in ENDINGS],
+            unfinished=sum(job.state not in ENDINGS for job in found.jobs),
+            verbs_of=_verbs_of,
             offset=offset,
             where={"search": search.text, "task": search.task, "state": search.state},
             states=get_args(State),
@@ -48,6 +52,8 @@ class JobList(Page):
 
 class JobDetail(Page):
     """One job: its stages, its speed, its children, its timeline and its log."""
+
+    has_actions = True
 
     async def get(self, job_id: str) -> None:
         offsets = {name: self.number(name) or 0 for name in ("stages", "children")}
@@ -63,6 +69,10 @@ class JobDetail(Page):
             children = view.children(offsets["children"], PAGE)
             return {
                 "job": job,
+                "ended": job.state in ENDINGS,
+                "is_shard": view.log.state.is_shard,
+                "is_stranded": _is_stranded(client, job),
+                "is_redone": is_redone(client, job),
                 "result": as_text(job.result) if job.state == "succeeded" else "",
                 "stage_count": len(stages),
                 # The latest are on the first page.
@@ -99,12 +109,30 @@ class JobDetail(Page):
         self.render(
             "lazaretto_job.html",
             offsets=offsets,
+            verbs_of=_verbs_of,
             now=datetime.now(UTC),
             longest=LONGEST_SHOWN,
             units_shown=_UNITS_SHOWN,
             slowest_of=SLOWEST_OF_RECORDS,
             **found,
         )
+
+
+def _verbs_of(job: JobRow) -> tuple[str, ...]:
+    """Return the actions that a job has buttons for."""
+    if job.state in ENDINGS:
+        return ()
+    if job.state == "quarantined":
+        return ("cancel",)
+    return ("resume" if job.state == "paused" else "pause", "cancel")
+
+
+def _is_stranded(client: Client, job: JobReport) -> bool:
+    """Return whether the job waits on a queue that no worker takes from."""
+    if job.state != "queued" or not job.queue:
+        return False
+    fleet = client.channel.fleet()
+    return fleet is not None and not fleet.may_serve(job.queue)
 
 
 def _recent_records(log: Log) -> Records:

@@ -12,21 +12,28 @@ from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.reports import JobReport
-from lazaretto.quarantine.choosing import Choice
+from lazaretto.quarantine import advice
 from lazaretto.quarantine.queue import Quarantine
+from lazaretto.quarantine.selection import Selection
 from lazaretto.quarantine.triage import NotedFailure, Triage, Walk
 from lazaretto.web.base import FILTERS, Problem
-from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
+from lazaretto.web.command import command_for
+from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page, is_redone
 
 _GROUPS_SHOWN = 200
 
 
 class QuarantineList(Page):
-    """The quarantine."""
+    """The entries in quarantine, by failure and by age."""
+
+    has_actions = True
+    selects = "entries"
 
     async def get(self) -> None:
         typed = {name: (self.text(name) or "").strip() for name in (*FILTERS, "job")}
         typed["fingerprint"] = typed["fingerprint"].lower()
+        # An exact id comes from a link, and may have spaces of its own.
+        typed["job_id"] = self.text("job_id") or ""
         where = {name: text for name, text in typed.items() if text}
         offset = self.number("offset") or 0
 
@@ -37,13 +44,15 @@ class QuarantineList(Page):
             total = sum(group.count for group in groups)
             first = _within(offset, total)
             entries = listing.page(first, PAGE)
+            flags = triage.flags([*groups[:_GROUPS_SHOWN], *entries])
             return {
                 "groups": listing.reports(groups[:_GROUPS_SHOWN]),
                 "group_count": len(groups),
                 "entries": entries,
                 "total": total,
                 "offset": first,
-                "flags": triage.flags([*groups[:_GROUPS_SHOWN], *entries]),
+                "flags": flags,
+                "pending": {} if flags.problem else triage.pending(entries),
             }
 
         found = await self.call(read)
@@ -61,17 +70,23 @@ class QuarantineDetail(Page):
     With `next`, it leads on to the entry after the one at `stage` and `unit`.
     """
 
+    has_actions = True
+    selects = "entries"
+
     async def get(self, job_id: str) -> None:
         # A token says all, and the unit's number may have shifted since the link was made.
         token = self.text("token")
-        choice = Choice(token=token) if token else Choice(**self.choice())
+        choice = Selection(token=token) if token else Selection(**self.choice())
         begun = self._begun()
         offset = self.number("offset")
         if self.text("next") and begun:
             self.redirect(await self.call(lambda q, j: self._next(q, j.show(job_id), begun)))
             return
+        command = command_for(self.capp)
 
-        def read(quarantine: Quarantine, jobs: Jobs) -> dict[str, Any]:
+        def read(client: Client) -> dict[str, Any]:
+            quarantine = client.quarantine
+            jobs = client.jobs
             job = jobs.show(job_id)
             entries = _walk(job, job.quarantine).entries
             # Never another in place of one that has gone: the operator would take it for that.
@@ -82,6 +97,7 @@ class QuarantineDetail(Page):
                 "job": job,
                 "entries": entries,
                 "current": current,
+                "pending": Triage(quarantine).pending(entries),
                 "index": index,
                 "offset": _within(index // PAGE * PAGE if offset is None else offset, len(entries)),
                 "begun": begun or max((each.at for each in entries), default=None),
@@ -91,21 +107,24 @@ class QuarantineDetail(Page):
             entry = quarantine.show(job.id, token=current.token)
             lines = [*log_text.lines(jobs.log(job.id, skim=True), fold=True)][-LINES_SHOWN:]
             failures = [NotedFailure(entry.fingerprint, entry.detail, entry.notes)]
-            return found | {"entry": entry, "lines": lines, "noted_failures": failures}
+            commands = advice.next_commands(entry, command)
+            # Its entries stay in quarantine until the redo has come to them.
+            if is_redone(client, job):
+                commands = [each for each in commands if not each.startswith(f"{command} redo ")]
+            evidence = {"entry": entry, "lines": lines, "noted_failures": failures}
+            return found | evidence | {"commands": commands}
 
         def read_twice_if_released(client: Client) -> dict[str, Any]:
             try:
-                return read(client.quarantine, client.jobs)
+                return read(client)
             except Refused:
-                return read(client.quarantine, client.jobs)
+                return read(client)
 
         is_refresh = bool(self.text("refresh"))
         found = await self.with_client(read_twice_if_released, looking=is_refresh)
         found["pinned"] = self._pinned(found, offset)
-        if found["current"]:
+        if found["entries"] or found["released"] or is_refresh:
             self.render("lazaretto_entry.html", **found)
-        elif found["entries"] or found["released"] or is_refresh:
-            self.render("lazaretto_entry_gone.html", **found)
         else:
             self.redirect(self.link("jobs", found["job"].id))
 
@@ -140,9 +159,9 @@ def _walk(job: JobReport, entries: list[QuarantineEntry]) -> Walk:
     return Walk(entries, [stage.name for stage in job.stages])
 
 
-def _released(quarantine: Quarantine, job_id: str, choice: Choice) -> dict[str, Any]:
+def _released(quarantine: Quarantine, job_id: str, choice: Selection) -> dict[str, Any]:
     """The entry that was asked for, as it was, with the notes on its failure."""
-    past = Triage(quarantine).past_entries(job_id) if choice != Choice() else []
+    past = Triage(quarantine).past_entries(job_id) if choice != Selection() else []
     if not (entry := next(filter(choice.matches, reversed(past)), None)):
         return {"released": None}
     failure = NotedFailure(entry.fingerprint, entry.detail, quarantine.notes(entry.fingerprint))

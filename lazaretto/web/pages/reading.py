@@ -1,7 +1,8 @@
 """The pages that show a job's outputs, result and log whole, and the download of its failures."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazaretto.formatting import text
 from lazaretto.model.tagged import untagged
@@ -11,10 +12,37 @@ from lazaretto.operations.files import failure_lines, output_lines
 from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.log_pages import log_page
 from lazaretto.operations.stage_outputs import Lookup, StageOutputs
+from lazaretto.storage.backends.base import overlapped
+from lazaretto.storage.log.seeking import Located
 from lazaretto.web.base import Problem
 from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
 from lazaretto.web.pages.downloads import DownloadingPage
-from lazaretto.web.shown_values import shown, shown_rows
+
+# In characters: what a row shows at first, what it opens to, and what a browser can still lay out.
+_AT_A_GLANCE = 240
+_IN_A_ROW = 20_000
+_ON_A_PAGE = 2_000_000
+# An output of more bytes is not read for a page of rows.
+_LARGEST_READ = 2**20
+
+
+class Shown(NamedTuple):
+    """A value's text, of which the last `left_out` characters are missing."""
+
+    text: str
+    left_out: int
+
+
+class ShownRow(NamedTuple):
+    """One unit in the table of outputs."""
+
+    unit: int
+    key: str
+    # None for an output that is too large to read, whose bytes are `size`.
+    glance: Shown | None
+    # For one that is longer than a glance.
+    opened: Shown | None
+    size: int
 
 
 class Outputs(DownloadingPage):
@@ -136,3 +164,26 @@ class Failures(DownloadingPage):
             await self.download(f"{name}-rows", rows.form, [rows.content])
         else:
             raise Problem(404, f"Job {log.state.id} has no failed rows.")
+
+
+def shown(value: Any, limit: int = _ON_A_PAGE, *, indent: int | None = 2) -> Shown:
+    """Return a value for a page: text as it is, with its line breaks, and all else as JSON."""
+    whole = value if isinstance(value, str) and value.strip() else text.as_text(value, indent)
+    return Shown(text.plain(whole[:limit], lines=True), max(0, len(whole) - limit))
+
+
+def shown_rows(units: Sequence[Located]) -> list[ShownRow]:
+    # The others are in hand, or share an object that is fetched once if they are read in turn.
+    apart = [place for place, unit in enumerate(units) if unit.size]
+    rows = overlapped(units[0].log.reader.store, _row, [units[n] for n in apart]) if apart else ()
+    fetched = dict(zip(apart, rows, strict=True))
+    return [fetched.get(place) or _row(unit) for place, unit in enumerate(units)]
+
+
+def _row(unit: Located) -> ShownRow:
+    if unit.size > _LARGEST_READ:
+        return ShownRow(unit.unit, unit.key, None, None, unit.size)
+    value = untagged(unit.read())
+    glance = shown(value, _AT_A_GLANCE, indent=None)
+    opened = shown(value, _IN_A_ROW) if glance.left_out else None
+    return ShownRow(unit.unit, unit.key, glance, opened, unit.size)

@@ -1,7 +1,7 @@
 // A page with `data-live` loads itself again and again, and changes only what differs.
-// Its value, if it has one, is the address to load. A page that says that Redis is down is live too.
+// It loads its `data-address`, if it has one. A page that says that Redis is down is live too.
 // Fields, open details, outcomes and all that has `data-keep` stay as the user left them.
-import { fetchPage } from "./requests.js";
+import { fetchPage, localTime } from "./requests.js";
 
 const SECONDS_BETWEEN = 1.5;
 // A refresh that takes longer marks the page, though it may yet succeed.
@@ -21,18 +21,16 @@ for (const name of ["pointerup", "pointercancel", "dragend", "blur"]) {
 }
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 
-// This page as the server has it now.
-export const fetchAgain = () => fetchPage(page.dataset.live || location.href);
-
-// Now, if the page is live, and from then on at intervals.
-export async function refresh() {
-  if (!("live" in page.dataset || document.getElementById("redis-down"))) return;
+// Load the page again now, and from then on at intervals while it is live or out of date.
+export async function refresh({ evenIfStill = false } = {}) {
+  const isLive = "live" in page.dataset || document.getElementById("redis-down");
+  if (!(isLive || evenIfStill || !banner.hidden)) return;
   clearTimeout(timer);
   const mine = ++turn;
   const began = performance.now();
   const slow = setTimeout(() => mine === turn && banner.hidden && markStale("Flower is slow to answer, or down."), SECONDS_UNTIL_SLOW * 1000);
   try {
-    const fresh = await fetchAgain();
+    const fresh = await fetchPage(page.dataset.address || location.href);
     // Between the press and the release, a button must not move.
     while (pressed) await new Promise((resolve) => setTimeout(resolve, 50));
     if (mine === turn) take(fresh.getElementById("lz-page"));
@@ -48,7 +46,7 @@ export async function refresh() {
 function take(fresh) {
   // The page that stood in for another lacks that one's scripts.
   if (page.querySelector("[data-problem]")) return location.reload();
-  const controls = document.activeElement.closest("[data-controls]");
+  const section = document.activeElement.closest("section");
   const selection = getSelection();
   const isSelected = (node) => !selection.isCollapsed && selection.containsNode(node, true);
   Idiomorph.morph(page, fresh, {
@@ -58,9 +56,9 @@ function take(fresh) {
     },
   });
   // The button that had the focus has gone, so the keyboard goes on from where it was.
-  if (controls?.isConnected && document.activeElement === document.body) {
-    controls.tabIndex = -1;
-    controls.focus({ preventScroll: true });
+  if (section?.isConnected && document.activeElement === document.body) {
+    section.tabIndex = -1;
+    section.focus({ preventScroll: true });
   }
   shownAt = new Date();
   banner.hidden = true;
@@ -70,8 +68,7 @@ function take(fresh) {
 
 function markStale(why) {
   const problem = page.querySelector("[data-problem]");
-  const time = shownAt.toLocaleTimeString(undefined, { hourCycle: "h23", timeZoneName: "short" });
-  const text = problem ? why : `This page is out of date: it is from ${time}. ${why} It will catch up by itself.`;
+  const text = problem ? why : `This page is out of date: it is from ${localTime(shownAt)}. ${why} It will catch up by itself.`;
   const place = problem || banner;
   if (place.textContent !== text) place.textContent = text;
   place.hidden = false;

@@ -7,10 +7,27 @@ const SECONDS_TO_CHANGE = 600;
 const AWAY = "Flower does not answer. It may be down, or your connection to it may be.";
 const LOGGED_OUT = "Your login to Flower has ended. Load the page again to log in.";
 
-// The page at `url`, as a document.
+const CLOCK = new Intl.DateTimeFormat("en-GB", {
+  year: "numeric", month: "2-digit", day: "2-digit",
+  hour: "2-digit", minute: "2-digit", second: "2-digit", timeZoneName: "short",
+});
+
+// A moment in the browser's zone, in the form that the command line has.
+export function localTime(moment) {
+  const part = Object.fromEntries(CLOCK.formatToParts(moment).map(({ type, value }) => [type, value]));
+  return `${part.year}-${part.month}-${part.day} ${part.hour}:${part.minute}:${part.second} ${part.timeZoneName}`;
+}
+
+// The server writes each time in its own zone, since it does not know the browser's.
+export function showLocalTimes(page) {
+  for (const time of page.querySelectorAll("time")) time.textContent = localTime(new Date(time.dateTime));
+}
+
+// The page at `url`, as a document with its times in the browser's zone.
 export async function fetchPage(url) {
   const { response, text } = await exchange(url, {}, SECONDS_TO_READ, AWAY);
   const page = new DOMParser().parseFromString(text, "text/html");
+  showLocalTimes(page);
   if (response.ok && page.querySelector("#lz-page")) return page;
   throw new Error(page.querySelector("[data-problem]")?.textContent || unexpected(response, AWAY));
 }
