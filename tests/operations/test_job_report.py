@@ -95,6 +95,31 @@ def test_a_parent_whose_children_wait_for_a_person_has_no_time_left(shared):
     shared.lz.jobs.cancel(job.id)
 
 
+def test_a_job_whose_shards_have_freed_their_workers_names_their_limit(shared):
+    job = shared.start(8, shards=2, limit={"name": "slow one", "rate": "1/h"})
+    shown = report(shared, job, lambda j: j.state == "waiting" and "limit" in j.why)
+    assert shown.why.endswith('the limit "slow one" allows 1/h')
+    assert "limits set 'slow one' --rate RATE" in shared.cli("show", job.id).output
+    shared.lz.jobs.cancel(job.id)
+
+
+def test_a_unit_that_is_skipped_in_a_child_stays_on_its_parent(shared):
+    def listed():
+        return [
+            (row["state"], row["skipped"]) for row in shared.json("jobs") if row["id"] == job.id
+        ]
+
+    job = shared.shop.delegating.delay("shop.squares", [], {2: fault(poison)})
+    report(shared, job, lambda j: j.stuck)
+    shared.lz.quarantine.skip(job.id)
+    report(shared, job, lambda j: "review" in j.why)
+    wait_for(lambda: listed() == [("waiting", 1)])
+    shared.lz.reviews.answer(job.id, True)
+    job.get(60)
+    wait_for(lambda: listed() == [("succeeded", 1)])
+    assert "children skipped 1 of their units" in shared.cli("show", job.id).output
+
+
 def test_deferred_units_are_not_counted_as_done(shared):
     job = shared.start(5, {2: fault(poison), 4: fault(poison)}, on_poison="defer")
     assert counts(report(shared, job, lambda j: j.state == "quarantined")) == ("square", 3, 5)
