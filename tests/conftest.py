@@ -1,5 +1,6 @@
 import gc
 import os
+from itertools import groupby, islice
 
 import pytest
 import warm
@@ -26,9 +27,34 @@ def pytest_collection():
         gc.enable()
 
 
-def pytest_collection_modifyitems(items):
-    # Together and last, so that no shared worker idles beside the other tests.
-    items.sort(key=lambda item: "shared" in item.fixturenames)
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Have each of xdist's processes begin with its share of the slow tests.
+
+    xdist gives each process one stretch of the list. With the quick tests at the end of each, all
+    processes finish together, and no core is idle while the last slow test waits.
+    """
+    count = getattr(config, "workerinput", {}).get("workercount", 1)
+    shares = [[] for _ in range(count)]
+    slow = sorted((item for item in items if _turn(item)), key=_turn)
+    # The tests of a file stay together, since they may have a server in common.
+    for _, group in groupby(slow, lambda item: (_turn(item), item.path)):
+        min(shares, key=len).extend(group)
+    quick = (item for item in [*items] if not _turn(item))
+    ordered = []
+    for number, share in enumerate(shares):
+        stretch = (len(items) - len(ordered)) // (count - number)
+        ordered += [*share, *islice(quick, max(0, stretch - len(share)))]
+    items[:] = [*ordered, *quick]
+
+
+def _turn(item):
+    """Return how early a slow test is to run, from 1, or None for a quick test."""
+    if item.get_closest_marker("timeout"):  # It needs more than the usual time.
+        return 1
+    if "shared" in item.fixturenames:
+        return 2
+    return 3 if {"cluster", "here"} & {*item.fixturenames} else None
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +100,13 @@ def spare_clusters():
     yield spare
     for cluster in spare:
         cluster.close()
+
+
+@pytest.fixture(autouse=True)
+def no_idle_worker(request, spare_clusters):
+    """A process runs its tests of `shared` in a row, and that worker is of no use after them."""
+    while spare_clusters and "shared" not in request.fixturenames:
+        spare_clusters.pop().close()
 
 
 @pytest.fixture

@@ -254,7 +254,7 @@ class _Reader(Digester):
             self._in_constant = before
 
     def _read_names(self, fn: FunctionType) -> None:
-        steps = [step for code in _with_inner(fn.__code__) for step in dis.get_instructions(code)]
+        steps = [step for code in _with_inner(fn.__code__) for step in _disassembled(code)]
         names = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
         loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         found = [(n, fn.__globals__[n]) for n in names if n in loaded and n in fn.__globals__]
@@ -298,6 +298,12 @@ class _Reader(Digester):
                 self._read_constant(f"{kind.__name__}.{name}", each)
 
 
+@functools.lru_cache(256)
+def _disassembled(code: CodeType) -> tuple[dis.Instruction, ...]:
+    """Return the code's instructions. Finding them is slow, and each run needs them three times."""
+    return tuple(dis.get_instructions(code))
+
+
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
@@ -308,7 +314,7 @@ def _instructions(code: CodeType) -> list[Any]:
     """Return what the code does, without anything that depends on how its lines are laid out."""
     steps: list[dis.Instruction] = []
     numbers = {}
-    for step in dis.get_instructions(code):
+    for step in _disassembled(code):
         numbers[step.offset] = len(steps)
         if step.opname not in _IDLE:
             steps.append(step)
@@ -327,7 +333,7 @@ def _changed_by(code: CodeType) -> Iterator[str]:
     for inner in _with_inner(code):
         # In `a.b[c] = d`, the steps that load `a` and `b` begin where the assignment does.
         last_loaded: dict[object, str] = {}
-        for step in dis.get_instructions(inner):
+        for step in _disassembled(inner):
             start = step.positions and (step.positions.lineno, step.positions.col_offset)
             is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
             if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
