@@ -10,10 +10,10 @@ from measuring import milliseconds
 from rig import interleaved, report, rigs, spread
 from servers import BUCKET, wait_for
 
+from lazaretto.celery_internals.tasks import never_await_results
 from lazaretto.model import events as ev
 from lazaretto.storage.backends.directory import DirectoryStore
-from lazaretto.storage.cache.leases import Lease
-from lazaretto.worker.monitor.process import never_await_results
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor

@@ -17,7 +17,7 @@ from servers import Server
 
 from lazaretto.celery_internals.tasks import never_await_results
 from lazaretto.storage.backends.urls import open_store
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor
@@ -102,7 +102,7 @@ def simulate(rig, numbers, has_jobs, all_started):
 
 def as_a_monitor_of_runs(dispatcher, job_ids):
     """What it asks of Redis in half a second."""
-    dispatcher.cache.turn("bell", 1)
+    dispatcher.cache.try_lock("bell", 1)
     for _ in range(2):
         dispatcher.stop_requests.take(job_ids)
         time.sleep(0.25)

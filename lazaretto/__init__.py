@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from lazaretto.errors import Fail, LazarettoError, Poison, RetryLater, UnitFailed
     from lazaretto.signals import job_quarantined, unit_failed
     from lazaretto.tasks.job import Job
-    from lazaretto.tasks.limit import Limit
-    from lazaretto.tasks.options import Cost, Governance
+    from lazaretto.tasks.options import Cost, Governance, Limit
     from lazaretto.tasks.outputs import Outputs
     from lazaretto.tasks.unit import current_unit
 
@@ -42,7 +41,7 @@ _DEFINED_IN = {
     "Job": "tasks.job",
     "Lazaretto": "app",
     "LazarettoError": "errors",
-    "Limit": "tasks.limit",
+    "Limit": "tasks.options",
     "Outputs": "tasks.outputs",
     "Poison": "errors",
     "RetryLater": "errors",

@@ -14,8 +14,7 @@ from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison
 from lazaretto.tasks.definition import Definition, Definitions
 from lazaretto.tasks.job import Job
-from lazaretto.tasks.limit import Limit
-from lazaretto.tasks.options import Cost, ExceptionTypes, Governance, split_job_options
+from lazaretto.tasks.options import Cost, ExceptionTypes, Governance, Limit, split_job_options
 from lazaretto.worker.task import JobTask, register
 
 # These are imported when they are first used, since most processes only define and send jobs.

@@ -19,7 +19,7 @@ from lazaretto.errors import UsageError
 from lazaretto.local import targets
 from lazaretto.model import rules
 from lazaretto.model.events import Evidence, Failure, Place, Requeued
-from lazaretto.model.position import LANES, InStep, Position
+from lazaretto.model.position import FIRST_CALL, InStep, Position
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.client import Client
 from lazaretto.quarantine.dry_run import Replayed
@@ -28,8 +28,7 @@ from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.run.clock import SkippingClock
-from lazaretto.tasks.run.hooks import Hooks, between
+from lazaretto.tasks.run.hooks import Hooks, SkippingClock, between
 from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog, Suspended
 from lazaretto.tasks.unit import current_unit
 from lazaretto.worker.in_process import InProcessWorker
@@ -96,7 +95,7 @@ class _Crasher(Hooks):
         self._lock = threading.Lock()
 
     def started(self, owned: OwnedLog) -> None:
-        for counter in range(LANES):  # Each run has a new slot.
+        for counter in range(FIRST_CALL):  # Each run has a new slot.
             self.counters[counter] = 0
         self._owned = owned
         self._position: Position | None = None

@@ -1,13 +1,54 @@
-"""Kombu's connections and channels."""
+"""Works with kombu's connections and channels, and has RabbitMQ confirm a message."""
 
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+from kombu import pools
 from kombu.messaging import Producer
 from redis import exceptions
 
-from lazaretto.celery_internals.confirms import is_rabbitmq
+_confirms = ContextVar("confirms", default=False)
+
+
+def is_rabbitmq(connection: Any) -> bool:
+    return bool(connection.transport.driver_type == "amqp")
+
+
+def confirming(connection: Any) -> Any:
+    """Return a copy whose messages RabbitMQ answers for. Or its refusal would reach a later one."""
+    if not is_rabbitmq(connection):
+        return connection
+    options = {**connection.transport_options, "confirm_publish": True}
+    return connection.clone(transport_options=options)
+
+
+@contextmanager
+def confirmed(app: Any) -> Iterator[None]:
+    """Have all that this thread sends go by `confirming` connections, from a pool of their own.
+
+    Celery takes no producer for a chain or a chord, so the app's way of getting one is replaced.
+    """
+    if "producer_or_acquire" not in vars(app):
+        can_confirm = is_rabbitmq(app.connection_for_write())
+        stock = app.producer_or_acquire
+        app.producer_or_acquire = partial(_acquire, app, stock) if can_confirm else stock
+    token = _confirms.set(True)
+    try:
+        yield
+    finally:
+        _confirms.reset(token)
+
+
+def _acquire(app: Any, stock: Any, producer: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if producer is None and _confirms.get():
+        return pools.producers[confirming(app.connection_for_write())].acquire(block=True)
+    return stock(producer, *args, **kwargs)
+
 
 # What a Redis that is up answers while it takes no writes from anybody.
 _REFUSALS = (
@@ -39,7 +80,10 @@ _KEPT_PROPERTIES = {"correlation_id", "reply_to", "priority", "delivery_mode"}
 
 
 def says_too_large(error: BaseException | None) -> bool:
-    """Whether a broker has refused a message for its size. Redis only closes the connection."""
+    """Return whether a broker has refused a message for its size.
+
+    Redis only closes the connection.
+    """
     return bool(error and (_TOO_LARGE.search(str(error)[:500]) or says_too_large(error.__cause__)))
 
 
@@ -60,7 +104,7 @@ def publish_again(connection: Any, message: Any, queue: str | None) -> None:
 
 
 def redis_refusal(error: BaseException | None) -> str | None:
-    """The code of such an answer, if that is what has caused `error`."""
+    """Return the code of Redis's refusal, such as "OOM", if one has caused `error`."""
     while error and not isinstance(error, exceptions.RedisError):
         error = error.__cause__
     if not error:
@@ -74,7 +118,10 @@ def redis_refusal(error: BaseException | None) -> str | None:
 
 
 def met_closed_channel(error: BaseException) -> bool:
-    """If kombu has to reconnect to declare a queue, it then publishes on the channel it closed."""
+    """Return whether `error` comes from kombu publishing on a channel that it has closed.
+
+    It does so when it has to reconnect to declare a queue.
+    """
     if not (isinstance(error, AttributeError) and error.obj is None and error.__traceback__):
         return False
     *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
@@ -92,13 +139,13 @@ def try_writing(connection: Any, size: int = 1) -> None:
 
 
 def close_idle_connections(producer: Any) -> None:
-    """On Redis. The next message opens another."""
+    """Close a producer's idle connections to Redis. The next message opens another."""
     if producer.connection.transport.driver_type == "redis":
         producer.channel.pool.disconnect(inuse_connections=False)
 
 
 def is_empty(connection: Any, queue: str) -> bool:
-    """Whether no message waits in `queue`."""
+    """Return whether no message waits in `queue`."""
     # On Redis a passive declaration asks whether a key exists, and leaves `global_keyprefix` out
     # of that key. An active one creates nothing there.
     passive = connection.transport.driver_type != "redis"

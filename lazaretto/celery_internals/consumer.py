@@ -1,4 +1,4 @@
-"""Keeping a worker's consumer alive through what its broker answers.
+"""Keeps a worker's consumer alive, and within the broker's limits on the messages it holds.
 
 Celery waits for a broker that is away. To it, a reply such as Redis's READONLY is a fatal error.
 """
@@ -12,21 +12,27 @@ from typing import Any
 
 from amqp import PreconditionFailed, ResourceLocked
 from celery.app.defaults import DEFAULTS
-from celery.worker.state import maybe_shutdown
+from celery.worker.state import active_requests, maybe_shutdown
 from kombu.exceptions import OperationalError
 from kombu.transport import virtual
 from redis import RedisError, ResponseError
 
-from lazaretto.celery_internals.broker import redis_refusal, try_writing
+from lazaretto.celery_internals.broker import (
+    confirming,
+    is_rabbitmq,
+    publish_again,
+    redis_refusal,
+    try_writing,
+)
+
+logger = logging.getLogger("lazaretto")
 
 _PAUSE_SECONDS = 1.0
 _TRIES_BETWEEN_WARNINGS = 5
 
-logger = logging.getLogger("lazaretto")
-
 
 def never_give_up(consumer: Any) -> None:
-    """By default Celery ends a worker whose broker has been away for 100 tries."""
+    """Have the worker wait for its broker for ever. By default Celery ends it after 100 tries."""
     conf = consumer.app.conf
     if conf.broker_connection_max_retries == DEFAULTS["broker_connection_max_retries"]:
         conf.broker_connection_max_retries = None
@@ -80,7 +86,10 @@ def wait_out_refusals(consumer: Any) -> None:
 
 
 def _refusal_of(app: Any) -> Exception | None:
-    """Any other trouble is left for Celery to meet, and to treat as it was told to."""
+    """Return the error with which Redis refuses a write now, if it does.
+
+    Any other trouble is left for Celery to meet, and to treat as it was told to.
+    """
     try:
         with app.connection_for_read() as connection:
             connection.ensure_connection(max_retries=0)
@@ -104,7 +113,7 @@ class Bookkeeping:
         self._next_try = 0.0
 
     def take_over(self, channel: Any) -> None:
-        """For each new connection. What is owed from the last one stays owed."""
+        """Take over a new connection's acknowledgements. What is owed from the last stays owed."""
         qos = channel.qos
         self._stock = {"ack": qos.ack, "reject": qos.reject}
         qos.ack = partial(self._settle, "ack")
@@ -132,7 +141,7 @@ class Bookkeeping:
                 raise
 
     def _restore(self, qos: Any, restore: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-        """When the connection ends, the messages that were not started go back to their queues."""
+        """Give the messages that were not started back to their queues, as the connection ends."""
         for tag in self._owed:
             qos._delivered.pop(tag, None)
         with suppress(RedisError):
@@ -150,3 +159,79 @@ def _append(qos: Any, append: Callable[[Any, str], object], message: Any, tag: s
         if not redis_refusal(error):
             raise
         virtual.QoS.append(qos, message, tag)
+
+
+class Intake:
+    """Holds one consumer's messages and gives them back, in the worker's main process.
+
+    Attributes:
+        has_deadline: whether messages must be acknowledged soon, and can be while the pool is full.
+    """
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        # Kombu's consumer, if we have told it to take no messages. Each connection has its own.
+        self._stopped: Any = None
+        self._is_full = False
+        # With no event loop, as on gevent, the consumer is blocked while the pool is full.
+        self.has_deadline = bool(consumer.hub) and is_rabbitmq(consumer.conninfo)
+
+    def soon(self, call: Callable[[], object]) -> None:
+        """Have the consumer's own loop make a call, since no other thread may use its channel."""
+        self._consumer.call_soon(call)
+
+    def allow_for(self, waiting: int) -> bool:
+        """Take no messages while so many wait here. True once those may be acknowledged.
+
+        The broker then no longer counts them against the prefetch limit, and would send them all.
+        """
+        consumer = self._consumer
+        if not (taker := consumer.task_consumer):
+            return False
+        is_busy = len(active_requests) >= consumer.pool.num_processes
+        self._is_full = waiting > 0 and (is_busy or waiting >= consumer.max_prefetch_count)
+        must_stop = self._is_full and bool(_queues_to_stop(taker))
+        if must_stop or (not self._is_full and self._stopped is taker):
+            self.soon(partial(self._adjust, taker))
+        return not must_stop
+
+    def _adjust(self, taker: Any) -> None:
+        """Stop or restart the consumer by what is wanted now, since its calls come in any order."""
+        if taker is not self._consumer.task_consumer:  # Its connection was lost meanwhile.
+            return
+        self._stopped = taker if self._is_full else None
+        if not self._is_full:
+            taker.consume()
+            return
+        # Kombu's own `cancel_by_queue` would also forget the queue.
+        for name in _queues_to_stop(taker):
+            taker.channel.basic_cancel(taker._active_tags.pop(name))
+
+    def way_back(self, message: Any) -> Callable[[], None]:
+        """Return what puts a message that has just arrived back into its queue.
+
+        It sends a copy, since a quorum queue or SQS may drop a message that is often delivered.
+        """
+        tags = self._consumer.task_consumer._active_tags
+        tag = message.delivery_info.get("consumer_tag")
+        queue = next((name for name in tags if tags[name] == tag), None)
+        return partial(self._give_back, message, queue)
+
+    def _give_back(self, message: Any, queue: str | None) -> None:
+        errors = self._consumer.connection_errors
+        try:
+            with confirming(self._consumer.app.connection_for_read()) as connection:
+                connection.ensure_connection(max_retries=0)
+                publish_again(connection, message, queue)
+        except Exception as error:
+            logger.warning("A message cannot be sent again, and is requeued instead: %r", error)
+            message.reject_log_error(logger, errors, requeue=True)
+        else:
+            message.ack_log_error(logger, errors)
+
+
+def _queues_to_stop(taker: Any) -> list[str]:
+    """Return the queues being consumed, but for those deleted with their last consumer."""
+    return [
+        each.name for each in taker.queues if taker.consuming_from(each) and not each.auto_delete
+    ]

@@ -13,8 +13,7 @@ from lazaretto.cli.jobs import TAKES_ARGUMENTS, new_job
 from lazaretto.cli.output import facts, print_json, say, tell
 from lazaretto.formatting.text import as_text
 from lazaretto.local import targets
-from lazaretto.local.drill import Drill
-from lazaretto.local.drill_report import DrillReport
+from lazaretto.local.drill import Drill, DrillReport
 from lazaretto.local.drill_worker import Plan
 from lazaretto.local.home import Home
 from lazaretto.operations.doctor import drill_key

@@ -26,7 +26,7 @@ from lazaretto.operations.doctor import (
 from lazaretto.operations.retention import Collector
 from lazaretto.settings import seconds_in
 from lazaretto.storage.backends.base import Store
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
 from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat

@@ -14,8 +14,8 @@ from lazaretto.model.state import JobState
 from lazaretto.storage.cache.client import Cache
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.job_sets import JobSet
+from lazaretto.storage.cache.messages import SentMessage, SentMessages
 from lazaretto.storage.cache.schedule import Due, Schedule
-from lazaretto.storage.cache.sent import Sent, SentMessages
 
 # The tag in the schedule of a backlog that has jobs whose messages are still to be sent.
 NEXT_MESSAGES = "messages"
@@ -101,7 +101,7 @@ class Backlogs:
         _, ticked, pending = queued.front()
         return bool(pending) or len(self._messages(ticked)) < len(ticked)
 
-    def _messages(self, job_ids: list[str]) -> list[Sent]:
+    def _messages(self, job_ids: list[str]) -> list[SentMessage]:
         """Return the messages that have been sent for these jobs, and not claimed."""
         jobs = self._index.summaries(job_ids) if job_ids else ()
         found = ((job, self._sent.get(job.id)) for job in jobs if job.phase == "queued")

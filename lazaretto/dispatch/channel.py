@@ -14,10 +14,10 @@ from lazaretto.errors import Unavailable
 from lazaretto.model.events import Created
 from lazaretto.model.limits import LimitState
 from lazaretto.storage.cache.client import Cache
-from lazaretto.storage.cache.fleet import Fleet
+from lazaretto.storage.cache.limits import RedisLimits
 from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.cache.workers import Fleet
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.writer import Log
 
 _HANG_SECONDS = 1.0

@@ -1,15 +1,19 @@
-"""Handing a job's ending to Celery: its result, links, chain, chord and errbacks.
+"""Hands a job's ending to Celery: its result, links, chain, chord and errbacks.
+
+No later run repeats a callback that was sent. A result backend that has gone back in time is given
+the result again.
 
 Celery's own tracer would do this, but it turns a broker outage at that moment into a failed task.
 """
 
+import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from celery import Task, states
+from celery import Celery, Task, states
 from celery.app.task import Context
 from celery.canvas import maybe_signature
 from celery.exceptions import TaskRevokedError
@@ -17,18 +21,18 @@ from celery.result import result_from_tuple
 from celery.utils.functional import maybe_list
 from kombu.exceptions import EncodeError
 
-from lazaretto.celery_internals.confirms import confirmed
+from lazaretto.celery_internals.broker import confirmed
 from lazaretto.celery_internals.results import call_errback, fail_chain, without_retries
+from lazaretto.dispatch.message import size_of
 from lazaretto.dispatch.refusals import NeverTaken, insist
-from lazaretto.dispatch.results import reason_of
-from lazaretto.dispatch.sent_callbacks import SentCallbacks
-from lazaretto.dispatch.sizes import size_of
+from lazaretto.dispatch.results import Results, outages, reason_of
 from lazaretto.errors import Fail, LazarettoError, Rejected, Unavailable, UnitFailed
 from lazaretto.formatting.text import size
 from lazaretto.model.events import Call
 from lazaretto.model.parts import Ending
-from lazaretto.model.tagged import is_tagged, untagged
-from lazaretto.storage.backends.retrying import Retrier
+from lazaretto.model.records import is_tagged, untagged
+from lazaretto.storage.backends.wrappers import Retrier
+from lazaretto.storage.cache.index import Index
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.arguments import from_data
 from lazaretto.values.codec import AS_JSON, Codec
@@ -85,8 +89,11 @@ class Delivery:
         should_give_way: Callable[[], bool],
         is_replaced: Callable[[], bool],
     ) -> None:
-        """After a try that an outage has spoilt it asks `should_give_way`, waits, and then asks
-        whether another run has taken the job meanwhile."""
+        """Prepare the delivery of a job's ending.
+
+        After a try that an outage has spoilt, it asks `should_give_way`, waits, and then asks
+        whether another run has taken the job meanwhile.
+        """
         self._task = task
         self._call = log.created().call
         self._request = _request(task, self._call)
@@ -136,7 +143,10 @@ class Delivery:
                 self._sent.add(name, None)
 
     def _send(self, name: str, signature: Any, **options: Any) -> Exception | None:
-        """One that cannot be called never will be, and must not hold up the others."""
+        """Send one callback, and return its error if it can never be called.
+
+        Such a one must not hold up the others.
+        """
         app = self._task.app
         request = self._request
         if earlier := self._sent.find(name):
@@ -210,7 +220,7 @@ class Delivery:
 
 
 def _request(task: Task, call: Call) -> Context:
-    """From the log: the message that we hold may be a duplicate without the callbacks."""
+    """Return the request as the log has it, since our message may be a copy without callbacks."""
     options = from_data(call.options)
     stored = {
         "callbacks": maybe_list(options.get("link")),
@@ -222,3 +232,96 @@ def _request(task: Task, call: Call) -> Context:
     for name in ("chain", "chord", "group_index", "root_id", "parent_id", "reply_to"):
         stored[name] = options.get(name)
     return Context(vars(task.request) | stored)
+
+
+class SentCallback(NamedTuple):
+    """A callback that has been sent. `result` is its `AsyncResult` as a tuple, if it has one."""
+
+    result: Any
+
+
+class SentCallbacks:
+    """Remembers which callbacks were sent before a delivery was held up.
+
+    It belongs to one run. A delivery that goes through at once makes no request for it.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self._store = log.reader.store
+        self._folder = log.reader.told_folder
+        # Unless this run has itself recorded the ending, another may have tried before it.
+        self._may_be_late = log.state.since > log.state.progressed
+        self._unsaved: dict[str, Any] = {}
+
+    def find(self, name: str) -> SentCallback | None:
+        """Return what an earlier run has saved under `name`."""
+        found = self._store.get(self._key(name)) if self._may_be_late else None
+        return SentCallback(json.loads(found)) if found else None
+
+    def add(self, name: str, result: Any) -> None:
+        self._unsaved[name] = result
+
+    def save(self) -> None:
+        for name in [*self._unsaved]:
+            self._store.create(self._key(name), json.dumps(self._unsaved[name]).encode())
+            del self._unsaved[name]
+
+    def _key(self, name: str) -> str:
+        return f"{self._folder}/sent-{name}"
+
+
+def restore_result(app: Celery, results: Results, index: Index, log: Log) -> None:
+    """Give a finished job its result back, in a result backend that has gone back in time.
+
+    Only the result is stored: links, errbacks and chords have been told already.
+
+    Call it before the index is told that the job has finished.
+    """
+    state = log.state
+    if state.is_shard or not (backend := results.backend_of(state.task)):
+        return
+    try:
+        if _is_stale(backend, index, state.id) and not _store_again(app, results, backend, log):
+            with outages("result backend"):
+                backend.forget(state.id)
+    except Unavailable:
+        raise
+    except Exception as error:
+        logger.warning(
+            "The result of job %s cannot be restored to the result backend. %s", state.id, error
+        )
+
+
+def _is_stale(backend: Any, index: Index, job_id: str) -> bool:
+    with outages("result backend"):
+        found = backend.get_task_meta(job_id, cache=False)
+    if found["status"] == states.PENDING and found["result"] is None:
+        # It has expired or been forgotten, unless the snapshot is from before its first state.
+        return (known := index.get(job_id)) is not None and known.seq == 1
+    return found["status"] not in states.READY_STATES
+
+
+def _store_again(app: Celery, results: Results, backend: Any, log: Log) -> bool:
+    """Store the result, or return False if the job is deleted or its caller wanted none."""
+    state = log.state
+    ending = state.ending
+    assert ending
+    if state.deleted or log.created().call.options.get("ignore_result"):
+        return False
+    task = app.tasks.get(state.task)
+    value: Any
+    if ending.outcome != "succeeded":
+        value = error_for_celery(ending)
+    elif definition := getattr(task, "_definition", None):
+        data = log.reader.values.read(ending.result, state.progressed)
+        value = result_for_celery(task, definition.codec.in_format(state.begun_in), data)
+    else:
+        value = untagged(log.reader.values.read(ending.result, state.progressed))
+    request = results.extended(state.id, state.owner.worker if state.owner else None)
+    store = without_retries(backend).store_result
+    insist(
+        lambda: store(state.id, value, state_for_celery(ending), request=request),
+        task or app,
+        lambda: size_of(value),
+    )
+    return True

@@ -8,10 +8,10 @@ from functools import partial
 from celery import Celery
 
 from lazaretto.dispatch.backlogs import Backlogs, backlog_of
-from lazaretto.dispatch.headers import Interceptor, Message, are_complete, dispatch_headers
+from lazaretto.dispatch.delivery import restore_result
 from lazaretto.dispatch.listing import Listing
-from lazaretto.dispatch.oversized import send_or_park
-from lazaretto.dispatch.restoring import restore_result
+from lazaretto.dispatch.message import Interceptor, Message, are_complete, dispatch_headers
+from lazaretto.dispatch.refusals import send_or_park
 from lazaretto.dispatch.results import Results, TooLarge, outages
 from lazaretto.dispatch.shown import shown_job
 from lazaretto.dispatch.waits import Waits
@@ -21,15 +21,13 @@ from lazaretto.model import rules
 from lazaretto.model.state import JobState, Phase
 from lazaretto.model.summary import Summary, summarize
 from lazaretto.storage.cache.client import Cache
-from lazaretto.storage.cache.fleet import Statuses
 from lazaretto.storage.cache.index import Index
-from lazaretto.storage.cache.leases import Leases
+from lazaretto.storage.cache.limits import RedisLimits
+from lazaretto.storage.cache.messages import SentMessage, SentMessages
 from lazaretto.storage.cache.rebuild import Rebuild
 from lazaretto.storage.cache.schedule import Due, Schedule
-from lazaretto.storage.cache.sent import Sent, SentMessages
-from lazaretto.storage.cache.stop_requests import StopRequests
+from lazaretto.storage.cache.workers import Leases, Statuses, StopRequests
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.limits.in_redis import RedisLimits
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.telemetry import traces
@@ -165,7 +163,7 @@ class Dispatcher:
             self._set_timer(state, backlog_of(state) if paced else "", is_new)
         self.waits.update(state)
         if state.ending and code and code.options.exclusive:
-            self.cache.end_turn(CLEAR_TURNS)
+            self.cache.unlock(CLEAR_TURNS)
 
     def _forget_if_lost(self, listed: Summary) -> bool:
         """Drop what Redis has of a job, if that comes from a record which the store has lost."""
@@ -283,7 +281,7 @@ class Dispatcher:
     def expect(self, state: JobState, resends: int = 0) -> None:
         """Note that the job's message is on its way, for supervisors to notice if it is lost."""
         now = self.cache.now()
-        sent = Sent(
+        sent = SentMessage(
             job_id=state.id,
             dispatch=state.since,
             queue=self._only_queue or state.queue,

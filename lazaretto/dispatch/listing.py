@@ -9,9 +9,9 @@ from typing import Any
 
 from lazaretto.dispatch.shown import Code, shown_job
 from lazaretto.model.events import Created
+from lazaretto.model.records import untagged
 from lazaretto.model.search import MOST_JOBS, Details
 from lazaretto.model.summary import Summary, summarize, with_children
-from lazaretto.model.tagged import untagged
 from lazaretto.storage.cache.client import Cache, in_batches
 from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.rebuild import Rebuild

@@ -1,6 +1,14 @@
-"""A call of a job as it is kept in its first record, so that its message can be sent again."""
+"""Describes a job's call in its first record, so that its message can be sent again.
 
-from collections.abc import Iterator, Mapping
+Every later message must have the first one's own headers, such as a tenant or a trace id.
+
+An app adds them at the last moment, in its own `send_task` or in `before_task_publish`. So they are
+read, and put back, at the only place after that: the producer.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -10,7 +18,7 @@ from celery.utils.time import maybe_make_aware
 from pydantic_core import to_json
 
 from lazaretto import shared_clock
-from lazaretto.dispatch.headers import complete_headers
+from lazaretto.celery_internals.broker import confirmed
 from lazaretto.dispatch.shown import masking_for
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
@@ -31,7 +39,7 @@ def describe(
     *,
     received: bool = False,
 ) -> Created:
-    """The first record for a call with `apply_async`'s options.
+    """Return the first record for a call with `apply_async`'s options.
 
     Arguments that a worker has `received` have been through their serializer already.
     """
@@ -78,7 +86,7 @@ def serializer_of(task: Task, options: Mapping[str, Any]) -> str:
 
 
 def routing_of(created: Created, queue: str | None) -> dict[str, Any]:
-    """The options that send another job the way of this one, which is now on `queue`."""
+    """Return the options that send another job the way of this one, which is now on `queue`."""
     kept = {"priority", "headers", "root_id", "time_limit", "soft_time_limit", "serializer"}
     kept |= {"exchange", "routing_key"} if queue == created.queue else set()
     options = created.call.options
@@ -88,7 +96,7 @@ def routing_of(created: Created, queue: str | None) -> dict[str, Any]:
 
 
 def context_of(created: Created) -> dict[str, Any]:
-    """The options that give a child job the context of this one, wherever the child is sent."""
+    """Return the options that give a child job this one's context, wherever the child is sent."""
     options = created.call.options
     lineage = {"root_id": options.get("root_id") or created.id, "parent_id": created.id}
     return lineage | ({"headers": options["headers"]} if "headers" in options else {})
@@ -105,7 +113,7 @@ def _moment(app: Celery, when: Any) -> datetime | None:
 
 
 def _group_ids(data: Any) -> Iterator[str]:
-    """The groups and chords that wait for this job, or for a task further down its chain."""
+    """Yield the groups and chords that wait for this job, or for a later task of its chain."""
     if isinstance(data, dict):
         if isinstance(data.get("group_id"), str):
             yield data["group_id"]
@@ -116,8 +124,106 @@ def _group_ids(data: Any) -> Iterator[str]:
 
 
 def describe_request(task: Task, request: Context) -> Created:
-    """The first record for a message that was sent by name, and so has none yet."""
+    """Return the first record for a message that was sent by name, and so has none yet."""
     options = dict(task.signature_from_request(request).options)
     options["headers"] = complete_headers(options["headers"] or {})
     options["eta"] = request.eta
     return describe(task, request.id, request.args, request.kwargs, options, received=True)
+
+
+DISPATCH_HEADER = "lazaretto_dispatch"
+# The message is not all of the job's first record, and so cannot stand in for one that was lost.
+NEEDS_LOG_HEADER = "lazaretto_needs_log"
+# Among stored headers: these are all that the caller's message had. Others come from the context
+# of whoever sends it again, such as an operator of another tenant, and are taken out.
+_COMPLETE = "lazaretto_context"
+# No broker refuses a body of this size. If such a message is lost, a supervisor sends it again.
+_UNCONFIRMED_BYTES = 4096
+
+
+def complete_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what to store of a message's own headers, once it has all of them."""
+    theirs = {name: value for name, value in headers.items() if not name.startswith("lazaretto_")}
+    return theirs | {_COMPLETE: 1}
+
+
+def dispatch_headers(dispatch: int, created: Created) -> dict[str, Any]:
+    """Return the headers that Lazaretto adds to a job's message."""
+    needs_log = created.parent or created.fork or created.redo or created.call.exact
+    return {DISPATCH_HEADER: dispatch} | ({NEEDS_LOG_HEADER: 1} if needs_log else {})
+
+
+def are_complete(headers: Mapping[str, Any]) -> bool:
+    return _COMPLETE in headers
+
+
+@dataclass
+class Message:
+    """A task's message as Celery hands it to the producer."""
+
+    app: Celery
+    body: Any
+    options: dict[str, Any]
+
+    @property
+    def own_headers(self) -> dict[str, Any]:
+        """Return the headers that are no part of Celery's protocol."""
+        celerys = self.app.amqp.create_task_message("", "", reply_to="").headers
+        return {name: each for name, each in self.options["headers"].items() if name not in celerys}
+
+    @property
+    def args(self) -> Any:
+        return self.body["args"] if isinstance(self.body, dict) else self.body[0]
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        in_protocol_1 = isinstance(self.body, dict)
+        found: Mapping[str, Any] = self.body["kwargs"] if in_protocol_1 else self.body[1]
+        return found
+
+    def put_back(self, stored: Mapping[str, Any]) -> None:
+        for name in self.own_headers if are_complete(stored) else ():
+            del self.options["headers"][name]
+        self.options["headers"].update(stored)
+
+    def publish(self) -> None:
+        is_large = size_of(self.body) > _UNCONFIRMED_BYTES
+        with (
+            confirmed(self.app) if is_large else nullcontext(),
+            self.app.producer_or_acquire() as producer,
+        ):
+            producer.publish(self.body, **self.options)
+
+
+class Interceptor:
+    """A `producer=` for Celery that gives the task's message to `handle`, and does not send it.
+
+    It holds no producer of the pool meanwhile, or plain tasks would wait while we use the store.
+    """
+
+    def __init__(self, app: Celery, handle: Callable[[Message], object]) -> None:
+        self._app = app
+        self._handle = handle
+
+    def publish(self, body: Any, **options: Any) -> None:
+        message = Message(self._app, body, options)
+        if "correlation_id" in options:
+            self._handle(message)
+        else:  # the task-sent event
+            message.publish()
+
+    def __getattr__(self, name: str) -> Any:
+        with self._app.producer_or_acquire() as producer:
+            return getattr(producer, name)
+
+
+# No Redis has a limit below this. One with less room than this counts as full.
+SMALL = 2**17
+
+
+def size_of(value: Any) -> int:
+    """Return about as many bytes as a serializer makes of `value`."""
+    try:
+        return len(to_json(value, fallback=repr, bytes_mode="base64"))
+    except ValueError:
+        return len(repr(value))

@@ -1,4 +1,6 @@
-"""Telling a server that will never take one thing from a server that takes nothing just now.
+"""Tells a server that will never take one thing from a server that takes nothing just now.
+
+A job whose own message the broker will never take is parked.
 
 RabbitMQ and SQS say which it is. Redis answers OOM in both cases, or just closes the connection. So
 it is given something small after each failure. If it keeps taking that, the fault is not its own.
@@ -8,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery import Celery, Task, states
@@ -17,8 +20,13 @@ from celery.backends.rpc import RPCBackend
 from kombu.exceptions import ChannelError, EncodeError, SerializerNotInstalled
 
 from lazaretto.celery_internals.broker import close_idle_connections, redis_refusal, try_writing
+from lazaretto.dispatch.message import SMALL, size_of
 from lazaretto.dispatch.results import Outage, TooLarge, outages, reason_of
-from lazaretto.dispatch.sizes import SMALL
+from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.text import size
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.storage.log.writer import Log
 
 # How often in a row it must fail, each time followed by a small write that succeeds.
 _REFUSALS = 4
@@ -89,3 +97,44 @@ def _probe_backend(backend: Any) -> None:
         backend.store_result(name, None, states.SUCCESS)
         with suppress(NotImplementedError):
             backend.forget(name)
+
+
+def send_or_park(
+    app: Celery, log: Log, send: Callable[[Any, Any], object], args: Any, kwargs: Any
+) -> bool:
+    """Publish a queued job's message, or park the job if the broker will never take it.
+
+    `send` publishes it with the given arguments. Returns whether it was sent.
+    """
+    weight = size_of([args, kwargs])
+    try:
+        if weight > SMALL:
+            insist(partial(send, args, kwargs), app, lambda: weight)
+        else:
+            with outages("broker or result backend"):
+                send(args, kwargs)
+    except (NeverTaken, TooLarge) as refusal:
+        if not log.state.ending:
+            _park(log, Masker().text(str(refusal)).rstrip("."), weight)
+            return False
+        # Only its ending is left to deliver, and that needs no arguments.
+        with outages("broker or result backend"):
+            send((), {})
+    return True
+
+
+def _park(log: Log, reason: str, weight: int) -> None:
+    dispatch = log.state.since
+    evidence = ev.Evidence(
+        detail=f"The broker refuses the job's message ({reason}). Its arguments are "
+        f"{size(weight)}. Make room or raise the broker's limit, and retry. Or cancel the job, "
+        "and pass it less, such as a path."
+    )
+    place = ev.Place(part="code")
+    log.update(
+        lambda state: (
+            rules.charge(state, place, "rejected", evidence, state.policy, 0, hopeless=True)
+            if rules.claimable(state, dispatch)
+            else None
+        )
+    )

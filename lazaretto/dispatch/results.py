@@ -17,13 +17,13 @@ from celery.exceptions import BackendError, TaskRevokedError
 from lazaretto import django_db
 from lazaretto.celery_internals.broker import met_closed_channel, says_too_large
 from lazaretto.celery_internals.results import chord_lifetime, encoded_state
-from lazaretto.dispatch.sizes import SMALL, size_of
+from lazaretto.dispatch.message import SMALL, size_of
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.parts import Ending
 from lazaretto.model.summary import Progress, Summary
 from lazaretto.storage.backends.base import Store
-from lazaretto.storage.cache.transactions import transaction
+from lazaretto.storage.cache.client import transaction
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.arguments import from_data
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from lazaretto.errors import CorruptLog
-from lazaretto.evidence.masking import Arguments, Masker
-from lazaretto.evidence.secrets import MASK
+from lazaretto.evidence.masking import MASK, Arguments, Masker
 from lazaretto.model.events import Call, Created, Masking
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.arguments import from_data

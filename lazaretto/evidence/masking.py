@@ -1,4 +1,7 @@
-"""Evidence that is safe to keep: bounded in size, with secrets masked."""
+"""Makes evidence that is safe to keep: bounded in size, with secrets masked.
+
+A secret is recognised by the name that it goes under, or by its looks in a text.
+"""
 
 import dataclasses
 import fnmatch
@@ -12,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -21,7 +24,141 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from lazaretto.evidence.secrets import MASK, names_next_item, secret_names, without_secrets
+MASK = "***"
+
+# Names are matched as lower-case words with spaces between them.
+_SECRET_NAME = re.compile(
+    r"pass ?(?:word(?!less)|wd|phrase|code)|pwd|secret(?!ar|ion)|credential|authori[sz]ation"
+    r"|(?<!per )(?<!first )token(?!s|i[sz]| ids?$)|(?:access|api|auth|bearer|refresh) ?tokens"
+    r"|(?:api|access|auth|encryption|private|signing|apim subscription) ?key(?!word)"
+    r"|cookie|signature|sess(?:ion)? ?id|card ?number|(?:db|smtp|user|admin) ?pass\b"
+    r"|\b(?:pw|cvv|cvc|jwt)\b|\bauth$"
+)
+# A name that ends like this says something about a secret, and does not hold it.
+_ABOUT = re.compile(
+    r"(?:count|length|\blen|size|type|limit|budget|usage|used|cost|price|rate|total|index|offset"
+    r"|expir\w+(?: in)?|\bat|date|time|ttl|\bage|name|policy|required|enabled|status|method"
+    r"|version|algorithm|format|file|path)s?$"
+)
+_WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+
+# What each of these matches after its first group is a secret, wherever it stands.
+_BY_LOOKS = [
+    (sign, re.compile(pattern))
+    for sign, pattern in (
+        ("-----", r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----).*?(?=-----END|\Z)"),
+        # After a web server's name, digits and a slash are a port and a path.
+        ("@", r"""(?<!\w)(https?://[^/\s:@]{0,200}:(?!\d+[/?#]))[^\s"']{1,400}(?=@)"""),
+        ("@", r"""(?<!http)(?<!https)(://[^/\s:@\[]{0,200}:)[^\s"']{1,400}(?=@)"""),
+        ("@", r"(://[^/\s:@]{1,200}@[^/\s:@]{1,200}:(?!\d+\b))[^/\s]{1,400}(?=@)"),
+        ("@", r"(://)[^/\s:?#]{1,400}(?=@)"),
+        ("=", r"""(?i)([?&](?:key|sig|pass|appid|code(?==[^&\s]{16}))=)[^&\s"'<>]+"""),
+        ("AccountKey=", r"(AccountKey=)[\w+/=]+"),
+        ("provided: ", r"(?i)(\b(?:key|token) provided: )\S+"),
+        ("%3D", r"(?i)((?:token|password|secret|key)%3D)[\w.~-]+"),
+        ("@", r"(\bjdbc:oracle:\w+:\w+/|\b\w{1,80}:(?=\S{1,400}@(?:tcp|unix)\())[^\s@]+"),
+        ("-a", r"""(\bredis-cli\b.{0,200}?[ "']-a(?: |["'], ["']))[^\s"']+"""),
+        ("/", r"(hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/)[\w/-]+"),
+        (":", r"(/bot\d{6,}:)[\w-]{30,}"),
+        ("-u", r"""((?<![\w-])(?:-u|--user)(?:[ =]|["'], ["'])["']?[^\s:"']+:)[^\s"']+"""),
+        ("-p", r"""(\b(?:mysql\w*|sshpass|login)\b.{0,200}?[ "']-p(?: |["'], ["'])?)[^\s"']+"""),
+        (" ", r"(?i)(\bbearer +)(?!token\b|auth|scheme|header|credential)[\w.~+/=-]{6,}"),
+        # These are also plain words, so what follows must not be one.
+        (
+            " ",
+            r"\b((?i:basic|token|api-?key|negotiate|ntlm) +)"
+            r"(?=[a-z]*[A-Z\d]\w*?[A-Z\d])(?=\S*[a-z])[\w.~+/=-]{12,}",
+        ),
+        (
+            "",
+            r"\b()(?:(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]+"
+            r"|(?:sk|xox[a-z]|xapp|gh[oprsu]|github_pat|glpat|whsec|shp(?:at|ss)|dop_v1)[-_]"
+            r"(?![a-z]{1,12}-[a-z]{1,12}-[a-z-]+\b)[\w-]{16,}"
+            r"|(?:rk_(?:live|test)|hf|npm|gsk|r8)_[A-Za-z0-9]{16,}|pypi-Ag[\w-]{16,}"
+            r"|(?:ya29|hvs|SG)\.[\w.-]{20,})",
+        ),
+    )
+]
+_QUOTED_NAME = r"""\\?["'](?P<quoted>[\w .-]{1,80})\\?["']"""
+# Each finds a name, and ends where its value begins.
+_NAMED = re.compile(
+    rf"""(?:{_QUOTED_NAME}\]?|(?<![\w.-])(?P<bare>[\w.-]{{1,80}}+))"""
+    r"\s{0,3}(?:=>|[:=])(?!=)[ \t]{0,3}"
+    r"""|(?<![\w-])(?P<flag>--?[\w-]{1,80}+)(?:["'], ?| (?!-))"""
+    r"""|\(b?["'](?P<pair>[\w-]{1,80})["'], (?=b?["'][^\n]{0,2000}?["']\))"""
+    r"|<(?P<tag>[\w:]{1,80})>(?=[^<]*</(?P=tag)>)"
+)
+_IN_QUOTES = r"""b?(?:\\"(?:(?!\\").)*(?:\\")?|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?)"""
+_VALUE = re.compile(rf"{_IN_QUOTES}|\([^)\n]*\)|\[[^]\n]*\]|\{{[^}}\n]*\}}|[^\s,;&)}}\]]+")
+# A header's value has spaces in it: a scheme and its credentials, or several cookies.
+_HEADER = re.compile("authori[sz]ation|cookie", re.IGNORECASE)
+_HEADER_VALUE = re.compile(rf"""{_IN_QUOTES}|(?:(?!\\[rn])(?:="[^"\n]*"|[^"'\r\n]))+""")
+_TAG_VALUE = re.compile("[^<]+")
+_NO_VALUE = re.compile(r"""[Tt]rue|[Ff]alse|null|None|(["'])\W?\1""")
+_WORD_BEFORE = re.compile(r"[A-Za-z]+ $")
+
+
+def _words(name: str) -> str:
+    return _WORD_BREAK.sub(" ", name).strip().lower()
+
+
+@lru_cache(64)
+def secret_names(more: tuple[str, ...]) -> Callable[[str], bool]:
+    """Return the test of whether a field's name is that of a secret, or has one of `more` in it."""
+    spellings = "|".join(
+        " ?".join(map(re.escape, _words(name).split())) for name in more if _words(name)
+    )
+    # "ssn" is in "customer_ssn" and "ssn2", and not in "classname".
+    given = re.compile(rf"\b(?:{spellings})|(?:{spellings})s?(?![a-z])") if spellings else None
+
+    @lru_cache(4096)
+    def is_secret(name: str) -> bool:
+        words = _words(name[:200])
+        if given and given.search(words):
+            return True
+        return any(not _ABOUT.search(words[each.end() :]) for each in _SECRET_NAME.finditer(words))
+
+    return is_secret
+
+
+def without_secrets(text: str, is_secret: Callable[[str], bool]) -> str:
+    """Return `text` with a mask in place of each secret that its looks or its name give away."""
+    if text.isalnum() and len(text) < 20:
+        return text
+    for sign, pattern in _BY_LOOKS:
+        if sign in text:
+            text = pattern.sub(rf"\1{MASK}", text)
+    kept: list[str] = []
+    done = 0
+    for found in _NAMED.finditer(text):
+        if found.start() >= done and (value := _secret_after(found, is_secret)):
+            kept += text[done : value.start()], MASK
+            done = value.end()
+    return "".join([*kept, text[done:]])
+
+
+def _secret_after(found: re.Match[str], is_secret: Callable[[str], bool]) -> re.Match[str] | None:
+    text = found.string
+    name = found[found.lastgroup or 0]
+    if not is_secret(name):
+        # Only together are the two words of "API key: ..." the name of a secret.
+        before = _WORD_BEFORE.search(text, max(0, found.start() - 20), found.start())
+        if not (before and is_secret(before[0] + name) and not is_secret(before[0])):
+            return None
+    value = _TAG_VALUE if found["tag"] else _HEADER_VALUE if _HEADER.search(name) else _VALUE
+    secret = value.match(text, found.end())
+    return None if secret and _NO_VALUE.fullmatch(secret[0]) else secret
+
+
+def names_next_item(items: Sequence[object], place: int) -> str:
+    """Return the name that the item before gives to this one: a command's flag, or a pair's key."""
+    before = items[place - 1] if place else None
+    if isinstance(before, str) and (
+        before[:2] == "--" or (type(items) is tuple and len(items) == 2)
+    ):
+        return before if re.fullmatch(r"[\w-]{1,80}", before) else ""
+    return ""
+
 
 # What masking and shortening leave behind, and the stand-ins for what is not JSON.
 _SHORTENED = re.compile(r"\.\.\. \(\d+ (?:characters|items)\)")
@@ -47,7 +184,7 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(cls, fn: Callable[..., Any], values: Sequence[Any], *, after: int = 0) -> "Arguments":
-        """The first `after` parameters of `fn` are given something else."""
+        """Name `values` by the parameters of `fn`, leaving out the first `after` of those."""
         parameters: list[inspect.Parameter] = []
         with suppress(TypeError, ValueError):  # A builtin may have no signature.
             parameters = [*inspect.signature(fn).parameters.values()][after:]
@@ -85,12 +222,15 @@ class RawCells(Unaligned, list[str]):
 
 
 def storable(text: str) -> str:
-    """`text` without the lone surrogates that odd file names bring, which JSON cannot hold."""
+    """Return `text` without the lone surrogates of odd file names, which JSON cannot hold."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 class Masker:
-    """`redact` gives more field names to mask, or a function to pass all text through."""
+    """Masks secrets in texts and values.
+
+    `redact` gives more field names to mask, or a function to pass all text through.
+    """
 
     def __init__(self, redact: Callable[[str], str] | Sequence[str] = ()) -> None:
         self._custom = redact if callable(redact) else None
@@ -130,7 +270,7 @@ class Masker:
         )
 
     def learn_call(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> None:
-        """As `learn_job`, for a while, for a call's arguments and for those bound to `fn`."""
+        """Mask for a while the secrets among a call's arguments and among those bound to `fn`."""
         given: list[object] = [Arguments.of(fn, args)] if args else []
         if isinstance(fn, partial):
             given += Arguments.of(fn.func, fn.args), fn.keywords
@@ -258,7 +398,7 @@ def could_be_masked(stored: str, text: str) -> bool:
 
 
 def pasted(stand_ins: Collection[str], data: Any) -> str | None:
-    """What is wrong with JSON data that holds one of a preview's `stand_ins`, edited or not."""
+    """Return what is wrong with JSON data that holds a preview's `stand_ins`, edited or not."""
     signs = [sign for sign in _SIGNS if any(map(sign.search, stand_ins))]
     for text in _texts(data):
         if text in stand_ins or any(sign.search(text) for sign in signs):
@@ -271,13 +411,16 @@ def pasted(stand_ins: Collection[str], data: Any) -> str | None:
 
 
 def pasted_from(preview: Any, data: Any) -> str | None:
-    """As `pasted`, where the real value is out of reach and only its looks can tell."""
+    """Return what is wrong with JSON data that seems to be copied from a masked preview.
+
+    The real value is out of reach here, so only its looks can tell.
+    """
     looks = (*_SIGNS, _NOT_JSON)
     return pasted({t for t in _texts(preview) if any(each.search(t) for each in looks)}, data)
 
 
 def is_shortened(preview: Any) -> bool:
-    """Whether a preview has the signs of something masked, left out, or shown by its repr."""
+    """Return whether a preview shows signs of something masked, left out, or given as a repr."""
     looks = (*_SIGNS, _NOT_JSON, _A_REPR)
     return any(each.search(text) for text in _texts(preview) for each in looks)
 
@@ -291,7 +434,7 @@ def _texts(data: Any) -> Iterator[str]:
 
 
 def fields_of(value: object) -> Mapping[Any, object] | None:
-    """The named parts of a mapping, model, dataclass or named tuple."""
+    """Return the named parts of a mapping, model, dataclass or named tuple."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, BaseModel):

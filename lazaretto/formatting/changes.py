@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from typing import Any
 
-from lazaretto.evidence.masking import Masker
-from lazaretto.evidence.secrets import MASK
+from lazaretto.evidence.masking import MASK, Masker
 from lazaretto.formatting.text import as_text
 from lazaretto.model.summary import Derived
 

@@ -1,21 +1,51 @@
-"""A log in words, for the terminal and for Flower."""
+"""Puts a log into words, for the terminal and for Flower."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.changes import FieldChange, in_words
 from lazaretto.formatting.text import as_text
-from lazaretto.formatting.unit_ranges import UnitRanges
 from lazaretto.model.events import Place
-from lazaretto.model.tagged import untagged
+from lazaretto.model.records import untagged
+
+_MOST_NAMED = 4
+
+
+class UnitRanges:
+    """Unit numbers that may come in any order, and with gaps between them."""
+
+    def __init__(self) -> None:
+        # The first and last of each range, in order. No two touch.
+        self._ranges: list[tuple[int, int]] = []
+
+    def add(self, first: int, last: int) -> None:
+        start = bisect_left(self._ranges, first - 1, key=itemgetter(1))
+        end = bisect_right(self._ranges, last + 1, key=itemgetter(0))
+        if touched := self._ranges[start:end]:
+            first = min(first, touched[0][0])
+            last = max(last, touched[-1][1])
+        self._ranges[start:end] = [(first, last)]
+
+    def __len__(self) -> int:
+        return sum(last - first + 1 for first, last in self._ranges)
+
+    def __str__(self) -> str:
+        ranges = self._ranges
+        if len(ranges) > _MOST_NAMED:
+            return f"some of units {ranges[0][0]} to {ranges[-1][1]}"
+        named = (f"{first} to {last}" if last > first else str(first) for first, last in ranges)
+        return f"{'units' if len(self) > 1 else 'unit'} {', '.join(named)}"
+
 
 Flat = dict[str, Any]
 
 _MASKER = Masker()
-_FATES = {"park": "parked", "defer": "deferred", "skip": "skipped", "raise": "raised in the job"}
+_VERDICTS = {"park": "parked", "defer": "deferred", "skip": "skipped", "raise": "raised in the job"}
 
 
 class RecordLine(NamedTuple):
@@ -28,7 +58,7 @@ class RecordLine(NamedTuple):
 
 
 def lines(log: Iterable[Flat], *, fold: bool) -> Iterator[RecordLine]:
-    """With `fold`, each run of plain checkpoints is one line."""
+    """Yield a line for each record or, with `fold`, one for each run of plain checkpoints."""
     for stage, run in groupby(log, _plain_stage if fold else lambda _: None):
         if stage is None:
             yield from map(_line, run)
@@ -60,7 +90,7 @@ def _passed(checkpoint: Flat) -> int:
 
 
 def _parts(checkpoint: Flat) -> list[Flat]:
-    """The checkpoints of its own stage that share its record."""
+    """Return a checkpoint with those of its own stage that share its record."""
     parts = *checkpoint.get("steps", []), checkpoint
     return [part for part in parts if part["stage"] == checkpoint["stage"]]
 
@@ -71,7 +101,7 @@ def _listed(checkpoint: Flat) -> list[Flat]:
 
 
 def _spans(checkpoint: Flat) -> list[tuple[int, int]]:
-    """The first and last unit of each span, and of each listed unit."""
+    """Return the first and last unit of each span, and of each listed unit."""
     spans = [part["span"] for part in _parts(checkpoint) if "span" in part]
     return [(span["first"], span["last"]) for span in spans] + [
         (unit["unit"], unit["unit"]) for unit in _listed(checkpoint)
@@ -93,7 +123,7 @@ def _plain_stage(record: Flat) -> str | None:
 
 
 def describe(record: Flat) -> str:
-    """Masked, because a key may be a URL with credentials."""
+    """Return a record in words. They are masked, because a key may be a URL with credentials."""
     return _MASKER.text(_describe(record), 2000)
 
 
@@ -121,7 +151,9 @@ def _describe(record: Flat) -> str:
             return f'stage "{record["stage"]}" goes to {kind}: {", ".join(ids[:20])}{more}'
         case "failure":
             verdict = (
-                _then(record) if record["verdict"] == "retry" else f"; {_FATES[record['verdict']]}"
+                _then(record)
+                if record["verdict"] == "retry"
+                else f"; {_VERDICTS[record['verdict']]}"
             )
             return (
                 f"{place}, {record['cause']}: {record['evidence']['detail'].rstrip('.')}{verdict}"

@@ -1,9 +1,15 @@
-"""Values as text for people. Whatever came from a job stays text."""
+"""Writes values as text for a terminal, a page or a spreadsheet.
 
+Whatever came from a job stays text: a terminal obeys none of it, and no CSV cell is a formula.
+"""
+
+import csv
 import json
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
@@ -75,7 +81,7 @@ def when(moment: datetime | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    """In the two largest units that it has, such as "3 min 20 s"."""
+    """Return a duration in the two largest units that it has, such as "3 min 20 s"."""
     if seconds < 1:
         return (
             f"{float(f'{seconds * 1000:.2g}'):g} ms" if 0 < seconds < 0.995 else f"{seconds:.0f} s"
@@ -95,3 +101,65 @@ def size(count: int) -> str:
     if count < 2**20:
         return f"{count / 2**10:.0f} KiB" if count >= 2**10 else f"{count} bytes"
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def in_words(value: Any) -> str:
+    """Return JSON data in words, on one line unless a text in it has several."""
+    if isinstance(value, dict) and value:
+        return "; ".join(f"{name}: {_nested(each)}" for name, each in value.items())
+    if isinstance(value, list) and value:
+        return ", ".join(map(_nested, value))
+    if isinstance(value, bool):
+        return "Yes" if value else "No"
+    return "(empty)" if value in ("", [], {}) else str(value)
+
+
+def _nested(value: Any) -> str:
+    return f"({in_words(value)})" if value and isinstance(value, dict | list) else in_words(value)
+
+
+# A spreadsheet would run such text, and quoting does not stop that. A number is no formula. Text
+# that has a guard of its own gets a second, so that taking one off always gives the text back.
+_FORMULA = re.compile(r"'*+(?!-[\d.,]*\d(?:[eE][-+]?\d+)?\Z)(?:\s*[-=+@]|[\t\r])")
+
+
+class _Echo:
+    """A file that makes `writerow` return its line."""
+
+    def write(self, line: str) -> str:
+        return line
+
+
+def csv_lines(
+    columns: Sequence[str], rows: Iterable[dict[str, Any]], *, terminal: bool = False
+) -> Iterator[str]:
+    """Yield the headings, and then each row.
+
+    For a `terminal`, what that would obey is written out.
+    """
+    if not terminal:
+        # Without a byte order mark, Excel reads UTF-8 as the machine's old code page.
+        yield "\ufeff"
+    yield from csv_rows(chain([columns], (map(row.get, columns) for row in rows)), ",", terminal)
+
+
+def csv_rows(
+    rows: Iterable[Iterable[Any]], delimiter: str, terminal: bool = False
+) -> Iterator[str]:
+    writer = csv.writer(_Echo(), delimiter=delimiter)
+    return (writer.writerow([_cell(value, terminal) for value in row]) for row in rows)
+
+
+def _cell(value: Any, terminal: bool) -> str:
+    if isinstance(value, str):
+        text = plain(value, lines=True) if terminal else value
+    elif isinstance(value, float):
+        text = json.dumps(value)
+    else:
+        return "" if value is None else as_json(value, ensure_ascii=terminal)
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def without_guard(cell: str) -> str:
+    """Return the text that a cell of such a file was written from."""
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell

@@ -17,8 +17,8 @@ from lazaretto.local.home import LEASE_SECONDS, RunningStack
 from lazaretto.model.events import Created
 from lazaretto.operations.client import Client
 from lazaretto.storage.backends.base import PAGE, Store
-from lazaretto.storage.backends.prefixed import PrefixedStore
 from lazaretto.storage.backends.urls import open_store
+from lazaretto.storage.backends.wrappers import PrefixedStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import job_key

@@ -1,4 +1,4 @@
-"""Starting, tending and stopping the local processes."""
+"""Starts, tends and stops the local processes."""
 
 import json
 import math
@@ -19,7 +19,6 @@ import redis
 
 from lazaretto.errors import Unavailable
 from lazaretto.local import programs, reaper
-from lazaretto.local.flower_restarts import FlowerRestarts
 from lazaretto.local.home import ENTRY, VARIABLE, Home, RunningStack
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.catalog import Catalog
@@ -67,7 +66,10 @@ class LocalStack:
         drill: str | None = None,
         borrows: bool = False,
     ) -> None:
-        """It runs `only` one job, or a `drill`, which `borrows` the app's own store and broker."""
+        """Start nothing yet.
+
+        It runs `only` one job, or a `drill`, which `borrows` the app's own store and broker.
+        """
         self._home = home
         self._say = say
         self._borrows = borrows
@@ -252,3 +254,33 @@ class LocalStack:
             self.kill_worker()
             self.start_worker(quiet=self._quiet)
         self._tend_flower()
+
+
+_FAILED_STARTS = 3
+_STEADY_SECONDS = 30.0
+_FIRST_DELAY = 0.25
+
+
+class FlowerRestarts:
+    """Keeps count of a Flower's deaths, so that one which cannot live is not restarted for ever."""
+
+    def __init__(self) -> None:
+        self.has_listened = False
+        self._started_at = 0.0
+        self._failed_starts = 0
+        self._delay = _FIRST_DELAY
+
+    def started(self) -> None:
+        self.has_listened = False
+        self._started_at = time.monotonic()
+
+    def listened(self) -> None:
+        self.has_listened = True
+
+    def died(self) -> float | None:
+        """Note a death, and return the seconds until the next start, or None if there is none."""
+        self._failed_starts = 0 if self.has_listened else self._failed_starts + 1
+        if time.monotonic() - self._started_at > _STEADY_SECONDS:
+            self._delay = _FIRST_DELAY
+        self._delay = min(2 * self._delay, _STEADY_SECONDS)
+        return self._delay if self._failed_starts < _FAILED_STARTS else None

@@ -1,8 +1,9 @@
-"""What can happen to a job. Each event is stored as one record of its log.
+"""Defines what can happen to a job. Each event is stored as one record of its log.
 
 A field that holds its default is left out when stored, so defaults are part of the format.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -78,7 +79,7 @@ class Place(Value):
 
     @property
     def within_stage(self) -> str:
-        """A unit in words, for a reader who knows its stage."""
+        """Return a unit in words, for a reader who knows its stage."""
         return str(self).removeprefix(f'stage "{self.stage}", ')
 
     def _without_step(self) -> str:
@@ -262,7 +263,7 @@ class Settled(Stored):
     unit: int
     key: str
     outcome: Literal["done", "skipped", "deferred"] = "done"
-    # A checksum of its item: for an early unit, and for the first after any that were set aside.
+    # A checksum of its item: for an early unit, and for the first after any that were left out.
     mark: str | None = None
     # The digest of its item, as that was before the call.
     digest: str = ""
@@ -336,10 +337,10 @@ class Spending(Value):
     audit: Audit | None = None
 
 
-class Setback(Spending):
+class FailedCall(Spending):
     """A call that went wrong. Many alike, with no success between them, are an outage."""
 
-    # Its fingerprint, if it was recorded in place and an outage could be its cause.
+    # Its fingerprint, if it was recorded mid-run and an outage could be its cause.
     like: str = ""
     # The unit had failed before, while others went well. So it is no sign of an outage.
     again: bool = False
@@ -441,7 +442,7 @@ class Spawned(Value):
     made_from: MadeFrom | None = None
 
 
-class Failure(Setback):
+class Failure(FailedCall):
     """One charged attempt together with its verdict, so that no crash can part the two."""
 
     kind: Literal["failure"] = "failure"
@@ -459,7 +460,7 @@ class Failure(Setback):
 
     @property
     def fails_verify(self) -> bool:
-        """Whether it is the unit's own output that was turned down."""
+        """Return whether the unit's own output was turned down."""
         return self.evidence.error == "Unverified" and not self.place.step
 
 
@@ -484,14 +485,14 @@ class Requeued(Spending):
 
 
 class Parked(Value):
-    """A stage is through its source, and cannot be sealed until units set aside are seen to."""
+    """A stage is through its source, and cannot finish until the units left out are seen to."""
 
     kind: Literal["parked"] = "parked"
     why: str
 
 
-class Waiting(Setback):
-    """The job frees its worker or, in place, a unit is put off.
+class Waiting(FailedCall):
+    """The job frees its worker or, mid-run, a unit is put off.
 
     `lost` seconds count against the `retry_for` of `place`.
     """
@@ -505,7 +506,7 @@ class Waiting(Setback):
     stage: str | None = None
 
 
-class Halved(Setback):
+class Halved(FailedCall):
     """A batch has raised, and is tried again in two halves. No attempt is used."""
 
     kind: Literal["halved"] = "halved"
@@ -514,7 +515,7 @@ class Halved(Setback):
 
 
 class SecondTry(Value):
-    """A unit that was set aside during an outage is released for one more attempt."""
+    """A unit that was left out during an outage is released for one more attempt."""
 
     kind: Literal["second_try"] = "second_try"
     place: Place
@@ -525,7 +526,7 @@ def _with_kind(event: Any) -> dict[str, Any]:
 
 
 # What an owner records of a unit without giving the job up.
-InPlace = Annotated[
+MidRunEvent = Annotated[
     Failure | Waiting | Halved | SecondTry | Intent,
     Field(discriminator="kind"),
     PlainSerializer(_with_kind),
@@ -589,6 +590,7 @@ class Checkpoint(Spending):
     early: list[Settled] = []
     cursor: Cursor
     total: int | None = None
+    # The stage is finished.
     sealed: bool = False
     # How many records straight before this one are plain checkpoints of the same stage.
     streak: int = 0
@@ -607,7 +609,7 @@ class Checkpoint(Spending):
     # Said once in a stage: what operators should know of it, such as why nothing is reused.
     notice: str = ""
     # What happened to units of this stage before these outcomes. The owner stays the owner.
-    in_place: list[InPlace] = []
+    in_place: list[MidRunEvent] = []
     # Those of its units that have another job's output, and those whose own is for others to take.
     reused: Reused = Reused()
     inputs: Inputs | None = None
@@ -628,8 +630,8 @@ class Checkpoint(Spending):
         return [*self.steps, self]
 
     @property
-    def only_in_place(self) -> bool:
-        """Whether it settles nothing, and so is no progress."""
+    def is_only_mid_run(self) -> bool:
+        """Return whether this holds only mid-run events and settles nothing, so is no progress."""
         settles = self.units or self.span or self.early or self.sealed
         return bool(self.in_place) and not settles
 
@@ -745,8 +747,8 @@ def spendings(event: Event) -> Sequence[Spending]:
     return [each for each in held if isinstance(each, Spending)]
 
 
-def within(event: Event) -> Sequence[Event | InPlace | InnerEvent]:
-    """All that one record tells of, in order: the events that it holds, and itself."""
+def within(event: Event) -> Sequence[Event | MidRunEvent | InnerEvent]:
+    """Return all that one record tells of, in order: the events that it holds, and itself."""
     if isinstance(event, Failure):
         return [event, *event.beside]
     if isinstance(event, Inner):
@@ -754,7 +756,7 @@ def within(event: Event) -> Sequence[Event | InPlace | InnerEvent]:
     if not isinstance(event, Checkpoint):
         return [event]
     held = [each for part in event.parts for each in part.in_place]
-    return held if all(part.only_in_place for part in event.parts) else [*held, event]
+    return held if all(part.is_only_mid_run for part in event.parts) else [*held, event]
 
 
 def failures_in(event: Event) -> list[Failure]:
@@ -762,6 +764,16 @@ def failures_in(event: Event) -> list[Failure]:
 
 
 def raised_in(event: Event) -> Failure:
-    """Of a record that has a failure which the job's code is to meet: that, to be copied."""
+    """Return a copy of the record's failure that the job's code is to meet as an exception."""
     failure = next(each for each in failures_in(event) if each.verdict == "raise")
     return failure.model_copy(update={"beside": []})
+
+
+def fingerprint(task: str, place: Place, cause: Cause, evidence: Evidence) -> str:
+    """Return a hash that is the same for two failures that come from the same bug.
+
+    It leaves out messages and line numbers, which hold ids and change with every edit.
+    """
+    kind = evidence.error or evidence.signal
+    parts = [task, place.part, place.stage, cause, kind, evidence.frames[:3]]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]

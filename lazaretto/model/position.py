@@ -28,7 +28,7 @@ class Position(Value):
     # The unit's input, masked and shortened.
     input: Any = None
     # The run has not come to the stage in which the run before it failed.
-    strayed: bool = False
+    missed_failed_stage: bool = False
     # The unit's limits, in seconds and bytes.
     timeout: float | None = None
     memory: int | None = None
@@ -53,7 +53,7 @@ class Position(Value):
 # The counters, which cost far less to write than a position. They hold the unit that has been
 # running longest, or else 0; the last unit that the source was asked for; when that oldest one
 # began, in milliseconds of the monotonic clock, or 0 if it has only just; and of several that are
-# running, the lowest. From `LANES` on come pairs, each a running unit or 0, and when it began.
-RUNNING, REACHED, BEGAN, LOWEST, LANES = range(5)
-MOST_LANES = 256
-COUNTER_BYTES = 8 * (LANES + 2 * MOST_LANES)
+# running, the lowest. From `FIRST_CALL` on come pairs, each a running unit or 0, and when it began.
+RUNNING, REACHED, BEGAN, LOWEST, FIRST_CALL = range(5)
+MOST_CALLS_SHOWN = 256
+COUNTER_BYTES = 8 * (FIRST_CALL + 2 * MOST_CALLS_SHOWN)

@@ -1,4 +1,9 @@
-"""A record is an event with its place in the log. This is how it looks as bytes."""
+"""Defines how a record, and a value in it, look when they are stored.
+
+A record is an event with its place in the log. A value whose types JSON alone would lose is tagged:
+it is stored as `{"$lazaretto": ..., "value": data}`, with some of the keys `types`, `typed` and
+`unset`. Some sources' cursors have the key `$lazaretto` too.
+"""
 
 import hashlib
 import re
@@ -39,7 +44,7 @@ class Record(Value):
 
     @property
     def follows(self) -> int:
-        """The record that `prev` is the hash of."""
+        """Return the number of the record that `prev` is the hash of."""
         return self.event.sound if isinstance(self.event, Damaged) else self.seq - 1
 
     def flat(self) -> dict[str, Any]:
@@ -48,7 +53,7 @@ class Record(Value):
         return {"seq": self.seq, "kind": self.event.kind, **fields, **event}
 
     def lines(self) -> list[dict[str, Any]]:
-        """As `flat`, for people: each event that the record holds is one of its own.
+        """Return the record for people, with each event that it holds as a record of its own.
 
         Those that left the job with its owner have `in_place`.
         """
@@ -69,7 +74,7 @@ class Record(Value):
 _HEADER = Record.model_fields.keys() - {"event"}
 
 
-def seal(fields: dict[str, Any]) -> bytes:
+def with_checksum(fields: dict[str, Any]) -> bytes:
     return wrap(to_json({"format": FORMAT, **fields}))
 
 
@@ -77,17 +82,17 @@ def wrap(body: bytes) -> bytes:
     return b"".join((_OPEN, hashlib.sha256(body).hexdigest().encode(), _MIDDLE, body, _CLOSE))
 
 
-def body_of(sealed: bytes) -> bytes:
-    return sealed[_BODY : -len(_CLOSE)]
+def body_of(stored: bytes) -> bytes:
+    return stored[_BODY : -len(_CLOSE)]
 
 
-def is_mid_run(sealed: bytes) -> bool:
-    """Whether it is a record that only an owner writes, and that leaves the job with that owner."""
-    return _MID_RUN.match(sealed, _BODY) is not None
+def is_mid_run(stored: bytes) -> bool:
+    """Return whether only an owner writes such a record, and it leaves the job with them."""
+    return _MID_RUN.match(stored, _BODY) is not None
 
 
-def digest(sealed: bytes) -> str:
-    return sealed[_DIGEST].decode()
+def digest(stored: bytes) -> str:
+    return stored[_DIGEST].decode()
 
 
 def head(of_digest: str) -> bytes:
@@ -95,8 +100,8 @@ def head(of_digest: str) -> bytes:
     return _OPEN + of_digest.encode()
 
 
-def unseal(data: bytes) -> dict[str, Any] | None:
-    """The fields inside, or None if the bytes are not what was written."""
+def checked_fields(data: bytes) -> dict[str, Any] | None:
+    """Return the stored fields, or None if the bytes are not what was written."""
     if data != wrap(body := body_of(data)):
         return None
     fields: dict[str, Any] = from_json(body)
@@ -109,13 +114,13 @@ def unseal(data: bytes) -> dict[str, Any] | None:
 
 
 def encode(record: Record) -> bytes:
-    return seal(record.flat())
+    return with_checksum(record.flat())
 
 
 def decode(seq: int, data: bytes | None) -> Record:
     if data is None:
         raise CorruptLog(seq, "is missing")
-    fields = unseal(data)
+    fields = checked_fields(data)
     if fields is None:
         raise CorruptLog(seq, "does not match its checksum")
     if fields["seq"] != seq:
@@ -129,3 +134,15 @@ def decode(seq: int, data: bytes | None) -> Record:
             f"Record {seq} of this job's log uses something that this release does not know. "
             "Upgrade Lazaretto."
         ) from None
+
+
+TAG = "$lazaretto"
+
+
+def is_tagged(data: Any) -> bool:
+    return type(data) is dict and TAG in data
+
+
+def untagged(data: Any) -> Any:
+    """Return a stored value as people are shown it: the data without its types."""
+    return data["value"] if is_tagged(data) else data

@@ -8,10 +8,17 @@ from typing import Literal, Self
 from pydantic import Field
 
 from lazaretto.model import events as ev
-from lazaretto.model.failure_index import FailureIndex
-from lazaretto.model.fingerprint import fingerprint
-from lazaretto.model.inside import Inside
-from lazaretto.model.parts import Ending, Folded, PlaceFailures, Review, Stage, Streak
+from lazaretto.model.events import fingerprint
+from lazaretto.model.parts import (
+    AskedReview,
+    Ending,
+    FailedAlike,
+    FailureIndex,
+    Folded,
+    PlaceFailures,
+    SavedProgress,
+    Stage,
+)
 from lazaretto.model.records import Record
 from lazaretto.model.totals import Totals
 
@@ -82,7 +89,7 @@ class JobState(Folded):
     started: bool = False
 
     # ---- What keeps it from looping for ever.
-    # Its worker was lost while it ran, and it may be why. It now announces each unit in the log.
+    # Its worker was lost while it ran, and it may be why. It now writes an intent before each unit.
     suspect: bool = False
     # As a suspect, it has come to a place that one more lost worker would poison.
     alone: bool = False
@@ -99,7 +106,7 @@ class JobState(Folded):
     stopped_in: str | None = None
     detours: int = 0
     detour_seconds: float = 0
-    # The place that the owner has announced, and has not yet got past.
+    # The owner's last intent, whose place it has not yet got past.
     intent: ev.Intent | None = None
     # Units that are not idempotent, run side by side and have no outcome yet, by `Place.id`.
     intents: dict[str, ev.Intent] = {}
@@ -113,7 +120,7 @@ class JobState(Folded):
     # and the digest of the code that this was said of.
     reuse_choices: dict[str, tuple[ev.Verb, str]] = {}
     # The saves and inner steps of units that are not done, by `Place.id`.
-    inside: dict[str, Inside] = {}
+    inside: dict[str, SavedProgress] = {}
     has_inner_records: ev.OfFormat1 = False
     # Units of which one may have caused a crash. They are run one at a time, to find it.
     split: ev.Place | None = None
@@ -135,9 +142,9 @@ class JobState(Folded):
     # The pause that is in force.
     pause: ev.Action | None = None
     # The review that it has asked for, until the answer is in a checkpoint.
-    review: Review | None = None
+    review: AskedReview | None = None
     # Reviews that were answered, when a deploy put another review before them.
-    reviews_passed: dict[str, Review] = {}
+    reviews_passed: dict[str, AskedReview] = {}
     # For each review that it has ever asked for, the record with the latest question.
     questions: dict[str, int] = {}
     # It has run with `governance=`, so retention keeps its log.
@@ -154,8 +161,8 @@ class JobState(Folded):
     progressed: int = 0
     # The places that it has not got past, by `Place.id`.
     failed_places: dict[str, PlaceFailures] = Field(default={}, alias="troubles")
-    # The units that have failed in place since the last success, by their failures' fingerprints.
-    streaks: dict[str, Streak] = {}
+    # The units that have failed mid-run since the last success, by their failures' fingerprints.
+    streaks: dict[str, FailedAlike] = {}
     # Known once the job function is through. The job is `finished` when Celery has been told.
     ending: Ending | None = None
     # The last few requests that were carried out or refused, so that none is taken twice.
@@ -203,7 +210,7 @@ class JobState(Folded):
             self.wait and self.wait.sent,
             self.intent and self.intent.place.stage,
             *self._stages_with_open_places(),
-            *(inside.place.stage for inside in self.inside.values()),
+            *(saved.place.stage for saved in self.inside.values()),
             self.stage,
         )
         named = (name for name in stages if isinstance(name, str))
@@ -217,7 +224,7 @@ class JobState(Folded):
         places = (failed.place for failed in self.failed_places.values())
         return [place.stage for place in places if place.id in shelves[place.stage]]
 
-    def review_of(self, stage: str) -> Review | None:
+    def review_of(self, stage: str) -> AskedReview | None:
         return (
             self.review
             if self.review and self.review.stage == stage
@@ -231,7 +238,7 @@ class JobState(Folded):
         return _after(self.since_at, self.wait.seconds)
 
     @property
-    def open_review(self) -> Review | None:
+    def open_review(self) -> AskedReview | None:
         return self.review if self.review and not self.review.answered else None
 
     @property
@@ -262,22 +269,22 @@ class JobState(Folded):
     def open_steps(self) -> list[ev.Intent]:
         """As `open_intents`, of inner steps: the first of each unit that is not poisoned."""
         units = (e for e in [*self.inside.values()] if not self.failures_at(e.place).fate)
-        return [intent for inside in units for intent in inside.open_steps[:1]]
+        return [intent for saved in units for intent in saved.open_steps[:1]]
 
-    def inside_of(self, place: ev.Place) -> Inside | None:
-        inside = self.inside.get(place.id) if self.inside else None
-        return inside if inside and inside.is_of(place) else None
+    def saved_progress_of(self, place: ev.Place) -> SavedProgress | None:
+        saved = self.inside.get(place.id) if self.inside else None
+        return saved if saved and saved.is_of(place) else None
 
     def has_had_effect_on_other_item(self, place: ev.Place) -> bool:
         """Whether the inner step at `place` has run once, for an item that has changed since."""
-        if not (inside := self.inside.get(place.id)):
+        if not (saved := self.inside.get(place.id)):
             return False
-        return place.step in (inside.earlier_effects if inside.is_of(place) else inside.all_effects)
+        return place.step in (saved.earlier_effects if saved.is_of(place) else saved.all_effects)
 
     def supplies_step(self, place: ev.Place) -> bool:
         """Whether an output for `place` is that of an inner step which is not idempotent."""
-        inside = self.inside_of(place)
-        return inside is not None and self.failures_at(place).place.step in inside.started
+        saved = self.saved_progress_of(place)
+        return saved is not None and self.failures_at(place).place.step in saved.started
 
     def failed_units(self, stage: str) -> list[PlaceFailures]:
         """Those of its units, in order."""
@@ -344,10 +351,10 @@ class JobState(Folded):
             case ev.Checkpoint():
                 for part in event.parts:
                     for each in part.in_place:
-                        self._in_place(each)
-                    if not part.only_in_place:
+                        self._apply_mid_run(each)
+                    if not part.is_only_mid_run:
                         self._checkpoint(part)
-                if self.suspect and not all(part.only_in_place for part in event.parts):
+                if self.suspect and not all(part.is_only_mid_run for part in event.parts):
                     wary = event.wary or self._is_inserted_step(event.stage)
                     self.suspect = wary or self.split is not None
                 self.split = event.split or self.split
@@ -384,7 +391,7 @@ class JobState(Folded):
                     if self.review and self.review.answered:
                         self.reviews_passed[self.review.stage] = self.review
                     self.reviews_passed.pop(event.wait.review, None)
-                    self.review = Review(stage=event.wait.review, asked=self.seq)
+                    self.review = AskedReview(stage=event.wait.review, asked=self.seq)
                     self.questions[event.wait.review] = self.seq
                 if event.place:
                     self._put_off(event.place, event.lost)
@@ -421,7 +428,7 @@ class JobState(Folded):
     def _requeue(self, wait: ev.Wait | None = None) -> None:
         self._enter("waiting" if wait else "queued", wait)
 
-    def is_detour(self, name: str | None) -> bool:
+    def goes_nowhere_at(self, name: str | None) -> bool:
         """Whether a run that stops at this stage has failed to get past where the last one did."""
         before = self.stopped_in
         stage = self.stages.get(name or "")
@@ -434,7 +441,7 @@ class JobState(Folded):
         return stage is not None and before not in self._stages_up_to(name)
 
     def _stop_in(self, name: str | None, put_off_seconds: float = 0) -> None:
-        if not self.is_detour(name):
+        if not self.goes_nowhere_at(name):
             self.detours = 0
             self.detour_seconds = 0
         elif put_off_seconds:
@@ -476,30 +483,34 @@ class JobState(Folded):
 
     def _inner(self, event: ev.InnerEvent) -> None:
         failed = self.failures_at(event.place)
-        if not (inside := self.inside_of(event.place)):
+        if not (saved := self.saved_progress_of(event.place)):
             lost = failed.attempts if failed.cause == "worker_lost" else 0
             stale = self.inside.get(event.place.id)
-            inside = self.inside[event.place.id] = Inside(place=event.place, lost=lost)
-            inside.earlier_effects = stale.all_effects if stale else []
-        inside.apply(event, self.seq, failed)
+            saved = self.inside[event.place.id] = SavedProgress(place=event.place, lost=lost)
+            saved.earlier_effects = stale.all_effects if stale else []
+        saved.apply(event, self.seq, failed)
         if isinstance(event, ev.InnerProgress):
             self.releases = 0
 
     def _leave_units(self, event: ev.Checkpoint) -> None:
-        """One that is set aside keeps its saves and steps, since it may be retried or replayed."""
+        """One that is left out keeps its saves and steps, since it may be retried or replayed."""
         for unit in (each for each in (*event.units, *event.early) if each.outcome == "done"):
             self.inside.pop(ev.Place(part="unit", stage=event.stage, key=unit.key).id, None)
         if event.sealed:
-            self._forget_inside(lambda at: at.stage == event.stage and not self._is_skipped(at))
+            self._forget_saved_progress(
+                lambda at: at.stage == event.stage and not self._is_skipped(at)
+            )
         elif span := event.span:
             units = range(span.first, span.last + 1)
-            self._forget_inside(lambda at: at.stage == event.stage and (at.unit or 0) in units)
+            self._forget_saved_progress(
+                lambda at: at.stage == event.stage and (at.unit or 0) in units
+            )
 
     def _is_skipped(self, place: ev.Place) -> bool:
         return self.failures_at(place).fate == "skip"
 
-    def _forget_inside(self, which: Callable[[ev.Place], bool]) -> None:
-        for name in [name for name, inside in self.inside.items() if which(inside.place)]:
+    def _forget_saved_progress(self, which: Callable[[ev.Place], bool]) -> None:
+        for name in [name for name, saved in self.inside.items() if which(saved.place)]:
             del self.inside[name]
 
     def _checkpoint(self, event: ev.Checkpoint) -> None:
@@ -611,7 +622,7 @@ class JobState(Folded):
         self.failure_index.update(failed, gone=True)
         del self.failed_places[failed.place.id]
 
-    def _in_place(self, event: ev.InPlace) -> None:
+    def _apply_mid_run(self, event: ev.MidRunEvent) -> None:
         """Only what concerns the unit itself: the job is no further, and has the same owner."""
         self.progressed = self.seq
         self.intent = None
@@ -632,10 +643,10 @@ class JobState(Folded):
             self.failed_places[name].due_at = _after(self.updated_at, event.wait.seconds)
         if (
             event.like
-            and name not in (streak := self.streaks.setdefault(event.like, Streak())).units
+            and name not in (alike := self.streaks.setdefault(event.like, FailedAlike())).units
         ):
-            streak.units[name] = not event.again
-            streak.signs += not event.again
+            alike.units[name] = not event.again
+            alike.signs += not event.again
 
     def _put_off(self, place: ev.Place, lost: float) -> None:
         failed = self._keep(place)
@@ -680,8 +691,8 @@ class JobState(Folded):
     def _charge_for(self, event: ev.Failure) -> None:
         failed = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)
         failed.mark = event.place.mark or failed.mark
-        if inside := self.inside_of(event.place):
-            inside.lost += event.cause == "worker_lost"
+        if saved := self.saved_progress_of(event.place):
+            saved.lost += event.cause == "worker_lost"
             if event.fails_verify:  # The same saves and steps would only give the same output.
                 del self.inside[event.place.id]
         if event.verdict == "raise":  # its stage will never get past the units of a split
@@ -707,12 +718,12 @@ class JobState(Folded):
         self._poison(self._charge(place, "corrupt_log", event.detail, found), "park")
         self._enter("quarantined")
 
-    def _poison(self, failed: PlaceFailures, fate: ev.OnPoison) -> None:
-        failed.fate = fate
+    def _poison(self, failed: PlaceFailures, on_poison: ev.OnPoison) -> None:
+        failed.fate = on_poison
         failed.first_mark = failed.first_mark or failed.mark
-        if inside := self.inside.get(failed.place.id):
-            inside.is_in_doubt = True
-        if fate != "raise":
+        if saved := self.inside.get(failed.place.id):
+            saved.is_in_doubt = True
+        if on_poison != "raise":
             failed.parked_at = self.updated_at
             self.last_fingerprint = failed.fingerprint
         self.failure_index.update(failed)
@@ -759,13 +770,13 @@ class JobState(Folded):
                 self._restart(event.place.stage)
             else:
                 for place in event.places:
-                    self._order(self._keep(place), event)
+                    self._apply_action(self._keep(place), event)
             self.queue = event.queue or self.queue
             free = self.phase == "quarantined" and not self.failure_index.holding
             if free or (self.wait and self.wait.children and self.wait.children not in self.stages):
                 self._requeue(event.wait)
 
-    def _order(self, failed: PlaceFailures, event: ev.Action) -> None:
+    def _apply_action(self, failed: PlaceFailures, event: ev.Action) -> None:
         failed.attempts = 0
         failed.put_off = 0
         self.detours = 0
@@ -773,18 +784,18 @@ class JobState(Folded):
         failed.put_off_seconds = 0
         failed.second_try = False
         self._release(failed)
-        if inside := self.inside_of(failed.place):
-            if event.action == "supply" and failed.place.step in inside.started:
-                inside.supply(failed.place.step, self.seq)
+        if saved := self.saved_progress_of(failed.place):
+            if event.action == "supply" and failed.place.step in saved.started:
+                saved.supply(failed.place.step, self.seq)
                 return
-            inside.release(failed.place.step)
+            saved.release(failed.place.step)
             if event.action != "retry":
                 del self.inside[failed.place.id]
         if event.action == "dismiss" and failed.before:
             self._drop(failed)
         elif event.action == "accept" and failed.place.part == "source":
-            for inside in self.inside.values():
-                inside.is_in_doubt |= inside.place.stage == failed.place.stage
+            for saved in self.inside.values():
+                saved.is_in_doubt |= saved.place.stage == failed.place.stage
             stage = self.stages[failed.place.stage or ""]
             stage.accepted = True
             stage.misaligned = True
@@ -804,7 +815,7 @@ class JobState(Folded):
         self.split = None
         self.streaks = {}
         self.intents = {}
-        self._forget_inside(lambda place: place.stage == name)
+        self._forget_saved_progress(lambda place: place.stage == name)
         self._forget(lambda failed: failed.place.stage == name)
 
     def _end(self, ending: Ending, by_owner: bool = True) -> None:
@@ -817,7 +828,7 @@ class JobState(Folded):
         self.review = None
         kept = ("raise",) if ending.outcome == "cancelled" else _OUTLIVE_THE_JOB
         self._forget(lambda failed: failed.fate not in kept)
-        self._forget_inside(lambda place: not self._is_skipped(place))
+        self._forget_saved_progress(lambda place: not self._is_skipped(place))
         self.progressed = self.seq
         if not by_owner:
             # Only an owner delivers an ending, so the job goes to a worker once more.

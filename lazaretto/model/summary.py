@@ -195,7 +195,7 @@ class Summary(Derived):
 
 
 ENDINGS = ("succeeded", "failed", "cancelled")
-STATUS_OF_FATE: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
+STATUS_OF_VERDICT: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
 
 
 def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
@@ -204,7 +204,7 @@ def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
     )
     fields |= failed.place.model_dump(exclude={"last", "mark"}) | {
         "at": failed.parked_at,
-        "status": STATUS_OF_FATE[failed.fate],
+        "status": STATUS_OF_VERDICT[failed.fate],
     }
     shard = state.id if state.is_shard else None
     return QuarantineEntry(job_id=state.public_id, shard=shard, task=state.task, **fields)
@@ -245,7 +245,7 @@ def of_own_units(state: JobState, found: Progress) -> Progress:
 def _with_unit_progress(state: JobState) -> Progress:
     """As of the last save or step of the first unit that has told of its progress."""
     open_units = (each for each in state.inside.values() if not state.failures_at(each.place).fate)
-    if not (inside := next((each for each in open_units if each.told), None)) or not inside.told:
+    if not (saved := next((each for each in open_units if each.told), None)) or not saved.told:
         found = progress(state, state.ending.stage if state.ending else state.current_stage)
         is_past = found.stage in state.stages and state.stages[found.stage].sealed
         return (
@@ -253,8 +253,8 @@ def _with_unit_progress(state: JobState) -> Progress:
             if is_past and state.name == "running" and not state.is_shard
             else found
         )
-    told = {"unit_done": inside.told[0], "unit_total": inside.told[1]}
-    return progress(state, inside.place.stage).model_copy(update=told)
+    told = {"unit_done": saved.told[0], "unit_total": saved.told[1]}
+    return progress(state, saved.place.stage).model_copy(update=told)
 
 
 def _waiting_job(state: JobState) -> WaitingJob | None:

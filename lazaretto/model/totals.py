@@ -111,7 +111,7 @@ class Totals(Folded):
         parts = event.parts
         # Steps that share a record ended one after another, before it was written.
         later_ms = sum(part.ms for part in parts)
-        settles = not all(part.only_in_place for part in parts)
+        settles = not all(part.is_only_mid_run for part in parts)
         for part in parts:
             stage = self.of(part.stage)
             for each in part.in_place:

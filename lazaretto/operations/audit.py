@@ -137,7 +137,7 @@ def _verified(log: Log, problems: list[str]) -> Iterator[Record]:
                 reader.values.read(stored, seq)
         except CorruptLog as damage:
             problems.append(str(damage))
-            before = records.digest(data) if data and records.unseal(data) else None
+            before = records.digest(data) if data and records.checked_fields(data) else None
 
 
 def _large_values(event: ev.Event) -> list[ev.Stored]:

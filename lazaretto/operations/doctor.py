@@ -27,14 +27,14 @@ from lazaretto.model.summary import Derived
 from lazaretto.operations.stalls import find_stalls
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.backends.urls import probe
-from lazaretto.storage.cache.fleet import Fleet
+from lazaretto.storage.cache.workers import Fleet
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
 from lazaretto.tasks.definition import Definitions
 
 if TYPE_CHECKING:
-    from lazaretto.storage.backends.s3_lifecycle import Lifecycle
+    from lazaretto.storage.backends.s3 import Lifecycle
 
 _NAMED = 10
 _SHARED_DISKS = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "glusterfs", "beegfs")
@@ -164,8 +164,10 @@ def what_deleting_leaves(store: Store) -> str:
 def _lifecycle(store: Store) -> "Lifecycle | None":
     if not store.url.startswith("s3:"):
         return None
-    from lazaretto.storage.backends.s3 import S3Store  # boto3 is slow to import
-    from lazaretto.storage.backends.s3_lifecycle import lifecycle_of
+    from lazaretto.storage.backends.s3 import (
+        S3Store,  # boto3 is slow to import
+        lifecycle_of,
+    )
 
     return lifecycle_of(store) if isinstance(store, S3Store) else None
 
@@ -304,7 +306,7 @@ class _Run:
     # Its checkpoints, as far as they were read, and its last record of any kind.
     saved: list[Record] = field(default_factory=list)
     end: Record | None = None
-    saved_inside: bool = False
+    has_unit_saves: bool = False
 
     @property
     def parts(self) -> list[ev.Checkpoint]:
@@ -369,10 +371,10 @@ def _runs(log: Log) -> list[_Run]:
             runs.append(_Run(record))
         elif runs and not runs[-1].end and not isinstance(record.event, ev.Intent | ev.Spawned):
             if isinstance(record.event, ev.Inner):
-                runs[-1].saved_inside = True
+                runs[-1].has_unit_saves = True
             elif not isinstance(record.event, ev.Checkpoint):
                 runs[-1].end = record
-            elif not all(part.only_in_place for part in record.event.parts):
+            elif not all(part.is_only_mid_run for part in record.event.parts):
                 runs[-1].saved.append(record)
     return runs
 
@@ -380,20 +382,22 @@ def _runs(log: Log) -> list[_Run]:
 def _signs(log: Log, runs: list[_Run]) -> Iterator[tuple[str, str]]:
     task = log.state.task
     worked = 0.0
-    sealed = dict[str, bool]()
+    finished = dict[str, bool]()
     for before, run in pairwise(runs):
-        sealed |= {part.stage: part.sealed for part in before.parts}
+        finished |= {part.stage: part.sealed for part in before.parts}
         worked += before.seconds_until(before.saved[-1]) if before.saved else 0
         # It went on inside a unit, whose time before its checkpoint is no catching up.
         if (
-            before.saved_inside
-            or run.saved_inside
+            before.has_unit_saves
+            or run.has_unit_saves
             or (idle := run.seconds_of_catching_up()) is None
         ):
             continue
         slow = idle > _NOTICEABLE_SECONDS
-        left = {name for name in sealed if not sealed[name]} - {part.stage for part in run.parts}
-        if not sealed and (slow or not run.saved) and _was_cut_short(before):
+        left = {name for name in finished if not finished[name]} - {
+            part.stage for part in run.parts
+        }
+        if not finished and (slow or not run.saved) and _was_cut_short(before):
             yield "resumes_from_zero", f"{task} had saved nothing, and did it all again"
         elif (
             left and run is runs[-1] and log.state.name == "succeeded" and not log.state.last_raised

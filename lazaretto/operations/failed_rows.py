@@ -13,15 +13,13 @@ from typing import Any
 from lazaretto import sources
 from lazaretto.errors import LazarettoError, Refused, Rejected
 from lazaretto.evidence.masking import fields_of
-from lazaretto.formatting.csv_text import csv_lines
-from lazaretto.formatting.text import as_json
+from lazaretto.formatting.text import as_json, csv_lines
 from lazaretto.model.events import Place
 from lazaretto.operations.failures import FailedUnit, child_ids, own_failed_units, shards_of
 from lazaretto.quarantine.dry_run import DryRun
 from lazaretto.quarantine.replay import in_child
-from lazaretto.sources.base import Source
+from lazaretto.sources.base import ERROR_COLUMN, Rejects, Source
 from lazaretto.sources.iterable import Positional
-from lazaretto.sources.rejects import ERROR_COLUMN, Rejects
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition, Definitions
 from lazaretto.tasks.units.buffer import REDONE

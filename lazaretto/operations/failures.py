@@ -9,7 +9,7 @@ from lazaretto.model import events as ev
 from lazaretto.model.parts import PlaceFailures
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import STATUS_OF_FATE
+from lazaretto.model.summary import STATUS_OF_VERDICT
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
@@ -128,7 +128,7 @@ def _status(state: JobState, failed: PlaceFailures, *, has_ended: bool) -> str |
     if failed.fate == "raise" or has_ended:
         return "failed"
     if failed.fate:
-        return STATUS_OF_FATE[failed.fate]
+        return STATUS_OF_VERDICT[failed.fate]
     # A release counts its attempts from none again.
     was_released = failed.second_try or len(failed.failures) > failed.attempts
     return "retrying" if was_released and state.last_fingerprint else None

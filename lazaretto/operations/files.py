@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lazaretto.formatting.csv_text import csv_lines
-from lazaretto.formatting.text import as_json
+from lazaretto.formatting.text import as_json, csv_lines
 from lazaretto.operations.failures import FailedUnit
 from lazaretto.operations.output_table import output_table
 

@@ -12,14 +12,14 @@ from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Stage
+from lazaretto.model.records import untagged
 from lazaretto.model.summary import ENDINGS, Progress, Summary, summarize
-from lazaretto.model.tagged import untagged
 from lazaretto.model.totals import StageTotals, Totals
 from lazaretto.operations import waiting_reasons as reasons
 from lazaretto.operations.pace import Activity
 from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport, result_of
+from lazaretto.storage.backends.wrappers import RememberingStore
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log.remembering import RememberingStore
 from lazaretto.storage.log.rows import latest_output
 from lazaretto.tasks.definition import Definitions
 
@@ -238,7 +238,9 @@ class JobView:
         if not self._catalog.has_ended(recorded):
             return ""
         with suppress(Exception):  # of the job's own `exclusive` function
-            name = self._code and self._code.turn(self._state.task, self.log.created().call)
+            name = self._code and self._code.exclusive_name(
+                self._state.task, self.log.created().call
+            )
             if name and (holder := self._catalog.turns.holder(name)):
                 return f"it is exclusive, and job {holder} has not ended"
         return "it is exclusive, and waits for its turn"

@@ -9,16 +9,13 @@ from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model.search import Search
-from lazaretto.model.state import JobState, State
-from lazaretto.model.summary import Summary
+from lazaretto.model.state import State
 from lazaretto.operations import sending
 from lazaretto.operations.audit import AuditReport, audit
-from lazaretto.operations.children import Children
 from lazaretto.operations.finding import Finder
 from lazaretto.operations.job_report import JobView, row
-from lazaretto.operations.reports import JobReport, JobRow, by_creation
+from lazaretto.operations.reports import JobReport, JobRow, by_creation, result_of
 from lazaretto.operations.stage_outputs import StageOutputs
-from lazaretto.operations.stored_values import result_of
 from lazaretto.quarantine.actions import OperatorCalls, Options
 from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.listing import Listing
@@ -27,7 +24,7 @@ from lazaretto.quarantine.plan import Plan, Target
 from lazaretto.quarantine.reports import Released
 from lazaretto.quarantine.selection import Selection
 from lazaretto.quarantine.steering import STATES_THAT_ALLOW
-from lazaretto.storage.backends.overlay import OverlayStore
+from lazaretto.storage.backends.memory import OverlayStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.fork import fork
 from lazaretto.tasks.earlier_work.redo_plan import PlannedRedo
@@ -108,9 +105,6 @@ class Jobs(OperatorCalls):
 
     def _view(self, job_id: str, at: int | None = None) -> JobView:
         return JobView(self._catalog, self._channel, self._definitions, job_id, at)
-
-    def _with_news(self, state: JobState) -> Summary:
-        return Children(self._catalog, self._channel).summary(state)
 
     def fork(
         self,
@@ -404,7 +398,7 @@ class Jobs(OperatorCalls):
         """Plan an action on all the jobs that match, and whose state allows it."""
         allowed = _states_that_allow(verb)
         if chosen.fingerprint:
-            entries = Listing(self._catalog, self._channel, chosen).page(0, None)
+            entries = Listing(self._channel, chosen).page(0, None)
             return Plan(self, verb, [*{e.job_id: Target.of(e) for e in entries}.values()], options)
         wanted = None if chosen.ids is None else {*chosen.ids}
         if wanted is None and (search := Search(chosen.search or "", chosen.task_part or "")):

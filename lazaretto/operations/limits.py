@@ -20,8 +20,7 @@ from lazaretto.model.limits import (
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived, Summary
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.limits.base import Limits
-from lazaretto.storage.limits.settings import LimitSettings
+from lazaretto.storage.limits import Limits, LimitSettings
 from lazaretto.storage.log.writer import Log
 
 

@@ -20,7 +20,7 @@ from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import LazarettoError
 from lazaretto.model.summary import QuarantineEntry, Summary
 from lazaretto.storage.cache.counters import BUCKETS, read_counts
-from lazaretto.storage.cache.leases import Leases
+from lazaretto.storage.cache.workers import Leases
 
 _UNFINISHED = ("queued", "running", "waiting", "paused", "quarantined")
 _COUNTERS = {

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model.events import Stored
+from lazaretto.model.records import untagged
 from lazaretto.model.state import State
 from lazaretto.model.summary import Derived, Progress, QuarantineEntry, Running
-from lazaretto.model.tagged import untagged
 from lazaretto.storage.log.writer import Log
 
 # Of a result, so many characters are shown beside the rest of its job.

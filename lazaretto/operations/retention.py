@@ -166,11 +166,12 @@ class Collector:
             self._keep_shared_outputs(reader.job_id)
             told = {"at": datetime.now(UTC), "who": self._who, "why": self._why}
             store.create(
-                tombstone, records.seal({"kind": "deleted", **told, "fences": [*_fences(reader)]})
+                tombstone,
+                records.with_checksum({"kind": "deleted", **told, "fences": [*_fences(reader)]}),
             )
         fences = [
             reader.slot(seq)
-            for seq in (records.unseal(store.get(tombstone) or b"") or {}).get("fences", [])
+            for seq in (records.checked_fields(store.get(tombstone) or b"") or {}).get("fences", [])
         ]
         reader.erase(keep={tombstone, *fences})
         for slot in fences:  # The evidence in a failure is the user's data.

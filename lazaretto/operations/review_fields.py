@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from lazaretto.formatting.answers import in_words
+from lazaretto.formatting.text import in_words
 
 Kind = Literal[
     "text",

@@ -20,8 +20,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from lazaretto.errors import Refused, UsageError
-from lazaretto.formatting.answers import in_words
-from lazaretto.formatting.text import as_text
+from lazaretto.formatting.text import as_text, in_words
 from lazaretto.operations.review_fields import TYPED, Field, fields_of
 from lazaretto.operations.reviews import Question, Reviews
 from lazaretto.quarantine.checking import AnswerRefused

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazaretto.errors import Refused, Rejected
 from lazaretto.evidence.masking import storable
-from lazaretto.model.tagged import untagged
+from lazaretto.model.records import untagged
 from lazaretto.quarantine.actions import Actions
 from lazaretto.storage.log.sent_values import SentValue, SentValues
 from lazaretto.storage.log.writer import Log

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from lazaretto.errors import Refused
 from lazaretto.evidence.masking import storable
 from lazaretto.model.events import Place
-from lazaretto.model.tagged import untagged
+from lazaretto.model.records import untagged
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log.rows import Row, rows
-from lazaretto.storage.log.seeking import Located, done_after, done_early, done_with_key
+from lazaretto.storage.log.rows import Located, UnitRow, done_after, done_early, done_with_key, rows
 from lazaretto.storage.log.writer import Log
 
 _NUMBER = attrgetter("unit")
-_FATES = {"park": "it is parked", "defer": "it is deferred"}
+_VERDICTS = {"park": "it is parked", "defer": "it is deferred"}
 
 
 class OutputPage(NamedTuple):
@@ -75,8 +74,10 @@ class StageOutputs:
         """`{unit, key, output}` for each unit that is done, in order."""
         self._check_reached()
 
-        def of(log: Log) -> Iterator[Row]:
-            early = (Row(e.unit, e.key, e.read(), "done", 0) for e in done_early(log, self.name))
+        def of(log: Log) -> Iterator[UnitRow]:
+            early = (
+                UnitRow(e.unit, e.key, e.read(), "done", 0) for e in done_early(log, self.name)
+            )
             return chain(rows(log, self.name), early)
 
         found = heapq.merge(*map(of, self._holders), key=_NUMBER)
@@ -156,7 +157,7 @@ class StageOutputs:
                 return f"{unit} was skipped, so it has no output."
             if failed.fate == "raise" or self.job.ending:
                 return f"{unit} has failed, so it has no output. {failed.detail}"
-            why = _FATES.get(failed.fate or "", "it is to be tried again")
+            why = _VERDICTS.get(failed.fate or "", "it is to be tried again")
             return f"{unit} is not done yet: {why}. {failed.detail}".strip()
         return None
 

@@ -47,18 +47,18 @@ class Alerts:
 
     def spread_news(self) -> None:
         # Before the look, since whoever adds news ends the turn.
-        self._cache.turn("news", LONGEST_REST)
+        self._cache.try_lock("news", LONGEST_REST)
         index = Index(self._cache)
         by_log = defaultdict(list)
         if news := index.news(_NEWS_AT_ONCE):
-            self._cache.end_turn("news")
+            self._cache.unlock("news")
         for entry in news:
             by_log[entry.log_id].append(entry)
         for log_id, entries in by_log.items():
             folder = LogReader(self._store, log_id).told_folder
             named = {_name_of(entry): entry for entry in entries}
             ours = {
-                name: e for name, e in named.items() if self._cache.turn(f"{folder}/{name}", 60)
+                name: e for name, e in named.items() if self._cache.try_lock(f"{folder}/{name}", 60)
             }
             if ours:
                 self._tell(folder, ours)

@@ -9,9 +9,9 @@ from lazaretto.errors import Refused
 from lazaretto.formatting.text import as_text
 from lazaretto.model import events as ev
 from lazaretto.model.position import Position
+from lazaretto.model.records import untagged
 from lazaretto.model.summary import Derived
-from lazaretto.model.tagged import untagged
-from lazaretto.storage.backends.overlay import OverlayStore
+from lazaretto.storage.backends.memory import OverlayStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.run.hooks import Hooks
@@ -57,7 +57,7 @@ class DryRun(Hooks):
     """
 
     watches_each_unit = True
-    retries_in_place = False
+    retries_mid_run = False
 
     def __init__(
         self, definition: Definition, log: Log, place: ev.Place, *, pdb: bool = False

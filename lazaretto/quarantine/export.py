@@ -13,13 +13,12 @@ from lazaretto.errors import Refused, Rejected
 from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_json, as_text, plain, when
 from lazaretto.model.events import Place
+from lazaretto.model.records import is_tagged
 from lazaretto.model.summary import Derived
-from lazaretto.model.tagged import is_tagged
 from lazaretto.quarantine.advice import circumstances
 from lazaretto.quarantine.dry_run import DryRun
 from lazaretto.quarantine.reports import EntryReport
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry, Source
 from lazaretto.storage.backends.directory import DirectoryStore
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log

@@ -3,38 +3,23 @@
 from collections import Counter
 
 from lazaretto.dispatch.channel import Channel
-from lazaretto.dispatch.reader import Entries, _EntriesInMemory
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.quarantine.advice import verbs
 from lazaretto.quarantine.reports import ErrorCount, Group, GroupReport
 from lazaretto.quarantine.selection import Selection
-from lazaretto.storage.catalog import Catalog
 
 # How many entries are read for the errors of several groups, and at least for those of each.
 SAMPLE = 1000
 _LEAST_SAMPLE = 20
 
 
-Filter = Selection
-
-
 class Listing:
     """Pages and groups the entries of one selection, for one answer to an operator."""
 
-    def __init__(self, catalog: Catalog, channel: Channel, where: Selection) -> None:
+    def __init__(self, channel: Channel, where: Selection) -> None:
         self._where = where
-        self._entries: Entries
-        if where.job_id:
-            found = (
-                e
-                for log in catalog.views([where.job_id])
-                for e in catalog.summary(log.state).entries
-            )
-            self._entries = _EntriesInMemory(filter(where.matches, found))
-        else:
-            self._entries = channel.reader().quarantine(
-                where.matches if where.splits_groups else None
-            )
+        matches = where.matches if where.splits_groups else None
+        self._entries = channel.reader().quarantine(matches, where.job_id)
 
     def page(self, offset: int, limit: int | None) -> list[QuarantineEntry]:
         where = self._where

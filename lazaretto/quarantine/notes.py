@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from lazaretto.formatting.records import Flat
 from lazaretto.model import events as ev
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import STATUS_OF_FATE, QuarantineEntry
+from lazaretto.model.summary import STATUS_OF_VERDICT, QuarantineEntry
 from lazaretto.quarantine.reports import Note
 from lazaretto.storage.backends.base import Store, all_names, overlapped
 from lazaretto.storage.catalog import Catalog
@@ -55,7 +55,7 @@ def past_entries(catalog: Catalog, log: Log) -> list[QuarantineEntry]:
 
 
 def is_parking(record: Flat) -> bool:
-    return record["kind"] == "failure" and record["verdict"] in STATUS_OF_FATE
+    return record["kind"] == "failure" and record["verdict"] in STATUS_OF_VERDICT
 
 
 def _parkings(job: JobState, records: Iterable[Flat]) -> Iterator[QuarantineEntry]:
@@ -70,6 +70,6 @@ def _parkings(job: JobState, records: Iterable[Flat]) -> Iterator[QuarantineEntr
                 "task": job.task,
                 "attempts": 0,
                 "detail": record["evidence"]["detail"],
-                "status": STATUS_OF_FATE[record["verdict"]],
+                "status": STATUS_OF_VERDICT[record["verdict"]],
             }
         )

@@ -19,11 +19,11 @@ def changes_in_force(
 ) -> list[FieldChange]:
     """How the input that the unit now runs on differs from the source's."""
     failed = log.state.failures_at(place)
-    if (order := failed.order) and order.action == "patch" and order.data:
+    if (given := failed.order) and given.action == "patch" and given.data:
         with suppress(CorruptLog):
-            data = as_typed(log.reader.values.read(order.data, failed.ordered))
+            data = as_typed(log.reader.values.read(given.data, failed.ordered))
             masker = shown_job(log, definitions.get(log.state.task)).masker
-            return changes_of(original, data, order.partial, masker)
+            return changes_of(original, data, given.partial, masker)
     return []
 
 

@@ -74,7 +74,7 @@ class Quarantine(OperatorCalls):
         return self._listing(**where).page(offset, limit)
 
     def _listing(self, **where: Any) -> Listing:
-        return Listing(self._catalog, self._channel, Selection(**where))
+        return Listing(self._channel, Selection(**where))
 
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
         """List the entries that an action is meant for, to pass to `release`.
@@ -383,7 +383,7 @@ class Quarantine(OperatorCalls):
 
     def _plan(self, verb: ev.Verb, chosen: Selection, options: Options) -> Plan:
         """Plan an action on all the entries that match, and that it suits."""
-        found = Listing(self._catalog, self._channel, chosen).page(0, None)
+        found = Listing(self._channel, chosen).page(0, None)
         # An entry may reach the list after a newer one, or come from a worker with a slow clock.
         if chosen.tokens is None and chosen.count is not None and len(found) > chosen.count:
             raise Refused("More have been parked since this page was loaded. Load it again.")

@@ -16,7 +16,7 @@ from lazaretto.quarantine.checking import with_value
 from lazaretto.quarantine.reports import Attempt
 from lazaretto.quarantine.selection import last_action
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.units.patches import with_fields
+from lazaretto.tasks.units.operator_actions import with_fields
 from lazaretto.values.codec import Codec
 from lazaretto.values.typed_numbers import as_typed
 

@@ -13,8 +13,7 @@ from lazaretto.sources._parquet import parquet
 from lazaretto.sources._queryset import queryset
 from lazaretto.sources._s3 import S3Object, s3
 from lazaretto.sources._sql import sql
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry, Source
 
 __all__ = [
     "Entry",

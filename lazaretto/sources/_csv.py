@@ -1,8 +1,9 @@
-"""CSV files."""
+"""Reads CSV files, and writes their failed rows to a file that can be corrected and read again."""
 
 import copy
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
@@ -11,16 +12,15 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 from pydantic import BaseModel
 
 from lazaretto.errors import UsageError
-from lazaretto.evidence.masking import RawCells, RawLine
-from lazaretto.sources.base import Source
-from lazaretto.sources.rejects import ERROR_COLUMN, Rejects
-from lazaretto.sources.text import csv_rejects
+from lazaretto.evidence.masking import RawCells, RawLine, Unaligned
+from lazaretto.formatting.text import csv_rows, without_guard
+from lazaretto.sources.base import ERROR_COLUMN, Rejects, Source
 from lazaretto.sources.text.cells import Habits, ModelBuilder
+from lazaretto.sources.text.columns import NOT_DATA, judged, without_footer
 from lazaretto.sources.text.layout import Layout, Wishes, find_layout, study
 from lazaretto.sources.text.rows import Cells, header_key, rows
 from lazaretto.sources.text.scanner import Line, Lines
-from lazaretto.sources.text.source import Found, PathLike, TextSource
-from lazaretto.sources.text.table_rows import judged, without_footer
+from lazaretto.sources.text.source import PathLike, TextItem, TextSource
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -167,7 +167,7 @@ class Table(TextSource[Any]):
 
     @property
     def reference(self) -> str:
-        """With the options that would have made the finished rows other rows."""
+        """Name the file, with the options that would have made the finished rows other rows."""
         given = (*self._wishes[:3], *filter(None, [self._wishes.header_ends]))
         return super().reference + ("" if given == (None,) * 3 else f" {json.dumps(given)}")
 
@@ -188,7 +188,7 @@ class Table(TextSource[Any]):
         layout = Layout(*layout)
         return layout, *study(sample, layout, self._wishes_for(layout))
 
-    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[TextItem]:
         layout, _, columns = studied
         wishes = self._wishes_for(layout)
         habits = dict(cursor.get("learnt", {}))
@@ -224,17 +224,17 @@ class Table(TextSource[Any]):
             elif uncorrected and not isinstance(item, RawCells):
                 item, fault = RawLine(layout.delimiter.join(cells)), uncorrected
                 item.columns = names
-            yield Found(row.lines, item, fault, dict(habits), cells)
+            yield TextItem(row.lines, item, fault, dict(habits), cells)
 
-    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects:
+    def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects:
         layout, above, _ = studied
-        return csv_rejects.write(failed, layout, above)
+        return _write_rejects(failed, layout, above)
 
     def _cells(self, row: Cells, layout: Layout) -> tuple[list[str], str | None]:
         """Return the row's cells without what was added to them for a spreadsheet's sake."""
         if ERROR_COLUMN in layout.names and not row.fault:
-            cells, is_uncorrected = csv_rejects.read(row.cells, layout)
-            return cells, csv_rejects.UNCORRECTED if is_uncorrected else None
+            cells, is_uncorrected = _read_rejected_row(row.cells, layout)
+            return cells, UNCORRECTED if is_uncorrected else None
         if '="' in row.lines[0].text and not self._is_of_format_1:
             return [_AS_FORMULA.sub(r"\1", cell) for cell in row.cells], None
         return row.cells, None
@@ -277,8 +277,46 @@ def _header_lines(header: Any, *, has_names: bool) -> tuple[int | None, int | No
 
 
 def _needed(names: list[str]) -> int:
-    """How many cells a row must have: empty columns at the end may be left out."""
+    """Return how many cells a row must have. Empty columns at the end may be left out."""
     needed = len(names)
     while needed and not names[needed - 1]:
         needed -= 1
     return needed
+
+
+UNCORRECTED = f"has not been corrected. If it is right as it is, clear its {ERROR_COLUMN}."
+
+
+def _write_rejects(
+    failed: Sequence[tuple[TextItem, str]], layout: Layout, above: list[Cells]
+) -> Rejects:
+    """Return the failed rows as a CSV file, with a column for their errors.
+
+    The header is one of the rows `above` the data, unless the user has named the columns.
+    """
+    names = [name for name in layout.names if name != ERROR_COLUMN]
+    width = len(names)
+    spelt = (row.cells[:width] for row in above)
+    header = next((each for each in spelt if [*map(header_key, each)] == names), names)
+    table = [[*header, ERROR_COLUMN]]
+    for found, error in failed:
+        is_text = isinstance(found.item, RawLine) and len(found.cells) == 1
+        cells = found.item.split(layout.delimiter) if is_text else [*found.cells]
+        # Filled up to the header's width, such a row would pass for a good one.
+        if isinstance(found.item, Unaligned) or NOT_DATA in error or UNCORRECTED in error:
+            error += _checksum_of_cells(cells)
+        table.append([*cells[:width], *[""] * (width - len(cells)), error, *cells[width:]])
+    return Rejects("csv", "".join(csv_rows(table, layout.delimiter)).encode("utf-8-sig"))
+
+
+def _read_rejected_row(cells: list[str], layout: Layout) -> tuple[list[str], bool]:
+    """Return a row's own cells, and whether it is a malformed row that nobody has corrected."""
+    place = layout.names.index(ERROR_COLUMN)
+    own = [*map(without_guard, cells[:place] + cells[place + 1 :])]
+    return own, "".join(cells[place : place + 1]).endswith(_checksum_of_cells(own))
+
+
+def _checksum_of_cells(cells: list[str]) -> str:
+    """Return a checksum that ignores empty cells at the end, which spreadsheets add and drop."""
+    text = "\0".join(cells).rstrip("\0")
+    return f" [{zlib.crc32(text.encode(errors='replace')):08x}]"

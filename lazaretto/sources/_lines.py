@@ -10,12 +10,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from lazaretto.errors import UsageError
-from lazaretto.sources.base import Source
-from lazaretto.sources.rejects import ERROR_COLUMN, Rejects
+from lazaretto.sources.base import ERROR_COLUMN, Rejects, Source
 from lazaretto.sources.text.cells import misfit
-from lazaretto.sources.text.encoding import UNNAMED
-from lazaretto.sources.text.scanner import Lines
-from lazaretto.sources.text.source import Found, PathLike, TextSource
+from lazaretto.sources.text.scanner import UNNAMED, Lines
+from lazaretto.sources.text.source import PathLike, TextItem, TextSource
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -78,12 +76,12 @@ class PlainLines(TextSource[str]):
         super().__init__(path, encoding)
         self._keep_blank = keep_blank
 
-    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[TextItem]:
         for line in lines:
             if self._keep_blank or line.fault or line.text.strip().strip("\x1a"):
-                yield Found([line], line.text.rstrip("\r\n"))
+                yield TextItem([line], line.text.rstrip("\r\n"))
 
-    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects:
+    def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects:
         """A line has no room for its error. The mark makes it UTF-8 under any `encoding=`."""
         return Rejects("txt", "".join(f"{found.item}\n" for found, _ in failed).encode("utf-8-sig"))
 
@@ -110,7 +108,7 @@ class JsonLines(PlainLines):
                 "with json.load, and map over the list."
             )
 
-    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[TextItem]:
         for found in super().parse(lines, cursor, studied):
             value = text = found.item
             try:
@@ -120,15 +118,15 @@ class JsonLines(PlainLines):
                     del value[ERROR_COLUMN]
                 item = self._model.model_validate_json(text) if self._model else value
             except ValidationError as error:
-                yield Found(found.lines, value, misfit(error))
+                yield TextItem(found.lines, value, misfit(error))
             except ValueError as error:
                 reason = str(error).replace("at line 1 ", "at ")
                 reason = reason.replace("recursion limit exceeded", "nested more than 200 deep")
-                yield Found(found.lines, text, f"is not JSON: {reason}.")
+                yield TextItem(found.lines, text, f"is not JSON: {reason}.")
             else:
-                yield Found(found.lines, item)
+                yield TextItem(found.lines, item)
 
-    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects:
+    def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects:
         lines = []
         for found, error in failed:
             text = _ERROR_FIELD.sub("", found.lines[0].text.strip())

@@ -5,10 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry, SeenKeys, Source
 from lazaretto.sources.iterable import Positional
-from lazaretto.sources.keys import SeenKeys
 
 T = TypeVar("T")
 

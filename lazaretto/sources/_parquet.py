@@ -10,10 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.evidence.masking import storable
-from lazaretto.sources.alignment import realign
-from lazaretto.sources.base import BuiltIn, Source
-from lazaretto.sources.entry import Entry
-from lazaretto.sources.rejects import Rejects
+from lazaretto.sources.base import BuiltIn, Entry, Rejects, Source, pair_with_errors
+from lazaretto.sources.iterable import realign
 from lazaretto.sources.text.cells import misfit
 from lazaretto.sources.text.raw import RawFile, Touched
 from lazaretto.sources.text.scanner import checksum
@@ -117,12 +115,11 @@ class ParquetRows(BuiltIn[Any]):
                 return self._follow(cursor | start | {"passed": passed})
 
     def _rejects(self, errors: Mapping[str, list[str]], cursor: Any) -> Rejects | None:
-        left = {mark: [*each] for mark, each in errors.items()}
         with self._open() as file:
             groups = self._groups(file)
             marks = enumerate(_mark(row) for row, _ in groups.rows_after(0))
-            failed = {place: left[mark].pop(0) for place, mark in marks if left.get(mark)}
-            return None if any(left.values()) else Rejects("parquet", groups.with_errors(failed))
+            failed = pair_with_errors(marks, errors)
+            return None if failed is None else Rejects("parquet", groups.with_errors(dict(failed)))
 
     def _follow(self, cursor: Any) -> Iterator[Entry[Any]]:
         while True:

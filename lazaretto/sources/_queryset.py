@@ -6,9 +6,7 @@ from typing import Any
 
 from lazaretto.django_db import drop_dead_connections
 from lazaretto.errors import UsageError
-from lazaretto.sources.base import BuiltIn, EarlierKeys, Source
-from lazaretto.sources.entry import Entry
-from lazaretto.sources.keys import LEFT_BEHIND, SeenKeys
+from lazaretto.sources.base import LEFT_BEHIND, BuiltIn, EarlierKeys, Entry, SeenKeys, Source
 from lazaretto.sources.keyset import unit_key
 
 _FETCHED_BY_KEY = 500

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lazaretto.errors import UsageError
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry, Source
 
 if TYPE_CHECKING:
-    from lazaretto.storage.backends.s3_client import Bucket
+    from lazaretto.storage.backends.s3 import Bucket
 
 
 def s3(url: str) -> "Source[S3Object]":
@@ -70,7 +69,7 @@ class S3Object:
 
 @functools.cache
 def open_bucket(name: str) -> "Bucket":
-    from lazaretto.storage.backends.s3_client import Bucket  # boto3 is slow to import
+    from lazaretto.storage.backends.s3 import Bucket  # boto3 is slow to import
 
     return Bucket(name, f"The input s3://{name}", is_input=True)
 

@@ -1,18 +1,155 @@
-"""`Source`, the base class of all sources."""
+"""Defines `Source` and `Entry`, and does what all sources have in common.
 
+That is giving entries their keys, checking what a user's own source yields, and the file of failed
+rows that `failures --rows` writes and the same source can read.
+"""
+
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, Protocol, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from uuid import UUID
 from zlib import crc32
 
-from lazaretto.errors import Poison
-from lazaretto.evidence.masking import could_be_masked
-from lazaretto.sources.entry import Entry
-from lazaretto.sources.keys import LEFT_BEHIND, SeenKeys, as_repeat, with_key
-from lazaretto.sources.rejects import Rejects
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
-T = TypeVar("T")
+from lazaretto.errors import Poison, UsageError
+from lazaretto.evidence.masking import could_be_masked, storable
+from lazaretto.storage.scratch import ScratchTables
+from lazaretto.values.annotations import type_name
+
 T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
+
+LONGEST_KEY = 2000
+
+
+@dataclass(slots=True)
+class Entry(Generic[T_co]):
+    """One item of a source, as `Source.read` yields it.
+
+    Attributes:
+        key: A string of up to 2,000 characters that is unique in the source. It becomes the unit's
+            key.
+        item: The value that the stage's function gets.
+        cursor: JSON data, other than `None`, from which `Source.read` yields exactly the entries
+            after this one. It is stored in the checkpoint.
+        fault: Why the item is malformed, if it is. It is then a poison unit, and the stage's
+            function is not called.
+        due: The type to convert an operator's patched input to. Set it if a malformed `item` is not
+            of the type that the stage's function expects.
+        mark: A checksum of the item. Set it if keys are positions, so that Lazaretto notices when a
+            different item has taken this position.
+    """
+
+    key: str
+    item: T_co
+    cursor: Any
+    fault: str | None = None
+    due: Any = Any
+    mark: str | None = None
+    # In a redo, what has been decided for it.
+    _inherited: Any = field(default=None, repr=False)
+
+
+# The column with each row's error. A source leaves it out, and knows such a file by it.
+ERROR_COLUMN = "lazaretto_error"
+
+
+class Rejects(NamedTuple):
+    """The content of a file of failed rows, and its format as a file's extension."""
+
+    form: str
+    content: bytes
+
+
+def pair_with_errors(
+    rows: Iterable[tuple[T, str]], errors: Mapping[str, list[str]]
+) -> list[tuple[T, str]] | None:
+    """Return each row that has failed with its error, or None if one of them is missing.
+
+    Each row comes with its checksum, by which `errors` are listed. Equal rows take them in order.
+    """
+    left = {checksum: [*each] for checksum, each in errors.items()}
+    count = sum(map(len, left.values()))
+    failed = ((row, left[checksum].pop(0)) for row, checksum in rows if left.get(checksum))
+    found = [*islice(failed, count)]
+    return found if len(found) == count else None
+
+
+# In a cursor: the source is through its order, and looks for rows that moved behind the cursor.
+LEFT_BEHIND = "left_behind"
+
+
+def key_of(key: Callable[[Any], object], item: object) -> str:
+    value = key(item)
+    if not isinstance(value, str | int | UUID):
+        raise UsageError(
+            f"key= must return text, an int or a UUID, but returned a {type_name(value)}."
+        )
+    return storable(str(value))
+
+
+class SeenKeys:
+    """Counts keys in a temporary file, so that a million units take no more memory than ten."""
+
+    def __init__(self, keys: Iterable[str] = ()) -> None:
+        self._db = ScratchTables("seen (key BLOB PRIMARY KEY, times INT) WITHOUT ROWID")
+        insert = "INSERT OR IGNORE INTO seen VALUES (?, 1)"
+        self._db.executemany(insert, ((key.encode(),) for key in keys))
+
+    def __contains__(self, key: str) -> bool:
+        found = self._db.execute("SELECT 1 FROM seen WHERE key = ?", (key.encode(),))
+        return found.fetchone() is not None
+
+    def count(self, key: str) -> int:
+        """Note one more use of `key`, and return how many there have been."""
+        upsert = "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1"
+        self._db.execute(upsert, (key.encode(),))
+        (times,) = self._db.execute("SELECT times FROM seen WHERE key = ?", (key.encode(),))
+        return int(times[0])
+
+    def unique(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
+        for entry in entries:
+            times = self.count(entry.key)
+            yield entry if times == 1 else as_repeat(entry, f"{entry.key} (again {times})")
+
+
+def as_repeat(entry: Entry[T], key: str) -> Entry[T]:
+    """Make a poison unit of an entry whose key an earlier one had.
+
+    It would share that one's idempotency key.
+    """
+    fault = f"An earlier unit has the key {entry.key!r} too. Skip this unit, or make key= unique."
+    return replace(entry, key=key, fault=fault)
+
+
+def first_key(key: str) -> str:
+    """Return the key that `key` is a repeat of, or else `key`."""
+    return re.sub(r" \(again \d+\)$", "", key)
+
+
+def is_real(key: str) -> bool:
+    """Whether `key` is an item's own, and not one made up for a malformed or repeated item."""
+    return not key.startswith("#") and first_key(key) == key
+
+
+def with_key(entry: Entry[T], key: Callable[[Any], object]) -> Entry[T]:
+    """Return the entry with the key that `key=` gives it.
+
+    An item that has no key is a poison unit, and not the end of its source.
+    """
+    fault = entry.fault
+    try:
+        if not fault:
+            return replace(entry, key=key_of(key, entry.item))
+    except UsageError as error:
+        fault = str(error)
+    except Exception as error:
+        fault = f"key= raised {type(error).__name__}: {error}"
+    return replace(entry, key=f"#{entry.key}", fault=fault)
 
 
 class Source(ABC, Generic[T_co]):
@@ -84,7 +221,7 @@ class Source(ABC, Generic[T_co]):
         return None
 
     def _unwatched(self) -> "Source[T_co]":
-        """This source for a stage to read as its items. See `Outputs`."""
+        """Return this source for a stage to read as its items. See `Outputs`."""
         return self
 
     def _as_begun_in_format_1(self) -> Self:
@@ -100,7 +237,7 @@ class Source(ABC, Generic[T_co]):
         return None
 
     def _digested_as(self) -> str:
-        """As an argument, a source counts by what it is of. Its items are not read for that."""
+        """Return what stands for this source in a digest. Its items are not read for that."""
         return self.reference
 
     def __iter__(self) -> Iterator[T_co]:
@@ -128,7 +265,7 @@ class BuiltIn(Source[T_co]):
     _makes_rows = True
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T_co]]:
-        """As `read` or `read_changed`, for a stage, which knows the keys of its finished units."""
+        """Read on from a stage's cursor, knowing the keys of the stage's finished units."""
         return self.read_changed(cursor) if changed else self.read(cursor)
 
 
@@ -189,3 +326,44 @@ class _Rekeyed(Wrapped[T]):
             # It is a row that has moved, or else another with the same key. A person can tell.
             elif keyed.key != entry.key and not entry.cursor.get(LEFT_BEHIND):
                 yield as_repeat(keyed, f"{keyed.key} (again {crc32(entry.key.encode())})")
+
+
+def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[Entry[Any]]:
+    """Return a source's entries after `cursor`.
+
+    With `changed`, an operator has accepted that the source differs from its checkpoint.
+    """
+    if changed and cursor is not None:
+        return iter(source.read_changed(cursor))
+    return iter(source.read(cursor))
+
+
+def resumed(
+    source: Source[Any], cursor: Any, earlier: EarlierKeys, *, changed: bool
+) -> Iterator[Entry[Any]]:
+    """Return the entries after a stage's cursor, knowing the keys of its finished units."""
+    if isinstance(source, BuiltIn):
+        return iter(source.resume(cursor, earlier, changed=changed and cursor is not None))
+    return read_from(source, cursor, changed=changed)
+
+
+def checked_entry(entry: Entry[Any]) -> Entry[Any]:
+    """Return the entry with its key fit to store, and its cursor as a resume would see it."""
+    if not isinstance(entry, Entry) or not isinstance(entry.key, str) or entry.cursor is None:
+        raise UsageError(
+            "A source must yield Entry(key, item, cursor), with a text key and a cursor that is "
+            "not None."
+        )
+    if len(entry.key) > LONGEST_KEY:
+        raise UsageError(
+            f"A key may have {LONGEST_KEY} characters, and this one has {len(entry.key)}. Use a "
+            "shorter one, such as a hash."
+        )
+    try:
+        cursor = from_json(to_json(entry.cursor))
+    except PydanticSerializationError:
+        cursor = None
+    if cursor != entry.cursor:
+        raise UsageError("A source's cursor must be JSON data: text, numbers, lists and dicts.")
+    key = storable(entry.key)
+    return Entry(key, entry.item, cursor, entry.fault, entry.due, entry.mark, entry._inherited)

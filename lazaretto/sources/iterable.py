@@ -1,4 +1,7 @@
-"""Any iterable as a source. A resume reads it again up to the cursor, and checks it on the way."""
+"""Makes a source of any iterable, and finds the place to go on from if its items have changed.
+
+A resume reads the iterable again up to the cursor, and checks it on the way.
+"""
 
 import hashlib
 from collections import deque
@@ -8,12 +11,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 from zlib import crc32
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.sources.alignment import realign
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
-from lazaretto.sources.keys import SeenKeys, with_key
+from lazaretto.sources.base import Entry, SeenKeys, Source, with_key
 from lazaretto.values.annotations import type_name
-from lazaretto.values.identity import essence
+from lazaretto.values.digest import essence
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Positional(Source[T]):
     """A plain iterable as a source. Without `key=`, an item's key is its position."""
 
     def __init__(self, items: Iterable[T], *, again: bool = False) -> None:
-        """With `again`, it will be read more than once."""
+        """Take the items, which with `again` will be read more than once."""
         if isinstance(items, set | frozenset):
             raise UsageError(
                 "A set cannot be mapped over: its order differs between processes, so a resume "
@@ -60,7 +60,7 @@ class Positional(Source[T]):
 
     @property
     def _formula(self) -> str:
-        """A range needs no digest, and so no reading up to the cursor."""
+        """Return a range's start and step, so that it needs no digest and no reading."""
         items = self._items
         return (
             f"{items.start:x}+{items.step:x}" if isinstance(items, range) and not self._key else ""
@@ -138,3 +138,26 @@ class Positional(Source[T]):
 
 def _digest() -> hashlib.blake2b:
     return hashlib.blake2b(digest_size=8)
+
+
+def realign(marks: Iterable[str], count: int, last: str) -> tuple[int, str]:
+    """Return how many items of a changed source to pass over, and what differs, in words.
+
+    `count` items were finished, and `last` marks the last of them. If that one is still there, the
+    place is after it; and else after as many items as before.
+    """
+    best = None
+    total = 0
+    for total, mark in enumerate(marks, 1):
+        if mark == last and (best is None or abs(total - count) < abs(best - count)):
+            best = total
+        if best is not None and total - count >= abs(best - count):
+            break
+    done = f"{count} items were finished"
+    if best == count:
+        return best, f"{done}, and one before the last of them is different now."
+    if best is not None:
+        return best, f"{done}, and the last of them is now item {best}."
+    if total < count:
+        return total, f"{done}, but the source now has only {total}."
+    return count, f"{done}, and the last of them is different now, or gone."

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from lazaretto.sources.entry import LONGEST_KEY
+from lazaretto.sources.base import LONGEST_KEY
 
 T = TypeVar("T")
 

@@ -1,14 +1,21 @@
-"""A job function with its options: what there is to run, wherever it is run."""
+"""Keeps a job function with its options: what there is to run, wherever it is run.
 
+It also finds out from the function's compiled code what that does with its first parameter.
+"""
+
+import dis
 import functools
 import hashlib
 import inspect
 import json
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from celery import Celery
@@ -20,9 +27,8 @@ from lazaretto.model import rules
 from lazaretto.model.events import Call, Claimed, Ended, Event, Owner
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.earlier_work.redo import Redo
+from lazaretto.tasks.earlier_work.redo import RedoRun
 from lazaretto.tasks.job import Job
-from lazaretto.tasks.job_parameter import is_for_data, job_uses
 from lazaretto.tasks.options import JobOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.hooks import Hooks
@@ -101,7 +107,7 @@ class Definition:
             return dropped
         if why := rules.goes_nowhere(run.state):
             raise UsageError(why)
-        redo = Redo(run) if run.job_log.state.redo and run.hooks.follows_original else None
+        redo = RedoRun(run) if run.job_log.state.redo and run.hooks.follows_original else None
         job = Job(run, Stages(run, redo))
         learn_secrets(run.masker, call, run.state.masking)
         bound = arguments(self.fn, call, changes)
@@ -125,8 +131,10 @@ class Definition:
         whole = functools.partial(self.fn, job, **kwargs)
         return job.step(_WHOLE_JOB, whole, *args, returns=self.codec.annotation)
 
-    def turn(self, task: str, call: Call, changes: ArgumentChanges | None = None) -> str | None:
-        """For an exclusive job, the name that only one unfinished job may have at a time."""
+    def exclusive_name(
+        self, task: str, call: Call, changes: ArgumentChanges | None = None
+    ) -> str | None:
+        """Return an exclusive job's name, which only one unfinished job may have at a time."""
         exclusive = self.options.exclusive
         if not callable(exclusive):
             return json.dumps([task]) if exclusive else None
@@ -150,7 +158,7 @@ class Definitions:
         return definition.version if (definition := self.get(task)) else None
 
     def load_log(self, store: Store, job_id: str, by: str) -> Log:
-        """The job's log for writing, whose new records name the version of its code here."""
+        """Load a job's log for writing, so that new records name the version of its code here."""
         log = Log(store, job_id, by).load()
         log.version = self.version_of(log.state.task)
         return log
@@ -166,3 +174,61 @@ def _file_version(path: str) -> str | None:
     with suppress(OSError):
         return "file-" + hashlib.sha256(Path(path).read_bytes()).hexdigest()[:8]
     return None
+
+
+# Stands for any use but reading an attribute, such as passing the job to a helper.
+_PASSED_ON = "*"
+_NOT_STAGES = {"id", "created_at"}
+# With these, code can reach a variable without naming it.
+_REACHING = {"locals", "vars", "eval", "exec"}
+_DATA_TYPE = re.compile(r"(str|bytes|int|float|bool|list|dict|tuple|set)\b")
+_FOR_A_JOB = re.compile(r"job(?!_id)|^(..?|ctx|context|self|task|run|flow|workflow)$")
+
+
+def job_uses(fn: Callable[..., Any]) -> set[str]:
+    """Return the methods of `Job` that `fn` or its decorators name, and `*` for any other use."""
+    found: set[str] = set()
+    layer: Any = fn
+    while layer is not None:
+        if not inspect.isfunction(layer) or _REACHING & {*layer.__code__.co_names}:
+            return {_PASSED_ON}
+        code = layer.__code__
+        # A decorator that takes only *args knows nothing of the job.
+        if code.co_argcount:
+            found.update(_uses(code, code.co_varnames[0]))
+        layer = getattr(layer, "__wrapped__", None)
+    return found - _NOT_STAGES
+
+
+def is_for_data(fn: Callable[..., Any]) -> bool:
+    """Return whether the first parameter is still a plain task's own, and not meant for the job."""
+    first, *others = inspect.signature(fn).parameters.values()
+    if (kind := first.annotation) is not first.empty:
+        name = kind if isinstance(kind, str) else inspect.formatannotation(kind)
+        return _DATA_TYPE.match(name) is not None
+    # Otherwise a call with the task's arguments does not fit, and says so itself.
+    may_shift = any(
+        each.default is not each.empty or each.kind == each.VAR_POSITIONAL for each in others
+    )
+    if not may_shift or _FOR_A_JOB.search(first.name):
+        return False
+    return job_uses(inspect.unwrap(fn)) == {_PASSED_ON}
+
+
+def _uses(code: CodeType, name: str) -> Iterator[str]:
+    # Where inner functions share the variable, the other loads only make their closures.
+    loads = "DEREF" if name in (*code.co_cellvars, *code.co_freevars) else "LOAD_FAST"
+    instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for one, following in pairwise(instructions):
+        if "LOAD" not in one.opname or loads not in one.opname:
+            continue
+        # Since Python 3.13 one instruction may load two variables.
+        *first, last = one.argval if isinstance(one.argval, tuple) else [one.argval]
+        if name in first:
+            yield _PASSED_ON
+        if name == last:
+            is_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            yield following.argval if is_attribute else _PASSED_ON
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and name in inner.co_freevars:
+            yield from _uses(inner, name)

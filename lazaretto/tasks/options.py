@@ -1,9 +1,9 @@
-"""The options of jobs and stages: their types for editors, and their checks."""
+"""Defines the options of jobs and stages: their types for editors, their checks, and `Limit`."""
 
 import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
@@ -21,8 +21,57 @@ from pydantic import (
 
 from lazaretto.errors import UsageError
 from lazaretto.model.events import OnPoison, Parent, Policy
+from lazaretto.model.limits import checked_concurrent, checked_name, per_second
 from lazaretto.settings import seconds_in
-from lazaretto.tasks.limit import Limit
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A rate or concurrency limit, shared by all jobs and workers that use its name.
+
+    Pass it to a job or a stage as `limit=`. Each call of the stage's function then waits until the
+    limit allows it. The wait uses no attempt, and does not count towards `unit_timeout`.
+    `lazaretto limits set` changes a limit while jobs are running.
+
+    Attributes:
+        name: Identifies the limit. Name what it protects, such as `"openai"`.
+        rate: How many calls may start per second, minute or hour: `"40/s"`, `"90000/min"` or
+            `"5/h"`.
+        concurrent: How many calls may run at once.
+        weight: `weight(item)` returns how much a unit counts towards `rate`, such as its number of
+            tokens. By default each call counts as 1.
+
+    Raises:
+        UsageError: Neither `rate` nor `concurrent` is given, or a value is invalid.
+
+    Example:
+        ```python
+        API = Limit("geocoder", rate="40/s", concurrent=16)
+        job.map("geocode", geocode, addresses, concurrency=16, limit=API)
+        ```
+    """
+
+    name: str
+    rate: str | None = None
+    _: KW_ONLY
+    concurrent: int | None = None
+    weight: Callable[[Any], float] | None = None
+
+    def __post_init__(self) -> None:
+        checked_name(self.name)
+        subject = f'The limit "{self.name}"'
+        if self.rate is None and self.concurrent is None:
+            raise UsageError(f'{subject} limits nothing. Give it rate="40/s", or concurrent=8.')
+        if self.rate is not None:
+            per_second(self.rate)
+        if self.concurrent is not None:
+            checked_concurrent(self.concurrent)
+        if self.weight is not None and not (callable(self.weight) and self.rate):
+            raise UsageError(
+                f"{subject} has a wrong weight=. It must be a function of the item, and needs a "
+                'rate to count towards, as in rate="90000/min", weight=count_tokens.'
+            )
+
 
 ExceptionTypes = type[BaseException] | Sequence[type[BaseException]]
 
@@ -246,12 +295,12 @@ class JobOptions(Shared):
 
     @property
     def needs_own_log(self) -> bool:
-        """Whether it has an option that would do nothing in an inline child."""
+        """Return whether the job has an option that would do nothing in an inline child."""
         limits = self.unit_timeout, self.unit_memory, self.escalate_to, self.max_cost_usd
         return any((*limits, self.exclusive, self.redact))
 
     def for_child(self, parent: Parent) -> Self:
-        """These options with the overrides from the stage of `parent` that started the job."""
+        """Return these options with the overrides from the stage that started the job."""
         caps = filter(None, (self.max_cost_usd, parent.max_cost_usd))
         changes = {
             "checkpoint": "auto" if parent.short else self.checkpoint,
@@ -290,7 +339,7 @@ class StageOptions(Shared):
 
     @property
     def at_once(self) -> int:
-        """How many units may be under way in one process."""
+        """Return how many units may be under way in one process."""
         return self.concurrency * (self.batch_size or 1)
 
 

@@ -1,19 +1,24 @@
-"""A stage's outputs, streamed from its checkpoints."""
+"""Streams a stage's outputs from its checkpoints.
 
+It refuses a `zip` that would pair them with the wrong items because some units were skipped.
+"""
+
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from copy import copy, deepcopy
-from typing import Any, TypeVar
+from itertools import count, repeat, zip_longest
+from operator import length_hint
+from types import FrameType
+from typing import Any, Generic, TypeVar
 
-from lazaretto.errors import CorruptLog, Rejected
+from lazaretto.errors import CorruptLog, Rejected, UsageError
 from lazaretto.model.events import Place
-from lazaretto.model.tagged import untagged
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.model.records import untagged
+from lazaretto.sources.base import Entry, Source
 from lazaretto.storage.log.rows import rows
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.zipping import ZipCheck, may_zip
 from lazaretto.values.annotations import shape_of
 from lazaretto.values.codec import Codec
 from lazaretto.values.digest import digest
@@ -113,7 +118,10 @@ class Outputs(Source[T]):
             self._run.found_damage(self._log, damage)
 
     def _only(self) -> T | None:
-        """A step's output. If the step has just run, it is in memory and may not be stored yet."""
+        """Return a step's output.
+
+        If the step has just run, it is in memory and may not be stored yet.
+        """
         fresh = self._run.checkpoints.latest
         if not (fresh and fresh.stage == self._stage and fresh.units and not fresh.units[0].blob):
             return next(iter(self), None)
@@ -146,3 +154,50 @@ class Outputs(Source[T]):
 
 def _nothing() -> None:
     return
+
+
+def may_zip(caller: FrameType) -> bool:
+    """Return whether the calling code names a zip.
+
+    The search for one takes a pass over the heap, so only such code pays for it.
+    """
+    return not {"zip", "zip_longest"}.isdisjoint(caller.f_code.co_names)
+
+
+class ZipCheck(Generic[T]):
+    """Iterates over a stage's outputs, having looked at what it is being zipped with."""
+
+    def __init__(self, outputs: Iterator[T], stage: str, size: int, skipped: set[str]) -> None:
+        self._outputs = outputs
+        self._stage = stage
+        self._size = size
+        self._skipped = skipped
+        self._has_looked = not skipped
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        if not self._has_looked:
+            self._has_looked = True
+            # Python tells an iterator nothing of its consumer. A zip holds its own in a tuple.
+            for partners in (each for each in gc.get_referrers(self) if type(each) is tuple):
+                is_zip = any(type(by) in (zip, zip_longest) for by in gc.get_referrers(partners))
+                if is_zip and not self._keeps_step(partners):
+                    raise UsageError(
+                        f'Stage "{self._stage}" has skipped units, so zip would pair its outputs '
+                        "with the wrong items. Its .items() gives each output with its unit's key."
+                    )
+        return next(self._outputs)
+
+    def _keeps_step(self, partners: tuple[Any, ...]) -> bool:
+        for place, each in enumerate(partners):
+            if isinstance(each, ZipCheck):
+                fits = each._size == self._size and each._skipped in (set(), self._skipped)
+            else:
+                # Those that come before this one have given their first item already.
+                size = length_hint(each, -2) + (place < partners.index(self))
+                fits = size == self._size or isinstance(each, count | repeat)
+            if not fits:
+                return False
+        return True

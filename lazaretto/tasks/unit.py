@@ -24,8 +24,8 @@ Out = TypeVar("Out")
 _NAMESPACE = uuid.UUID("0f6f1f0e-5d0c-4b7e-9a55-6c617a617265")
 
 
-class Inside(Protocol):
-    """What a `Unit` and its caller need of `tasks.units.attempt.Attempt`."""
+class UnitAttempt(Protocol):
+    """What a `Unit` and its caller need of `tasks.units.attempt.RunningAttempt`."""
 
     codec: Codec
 
@@ -82,13 +82,13 @@ class Unit:
     attempt: int
     # The operator's record that made this a different piece of work, if any did.
     _edition: int = field(default=0, repr=False)
-    # While it runs: gives it an `_inside` at the first need. And what the unit loop knows of it.
-    _host: Callable[["Unit"], Inside] | None = field(default=None, repr=False, compare=False)
+    # While it runs: gives it an `_attempt` at the first need. And what the unit loop knows of it.
+    _host: Callable[["Unit"], UnitAttempt] | None = field(default=None, repr=False, compare=False)
     _pending: Any = field(default=None, repr=False, compare=False)
     _batch: tuple["Unit", ...] = field(default=(), repr=False)
     # What it has said of itself. The units of a batch have one list between them.
     _declarations: list[Declaration] = field(default_factory=list, repr=False)
-    _inside: Inside | None = field(default=None, repr=False, compare=False)
+    _attempt: UnitAttempt | None = field(default=None, repr=False, compare=False)
     # Inside an inner step, that step's full name.
     _step: str | None = field(default=None, repr=False)
     # It stands for a call with a list of items, even if that list has only one.
@@ -130,13 +130,13 @@ class Unit:
         own = (earlier and earlier.key) or key_for(self.job_id, self.stage, self.key, self._edition)
         return str(uuid.uuid5(uuid.UUID(own), self._step)) if self._step else own
 
-    def _opened(self) -> Inside:
+    def _opened(self) -> UnitAttempt:
         if not self._host:
             raise UsageError(
                 "A unit can save, run steps and report progress only while it runs. Under "
                 "batch_size=, report progress on current_unit(), not on a unit of its .batch."
             )
-        return self._inside or self._host(self)
+        return self._attempt or self._host(self)
 
     def save(self, state: Any) -> None:
         """Store how far this unit has got, so that a later attempt can continue from `saved`.

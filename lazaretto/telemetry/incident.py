@@ -6,7 +6,7 @@ from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.text import plain
 from lazaretto.model import events as ev
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import STATUS_OF_FATE, Derived, QuarantineEntry
+from lazaretto.model.summary import STATUS_OF_VERDICT, Derived, QuarantineEntry
 
 
 class Crash(Exception):
@@ -39,9 +39,9 @@ class Incident(Derived):
         place = Masker().text(str(failure.place))
         attempt = state.failures_at(failure.place).attempts
         what = f"failed at {place}"
-        if fate := STATUS_OF_FATE.get(failure.verdict):
+        if status := STATUS_OF_VERDICT.get(failure.verdict):
             attempts = "1 attempt" if attempt == 1 else f"{attempt} attempts"
-            what = "is parked at" if fate == "parked" else f"has {fate}"
+            what = "is parked at" if status == "parked" else f"has {status}"
             what += f" {place}, after {attempts}"
         return cls(
             job_id=state.public_id,
@@ -55,7 +55,7 @@ class Incident(Derived):
             detail=failure.evidence.detail,
             stack=failure.evidence.stack,
             seconds=failure.evidence.seconds or 0,
-            is_error=bool(fate),
+            is_error=bool(status),
         )
 
     @classmethod

@@ -17,12 +17,12 @@ from pydantic_core import to_jsonable_python
 
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.model.events import Call
-from lazaretto.model.tagged import untagged
+from lazaretto.model.records import untagged
 from lazaretto.values.annotations import annotation_of
 from lazaretto.values.codec import Codec
 from lazaretto.values.comparing import difference
+from lazaretto.values.fields import unset_fields
 from lazaretto.values.typed_numbers import Number
-from lazaretto.values.unset import unset_fields
 
 _JSON_TYPES = (Any, object, str, int, float, bool, None, types.NoneType, list, dict)
 _JSON_HOLDERS = (list, dict, Sequence, Mapping, typing.Union, types.UnionType)

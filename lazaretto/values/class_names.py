@@ -8,7 +8,7 @@ from typing import Any
 _STORED_AS = {
     "lazaretto.sources._csv": "lazaretto.tasks.sources.text.table",
     "lazaretto.sources._s3": "lazaretto.tasks.sources.objects",
-    "lazaretto.sources.entry": "lazaretto.tasks.sources.base",
+    "lazaretto.sources.base": "lazaretto.tasks.sources.base",
 }
 _DEFINED_IN = {stored: module for module, stored in _STORED_AS.items()}
 

@@ -1,4 +1,4 @@
-"""Values to JSON and back, by their annotated type or by tags."""
+"""Turns values into JSON and back, by their annotated type or by tags, and applies `verify=`."""
 
 import copy
 import functools
@@ -8,6 +8,7 @@ import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from pydantic import (
@@ -22,8 +23,8 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
-from lazaretto.errors import Rejected
-from lazaretto.model.tagged import TAG, is_tagged, untagged
+from lazaretto.errors import Rejected, Unverified
+from lazaretto.model.records import TAG, is_tagged, untagged
 from lazaretto.values.annotations import (
     annotation_of,
     classes_in,
@@ -35,15 +36,17 @@ from lazaretto.values.annotations import (
     type_name,
     unwrap,
 )
-from lazaretto.values.comparing import LossError, difference, without_loss
+from lazaretto.values.comparing import UNKNOWN, LossError, difference, first_change, without_loss
 from lazaretto.values.exact import Reader, Writer
-from lazaretto.values.fields import has_fields, holds_named_tuple
-from lazaretto.values.fitting import UNKNOWN, first_change
-from lazaretto.values.plain import built_in_bytes, copier_for
-from lazaretto.values.size import check_size, refuse_if_huge
+from lazaretto.values.fields import (
+    has_fields,
+    holds_named_tuple,
+    unknown_fields,
+    unset_fields,
+    with_unset,
+)
+from lazaretto.values.prechecks import built_in_bytes, check_size, copier_for, refuse_if_huge
 from lazaretto.values.typed_numbers import as_typed, for_type, has_digits, with_digits
-from lazaretto.values.unknown import unknown_fields
-from lazaretto.values.unset import unset_fields, with_unset
 
 T = TypeVar("T")
 
@@ -96,7 +99,7 @@ class Codec:
         return _cached(_codec, self.annotation, begun_in > 1)
 
     def of_each(self) -> "Codec":
-        """For the items of the list that this one is for, which may be optional."""
+        """Return the codec for the items of this one's list, which may be optional."""
         kind = self.annotation
         if typing.get_origin(kind) in (typing.Union, types.UnionType):
             kinds = [each for each in typing.get_args(kind) if each is not types.NoneType]
@@ -109,7 +112,7 @@ class Codec:
 
     @property
     def shape(self) -> str:
-        """The type's name, and the fields of the model or dataclass that it is or holds."""
+        """Return the type's name, and the fields of the model or dataclass that it is or holds."""
         for kind in (self.annotation, *typing.get_args(self.annotation)):
             if fields := getattr(kind, "model_fields", None):
                 kinds = {name: field.annotation for name, field in fields.items()}
@@ -137,7 +140,7 @@ class Codec:
 
     @property
     def is_known(self) -> bool:
-        """Whether pydantic can do anything with the annotation."""
+        """Return whether pydantic can do anything with the annotation."""
         with suppress(PydanticUserError):
             return self._checker.pydantic_complete
         return False
@@ -147,7 +150,7 @@ class Codec:
         return any(each in (Any, None, types.NoneType) for each in members(self.annotation))
 
     def convert(self, value: Any) -> Any:
-        """`value` as the type, converted where pydantic can."""
+        """Return `value` as the type, converted where pydantic can."""
         try:
             return self._checker.validate_python((value,), by_name=True)[0]
         except ValidationError as error:
@@ -157,11 +160,11 @@ class Codec:
             ) from None
 
     def encode(self, value: Any) -> Any:
-        """The JSON data for `value`. Raises `Rejected` unless that data also decodes."""
+        """Return the JSON data for `value`. Raises `Rejected` unless that data also decodes."""
         return self.encode_sized(value)[0]
 
     def encode_sized(self, value: Any) -> tuple[Any, int]:
-        """As `encode`, with about how many bytes the JSON has."""
+        """Return the JSON data for `value`, and about how many bytes it has."""
         if (kind := type(value)) in self._plain:
             if kind is not str:
                 if value is None or -(2**63) <= value < 2**63:
@@ -193,7 +196,7 @@ class Codec:
             raise _unstorable(value, error) from None
 
     def encode_exact(self, value: Any) -> Any:
-        """As `encode`, but even in format 1 a value with no annotation keeps its types."""
+        """Encode `value` so that it keeps its types, even in format 1 with no annotation."""
         if self.is_exact or self.annotation is not Any:
             return self.encode(value)
         try:
@@ -203,7 +206,7 @@ class Codec:
 
     @classmethod
     def encode_given(cls, value: Any) -> Any:
-        """For a value from an operator. A model keeps its class, if a worker can find that."""
+        """Encode a value from an operator. A model keeps its class, if a worker can find that."""
         if has_fields(type(value)):
             with suppress(Rejected):
                 return AS_JSON.encode_exact(value) | {TAG: _BY_HAND}
@@ -214,11 +217,14 @@ class Codec:
         return AS_JSON.encode(value)
 
     def with_its_numbers(self, data: Any) -> tuple[Any, bool]:
-        """As `typed_numbers.for_type`, for this type."""
+        """Return typed data with each number as this type wants it.
+
+        See `typed_numbers.for_type`.
+        """
         return for_type(data, lambda probed: self._checker.validate_python((probed,), by_name=True))
 
     def as_its_type(self, value: Any) -> Any:
-        """As `convert`, but a conversion that would lose something is `Rejected`."""
+        """Convert `value` to the type, or raise `Rejected` if that would lose something."""
         checked = self.convert(self._expendable(value))
         if self.annotation is Any:
             return checked
@@ -235,7 +241,7 @@ class Codec:
             ) from None
 
     def _expendable(self, value: Any) -> Any:
-        """A model's "after" validator runs again on a finished instance, and may change it."""
+        """Return a copy of `value` if an "after" validator would run on it again and change it."""
         with suppress(Exception):  # a generator cannot be copied
             return copy.deepcopy(value) if self._runs_code_after else value
         return value
@@ -330,18 +336,18 @@ class Codec:
 
     @functools.cached_property
     def _is_json(self) -> bool:
-        """Whether the annotation names only JSON's own types, and runs none of the user's code."""
+        """Return whether the annotation names only JSON's types, and runs no code of the user's."""
         others = {*classes_in(self.annotation)} - {*_IN_JSON_ANNOTATIONS, *self._typed_dicts}
         return not others and "'function" not in repr(self._checker.core_schema)
 
     @functools.cached_property
     def _takes_anything(self) -> bool:
-        """Whether the annotation, or a part of it, would take JSON data of any type as it is."""
+        """Return whether any part of the annotation takes JSON data of any type as it is."""
         return any(each in (Any, object, dict, list, tuple) for each in parts(self.annotation))
 
     @functools.cached_property
     def _only_checks(self) -> bool:
-        """Whether strict validation leaves all JSON data as it is."""
+        """Return whether strict validation leaves all JSON data as it is."""
         return self._copy_plain is not None and float not in self._classes
 
     @functools.cached_property
@@ -364,7 +370,10 @@ class Codec:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of the annotation. A `TypedDict` has no tag of its own, so its fields count."""
+        """Return a hash of the annotation.
+
+        A `TypedDict` has no tag of its own, so its fields count.
+        """
         return digest_of(self.annotation, *map(field_types, self._typed_dicts))
 
     def _dump(self, value: Any) -> bytes:
@@ -396,7 +405,7 @@ class Codec:
             ) from None
 
     def decode_given(self, data: Any) -> Any:
-        """As `decode`, for what a person has typed: a field that the type lacks is a mistake."""
+        """Decode what a person has typed, in which a field that the type lacks is a mistake."""
         value = self.decode(data, strict=False)
         is_typed = has_digits(data) or not is_tagged(data)
         for name in unknown_fields(untagged(data), value) if is_typed else ():
@@ -478,7 +487,7 @@ class Codec:
         return data
 
     def schema(self) -> Any:
-        """The type as JSON Schema, where it has one."""
+        """Return the type as JSON Schema, or None if it has none."""
         with suppress(PydanticUserError):
             return TypeAdapter(self.annotation).json_schema() or None
         return None
@@ -538,3 +547,18 @@ def _codec(annotation: Any, is_exact: bool) -> Codec:
 def _adapter(annotation: Any, base64: bool) -> TypeAdapter[Any]:
     # Inside a tuple, because pydantic takes no config for a bare dataclass or TypedDict.
     return TypeAdapter(tuple[annotation], config=_EXACT if base64 else _UNTYPED)
+
+
+def check_with_verify(verify: Callable[[Any], object], codec: Codec, data: Any) -> None:
+    """Raise `Unverified` unless the stored copy of an output passes its `verify=`."""
+    try:
+        verdict = verify(codec.decode(data))
+        if type(verdict) is CoroutineType:
+            verdict.close()
+            raise TypeError("verify= must be a plain function, not async")
+        passed = bool(verdict)
+    except Exception as error:
+        why = f"verify= raised {type(error).__name__}: {error}"
+        raise Unverified(why, untagged(data)) from error
+    if not passed:
+        raise Unverified("verify= rejected the output.", untagged(data))

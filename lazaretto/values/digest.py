@@ -1,4 +1,4 @@
-"""The digest of a piece of data, which is the same in every process.
+"""Makes digests of data, which are the same in every process.
 
 Two values have the same digest only if a function could not tell them apart: types, the order of a
 dict and a time's zone all count. Digests are stored, so a change to what one covers makes all
@@ -6,10 +6,11 @@ stored work look new.
 """
 
 import dataclasses
+import hashlib
 import marshal
 from array import array
 from collections import ChainMap, UserDict, UserList, defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -17,6 +18,7 @@ from enum import Enum
 from fractions import Fraction
 from hashlib import blake2b
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from itertools import islice
 from pathlib import PurePath
 from re import Pattern
 from types import MappingProxyType, NoneType, SimpleNamespace
@@ -26,8 +28,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
 
+from lazaretto.evidence.masking import fields_of
 from lazaretto.model.fitting import PARTIAL
-from lazaretto.values.identity import identity
 
 _SIMPLE = frozenset((str, int, float, bool, bytes, NoneType))
 _ADDRESSES = (IPv4Address, IPv4Network, IPv6Address, IPv6Network)
@@ -74,7 +76,7 @@ class Digester:
         self._is_partial = False
 
     def digest(self, value: Any) -> str:
-        """As the function `digest`."""
+        """Return the digest of `value`, which begins with `PARTIAL` if not all of it was seen."""
         try:
             hashed = self.hash(value, 8)
         except Exception:  # It is too large or too deep, or a proxy that raises when looked at.
@@ -100,7 +102,7 @@ class Digester:
         return self.of_object(value)
 
     def of_object(self, value: Any) -> Any:
-        """As `form`, for any type but those of JSON."""
+        """Return what stands for a value of any type but those of JSON."""
         # One of ours that stands for much data, or for none, says what stands for it.
         if describe := getattr(type(value), "_digested_as", None):
             return "ours", describe(value)
@@ -185,3 +187,66 @@ class Digester:
     def _attributes(self, value: Any) -> Any:
         held = getattr(value, "__dict__", None)
         return self._of_dict(held) if held else None
+
+
+_WRITTEN_WHOLE = (int, float, complex, Decimal, UUID, PurePath, date, time, timedelta, range, Enum)
+# An item may point at something huge that all items share.
+_PIECES = 2000
+_DEPTH = 8
+
+
+def essence(item: object) -> bytes:
+    """Return a few bytes that stand for `item`, and show where they end.
+
+    It is quick for ints and short texts.
+    """
+    if type(item) is int and item.bit_length() <= 128:
+        return b"i%x;" % item
+    if type(item) is str and len(item) < 200 and item.isascii():
+        return b"s%d:%s" % (len(item), item.encode())
+    return b"d%s" % identity(item).encode()
+
+
+def identity(item: object) -> str:
+    """Return a short hash of `item`, of which only a bounded part is looked at.
+
+    Objects count by their type and public attributes, since a `repr` may hold an address.
+    """
+    digest = hashlib.blake2b(digest_size=8)
+    for piece in islice(_pieces(item, _DEPTH), _PIECES):
+        data = piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece
+        digest.update(b"%d:" % len(data))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def _pieces(item: Any, depth: int) -> Iterator[str | bytes]:
+    if isinstance(item, str):
+        yield f"'{item}"
+    elif type(item) is int:
+        yield hex(item)
+    elif item is None or isinstance(item, _WRITTEN_WHOLE):
+        yield str(item)
+    elif depth == 0:
+        return
+    elif (fields := fields_of(item)) is not None:
+        yield f"{{{len(fields)}"
+        if len(fields) <= _PIECES:
+            for name in sorted(fields, key=lambda n: n if isinstance(n, str) else identity(n)):
+                yield from _pieces(name, depth - 1)
+                yield from _pieces(fields[name], depth - 1)
+    elif isinstance(item, Sequence) and not isinstance(item, bytes | bytearray | memoryview):
+        yield f"[{len(item)}"
+        for each in item:
+            yield from _pieces(each, depth - 1)
+    elif isinstance(item, set | frozenset):
+        yield f"<{len(item)}"
+        if len(item) <= _PIECES:
+            yield from sorted(repr(list(islice(_pieces(each, 2), 50))) for each in item)
+    else:
+        yield type(item).__name__
+        with suppress(TypeError, ValueError, BufferError), memoryview(item) as view:
+            if "O" not in view.format:
+                yield view.tobytes()
+        public = {n: v for n, v in getattr(item, "__dict__", {}).items() if n[0] != "_"}
+        yield from _pieces(public, depth - 1)

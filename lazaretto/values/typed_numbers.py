@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lazaretto.model.tagged import TAG, is_tagged, untagged
+from lazaretto.model.records import TAG, is_tagged, untagged
 
 
 class Number(float):

@@ -21,8 +21,8 @@ from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.reviews import Reviews
 from lazaretto.quarantine.queue import Quarantine
+from lazaretto.storage.backends.wrappers import RememberingStore
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log.remembering import RememberingStore
 from lazaretto.web.health import Health
 
 T = TypeVar("T")

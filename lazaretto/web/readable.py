@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 from tornado.escape import xhtml_escape
 
-from lazaretto.formatting.answers import in_words
-from lazaretto.formatting.text import plain
+from lazaretto.formatting.text import in_words, plain
 
 T = TypeVar("T")
 

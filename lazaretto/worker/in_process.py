@@ -14,12 +14,11 @@ from lazaretto.model import events as ev
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.limits.base import MemoryLimits
+from lazaretto.storage.limits import MemoryLimits
 from lazaretto.storage.log.sent_values import SentValue, SentValues
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions, local_owner
-from lazaretto.tasks.run.clock import Clock
-from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.hooks import Clock, Hooks
 
 
 class InProcessWorker:

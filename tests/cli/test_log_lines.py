@@ -7,8 +7,7 @@ import threading
 import pytest
 from inline import mapping, poisoned
 
-from lazaretto.formatting.records import lines
-from lazaretto.formatting.unit_ranges import UnitRanges
+from lazaretto.formatting.records import UnitRanges, lines
 
 
 def numbers_in(text):

@@ -443,7 +443,7 @@ def test_dollars_are_counted_once_and_a_budget_pauses_between_calls(lz):
 
 def test_a_hand_over_after_each_call(lz):
     class Stopping(Interrupting):
-        def wrote_inside(self, seq):
+        def unit_wrote(self, seq):
             self.has_saved = True
 
     plain = parallel_tools_with_repeated_ids(plain_log := []).run_sync("go")

@@ -10,9 +10,8 @@ import pytest
 from servers import BUCKET
 from shop import expected
 
-from lazaretto.local.drill_report import observe
-from lazaretto.local.drill_stopwatch import Stopwatch
-from lazaretto.local.drill_worker import Seen
+from lazaretto.local.drill import observe
+from lazaretto.local.drill_worker import Seen, Stopwatch
 
 
 def move(part, **seconds):

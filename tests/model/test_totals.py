@@ -63,10 +63,10 @@ def strip_snapshots(store):
     keys = [f"logs/job/snapshots/{name}" for name in all_names(store, "logs/job/snapshots")]
     assert len(keys) > 5
     for key in keys:
-        fields = records.unseal(store.get(key))
+        fields = records.checked_fields(store.get(key))
         del fields["totals"]
         store.delete(key)
-        store.create(key, records.seal(fields))
+        store.create(key, records.with_checksum(fields))
 
 
 def test_totals_are_the_same_from_snapshots_that_lack_them(long_job):

@@ -8,8 +8,7 @@ from parking import PARKING
 from servers import wait_for
 
 from lazaretto.model import events as ev
-from lazaretto.storage.cache.fleet import WorkerStatus
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease, WorkerStatus
 from lazaretto.storage.log.writer import Log
 
 CLAIMED = ev.Claimed(owner=ev.Owner(lease="lease", run="run", worker="w", pid=1))

@@ -12,7 +12,7 @@ from lazaretto.model import rules
 from lazaretto.operations.client import Client
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.run.clock import SkippingClock
+from lazaretto.tasks.run.hooks import SkippingClock
 from lazaretto.worker.in_process import InProcessWorker
 
 RELEASED = Path(__file__).parent

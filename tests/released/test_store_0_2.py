@@ -10,7 +10,7 @@ from released import jobs_0_2 as code
 from lazaretto.model.events import Created
 from lazaretto.operations.client import Client
 from lazaretto.storage.backends.urls import open_store
-from lazaretto.tasks.run.clock import SkippingClock
+from lazaretto.tasks.run.hooks import SkippingClock
 from lazaretto.worker.in_process import InProcessWorker
 
 STORE = Path(__file__).parent / "0.2.0.tar.gz"

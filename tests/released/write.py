@@ -18,8 +18,7 @@ from lazaretto.operations.limits import LimitCalls
 from lazaretto.operations.retention import Collector
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.run.clock import SkippingClock
-from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.hooks import Hooks, SkippingClock
 from lazaretto.values.arguments import stored_call
 from lazaretto.worker.in_process import InProcessWorker
 

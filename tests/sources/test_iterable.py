@@ -74,7 +74,7 @@ def test_a_cursor_is_never_handed_to_another_source(lz, tmp_path):
 
 def test_an_items_identity_is_the_same_in_every_process():
     code = (
-        "from lazaretto.values.identity import identity\n"
+        "from lazaretto.values.digest import identity\n"
         "print(identity([set('abcdef'), dict.fromkeys(set('abcdef')), object(), len]))"
     )
     seeds = [os.environ | {"PYTHONHASHSEED": seed} for seed in "12"]

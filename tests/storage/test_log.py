@@ -67,7 +67,7 @@ def test_a_snapshot_has_its_failures_under_the_name_that_format_1_gave_them(lz):
     bench = Bench(lz, lambda job: job.map("m", lambda n: 1 // n, [1, 0]), max_attempts=1)
     bench.parked()
     state = bench.log().state
-    stored = records.unseal(snapshot_of(state))
+    stored = records.checked_fields(snapshot_of(state))
     assert len(stored["troubles"]) == 1
     assert type(state).model_validate(stored).failed_places == state.failed_places
 
@@ -102,6 +102,6 @@ def test_damage_fences_the_owner_and_voids_what_followed_it():
 
 def test_a_field_from_a_later_release_is_not_damage():
     log = log_with(1)
-    overwrite(log, 2, records.seal(log.reader.read(2).flat() | {"novelty": 1}))
+    overwrite(log, 2, records.with_checksum(log.reader.read(2).flat() | {"novelty": 1}))
     with pytest.raises(NewerFormat):
         reopened(log).load()

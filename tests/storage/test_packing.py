@@ -14,10 +14,9 @@ from shop import expected
 from lazaretto.model import events as ev
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log import segments
-from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import rows
-from lazaretto.storage.log.writer import Log
+from lazaretto.storage.log.writer import Log, Packer
 
 CLAIM = ev.Claimed(owner=ev.Owner(lease="", run="", worker="w", pid=0))
 

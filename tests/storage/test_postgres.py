@@ -12,7 +12,7 @@ import pytest
 from servers import PgBouncer, wait_for
 
 from lazaretto.errors import Unavailable
-from lazaretto.storage.backends.base import Earlier, Patience, create_after
+from lazaretto.storage.backends.base import Patience, Preceding, create_after
 from lazaretto.storage.backends.urls import open_store, probe
 
 pytestmark = pytest.mark.long
@@ -69,7 +69,9 @@ def test_every_commit_is_durable_and_no_setting_is_left_for_others(
                 assert store.create(f"a/{number}", b"first")
                 assert other.execute("SHOW synchronous_commit").fetchone() == (given,)
                 other.execute("DISCARD ALL")
-                assert create_after(store, f"b/{number}", b"", Earlier(f"a/{number}", b"f", [], 0))
+                assert create_after(
+                    store, f"b/{number}", b"", Preceding(f"a/{number}", b"f", [], 0)
+                )
                 store.delete(f"a/{number}")
     finally:
         admin.execute("ALTER ROLE test RESET synchronous_commit")
@@ -116,9 +118,9 @@ def test_a_write_is_refused_if_anything_that_it_rests_on_is_missing(url, table):
     store.create("a/1", b"first")
     store.create("values/x", b"")
     for key, head, others in [("a/0", b"", []), ("a/1", b"other", []), ("a/1", b"f", ["values/y"])]:
-        assert not create_after(store, "a/2", b"", Earlier(key, head, others, 0))
+        assert not create_after(store, "a/2", b"", Preceding(key, head, others, 0))
     assert store.names("a") == ["1"]
-    assert create_after(store, "a/2", b"", Earlier("a/1", b"fir", ["values/x"], 0))
+    assert create_after(store, "a/2", b"", Preceding("a/1", b"fir", ["values/x"], 0))
 
 
 def test_a_table_that_was_analysed_while_small_is_not_read_whole_for_each_write(
@@ -128,7 +130,7 @@ def test_a_table_that_was_analysed_while_small_is_not_read_whole_for_each_write(
     admin.execute(f"VACUUM ANALYZE {table}")
     store = open_store(f"{postgres.url}?table={table}")
     for number in range(1, 301):
-        assert create_after(store, f"a/{number}", b"", Earlier(f"a/{number - 1}", b"", [], 0))
+        assert create_after(store, f"a/{number}", b"", Preceding(f"a/{number - 1}", b"", [], 0))
     for pid in sessions(admin, table):  # which report their counts as they end
         admin.execute("SELECT pg_terminate_backend(%s)", [pid])
     counts = f"SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = '{table}'"

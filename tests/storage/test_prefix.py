@@ -7,7 +7,7 @@ import pytest
 
 from lazaretto.errors import Unavailable
 from lazaretto.storage.backends.directory import DirectoryStore
-from lazaretto.storage.cache.prefix import prefix_of
+from lazaretto.storage.cache.client import prefix_of
 from lazaretto.storage.naming import short_hash
 
 

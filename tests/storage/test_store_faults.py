@@ -60,7 +60,7 @@ def test_a_damaged_record_parks_its_job_which_resumes_from_before_it(cluster, mi
 
 def test_a_log_in_a_newer_format_is_left_alone(cluster, minio):
     job = cluster.start(2)
-    newer = records.seal({"format": records.FORMAT + 1, "seq": 2})
+    newer = records.with_checksum({"format": records.FORMAT + 1, "seq": 2})
     minio.client.put_object(Bucket=BUCKET, Key=record_key(cluster, job, 2), Body=newer)
     worker = cluster.start_worker()
     assert cluster.start(3).get(60) == expected(3)

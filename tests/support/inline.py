@@ -8,8 +8,7 @@ from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import snapshot_of
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.run.clock import SkippingClock
-from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.hooks import Hooks, SkippingClock
 from lazaretto.worker.in_process import InProcessWorker
 
 # Shares checkpoints, and never writes one for the time that has passed.

@@ -32,8 +32,7 @@ from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.options import JobOptions
-from lazaretto.tasks.run.clock import SkippingClock
-from lazaretto.tasks.run.hooks import Hooks
+from lazaretto.tasks.run.hooks import Hooks, SkippingClock
 from lazaretto.tasks.run.ownership import Suspended
 
 UNITS, CAP = 4, 3
@@ -224,7 +223,7 @@ class World(Faults):
                 assert failures[each.place.id] <= CAP, "the cap was passed"
                 fair = each.place.unit in self.ever_poison if each.cause == "exception" else lost
                 assert fair, "a healthy place was charged"
-            if event.kind == "checkpoint" and not event.only_in_place:
+            if event.kind == "checkpoint" and not event.is_only_mid_run:
                 failures, lost = Counter(), 0
             if event.kind == "action" and event.place:
                 del failures[event.place.id]

@@ -45,7 +45,7 @@ class WorldOfEffects(Faults):
 
     def _quote(self, worker, order):
         state = self.state()
-        inside = state.inside_of(ev.Place(part="unit", stage="pay", key=str(order)))
+        inside = state.saved_progress_of(ev.Place(part="unit", stage="pay", key=str(order)))
         if state.held_by(worker.name) and inside and "quote" in inside.steps:
             self.errors.append("a finished step ran again")
         if order in self.poison:

@@ -10,7 +10,7 @@ from faults import fault, hog_memory, sigkill, sleep_long
 from inline import AUTO, Bench, mapping, poisoned, throw
 
 from lazaretto import LazarettoError, Limit, RetryLater, current_unit
-from lazaretto.tasks.job_parameter import job_uses
+from lazaretto.tasks.definition import job_uses
 
 UNIX_TIME = "1800000000"
 

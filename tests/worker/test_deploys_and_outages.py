@@ -12,7 +12,7 @@ from servers import wait_for
 from shop import expected
 
 from lazaretto.model import events as ev
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.storage.log.writer import Log
 from lazaretto.worker.ipc.folder import WorkerFolder
 

@@ -16,7 +16,7 @@ from lazaretto import Fail
 def test_a_killed_worker_is_replaced_at_the_next_unit_on_default_settings(cluster):
     del cluster.given["lease_seconds"], cluster.given["retry_backoff_seconds"]
     for slower_way in ("sweep", "inbox"):  # so that only its lease can tell of the worker's death
-        assert cluster.dispatcher.cache.turn(slower_way, 3600)
+        assert cluster.dispatcher.cache.try_lock(slower_way, 3600)
     first = cluster.start_worker(**FRESH)
     job = cluster.start(100, {61: fault(hold, times=1)})
     cluster.wait_for_unit(61)

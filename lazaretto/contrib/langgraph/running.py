@@ -2,28 +2,107 @@
 
 The loop's state is all that LangGraph has saved. So it is in the job's own log, which only the
 worker that runs the job can write to, and it is forked, replayed and deleted with the job.
+
+LangGraph's serializer makes a list of a tuple, a dict of a Counter and an offset of a time zone. A
+plain run passes values from node to node in memory, so `StateValues` replaces each such value by
+its tagged form.
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+import operator
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from functools import partial
 from itertools import count
+from types import NoneType
 from typing import Any, NotRequired, TypedDict, Unpack
 
+from langchain_core.load import Serializable
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._config import ensure_config
 from langgraph.channels import UntrackedValue
 from langgraph.checkpoint import base
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.pregel import Pregel
-from langgraph.types import Command, PregelTask
+from langgraph.types import Command, PregelTask, Send
+from pydantic_core import from_json, to_json
 
 from lazaretto.contrib.langgraph.answers import Answers, key_of_shown
 from lazaretto.contrib.langgraph.saver import LazarettoSaver, no_transcript
-from lazaretto.contrib.langgraph.state_values import StateValues
-from lazaretto.errors import Poison, UsageError
+from lazaretto.errors import Poison, Rejected, UsageError
+from lazaretto.model.records import TAG, is_tagged
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.tasks.job import Job
 from lazaretto.tasks.options import SharedOptions
 from lazaretto.tasks.units import awaiting
+from lazaretto.values.codec import Codec
+from lazaretto.values.comparing import difference
+from lazaretto.values.fields import unset_fields, with_unset
+from lazaretto.values.prechecks import built_in_bytes
+
+
+class StateValues:
+    """Packs and unpacks one graph's values. Its `schemas` may name classes that are local."""
+
+    def __init__(self, schemas: Sequence[Any]) -> None:
+        self._codec = Codec(known=schemas)
+
+    def pack(self, value: Any, serde: SerializerProtocol) -> Any:
+        """Return what `serde` has to store, which is `value` itself if it needs no `unpack`."""
+        kind = type(value)
+        if kind in (str, float, bool, NoneType) or (kind is int and value.bit_length() < 64):
+            return value
+        if (written := built_in_bytes(value)) and TAG.encode() not in written:
+            with suppress(Exception):  # the serializer may be the user's
+                if built_in_bytes(serde.loads_typed(serde.dumps_typed(value))) == written:
+                    return value
+        if kind in (list, Send) or (kind is dict and all(map(_is_plain_key, value))):
+            return _with_parts(value, partial(self.pack, serde=serde))
+        if kind is not dict or not is_tagged(value):
+            with suppress(Exception):
+                if not difference(value, serde.loads_typed(serde.dumps_typed(value))):
+                    # LangChain's messages are many, and never have all their fields given.
+                    unset = None if isinstance(value, Serializable) else unset_fields(value)
+                    return {TAG: "", "value": value, "unset": unset} if unset else value
+        try:
+            return {TAG: to_json(self._codec.encode(value)).decode()}
+        except Rejected as error:
+            raise Rejected(f"The graph's state holds {error}") from None
+
+    def unpack(self, value: Any) -> Any:
+        if not is_tagged(value):
+            return _with_parts(value, self.unpack)
+        if "unset" in value:
+            return with_unset(value["value"], value["unset"])
+        try:
+            return self._codec.decode(from_json(value[TAG]))
+        except Rejected as error:
+            raise Rejected(
+                f"A value in the graph's stored state is of another type: {error}. Put the type "
+                "back and retry, or restart the job."
+            ) from None
+
+
+def _is_plain_key(key: Any) -> bool:
+    return (type(key) is str and key != TAG) or (type(key) is int and key.bit_length() < 64)
+
+
+def _with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return `value` with each of its parts changed, or `value` itself if none of them is."""
+    kind = type(value)
+    if kind not in (list, dict, Send):
+        return value
+    parts = [value.arg] if kind is Send else value.values() if kind is dict else value
+    changed = [*map(change, parts)]
+    if all(map(operator.is_, parts, changed)):
+        return value
+    if kind is Send:
+        value = copy(value)
+        [value.arg] = changed
+        return value
+    return dict(zip(value, changed, strict=True)) if kind is dict else changed
+
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -271,7 +350,7 @@ class _Driver:
         return _OneNode(objects, getattr(self._graph.checkpointer, "serde", None), self._values)
 
     def _tasks(self, saver: _OneNode) -> tuple[Sequence[PregelTask], list[PregelTask]]:
-        """Those of the step that the graph is at, and those of them that have no result."""
+        """Return the tasks of the step that the graph is at, and those that have no result."""
         found = saver.get_tuple(self._config)
         writes = (found.pending_writes or []) if found else []
         done = {task for task, channel, _ in writes if channel not in _NOT_A_RESULT}
@@ -306,7 +385,7 @@ class _Driver:
         )
 
     def _static_stop(self, ran: list[str], coming: list[str]) -> list[Any]:
-        """For a graph that was compiled with `interrupt_before` or `interrupt_after`."""
+        """Return the stop that `interrupt_before` or `interrupt_after` asks for here."""
         after = self._graph.interrupt_after_nodes
         before = self._graph.interrupt_before_nodes
         stop = {
@@ -316,7 +395,7 @@ class _Driver:
         return [stop] if any(stop.values()) else []
 
     def _only(self, latest: base.CheckpointTuple) -> _OneNode | None:
-        """A saver with no history, unless a channel is kept as changes that need it."""
+        """Return a saver with no history, unless a channel is kept as changes that need it."""
         if latest.metadata.get("counters_since_delta_snapshot") or latest.pending_writes:
             return None
         saver = self._saver({})

@@ -7,13 +7,13 @@ passes in what a rule cannot know: the time as `now`, and a random number from 0
 from lazaretto.model.rules.attempts import (
     backoff,
     charge,
-    fate_of,
     goes_nowhere,
     is_last_attempt,
+    on_poison_at,
     patience_left,
     put_off,
     steps_run_alone,
-    unsealable,
+    why_stage_cannot_finish,
 )
 from lazaretto.model.rules.deaths import (
     Death,
@@ -28,11 +28,19 @@ from lazaretto.model.rules.deaths import (
     worker_lost,
 )
 from lazaretto.model.rules.exceptions import (
+    LONGEST_IDLE,
     Raised,
     deciding_member,
     exception_raised,
+    free_worker,
     is_put_off,
+    may_be_outage,
+    may_run_beside_others,
     members_of,
+    mid_run_event,
+    needs_new_setup,
+    outages,
+    second_tries,
 )
 from lazaretto.model.rules.retention import (
     is_being_deleted,
@@ -44,30 +52,18 @@ from lazaretto.model.rules.running import (
     NOT_INLINE,
     claimable,
     inline_child_copes,
+    must_await,
     needs_intent,
     no_longer_wanted,
-    over_budget,
-    shard_dropped,
-    turn_is_taken,
-)
-from lazaretto.model.rules.setbacks import (
-    LONGEST_IDLE,
-    free_worker,
-    in_place,
-    may_be_outage,
-    may_run_beside_others,
-    outages,
-    second_tries,
-)
-from lazaretto.model.rules.setups import needs_new_setup
-from lazaretto.model.rules.triage import objection, occasion, reply, stale_objection
-from lazaretto.model.rules.waiting import (
-    must_await,
     others_have_ended,
+    over_budget,
     seconds_left,
+    shard_dropped,
     shows_ending,
     time_is_up,
+    turn_is_taken,
 )
+from lazaretto.model.rules.triage import objection, occasion, reply, stale_objection
 
 __all__ = [
     "LONGEST_IDLE",
@@ -81,12 +77,10 @@ __all__ = [
     "cut_short",
     "deciding_member",
     "exception_raised",
-    "fate_of",
     "forgotten",
     "free_worker",
     "goes_nowhere",
     "held_up",
-    "in_place",
     "inline_child_copes",
     "is_being_deleted",
     "is_fence",
@@ -97,12 +91,14 @@ __all__ = [
     "may_be_outage",
     "may_run_beside_others",
     "members_of",
+    "mid_run_event",
     "must_await",
     "needs_intent",
     "needs_new_setup",
     "no_longer_wanted",
     "objection",
     "occasion",
+    "on_poison_at",
     "others_have_ended",
     "outages",
     "over_budget",
@@ -120,7 +116,7 @@ __all__ = [
     "steps_run_alone",
     "time_is_up",
     "turn_is_taken",
-    "unsealable",
     "why_kept",
+    "why_stage_cannot_finish",
     "worker_lost",
 ]

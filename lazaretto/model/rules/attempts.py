@@ -1,13 +1,13 @@
 """Charging attempts to a place, waiting between them, and what becomes of a poisoned unit."""
 
 from lazaretto.model import events as ev
-from lazaretto.model.fingerprint import fingerprint
+from lazaretto.model.events import fingerprint
 from lazaretto.model.state import JobState
 
 LONGEST_BACKOFF = 300.0
 # Time put off is what ends a run of RetryLater, so each one has to take some.
 SHORTEST_PUT_OFF = 0.1
-MOST_DETOURS = 5
+MOST_RUNS_GOING_NOWHERE = 5
 _UNIX_TIMES = 1e9
 ONE_AT_A_TIME = ", so its units run one at a time"
 _CHANGING_NAMES = "do stage names change from run to run?"
@@ -38,7 +38,7 @@ def charge(
     luck: float,
     *,
     hopeless: bool = False,
-    strayed: bool = False,
+    missed_failed_stage: bool = False,
 ) -> ev.Failure | ev.Requeued:
     """Charge one attempt to `place`. `hopeless` means that another one would not help."""
     # The log says which unit may have had its effect, even where the run's position is lost or old.
@@ -49,10 +49,10 @@ def charge(
     if place.last:
         why = f"the batch of {place} failed ({evidence.detail}){ONE_AT_A_TIME}"
         return ev.Requeued(why=why, split=place, died=cause not in IN_GOOD_ORDER)
-    inside = state.inside_of(place)
-    open_steps = [intent.place.step for intent in inside.open_steps] if inside else []
+    saved = state.saved_progress_of(place)
+    open_steps = [intent.place.step for intent in saved.open_steps] if saved else []
     # Another attempt would begin anew, and so repeat the effects.
-    if inside and inside.has_effects and evidence.error == "Unverified" and not place.step:
+    if saved and saved.has_effects and evidence.error == "Unverified" and not place.step:
         hopeless = True
     if mid_effect(state) or open_steps:
         hopeless = True
@@ -66,7 +66,7 @@ def charge(
                 policy = _parking(policy)
     earlier = state.failures_at(place).attempts
     bigger = policy.escalate_to if cause == "out_of_memory" else None
-    if strayed and state.strays + 2 >= max(3, policy.max_attempts):
+    if missed_failed_stage and state.strays + 2 >= max(3, policy.max_attempts):
         # Each run fails at a place of its own, so no count would ever reach the cap.
         hint = f"Each run has failed in another stage: {_CHANGING_NAMES}"
         evidence = evidence.model_copy(update={"detail": f"{evidence.detail} {hint}"})
@@ -81,10 +81,10 @@ def charge(
         cause=cause,
         evidence=evidence,
         fingerprint=fingerprint(state.task, place, cause, evidence),
-        verdict=fate_of(state, place, policy) if poisoned else "retry",
+        verdict=on_poison_at(state, place, policy) if poisoned else "retry",
         wait=ev.Wait(why="backing off after a failure", seconds=seconds) if seconds else None,
         queue=bigger,
-        strayed=strayed,
+        strayed=missed_failed_stage,
     )
 
 
@@ -97,23 +97,23 @@ def mid_effect(state: JobState) -> bool:
     return bool(state.intents) or (state.intent is not None and state.intent.once)
 
 
-def fate_of(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
+def on_poison_at(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
     """What becomes of `place` if it is poisoned now."""
     if place.part != "unit" or not place.stage:
         return "park"
     if policy.on_poison in ("defer", "skip"):
-        set_aside = len(state.failure_index.parked[place.stage])
-        return policy.on_poison if set_aside < policy.max_poisoned else "park"
+        left_out = len(state.failure_index.parked[place.stage])
+        return policy.on_poison if left_out < policy.max_poisoned else "park"
     return policy.on_poison
 
 
-def unsealable(state: JobState, stage: str, policy: ev.Policy) -> ev.Parked | None:
+def why_stage_cannot_finish(state: JobState, stage: str, policy: ev.Policy) -> ev.Parked | None:
     """Why a stage that is through its source must wait for a person, if it must."""
-    fates = [failed.fate for failed in state.failed_units(stage) if failed.parked_at]
-    if deferred := fates.count("defer"):
+    verdicts = [failed.fate for failed in state.failed_units(stage) if failed.parked_at]
+    if deferred := verdicts.count("defer"):
         return ev.Parked(why=f'stage "{stage}" is done except for {_units(deferred)} deferred')
-    if len(fates) > policy.max_poisoned:
-        skipped = _units(len(fates))
+    if len(verdicts) > policy.max_poisoned:
+        skipped = _units(len(verdicts))
         return ev.Parked(why=f'stage "{stage}" has skipped {skipped}, more than its max_poisoned')
     return None
 
@@ -138,7 +138,7 @@ def put_off(
         return park_at_once(state, place, _prefixed(evidence, why), policy)
     left = patience_left(state, place, policy.retry_for)
     if left <= 0 or (after or 0) > left:
-        if state.is_detour(place.stage) and state.detour_seconds:
+        if state.goes_nowhere_at(place.stage) and state.detour_seconds:
             policy = _parking(policy)  # A policy that went on would only meet the next name.
         evidence = _prefixed(evidence, f"Postponed for longer than {most}:")
         return charge(state, place, "exception", evidence, policy, luck, hopeless=True)
@@ -155,7 +155,7 @@ def put_off(
 
 def patience_left(state: JobState, place: ev.Place, retry_for: float) -> float:
     """Return the seconds for which `place` may still be put off."""
-    elsewhere = state.detour_seconds if state.is_detour(place.stage) else 0
+    elsewhere = state.detour_seconds if state.goes_nowhere_at(place.stage) else 0
     return retry_for - state.failures_at(place).put_off_seconds - elsewhere
 
 
@@ -173,7 +173,7 @@ def _prefixed(evidence: ev.Evidence, words: str) -> ev.Evidence:
 
 def goes_nowhere(state: JobState) -> str | None:
     """Why the job must not be run again, if its runs keep leaving their work behind."""
-    if state.detours < MOST_DETOURS:
+    if state.detours < MOST_RUNS_GOING_NOWHERE:
         return None
     return (
         f"{state.detours} runs in a row have each begun a new stage, and none came back to the "

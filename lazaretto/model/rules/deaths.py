@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from lazaretto.model import events as ev
-from lazaretto.model.position import LANES, LOWEST, REACHED, RUNNING, InStep, Position
+from lazaretto.model.position import FIRST_CALL, LOWEST, REACHED, RUNNING, InStep, Position
 from lazaretto.model.rules.attempts import charge, is_last_attempt, mid_effect
 from lazaretto.model.state import JobState
 
@@ -24,7 +24,7 @@ class Death:
     # The last position and inner step that the run published, and its counters at the end.
     position: Position | None = None
     step: InStep | None = None
-    counters: Sequence[int] = (0,) * LANES
+    counters: Sequence[int] = (0,) * FIRST_CALL
     # It ended as a deploy would end it, while its worker was shutting down.
     at_shutdown: bool = False
 
@@ -56,7 +56,7 @@ def process_died(
         evidence,
         position.policy,
         luck,
-        strayed=position.strayed,
+        missed_failed_stage=position.missed_failed_stage,
     )
 
 
@@ -134,8 +134,8 @@ def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Req
         worker=worker,
         input=intent.input,
     )
-    inside = state.inside_of(intent.place)
-    place = intent.place.model_copy(update={"step": inside and inside.entered})
+    saved = state.saved_progress_of(intent.place)
+    place = intent.place.model_copy(update={"step": saved and saved.entered})
     return charge(state, place, "worker_lost", evidence, intent.policy, luck)
 
 

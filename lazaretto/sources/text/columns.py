@@ -1,4 +1,4 @@
-"""Telling the rows of a table from what is saved with them: headings, totals, notes, other tables.
+"""Tells a table's rows from what is saved with them: headings, totals, notes and other tables.
 
 There is one rule. The first rows show what each column holds, and whether it is always filled. A
 row is not data if it departs from that and also has the looks or the place of something else. One
@@ -6,14 +6,15 @@ sign alone is never enough: a row with one bad cell is data, and so is a shop th
 """
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
-from itertools import pairwise, zip_longest
+from itertools import islice, pairwise, zip_longest
 
+from lazaretto.errors import UsageError
 from lazaretto.sources.text.rows import Cells, header_key
 
 _LONGEST_TYPED = 300
@@ -96,7 +97,10 @@ def _usual_kind(cells: Sequence[str], share: float = 0.8) -> str:
 
 
 def is_like_its_rows(header: Cells, below: Sequence[Cells]) -> bool:
-    """Whether a would-be header is itself a row: it agrees with a column, and differs from none."""
+    """Return whether a would-be header is itself a row.
+
+    It is if it agrees with one column, and differs from none.
+    """
     rows = [row for row in below if row.cells != header.cells and not row.fault]
     if _counts_off(header.cells) and not any(_counts_off(row.cells) for row in rows):
         return False
@@ -115,7 +119,7 @@ def is_like_its_rows(header: Cells, below: Sequence[Cells]) -> bool:
 
 
 def _counts_off(cells: Sequence[str]) -> bool:
-    """Whether a row's numbers are such as head the columns of a table: years, or 36, 38, 40."""
+    """Return whether a row's numbers look like headings: years, or 36, 38, 40."""
     numbers = [cell.strip() for cell in cells if kind_of(cell) == "number"]
     if not (numbers and all(map(str.isdecimal, numbers))):
         return False
@@ -127,7 +131,7 @@ def _counts_off(cells: Sequence[str]) -> bool:
 
 @dataclass
 class _Sum:
-    """That of a column, over some rows."""
+    """The sum of a column over some rows."""
 
     total: Decimal = Decimal()
     addends: int = 0
@@ -137,7 +141,7 @@ class Columns:
     """What the first rows of a table show of its columns, and so of any other row."""
 
     def __init__(self, names: Sequence[str], sample: Sequence[Cells], *, is_whole: bool) -> None:
-        """With `is_whole`, the file has no more rows than `sample`."""
+        """Study the rows in `sample`. With `is_whole`, the file has no others."""
         self._names = [*filter(None, names)]
         gaps = [b.lines[0].end.line - a.lines[-1].end.line for a, b in pairwise(sample)]
         # Some files have a blank line after every row.
@@ -195,7 +199,7 @@ class Columns:
         return {place: every[place].total for place in self._largest}
 
     def needs_all_sums(self, row: Cells) -> bool:
-        """Whether a row at the end of a long table could be its total, which only adding shows."""
+        """Return whether only adding up a long table would show if this last row is its total."""
         if self._has_all_sums or not self._has_only_numbers(row.cells):
             return False
         amounts = self._amounts(row.cells).items()
@@ -204,7 +208,7 @@ class Columns:
         )
 
     def _has_only_numbers(self, cells: Sequence[str]) -> bool:
-        """Whether it has them after its first cell, and no date or id in that."""
+        """Return whether a row has only numbers after its first cell, and no date or id in that."""
         is_identified = len(cells) > 1 and kind_of(cells[0]) in _TYPED
         return not is_identified and all(kind_of(c) in ("number", "blank") for c in cells[1:])
 
@@ -215,7 +219,7 @@ class Columns:
         return row.lines[0].end.line - line_before > self._usual_gap
 
     def may_differ(self, row: Cells) -> bool:
-        """A quick look, which most rows of data pass."""
+        """Return whether a row needs a closer look, which most rows of data do not."""
         cells = row.cells
         if self._has_subtotals or len(cells) < len(self._kinds):
             return True
@@ -231,7 +235,7 @@ class Columns:
         return lacking, {place for place in typed if kinds[place] == "text"}
 
     def is_heading(self, row: Cells) -> bool:
-        """Whether it has only words, although the table has numbers or dates."""
+        """Return whether a row has only words, although the table has numbers or dates."""
         lacking, worded = self._departures(row.cells)
         is_typed = worded or any(self._kinds[place] in _TYPED for place in lacking)
         return bool(is_typed) and all(kind_of(cell) not in _TYPED for cell in row.filled)
@@ -262,7 +266,7 @@ class Columns:
         return not any(kind in _TYPED for kind in self._kinds)
 
     def is_total(self, row: Cells) -> bool:
-        """Whether it says that it is one, and also adds up or lacks what other rows have."""
+        """Return whether a row is labelled as a total, and adds up or lacks what others have."""
         if row.fault or not _has_label(row.cells):
             return False
         lacking, worded = self._departures(row.cells)
@@ -275,11 +279,11 @@ class Columns:
         return bool(lacking or 0 in worded or adds_up)
 
     def is_aside(self, row: Cells, *, follows_gap: bool) -> bool:
-        """Whether it is a title or a page's number, wherever it stands."""
+        """Return whether a row is a title or a page's number, wherever it stands."""
         return self.is_title(row) and (follows_gap or _PAGE.fullmatch(row.filled[0]) is not None)
 
     def is_footer(self, row: Cells, *, follows_gap: bool) -> bool:
-        """Whether a row that no data follows is a total or a note."""
+        """Return whether a row that no data follows is a total or a note."""
         cells = row.cells
         lacking, worded = self._departures(cells)
         if _has_label(cells):
@@ -297,3 +301,91 @@ class Columns:
         if (*cells,) in self._sums and any(abs(n) > 3 for n in self._amounts(cells).values()):
             return 0 in lacking | worded  # 1, 2 and 3 add up as well.
         return bool(lacking - {0}) and (0 in worded or (0 in lacking and self._is_large(cells, 1)))
+
+
+# The most rows of totals and notes that are looked for at the end.
+_AHEAD = 8
+NOT_DATA = "not like data"
+_IF_DATA = "If every row is data, give footer=0."
+
+
+def without_footer(rows: Iterator[Cells], footer: int) -> Iterator[Cells]:
+    held = deque(islice(rows, footer))
+    for row in rows:
+        held.append(row)
+        yield held.popleft()
+
+
+def judged(
+    rows: Iterator[Cells],
+    every_row: Callable[[], Iterator[Cells]],
+    columns: Columns,
+    line_before: int,
+    footer: int,
+    file: str,
+) -> Iterator[tuple[Cells, str | None]]:
+    """Yield each row with the reason why it is not data, if it is not.
+
+    `every_row` reads the table again, which is done only to check a sum at the end of a long one.
+    `footer` rows have been left out already. A second table raises `UsageError`, since none of its
+    rows may run, whatever becomes of poison units.
+    """
+    ahead = deque(islice(rows, _AHEAD + 1))
+    while ahead:
+        row = ahead.popleft()
+        why = None
+        follows_gap = columns.follows_gap(row, line_before)
+        is_odd = follows_gap or columns.may_differ(row)
+        if is_odd and (heading := _next_header(columns, row, ahead, follows_gap)):
+            rest = footer + 1 + len(ahead) + sum(1 for _ in rows)
+            raise UsageError(
+                f"A second table seems to begin at line {row.lines[0].end.line} of {file}. Give "
+                f"footer={rest} to leave it out, or header={heading.lines[0].end.line} to read "
+                f"only that one. {_IF_DATA}"
+            )
+        if len(ahead) < _AHEAD and columns.needs_all_sums(row):
+            columns.add_up(every_row())
+        if len(ahead) < _AHEAD and _is_footer(columns, [row, *ahead], line_before):
+            why = (
+                f"looks like a total or a note, and {NOT_DATA}. Give "
+                f"footer={footer + 1 + len(ahead)} to leave out the rows from there on. {_IF_DATA}"
+            )
+        elif is_odd and (columns.is_total(row) or columns.is_aside(row, follows_gap=follows_gap)):
+            why = (
+                f"looks like a subtotal or a title, and {NOT_DATA}. Delete it, or leave it out "
+                f'with on_poison="skip". {_IF_DATA}'
+            )
+        yield row, why
+        line_before = row.lines[-1].end.line
+        ahead.extend(islice(rows, 1))
+
+
+def _next_header(
+    columns: Columns, row: Cells, ahead: deque[Cells], follows_gap: bool
+) -> Cells | None:
+    """Return the header of a second table that begins at `row`, if one does.
+
+    It has a title or blank rows above it.
+    """
+    following = [row, *islice(ahead, 4)]
+    titles = 0
+    while titles < len(following) - 2 and columns.is_title(following[titles]):
+        titles += 1
+    heading = following[titles]
+    if not (ahead and (titles or follows_gap)) or heading.fault or len(heading.filled) < 2:
+        return None
+    if columns.has_only_text:
+        return heading if titles and follows_gap else None
+    is_new = columns.is_heading(heading) and (titles or not columns.is_header(heading))
+    return heading if is_new else None
+
+
+def _is_footer(columns: Columns, rest: list[Cells], line_before: int) -> bool:
+    """Return whether the first of these last rows is no data, and no whole row follows it."""
+    for place, row in enumerate(rest):
+        follows_gap = columns.follows_gap(row, line_before)
+        is_scrap = place and (len(row.filled) == 1 and columns.may_differ(row))
+        if not (is_scrap or columns.is_footer(row, follows_gap=follows_gap)):
+            return False
+        line_before = row.lines[-1].end.line
+    return True

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from lazaretto.errors import UsageError
-from lazaretto.sources.rejects import ERROR_COLUMN
+from lazaretto.sources.base import ERROR_COLUMN
 from lazaretto.sources.text.cells import field_key
 from lazaretto.sources.text.columns import Columns, is_like_its_rows
 from lazaretto.sources.text.rows import (

@@ -11,14 +11,12 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.evidence.masking import storable
-from lazaretto.sources.alignment import realign
-from lazaretto.sources.base import BuiltIn
-from lazaretto.sources.entry import Entry
-from lazaretto.sources.rejects import Rejects
-from lazaretto.sources.text import encoding as encodings
+from lazaretto.sources.base import BuiltIn, Entry, Rejects, pair_with_errors
+from lazaretto.sources.iterable import realign
+from lazaretto.sources.text import scanner as encodings
 from lazaretto.sources.text.raw import RawFile, Touched
 from lazaretto.sources.text.scanner import Line, Lines, Spot, checksum
-from lazaretto.values.identity import identity
+from lazaretto.values.digest import identity
 
 T = TypeVar("T")
 
@@ -28,7 +26,7 @@ _SAMPLE = 64 * 1024
 _CHEAP_TO_COUNT = 2 * 2**20
 
 
-class Found(NamedTuple):
+class TextItem(NamedTuple):
     """An item and its lines. `fault` finishes a sentence that begins with their numbers."""
 
     lines: list[Line]
@@ -68,25 +66,18 @@ class TextSource(BuiltIn[T]):
         """Return what `parse` needs to know of the first lines, and is too large for the cursor."""
 
     @abstractmethod
-    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[Found]:
+    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[TextItem]:
         """The items in `lines`, which follow `cursor`. One is put after the last line of each."""
 
     @abstractmethod
-    def _as_rejects(self, failed: list[tuple[Found, str]], studied: Any) -> Rejects: ...
+    def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects: ...
 
     def _rejects(self, errors: Mapping[str, list[str]], cursor: Any) -> Rejects | None:
-        left = {mark: [*each] for mark, each in errors.items()}
-        count = sum(map(len, left.values()))
-        failed = []
         with RawFile(self._path) as file:
             start = self._survey(file, cursor or {})
             studied, items = self._found(file, start)
-            for found in items:
-                if waiting := left.get(_mark(found)):
-                    failed.append((found, waiting.pop(0)))
-                if len(failed) == count:
-                    return self._as_rejects(failed, studied)
-        return None
+            failed = pair_with_errors(((found, _mark(found)) for found in items), errors)
+            return None if failed is None else self._as_rejects(failed, studied)
 
     @property
     def reference(self) -> str:
@@ -142,9 +133,9 @@ class TextSource(BuiltIn[T]):
     def _entries(self, file: RawFile, cursor: dict[str, Any]) -> Iterator[Entry[T]]:
         if "spot" not in cursor:
             cursor = cursor | self._survey(file, {})
-        elif self._encoding and encodings.transport(cursor["encoding"]) == "latin-1":
+        elif self._encoding and encodings.transport_codec(cursor["encoding"]) == "latin-1":
             # It may have been given only now, as an error asked. But a mark still outranks it.
-            given = encodings.detect(file.start(_SAMPLE), self._encoding, self.name)
+            given = encodings.detect_encoding(file.start(_SAMPLE), self._encoding, self.name)
             cursor = cursor | {"encoding": given}
         for found in self._found(file, cursor)[1]:
             first = found.lines[0].end.line
@@ -163,7 +154,7 @@ class TextSource(BuiltIn[T]):
             fault = fault and f"{where} of {self.name} {fault}"
             yield Entry(str(number), found.item, cursor, fault, self.due, cursor["last"])
 
-    def _found(self, file: RawFile, cursor: dict[str, Any]) -> tuple[Any, Iterator[Found]]:
+    def _found(self, file: RawFile, cursor: dict[str, Any]) -> tuple[Any, Iterator[TextItem]]:
         """Return what `study` makes of the file, and the items after `cursor`."""
         spot = Spot(*cursor["spot"])
         top = self._lines(file, cursor["encoding"], Spot())
@@ -179,7 +170,7 @@ class TextSource(BuiltIn[T]):
 
     def _survey(self, file: RawFile, known: dict[str, Any]) -> dict[str, Any]:
         """Return the cursor before the first item. `known` is a later cursor, or empty."""
-        encoding = known.get("encoding") or encodings.detect(
+        encoding = known.get("encoding") or encodings.detect_encoding(
             file.start(_SAMPLE), self._encoding, self.name
         )
         if encoding == encodings.UNNAMED and self._is_of_format_1:
@@ -191,5 +182,5 @@ class TextSource(BuiltIn[T]):
         return found | {"spot": [*Spot()], "passed": 0}
 
 
-def _mark(found: Found) -> str:
+def _mark(found: TextItem) -> str:
     return identity("".join(line.text for line in found.lines).rstrip("\r\n"))

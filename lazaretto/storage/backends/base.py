@@ -26,7 +26,7 @@ class Patience:
         cls.seconds = cls.OF_A_WORKER
 
 
-class Earlier(NamedTuple):
+class Preceding(NamedTuple):
     """What a new object rests on: one that begins with `head`, and others that only must exist."""
 
     key: str
@@ -81,7 +81,7 @@ def is_in_doubt(seen_at: float) -> bool:
     return time.monotonic() - seen_at > _TRUSTED_SECONDS
 
 
-def create_after(store: Store, key: str, data: bytes, earlier: Earlier) -> bool:
+def create_after(store: Store, key: str, data: bytes, earlier: Preceding) -> bool:
     """As `Store.create`, but False too if the store is found to have lost what came earlier.
 
     A database checks that in the same statement. Any other store is asked first, after a pause.

@@ -1,6 +1,6 @@
-"""A store that lasts as long as its process, for jobs that run eagerly."""
+"""Keeps a store in memory, for jobs that run eagerly and for trying things out on a real store."""
 
-from lazaretto.storage.backends.base import PAGE
+from lazaretto.storage.backends.base import PAGE, Store
 
 
 class MemoryStore:
@@ -31,3 +31,19 @@ class MemoryStore:
     def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
         split = (key.rpartition("/") for key in list(self._objects))
         return sorted(name for home, _, name in split if home == folder and name > after)[:limit]
+
+
+class OverlayStore(MemoryStore):
+    """Reads through to a real store, and keeps every write to itself."""
+
+    def __init__(self, real: Store) -> None:
+        super().__init__()
+        self._real = real
+        self.overlap = real.overlap
+
+    def get(self, key: str) -> bytes | None:
+        return super().get(key) or self._real.get(key)
+
+    def names(self, folder: str, *, after: str = "", limit: int = PAGE) -> list[str]:
+        ours = super().names(folder, after=after, limit=limit)
+        return sorted({*ours, *self._real.names(folder, after=after, limit=limit)})[:limit]

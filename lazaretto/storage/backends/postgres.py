@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from urllib.parse import parse_qsl, urlencode
 
 from lazaretto.errors import ConfigError, Misconfigured, Unavailable
-from lazaretto.storage.backends.base import PAGE, Earlier, Patience
+from lazaretto.storage.backends.base import PAGE, Patience, Preceding
 
 try:
     import psycopg
@@ -117,7 +117,7 @@ class PostgresStore:
     def create(self, key: str, data: bytes) -> bool:
         return bool(self._run(_INSERT + _UNLESS_TAKEN, (*_split(key), data), len(data)))
 
-    def create_after(self, key: str, data: bytes, earlier: Earlier) -> bool:
+    def create_after(self, key: str, data: bytes, earlier: Preceding) -> bool:
         statement = _INSERT + _AND_BEGINS
         values = [*_split(key), data, *_split(earlier.key), len(earlier.head), earlier.head]
         if earlier.others:

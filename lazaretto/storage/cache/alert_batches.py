@@ -32,7 +32,7 @@ class AlertBatches:
         with self._cache.redis() as client, client.pipeline() as batch:
             batch.rpush(self._cache.key("burst", topic), news.model_dump_json())
             batch.zadd(self._due, {topic: due}, nx=True)
-            batch.delete(self._cache.turn_key("bursts")).execute()
+            batch.delete(self._cache.lock_key("bursts")).execute()
 
     def take(self) -> AlertBatch | None:
         with self._cache.redis() as client:

@@ -1,4 +1,4 @@
-"""Our corner of Redis. All that is kept there can be rebuilt from the store."""
+"""Gives access to one store's keys in Redis. All that they hold can be rebuilt from the store."""
 
 import hashlib
 import re
@@ -9,12 +9,13 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import redis
+from redis import WatchError
 
 from lazaretto import shared_clock
-from lazaretto.errors import Unavailable
+from lazaretto.errors import Misconfigured, Unavailable
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.connecting import RedisAddress
-from lazaretto.storage.cache.prefix import prefix_of
+from lazaretto.storage.naming import short_hash
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ local items = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, ARGV
 for _, item in ipairs(items) do redis.call('ZADD', KEYS[1], now + ARGV[2], item) end
 return items
 """
-# The longest that a duty rests, in seconds. Whoever adds work may die before it ends the turn.
+# The longest that a duty rests, in seconds. Whoever adds work may die before it frees the lock.
 LONGEST_REST = 10
 _REST = f"""
 local rest = {LONGEST_REST}000
@@ -116,7 +117,7 @@ class Cache:
 
     @contextmanager
     def redis(self) -> Iterator[Any]:
-        """The client, with its errors turned into `Unavailable`."""
+        """Give the client, with its errors turned into `Unavailable`."""
         if self.is_cluster and not self._node:
             self._find_node(self._prefix)
         with self._errors():
@@ -139,7 +140,7 @@ class Cache:
             (self._node or self._client).ping()
 
     def now(self) -> float:
-        """The one clock that due times are compared on."""
+        """Return the time on Redis's clock, which is the one that due times are compared on."""
         return shared_clock.read(self._time)
 
     def _time(self) -> float:
@@ -164,8 +165,8 @@ class Cache:
             return list(client.eval(_TAKE, 1, key, limit, seconds))
 
     def rest_until_due(self, name: str) -> float:
-        """The seconds until the sorted set `name` or a backlog of it has work. Takes its turn."""
-        keys = self.key(name), self.turn_key(name), self.key(f"{name}-backlogs")
+        """The seconds until the sorted set `name` or a backlog of it has work. Takes its lock."""
+        keys = self.key(name), self.lock_key(name), self.key(f"{name}-backlogs")
         with self.redis() as client:
             return int(client.eval(_REST, 3, *keys)) / 1000
 
@@ -173,32 +174,35 @@ class Cache:
         return dict(zip(names, self.values(map(self.key, names)), strict=True))
 
     def values(self, keys: Iterable[str]) -> list[str | None]:
-        """`MGET` for any number of keys."""
+        """Return the values of any number of keys, as `MGET` would."""
         with self.redis() as client:
             return [value for some in in_batches(keys) for value in client.mget(some)]
 
     def fields(self, key: str, names: Iterable[str]) -> list[str | None]:
-        """`HMGET` for any number of fields."""
+        """Return any number of a hash's fields, as `HMGET` would."""
         with self.redis() as client:
             return [value for some in in_batches(names) for value in client.hmget(key, some)]
 
-    def turn_key(self, work: str) -> str:
+    def lock_key(self, work: str) -> str:
         return self.key("turn", work)
 
-    def turn(self, work: str, every: float) -> bool:
-        """True for one caller in each period, so that more supervisors do not mean more load."""
-        with self.redis() as client:
-            return bool(client.set(self.turn_key(work), 1, nx=True, px=int(every * 1000)))
+    def try_lock(self, work: str, every: float) -> bool:
+        """Take the lock of a periodic duty for `every` seconds, and return whether it was free.
 
-    def keep_turn(self, work: str, seconds: float) -> None:
-        """Have a turn last so long from now, unless it has been ended."""
+        So one caller works in each period, and more supervisors do not mean more load.
+        """
         with self.redis() as client:
-            client.set(self.turn_key(work), 1, xx=True, px=max(1, int(seconds * 1000)))
+            return bool(client.set(self.lock_key(work), 1, nx=True, px=int(every * 1000)))
 
-    def end_turn(self, work: str) -> None:
-        """Let the next caller of `turn` have it, though the period is not over."""
+    def keep_lock(self, work: str, seconds: float) -> None:
+        """Have a duty's lock last so long from now, unless it has been freed."""
         with self.redis() as client:
-            client.delete(self.turn_key(work))
+            client.set(self.lock_key(work), 1, xx=True, px=max(1, int(seconds * 1000)))
+
+    def unlock(self, work: str) -> None:
+        """Free a duty's lock, so that the duty is done although its period is not over."""
+        with self.redis() as client:
+            client.delete(self.lock_key(work))
 
 
 class Key:
@@ -210,3 +214,46 @@ class Key:
     def __get__(self, holder: Any, owner: type) -> str:
         cache: Cache = holder._cache
         return cache.key(self._name)
+
+
+PREFIX_KEY = "settings/redis-prefix"
+
+
+def prefix_of(store: Store) -> str:
+    """Return the prefix of a store's keys, which is made from its URL.
+
+    A database has many addresses, and a folder may be mounted at many paths. So the first process
+    to use one keeps its own prefix there, or workers would not see each other's leases.
+    """
+    own = f"lazaretto:{short_hash(store.url)[:12]}:"
+    if not store.url.startswith(("postgresql:", "file:")):
+        return own
+    if stored := store.get(PREFIX_KEY):
+        return stored.decode()
+    try:
+        store.create(PREFIX_KEY, own.encode())
+    except Misconfigured:  # an operator who may only read
+        return own
+    return (store.get(PREFIX_KEY) or own.encode()).decode()
+
+
+def transaction(client: Any, change: Callable[[Any], T], key: str) -> T:
+    """Change a key on the strength of what it holds, trying again after a conflict.
+
+    Redis-py's own takes a closed connection for a conflict too, and tries again at once.
+
+    That would never end for a value so large that Redis closes the connection over it.
+    """
+    was_cut_off = False
+    while True:
+        try:
+            with client.pipeline() as batch:
+                batch.watch(key)
+                result = change(batch)
+                batch.execute()
+                return result
+        except WatchError as error:
+            if "while watching" in str(error):
+                if was_cut_off:
+                    raise
+                was_cut_off = True

@@ -78,7 +78,7 @@ class Schedule:
                 client.eval(_ADD_TO_BACKLOG, 2, *keys, due.text, when, due.backlog, int(replace))
             else:
                 client.zadd(self._due, {due.text: when}, nx=not replace)
-        self._cache.end_turn("due")
+        self._cache.unlock("due")
 
     def has(self, due: Due) -> bool:
         with self._cache.redis() as client:

@@ -350,7 +350,7 @@ class LogReader:
     def _snapshot(self, seq: int) -> JobState | None:
         if seq == 0:
             return JobState(id=self.job_id)
-        fields = records.unseal(self.store.get(f"{self._home}/snapshots/{seq}") or b"")
+        fields = records.checked_fields(self.store.get(f"{self._home}/snapshots/{seq}") or b"")
         try:
             state = JobState.model_validate(fields)
         except ValidationError:
@@ -362,4 +362,4 @@ class LogReader:
 
 
 def snapshot_of(state: JobState) -> bytes:
-    return records.seal(state.model_dump(exclude_defaults=True))
+    return records.with_checksum(state.model_dump(exclude_defaults=True))

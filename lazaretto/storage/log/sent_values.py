@@ -38,7 +38,7 @@ class SentValues:
     def get(self, name: str) -> SentValue | None:
         if (data := self._store.get(self._key(name))) is None:
             return None
-        if (fields := records.unseal(data)) is None:
+        if (fields := records.checked_fields(data)) is None:
             raise Rejected(
                 f'The value that was sent for "{name}" is damaged. Give it again by supplying '
                 "the output of its entry in quarantine."
@@ -47,7 +47,7 @@ class SentValues:
 
     def offer(self, sent: SentValue) -> SentValue:
         """Returns the one that counts, which is `sent` unless another was first."""
-        data = records.seal(sent.model_dump(exclude_defaults=True))
+        data = records.with_checksum(sent.model_dump(exclude_defaults=True))
         return (
             sent if self._store.create(self._key(sent.name), data) else self.get(sent.name) or sent
         )

@@ -1,11 +1,20 @@
-"""A job's log. Creating the next record is the checkpoint, the lock and the fence."""
+"""Writes a job's log. Creating the next record is the checkpoint, the lock and the fence.
 
+`OwnWrites` writes records again that the store has lost, as in a failover to a replica that was
+behind. `Packer` keeps a long log small and quick to read, with snapshots and segments. Nothing
+waits for either of those, and a death at any point of them loses nothing.
+"""
+
+import logging
 import os
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Self
+from itertools import count, takewhile
+from typing import Literal, NamedTuple, Self
 
 from lazaretto import shared_clock
 from lazaretto.errors import CorruptLog
@@ -13,10 +22,12 @@ from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
-from lazaretto.storage.backends.base import Store, at_once, is_in_doubt
-from lazaretto.storage.log.own_writes import OwnWrites
-from lazaretto.storage.log.packing import Packer
+from lazaretto.storage.backends.base import Preceding, Store, at_once, create_after, is_in_doubt
+from lazaretto.storage.log import segments
 from lazaretto.storage.log.reader import GONE, LogReader, snapshot_of
+from lazaretto.storage.naming import first_markers
+
+logger = logging.getLogger("lazaretto")
 
 SNAPSHOT_EVERY = 64
 _CATCH_UP = 16
@@ -121,7 +132,7 @@ class Log:
         stage = self.state.stages.get(self.state.stage or "")
         size = len(self.state.stages) + len(self.state.failed_places)
         size += (len(stage.early) + len(stage.children)) // 8 if stage else 0
-        size += sum(len(inside.steps) for inside in self.state.inside.values()) // 8
+        size += sum(len(saved.steps) for saved in self.state.inside.values()) // 8
         record = self._record((seq := self.state.seq) + 1, event, at)
         if seq - self._snapshot < max(SNAPSHOT_EVERY, size // 4):
             return self._write(record, then)
@@ -229,3 +240,192 @@ class Log:
     def _accept(self, record: Record, data: bytes) -> None:
         self.state.apply(record, records.digest(data), len(data))
         self._snapshot = record.snapshot
+
+
+_MOST_BYTES = 8 * 2**20
+_FEW = 8
+_TRIES = 3
+
+
+class _Write(NamedTuple):
+    """A record, the hash of the one before it, and the objects that it needs, by their keys."""
+
+    seq: int
+    data: bytes
+    prev: str
+    objects: dict[str, bytes]
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(map(len, self.objects.values()))
+
+
+class OwnWrites:
+    """Makes one `Log`'s writes, each only after the record before it, and remembers the latest.
+
+    Attributes:
+        has_mended: whether it has ever had to write a record again.
+        seen_at: when the log was last read or written, on the monotonic clock.
+    """
+
+    def __init__(self, reader: LogReader) -> None:
+        self.has_mended = False
+        self._reader = reader
+        self._writes = deque[_Write]()
+        self._bytes = 0
+        self.seen_at = time.monotonic()
+        # The values that have been stored since the last record. Units add to it from any thread.
+        self._values: dict[str, bytes] = {}
+        reader.values.written = self._values
+
+    def create(self, seq: int, data: bytes, prev: str) -> Literal["written", "taken", "lost"]:
+        """Write a record, unless its slot is taken or the store has lost what it rests on for good.
+
+        With no `prev` it rests on nothing.
+        """
+        write = _Write(seq, data, prev, self._values.copy())
+        for _ in range(_TRIES):
+            # The client may have retried a write whose reply was lost, so the occupant can be ours.
+            if self._create(write) or (occupant := self._reader.fetch(seq)) == data:
+                self._remember(write)
+                return "written"
+            if occupant is not None or self._reader.is_deleted():
+                return "taken"
+            # The store may go back once more while we mend it.
+            if self.mend():
+                self._create_all(write.objects)
+        return "lost"
+
+    def remember_first(self, data: bytes) -> None:
+        """Take on the job's first record, which another has written, and its markers."""
+        self._remember(_Write(1, data, "", first_markers(self._reader.job_id)))
+
+    def _remember(self, write: _Write) -> None:
+        for key in write.objects:
+            self._values.pop(key, None)
+        self.seen_at = time.monotonic()
+        self._writes.append(write)
+        self._bytes += write.size
+        while self._bytes > _MOST_BYTES and len(self._writes) > 1:
+            self._bytes -= self._writes.popleft().size
+
+    def forget(self) -> None:
+        """Start anew, for a log that is being read again."""
+        self._writes.clear()
+        self._bytes = 0
+        self.seen_at = time.monotonic()
+
+    @property
+    def are_few(self) -> bool:
+        """Return whether the writes are too few to be worth a listing at the end of a run."""
+        return len(self._writes) <= _FEW
+
+    def mend(self) -> bool:
+        """Write again what is missing. False if the store cannot have all that we remember."""
+        if not self._writes:
+            return True
+        reader = self._reader
+        stored = {*takewhile(lambda seq: seq >= self._writes[0].seq, reader.loose_seqs())}
+        missing = [write for write in self._writes if write.seq not in stored]
+        # After the listing, since a segment is written before its slots are freed.
+        packed = reader.last_block() * segments.RECORDS if missing else 0
+        missing = [write for write in missing if write.seq > packed]
+        if GONE in stored or not all(map(self._write_again, missing)):
+            return False
+        if missing:
+            self.has_mended = True
+            logger.warning(
+                "The store had lost %d records of job %s, which have been written again.",
+                len(missing),
+                reader.job_id,
+            )
+        return True
+
+    def _write_again(self, write: _Write) -> bool:
+        if write.prev and not self._reader.holds(write.seq - 1, write.prev):
+            return False
+        self._create_all(write.objects)
+        return self._create(write) or self._reader.loose(write.seq) == write.data
+
+    def _create_all(self, objects: dict[str, bytes]) -> None:
+        for key, data in objects.items():
+            self._reader.store.create(key, data)
+
+    def _create(self, write: _Write) -> bool:
+        reader = self._reader
+        slot = reader.slot(write.seq)
+        if not write.prev:
+            return reader.store.create(slot, write.data)
+        head = records.head(write.prev)
+        earlier = Preceding(reader.slot(write.seq - 1), head, [*write.objects], self.seen_at)
+        return create_after(reader.store, slot, write.data, earlier)
+
+
+_FRESH = 8
+
+
+class Packer:
+    """Writes a log's snapshots and segments.
+
+    The log's owner hands it each record, so that it need not read them back.
+    """
+
+    def __init__(self, reader: LogReader, *, in_background: bool) -> None:
+        self._history = reader
+        self._in_background = in_background
+        self._written: dict[int, bytes] = {}
+        self._packed: int | None = None
+        self._seen = -1
+        self._last_full = 0
+        self._busy: dict[str, threading.Thread] = {}
+
+    def snapshot(self, seq: int, data: bytes) -> None:
+        self._start(f"snapshot {seq}", partial(self._history.put_snapshot, seq, data))
+
+    def remember(self, seq: int, data: bytes) -> None:
+        self._written[seq] = data
+        # Only blocks below this record: a listing must always find the last one. A block may
+        # have ended between two runs, so a run that begins early in the next one looks too.
+        below = segments.block_of(seq) - 1
+        if below > self._seen and (self._seen >= 0 or seq % segments.RECORDS < _FRESH):
+            written = self._written
+            self._written = {seq: data}
+            if below and self._history.store.packs:
+                self._last_full = below
+                self._start("packing", partial(self._pack, written))
+        self._seen = below
+
+    def _start(self, name: str, work: Callable[[], object]) -> None:
+        def attempt() -> None:
+            try:
+                work()
+            except Exception as error:
+                logger.warning(
+                    "Upkeep of the log of job %s (%s) is postponed. No progress is lost. %s",
+                    self._history.job_id,
+                    name,
+                    error,
+                )
+
+        self._busy = {each: thread for each, thread in self._busy.items() if thread.is_alive()}
+        if not self._in_background:
+            work()
+        elif name not in self._busy:  # or else the one under way sees to this work too
+            self._busy[name] = threading.Thread(target=attempt, daemon=True)
+            self._busy[name].start()
+
+    def _pack(self, written: dict[int, bytes]) -> None:
+        reader = self._history
+        # The newest segment is gone over again, since its packer may have died while deleting.
+        first = max(1, reader.last_block()) if self._packed is None else self._packed + 1
+        # More blocks may be filled meanwhile.
+        for number in takewhile(lambda each: each <= self._last_full, count(first)):
+            seqs = segments.seqs_of(number)
+            unknown = max((seq for seq in seqs if seq not in written), default=0)
+            known = written | dict(reader.fetch_range(seqs[0], unknown))
+            block = [known[seq] for seq in seqs]
+            if reader.put_segment(number, block):
+                # A stale owner's next slot holds the record that replaced it. Those all stay.
+                freed = (s for s, d in zip(seqs, block, strict=True) if d and records.is_mid_run(d))
+                reader.store.delete(*map(reader.slot, freed))
+            self._packed = number

@@ -1,5 +1,6 @@
-"""The job that a redo is of, read from its log and those of its shards."""
+"""Reads the job that a redo is of, from its own log and those of its shards and children."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ from pydantic_core import to_json
 
 from lazaretto.errors import Rejected, SourceChanged
 from lazaretto.model import events as ev
+from lazaretto.model.fitting import BY_POSITION, BY_SOURCE
 from lazaretto.model.parts import Stage
-from lazaretto.model.redo_plan import OldChild
+from lazaretto.model.redo_plan import OldChild, RedoPlan
 from lazaretto.model.totals import StageTotals
 from lazaretto.sources.base import Source
 from lazaretto.storage.catalog import Catalog
@@ -53,7 +55,7 @@ class OldStage:
 
     @cached_property
     def workers(self) -> list[Log]:
-        """The logs in which its units were run."""
+        """Return the logs in which the stage's units were run."""
         if not self.state.sharded:
             return [self.log] * self.is_known
         if len(self._shards) < len(self.state.children) and not self.state.sealed:
@@ -66,7 +68,7 @@ class OldStage:
 
     @property
     def holders(self) -> list[Log]:
-        """Those that have its outputs."""
+        """Return the logs that have the stage's outputs."""
         return [self.log] if self.state.sealed else self.workers
 
     @property
@@ -87,7 +89,7 @@ class OldStage:
 
     @property
     def passed(self) -> int:
-        """How many of `units` come first in the stage's order, with no gap between them."""
+        """Return how many of `units` come first in the stage's order, with no gap between them."""
         return self.state.cursor.unit if self.state.sealed or not self.state.sharded else 0
 
     @property
@@ -96,7 +98,7 @@ class OldStage:
 
     @cached_property
     def cursor(self) -> ev.Cursor:
-        """The furthest that is known in its own source."""
+        """Return the furthest cursor that is known in the stage's own source."""
         cursors = (log.state.stages[self.name].cursor for log in self.workers)
         cursor = max(cursors, key=lambda each: each.unit, default=self.state.cursor)
         if not cursor.source.startswith(REDONE):
@@ -106,7 +108,7 @@ class OldStage:
         return cursor.model_copy(update={"source": source, "position": position})
 
     def checkpoints(self) -> Iterator[tuple[Log, int, ev.Checkpoint]]:
-        """Each with its log and its record."""
+        """Yield each of the stage's checkpoints, with its log and its record's number."""
         for log in self.workers:
             stage = log.state.stages[self.name]
             for record in log.reader.scan(log.state, stage.first, stage.last):
@@ -135,13 +137,13 @@ class OldStage:
         return Origin(self.log.state.id, usd / count, (totals.ms + self.reused.ms) / count)
 
     def idempotency_keys(self) -> Iterator[tuple[str, str]]:
-        """For the units that did not have the first job's."""
+        """Yield the idempotency keys of the units that did not have the first job's."""
         for log, seq, part in self.checkpoints():
             if part.idempotency_keys:
                 yield from log.reader.values.read(part.idempotency_keys, seq).items()
 
     def ran(self) -> Iterator[str]:
-        """For a stage of a redo, yield the keys of the units that were not copied."""
+        """Yield the keys of the units that were not copied, in a stage of a redo."""
         for log, seq, part in self.checkpoints():
             yield from log.reader.values.read(part.ran, seq) if part.ran else ()
 
@@ -213,7 +215,7 @@ class OldStage:
         return self._first("match = ?", key)
 
     def idempotency_key(self, key: str) -> str | None:
-        """None if it is the one that the first job gave."""
+        """Return a unit's idempotency key, or None if it is the one that the first job gave."""
         found = self._db.execute("SELECT value FROM idempotency WHERE key = ?", (key,)).fetchone()
         return found and str(found[0])
 
@@ -255,3 +257,126 @@ def handed_over(log: Log, name: str) -> tuple[ev.Spawned, dict[int, OldChild], l
 
 def digest_of_call(call: ev.Call) -> str:
     return digest(to_json([call.args, call.kwargs, call.exact]))
+
+
+# In `RedoPlan.unsure`, it stands for the children that another redo has started.
+ANY_CHILD = ""
+
+
+def children_to_redo(log: Log) -> dict[str, list[Log]]:
+    """Return the job's children that have units to redo, by the stages that they worked for."""
+    logs = [*ancestry(log)]
+    catalog = Catalog(log.reader.store)
+    found = {}
+    for name in log.state.stages:
+        ids = [child.id for child in children_of(logs, name)]
+        if ids and (children := [*filter(has_units_to_redo, catalog.views(ids))]):
+            found[name] = children
+    return found
+
+
+def has_units_to_redo(log: Log) -> bool:
+    """Return whether a child, or any child of that, has skipped a unit or gone on without one."""
+    state = log.state
+    has_skipped = any(stage.skipped or stage.incomplete for stage in state.stages.values())
+    return has_skipped or bool(state.last_raised or children_to_redo(log))
+
+
+class History:
+    """What a redo needs from the logs of an ended job, its shards and its children.
+
+    Attributes:
+        earlier_plan: its own, if it is a redo.
+        once, unsure, patches, poisoned, keyed: see `RedoPlan`.
+        failed_in: the stages in which a unit has failed.
+        unit_usd: what failures and inner steps have cost, and checkpoints that hold one unit.
+        saved_alone: for each stage, how many units have a checkpoint and a cost of their own.
+        redos: the jobs that have redone it already.
+    """
+
+    def __init__(self, log: Log) -> None:
+        redo = log.state.redo
+        before = redo and RedoPlan.model_validate(log.reader.values.read(redo.plan, 1))
+        self.earlier_plan = before or None
+        self.once = {*before.once} if before else set[str]()
+        self.unsure: dict[str, set[str]] = defaultdict(set)
+        self.patches: dict[str, dict[str, int]] = defaultdict(dict)
+        self.poisoned: dict[str, dict[str, str]] = defaultdict(dict)
+        self.keyed: dict[str, str] = {}
+        self.failed_in: set[str] = set()
+        self.unit_usd: dict[tuple[str, str], float] = defaultdict(float)
+        self.saved_alone = Counter[str]()
+        self._catalog = Catalog(log.reader.store)
+        for stage, keys in before.unsure.items() if before else ():
+            self.unsure[stage] |= {*keys}
+        self._read(log)
+        self.redos = []
+        for other in self._catalog.views(log.reader.redos()):
+            self.redos.append(other.state.id)
+            self._read_other_redo(other)
+
+    def _read(self, log: Log) -> None:
+        for record in log.reader.scan(log.state, 1, log.state.seq):
+            for part in record.event.parts if isinstance(record.event, ev.Checkpoint) else ():
+                self._note_cost(part)
+            for event in ev.within(record.event):
+                self._note(event, record.seq)
+            if isinstance(spawned := record.event, ev.Spawned):
+                for child in self._catalog.views(spawned.children):
+                    if spawned.sharded:
+                        self._read(child)
+                    elif self._intents(child, deep=True):
+                        self.once.add(spawned.stage)
+
+    def _note_cost(self, part: ev.Checkpoint) -> None:
+        done = [unit.key for unit in part.units if unit.outcome == "done"]
+        # What a copy says was spent or saved is that of its whole stage.
+        usd = 0 if part.copied else part.usd + part.reused.usd
+        if len(done) == 1 and usd and not (part.early or part.span):
+            self.unit_usd[part.stage, done[0]] += usd
+            self.saved_alone[part.stage] += 1
+
+    def _note(self, event: object, seq: int) -> None:
+        place = getattr(event, "place", None)
+        if not (isinstance(place, ev.Place) and place.part == "unit" and place.stage):
+            return
+        key = place.key or ""
+        if place.keyed:
+            self.keyed[place.stage] = "" if place.keyed in (BY_POSITION, BY_SOURCE) else place.keyed
+        if isinstance(event, ev.Spending):
+            self.unit_usd[place.stage, key] += event.usd
+        match event:
+            case ev.Intent(once=True):
+                self.once.add(place.stage)
+            case ev.Failure():
+                self.failed_in.add(place.stage)
+                if event.verdict != "retry" and place.mark and place.keyed == BY_POSITION:
+                    self.poisoned[place.stage].setdefault(key, place.mark)
+                if event.cause == "outcome_unknown":
+                    self.unsure[place.stage].add(key)
+            case ev.Action(action="patch"):
+                self.patches[place.stage][key] = seq
+        # A redo begins its unit anew, and would come to that step again.
+        if isinstance(event, ev.Intent) and event.once and place.step:
+            self.unsure[place.stage].add(key)
+
+    def _read_other_redo(self, log: Log) -> None:
+        for name, stage in log.state.stages.items():
+            if stage.spawned and not stage.sharded:
+                self.unsure[name].add(ANY_CHILD)
+        for intent in self._intents(log, deep=False):
+            self.once.add(intent.place.stage or "")
+            self.unsure[intent.place.stage or ""].add(intent.place.key or "")
+
+    def _intents(self, log: Log, *, deep: bool) -> list[ev.Intent]:
+        """Return the intents of all that must run once, in a job and its shards.
+
+        With `deep`, any of its children count too.
+        """
+        found: list[ev.Intent] = []
+        for record in log.reader.scan(log.state, 1, log.state.seq):
+            found += (e for e in ev.within(record.event) if isinstance(e, ev.Intent) and e.once)
+            if isinstance(spawned := record.event, ev.Spawned) and (deep or spawned.sharded):
+                for child in self._catalog.views(spawned.children):
+                    found += self._intents(child, deep=deep)
+        return found

@@ -1,25 +1,37 @@
-"""One run of a redo: which stages are copied, and how each of the others is run."""
+"""Carries out one run of a redo: which stages and children are copied, and how the others run.
 
-from collections.abc import Iterable, Iterator
+It takes the original's skipped units out of quarantine once it has dealt with them.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
-from lazaretto.errors import CorruptLog, Rejected, SourceChanged
+from lazaretto.errors import CorruptLog, Refused, Rejected, RetryLater, SourceChanged
 from lazaretto.model import events as ev
 from lazaretto.model.fitting import Fit, fit
-from lazaretto.model.redo_plan import RedoPlan
+from lazaretto.model.redo_plan import OldChild, RedoPlan
+from lazaretto.model.state import JobState
 from lazaretto.sources.base import Source
+from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import latest, rows
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.earlier_work.copying import copy_stage
-from lazaretto.tasks.earlier_work.first_stage import FirstStage
-from lazaretto.tasks.earlier_work.later_stage import LaterStage
-from lazaretto.tasks.earlier_work.original import OldStage
-from lazaretto.tasks.earlier_work.settling import dismiss_settled
-from lazaretto.tasks.earlier_work.verdicts import Verdicts
+from lazaretto.tasks.earlier_work.fork import copy_stage
+from lazaretto.tasks.earlier_work.original import (
+    ANY_CHILD,
+    OldStage,
+    ancestry,
+    children_of,
+    digest_of_call,
+    has_units_to_redo,
+)
+from lazaretto.tasks.earlier_work.redo_plan import PlannedRedo
+from lazaretto.tasks.earlier_work.redo_stages import FirstStage, LaterStage
+from lazaretto.tasks.earlier_work.taking import Verdicts
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.outputs import Outputs
 from lazaretto.tasks.run.run import Run
@@ -27,12 +39,12 @@ from lazaretto.tasks.units.calling import Caller
 from lazaretto.values.digest import digest
 
 
-class Redo:
-    """Is owned by the `Stages` of a job that is a redo, or is a shard of one.
+class RedoRun:
+    """Decides how each stage is run in a job that is a redo, or in a shard of one.
 
-    Stages before the first chosen unit are copied. From there on they are redone. Redone work has
-    spread once the job has had it other than as the items of a map, here or in the original. Any
-    later unit may then depend on it.
+    Stages before the first chosen unit are copied. From there on they are redone. Once the job has
+    used redone work other than as the items of a map, here or in the original, any later unit may
+    depend on it.
 
     Attributes:
         original: the log of the job that this is a redo of.
@@ -50,7 +62,7 @@ class Redo:
         self.redone: dict[str, None] = {}
         self._shifting: set[str] = set()
         self._entered: set[str] = set()
-        self._has_spread = self.plan.again or job.state.runs_whole
+        self._job_used_redone = self.plan.again or job.state.runs_whole
 
     @cached_property
     def original(self) -> Log:
@@ -64,8 +76,10 @@ class Redo:
         return log
 
     @property
-    def has_spread(self) -> bool:
-        return self._has_spread or not self._run.checkpoints.read_by_job.isdisjoint(self.redone)
+    def job_used_redone(self) -> bool:
+        return self._job_used_redone or not self._run.checkpoints.read_by_job.isdisjoint(
+            self.redone
+        )
 
     def _is_first(self, name: str) -> bool:
         return not self.plan.again and name == next(iter(self.redone))
@@ -101,7 +115,7 @@ class Redo:
 
     def _note_reads(self, facts: ev.MadeFrom) -> None:
         read = (*facts.read_by_job, *facts.read_by_units)
-        self._has_spread |= any(name in self.redone for name in read)
+        self._job_used_redone |= any(name in self.redone for name in read)
 
     def _copy_first_turns(self, old: OldStage) -> None:
         own = self._run.job_log.state
@@ -156,7 +170,7 @@ class Redo:
         return old.lacks_facts or old.state.made_from.key == caller.made_from.key
 
     def redone_items(self, items: object) -> set[int] | None:
-        """For a redone stage's outputs, return the numbers of those that were not copied."""
+        """Return the numbers of the items that ran again, if they are a redone stage's outputs."""
         if not (type(items) is Outputs and items._run is self._run and items._stage in self.redone):
             return None
         log = self._run.job_log
@@ -164,7 +178,7 @@ class Redo:
         return {row.unit for row in rows(log, items._stage, outputs=False) if row.key in ran}
 
     def is_confirmed(self, name: str) -> bool:
-        """Whether an operator has released the stage after it was parked at its source."""
+        """Return whether an operator has released the stage after it was parked at its source."""
         failed = self._run.state.failures_at(ev.Place(part="source", stage=name))
         return name in self._run.job_log.state.stages or failed.cause == "source_changed"
 
@@ -198,17 +212,17 @@ class Redo:
             return FirstStage(verdicts, caller, options, is_confirmed=self.is_confirmed(name))
         redone = self.redone_items(items)
         # A log of format 1 does not say what its units have read.
-        has_spread = self.has_spread or old.lacks_facts
+        job_used_redone = self.job_used_redone or old.lacks_facts
         is_outside = isinstance(items, Source) and not isinstance(items, Outputs)
         return LaterStage(
             verdicts,
             may_copy=(
                 self._keeps_effects(caller, verdicts)
                 if verdicts.once
-                else redone is not None and not has_spread
+                else redone is not None and not job_used_redone
             ),
-            is_derived=redone is not None or (self.has_spread and not is_outside),
-            is_fresh=has_spread and (redone is None or bool(self._read_by_units(old))),
+            is_derived=redone is not None or (self.job_used_redone and not is_outside),
+            is_fresh=job_used_redone and (redone is None or bool(self._read_by_units(old))),
             by_digest=name in self._shifting,
             redone_items=redone,
             follows=(
@@ -220,7 +234,7 @@ class Redo:
         )
 
     def _keeps_effects(self, caller: Caller, verdicts: Verdicts) -> bool:
-        """Whether a map that is not idempotent keeps the outputs of its unchanged items."""
+        """Return whether a map that is not idempotent keeps the outputs of its unchanged items."""
         name = caller.stage
         found = self._bound(caller)
         if found == "unknown" and verdicts.old.done and not verdicts.all_named:
@@ -240,7 +254,7 @@ class Redo:
     def _bound(self, caller: Caller) -> Fit:
         """Compare what a stage's function has, other than its items, with what it had before."""
         old = self.old_stage(caller.stage)
-        if self._is_first(old.name) or not (self.has_spread or old.lacks_facts):
+        if self._is_first(old.name) or not (self.job_used_redone or old.lacks_facts):
             return "same"
         if old.lacks_facts:
             return "unknown"
@@ -266,11 +280,11 @@ class Redo:
         with self.reading_original(name):
             first = next(old.units(), None)
             found = fit(first.digest, digest(arguments)) if first else "other"
-            is_same = bound == "same" and found in ("same", self.has_spread or "unknown")
+            is_same = bound == "same" and found in ("same", self.job_used_redone or "unknown")
             is_chosen = any(map(verdicts.is_chosen, old.units()))
             if is_same and verdicts.once and old.state.sealed and not is_chosen:
                 self._copy(old)
-        return LaterStage(verdicts, is_derived=self.has_spread, bound=bound)
+        return LaterStage(verdicts, is_derived=self.job_used_redone, bound=bound)
 
     def leave(self, name: str, *, is_map: bool) -> None:
         """Call this after each stage that is finished, or has raised."""
@@ -279,22 +293,25 @@ class Redo:
             return
         old = self.old_stage(name)
         with self.reading_original(name):
-            if old.skipped or not (is_map or self.has_spread):
+            if old.skipped or not (is_map or self.job_used_redone):
                 run.checkpoints.save()
             state = run.job_log.state
             known = state.stages.get(name)
-            self._has_spread |= not run.checkpoints.read_by_units.isdisjoint(self.redone)
+            self._job_used_redone |= not run.checkpoints.read_by_units.isdisjoint(self.redone)
             if not (known and known.sealed):
-                self._has_spread |= bool(known or state.failed_units(name))
+                self._job_used_redone |= bool(known or state.failed_units(name))
                 return
             self._note_reads(known.made_from)
-            if old.has_raised or not (is_map or self.has_spread or self._gives_the_same(old)):
-                self._has_spread = True
+            if old.has_raised or not (is_map or self.job_used_redone or self._gives_the_same(old)):
+                self._job_used_redone = True
             if old.skipped and not run.state.is_shard:
                 dismiss_settled(run, old, partial(self._has_settled, name))
 
     def _gives_the_same(self, old: OldStage) -> bool:
-        """A chosen stage never does: its output may name a file whose content is new."""
+        """Return whether a stage has given the job what the original's did.
+
+        A chosen stage never does: its output may name a file whose content is new.
+        """
         name = old.name
         is_chosen = self._is_first(name) or name in self.plan.children | self.plan.incomplete.keys()
         return not old.state.sealed or not (is_chosen or self._has_changed(name))
@@ -303,7 +320,7 @@ class Redo:
         return _result(self._run.job_log, name) != _result(self.original, name)
 
     def _has_settled(self, name: str, key: str) -> bool:
-        """Not if it has only been left skipped, as it was."""
+        """Return whether the redo has dealt with a unit, and not only left it skipped."""
         plan = self.plan
         is_chosen = not plan.is_by_name or plan.stage == name or key in plan.keys.get(name, ())
         state = self._run.state
@@ -319,3 +336,114 @@ def _result(log: Log, name: str) -> list[str]:
         return [digest(to_json([row.key, row.outcome, row.output])) for row in rows(log, name)]
     last = latest(log, name)
     return [digest(to_json(last and log.reader.values.read(last, 0)))]
+
+
+def match_children(
+    run: Run,
+    redo: RedoRun,
+    name: str,
+    firsts: dict[int, ev.Created],
+    items: Any,
+    *,
+    once: bool,
+) -> dict[int, OldChild]:
+    """Match new children, given by their units' numbers, with the original's by their arguments.
+
+    Returns those whose results are copied, and takes them out of `firsts`. Any other that has a
+    match becomes a redo of it. `items` are what the delegation was given.
+    """
+    if name not in redo.redone or redo.plan.stage == name or name in run.state.restarts:
+        return {}
+    old = redo.old_stage(name)
+    once = once or name in redo.plan.once
+    with redo.reading_original(name):
+        children = children_of([*ancestry(old.log)], name)
+        by_digest: dict[str, deque[OldChild]] = defaultdict(deque)
+        for each in children:
+            by_digest[each.digest].append(each)
+        matches = {
+            number: equal.popleft()
+            for number, first in firsts.items()
+            if (equal := by_digest.get(digest_of_call(first.call)))
+        }
+    may_repeat = any(by_digest.values()) or old.done > len(children)
+    may_repeat = may_repeat or ANY_CHILD in redo.plan.unsure.get(name, ())
+    if once and may_repeat and len(matches) < len(firsts):
+        redo.ask(
+            name,
+            f"Its children are not idempotent. Some have run in job {old.log.state.id} or in "
+            "another redo of that, perhaps on other arguments. `retry` runs those that are new.",
+        )
+    copies = {}
+    # The units whose argument is an output that has run again.
+    if (redone := redo.redone_items(items)) is not None:
+        entries = enumerate(items._unwatched().read(None), 1)
+        redone = {number for number, entry in entries if entry.cursor[1] in redone}
+    with redo.reading_original(name):
+        found = Catalog(run.log.reader.store).views(each.id for each in matches.values())
+        logs = {log.state.id: log for log in found}
+        for number, child in matches.items():
+            log = logs.get(child.id)
+            unit = old.unit(str(child.unit))
+            again = not once and (redo.job_used_redone if redone is None else number in redone)
+            is_chosen = log and name in redo.plan.children and has_units_to_redo(log)
+            if unit and unit.outcome == "done" and not (again or is_chosen):
+                copies[number] = child.model_copy(update={"output": from_json(unit.output)})
+                del firsts[number]
+            elif log:
+                firsts[number] = _as_redo(firsts[number], log, again=again)
+    return copies
+
+
+def _as_redo(first: ev.Created, old: Log, *, again: bool) -> ev.Created:
+    if not old.state.ending:
+        raise RetryLater(f"job {old.state.id}, a child of the original, has not ended yet")
+    refusal = None
+    # A redo that was cut short has not taken over all of its own original.
+    for log in ancestry(old):
+        try:
+            plan = PlannedRedo(log, None, (), of_child=True).plan
+        except Refused as refused:
+            refusal = refused
+            continue
+        log.reader.add_redo(first.id)
+        data = plan.model_copy(update={"again": again}).model_dump(exclude_defaults=True)
+        redo = ev.Redo(id=log.state.id, plan=ev.Stored(value=data))
+        return first.model_copy(update={"redo": redo, "begun_in": log.state.begun_in})
+    raise Rejected(str(refusal))
+
+
+def dismiss_settled(run: Run, old: OldStage, is_settled: Callable[[str], bool]) -> None:
+    """Take the original's skipped units out of quarantine, once the redo's stage is finished.
+
+    It is safe to repeat, also after a crash in it.
+    """
+    catalog = Catalog(run.log.reader.store)
+
+    def decide(state: JobState) -> ev.Action | None:
+        parked = (each for each in state.failed_units(old.name) if each.parked_at)
+        places = [each.place for each in parked if is_settled(each.place.key or "")]
+        if not (places and state.phase == "finished"):
+            return None
+        who = f"job {run.state.id}"
+        why = "its redo has dealt with this unit"
+        return ev.Action(action="dismiss", who=who, why=why, place=places[0], more=places[1:])
+
+    for seen in (each for each in _with_entries(catalog, old) if decide(each.state)):
+        reminder = catalog.inbox.leave(seen.state.id)
+        log = Log(catalog.store, seen.state.id, run.log.by).load()
+        log.update(decide)
+        catalog.update_markers(log.state)
+        if run.hooks.announce(log):
+            catalog.inbox.remove(reminder)
+
+
+def _with_entries(catalog: Catalog, old: OldStage) -> Iterator[Log]:
+    """Yield the logs that may list the stage's units in quarantine.
+
+    A unit that a redo has left skipped is still listed under the job that skipped it.
+    """
+    yield from old.workers
+    if redo := old.log.state.redo:
+        for log in catalog.views([redo.id]):
+            yield from _with_entries(catalog, OldStage(log, old.name))

@@ -11,8 +11,7 @@ from lazaretto.model.state import JobState
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.fork import first_record, raised_before
-from lazaretto.tasks.earlier_work.original import OldStage
-from lazaretto.tasks.earlier_work.redo_history import History, children_to_redo
+from lazaretto.tasks.earlier_work.original import History, OldStage, children_to_redo
 from lazaretto.tasks.earlier_work.redo_preview import RedoPreview, preview
 
 

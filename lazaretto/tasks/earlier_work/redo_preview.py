@@ -6,10 +6,9 @@ from typing import Literal
 from lazaretto.model.redo_plan import RedoPlan
 from lazaretto.model.summary import Derived
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.earlier_work.original import OldStage
-from lazaretto.tasks.earlier_work.redo_history import History
+from lazaretto.tasks.earlier_work.original import History, OldStage
 
-Fate = Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]
+Treatment = Literal["copied", "copied_if_unchanged", "run_again", "asked_again", "not_run_twice"]
 
 
 class RedoStage(Derived):
@@ -33,7 +32,7 @@ class RedoStage(Derived):
     name: str
     units: int
     usd: float
-    others: Fate
+    others: Treatment
     other_units: int
     other_usd: float
     is_unfinished: bool
@@ -75,12 +74,12 @@ def preview(
     stopped_in = ending.stage if ending and ending.stage in history.failed_in else None
     found: list[RedoStage] = []
     redone: set[str] = set()
-    has_spread = False
+    job_used_redone = False
     for name in dict.fromkeys(filter(None, [*stages, *raised, stopped_in])):
         stage = stages.get(name) or OldStage(old, name)
         read = {*stage.made_from.read_by_job, *stage.made_from.read_by_units}
-        has_spread |= bool(redone) and (stage.lacks_facts or not read.isdisjoint(redone))
-        others = _fate_of_others(stage, plan, redone, has_spread)
+        job_used_redone |= bool(redone) and (stage.lacks_facts or not read.isdisjoint(redone))
+        others = _treatment_of_others(stage, plan, redone, job_used_redone)
         described = _described(stage, plan, history, others, children.get(name, []))
         if name not in plan.raised and (found or described.units or described.is_unfinished):
             found.append(described)
@@ -97,7 +96,11 @@ def preview(
 
 
 def _described(
-    stage: OldStage, plan: RedoPlan, history: History, others: Fate, children: list[RedoPreview]
+    stage: OldStage,
+    plan: RedoPlan,
+    history: History,
+    others: Treatment,
+    children: list[RedoPreview],
 ) -> RedoStage:
     name = stage.name
     paid = {key: usd for (at, key), usd in history.unit_usd.items() if at == name}
@@ -131,13 +134,15 @@ def _unsure(stage: OldStage, plan: RedoPlan) -> int:
     return sum(not (unit and unit.outcome == "done") for unit in units)
 
 
-def _fate_of_others(stage: OldStage, plan: RedoPlan, redone: set[str], has_spread: bool) -> Fate:
+def _treatment_of_others(
+    stage: OldStage, plan: RedoPlan, redone: set[str], job_used_redone: bool
+) -> Treatment:
     if not redone:
         return "copied"
     if stage.name in plan.once:
         return "not_run_twice"
     is_direct = stage.cursor.source.removeprefix("outputs of ") in redone
-    if (is_direct or stage.cursor.source == "children") and not has_spread:
+    if (is_direct or stage.cursor.source == "children") and not job_used_redone:
         return "copied_if_unchanged"
     return "asked_again" if stage.state.kind == "wait" or _is_review(stage) else "run_again"
 

@@ -13,10 +13,14 @@ from lazaretto import shared_clock
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.model.events import Place
 from lazaretto.sources._s3 import S3Object
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry
 from lazaretto.tasks.earlier_work.format_1_hash import Opaque, format_1_hash
-from lazaretto.tasks.earlier_work.reuse_index import OwnOutputs, ReuseIndex
-from lazaretto.tasks.earlier_work.shared_outputs import KnownCode, SharedOutputs
+from lazaretto.tasks.earlier_work.shared_outputs import (
+    KnownCode,
+    OwnOutputs,
+    ReuseIndex,
+    SharedOutputs,
+)
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
@@ -204,7 +208,7 @@ class Reuse:
             self._started.append(unit.input_hash)
 
     def recall(self, hashed: str, *, now: bool) -> None:
-        """An operator has said that this item's output is wrong."""
+        """Withdraw an item's shared output, because an operator has said that it is wrong."""
         self._recalled[hashed] = time.time()
         if now or len(self._recalled) >= _MOST_RECALLED:
             self._write_recalled()

@@ -1,10 +1,81 @@
-"""Writing a run's checkpoints."""
+"""Decides when a run checkpoints, by what a crash would cost, and writes its checkpoints."""
+
+import statistics
+import time
+from collections import deque
 
 from lazaretto.model.events import Checkpoint, Failure, MadeFrom
-from lazaretto.tasks.options import Shared
-from lazaretto.tasks.run.checkpoint_policy import CheckpointPolicy
+from lazaretto.tasks.options import Shared, StageOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import OwnedLog
+
+AFTER_MS = 500.0
+AFTER_USD = 0.01
+# The promise is 2%. The rest is for the unit loop, and for the write that ends a stage.
+SHARE_FOR_SAVING = 0.012
+_LONGEST_STRETCH = 60.0
+# After a worker's loss: how many cheap units are recorded one by one, and then how many at a time.
+CAREFUL_UNITS = 1000
+
+
+class CheckpointPolicy:
+    """Counts one run's unsaved work, across its stages, and says when a checkpoint is due."""
+
+    def __init__(self, write_seconds: float, cleared: int = 0) -> None:
+        self._writes = deque([write_seconds], maxlen=5)
+        self._usual_write = write_seconds
+        # When the last checkpoint was written, and what has been spent since.
+        self._since = time.monotonic()
+        self._declared_ms = 0.0
+        self.usd = 0.0
+        # The work that was done since the job's worker was last lost.
+        self._units = cleared
+        self._seconds = 0.0
+
+    def spent(self, declared_ms: float, usd: float) -> None:
+        self._declared_ms += declared_ms
+        self.usd += usd
+
+    def window(self, options: Shared) -> float:
+        """Return the seconds of work that may go unsaved."""
+        after = options.checkpoint_after.ms
+        stretched = min(self._usual_write / SHARE_FOR_SAVING, _LONGEST_STRETCH)
+        return max((AFTER_MS if after is None else after) / 1000, stretched)
+
+    def due(self, options: Shared) -> bool:
+        if not options.shares_checkpoints:
+            return True
+        limit = options.checkpoint_after.usd
+        if self.usd and self.usd + 1e-12 >= (AFTER_USD if limit is None else limit):
+            return True
+        return max(time.monotonic() - self._since, self._declared_ms / 1000) >= self.window(options)
+
+    def saved(self, write_seconds: float) -> None:
+        # The median, so that one write that sat through an outage stretches nothing.
+        self._writes.append(write_seconds)
+        self._usual_write = statistics.median_low(self._writes)
+        self._since = time.monotonic()
+        self._declared_ms = 0
+        self.usd = 0
+
+    def worked(self, units: int, seconds: float) -> None:
+        self._units += units
+        self._seconds += seconds
+
+    def within_reach(self, options: StageOptions) -> bool:
+        """Return whether the run before this one could have got as far without saving."""
+        if self._units < options.at_once:
+            return True
+        if not options.shares_checkpoints or (
+            self.has_cleared_enough(options) and options.concurrency > 1
+        ):
+            return False
+        return self._seconds < 2 * self.window(options) * options.concurrency
+
+    def has_cleared_enough(self, options: StageOptions) -> bool:
+        """Return whether enough units have run alone since a lost worker to share checkpoints."""
+        return options.shares_checkpoints and self._units >= CAREFUL_UNITS + options.at_once
+
 
 # These keep a record that steps share small.
 _MOST_STEPS = 250
@@ -44,7 +115,7 @@ class CheckpointWriter:
 
     @property
     def latest(self) -> Checkpoint | None:
-        """The last checkpoint of this run, saved or not."""
+        """Return the last checkpoint of this run, saved or not."""
         return self.unsaved[-1] if self.unsaved else self._last_saved
 
     def save(self, checkpoint: Checkpoint | None = None) -> None:
@@ -65,10 +136,10 @@ class CheckpointWriter:
         self._tell(parts)
 
     def _tell(self, parts: list[Checkpoint]) -> None:
-        if not all(part.only_in_place for part in parts):
+        if not all(part.is_only_mid_run for part in parts):
             self._hooks.saved()
-        if in_place := [event for part in parts for event in part.in_place]:
-            self._hooks.recorded(self.log.state, in_place)
+        if events := [event for part in parts for event in part.in_place]:
+            self._hooks.recorded(self.log.state, events)
             untold = self._untold
             self._untold = []
             for failure, error in untold:
@@ -79,7 +150,7 @@ class CheckpointWriter:
         self.unsaved += (checkpoint,)
 
     def tell_once_saved(self, failure: Failure, error: BaseException | None) -> None:
-        """For a failure that is recorded in place, by the next record."""
+        """Report a mid-run failure to the hooks once the next record has stored it."""
         self._untold.append((failure, error))
 
     def save_in_time(self, step: Checkpoint, options: Shared, *, now: bool = False) -> None:
@@ -115,13 +186,16 @@ class CheckpointWriter:
         for part in reversed(self.unsaved):
             if part.stage != stage:
                 break
-            if part.made_from and not part.only_in_place:
+            if part.made_from and not part.is_only_mid_run:
                 return part.made_from
         known = self.log.state.stages.get(stage)
         return known.made_from if known else _NOTHING
 
     def leave_stage(self, name: str) -> None:
-        """The job's code has come through this stage. One without a checkpoint does not count."""
+        """Note that the job's code has come through this stage.
+
+        One without a checkpoint does not count.
+        """
         self.read_by_units = set()
         self.named = ""
         if name in self.log.state.stages or (self.unsaved and self.unsaved[-1].stage == name):

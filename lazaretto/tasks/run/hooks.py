@@ -1,19 +1,51 @@
-"""What a run tells the process around it, and asks of it."""
+"""Defines what a run tells the process around it, and asks of it, including the time."""
 
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime, timedelta
 from types import CoroutineType
 from typing import Any
 
-from lazaretto.model.events import Evidence, Failure, InPlace, Place
+from lazaretto import shared_clock
+from lazaretto.model.events import Evidence, Failure, MidRunEvent, Place
 from lazaretto.model.limits import User
 from lazaretto.model.position import COUNTER_BYTES, InStep, Position
 from lazaretto.model.state import JobState
-from lazaretto.storage.limits.base import Limits, MemoryLimits
+from lazaretto.signals import unit_failed
+from lazaretto.storage.limits import Limits, MemoryLimits
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.run.clock import Clock
-from lazaretto.tasks.run.notifying import send_unit_failed
 from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog
+from lazaretto.tasks.unit import Unit
+
+
+class Clock:
+    """The real time, which a run's waits are measured in."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def date(self) -> datetime:
+        return shared_clock.now()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+class SkippingClock(Clock):
+    """A clock for tests of jobs, on which a sleep takes no time and moves the clock on."""
+
+    def __init__(self) -> None:
+        self._skipped = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() + self._skipped
+
+    def date(self) -> datetime:
+        return shared_clock.now() + timedelta(seconds=self._skipped)
+
+    def sleep(self, seconds: float) -> None:
+        self._skipped += seconds
 
 
 class Hooks:
@@ -29,7 +61,7 @@ class Hooks:
     # Whether it runs in a worker's main process, where no unit can be killed.
     shares_process = False
     # Whether a unit that raises may be dealt with where the run stands, without ending it.
-    retries_in_place = True
+    retries_mid_run = True
     # Whether a redo is run as one, which needs the log of its original.
     follows_original = True
     # Whether it is parked if its function is not the one that its `reuse=` name knows.
@@ -45,77 +77,80 @@ class Hooks:
         self.counters = memoryview(bytearray(COUNTER_BYTES)).cast("q")
 
     def started(self, owned: OwnedLog) -> None:
-        """A run begins. A hook can end it by `owned.suspend`."""
+        """Hear that a run begins. A hook can end it by `owned.suspend`."""
 
     def moved(self, position: Position) -> None:
-        """The run is now at `position`."""
+        """Hear that the run is now at `position`."""
 
     def job_function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """The job function that the run is really to call."""
+        """Return the job function that the run is really to call."""
         return fn
 
     def items_for(self, stage: str, items: Iterable[Any]) -> Iterable[Any]:
-        """The items that a map is really to run on."""
+        """Return the items that a map is really to run on."""
         return items
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """The function that a stage is really to call."""
+        """Return the function that a stage is really to call."""
         return fn
 
     def timed(self, fn: Callable[..., Any], seconds: float | None) -> Callable[..., Any]:
-        """`fn` under its `unit_timeout`, where no other process can enforce that."""
+        """Return `fn` under its `unit_timeout`, where no other process can enforce that."""
         return fn
 
     def in_stage(self, name: str) -> AbstractContextManager[None]:
-        """Around this run's work on a stage that is not finished."""
+        """Return a context for this run's work on a stage that is not finished."""
         return nullcontext()
 
     def found(self, args: tuple[Any, ...]) -> None:
-        """The next unit, which runs alone, has these arguments. Its set-up has not run yet."""
+        """Hear the arguments of the next unit, which runs alone. Its set-up has not run yet."""
 
     def saved(self) -> None:
-        """The run has written a checkpoint with real progress, and not only with failures."""
+        """Hear of a checkpoint with real progress, and not only with failures."""
 
     def entered_step(self, step: InStep | None) -> None:
-        """The unit at the run's position is now in this inner step, or in no single one."""
+        """Hear that the unit at the run's position is in this inner step, or in no single one."""
 
     def passed(self, place: Place, point: str) -> None:
-        """A unit has come to a point at which a crash would leave something else behind."""
+        """Hear that a unit has come to a point at which a crash would leave something else."""
 
-    def wrote_inside(self, seq: int) -> None:
-        """A running unit has written this record, from any thread."""
+    def unit_wrote(self, seq: int) -> None:
+        """Hear that a running unit has written this record, from any thread."""
 
     def unit_progress(self, unit: int, done: float, total: float) -> None:
-        """What the unit with this number has said. With a `total` of 0, it has ended."""
+        """Hear how far the unit with this number says it is. With a `total` of 0, it has ended."""
 
-    def recorded(self, state: JobState, events: Sequence[InPlace]) -> None:
-        """The run has written these events, and continues."""
+    def recorded(self, state: JobState, events: Sequence[MidRunEvent]) -> None:
+        """Hear that the run has written these events, and continues."""
 
     def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
-        """The run has written this failure, in place or as its final record."""
+        """Hear that the run has written this failure, mid-run or as its final record."""
         send_unit_failed(log, failure, error)
 
     def announce(self, log: Log) -> bool:
-        """The run has added to another job's log. False leaves the rest to a supervisor."""
+        """Pass on what the run has added to another job's log.
+
+        False leaves that to a supervisor.
+        """
         return False
 
     def waiting(self) -> AbstractContextManager[None]:
-        """Around a wait in which no unit runs, and which no time limit is to count."""
+        """Return a context for a wait in which no unit runs, and which no time limit counts."""
         return nullcontext()
 
     def limit_user(self, state: JobState) -> User:
-        """Who holds the permits of this run."""
+        """Return who holds the permits of this run."""
         return User(job=state.public_id, log=state.id, claim=state.since)
 
     def unwound(self, final_record: FinalRecord) -> None:
-        """The job function has been left, and this is about to be written."""
+        """Hear that the job function has been left, and that this is about to be written."""
 
     def interruption(self, before: Place) -> str | None:
-        """Why the run should give the job up before this unit, if it should."""
+        """Return why the run should give the job up before this unit, if it should."""
         return None
 
     def stopping(self) -> bool:
-        """Whether the worker is shutting down, which breaks things that units rely on."""
+        """Return whether the worker is shutting down, which breaks things that units rely on."""
         return False
 
     def complete(self, evidence: Evidence) -> Evidence:
@@ -126,7 +161,7 @@ class Hooks:
 def between(
     before: Callable[[], object], fn: Callable[..., Any], after: Callable[[], object]
 ) -> Callable[..., Any]:
-    """`fn`, with `before` each of its calls and `after` each that returns, awaited or not."""
+    """Wrap `fn` with `before` each of its calls, and `after` each that returns, awaited or not."""
 
     async def awaited(returned: Awaitable[Any]) -> Any:
         output = await returned
@@ -141,3 +176,17 @@ def between(
         return returned
 
     return call
+
+
+def send_unit_failed(log: Log, failure: Failure, error: BaseException | None = None) -> None:
+    """Send `unit_failed` for a failure that was just added to `log`, and for those beside it."""
+    state = log.state
+    for each in (failure, *failure.beside) if unit_failed.receivers else ():
+        place = each.place
+        if place.part != "unit" or not (place.stage and place.unit and place.key is not None):
+            continue
+        failed = state.failures_at(place)
+        job = Log(log.reader.store, state.public_id, "").view().state if state.is_shard else state
+        edition = failed.patched or job.restarts.get(place.stage, 0)
+        unit = Unit(state.public_id, place.stage, place.unit, place.key, failed.attempts, edition)
+        unit_failed.send(sender=state.task, unit=unit, cause=each.cause, exception=error)

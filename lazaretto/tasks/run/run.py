@@ -1,7 +1,11 @@
-"""The parts of one run put together, and the ways in which a run ends."""
+"""Puts the parts of one run together, and ends the run in each of the ways that it can end.
 
+For an exception, it gathers the evidence and asks the rules what that means.
+"""
+
+import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple, NoReturn
@@ -9,20 +13,115 @@ from typing import NamedTuple, NoReturn
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 
 from lazaretto import django_db, errors
-from lazaretto.evidence.masking import Masker
+from lazaretto.evidence import stacks
+from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.events import fingerprint
 from lazaretto.model.limits import Delay
-from lazaretto.model.position import Position
+from lazaretto.model.position import InStep, Position
 from lazaretto.model.state import JobState
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.options import JobOptions, Shared
+from lazaretto.tasks.options import Governance, JobOptions, Shared
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
-from lazaretto.tasks.run.failures import CallFacts, FailureReporter
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import WENT_BACK, OwnedLog, Suspended
 from lazaretto.tasks.run.tracker import PositionTracker
-from lazaretto.tasks.unit import running
+from lazaretto.tasks.unit import Declaration, audit_of, running, usd_in
+
+
+class CallFacts(NamedTuple):
+    """What the unit loop knows of a call that has failed, beyond its exception."""
+
+    # What it, and any that failed beside it, have spent, decided and accessed.
+    declarations: Sequence[Declaration] = ()
+    # How long it took, where it had no position of its own by which to measure that.
+    seconds: float | None = None
+    # It was given a `setup=` value that had not been made just for it.
+    on_old_setup: bool = False
+    # The inner step that its error came from.
+    step: InStep | None = None
+
+
+class FailureReporter:
+    """Turns an exception in a run into the record that would end that run."""
+
+    def __init__(
+        self, log: Log, hooks: Hooks, masker: Masker, governance: Governance | None
+    ) -> None:
+        self._log = log
+        self._hooks = hooks
+        self._masker = masker
+        self._governance = governance
+
+    def record_for(
+        self, error: BaseException, position: Position, options: Shared, call: CallFacts
+    ) -> tuple[ev.Event | errors.CorruptLog, str]:
+        """Return an error's record and its fingerprint, which it has even if it uses no attempt."""
+        state = self._log.state
+        position = position.in_step(call.step)
+        # The stage's `transient=` does not apply to an inner step that is not idempotent.
+        transient = () if call.step and call.step.once else options.transient
+        deciding = rules.deciding_member(state, error, transient)
+        if isinstance(deciding, errors.CorruptLog):
+            return deciding, ""
+        evidence = self._evidence(error, deciding, position)
+        if call.seconds is not None:
+            evidence = evidence.model_copy(update={"seconds": round(call.seconds, 3)})
+        raised = rules.Raised(
+            error=error,
+            deciding=deciding,
+            message=self._masker.text(_message(deciding), 2000),
+            evidence=evidence,
+            position=position,
+            transient=transient,
+            at_shutdown=self._hooks.stopping(),
+            on_old_setup=call.on_old_setup,
+        )
+        event = rules.exception_raised(state, raised, random.random())
+        if call.declarations:
+            audit = audit_of(call.declarations, self._governance)
+            event = event.model_copy(update={"usd": usd_in(call.declarations) or 0, "audit": audit})
+        return event, fingerprint(state.task, position.place, "exception", evidence)
+
+    def _evidence(
+        self, error: BaseException, deciding: BaseException, position: Position
+    ) -> ev.Evidence:
+        if isinstance(deciding, errors.UnknownEncoding):
+            self._masker.preview(deciding.line)
+        stack = stacks.of_exception(error, deciding)
+        others = [_described(each) for each in rules.members_of(error) if each is not deciding]
+        message = _described(deciding)
+        if others:
+            message += f" (with {len(others)} more in its group: {'; '.join(others[:10])})"
+        code = deciding.code if isinstance(deciding, SystemExit) else None
+        unverified = deciding if isinstance(deciding, errors.Unverified) else None
+        evidence = ev.Evidence(
+            detail=self._masker.text(message, 1000),
+            error=type(deciding).__name__,
+            exit_code=code if isinstance(code, int) else None,
+            stack=self._masker.text(stack.text, 10_000) if stack.frames else "",
+            frames=[*map(storable, stack.frames)],
+            input=position.input,
+            output=self._masker.preview(unverified.output) if unverified else None,
+        )
+        return self._hooks.complete(evidence)
+
+
+def _described(error: BaseException) -> str:
+    name = type(error).__name__
+    message = _message(error)
+    if isinstance(error, errors.LazarettoError | errors.TimedOut | errors.OutcomeUnknown):
+        return message
+    return f"{name}: {message}" if message else name
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be shown)"
+
 
 _NOT_FAILURES = (Suspended, KeyboardInterrupt, WorkerShutdown, WorkerTerminate)
 _NO_CALL = CallFacts()
@@ -71,7 +170,7 @@ class Run:
         self.identity = object()
         self._failures = FailureReporter(log, hooks, self.masker, options.governance)
         self._thread = threading.get_ident()
-        self._wind_up: Callable[[], object] = self.checkpoints.save
+        self._finish_and_save: Callable[[], object] = self.checkpoints.save
 
     @property
     def state(self) -> JobState:
@@ -79,7 +178,7 @@ class Run:
 
     @cached_property
     def job_log(self) -> Log:
-        """The log that answers for finished stages: a shard's parent's, and else the run's own."""
+        """Return the log that answers for finished stages: a shard's parent's, or the run's own."""
         if not self.state.is_shard:
             return self.log
         return Log(self.log.reader.store, self.state.public_id, self.log.by).view()
@@ -96,7 +195,7 @@ class Run:
             self.hooks.charged(self.log, final_record, self.error)
 
     def note_read(self, stage: str) -> None:
-        """The outputs of this map are being read, other than as the items of another."""
+        """Note that this map's outputs are being read, other than as the items of another."""
         is_by_unit = (
             running.get(None)
             or self._thread != threading.get_ident()
@@ -114,7 +213,7 @@ class Run:
             self.suspend(pause)
 
     def reason_to_stop(self, place: ev.Place) -> str | None:
-        """Why `before_unit` would end the run, if it would. Any thread may ask."""
+        """Return why `before_unit` would end the run, if it would. Any thread may ask."""
         if why := self._interruption(place):
             return why
         return "the job has spent its budget" if self._pause_for_budget() else None
@@ -125,7 +224,7 @@ class Run:
 
     @property
     def budget(self) -> float | None:
-        """The dollars that it may spend, from its start or from when it was last allowed more."""
+        """Return the dollars that the job may spend, since its start or its last allowance."""
         return self.state.budget or self.job_log.state.budget or self.options.max_cost_usd
 
     def _pause_for_budget(self) -> ev.Action | None:
@@ -144,29 +243,29 @@ class Run:
             self.hooks.clock.sleep(min(delay.ask_in, _LOOK_EVERY))
 
     @contextmanager
-    def winding_up_by(self, wind_up: Callable[[], object]) -> Iterator[None]:
-        """For a stage that may have calls under way, or outcomes unsaved."""
-        self._wind_up = wind_up
+    def finishing_calls_by(self, finish_and_save: Callable[[], object]) -> Iterator[None]:
+        """Have the run use this way to finish a stage's calls under way, and save its outcomes."""
+        self._finish_and_save = finish_and_save
         try:
             yield
         finally:
-            self._wind_up = self.checkpoints.save
+            self._finish_and_save = self.checkpoints.save
 
-    def wind_up(self) -> None:
+    def finish_and_save(self) -> None:
         """Let all work that is under way end, and save it."""
         if self.owned.suspended or self._thread != threading.get_ident():
             return
-        wind_up = self._wind_up
-        self._wind_up = lambda: None  # winding up may meet a failure, which comes here again
+        finish_and_save = self._finish_and_save
+        self._finish_and_save = lambda: None  # it may meet a failure, which comes here again
         try:
-            wind_up()
+            finish_and_save()
         finally:
-            self._wind_up = wind_up
+            self._finish_and_save = finish_and_save
 
     def suspend(self, final_record: ev.Event | errors.CorruptLog) -> NoReturn:
         """Save what can be saved, and end the run with `final_record`."""
         if not isinstance(final_record, errors.CorruptLog):
-            self.wind_up()
+            self.finish_and_save()
         self.owned.suspend(final_record)
 
     def fail(self, error: BaseException, options: Shared, call: CallFacts = _NO_CALL) -> NoReturn:
@@ -177,13 +276,15 @@ class Run:
         self.error = error
         position = self.tracker.position
         if not isinstance(error, errors.CorruptLog):
-            self.wind_up()  # first, since a verdict rests on what the log holds
+            self.finish_and_save()  # first, since a verdict rests on what the log holds
         self.suspend(self._failures.record_for(error, position, options, call)[0])
 
     def judge(
         self, error: BaseException, position: Position, options: Shared, call: CallFacts
     ) -> tuple[ev.Event | None, str]:
-        """The record that `error` would end the run with, and its fingerprint. Nothing is written.
+        """Return the record that `error` would end the run with, and its fingerprint.
+
+        Nothing is written.
 
         There is no record for what is not a failure of the job's.
         """
@@ -209,7 +310,7 @@ class Run:
 
     def fail_at(self, place: ev.Place, error: Exception) -> NoReturn:
         """End the run for `error` at `place`. No `except` in the job or a unit can catch it."""
-        self.wind_up()
+        self.finish_and_save()
         self.tracker.move(place, self.options)
         self.fail(error, self.options)
 

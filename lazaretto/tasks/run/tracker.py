@@ -5,11 +5,10 @@ from collections.abc import Callable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.model.position import BEGAN, LANES, LOWEST, REACHED, RUNNING, Position
+from lazaretto.model.position import BEGAN, FIRST_CALL, LOWEST, REACHED, RUNNING, Position
 from lazaretto.model.summary import Progress, of_own_units, progress
 from lazaretto.tasks.options import Shared
-from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
-from lazaretto.tasks.run.checkpoints import CheckpointWriter
+from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS, CheckpointWriter
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import OwnedLog
 
@@ -44,7 +43,7 @@ class PositionTracker:
         self._progress = progress(self._log.state)
         # The stage whose units `_progress` keeps count of.
         self._counted_stage: str | None = None
-        self._strayed = self._log.state.failed_in is not None
+        self._missed_failed_stage = self._log.state.failed_in is not None
         self._poisoned_elsewhere = 0
         self._count_elsewhere: Callable[[int], int] | None = None
         # The options and the number of units that the position's policy was made for.
@@ -75,7 +74,7 @@ class PositionTracker:
             # The job's own code may have had an effect, which another attempt would repeat.
             policy = policy.model_copy(update={"max_attempts": 1})
             self._policy_for = None, 0
-        self._strayed = self._strayed and place.stage != state.failed_in
+        self._missed_failed_stage = self._missed_failed_stage and place.stage != state.failed_in
         shown = None if item is _NO_INPUT else self._masker.preview(item)
         if not waiting and rules.needs_intent(state, place, once=once):
             intent = ev.Intent(place=place, policy=policy, input=shown, once=once)
@@ -88,7 +87,7 @@ class PositionTracker:
             policy=policy,
             seq=state.seq,
             input=shown,
-            strayed=bool(place.stage) and self._strayed,
+            missed_failed_stage=bool(place.stage) and self._missed_failed_stage,
             timeout=options.unit_timeout if in_unit else None,
             memory=options.unit_memory if in_unit else None,
             progress=self._progress_at(place),
@@ -155,10 +154,10 @@ class PositionTracker:
         self._counters[RUNNING] = oldest
         self._counters[LOWEST] = lowest
 
-    def show_in_lane(self, lane: int, unit: int, began: float) -> None:
+    def show_call(self, pair: int, unit: int, began: float) -> None:
         """Say that one of several calls is running or, with unit 0, that it has ended."""
-        self._counters[LANES + 2 * lane + 1] = int(began * 1000)
-        self._counters[LANES + 2 * lane] = unit
+        self._counters[FIRST_CALL + 2 * pair + 1] = int(began * 1000)
+        self._counters[FIRST_CALL + 2 * pair] = unit
 
     def refresh_progress(self) -> None:
         """Have the next position count what the log holds now."""

@@ -14,10 +14,9 @@ from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model.fitting import BY_POSITION, BY_SOURCE, fit
-from lazaretto.sources.base import Source
-from lazaretto.sources.keys import is_real
+from lazaretto.sources.base import Source, is_real
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log.rows import Row, early_rows, rows
+from lazaretto.storage.log.rows import UnitRow, early_rows, rows
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
@@ -65,7 +64,7 @@ def check_keys(
         return items
     items = [*items] if isinstance(items, Iterator) else items
     with run.at(ev.Place(part="source", stage=name, unit=1), options):
-        begun = (Row(p.unit or 0, p.key or "", None, "", 0) for p in _under_way(run.log, name))
+        begun = (UnitRow(p.unit or 0, p.key or "", None, "", 0) for p in _under_way(run.log, name))
         units = heapq.merge(_rows(logs or [run.log], name), sorted(begun), key=lambda r: r.unit)
         for row, key, _ in _beside(as_source(items, options, again=False), units):
             if is_real(row.key) and key != row.key:
@@ -191,15 +190,17 @@ def _check_places(run: Run, name: str, source: Source[Any], shards: list[Log]) -
             _park(run, name, f"{why} Shards share items out by their places, so none may move.")
 
 
-def _rows(logs: Iterable[Log], name: str) -> Iterator[Row]:
+def _rows(logs: Iterable[Log], name: str) -> Iterator[UnitRow]:
     """Yield the stage's units that have an outcome in any of these logs, by their numbers."""
-    every: list[Iterable[Row]] = []
+    every: list[Iterable[UnitRow]] = []
     for log in (log for log in logs if name in log.state.stages):
         every += rows(log, name, outputs=False), sorted(early_rows(log, name), key=lambda r: r.unit)
     return heapq.merge(*every, key=lambda row: row.unit)
 
 
-def _beside(source: Source[Any], units: Iterator[Row]) -> Iterator[tuple[Row, str | None, Any]]:
+def _beside(
+    source: Source[Any], units: Iterator[UnitRow]
+) -> Iterator[tuple[UnitRow, str | None, Any]]:
     """Yield each unit with the key and the item that the source now has at its place."""
     entries = iter(source.read(None))
     entry = None

@@ -1,7 +1,12 @@
-"""`job.delegate` and `job.delegate_map`: outputs that come from other jobs."""
+"""Runs `job.delegate` and `job.delegate_map`, whose outputs come from other jobs.
 
+A small child is run inline: as one step of its parent, with no log of its own.
+"""
+
+import logging
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, Protocol
 
@@ -9,24 +14,34 @@ from lazaretto.dispatch.message import context_of
 from lazaretto.dispatch.shown import Code, masking_for
 from lazaretto.errors import ChildFailed, CorruptLog, SourceChanged, UsageError
 from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.model.limits import User
 from lazaretto.model.parts import Ending
 from lazaretto.model.redo_plan import OldChild
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.model.state import JobState
+from lazaretto.sources.base import Entry, Source
+from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.earlier_work.original import children_of, digest_of_call, handed_over
-from lazaretto.tasks.earlier_work.redo import Redo
-from lazaretto.tasks.earlier_work.redo_children import match_children
+from lazaretto.tasks.earlier_work.original import (
+    children_of,
+    digest_of_call,
+    handed_over,
+    has_units_to_redo,
+)
+from lazaretto.tasks.earlier_work.redo import RedoRun, match_children
 from lazaretto.tasks.options import DelegateOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages.children import await_children, child_ids, ended_children
+from lazaretto.tasks.unit import Unit, current_unit
 from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.direct_calls import settle
+from lazaretto.tasks.units.executors import settle
 from lazaretto.tasks.units.pending import Pending
+from lazaretto.tasks.units.reused import Earlier
 from lazaretto.tasks.units.unit_loop import buffer_for
+from lazaretto.values.arguments import without_job
 from lazaretto.values.codec import Codec
 
 MOST_CHILDREN = 10_000
@@ -42,7 +57,7 @@ class ChildDefinition(Code, Protocol):
     def run_here(self, log: Log, hooks: Hooks) -> Run: ...
 
 
-class Child(Protocol):
+class ChildTask(Protocol):
     """What `@lz.job` makes."""
 
     name: str
@@ -55,11 +70,11 @@ class Child(Protocol):
 
 def run_delegation(
     run: Run,
-    child: Child,
+    child: ChildTask,
     calls: Any,
     caller: Caller,
     options: DelegateOptions,
-    redo: Redo | None,
+    redo: RedoRun | None,
 ) -> None:
     """Start a child for each call, free the worker until all have ended, and take their results.
 
@@ -77,7 +92,7 @@ def run_delegation(
             first.alone = True
             buffer.add_call(settle(run, caller, first, options))
         if not every[buffer.passed :]:
-            buffer.seal(total=len(every))
+            buffer.finish_stage(total=len(every))
             return
         buffer.save()
         firsts = _first_records(run, name, child, every, buffer.passed, options)
@@ -108,19 +123,24 @@ def run_delegation(
         else:
             _take_result(run, pending, log, child._definition.codec, caller, buffer)
     original = run.state.redo
-    buffer.seal(reused=ev.Reused(jobs={original.id: len(copies)} if original and copies else {}))
+    buffer.finish_stage(
+        reused=ev.Reused(jobs={original.id: len(copies)} if original and copies else {})
+    )
 
 
 def _children_to_take(
     run: Run,
-    child: Child,
+    child: ChildTask,
     plan: ev.Spawned,
     numbers: list[int],
     options: DelegateOptions,
     *,
     is_new: bool,
 ) -> Iterable[Log]:
-    """The logs of those past the cursor, once all have ended. `numbers` are their units'."""
+    """Return the logs of the children past the cursor, once all have ended.
+
+    `numbers` are their units'.
+    """
     name = plan.stage
     stage = run.state.stages[name]
     taken = bisect(numbers, stage.cursor.unit)
@@ -183,12 +203,12 @@ def _pending(stage: str, number: int, item: Args) -> Pending:
 
 
 def _is_settled_by_hand(run: Run, pending: Pending) -> bool:
-    order = run.state.failures_at(pending.place).order
-    return order is not None and order.action in ("supply", "skip")
+    given = run.state.failures_at(pending.place).order
+    return given is not None and given.action in ("supply", "skip")
 
 
 def _first_records(
-    run: Run, name: str, child: Child, calls: list[Args], done: int, options: DelegateOptions
+    run: Run, name: str, child: ChildTask, calls: list[Args], done: int, options: DelegateOptions
 ) -> dict[int, ev.Created]:
     """Return those of the children that are still needed, by their units' numbers."""
     place = ev.Place(part="source", stage=name, unit=done + 1)
@@ -204,8 +224,8 @@ def _first_records(
         }
 
 
-def _with_secrets(run: Run, child: Child, first: ev.Created) -> ev.Created:
-    """A secret of this job's stays one in its child, whatever the child names its parameter."""
+def _with_secrets(run: Run, child: ChildTask, first: ev.Created) -> ev.Created:
+    """Keep this job's secrets masked in its child, whatever the child names its parameters."""
     places = [n for n, each in enumerate(first.call.args) if run.masker.is_job_secret_in(each)]
     if not places:
         return first
@@ -247,7 +267,7 @@ def _hand_over(
     )
 
 
-def first_record(child: Child, args: Args, job_id: str, options: dict[str, Any]) -> ev.Created:
+def first_record(child: ChildTask, args: Args, job_id: str, options: dict[str, Any]) -> ev.Created:
     try:
         return child._describe(args, {}, job_id, options)
     except TypeError as error:
@@ -284,3 +304,70 @@ def how_it_failed(child: str, ending: Ending) -> str:
     return (
         f"Its child, {child}, {ending.outcome.replace('cancelled', 'was cancelled')}: {ending.why}"
     )
+
+
+_SKIPPED = "Job %s, %s: its inline child has gone on without a unit. `redo` runs that child again."
+
+
+class _Inline(Hooks):
+    """The hooks of an inline child, whose failures and permits are those of its parent's step."""
+
+    inline = True
+    retries_mid_run = False
+
+    def __init__(self, parent: Run) -> None:
+        super().__init__()
+        self.clock = parent.hooks.clock
+        self.limits = parent.hooks.limits
+        self._parent = parent
+
+    def limit_user(self, state: JobState) -> User:
+        return self._parent.hooks.limit_user(self._parent.state)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self._parent.hooks.waiting()
+
+    def charged(self, log: Log, failure: ev.Failure, error: BaseException | None) -> None:
+        return
+
+
+def inline(parent: Run, child: ChildTask) -> Callable[..., Any]:
+    """Return the child as a plain function.
+
+    Its stages' checkpoints last only as long as the call.
+    """
+    definition = child._definition
+
+    def call(*args: Any) -> Any:
+        unit = current_unit()
+        created = first_record(child, args, unit.idempotency_key, {})
+        log = Log(MemoryStore(), created.id, "inline")
+        log.append(created)
+        try:
+            while not log.state.ending:
+                run = definition.run_here(log, _Inline(parent))
+                copes = rules.inline_child_copes(run.owned.final_record, run.tracker.position)
+                if not (log.state.ending or copes):
+                    raise run.error or UsageError(rules.NOT_INLINE)
+        finally:
+            _pass_on_declarations(log, unit)
+        if log.state.ending.outcome != "succeeded":
+            raise ChildFailed(how_it_failed(child.name, log.state.ending))
+        if has_units_to_redo(log):
+            unit._pending.earlier = earlier = unit._pending.earlier or Earlier()
+            earlier.is_incomplete = True
+            logging.getLogger("lazaretto").warning(_SKIPPED, unit.job_id, unit._pending.place)
+        return definition.codec.decode(log.reader.values.read(log.state.ending.result, 0))
+
+    # So that evidence masks an argument by its parameter's name.
+    call.__signature__ = without_job(definition.fn)  # type: ignore[attr-defined]
+    return call
+
+
+def _pass_on_declarations(log: Log, unit: Unit) -> None:
+    unit._declarations += [log.state.usd] if log.state.usd else []
+    for record in log.reader.scan(log.state, 1, log.state.seq):
+        for part in ev.spendings(record.event):
+            unit._declarations += (
+                [*part.audit.decisions, *part.audit.accesses] if part.audit else []
+            )

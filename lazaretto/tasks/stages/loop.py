@@ -8,20 +8,19 @@ from pydantic_core import from_json
 from lazaretto.errors import CorruptLog, Poison
 from lazaretto.evidence.masking import storable
 from lazaretto.model.events import Settled, Stored
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry, Source
 from lazaretto.storage.log.rows import latest
 from lazaretto.storage.log.values import Chain
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import LoopOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.direct_calls import settle
+from lazaretto.tasks.units.executors import settle
 from lazaretto.tasks.units.feed import EarlierWork, Feed
 from lazaretto.tasks.units.unit_loop import buffer_for
 
 
-class Turns(Source[Any]):
+class LoopStates(Source[Any]):
     """Yields the state before each turn, for as long as `until` does not hold."""
 
     def __init__(
@@ -85,7 +84,7 @@ class Turns(Source[Any]):
 
 
 def run_turns(
-    run: Run, turns: Turns, caller: Caller, options: LoopOptions, earlier: EarlierWork | None
+    run: Run, turns: LoopStates, caller: Caller, options: LoopOptions, earlier: EarlierWork | None
 ) -> None:
     feed = Feed(run, caller, turns, options, earlier=earlier)
     buffer = buffer_for(run, caller.stage, options, feed)
@@ -98,4 +97,4 @@ def run_turns(
             ]
         buffer.add_call(call)
         run.checkpoints.save_in_time(buffer.take(), options, now=pending.alone)
-    buffer.seal()
+    buffer.finish_stage()

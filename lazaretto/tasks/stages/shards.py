@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from lazaretto.dispatch.message import routing_of
 from lazaretto.errors import CorruptLog, RetryLater, SourceChanged
 from lazaretto.model import events as ev
-from lazaretto.sources.keys import first_key
+from lazaretto.sources.base import first_key
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log.rows import merged
@@ -60,7 +60,7 @@ def run_sharded(
         )
 
     shards = await_children(run, name, f'stage "{name}" runs on {count} shards', describe)
-    _share_their_fate(run, shards)
+    _end_as_they_did(run, shards)
     with run.charging(options):
         check_merge(run, caller, items, options, shards)
         _merge(run, name, shards, options)
@@ -131,7 +131,7 @@ def _deal(run: Run, feed: Feed, shards: int) -> None:
     )
 
 
-def _share_their_fate(run: Run, shards: list[Log]) -> None:
+def _end_as_they_did(run: Run, shards: list[Log]) -> None:
     """If a shard has failed or was cancelled, cancel the others and end the same way."""
     wrong = [log for log in shards if log.state.ending and log.state.name != "succeeded"]
     if not wrong:
@@ -169,7 +169,7 @@ def _merge(run: Run, name: str, shards: list[Log], options: StageOptions) -> Non
             buffer.add_copy(number, row.key, row.output, row.digest, skipped=row.outcome != "done")
     except CorruptLog as damage:
         raise SourceChanged(f"A shard's log is damaged. {damage} Restart the stage.") from None
-    buffer.seal(
+    buffer.finish_stage(
         usd=sum(log.state.usd for log in shards),
         reused=reduce(ev.Reused.plus, (log.state.stages[name].reused for log in shards)),
         notice=max(log.state.stages[name].notice for log in shards),

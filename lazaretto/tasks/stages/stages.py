@@ -1,10 +1,13 @@
-"""The stages of one run: which may start, which answer from the log, and which way each is run."""
+"""Decides for one run which stages may start, which answer from the log, and how each is run.
+
+It refuses an option that would do nothing in its stage.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice, takewhile
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from lazaretto import django_db
 from lazaretto.errors import UnitFailed, UsageError
@@ -12,25 +15,93 @@ from lazaretto.evidence.masking import storable
 from lazaretto.model import rules
 from lazaretto.model.events import Ended, MadeFrom, Place
 from lazaretto.model.state import JobState
-from lazaretto.sources.base import Source
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry, Source
 from lazaretto.storage.log.rows import latest_output
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.earlier_work.redo import Redo
+from lazaretto.tasks.earlier_work.redo import RedoRun
 from lazaretto.tasks.earlier_work.taking import Taking
 from lazaretto.tasks.options import DelegateOptions, LoopOptions, ReviewOptions, S, StageOptions
 from lazaretto.tasks.outputs import Outputs
+from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_name, check_shard
-from lazaretto.tasks.stages.idle_options import Kind, refuse_idle_options
-from lazaretto.tasks.stages.inline_child import inline
-from lazaretto.tasks.stages.loop import Turns, run_turns
-from lazaretto.tasks.stages.review import run_review
+from lazaretto.tasks.stages.delegation import inline
+from lazaretto.tasks.stages.loop import LoopStates, run_turns
+from lazaretto.tasks.stages.waits import run_review
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import run_map, run_step
 from lazaretto.values.answers import No, reads_as_no
+
+StageKind = Literal["units", "loop", "review", "wait", "inline", "children"]
+
+_OF_RUNNING = (
+    *("max_attempts", "on_poison", "max_poisoned", "transient", "retry_for", "unit_timeout"),
+    *("unit_memory", "escalate_to", "checkpoint", "checkpoint_after", "cost", "limit"),
+)
+_REASONS: dict[StageKind, dict[str, str]] = {
+    "units": {},
+    "inline": {"limit": "the calls are the child's. Give it to the child's @lz.job"},
+    "loop": dict.fromkeys(
+        ("on_poison", "max_poisoned"),
+        "a turn cannot be skipped or deferred: the next one needs its output. Remove it",
+    ),
+    "review": dict.fromkeys(_OF_RUNNING, "a review runs no function. Remove it"),
+    "wait": dict.fromkeys(_OF_RUNNING, "a wait runs no function. Remove it"),
+    "children": dict.fromkeys(
+        _OF_RUNNING,
+        "a child is a job of its own. Give the option to the child's @lz.job or to its stages. A "
+        "child that fails raises UnitFailed here, and one that is parked is waited for",
+    ),
+}
+_IS_INLINE = (
+    "this job is run inline, as one step of its parent. Delegate it with uses_tools=True, or "
+    "without steps="
+)
+# What a stage of any kind does anyway.
+_AS_IT_IS = {"on_poison": "park", "checkpoint": "each", "shards": 1}
+
+
+def refuse_idle_options(
+    name: str, kind: StageKind, given: Mapping[str, Any], options: StageOptions, hooks: Hooks
+) -> None:
+    """Raise `UsageError` for an option that would do nothing in its stage.
+
+    `given` are the stage's own. The job's are defaults, which need not suit every stage.
+    """
+    if options.unit_memory and hooks.shares_process and kind in ("units", "loop", "inline"):
+        raise UsageError(
+            f'Stage "{name}" has unit_memory=, which only the prefork pool can enforce. Run the '
+            "job on a worker with --pool=prefork, or remove the option."
+        )
+    reasons = _reasons(kind, options, hooks) if given else {}
+    for option, value in given.items():
+        if option in reasons and value is not None and value != _AS_IT_IS.get(option):
+            raise UsageError(
+                f'Stage "{name}" cannot take {option}=, which would do nothing, because '
+                f"{reasons[option]}."
+            )
+
+
+def _reasons(kind: StageKind, options: StageOptions, hooks: Hooks) -> dict[str, str]:
+    reasons = dict(_REASONS[kind])
+    if kind == "loop" and options.on_poison == "raise":
+        del reasons["on_poison"]
+    if kind == "review" and not (options.cost.usd or options.cost.ms):
+        del reasons["cost"]
+    if options.on_poison not in ("defer", "skip"):
+        reasons.setdefault("max_poisoned", 'no unit is left out. Add on_poison="skip" or "defer"')
+    if options.checkpoint != "auto":
+        reasons.setdefault("checkpoint_after", 'each unit is saved. Add checkpoint="auto"')
+    if not options.reuse:
+        reasons |= dict.fromkeys(("reuse_by", "reuse_for"), 'nothing is reused. Add reuse="NAME"')
+    if hooks.inline:
+        reasons |= dict.fromkeys(
+            ("reuse", "shards", "unit_timeout", "unit_memory", "escalate_to"), _IS_INLINE
+        )
+    return reasons
+
 
 Given = Mapping[str, Any]
 
@@ -60,11 +131,11 @@ class _Arguments(Source[tuple[Any, ...]]):
 class Stages:
     """Does the work behind the methods of one run's `Job`."""
 
-    def __init__(self, run: Run, redo: Redo | None = None) -> None:
+    def __init__(self, run: Run, redo: RedoRun | None = None) -> None:
         self._run = run
         self._redo = redo
         self._names: set[str] = set()
-        self._inside: str | None = None
+        self._open_stage: str | None = None
 
     def map(
         self, name: str, fn: Callable[..., Any], items: Iterable[Any], given: Given
@@ -118,7 +189,7 @@ class Stages:
         return Feed(self._run, caller, items, options, mine, earlier)
 
     def _for_call(self, caller: Caller, arguments: object, options: StageOptions) -> Taking | None:
-        """For a step or a loop, before it is known whether that has to run."""
+        """Return what a redo has for a step or a loop, before it is known whether that runs."""
         redone = self._redo and self._redo.for_call(caller, arguments, options)
         return Taking(self._run, caller, options, redone) if redone else None
 
@@ -149,7 +220,7 @@ class Stages:
             options = options.model_copy(update={"on_poison": "park"})
         caller = Caller(run, name, fn, options, is_step=False)
         earlier = self._for_call(caller, state, options)
-        turns = Turns(state, until, options, self._outputs(caller, options)._decode)
+        turns = LoopStates(state, until, options, self._outputs(caller, options)._decode)
         run.tracker.move(Place(part="output", stage=name), run.options)
         turns.recall(run, run.job_log, name)
         self._finish(name, options, lambda: run_turns(run, turns, caller, options, earlier))
@@ -163,8 +234,8 @@ class Stages:
         caller = Caller(run, name, _by_hand, options, is_step=True)
 
         def work() -> None:
-            orders = [each.order.action for each in run.state.failed_units(name) if each.order]
-            if {"supply", "skip"} & {*orders}:
+            actions = [each.order.action for each in run.state.failed_units(name) if each.order]
+            if {"supply", "skip"} & {*actions}:
                 self._call_once(caller, (), options)
             else:
                 run_review(run, name, payload, caller, options)
@@ -188,7 +259,7 @@ class Stages:
         return self._read(name, self._outputs(caller, options)._only)
 
     def delegate(self, name: str, child: Any, calls: Any, given: Given, *, single: bool) -> Any:
-        """`calls` are the arguments if `single`, and else the items."""
+        """Run a stage by child jobs. `calls` are the arguments if `single`, and else the items."""
         run = self._run
         if not hasattr(child, "_definition"):
             raise UsageError(
@@ -290,7 +361,7 @@ class Stages:
             self._redo.enter(name)
         return checked
 
-    def _refuse_idle(self, name: str, kind: Kind, given: Given, options: StageOptions) -> None:
+    def _refuse_idle(self, name: str, kind: StageKind, given: Given, options: StageOptions) -> None:
         log = self._run.job_log
         known = log.state.stages.get(name)
         # Format 1 only warned of these, and a stage that was begun in it ends as it began.
@@ -302,9 +373,9 @@ class Stages:
             raise UsageError('A stage needs a short name first, as in job.step("fetch", fetch).')
         if not callable(fn):
             raise UsageError(f'Stage "{name}" needs the function itself, not what a call returned.')
-        if self._inside:
+        if self._open_stage:
             raise UsageError(
-                f'Stage "{name}" was started inside stage "{self._inside}". Stages do not nest '
+                f'Stage "{name}" was started inside stage "{self._open_stage}". Stages do not nest '
                 f"or overlap: {_PLAIN_LOOP}."
             )
         if name in self._names:
@@ -332,12 +403,12 @@ class Stages:
         run = self._run
         if not options.shares_checkpoints or (run.state.split and run.state.split.stage == name):
             run.checkpoints.save()
-        self._inside = name
+        self._open_stage = name
         try:
             with run.hooks.in_stage(name):
                 work()
         finally:
-            self._inside = None
+            self._open_stage = None
 
     def _outputs(
         self, caller: Caller, options: StageOptions, on_use: Callable[[], None] | None = None

@@ -1,16 +1,17 @@
-"""The outcomes that a stage has not saved yet, and the checkpoint that they become."""
+"""Puts a stage's unsaved outcomes in the order of their units, and makes a checkpoint of them."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from lazaretto.model.events import Checkpoint, Cursor, InPlace, MadeFrom, Place, Settled, Span
-from lazaretto.sources.entry import Entry
+from lazaretto.model.events import Checkpoint, Cursor, MadeFrom, MidRunEvent, Place, Settled, Span
+from lazaretto.sources.base import Entry
 from lazaretto.storage.log.values import INLINE_BYTES
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import Governance, StageOptions
-from lazaretto.tasks.run.checkpoint_policy import CAREFUL_UNITS
-from lazaretto.tasks.run.checkpoints import CheckpointWriter
+from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS, CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.reused import Earlier, ReuseNotes
@@ -39,7 +40,7 @@ class SourceFacts:
     made_from: MadeFrom = field(default_factory=MadeFrom)
 
     def notice(self) -> str:
-        """What operators should know of how they were read."""
+        """Return what operators should know of how the units were read."""
         return ""
 
 
@@ -69,7 +70,7 @@ class CheckpointBuffer:
         self._passed = self._stored_cursor.unit
         self._cursor = self._stored_cursor.position
         # See `Checkpoint.streak`. It counts on only if the log's last record is this one.
-        self._streak = 0
+        self._plain_in_a_row = 0
         self._last_plain_seq = 0
         self._clear()
 
@@ -80,7 +81,7 @@ class CheckpointBuffer:
         # JSON data, or a whole `Settled` where there is more to store than that.
         self._outputs: list[Any] = []
         self._early: list[Settled] = []
-        self._in_place: list[InPlace] = []
+        self._mid_run_events: list[MidRunEvent] = []
         self._must_list = self._options.concurrency > 1
         self._bytes = 0
         # What the calls behind these outcomes have cost and declared.
@@ -95,17 +96,17 @@ class CheckpointBuffer:
 
     @property
     def passed(self) -> int:
-        """The number of the last unit that has an outcome, saved or not, as have all before it."""
+        """Return the number of the unit up to which all have an outcome, saved or not."""
         return self._passed
 
     @property
     def cursor(self) -> Any:
-        """The source's own cursor after that unit."""
+        """Return the source's own cursor after the unit `passed`."""
         return self._cursor
 
     @property
     def count(self) -> int:
-        """How many units in order are unsaved."""
+        """Return how many units in order are unsaved."""
         return len(self._numbers)
 
     @property
@@ -114,8 +115,8 @@ class CheckpointBuffer:
 
     @property
     def has_work(self) -> bool:
-        """Whether a crash now would have a call made again."""
-        return bool(self._units_called or self._in_place or self._writer.unsaved)
+        """Return whether a crash now would have a call made again."""
+        return bool(self._units_called or self._mid_run_events or self._writer.unsaved)
 
     @property
     def is_full(self) -> bool:
@@ -134,7 +135,7 @@ class CheckpointBuffer:
             self.add(pending, *output)
 
     def add_plain(self, pending: Pending, output: Output, seconds: float) -> bool:
-        """As `add_call`, for one unit that has cost only time. True if the buffer is too large."""
+        """Add one unit that has cost only time. Returns whether the buffer is too large."""
         entry = pending.entry
         if pending.earlier:
             pending.earlier.ms = seconds * 1000
@@ -162,7 +163,7 @@ class CheckpointBuffer:
         self._bytes += size
         if type(output) is Settled:
             self._must_list = True
-        if not pending.late:
+        if not pending.is_behind_cursor:
             self._passed = pending.number
             self._cursor = pending.entry.cursor
 
@@ -202,11 +203,11 @@ class CheckpointBuffer:
         self._early.append(unit)
         self._bytes += size
 
-    def add_in_place(self, event: InPlace) -> None:
+    def add_mid_run(self, event: MidRunEvent) -> None:
         """Add an event, such as a failure, that does not finish its unit."""
         if self._numbers or self._early:
             self.end_part()
-        self._in_place.append(event)
+        self._mid_run_events.append(event)
 
     def end_part(self) -> None:
         """Make a checkpoint of what is here, which shares the next record."""
@@ -244,10 +245,10 @@ class CheckpointBuffer:
         self._writer.policy.spent((cost.ms or 0) * count, usd)
 
     def _note_price(self, call: UnitCall, usd: float) -> None:
-        """What a later job will save by each of its units."""
-        inside = self._log.state.inside_of(call.batch[0].place)
+        """Note what a later job will save by reusing each of the call's units."""
+        saved = self._log.state.saved_progress_of(call.batch[0].place)
         for earlier in filter(None, (pending.earlier for pending in call.batch)):
-            earlier.usd = (usd + (inside.usd if inside else 0)) / len(call.batch)
+            earlier.usd = (usd + (saved.usd if saved else 0)) / len(call.batch)
             earlier.ms = call.seconds * 1000 / len(call.batch)
 
     def move_cursor(self, passed: int, cursor: Any) -> None:
@@ -256,17 +257,17 @@ class CheckpointBuffer:
         self._cursor = cursor
 
     def save(self, split: Place | None = None) -> None:
-        """Once this returns, all that was added survives any crash, and so do earlier steps."""
-        anything = self._numbers or self._early or self._in_place or split
+        """Store all that was added, and any earlier steps, so that it survives any crash."""
+        anything = self._numbers or self._early or self._mid_run_events or split
         self._writer.save(self.take(split=split) if anything else None)
 
-    def seal(self, **changes: Any) -> None:
+    def finish_stage(self, **changes: Any) -> None:
         """Save the rest, and finish the stage at the unit that was passed last."""
-        checkpoint = self.take(sealed=True)
+        checkpoint = self.take(finished=True)
         self._writer.save(checkpoint.model_copy(update={"total": self._passed, **changes}))
 
     def take(
-        self, *, sealed: bool = False, split: Place | None = None, room: int = INLINE_BYTES
+        self, *, finished: bool = False, split: Place | None = None, room: int = INLINE_BYTES
     ) -> Checkpoint:
         """Empty the buffer into a checkpoint, which the caller has to save.
 
@@ -276,15 +277,15 @@ class CheckpointBuffer:
         writer = self._writer
         known = state.stages.get(self._stage)
         units, span = self._rows(room, has_early=bool(known and known.early))
-        set_aside = len(units) - [unit.outcome for unit in units].count("done")
-        writer.policy.worked(self._units_called - self._units_retried + set_aside, self._seconds)
+        left_out = len(units) - [unit.outcome for unit in units].count("done")
+        writer.policy.worked(self._units_called - self._units_retried + left_out, self._seconds)
         notice = self._source.notice()
         if known and known.notice == notice:
             notice = ""
-        odd = set_aside or sealed or writer.unsaved or notice or self._in_place
-        self._count_streak(plain=not odd)
+        odd = left_out or finished or writer.unsaved or notice or self._mid_run_events
+        self._count_plain_in_a_row(plain=not odd)
         # A map is saved whole when it ends, so no run can have got past that with work unsaved.
-        goes_on = self._source.reference in ("step", "loop") or not sealed
+        goes_on = self._source.reference in ("step", "loop") or not finished
         audited = self._audited or self._governance
         checkpoint = Checkpoint(
             stage=self._stage,
@@ -294,8 +295,8 @@ class CheckpointBuffer:
             early=[unit for unit in self._early if unit.unit > self._passed],
             cursor=self._cursor_to_store(),
             total=self._source.total,
-            sealed=sealed,
-            streak=self._streak,
+            sealed=finished,
+            streak=self._plain_in_a_row,
             ms=float(f"{self._seconds * 1000:.3g}"),
             usd=self._usd,
             audit=audit_of(self._audited, self._governance) if audited else None,
@@ -304,7 +305,7 @@ class CheckpointBuffer:
             notice=notice,
             made_from=writer.made_from(self._stage, self._source.made_from),
             steps=[],  # given, because pydantic would make a deep copy of the default
-            in_place=self._in_place,
+            in_place=self._mid_run_events,
             skipped_by_children=self._skipped_by_children,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
             **(self._reuse.fields(self._log.reader.values) if self._reuse else {}),
@@ -312,10 +313,12 @@ class CheckpointBuffer:
         self._clear()
         return checkpoint
 
-    def _count_streak(self, *, plain: bool) -> None:
+    def _count_plain_in_a_row(self, *, plain: bool) -> None:
         seq = self._log.state.seq
         plain = plain and self._numbers[-1:] == [self._passed]
-        self._streak = self._streak + 1 if plain and seq == self._last_plain_seq else 0
+        self._plain_in_a_row = (
+            self._plain_in_a_row + 1 if plain and seq == self._last_plain_seq else 0
+        )
         self._last_plain_seq = seq + 1 if plain else 0
 
     def _cursor_to_store(self) -> Cursor:
@@ -348,3 +351,161 @@ class CheckpointBuffer:
             return Settled(unit=number, key=key, digest=digest, **stored)
         unit: Settled = output
         return unit if unit.digest or not digest else unit.model_copy(update={"digest": digest})
+
+
+# How far the others may get ahead of a slow or waiting unit.
+MOST_AHEAD = 10_000
+_MOST_BYTES_AHEAD = 64 * 2**20
+
+
+class Outcomes:
+    """Puts the outcomes of a `Scheduler`'s calls into the buffer, in the order of their units.
+
+    Under `concurrency=`, a unit that finishes before earlier ones is saved as early. The cursor
+    passes it once those have finished.
+
+    Attributes:
+        wants_landmark: units were skipped or deferred, so the next one that is done is to carry a
+            checksum of its item, which helps to find them again.
+        is_held_up: the next unit was to take the output of an equal one, which has none. Nothing
+            more is passed, and it has to be read from the source again.
+    """
+
+    def __init__(
+        self, log: Log, stage: str, buffer: CheckpointBuffer, options: StageOptions
+    ) -> None:
+        self.wants_landmark = bool(log.state.failure_index.without_landmark[stage])
+        self.is_held_up = False
+        self._values = log.reader.values
+        self._buffer = buffer
+        self._options = options
+        self._overlapping = options.concurrency > 1
+        # Then a unit that has to be listed is kept apart, so that the rest can be a span.
+        self._makes_spans = not self._overlapping and (
+            options.shares_checkpoints or options.at_once > 1
+        )
+        # The units that the cursor has not passed, in order; and the stored bytes of their outputs.
+        self._unpassed: deque[Pending] = deque()
+        self._bytes_ahead = 0
+
+    @property
+    def have_room(self) -> bool:
+        """Return whether more units may be read."""
+        return (
+            len(self._unpassed) < MOST_AHEAD + self._options.at_once
+            and self._bytes_ahead < _MOST_BYTES_AHEAD
+        )
+
+    def expect(self, batch: list[Pending]) -> None:
+        """Note that these units are the next in order."""
+        if self._overlapping and not batch[0].is_behind_cursor:
+            self._unpassed += batch
+            self._bytes_ahead += sum(map(_room_of_reused, batch))
+
+    def pass_reused_before(self, pending: Pending) -> None:
+        """Add the reused units before the next one in order, if all others are done."""
+        if not self._unpassed and self._may_pass(pending):
+            self._buffer.add_reused_before(pending)
+
+    def add_saved(self, pending: Pending, unit: Settled) -> None:
+        """Add the next unit in order, which an earlier run finished early."""
+        self._bytes_ahead += _room_of_reused(pending)
+        self._unpassed.append(pending)
+        self._hold(pending, unit, len(unit.model_dump_json()))
+        self._pass_settled()
+
+    def add(self, calls: list[UnitCall]) -> None:
+        """Add the outcomes of calls that have their outputs."""
+        held: list[Pending] = []
+        for call in calls:
+            if call.made and call.error is None:
+                self._buffer.add_cost(call)
+            if self._overlapping and not call.batch[0].is_behind_cursor:
+                self._store_outputs(call)
+                held += call.batch
+            else:
+                for pending, (output, size) in zip(call.batch, call.outputs, strict=True):
+                    self._pass(pending, output, size)
+        self._pass_settled()
+        for pending in held:
+            if pending.outcome and (unit := pending.outcome[0]).outcome == "done":
+                early = unit.model_copy(update={"mark": pending.entry.mark})
+                self._buffer.add_early(pending, early, pending.outcome[1])
+
+    def take_back(self, pending: Pending) -> None:
+        """Withdraw the outcome of a skipped or deferred unit that is to be tried once more."""
+        if pending.outcome:
+            pending.outcome = None
+        else:
+            pending.is_behind_cursor = True
+            pending.alone = True
+
+    def _store_outputs(self, call: UnitCall) -> None:
+        """Items and large outputs leave memory here, since their turn may be far off."""
+        outputs = [output for output, _ in call.outputs]
+        if type(outputs[0]) is Settled:
+            self._hold(call.batch[0], outputs[0], 0)
+            return
+        kept = self._values.keep_all(outputs)
+        for pending, (_, size), stored in zip(call.batch, call.outputs, kept, strict=True):
+            key = pending.entry.key
+            unit = Settled(unit=pending.number, key=key, digest=pending.digest, **vars(stored))
+            self._hold(pending, unit, 0 if unit.blob else size)
+
+    def _hold(self, pending: Pending, unit: Settled, size: int) -> None:
+        pending.outcome = unit, size
+        self._bytes_ahead += size
+        pending.entry.item = None
+        if unit.outcome == "done":
+            pending.pristine = None
+
+    def _may_pass(self, pending: Pending) -> bool:
+        if pending.earlier and pending.earlier.before and pending.earlier.before.lack_outputs:
+            self.is_held_up = True
+        return pending.is_behind_cursor or not self.is_held_up
+
+    def _pass_settled(self) -> None:
+        unpassed = self._unpassed
+        while unpassed and (outcome := unpassed[0].outcome) and self._may_pass(unpassed[0]):
+            pending = unpassed.popleft()
+            pending.outcome = None
+            self._bytes_ahead -= outcome[1] + _room_of_reused(pending)
+            self._pass(pending, *outcome)
+            if self._buffer.is_full:
+                self._buffer.save()
+
+    def _pass(self, pending: Pending, output: Any, size: int) -> None:
+        buffer = self._buffer
+        if pending.earlier:
+            if not self._may_pass(pending):
+                return
+            buffer.add_reused_before(pending)
+            if pending.earlier.is_reused:
+                return
+        was_left_out = type(output) is Settled and output.outcome != "done"
+        if pending.is_behind_cursor or not (was_left_out or self.wants_landmark):
+            buffer.add(pending, output, size)
+            return
+        self.wants_landmark = was_left_out
+        if not was_left_out and not pending.entry.mark:
+            buffer.add(pending, output, size)
+            return
+        if not was_left_out:
+            output = self._as_landmark(pending, output)
+        # A skipped or deferred unit is found again from the cursor of the checkpoint before it.
+        if buffer.count and (was_left_out or self._makes_spans):
+            buffer.end_part()
+        buffer.add(pending, output, size)
+        if self._makes_spans:
+            buffer.end_part()
+
+    def _as_landmark(self, pending: Pending, output: Any) -> Settled:
+        if type(output) is not Settled:
+            stored = vars(self._values.keep(output))
+            output = Settled(unit=pending.number, key=pending.entry.key, **stored)
+        unit: Settled = output.model_copy(update={"mark": pending.entry.mark})
+        return unit
+
+
+def _room_of_reused(pending: Pending) -> int:
+    return pending.earlier.before.room if pending.earlier and pending.earlier.before else 0

@@ -1,34 +1,36 @@
-"""Calling a stage's function, checking what it returns, and blaming what it raises."""
+"""Calls a stage's function, checks what it returns, and blames what it raises.
 
+The value of `setup=` is made once for each process, and anew when it may have died.
+"""
+
+import functools
 import inspect
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from copy import copy
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from time import monotonic
-from types import CoroutineType
+from types import CellType, CoroutineType
 from typing import Any, NoReturn
 
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.evidence.masking import Arguments
 from lazaretto.model import rules
-from lazaretto.model.events import Event, Intent, MadeFrom
+from lazaretto.model.events import Event, Intent, MadeFrom, Place
 from lazaretto.tasks.options import StageOptions
-from lazaretto.tasks.run.failures import CallFacts
-from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.run.run import CallFacts, Run
 from lazaretto.tasks.unit import Declaration, Unit, key_for, running, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.attempt import Attempts
-from lazaretto.tasks.units.pending import Output, Pending, UnitCall
-from lazaretto.tasks.units.pristine import NO_COPY
-from lazaretto.tasks.units.setups import StageSetup
-from lazaretto.tasks.units.verifying import hold_to
+from lazaretto.tasks.units.pending import NO_COPY, Output, Pending, UnitCall
 from lazaretto.values.annotations import type_name, unwrap
-from lazaretto.values.codec import Codec
+from lazaretto.values.codec import Codec, check_with_verify
 from lazaretto.values.digest import digest
 from lazaretto.values.functions import bound_digest, identify, named_digest
-from lazaretto.values.size import refuse_if_huge
+from lazaretto.values.prechecks import refuse_if_huge
 
 
 class Caller:
@@ -63,7 +65,7 @@ class Caller:
 
     @cached_property
     def made_from(self) -> MadeFrom:
-        """What the stage's outputs are made from. Ask before a call, which may change it."""
+        """Return what the stage's outputs are made from. Ask before a call, which may change it."""
         key = self._options.key
         keyed = digest(identify(self._run.app.package, fn=key)) if key else ""
         made_from = MadeFrom(key=keyed, bound=bound_digest(self.fn))
@@ -74,11 +76,14 @@ class Caller:
 
     @cached_property
     def named(self) -> str:
-        """The digest of the data that the function names. It takes too long for every stage."""
+        """Return the digest of the data that the function names.
+
+        It takes too long for every stage.
+        """
         return named_digest(self._run.app.package, self.fn)
 
     def prepare(self, batch: list[Pending]) -> UnitCall:
-        """The call for these units. Nothing is run yet."""
+        """Return the call for these units. Nothing is run yet."""
         first = batch[0]
         key = first.entry.key
         unit = Unit(
@@ -112,18 +117,18 @@ class Caller:
         )
         return UnitCall(batch, unit, tuple(each.entry.item for each in batch))
 
-    def announce(self, call: UnitCall, *, once: bool = False) -> None:
+    def take_position(self, call: UnitCall, *, once: bool = False) -> None:
         """Give the call a position of its own. With `once`, it must not be made twice."""
         self._run.tracker.move(call.place, self._options, self.input_of(call), once=once)
-        call.announced = True
+        call.has_position = True
 
     def intent_of(self, call: UnitCall) -> Intent:
-        """For a call that runs beside others, and must not be made twice."""
+        """Return the intent of a call that runs beside others, and must not be made twice."""
         position = self._run.tracker.position_at(call.place, self._options, self.input_of(call))
         return Intent(place=call.place, policy=position.policy, input=position.input, once=True)
 
     def input_of(self, call: UnitCall) -> Arguments:
-        """As evidence shows it: as the call got it, and not as the call has left it."""
+        """Return a call's input for evidence: as the call got it, and not as it has left it."""
         args = call.args
         has_copies = all(each.pristine is not NO_COPY for each in call.batch)
         if call.made and not call.is_patched and has_copies:
@@ -137,16 +142,19 @@ class Caller:
 
     @cached_property
     def _name(self) -> list[str]:
-        """That of the parameter which takes a map's item, in a list."""
+        """Return the name of the parameter that takes a map's item, in a list."""
         return [*Arguments.of(self.fn, [None]).names]
 
     def _shown_item(self, item: Any) -> Any:
-        """Any thread may call this, so it has a masker of its own."""
+        """Return an item as evidence shows it.
+
+        Any thread may call this, so it has a masker of its own.
+        """
         given = self._with_names(item if self.is_step else [item])
         return copy(self._run.masker).preview(given)
 
     def items_of(self, call: UnitCall) -> list[Any]:
-        """One for each unit. That of a step is its argument, or the tuple of several."""
+        """Return an item for each unit. That of a step is its argument, or the tuple of several."""
         return [call.args] if self.is_step and len(call.args) != 1 else [*call.args]
 
     def make(self, call: UnitCall, wait: Callable[[Awaitable[Any]], Any] = awaiting.wait) -> None:
@@ -162,10 +170,10 @@ class Caller:
             call.outputs = self._outputs(call.batch, returned)
 
     def make_first(self, pending: Pending) -> UnitCall | tuple[Output, float, float]:
-        """As `prepare` and `make`, for the first attempt of a map's unit that is in no batch.
+        """Prepare and make the first attempt of a map's unit that is in no batch.
 
-        If there is no more to say than its output, when it began and when it ended, it returns
-        just those. A `UnitCall` would add a quarter to the time of a unit that does little.
+        If there is no more to say than its output, when it began and when it ended, it returns just
+        those. A `UnitCall` would add a quarter to the time of a unit that does little.
         """
         item = pending.entry.item
         key = pending.entry.key
@@ -183,7 +191,7 @@ class Caller:
                     returned = awaiting.wait(returned)
             finally:
                 unit._host = None
-                if unit._inside:
+                if unit._attempt:
                     _leave(unit, awaiting.wait if is_async else None)
             output = self.check(pending, returned)
         except BaseException as raised:
@@ -196,15 +204,15 @@ class Caller:
         return call
 
     async def make_async(self, call: UnitCall) -> None:
-        """As `make`, on an event loop that runs other calls too."""
+        """Make a call on an event loop that runs other calls too."""
         with call:
             try:
                 returned = await self._invoke(call)
             finally:
                 call.unit._host = None
-                if inside := call.unit._inside:
-                    await inside.wait_for_steps(sys.exception())
-                    inside.close(None)
+                if attempt := call.unit._attempt:
+                    await attempt.wait_for_steps(sys.exception())
+                    attempt.close(None)
             call.outputs = self._outputs(call.batch, returned)
 
     def _invoke(self, call: UnitCall) -> Any:
@@ -214,7 +222,7 @@ class Caller:
         return self._wrapped(*(call.args + self.setup.args))
 
     def judge(self, call: UnitCall, *, also_poisoned: int = 0) -> Event | None:
-        """The record with which the call's error would end the run, if it is a failure.
+        """Return the record with which the call's error would end the run, if it is a failure.
 
         `also_poisoned` units have been skipped or deferred that the log does not know of yet.
         """
@@ -232,16 +240,16 @@ class Caller:
         """End the run for the call's error. `others` failed beside it, and use no attempt."""
         assert call.error is not None
         facts = self._facts(call, others)
-        if not call.announced:
+        if not call.has_position:
             facts = facts._replace(seconds=call.seconds)
-            self._run.wind_up()
-            self.announce(call)
+            self._run.finish_and_save()
+            self.take_position(call)
         self._run.fail(call.error, self._options, facts)
 
     def _facts(self, call: UnitCall, others: Sequence[UnitCall] = ()) -> CallFacts:
-        inside = call.unit._inside
+        attempt = call.unit._attempt
         return CallFacts(
-            step=inside.step_of(call.error) if inside and call.error else None,
+            step=attempt.step_of(call.error) if attempt and call.error else None,
             declarations=[each for failed in (*others, call) for each in self._wasted(failed)],
             on_old_setup=call.made and self.setup.is_old_for(call.batch[0]),
         )
@@ -250,7 +258,10 @@ class Caller:
         return rules.is_put_off(self._run.state, call.error, self._options.transient)
 
     def _wasted(self, call: UnitCall) -> list[Declaration]:
-        """What a failed call has declared. If it named no cost, it has cost the stage's price."""
+        """Return what a failed call has declared.
+
+        If it named no cost, it has cost the stage's price.
+        """
         declarations = call.unit._declarations
         price = self._options.cost.usd
         if price and call.made and not self.is_put_off(call) and usd_in(declarations) is None:
@@ -267,21 +278,21 @@ class Caller:
         return [self.check(batch[0], returned)]
 
     def check(self, pending: Pending, value: Any) -> Output:
-        """`value` as it is stored, if it fits the stage's type and passes its `verify=`."""
+        """Return `value` as it is stored, if it fits the stage's type and passes its `verify=`."""
         try:
             output = self.codec.encode_sized(value)
         except Rejected as error:
             raise Rejected(f"Job {self._job_id}, {pending.place} returned {error}") from None
         if self._verify:
-            hold_to(self._verify, self.codec, output[0])
+            check_with_verify(self._verify, self.codec, output[0])
         return output
 
 
 def _leave(unit: Unit, wait: Callable[[Awaitable[Any]], Any] | None) -> None:
-    """The unit's function has returned or raised."""
+    """Close a unit's saves and inner steps, once its function has returned or raised."""
     unit._host = None
-    if unit._inside:
-        unit._inside.close(wait)
+    if unit._attempt:
+        unit._attempt.close(wait)
 
 
 def _codec_for(fn: Callable[..., Any], options: StageOptions) -> Codec:
@@ -302,3 +313,105 @@ def _one_each(outputs: Any, count: int) -> list[Any]:
             f"{due}. For {count} it returned {'more' if found[count:] else len(found)}."
         )
     return found
+
+
+class StageSetup:
+    """The `setup=` value of one stage in one run.
+
+    Attributes:
+        args: what the stage's function gets after its item: the value, or nothing.
+    """
+
+    def __init__(self, run: Run, stage: str, options: StageOptions) -> None:
+        self.args: tuple[Any, ...] = ()
+        self._run = run
+        self._stage = stage
+        self._options = options
+        # The unit for which this run has made the value, if it has.
+        self._made_for: str | None = None
+
+    def have_ready(self, first: Pending) -> None:
+        """Make the value if it is needed for the call that begins with the unit `first`."""
+        options = self._options
+        if not options.setup or (self.args and not first.alone):
+            return
+        run = self._run
+        renew = rules.needs_new_setup(
+            run.state,
+            first.place,
+            options.policy(0, run.tracker.units_expected),
+            idempotent=options.idempotent,
+            has_transient=bool(options.transient),
+        )
+        if self.args and not renew:
+            return
+        self.args = ()
+        with run.at(Place(part="setup", stage=self._stage), options):
+            began = monotonic()
+            made = _made_by(options.setup, run.identity, first.place.id, renew=renew)
+            run.checkpoints.add_setup_time(monotonic() - began)
+        self.args = (made.value,)
+        self._made_for = made.unit if made.run is run.identity else None
+
+    def is_old_for(self, unit: Pending) -> bool:
+        """Return whether there is a value, and it was not made just for `unit`."""
+        return bool(self.args) and self._made_for != unit.place.id
+
+
+@dataclass
+class _Made:
+    # What the function held or was given. A value that was made from something else is no use.
+    given: object
+    value: Any
+    # The run that it was made in, and the unit that it was made for.
+    run: object
+    unit: str
+
+
+# One value for each piece of code, so that a closure made anew for every job cannot fill memory.
+_made: dict[object, _Made] = {}
+_lock = threading.RLock()
+
+
+def _made_by(setup: Callable[[], Any], run: object, unit: str, *, renew: bool) -> _Made:
+    """Return this process's value of `setup`. With `renew`, one from an earlier run is dropped."""
+    code, given = _parts(setup)
+    with _lock:
+        usable = code in _made and _same(_made[code].given, given)
+        if not usable or (renew and _made[code].run is not run):
+            _made.pop(code, None)  # first, since there may be no room for two
+            value = setup()
+            value = awaiting.wait(value) if inspect.iscoroutine(value) else value
+            _made[code] = _Made(given, value, run, unit)
+        return _made[code]
+
+
+def _parts(fn: Callable[..., Any]) -> tuple[object, object]:
+    """Return a function's code and what it holds, by which to tell whether it is the same.
+
+    A lambda or a partial is a new object on every run.
+    """
+    if isinstance(fn, functools.partial):
+        code, given = _parts(fn.func)
+        return code, (given, fn.args, fn.keywords)
+    if inspect.isfunction(fn):
+        # What the cells hold now: a loop goes on to put other things in the same cells.
+        held = [_content(cell) for cell in fn.__closure__ or ()]
+        return (fn.__module__, fn.__code__), (held, fn.__defaults__, fn.__kwdefaults__)
+    if inspect.ismethod(fn):
+        return fn.__func__, fn.__self__
+    return (fn if inspect.isclass(fn) or inspect.isbuiltin(fn) else type(fn)), fn
+
+
+def _content(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that has no value yet
+        return None
+
+
+def _same(old: object, new: object) -> bool:
+    try:
+        return bool(old == new)
+    except Exception:  # arrays, for one, refuse to say
+        return False

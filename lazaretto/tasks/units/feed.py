@@ -1,4 +1,8 @@
-"""The units that a stage has still to run."""
+"""Yields the units that a stage has still to run.
+
+It notices a key that the stage has used before, in this run or an earlier one. And it finds the
+item of a unit that was deferred or skipped, once that has been released.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -13,22 +17,28 @@ from lazaretto.model import rules
 from lazaretto.model.events import Place, Settled
 from lazaretto.model.fitting import BY_POSITION, BY_SOURCE, fit
 from lazaretto.model.parts import PlaceFailures, Stage
-from lazaretto.sources.base import BuiltIn, Source
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import (
+    BuiltIn,
+    Entry,
+    SeenKeys,
+    Source,
+    as_repeat,
+    checked_entry,
+    first_key,
+    read_from,
+    resumed,
+)
 from lazaretto.sources.iterable import Positional
 from lazaretto.storage.log.reader import LogReader
-from lazaretto.storage.log.rows import parts_of
+from lazaretto.storage.log.rows import parts_of, rows
+from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import key_for
 from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.entries import checked, read_from, resumed
-from lazaretto.tasks.units.pending import Pending
-from lazaretto.tasks.units.pristine import NO_COPY, pristine
-from lazaretto.tasks.units.repeats import Repeats, earlier_keys
+from lazaretto.tasks.units.pending import NO_COPY, Pending, pristine
 from lazaretto.tasks.units.reused import Earlier
-from lazaretto.tasks.units.set_aside import Finder
 from lazaretto.values.digest import digest
 
 _MOVED = (
@@ -108,7 +118,7 @@ class Feed(SourceFacts):
     def first_entries(self, count: int) -> list[Entry[Any]]:
         """Read the first entries, without running them or moving the cursor."""
         with self._in_source():
-            entries = map(checked, self._open(again=False).read(None))
+            entries = map(checked_entry, self._open(again=False).read(None))
             return [replace(entry, item=None) for entry in islice(entries, count)]
 
     def __iter__(self) -> Iterator[Pending]:
@@ -126,12 +136,12 @@ class Feed(SourceFacts):
             is_iterable = isinstance(source, Positional)
             counting = bool(self._options.key) and not is_iterable
             repeats = Repeats(self._run.log, self.stage, counting=counting)
-        finder = Finder(source, self.reached, changed=self._known.accepted)
+        finder = ReleasedUnits(source, self.reached, changed=self._known.accepted)
         for failed in released:
             with self._in_source():
                 found = finder.find(failed)
                 pending = self._pending(failed.place.unit or 0, found, alone=True)
-                pending.late = True
+                pending.is_behind_cursor = True
                 if self._earlier:
                     self._earlier.attach(pending)
                 self._rekey_if_replaced(pending, failed)
@@ -139,7 +149,7 @@ class Feed(SourceFacts):
                 pending.pristine = pristine(found.item, is_row=self._makes_rows)
             yield [pending]
         if self._options.key or not is_iterable:
-            entries = map(checked, entries)
+            entries = map(checked_entry, entries)
         if repeats.possible or not is_iterable:
             entries = (repeats.checked(entry, self.reached + 1) for entry in entries)
         yield self._after_cursor(entries)
@@ -173,7 +183,7 @@ class Feed(SourceFacts):
                 tracker.count_reading(stage, number, self.total, options)
             elif not is_in_source:
                 if alone:
-                    self._run.wind_up()
+                    self._run.finish_and_save()
                 tracker.move_to_source(stage, number, self.total, options)
             try:
                 entry = next(entries, None)
@@ -238,12 +248,15 @@ class Feed(SourceFacts):
     def _fail(self, error: BaseException, number: int, *, is_published: bool) -> NoReturn:
         """End the run for an error in the source, before unit `number`."""
         if not is_published:
-            self._run.wind_up()
+            self._run.finish_and_save()
             self._run.tracker.move_to_source(self.stage, number, self.total, self._options)
         self._run.fail(error, self._options)
 
     def _may_overlap(self, failed: PlaceFailures, pending: Pending) -> bool:
-        """An item that cannot be copied ends the run if it fails again, and all beside it too."""
+        """Return whether a unit that has failed may run beside others.
+
+        An item that cannot be copied ends the run if it fails again, and all beside it too.
+        """
         has_copy = pending.pristine is not NO_COPY or failed.fate is not None
         return has_copy and rules.may_run_beside_others(failed)
 
@@ -251,7 +264,7 @@ class Feed(SourceFacts):
         run = self._run
         if number in self._split or run.hooks.watches_each_unit:
             return True
-        return run.state.suspect and not run.checkpoints.policy.announced_enough(self._options)
+        return run.state.suspect and not run.checkpoints.policy.has_cleared_enough(self._options)
 
     def _in_source(self) -> AbstractContextManager[None]:
         self._run.tracker.move_to_source(self.stage, self.reached + 1, self.total, self._options)
@@ -285,10 +298,10 @@ class Feed(SourceFacts):
         return entries
 
     def _pass_inherited(self, entries: Iterator[Entry[Any]]) -> None:
-        """A fork may begin between two of the cursors that its original had saved."""
+        """Read past a fork's inherited units, which may end between two saved cursors."""
         saved = self._known.cursor
         key = None
-        for entry in map(checked, islice(entries, saved.skip)):
+        for entry in map(checked_entry, islice(entries, saved.skip)):
             self.cursor = entry.cursor
             key = entry.key
         if saved.skip and key != saved.key and not self._known.misaligned:
@@ -315,7 +328,7 @@ class Feed(SourceFacts):
         # A log of format 1 does not say how units were keyed, but outputs never change places.
         has_moved = unit.unit != pending.number and self.reference.startswith("outputs of ")
         if is_other or has_moved or unit.mark != pending.entry.mark:
-            self._run.wind_up()
+            self._run.finish_and_save()
             self._run.tracker.move(pending.place, self._options, pending.entry.item)
             self._run.fail(SourceChanged(_MOVED), self._options)
         return unit.model_copy(update={"unit": pending.number, "mark": None})
@@ -329,3 +342,118 @@ def as_source(items: Iterable[Any], options: StageOptions, *, again: bool) -> So
 
 def _early_units(reader: LogReader, stage: str, seq: int) -> dict[str, Settled]:
     return {unit.key: unit for part in parts_of(reader.read(seq), stage) for unit in part.early}
+
+
+# Reading every checkpoint would make a resume as long as the job is old.
+_RECORDS_RECALLED = 1000
+_UNITS_RECALLED = 100_000
+
+
+def earlier_keys(log: Log, name: str, *, recent: bool) -> Iterator[str]:
+    """Yield the keys of the units that the stage has saved."""
+    if not (stage := log.state.stages.get(name)):
+        return
+    each = max(1, stage.done // (stage.last - stage.first + 1))
+    first = stage.last - min(_RECORDS_RECALLED, max(1, _UNITS_RECALLED // each)) if recent else 0
+    yield from (row.key for row in rows(log, name, (first, 0), outputs=False))
+
+
+class Repeats:
+    """Makes a poison unit of an entry whose key the stage has had."""
+
+    def __init__(self, log: Log, name: str, *, counting: bool) -> None:
+        failed_places = log.state.failed_units(name)
+        self._failed_as = {each.place.unit: each.place.key for each in failed_places}
+        self._log = log
+        self._stage = name
+        self._left_out = {each.place.key for each in failed_places if each.before}
+        self._known_keys = {each.place.key for each in failed_places}
+        self._seen = SeenKeys(earlier_keys(log, name, recent=True)) if counting else None
+        self.possible = counting or bool(failed_places)
+
+    def checked(self, entry: Entry[Any], number: int) -> Entry[Any]:
+        seen = self._seen is not None and self._seen.count(entry.key) > 1
+        known = self._failed_as.get(number)
+        if known and first_key(known) == entry.key != known:
+            return as_repeat(entry, known)
+        if seen or entry.key in self._left_out or self._has_failed_before(entry.key):
+            return as_repeat(entry, f"{entry.key} (again {number})")
+        return entry
+
+    def _has_failed_before(self, key: str) -> bool:
+        """Return whether a unit that this run has read has failed under that key."""
+        if not (failed_places := self._log.state.failed_places) or key in self._known_keys:
+            return False
+        return Place(part="unit", stage=self._stage, key=key).id in failed_places
+
+
+GONE = "This unit cannot be found where it was in the source. Patch, supply or skip it."
+# How far past its old place it is looked for.
+_SEARCH = 10_000
+# Up to so many entries are read past, where the source could also seek.
+_READ_ON = 200
+
+
+class ReleasedUnits:
+    """Finds a stage's released units in order, in one pass over a source that has not changed."""
+
+    def __init__(self, source: Source[Any], reached: int, *, changed: bool) -> None:
+        """Begin a search in a stage whose cursor is at unit `reached`."""
+        self._source = source
+        self._reached = reached
+        self._changed = changed
+        # A reading that has come as far as this unit.
+        self._entries: Iterator[Entry[Any]] = iter(())
+        self._passed: int | None = None
+
+    def find(self, failed: PlaceFailures) -> Entry[Any]:
+        """Return a released unit's entry, or one whose fault is `GONE`."""
+        found = self._read_on(failed)
+        return found or _search(self._source, failed, self._reached, changed=self._changed)
+
+    def _read_on(self, failed: PlaceFailures) -> Entry[Any] | None:
+        before = failed.before
+        number = failed.place.unit or 0
+        assert before
+        if self._changed or before.skip or number <= before.unit:
+            return None
+        # An iterable has no way to its cursor but from its start.
+        near = self._reached if isinstance(self._source, Positional) else _READ_ON
+        if self._passed is None or not 0 <= before.unit - self._passed <= near:
+            self._entries = read_from(self._source, before.position, changed=False)
+            self._passed = before.unit
+        entry = next(islice(self._entries, number - self._passed - 1, None), None)
+        entry = entry and checked_entry(entry)
+        is_it = entry and (entry.key, entry.mark) == (failed.place.key, failed.mark)
+        self._passed = number if is_it else None
+        return entry if is_it else None
+
+
+def _search(
+    source: Source[Any], failed: PlaceFailures, reached: int, *, changed: bool
+) -> Entry[Any]:
+    assert failed.before and failed.place.key is not None
+    key = failed.place.key
+    gone = Entry(key, None, 0, fault=GONE)
+    entries = read_from(source, failed.before.position, changed=changed)
+    nearby = map(checked_entry, islice(entries, failed.before.skip, failed.before.skip + _SEARCH))
+    # A shard's cursor may have stopped short of other shards' units.
+    between = max(0, (failed.place.unit or 0) - failed.before.unit - 1) if failed.mark else 0
+    first = next(islice(nearby, between, None), gone)
+    if first.mark is None:
+        found = next((e for e in chain([first], nearby) if e.key in (key, first_key(key))), gone)
+    elif first.mark == failed.mark or _was_mended(failed, nearby, reached):
+        found = first
+    else:
+        found = gone
+    if found is gone and isinstance(source, BuiltIn) and source.can_move:
+        found = next((e for e in map(checked_entry, source.read(None)) if e.key == key), gone)
+    return as_repeat(found, key) if key != found.key == first_key(key) else replace(found, key=key)
+
+
+def _was_mended(failed: PlaceFailures, following: Iterator[Entry[Any]], reached: int) -> bool:
+    """Return whether an item that differs stands between the neighbours of the old one."""
+    if failed.landmark:
+        distance, mark = failed.landmark
+        return [entry.mark for entry in islice(following, distance - 1, distance)] == [mark]
+    return sum(1 for _ in following) == reached - (failed.place.unit or 0)

@@ -12,9 +12,8 @@ from numbers import Real
 from lazaretto.errors import RetryLater, Unavailable, UsageError
 from lazaretto.model import rules
 from lazaretto.model.limits import Bounds, Delay, LimitState, Setting, per_second
-from lazaretto.storage.limits.base import T, Update
-from lazaretto.tasks.limit import Limit
-from lazaretto.tasks.options import StageOptions
+from lazaretto.storage.limits import T, Update
+from lazaretto.tasks.options import Limit, StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.pending import UnitCall
 

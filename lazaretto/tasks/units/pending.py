@@ -1,18 +1,92 @@
-"""A unit that has no outcome yet, and a call that is to give it one."""
+"""Holds a unit that has no outcome yet, and the call that is to give it one.
 
-from collections.abc import Sequence
+The unit has a copy of its item as the source gave it, so that a later attempt gets it unchanged.
+"""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from pathlib import Path, PurePath
 from stat import S_ISREG
 from time import monotonic
+from types import NoneType
 from typing import Any
+from uuid import UUID
+
+from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
 
 from lazaretto.model.events import Place, Settled
-from lazaretto.sources.entry import Entry
+from lazaretto.sources.base import Entry
 from lazaretto.tasks.unit import Unit, running
-from lazaretto.tasks.units.pristine import NO_COPY
 from lazaretto.tasks.units.reused import Earlier
+
+# Stands for the copy of an item that is not plain data. An attempt may have used up a file or a
+# generator in it, and only the job's own code can make that again.
+NO_COPY: Any = object()
+
+_NUMBERS = (bool, int, float, complex, Decimal, Fraction)
+_FIXED = frozenset((*_NUMBERS, NoneType, str, bytes, range, UUID, date, datetime, time, timedelta))
+_FIXED_CLASSES = (*_FIXED, PurePath, Enum, AnyUrl, SecretStr, SecretBytes, bytearray)
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+# An item may point at something huge that all items share, which would be copied for each.
+_MOST_VALUES = 10_000
+
+
+def pristine(item: Any, *, is_row: bool = False) -> Any:
+    """Return `item` if nothing can change it, and else a copy or `NO_COPY`.
+
+    With `is_row` it comes from a source of ours that makes each item anew, from stored data.
+    """
+    kind = type(item)
+    if kind in _FIXED:
+        return item
+    if kind is dict and len(item) < _MOST_VALUES and _FIXED.issuperset(map(type, item.values())):
+        return item.copy()
+    try:
+        return copy.deepcopy(item) if is_row or _is_plain(item) else NO_COPY
+    except Exception:
+        return NO_COPY
+
+
+def _is_plain(item: Any) -> bool:
+    unseen = [item]
+    left = _MOST_VALUES
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, _FIXED_CLASSES):
+            continue
+        if isinstance(value, dict | list | tuple) and len(value) > left:
+            return False
+        if (parts := _parts_of(value)) is None or (left := left - len(parts)) < 0:
+            return False
+        unseen += _not_fixed(parts)
+    return True
+
+
+def _not_fixed(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values if type(value) not in _FIXED]
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """Return all that a value holds, or None if it is no container of data."""
+    attributes = [*getattr(value, "__dict__", {}).values()]
+    if isinstance(value, dict):
+        return [*value.values(), *_not_fixed(value), *attributes]
+    if isinstance(value, _SEQUENCES):
+        return [*value, *attributes]
+    if isinstance(value, BaseModel):
+        return [*attributes, value.__pydantic_extra__, value.__pydantic_private__]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return attributes or [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
 
 # An output as JSON data, or else the whole of what is to be stored; and its size in bytes.
 Output = tuple[Any, int]
@@ -32,7 +106,7 @@ class Pending:
     # unsaved.
     alone: bool = False
     # It was skipped or deferred, and the cursor is past it.
-    late: bool = False
+    is_behind_cursor: bool = False
     # It has failed before, or its source has found fault with it.
     has_history: bool = False
     # Its item as the source gave it.
@@ -82,7 +156,7 @@ class UnitCall:
         unit: what `current_unit()` gives.
         args: the items of its units, or the arguments of a step.
         outputs: one for each unit, once it has gone well.
-        announced: whether it has a position of its own.
+        has_position: whether it has a position of its own.
         made: whether the function was really called. An operator may have given the output.
         fingerprint: that of its error, once that has been judged.
         due, waits_for: until when it is to wait, on the run's clock, and why.
@@ -97,7 +171,7 @@ class UnitCall:
     outputs: Sequence[Output] = ()
     error: BaseException | None = None
     seconds = 0.0
-    announced = False
+    has_position = False
     made = False
     fingerprint = ""
     due = 0.0
@@ -126,7 +200,7 @@ class UnitCall:
         return True
 
     def was_made(self, outputs: Sequence[Output], error: BaseException | None, at: float) -> None:
-        """For a call that began `at` that time, outside any `with`, and has just ended."""
+        """Take the outcome of a call that began `at` that time, outside any `with`."""
         self.made = True
         self.outputs = outputs
         self.error = error

@@ -42,7 +42,7 @@ class ReusedUnits:
 
     @property
     def lack_outputs(self) -> bool:
-        """Whether one of their equals has been set aside. Ask once all before them are settled."""
+        """Whether one of their equals has been left out. Ask once all before them are settled."""
         return any(equal.output is None for equal in self.equals.values())
 
     def take_outputs_of_equals(self, log: Log) -> None:

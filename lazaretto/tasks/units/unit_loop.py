@@ -1,16 +1,32 @@
-"""The unit loop. A unit goes one way: from the feed, through a call, to the buffer and the log."""
+"""Runs the unit loop. A unit goes from the feed, through a call, to the buffer and the log.
 
+`run_map` and `run_step` are the ways in. `Scheduler` decides when each of a map's calls is made,
+and when what came of it is saved.
+"""
+
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from time import monotonic
 
 from lazaretto.model import rules
+from lazaretto.model.events import Requeued, Settled
+from lazaretto.model.limits import Delay
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.units.batching import batches
-from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
+from lazaretto.tasks.units.buffer import CheckpointBuffer, Outcomes, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.direct_calls import settle
+from lazaretto.tasks.units.executors import (
+    ConcurrentCalls,
+    SharingCalls,
+    get_ready,
+    make_at_own_position,
+    settle,
+)
 from lazaretto.tasks.units.feed import Feed
-from lazaretto.tasks.units.scheduler import Scheduler
+from lazaretto.tasks.units.gate import Gate
+from lazaretto.tasks.units.operator_actions import is_left_out
+from lazaretto.tasks.units.pending import Pending, UnitCall
+from lazaretto.tasks.units.retries import Backlog, Retries
 
 
 def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
@@ -20,11 +36,11 @@ def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None
         run.suspend(rules.cut_short(run.state, "its run ended before it had an outcome"))
     scheduler = Scheduler(run, caller, buffer, options)
     with closing(feed):
-        with closing(scheduler), run.winding_up_by(scheduler.wind_up):
+        with closing(scheduler), run.finishing_calls_by(scheduler.finish_and_save):
             for batch in batches(feed, options.batch_size or 1):
                 scheduler.take(batch)
             scheduler.finish()
-        _seal(run, feed, buffer, options)
+        _finish_stage(run, feed, buffer, options)
 
 
 def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
@@ -35,11 +51,11 @@ def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> Non
             buffer.add(pending, pending.saved)
             break
         buffer.add_call(settle(run, caller, pending, options))
-        if not (pending.late or run.state.failures_at(pending.place).fate):
-            run.checkpoints.save_in_time(buffer.take(sealed=True), options, now=pending.alone)
+        if not (pending.is_behind_cursor or run.state.failures_at(pending.place).fate):
+            run.checkpoints.save_in_time(buffer.take(finished=True), options, now=pending.alone)
             return
         buffer.save()
-    _seal(run, feed, buffer, options)
+    _finish_stage(run, feed, buffer, options)
 
 
 def buffer_for(
@@ -48,12 +64,338 @@ def buffer_for(
     return CheckpointBuffer(run.checkpoints, stage, options, source, run.options.governance)
 
 
-def _seal(run: Run, feed: Feed, buffer: CheckpointBuffer, options: StageOptions) -> None:
+def _finish_stage(run: Run, feed: Feed, buffer: CheckpointBuffer, options: StageOptions) -> None:
     buffer.move_cursor(feed.reached, feed.cursor)
-    if parked := rules.unsealable(run.state, feed.stage, run.tracker.policy(options, feed.reached)):
+    if parked := rules.why_stage_cannot_finish(
+        run.state, feed.stage, run.tracker.policy(options, feed.reached)
+    ):
         # A shard's cursor may have passed others' units, which help to find its own again.
         if run.state.is_shard:
             run.checkpoints.save(buffer.take())
         buffer.save()
         run.suspend(parked)
-    buffer.seal()
+    buffer.finish_stage()
+
+
+def batches(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
+    """Group units into lists of up to `size`.
+
+    A unit that needs care, or is done already, has one to itself.
+    """
+    return ([pending] for pending in feed) if size == 1 else _several(feed, size)
+
+
+def _several(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
+    batch: list[Pending] = []
+    for pending in feed:
+        is_reused = pending.earlier and pending.earlier.is_reused
+        if pending.alone or pending.has_history or pending.saved or is_reused:
+            yield from [batch, [pending]] if batch else [[pending]]
+            batch = []
+        else:
+            batch.append(pending)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    if batch:
+        yield batch
+
+
+# While units are being read, how long an output or an intent may wait to share its write.
+_GATHER_SECONDS = 0.05
+_LOOK_EVERY = 0.1
+
+
+class Scheduler:
+    """Holds the units of one map that are ready, running, or waiting until a time.
+
+    It lives on the thread that runs the job. Concurrency 1 is its simplest case: the next unit
+    starts only when this one has ended. With more, a call counts towards the concurrency until
+    its outcome is saved or shares a checkpoint by choice, and a waiting unit does not count.
+    """
+
+    def __init__(
+        self, run: Run, caller: Caller, buffer: CheckpointBuffer, options: StageOptions
+    ) -> None:
+        self._run = run
+        self._caller = caller
+        self._buffer = buffer
+        self._options = options
+        self._clock = run.hooks.clock
+        self._backlog = Backlog()
+        self._outcomes = Outcomes(run.log, caller.stage, buffer, options)
+        self._retries = Retries(run, caller, buffer, options, self._backlog, self._outcomes)
+        self._gate = Gate(run, options) if options.limit else None
+        self._sharing = SharingCalls(run, caller, buffer, options)
+        self._concurrent = None
+        self._busy: set[UnitCall] = set()
+        if options.concurrency > 1:
+            self._concurrent = ConcurrentCalls(run.tracker, caller, options.concurrency)
+            self._busy = self._concurrent.busy
+            # A unit's own records must not come before those of the steps that made its input.
+            run.checkpoints.save()
+        self._gathered_at = monotonic()
+        # Whether a new unit needs nothing but a call and a place in the buffer.
+        self._is_simple = False
+        self._settle_new = (
+            self._sharing.settle_new if options.shares_checkpoints else self._save_new
+        )
+
+    def take(self, batch: list[Pending]) -> None:
+        """See to the next units of the feed. Returns when there is room for more."""
+        first = batch[0]
+        if first.earlier:
+            self._outcomes.pass_reused_before(first)
+            self._start_again_if_held_up()
+            if first.earlier.is_reused:
+                self._take_reused(first)
+                return
+        if first.saved:
+            self._outcomes.add_saved(first, first.saved)
+            self._work(to_the_end=False)
+            self._is_simple = False
+            return
+        if self._is_simple and not (first.alone or first.has_history):
+            if not (failed := self._settle_new(batch)):
+                return
+            self._ended([failed])
+        else:
+            call = self._caller.prepare(batch)
+            self._outcomes.expect(batch)
+            if first.has_history:
+                self._retries.recall(call)
+            self._backlog.add(call)
+        self._work(to_the_end=False)
+
+    def _start_again_if_held_up(self) -> None:
+        if self._outcomes.is_held_up:
+            why = "a unit was to take the output of an equal one, which was left out"
+            self._run.suspend(Requeued(why=why, stage=self._caller.stage))
+
+    def _take_reused(self, carrier: Pending) -> None:
+        self._outcomes.add_saved(carrier, Settled(unit=carrier.number, key=carrier.entry.key))
+        self._sharing.end_stretch()
+        self._save()
+        if not self._run.hooks.watches_each_unit:
+            self._run.before_unit(carrier.place)
+        self._work(to_the_end=False)
+
+    def _save_new(self, batch: list[Pending]) -> UnitCall | None:
+        """Call new units with a position and a checkpoint of their own.
+
+        Returns the call if it raised.
+        """
+        call = self._caller.prepare(batch)
+        get_ready(self._run, self._caller, call)
+        make_at_own_position(self._caller, call, self._options)
+        if call.error is not None:
+            return call
+        self._buffer.add_call(call)
+        self._buffer.save()
+        return None
+
+    def finish(self) -> None:
+        """Run every unit that was taken until it has an outcome."""
+        self._work(to_the_end=True)
+
+    def finish_and_save(self) -> None:
+        """Start nothing more, and leave no work under way or unsaved."""
+        while self._busy:
+            self._gather(_LOOK_EVERY)
+        self._retries.end_run()
+        if self._buffer.has_work:
+            self._save()
+
+    def close(self) -> None:
+        """Let go of the threads and permits as the stage is left, finished or not."""
+        if self._concurrent:
+            self._concurrent.close()
+        if self._gate:
+            self._gate.close()
+
+    def _work(self, *, to_the_end: bool) -> None:
+        while self._backlog or self._busy or self._retries.ends_run:
+            if self._retries.ends_run:
+                self.finish_and_save()
+            self._start_again_if_held_up()
+            is_overdue = monotonic() - self._gathered_at > _GATHER_SECONDS
+            if is_overdue and self._concurrent and self._concurrent.have_ended:
+                self._gather(0)
+                continue
+            # The intents of several units can share a write.
+            if not (to_the_end or self._options.idempotent or is_overdue) and self._wants_more():
+                return
+            delay = self._start_calls()
+            if self._retries.ends_run:
+                continue
+            if not to_the_end and self._wants_more():
+                break
+            if self._busy:
+                self._gather(min(delay.ask_in, _LOOK_EVERY) if delay else _LOOK_EVERY)
+            elif delay:
+                self._wait(delay)
+        self._start_again_if_held_up()
+        self._is_simple = not (
+            self._concurrent or self._gate or self._retries.outages or self._outcomes.wants_landmark
+        )
+
+    @property
+    def _shares_one_at_a_time(self) -> bool:
+        return self._options.shares_checkpoints and not self._concurrent
+
+    def _wants_more(self) -> bool:
+        """Return whether another unit could start, if it were read from the source."""
+        backlog = self._backlog
+        if not self._concurrent:
+            return not backlog
+        if not self._outcomes.have_room:
+            return False
+        if self._retries.outages:
+            return not (self._busy or backlog.lowest(self._retries.is_in_outage))
+        ready = backlog.ready
+        if self._gate and self._gate.is_paused:  # a unit that was postponed makes a poor probe
+            ready = [call for call in ready if not call.was_put_off]
+        if any(call.batch[0].alone for call in ready[:1]):
+            return False
+        return len(self._busy) + len(ready) < self._options.concurrency
+
+    def _start_calls(self) -> Delay | None:
+        """Start all calls that can start. Returns the delay of the next one, if it has one."""
+        admitted: list[UnitCall] = []
+        delay = None
+        while not (self._retries.ends_run or self._outcomes.is_held_up):
+            self._backlog.wake(self._clock.now())
+            call = self._next_call(admitted)
+            if not call or call.due:
+                delay = self._until_due(call)
+                break
+            will_be_made = self._get_ready(call)
+            if self._retries.ends_run:
+                break
+            if will_be_made and self._gate and (delay := self._gate.ask(call)):
+                break
+            self._backlog.ready.remove(call)
+            if not will_be_made:
+                self._ended([call])
+            elif not self._concurrent or call.batch[0].alone:
+                self._make_here(call)
+            elif self._options.idempotent:
+                self._start([call])
+            else:
+                admitted.append(call)
+        if admitted and not self._retries.ends_run:
+            for call in admitted:
+                self._buffer.add_mid_run(self._caller.intent_of(call))
+            self._save()
+            self._start(admitted)
+        return delay
+
+    def _next_call(self, admitted: list[UnitCall]) -> UnitCall | None:
+        """Return the next call, if there is room for it. It may still have to wait."""
+        backlog = self._backlog
+        retries = self._retries
+        under_way = len(self._busy) + len(admitted)
+        if not self._concurrent:
+            return backlog.lowest(lambda call: True)
+        if retries.outages:  # one alone goes on being tried
+            return None if under_way else backlog.lowest(retries.is_in_outage)
+        if under_way >= self._options.concurrency or not backlog.ready:
+            return None
+        call = backlog.ready[0]
+        if self._gate and self._gate.is_paused:
+            call = next((each for each in backlog.ready if not each.was_put_off), call)
+        if under_way and call.batch[0].alone:
+            return None
+        if retries.may_park(call) and any(map(retries.may_park, self._busy)):
+            return None
+        return call
+
+    def _until_due(self, call: UnitCall | None) -> Delay | None:
+        waiting = self._backlog.waiting
+        if not (call := call or (waiting[0] if waiting else None)):
+            return None
+        left = max(0, call.due - self._clock.now())
+        return Delay(left, left, f"{call.batch[0].place} waits: {call.waits_for}")
+
+    def _get_ready(self, call: UnitCall) -> bool:
+        """Prepare a call, or return False if it has its outcome without being made.
+
+        A limit may have this asked again.
+        """
+        if call.is_ready:
+            self._run.before_unit(call.batch[0].place)
+            return True
+        if self._retries.unwinds_before(call):
+            return False
+        if call.batch[0].alone:
+            self._save()
+        if get_ready(self._run, self._caller, call) and self._gate:
+            self._gate.weigh(call, self._caller.items_of(call))
+        call.is_ready = not call.outputs and call.error is None
+        return call.is_ready
+
+    def _make_here(self, call: UnitCall) -> None:
+        if self._shares_one_at_a_time and not call.batch[0].alone:
+            self._sharing.end_stretch()
+            self._sharing.make(call)
+        else:
+            self._save()
+            make_at_own_position(self._caller, call, self._options)
+        self._ended([call])
+
+    def _start(self, calls: list[UnitCall]) -> None:
+        assert self._concurrent
+        self._count_from_first_unsettled()
+        for call in calls:
+            self._concurrent.start(call)
+
+    def _wait(self, delay: Delay) -> None:
+        """Nothing is running, and nothing can start."""
+        backlog = self._backlog
+        if backlog.waiting and not self._retries.outages:
+            left = max(0, backlog.waiting[0].due - self._clock.now())
+            delay = delay._replace(ask_in=min(delay.ask_in, left))
+        if self._buffer.has_work and self._run.checkpoints.policy.due(self._options):
+            self._save()
+        first = (backlog.ready or backlog.waiting)[0].batch[0]
+        stay = delay.seconds > rules.LONGEST_IDLE and backlog.has_halves
+        self._run.wait(first.place, self._options, delay._replace(seconds=0) if stay else delay)
+
+    def _gather(self, timeout: float) -> None:
+        assert self._concurrent
+        write_seconds = 0 if self._options.shares_checkpoints else self._run.log.write_seconds
+        if calls := self._concurrent.collect(timeout, write_seconds):
+            self._run.owned.unwind_if_suspended()
+            self._ended(calls)
+            self._gathered_at = monotonic()
+        # A slow unit must not keep the others' outputs unsaved.
+        elif self._buffer.has_work and self._run.checkpoints.policy.due(self._options):
+            self._save()
+
+    def _ended(self, calls: list[UnitCall]) -> None:
+        """Take in what came of these calls. It shares one write, where one is due."""
+        retries = self._retries
+        if self._gate:
+            self._gate.ended(calls)
+        done = [call for call in calls if call.error is None]
+        failed = [call for call in calls if call.error is not None]
+        self._outcomes.add(done)
+        ends_outage = not all(map(is_left_out, done)) and retries.succeeded()
+        if failed:
+            failed.sort(key=lambda call: call.unit.number)
+            self._outcomes.add([call for call in failed if retries.handle(call)])
+        self._sharing.end_stretch()
+        # A failure is in the store before its unit's next attempt starts.
+        must_save = failed or ends_outage or calls[0].batch[0].alone or self._buffer.is_full
+        if must_save or self._run.checkpoints.policy.due(self._options):
+            self._save()
+
+    def _save(self) -> None:
+        self._buffer.save()
+        self._retries.saved()
+        if self._busy:
+            self._count_from_first_unsettled()
+
+    def _count_from_first_unsettled(self) -> None:
+        first = self._buffer.passed + 1
+        self._run.tracker.count_from(self._caller.stage, first, None, self._options)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lazaretto.formatting import text
-from lazaretto.model.tagged import untagged
+from lazaretto.model.records import untagged
 from lazaretto.operations.failed_rows import failed_rows
 from lazaretto.operations.failures import failed_units
 from lazaretto.operations.files import failure_lines, output_lines
@@ -13,7 +13,7 @@ from lazaretto.operations.jobs import Jobs
 from lazaretto.operations.log_pages import log_page
 from lazaretto.operations.stage_outputs import Lookup, StageOutputs
 from lazaretto.storage.backends.base import overlapped
-from lazaretto.storage.log.seeking import Located
+from lazaretto.storage.log.rows import Located
 from lazaretto.web.base import Problem
 from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page
 from lazaretto.web.pages.downloads import DownloadingPage

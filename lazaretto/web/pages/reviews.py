@@ -5,8 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from lazaretto.formatting.answers import in_words
-from lazaretto.formatting.text import as_json
+from lazaretto.formatting.text import as_json, in_words
 from lazaretto.operations.review_form import Entered, Form, send_draft
 from lazaretto.operations.reviews import Question, Reviews
 from lazaretto.web.base import Problem

@@ -1,12 +1,17 @@
-"""A run's process and its subprocesses, seen from outside."""
+"""Looks at processes from outside: a run with its subprocesses, and the container's memory.
+
+Both versions of cgroups are read.
+"""
 
 import os
 import select
 import signal
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -33,7 +38,10 @@ def _read(path: str) -> bytes:
 
 
 def sleep_while_alive(pids: Iterable[int], seconds: float) -> bool:
-    """False as soon as one of them ends, and at once where the system cannot wait for that."""
+    """Sleep, and return whether all these processes are still alive.
+
+    It returns False as soon as one of them ends, and at once where the system cannot wait for that.
+    """
     if not hasattr(os, "pidfd_open"):
         return False
     with suppress(OSError), ExitStack() as opened:
@@ -67,14 +75,17 @@ class ProcessTree:
         return False
 
     def _stat(self) -> list[bytes]:
-        """Empty once the process is gone. A watcher asks too often for psutil."""
+        """Return the fields of /proc/PID/stat, or none once the process is gone.
+
+        A watcher asks too often for psutil.
+        """
         if fields := _read(f"/proc/{self._pid}/stat").rpartition(b")")[2].split():
             self._started = self._started or fields[_STARTED]
         # A later process may have the same id.
         return fields if fields and self._head and fields[_STARTED] == self._started else []
 
     def exit_code(self) -> int | None:
-        """On Linux, for as long as its parent has not collected it."""
+        """Return the exit code, which Linux keeps until the parent has collected the process."""
         with suppress(IndexError, ValueError):
             if (fields := self._stat())[_STATE] == b"Z":
                 return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
@@ -87,7 +98,10 @@ class ProcessTree:
             self._descendants = {each for each in self._descendants if each.is_running()} | {*found}
 
     def _may_have_children(self) -> bool:
-        """To find them, psutil reads every process of the machine."""
+        """Return whether to look for children.
+
+        To find them, psutil reads every process of the machine.
+        """
         if not _LISTS_CHILDREN:
             return True
         threads = f"/proc/{self._pid}/task"
@@ -142,3 +156,66 @@ class ProcessTree:
         with suppress(psutil.Error, OSError):
             return process.environ().get(RUN_VARIABLE) == self._token
         return False
+
+
+# Version 1 has no word for "no limit", only a number near the largest.
+_UNLIMITED = 2**60
+
+
+@dataclass(frozen=True)
+class MemoryGroup:
+    """The cgroup whose limit is the first that we would reach."""
+
+    folder: Path
+    is_v2: bool
+
+    def limit(self) -> int | None:
+        """Return the limit in bytes. It can be changed while the container runs."""
+        with suppress(OSError, ValueError):
+            if self.is_v2:
+                return int((self.folder / "memory.max").read_text())
+            found = int((self.folder / "memory.limit_in_bytes").read_text())
+            return found if found < _UNLIMITED else None
+        return None
+
+    def in_use(self) -> int:
+        """Return the bytes that the kernel cannot drop: anonymous memory and tmpfs.
+
+        It can drop the page cache.
+        """
+        stat = _counts(self.folder / "memory.stat")
+        names = ("anon", "shmem") if self.is_v2 else ("total_rss", "total_shmem")
+        return sum(stat.get(name, 0) for name in names)
+
+
+def limiting_group(root: Path = Path("/")) -> MemoryGroup | None:
+    limits = {group: limit for group in _groups(root) if (limit := group.limit())}
+    return min(limits, key=limits.__getitem__, default=None)
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """Return how many processes the kernel has killed in our cgroup for lack of memory."""
+    for group in _groups(root):
+        with suppress(OSError, KeyError, ValueError):
+            name = "memory.events" if group.is_v2 else "memory.oom_control"
+            return _counts(group.folder / name)["oom_kill"]
+    return 0
+
+
+def _groups(root: Path) -> Iterator[MemoryGroup]:
+    """Yield our own cgroup and those around it.
+
+    In a container our own is often mounted as the outermost.
+    """
+    mounts = root / "sys/fs/cgroup"
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                home = mounts / "memory" if controllers else mounts
+                own = Path(name.lstrip("/"))
+                yield from (MemoryGroup(home / e, not controllers) for e in (own, *own.parents))
+
+
+def _counts(path: Path) -> dict[str, int]:
+    return {name: int(count) for name, count in map(str.split, path.read_text().splitlines())}

@@ -1,4 +1,7 @@
-"""The steps that put Lazaretto into every `celery worker` of an app."""
+"""Puts Lazaretto into every `celery worker` of an app.
+
+A message for a job that this worker's code lacks, as in a rolling deploy, is left for another.
+"""
 
 import atexit
 import importlib
@@ -12,8 +15,12 @@ from typing import Any
 from celery import Celery, bootsteps, signals
 
 from lazaretto.celery_internals.broker import redis_refusal, survive_lost_connection
-from lazaretto.celery_internals.consumer import Bookkeeping, never_give_up, wait_out_refusals
-from lazaretto.celery_internals.intake import Intake
+from lazaretto.celery_internals.consumer import (
+    Bookkeeping,
+    Intake,
+    never_give_up,
+    wait_out_refusals,
+)
 from lazaretto.celery_internals.worker import (
     before_soft_shutdown,
     hear_of_revoking,
@@ -21,20 +28,20 @@ from lazaretto.celery_internals.worker import (
     pool_name,
     watch_dying_processes_again,
 )
+from lazaretto.dispatch.dispatcher import Dispatcher
+from lazaretto.dispatch.message import DISPATCH_HEADER
 from lazaretto.errors import ConfigError, LazarettoError, Unavailable
 from lazaretto.settings import Settings
-from lazaretto.worker.ipc.cgroups import limiting_group
-from lazaretto.worker.log_lines import label_lines
+from lazaretto.worker.ipc.processes import limiting_group
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
-from lazaretto.worker.main.unknown_tasks import pass_on
 from lazaretto.worker.monitor.fresh import IS_MONITOR
-from lazaretto.worker.reporting import report_for_monitor
+from lazaretto.worker.reporting import label_lines, report_for_monitor
 from lazaretto.worker.wiring import Wiring, check_servers
+
+logger = logging.getLogger("lazaretto")
 
 # Imported before the pool forks, so that no pool process has to.
 importlib.import_module("lazaretto.worker.pool.execution")
-
-logger = logging.getLogger("lazaretto")
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -72,7 +79,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._tracker.announce_stop()
 
     def _hand_jobs_over(self) -> None:
-        """The main process is about to sleep, and will start none of the messages that it has."""
+        """Give up the messages in hand, since the main process is about to sleep and start none."""
         self._tracker.announce_stop()
         self._tracker.drop_unstarted()
 
@@ -84,7 +91,10 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
 
 def _wait_for_servers(wiring: Wiring) -> None:
-    """A Redis that says why it cannot serve us yet is the right one, so that is not given up on."""
+    """Check the servers, and wait for a Redis that says why it cannot serve us yet.
+
+    That one is the right one, so it is not given up on.
+    """
     may_wait = wiring.dispatcher.app.conf.broker_connection_retry_on_startup is not False
     while True:
         try:
@@ -156,3 +166,40 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             tracker_of(consumer.app).drop_unstarted()
 
     shutdown = stop
+
+
+# Or the message would come straight back here.
+_HOLD_SECONDS = 1
+
+
+def pass_on(dispatcher: Dispatcher, tracker: MessageTracker, consumer: Any, message: Any) -> bool:
+    """Leave a job for another worker, where Celery would fail it. False if it is no job."""
+    headers = message.headers or {}
+    task = headers.get("task")
+    job_id = headers.get("id")
+    if not (isinstance(task, str) and isinstance(job_id, str)):
+        return False
+    if isinstance(headers.get(DISPATCH_HEADER), int):
+        # The store has it, so supervisors send it again. In the queue it would hold up the rest.
+        tracker.folder.report_unknown(job_id)
+        message.ack_log_error(logger, consumer.connection_errors)
+    elif _is_known_elsewhere(dispatcher, task, message):
+        consumer.timer.call_after(_HOLD_SECONDS, tracker.intake.way_back(message))
+    else:
+        return False
+    logger.warning("Job %r is left for another worker: this one has no task %r.", job_id, task)
+    return True
+
+
+def _is_known_elsewhere(dispatcher: Dispatcher, task: str, message: Any) -> bool:
+    """Return whether another worker has this job.
+
+    The message was sent by name, and so may be for a plain task.
+    """
+    try:
+        fleet = dispatcher.statuses.fleet()
+    except Unavailable:
+        return False
+    # The key names the queue, unless the app has exchanges of its own.
+    queue = (message.delivery_info or {}).get("routing_key")
+    return fleet.is_known(task, queue if queue and fleet.may_serve(queue) else None)

@@ -14,8 +14,7 @@ from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostE
 from celery.worker import state as worker_state
 
 from lazaretto.celery_internals.worker import OpenRequest, pool_process
-from lazaretto.dispatch.headers import DISPATCH_HEADER
-from lazaretto.dispatch.message import describe_request
+from lazaretto.dispatch.message import DISPATCH_HEADER, describe_request
 from lazaretto.errors import LazarettoError
 from lazaretto.model.events import Created
 from lazaretto.worker.ipc.folder import TICKET

@@ -19,12 +19,11 @@ from lazaretto.model.state import JobState
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.storage.backends.base import at_once
 from lazaretto.tasks.definition import Definitions
-from lazaretto.tasks.run.notifying import send_unit_failed
+from lazaretto.tasks.run.hooks import send_unit_failed
 from lazaretto.worker.ipc.dumps import WorkerDumps, belongs_to
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.log_lines import about
 from lazaretto.worker.monitor.watchdog import Stop, Watch, Watchdog
-from lazaretto.worker.reporting import report_from_outside
+from lazaretto.worker.reporting import about, report_from_outside
 
 # How a deploy, or a grace period that ran out, ends a process.
 _ENDED_FROM_OUTSIDE = {-signal.SIGTERM, -signal.SIGQUIT, -signal.SIGHUP, -signal.SIGKILL, None}

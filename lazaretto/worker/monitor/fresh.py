@@ -14,10 +14,10 @@ from typing import Any
 from celery import Celery
 
 from lazaretto.settings import Settings
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.log_lines import label_lines
 from lazaretto.worker.monitor.process import ignore_deploys, run_monitor
+from lazaretto.worker.reporting import label_lines
 
 # Set in such a monitor, so that a script which starts a worker on import cannot start one there.
 IS_MONITOR = "LAZARETTO_IS_MONITOR"
@@ -82,12 +82,12 @@ class FreshMonitor:
 
     def start(self) -> "subprocess.Popen[bytes]":
         # By its input, because the settings may hold passwords.
-        with tempfile.TemporaryFile() as orders:
-            pickle.dump(self.location.path, orders)
-            pickle.dump(self, orders)
-            orders.seek(0)
+        with tempfile.TemporaryFile() as handed_over:
+            pickle.dump(self.location.path, handed_over)
+            pickle.dump(self, handed_over)
+            handed_over.seek(0)
             command = [sys.executable, "-c", _PROGRAM]
-            return subprocess.Popen(command, stdin=orders, env=os.environ | {IS_MONITOR: "1"})
+            return subprocess.Popen(command, stdin=handed_over, env=os.environ | {IS_MONITOR: "1"})
 
     def run(self) -> None:
         ignore_deploys()

@@ -1,7 +1,7 @@
-"""The monitor: one process beside each worker, for its lease, its watchdog and its supervisor.
+"""Runs the monitor: one process beside each worker, for its lease, watchdog and supervisor.
 
-Threads in the main process would be simpler, but the pool forks from there at the very moment
-that they are busy with a crash, and a new pool process could inherit a lock that is held.
+Threads in the main process would be simpler, but the pool forks from there at the very moment that
+they are busy with a crash, and a new pool process could inherit a lock that is held.
 """
 
 import multiprocessing
@@ -19,24 +19,17 @@ from celery import Celery, platforms
 from lazaretto.celery_internals.tasks import forget_producers, never_await_results
 from lazaretto.errors import Unavailable
 from lazaretto.storage.backends.base import Patience
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker import reporting
-from lazaretto.worker.ipc.cgroups import limiting_group
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.monitor.activity import Activity
-from lazaretto.worker.monitor.adoption import Adoption
-from lazaretto.worker.monitor.control import RunControl
+from lazaretto.worker.ipc.processes import limiting_group
 from lazaretto.worker.monitor.crashes import CrashRecorder
-from lazaretto.worker.monitor.cut_off import WithoutRedis, WithoutStore
-from lazaretto.worker.monitor.fenced import FencedRuns
-from lazaretto.worker.monitor.memory_guard import MemoryGuard
-from lazaretto.worker.monitor.own_lease import OwnLease
+from lazaretto.worker.monitor.own_lease import Adoption, OwnLease, WithoutRedis, WithoutStore
 from lazaretto.worker.monitor.progress import ProgressReporter
-from lazaretto.worker.monitor.store_requests import BellListener, StoreRequests
-from lazaretto.worker.monitor.watchdog import Watchdog
+from lazaretto.worker.monitor.stopping import BellListener, FencedRuns, RunControl, StoreRequests
+from lazaretto.worker.monitor.watchdog import MemoryGuard, Watchdog
 from lazaretto.worker.periodic import repeat, stop_repeating
-from lazaretto.worker.supervisor.heartbeat import Heartbeat
-from lazaretto.worker.supervisor.store_contact import StoreContact
+from lazaretto.worker.supervisor.heartbeat import Heartbeat, StoreContact
 from lazaretto.worker.supervisor.supervisor import Supervisor
 from lazaretto.worker.wiring import Wiring
 
@@ -46,7 +39,7 @@ _SECONDS_TO_FLUSH = 2.0
 
 
 def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: int) -> None:
-    """The whole life of the process."""
+    """Be the monitor, for the whole life of its process."""
     dispatcher = wiring.dispatcher
     settings = wiring.settings
     billiard.current_process().name = multiprocessing.current_process().name = "Monitor"
@@ -54,7 +47,7 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     never_await_results()
     Patience.as_a_worker()
     reporting.announce_tools(folder)
-    activity = Activity(folder)
+    activity = WorkInHand(folder)
     busy = activity.busy
     watchdog = Watchdog(folder)
     contact = StoreContact(dispatcher.catalog.store, dispatcher.lease_seconds)
@@ -131,13 +124,13 @@ def _close(
 
 
 def ignore_deploys() -> None:
-    """A signal to the whole group is a deploy. We stay, to record that nobody was to blame."""
+    """Outlive a signal to the whole group, to record that a deploy was nobody's fault."""
     for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
 
 def leave_parent_behind(app: Celery) -> None:
-    """In a monitor that has just been forked."""
+    """Drop the signal handlers and connections that a forked monitor has inherited."""
     ignore_deploys()
     # Forgotten and not closed: the sockets are still the main process's.
     _inherited.extend([*kombu.pools.connections.values(), *kombu.pools.producers.values()])
@@ -147,3 +140,35 @@ def leave_parent_behind(app: Celery) -> None:
 
 
 _inherited: list[object] = []
+
+_LINGER_SECONDS = 2.0
+
+
+class WorkInHand:
+    """Knows whether the worker has anything in hand, so that the monitor can sleep while not.
+
+    The monitor's main thread looks at the folder, and its other threads wait on the events.
+
+    Attributes:
+        changing: set while messages or runs come and go, and a little longer.
+        busy: set also while there are any.
+    """
+
+    def __init__(self, folder: WorkerFolder) -> None:
+        self.changing = threading.Event()
+        self.busy = threading.Event()
+        self._folder = folder
+        self._changed_at: int | None = None
+        self._still_since = 0.0
+
+    def look(self, *, has_runs: bool) -> None:
+        now = time.monotonic()
+        if (changed_at := self._folder.changed_at()) != self._changed_at:
+            self._changed_at = changed_at
+            self._still_since = now
+            self.changing.set()
+            self.busy.set()
+        elif now - self._still_since > _LINGER_SECONDS and self.busy.is_set():
+            self.changing.clear()
+            if not (has_runs or self._folder.has_work()):
+                self.busy.clear()

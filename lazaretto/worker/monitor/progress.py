@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from weakref import WeakKeyDictionary
 
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.model.position import LANES, RUNNING, Position
+from lazaretto.model.position import FIRST_CALL, RUNNING, Position
 from lazaretto.model.summary import Progress, Running
 from lazaretto.worker.ipc.folder import Ticket
 from lazaretto.worker.ipc.slot import Slot
@@ -61,10 +61,10 @@ def _doing(position: Position, slot: Slot) -> list[_Doing]:
     place = position.place
     since = slot.header.since
     if position.counting:
-        lanes = slot.counters[LANES:].tolist()
+        pairs = slot.counters[FIRST_CALL:].tolist()
         calls = [
             (began / 1000, unit)
-            for unit, began in zip(lanes[::2], lanes[1::2], strict=True)
+            for unit, began in zip(pairs[::2], pairs[1::2], strict=True)
             if unit
         ]
         units = [(f"unit {unit}", unit, began) for began, unit in sorted(calls)]

@@ -1,17 +1,38 @@
-"""Watching runs from outside, where a unit that holds the GIL makes no difference."""
+"""Watches runs from outside, where a unit that holds the GIL makes no difference.
+
+It stops a run at its time or memory limit, and the largest one before the kernel would kill the
+whole container. On a pool that cannot stop a unit, it reports those that are overdue.
+"""
 
 import math
 import signal
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-from lazaretto.model.events import Cause, Place
+import psutil
+
+from lazaretto.evidence import stacks
+from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.text import size
+from lazaretto.model import events as ev
+from lazaretto.model.events import Cause, Place, fingerprint
 from lazaretto.model.position import BEGAN, REACHED, RUNNING, Position
-from lazaretto.worker.ipc.cgroups import oom_kills
+from lazaretto.storage.catalog import Catalog
+from lazaretto.telemetry.incident import Incident
+from lazaretto.worker import reporting
+from lazaretto.worker.ipc import dumps
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.ipc.processes import DUMP_SIGNAL, ProcessTree, sleep_while_alive
+from lazaretto.worker.ipc.processes import (
+    DUMP_SIGNAL,
+    MemoryGroup,
+    ProcessTree,
+    oom_kills,
+    sleep_while_alive,
+)
 from lazaretto.worker.ipc.slot import Slot
 
 # A unit that can be stopped from inside its process is left this long for that.
@@ -80,7 +101,7 @@ class Watch:
         self.processes = ProcessTree(self.slot.header.pid, ticket.token)
         self.isolated = self.slot.header.pid != ticket.main_pid
         self.position: Position | None = None
-        self._order: Stop | None = None
+        self._pending_stop: Stop | None = None
         self.stopped: Stop | None = None
         self.overdue: Overdue | None = None
         self.died_at: float | None = None
@@ -99,14 +120,14 @@ class Watch:
 
     @property
     def is_open(self) -> bool:
-        """Whether the job may still be this run's."""
+        """Return whether the job may still be this run's."""
         return not (self.slot.header.finished or self.is_judged)
 
     @property
     def is_quiet(self) -> bool:
-        """Whether it is deep in a long unit, of which only the death must be noticed at once."""
+        """Return whether the run is deep in a long unit, where only a death is urgent."""
         is_limited = bool(self.position and self.position.memory)
-        is_ending = bool(self._order or self.stopped or self.died_at)
+        is_ending = bool(self._pending_stop or self.stopped or self.died_at)
         return self.isolated and self._spent > _A_WHILE and not (is_limited or is_ending)
 
     def tick(self) -> None:
@@ -142,7 +163,7 @@ class Watch:
                 self.processes.look_for_descendants()
                 self._searched = now
             memory = self._measure() if is_due or is_limited or has_moved else 0
-            if stop := self._order or self._limit_passed(memory):
+            if stop := self._pending_stop or self._limit_passed(memory):
                 self._kill(stop)
         elif not header.closed:
             self.overdue = self._overdue()
@@ -156,7 +177,7 @@ class Watch:
         self.seconds_waiting = self.seconds_waiting + passed if waits else 0
 
     def stop_at_once(self, stop: Stop) -> None:
-        """From any thread. If the run has just moved on, nothing is done."""
+        """Kill the run, from any thread. If it has just moved on, nothing is done."""
         with self._lock:
             self._tick()
             if not (self.stopped or self.died_at):
@@ -164,10 +185,13 @@ class Watch:
 
     def stop(self, why: str) -> None:
         """Have the run killed at the next tick, through no fault of its own."""
-        self._order = Stop(why)
+        self._pending_stop = Stop(why)
 
     def _counted_unit(self) -> int:
-        """The running unit, at a position that counts. Negative in the source before one."""
+        """Return the running unit, at a position that counts.
+
+        It is negative in the source before one.
+        """
         counters = self.slot.counters
         return (
             counters[RUNNING] or -counters[REACHED]
@@ -180,7 +204,7 @@ class Watch:
 
     @property
     def killed_for_memory(self) -> bool:
-        """Whether the kernel's count of such kills went up as this process died."""
+        """Return whether the kernel's count of such kills went up as this process died."""
         return self._oom_kills.have_gone_up()
 
     def _measure(self) -> int:
@@ -294,6 +318,113 @@ class Watchdog:
             return None
 
     def running(self) -> list[Watch]:
-        """The runs that are inside a job's code."""
+        """Return the watches of the runs that are in a job's code."""
         watches = self.watches.values()
         return [w for w in watches if w.position and not (w.died_at or w.slot.header.closed)]
+
+
+# As fast as a few processes can fill memory. The less is left, the more often we look.
+_BYTES_A_SECOND = 4 * 2**30
+_SHORTEST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.1
+
+
+class MemoryGuard:
+    """Stops one unit before the kernel would kill the whole container for lack of memory.
+
+    It serves the setting `memory_guard`, on a thread of the monitor.
+    """
+
+    def __init__(self, group: MemoryGroup, share: float, watchdog: Watchdog, main_pid: int) -> None:
+        self._group = group
+        self._share = share
+        self._watchdog = watchdog
+        self._main = psutil.Process(main_pid)
+
+    def check(self) -> None:
+        """Look at the memory in use, and return when it is time to look again."""
+        pause = _LONGEST_PAUSE
+        if limit := self._group.limit():
+            used = self._group.in_use()
+            left = limit * self._share - used
+            if left <= 0:
+                self._stop_largest(used, limit)
+            pause = min(pause, max(_SHORTEST_PAUSE, left / _BYTES_A_SECOND))
+        time.sleep(pause)
+
+    def _stop_largest(self, used: int, limit: int) -> None:
+        watches = self._watchdog.watches.values()
+        # The memory of one that was stopped comes back only when it has died.
+        if any(watch.stopped and not watch.died_at for watch in watches):
+            return
+        sizes = {watch: watch.processes.memory() for watch in self._watchdog.running()}
+        if not sizes:
+            time.sleep(_LONGEST_PAUSE / 2)
+            return
+        largest = max(sizes, key=sizes.__getitem__)
+        # A plain task is at fault, then, and to stop a unit would only have that parked.
+        if self._largest_child() > 2 * sizes[largest]:
+            time.sleep(_LONGEST_PAUSE / 2)
+            return
+        why = (
+            f"It was the largest unit, at {size(sizes[largest])}, and was stopped when its "
+            f"container had used {size(used)} of {size(limit)}."
+        )
+        largest.stop_at_once(Stop(why, "out_of_memory"))
+
+    def _largest_child(self) -> int:
+        largest = 0
+        for child in self._main.children():
+            with suppress(psutil.Error):
+                largest = max(largest, child.memory_info().rss)
+        return largest
+
+
+class OverdueUnits:
+    """Reports each unit once that is past its time limit, on a pool that cannot stop it.
+
+    It is charged nothing, and its output counts if it ever returns.
+    """
+
+    def __init__(self, catalog: Catalog, folder: WorkerFolder, watchdog: Watchdog) -> None:
+        self._catalog = catalog
+        self._folder = folder
+        self._watchdog = watchdog
+        self._reported: WeakKeyDictionary[Watch, Overdue] = WeakKeyDictionary()
+
+    def by_job(self) -> dict[str, str]:
+        found = ((watch.ticket.job_id, watch.overdue) for watch in self._watchdog.running())
+        return {job_id: f"It {_what(each)}. {each.why}" for job_id, each in found if each}
+
+    def report(self) -> None:
+        dump = ""
+        for watch in self._watchdog.running():
+            if (overdue := watch.overdue) and overdue != self._reported.get(watch):
+                dump = dump or dumps.WorkerDumps(self._folder).ask(watch.processes)
+                self._report(watch, overdue, dump)
+                self._reported[watch] = overdue
+
+    def _report(self, watch: Watch, overdue: Overdue, dump: str) -> None:
+        place = overdue.place
+        thread = watch.slot.header.thread
+        stack = stacks.of_thread(dumps.stack_of(dump, watch.ticket.token, thread, place.unit or 0))
+        log = self._catalog.view(watch.ticket.job_id)
+        evidence = ev.Evidence(detail=overdue.why, frames=stack.frames)
+        incident = Incident(
+            job_id=log.state.public_id,
+            task=log.state.task,
+            stage=place.stage,
+            unit=place.unit,
+            cause="timeout",
+            attempt=log.state.failures_at(place).attempts + 1,
+            fingerprint=fingerprint(log.state.task, place, "timeout", evidence),
+            what=_what(overdue),
+            detail=overdue.why,
+            stack=Masker().text(stack.text, 10_000),
+            is_error=True,
+        )
+        reporting.report(log, incident, self._folder)
+
+
+def _what(overdue: Overdue) -> str:
+    return f"is still running at {Masker().text(str(overdue.place))}"

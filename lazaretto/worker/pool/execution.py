@@ -1,47 +1,51 @@
-"""What a pool process does with a job's message: claim, run, record, deliver."""
+"""Does a pool process's work on a job's message: claim, run, record, deliver.
 
+Jobs that are suspected of killing a worker are kept apart, so that its next death points at one.
+"""
+
+import fcntl
 import logging
 import os
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from celery import Task
+from celery.app.task import Context
 
 from lazaretto import shared_clock
 from lazaretto.dispatch.delivery import Delivery, Postponed, result_for_celery
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.dispatch.headers import NEEDS_LOG_HEADER
-from lazaretto.dispatch.message import describe_request
+from lazaretto.dispatch.message import DISPATCH_HEADER, NEEDS_LOG_HEADER, describe_request
 from lazaretto.errors import NewerFormat, Unavailable, UsageError
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.events import Call
+from lazaretto.model.rules import Isolation
 from lazaretto.model.state import JobState
 from lazaretto.operations.requests import REVOKE, carry_out_requests, take_action
 from lazaretto.storage.backends.base import Patience, at_once
-from lazaretto.storage.backends.retrying import RetryingStore
+from lazaretto.storage.backends.wrappers import RetryingStore
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log.packing import Packer
 from lazaretto.storage.log.reader import LogReader
-from lazaretto.storage.log.writer import Log
+from lazaretto.storage.log.writer import Log, Packer
 from lazaretto.tasks.definition import Definition
 from lazaretto.tasks.run.ownership import Suspended
 from lazaretto.tasks.run.run import Run
+from lazaretto.values.arguments import ArgumentChanges
+from lazaretto.values.comparing import difference
 from lazaretto.worker.ipc.dumps import call_marked
-from lazaretto.worker.ipc.folder import Ticket
-from lazaretto.worker.pool.admission import Admission
-from lazaretto.worker.pool.argument_changes import argument_changes
-from lazaretto.worker.pool.entry_publisher import EntryPublisher
+from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
+from lazaretto.worker.pool.publishing import EntryPublisher, RunMetrics
 from lazaretto.worker.pool.recorder import Recorder
-from lazaretto.worker.pool.run_metrics import RunMetrics
+
+logger = logging.getLogger("lazaretto")
 
 # A delivery that an outage holds up for one lease frees its slot for so many.
 _LEASES_BETWEEN_DELIVERIES = 3
-
-logger = logging.getLogger("lazaretto")
 
 
 class Execution:
@@ -206,7 +210,9 @@ class Execution:
         ):
             return ended
         changes = argument_changes(call, self._task.request, self._args, self._kwargs)
-        turn = None if state.is_shard else self._definition.turn(state.task, call, changes)
+        turn = (
+            None if state.is_shard else self._definition.exclusive_name(state.task, call, changes)
+        )
         if turn and (holder := self._catalog.turns.take(turn, state.id)):
             return rules.turn_is_taken(holder, skip=self._definition.options.on_conflict == "skip")
         return self._definition.call(run, call, changes)
@@ -236,7 +242,10 @@ class Execution:
         return bool(self._log.catch_up()) and not self.state.held_by(self._ticket.token)
 
     def _should_give_way(self, after: float) -> bool:
-        """Without our own Redis no job starts, so this one may as well keep the slot."""
+        """Return whether to leave a delivery that is held up to a later run.
+
+        Without our own Redis no job starts, so this one may as well keep the slot.
+        """
         if self._is_replaced():
             return True  # A worker that has Redis delivers it.
         if time.monotonic() < after:
@@ -252,3 +261,89 @@ class Execution:
             carry_out_requests(self._log, self._catalog.inbox)
         self._dispatcher.sync(self._log)
         return True
+
+
+# The locks that a run holds for as long as it is a suspect, and whether others may share each.
+_LOCKS = {
+    Isolation.SUSPECT: {"suspects": True},
+    Isolation.APART: {"suspects": True, "apart": False},
+    Isolation.ALONE: {"suspects": False, "alone": False},
+}
+
+
+class Admission:
+    """Lets a pool process run a job, or not, by the suspects that are running on its worker."""
+
+    def __init__(self, folder: WorkerFolder, token: str, patience: float) -> None:
+        """Take no lock yet.
+
+        A job that must be alone waits up to `patience` seconds for others to leave.
+        """
+        self._folder = folder
+        self._token = token
+        self._patience = patience
+        self._locks: list[IO[bytes]] = []
+
+    def admit(self, state: JobState) -> bool:
+        self.release()
+        isolation = rules.isolation(state)
+        if isolation is Isolation.NONE:
+            admitted = self._take("alone", shared=True)
+            self.release()
+            return admitted or state.ending is not None
+        if not all(self._take(name, shared=shared) for name, shared in _LOCKS[isolation].items()):
+            self.release()
+            return False
+        if isolation is Isolation.ALONE:
+            self._let_others_leave()
+        return True
+
+    def _let_others_leave(self) -> None:
+        """Wait for the other runs to end.
+
+        One that has only just started may be about to take the worker down.
+        """
+        deadline = time.monotonic() + self._patience
+        while {*self._folder.tokens("runs")} - {self._token} and time.monotonic() < deadline:
+            if self._folder.stopping:
+                return
+            time.sleep(0.05)
+
+    def release(self) -> None:
+        while self._locks:
+            with self._locks.pop() as lock:
+                # Closing is not enough if the job has forked.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def _take(self, name: str, *, shared: bool) -> bool:
+        if lock := self._folder.lock(name, shared=shared):
+            self._locks.append(lock)
+        return lock is not None
+
+
+def argument_changes(
+    call: Call, request: Context, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> ArgumentChanges:
+    """Return what a task's base class did to the arguments, between the message and the call.
+
+    `call` is as stored, `request` as received, and the arguments as they have reached us.
+    """
+    # A message that we did not send may be another call under the same id.
+    sent = call.kwargs if request.get(DISPATCH_HEADER) else request.kwargs or {}
+    added = {name: value for name, value in kwargs.items() if name not in sent}
+    added |= _changed(request.kwargs or {}, kwargs)
+    removed = sent.keys() - kwargs.keys()
+    received, now = (dict(enumerate(each or ())) for each in (request.args, args))
+    replaced = _changed(received, now)
+    if not replaced and len(received) == len(now):
+        return ArgumentChanges(added, removed)
+    beyond = {slot: now[slot] for slot in range(min(len(call.args), len(received)), len(now))}
+    return ArgumentChanges(added, removed, len(now), replaced | beyond)
+
+
+def _changed(before: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
+    return {
+        slot: value
+        for slot, value in now.items()
+        if slot in before and value is not before[slot] and difference(before[slot], value)
+    }

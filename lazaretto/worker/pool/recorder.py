@@ -1,5 +1,9 @@
-"""The hooks of a run in a worker: they leave behind all that is needed to explain its death."""
+"""Gives a run in a worker its hooks, which leave behind all that is needed to explain its death.
 
+Where there is no process to kill, they enforce `unit_timeout` at a point where the unit waits.
+"""
+
+import asyncio
 import faulthandler
 import logging
 import os
@@ -7,15 +11,17 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CoroutineType
 from typing import Any, TypeVar
 
 import psutil
 
-from lazaretto.errors import Unavailable
+from lazaretto import greenlets
+from lazaretto.errors import TimedOut, Unavailable
 from lazaretto.evidence.masking import Masker
-from lazaretto.model.events import Ended, Evidence, Failure, InPlace, Place
+from lazaretto.model.events import Ended, Evidence, Failure, MidRunEvent, Place
 from lazaretto.model.position import InStep, Position
 from lazaretto.model.state import JobState
 from lazaretto.storage.log.writer import Log
@@ -26,16 +32,19 @@ from lazaretto.worker.ipc.dumps import marked_by_unit
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.ipc.processes import DUMP_SIGNAL, RUN_VARIABLE
 from lazaretto.worker.ipc.slot import LINE_LENGTH, Slot
-from lazaretto.worker.log_lines import LOGGERS, bare_message, lines_of
-from lazaretto.worker.pool.deadlines import with_deadline
-from lazaretto.worker.pool.entry_publisher import EntryPublisher
-from lazaretto.worker.reporting import report_for_monitor, report_from_run
+from lazaretto.worker.pool.publishing import EntryPublisher
+from lazaretto.worker.reporting import (
+    LOGGERS,
+    bare_message,
+    lines_of,
+    report_for_monitor,
+    report_from_run,
+)
 
 T = TypeVar("T")
+logger = logging.getLogger("lazaretto")
 
 _WAIT_FOR_REPORT = 1.0
-
-logger = logging.getLogger("lazaretto")
 
 
 class _LastLines(logging.Handler):
@@ -72,7 +81,10 @@ class Recorder(Hooks):
         on_save: Callable[[], object],
         entries: EntryPublisher,
     ) -> None:
-        """`grace` is how long an outage is outwaited once the worker is shutting down."""
+        """Open the run's slot.
+
+        `grace` is how long an outage is outwaited once the worker is shutting down.
+        """
         self._ticket = ticket
         self.shares_process = os.getpid() == ticket.main_pid
         self._version = version
@@ -135,7 +147,7 @@ class Recorder(Hooks):
     def entered_step(self, step: InStep | None) -> None:
         self._slot.write_step(step)
 
-    def wrote_inside(self, seq: int) -> None:
+    def unit_wrote(self, seq: int) -> None:
         self._slot.header.written = seq
 
     def unit_progress(self, unit: int, done: float, total: float) -> None:
@@ -162,12 +174,12 @@ class Recorder(Hooks):
             self._slot.header.closed = True
 
     def close(self) -> None:
-        """From now on the monitor neither stops this process nor reports its progress."""
+        """Have the monitor neither stop this process nor report its progress from now on."""
         with self._slot.locked():
             self._slot.header.closed = True
 
     def finish(self) -> None:
-        """The run has ended in good order."""
+        """Note that the run has ended by itself, and clear its files."""
         self._slot.header.finished = True
         self.folder.clear(self._ticket.token)
 
@@ -175,7 +187,7 @@ class Recorder(Hooks):
         self._progressed = True
         self._on_save()
 
-    def recorded(self, state: JobState, events: Sequence[InPlace]) -> None:
+    def recorded(self, state: JobState, events: Sequence[MidRunEvent]) -> None:
         self._entries.note(state, events)
 
     def charged(self, log: Log, failure: Failure, error: BaseException | None) -> None:
@@ -245,3 +257,40 @@ class Recorder(Hooks):
     def _step_aside(self, change: int) -> None:
         with self._lock:
             self._slot.header.aside += change
+
+
+def with_deadline(fn: Callable[..., Any], seconds: float | None) -> Callable[..., Any]:
+    """Wrap `fn` to raise `TimedOut` at a point where it waits, once `seconds` have passed.
+
+    An `async` unit is cancelled. Under gevent any unit is, when it waits for I/O or sleeps.
+    """
+    if not seconds:
+        return fn
+    why = f"It was stopped after its unit_timeout of {seconds:g} s."
+
+    async def awaited(returned: Awaitable[Any]) -> Any:
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                output = await returned
+        except Exception as error:
+            if not deadline.expired():
+                raise
+            # The cancellation has the frames in which the unit was waiting.
+            where = error.__cause__ if type(error) is TimeoutError else error
+            raise TimedOut(why).with_traceback((where or error).__traceback__) from None
+        if deadline.expired():  # It has swallowed the cancellation, and may have done only a part.
+            raise TimedOut(why)
+        return output
+
+    def call(*args: Any) -> Any:
+        if greenlets.are_in_use():
+            stop = TimedOut(why)
+            with sys.modules["gevent"].Timeout(seconds, stop):
+                returned = fn(*args)
+            if stop.__traceback__:  # swallowed, likewise
+                raise stop
+        else:
+            returned = fn(*args)
+        return awaited(returned) if type(returned) is CoroutineType else returned
+
+    return call

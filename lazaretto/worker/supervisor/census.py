@@ -9,11 +9,10 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.storage.cache.client import LONGEST_REST
-from lazaretto.storage.cache.leases import CENSUS, REDIS, Lease
 from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.cache.workers import CENSUS, REDIS, Lease
 from lazaretto.storage.signs_of_life import SignsOfLife
-from lazaretto.worker.supervisor.heartbeat import RENEWALS_A_LEASE, Heartbeat
-from lazaretto.worker.supervisor.store_contact import StoreContact
+from lazaretto.worker.supervisor.heartbeat import RENEWALS_A_LEASE, Heartbeat, StoreContact
 
 # With this share of a lease left, the store is asked. A worker that is cut off from Redis then
 # never drops out of the fleet that `doctor` and the metrics show.
@@ -21,8 +20,9 @@ _NEARLY_OUT = 0.3
 _SOON = 0.2
 # A run tries again every two seconds, so after an outage of all it is given this long at least.
 _SHORTEST_PATIENCE = 4.0
-# Each worker that joins ends the census's turn. It cannot end this one, which lasts so many seconds
-# for each lease that was read: or a fleet that starts would read all leases once for each worker.
+# Each worker that joins frees the census's lock. It cannot free this one, which lasts so many
+# seconds for each lease that was read: or a fleet that starts would read all leases once for each
+# worker.
 _BREATHER = "leases-breather"
 _BREATHER_A_LEASE = 0.001
 
@@ -87,10 +87,10 @@ class Census:
         """Returns the seconds until the next one is due."""
         cache = self._dispatcher.cache
         longest = self._lease / RENEWALS_A_LEASE
-        if not (self._heartbeat.steady() and cache.turn(_BREATHER, longest)):
+        if not (self._heartbeat.steady() and cache.try_lock(_BREATHER, longest)):
             return None
-        if not cache.turn(CENSUS, longest):
-            cache.end_turn(_BREATHER)
+        if not cache.try_lock(CENSUS, longest):
+            cache.unlock(_BREATHER)
             return None
         # Owners first: a lease is always older than the claims under it.
         owned: dict[str, set[str]] = {}
@@ -110,8 +110,8 @@ class Census:
                 self._see_to(Lease(id=lease_id, worker=""), 0, owned[lease_id])
             rests.append(_SOON)
         breather = min(len(leases) * _BREATHER_A_LEASE, longest)
-        cache.keep_turn(CENSUS, min(rests))
-        cache.keep_turn(_BREATHER, breather)
+        cache.keep_lock(CENSUS, min(rests))
+        cache.keep_lock(_BREATHER, breather)
         self._leases.note_fleet_size(len(leases), 3 * LONGEST_REST)
         return max(min(rests), breather)
 

@@ -27,7 +27,7 @@ class Expiry:
 
     def collect(self) -> None:
         """Goes on to the next page at once for as long as pages are worth it."""
-        if self._dispatcher.cache.turn("retention", min(60, max(1, self._retention / 10))):
+        if self._dispatcher.cache.try_lock("retention", min(60, max(1, self._retention / 10))):
             while self._collect_page(self._schedule.bookmark("jobs")):
                 pass
 

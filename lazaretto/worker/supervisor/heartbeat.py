@@ -1,4 +1,7 @@
-"""Renewing one lease, and knowing whether others have had a fair chance to renew theirs."""
+"""Renews one lease, and knows whether this process reaches Redis and the store.
+
+If it has not, others may have had no fair chance to renew theirs.
+"""
 
 import math
 import threading
@@ -6,8 +9,8 @@ import time
 from collections.abc import Callable
 
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.storage.cache.fleet import WorkerStatus
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.backends.base import Store
+from lazaretto.storage.cache.workers import Lease, WorkerStatus
 from lazaretto.worker.periodic import troubles
 
 RENEWALS_A_LEASE = 5
@@ -16,7 +19,7 @@ _REWRITE_SECONDS = 30
 
 
 class Heartbeat:
-    """Each monitor has one, and so has a supervisor that runs with no worker.
+    """Renews one lease: that of a monitor, or of a supervisor that runs with no worker.
 
     Attributes:
         current: gives the lease as it is now.
@@ -82,10 +85,67 @@ class Heartbeat:
             self._leases.renew(self.current(), 0)
 
     def silence(self) -> float:
-        """The seconds since the last renewal."""
+        """Return the seconds since the last renewal."""
         return time.monotonic() - self._last
 
     def steady(self) -> bool:
-        """Whether we have reached Redis for a whole lease. If not, nor may the others have."""
+        """Return whether we have reached Redis for a whole lease.
+
+        If not, nor may the others have.
+        """
         since = time.monotonic() - self._steady_since
         return self.silence() < self._seconds / 2 and since > self._seconds
+
+
+_KEY = "settings/probe"
+_LEASES_BETWEEN_LOOKS = 6
+_SECONDS_BETWEEN_TRIES = 0.25
+
+
+class StoreContact:
+    """Tries the store when something casts doubt on it, and seldom otherwise.
+
+    `check` is repeated on a thread of its own. Any thread may call the rest.
+    """
+
+    def __init__(self, store: Store, lease_seconds: float) -> None:
+        self._store = store
+        self._lease = lease_seconds
+        self._doubted = threading.Event()
+        self._unanswered_since: float | None = None
+        self._back_at = -math.inf
+
+    def doubt(self) -> None:
+        self._doubted.set()
+
+    def check(self) -> None:
+        """Make one try at the store, once that is due."""
+        if self._unanswered_since is None:
+            self._doubted.wait(_LEASES_BETWEEN_LOOKS * self._lease)
+        else:
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+        self._unanswered_since = self._unanswered_since or time.monotonic()
+        try:
+            # A write costs twelve times as much, but a store that can only be read is lost too.
+            if self._doubted.is_set():
+                self._store.create(_KEY, b"")
+            else:
+                self._store.get(_KEY)
+        except Exception:
+            self._back_at = math.inf
+            raise
+        if self.is_lost():
+            self._back_at = time.monotonic()
+        self._unanswered_since = None
+        time.sleep(self._lease / 10)
+        self._doubted.clear()
+
+    def is_lost(self) -> bool:
+        """Return whether the last try has failed, or hangs."""
+        since = self._unanswered_since
+        hangs = since is not None and time.monotonic() - since > self._lease / 2
+        return hangs or self._back_at == math.inf
+
+    def steady(self) -> bool:
+        """Return whether others have had the time to write, if the store was down for them too."""
+        return not self.is_lost() and time.monotonic() - self._back_at > self._lease / 2

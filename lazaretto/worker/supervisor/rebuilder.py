@@ -43,7 +43,7 @@ class Rebuilder:
 
     def rebuild(self) -> None:
         dispatcher = self._dispatcher
-        if self._rebuild.look_for_loss() and dispatcher.cache.turn("rebuild", self._lease / 2):
+        if self._rebuild.look_for_loss() and dispatcher.cache.try_lock("rebuild", self._lease / 2):
             self._rebuild.begin(ids := [*self._jobs_in_doubt()])
             # In a random order, a few jobs would wait for thousands of another's children.
             others = {job_id for job_id in ids if not looks_like_child(job_id)}

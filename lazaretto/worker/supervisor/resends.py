@@ -1,14 +1,23 @@
-"""Sending a queued job's message again: on evidence that it is lost, and slowly without."""
+"""Sees to queued jobs whose message has gone astray.
 
+A message is sent again on evidence that it is lost, and slowly without. A job that was sent by name
+is stored, if the worker that received it could not do so.
+"""
+
+import logging
 from contextlib import suppress
 from functools import cache
 
 from lazaretto.dispatch.backlogs import queue_is_empty
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.errors import NewerFormat
+from lazaretto.errors import LazarettoError, NewerFormat, Unavailable
 from lazaretto.model import rules
-from lazaretto.storage.cache.sent import Sent
+from lazaretto.model.events import Created
+from lazaretto.storage.cache.client import LONGEST_REST
+from lazaretto.storage.cache.messages import UNSTORED, SentMessage, UnstoredJobs
 from lazaretto.tasks.definition import Definitions
+
+logger = logging.getLogger("lazaretto")
 
 # With no evidence, the first extra copy is sent after this many leases, and the wait doubles.
 _FALLBACK_LEASES = 60
@@ -46,13 +55,13 @@ class Resends:
             elif (
                 sent.refused
                 or lost
-                or (overdue and self._dispatcher.cache.turn("resend", self._lease / 5))
+                or (overdue and self._dispatcher.cache.try_lock("resend", self._lease / 5))
             ):
                 self._resend(sent)
             else:
                 self._sent.watch(sent, now + max(self._lease, age / 4))
 
-    def _resend(self, sent: Sent) -> None:
+    def _resend(self, sent: SentMessage) -> None:
         with self._dispatcher.schedule.guard(sent.job_id), suppress(NewerFormat):
             log = self._definitions.load_log(
                 self._dispatcher.catalog.store, sent.job_id, self._name
@@ -65,3 +74,29 @@ class Resends:
 
     def _is_empty(self, queue: str | None) -> bool:
         return queue is not None and queue_is_empty(self._dispatcher.app, queue)
+
+
+def adopt(dispatcher: Dispatcher, created: Created, by: str) -> None:
+    """Store a job that was sent by name, some time after a worker has received it.
+
+    This needs only the store: a supervisor finds the reminder, and sends the message again.
+    """
+    definition = Definitions(dispatcher.app).get(created.task)
+    try:
+        log = dispatcher.catalog.create(created, by, definition.version if definition else None)
+    except Unavailable:
+        raise
+    except LazarettoError as error:
+        logger.warning("Job %s was sent by name, and cannot be stored. %s", created.id, error)
+        return
+    if log.state.seq == 1:
+        dispatcher.catalog.inbox.leave(created.id)
+
+
+def adopt_for_others(dispatcher: Dispatcher, by: str) -> None:
+    """Store the jobs that were received by workers which have lost the store."""
+    if dispatcher.cache.try_lock(UNSTORED, 3 * LONGEST_REST):
+        jobs = UnstoredJobs(dispatcher.cache)
+        for created in jobs.all():
+            adopt(dispatcher, created, by)
+            jobs.remove(created.id)

@@ -1,10 +1,15 @@
-"""Noticing jobs that nobody is moving, and moving them.
+"""Notices jobs that nobody is moving, and moves them.
+
+One request to Redis tells a supervisor which of its duties need doing.
 
 Any number of supervisors may run, with no leader: each verdict is a conditional append.
 """
 
 import logging
 import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from lazaretto.dispatch.backlogs import NEXT_MESSAGES
@@ -20,31 +25,26 @@ from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.requests import carry_out_requests
 from lazaretto.quarantine.alerts import Alerts
 from lazaretto.settings import Settings
-from lazaretto.storage.cache.client import LONGEST_REST
-from lazaretto.storage.cache.leases import CENSUS
-from lazaretto.storage.cache.unstored import UNSTORED
+from lazaretto.storage.cache.client import LONGEST_REST, Cache
+from lazaretto.storage.cache.messages import UNSTORED
+from lazaretto.storage.cache.workers import CENSUS, FLEET_SIZE
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
-from lazaretto.tasks.run.notifying import send_unit_failed
+from lazaretto.tasks.run.hooks import send_unit_failed
 from lazaretto.telemetry.incident import Incident
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.log_lines import about
 from lazaretto.worker.periodic import repeat, troubles
-from lazaretto.worker.reporting import report, report_from_outside
-from lazaretto.worker.supervisor.adopting import adopt_for_others
+from lazaretto.worker.reporting import about, report, report_from_outside
 from lazaretto.worker.supervisor.census import Census
 from lazaretto.worker.supervisor.expiry import Expiry
-from lazaretto.worker.supervisor.heartbeat import Heartbeat
-from lazaretto.worker.supervisor.inbox_reader import InboxReader
-from lazaretto.worker.supervisor.poller import Poller
+from lazaretto.worker.supervisor.finding import InboxReader, Sweeper
+from lazaretto.worker.supervisor.heartbeat import Heartbeat, StoreContact
 from lazaretto.worker.supervisor.rebuilder import Rebuilder
-from lazaretto.worker.supervisor.resends import Resends
-from lazaretto.worker.supervisor.store_contact import StoreContact
-from lazaretto.worker.supervisor.sweeper import Sweeper
-
-_DUE_AT_ONCE = 10
+from lazaretto.worker.supervisor.resends import Resends, adopt_for_others
 
 logger = logging.getLogger("lazaretto")
+
+_DUE_AT_ONCE = 10
 
 
 class Supervisor:
@@ -59,7 +59,7 @@ class Supervisor:
         folder: WorkerFolder | None = None,
         contact: StoreContact | None = None,
     ) -> None:
-        """`folder` and `contact` are those of its worker, if it has one."""
+        """Start nothing yet. `folder` and `contact` are those of its worker, if it has one."""
         self._folder = folder
         self._dispatcher = dispatcher
         self._catalog = dispatcher.catalog
@@ -72,7 +72,7 @@ class Supervisor:
         self._census = Census(dispatcher, heartbeat, self._contact, self.examine)
 
     def start(self, busy: threading.Event | None = None) -> None:
-        """`busy` is set while its worker starts or ends runs."""
+        """Start a thread for each duty. `busy` is set while its worker starts or ends runs."""
         dispatcher = self._dispatcher
         cache = dispatcher.cache
         poller = Poller(cache, self._contact, busy or threading.Event())
@@ -105,12 +105,15 @@ class Supervisor:
 
     def _rebuild(self) -> None:
         rebuilder = Rebuilder(self._dispatcher, self.examine)
-        if self._dispatcher.cache.turn("epoch", min(self._lease, LONGEST_REST)):
+        if self._dispatcher.cache.try_lock("epoch", min(self._lease, LONGEST_REST)):
             rebuilder.look_for_lost_records()
         rebuilder.rebuild()
 
     def _report_damage(self, entry: QuarantineEntry) -> None:
-        """Any reader of a log may be the one to park it for damage, so no writer reports that."""
+        """Report a job that is parked for a damaged log.
+
+        Any reader of a log may be the one to park it, so no writer reports that.
+        """
         if entry.cause == "corrupt_log":
             log = Log(self._catalog.store, entry.log_id, self._name).view()
             report(log, Incident.of_damage(entry), self._folder)
@@ -166,5 +169,111 @@ class Supervisor:
         results = self._dispatcher.results
         lifetime = results.lifetime()
         every = min(lifetime / 4, 600) if lifetime else 600
-        if self._dispatcher.cache.turn("keep-results", every) and lifetime:
+        if self._dispatcher.cache.try_lock("keep-results", every) and lifetime:
             results.keep_alive(self._dispatcher.index.live())
+
+
+# Between two looks of a supervisor whose worker starts or ends runs, and of any other.
+_BUSY_SECONDS = 0.1
+_IDLE_SECONDS = 0.4
+# In a fleet larger than this, each looks less often, since another will soon.
+_FEW_SUPERVISORS = 8
+_LONGEST_SECONDS = 2.0
+
+# It may return the seconds after which it is to be called again, whatever Redis says.
+Work = Callable[[], float | None]
+
+
+@dataclass
+class _Duty:
+    work: Work
+    # Given the values of the keys that were read, by their names.
+    is_wanted: Callable[[dict[str, str | None]], bool]
+    needs_store: bool
+    called: threading.Event = field(default_factory=threading.Event)
+    timer: float | None = None
+
+
+class Poller:
+    """Runs each duty on a thread of its own, whenever its lock in Redis is free.
+
+    A duty keeps its lock for as long as it has nothing to do, and whoever makes work for it frees
+    that lock. So the load on Redis is one request for each supervisor, a few times a second.
+    """
+
+    def __init__(self, cache: Cache, contact: StoreContact, busy: threading.Event) -> None:
+        """Begin with no duties.
+
+        `busy` is set while this supervisor's worker starts or ends runs.
+        """
+        self._cache = cache
+        self._contact = contact
+        self._busy = busy
+        self._duties: list[_Duty] = []
+        self._names = [FLEET_SIZE]
+        self._has_failed = False
+
+    def when_free(
+        self,
+        lock: str,
+        work: Work,
+        pause: float,
+        *,
+        needs_store: bool = True,
+        or_while: tuple[str, ...] = (),
+        or_without: tuple[str, ...] = (),
+    ) -> None:
+        """Do `work` whenever its lock is free, which it then takes itself.
+
+        It is also done while the keys `or_while` are there, or those `or_without` are missing.
+        """
+        missing = (f"turn:{lock}", *or_without)
+
+        def is_wanted(found: dict[str, str | None]) -> bool:
+            return any(found[name] for name in or_while) or not all(found[n] for n in missing)
+
+        self._names += [*missing, *or_while]
+        self._duties.append(duty := _Duty(work, is_wanted, needs_store))
+        repeat(partial(self._serve, duty), pause)
+
+    def when_due(
+        self, name: str, work: Callable[[], object], pause: float, *, needs_store: bool = True
+    ) -> None:
+        """Do `work` whenever members of the sorted set `name` are due, which it then takes."""
+
+        def work_or_rest() -> float:
+            if not (rest := self._cache.rest_until_due(name)):
+                work()
+            return rest
+
+        self.when_free(name, work_or_rest, pause, needs_store=needs_store)
+
+    def start(self) -> None:
+        repeat(self._look, 0)
+
+    def _look(self) -> None:
+        has_failed, self._has_failed = self._has_failed, True
+        found = self._cache.read(self._names)
+        self._has_failed = False
+        for duty in self._duties:
+            # After an outage this may be another server, whose locks say nothing.
+            if has_failed or duty.is_wanted(found):
+                duty.called.set()
+        crowd = max(1, int(found[FLEET_SIZE] or 1) / _FEW_SUPERVISORS)
+        if self._busy.is_set():
+            time.sleep(min(_BUSY_SECONDS * crowd, _LONGEST_SECONDS))
+        else:
+            self._busy.wait(min(_IDLE_SECONDS * crowd, _LONGEST_SECONDS))
+
+    def _serve(self, duty: _Duty) -> None:
+        duty.called.wait(duty.timer)
+        duty.called.clear()
+        duty.timer = None
+        # It would only keep the work from a supervisor that can do it.
+        if duty.needs_store and self._contact.is_lost():
+            return
+        try:
+            duty.timer = duty.work()
+        except Unavailable:
+            self._contact.doubt()
+            raise

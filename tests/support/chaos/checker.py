@@ -110,13 +110,13 @@ def _hasty_starts(job, run):
             record
             for record in run.records
             if any(unit["key"] == key for unit in settled_in(record))
-            or any(each["place"].get("key") == key for each in _setbacks_in(record))
+            or any(each["place"].get("key") == key for each in _failed_calls_in(record))
         )
         if not any(start["at"] < record["stored"] <= following["at"] for record in told):
             yield f"{_unit(following)} started before the outcome of unit {key} was stored"
 
 
-def _setbacks_in(record):
+def _failed_calls_in(record):
     return in_place(record, "failure") + in_place(record, "waiting")
 
 

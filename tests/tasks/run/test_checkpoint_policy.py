@@ -5,7 +5,7 @@ from inline import AUTO, Bench, mapping
 
 from lazaretto import Cost, RetryLater, current_unit
 from lazaretto.tasks.options import StageOptions
-from lazaretto.tasks.run.checkpoint_policy import CheckpointPolicy
+from lazaretto.tasks.run.checkpoints import CheckpointPolicy
 
 
 def test_cheap_units_and_steps_share_one_checkpoint(lz):

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from lazaretto import Cost, RetryLater, current_unit, testing
 from lazaretto.errors import UsageError
-from lazaretto.model.inside import MOST_FORGIVEN
+from lazaretto.model.parts import MOST_FORGIVEN
 
 WAYS = pytest.mark.parametrize("options", [{}, AUTO, {"concurrency": 4}], ids=str)
 
@@ -281,7 +281,7 @@ class TestAStepThatIsNotIdempotent:
 
 def test_a_unit_that_swallows_its_hand_over_gives_no_result(lz):
     class Stopping(Interrupting):
-        def wrote_inside(self, seq):
+        def unit_wrote(self, seq):
             self.has_saved = True
 
     async def part():

@@ -10,7 +10,7 @@ import pytest
 from inline import AUTO, Bench, as_job, mapping
 
 from lazaretto import current_unit
-from lazaretto.tasks.units import outcomes
+from lazaretto.tasks.units import buffer
 
 WAYS = [
     AUTO,
@@ -103,7 +103,7 @@ def test_a_job_with_async_units_can_be_called_from_async_code(lz):
 
 
 def test_the_others_get_only_so_far_past_a_slow_unit(lz, monkeypatch):
-    monkeypatch.setattr(outcomes, "MOST_AHEAD", 50)
+    monkeypatch.setattr(buffer, "MOST_AHEAD", 50)
     started, reached = [], threading.Event()
 
     def unit(n):

@@ -6,15 +6,13 @@ from parking import PARKING
 from servers import wait_for
 
 from lazaretto.model import events as ev
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.storage.catalog import Catalog
 from lazaretto.worker.supervisor.census import Census
 from lazaretto.worker.supervisor.expiry import Expiry
-from lazaretto.worker.supervisor.heartbeat import Heartbeat
-from lazaretto.worker.supervisor.inbox_reader import InboxReader
-from lazaretto.worker.supervisor.store_contact import StoreContact
+from lazaretto.worker.supervisor.finding import InboxReader, Sweeper
+from lazaretto.worker.supervisor.heartbeat import Heartbeat, StoreContact
 from lazaretto.worker.supervisor.supervisor import Supervisor
-from lazaretto.worker.supervisor.sweeper import Sweeper
 
 DAY = 86400
 OWNER = ev.Owner(lease="", run="", worker="w", pid=1)
@@ -69,7 +67,7 @@ def test_an_item_in_the_inbox_is_seen_in_the_next_round(cluster):
     for job_id in ("rings", "follows-too-closely-to-ring"):
         dispatcher.catalog.create(ev.Created(id=job_id, task="t"), "test")
         inbox.leave(job_id)
-        dispatcher.cache.end_turn("inbox")
+        dispatcher.cache.unlock("inbox")
         reader.read()
         assert dispatcher.index.get(job_id)
 
@@ -82,7 +80,7 @@ def test_retention_gets_past_jobs_that_must_stay_and_is_not_misled_by_a_copy(clu
 
     def left_after(rounds):
         for _ in range(rounds):
-            dispatcher.cache.end_turn("retention")
+            dispatcher.cache.unlock("retention")
             expiry.collect()
         return len([*dispatcher.catalog.ids("jobs")])
 

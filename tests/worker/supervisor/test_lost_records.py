@@ -14,7 +14,7 @@ from lazaretto.model import events as ev
 from lazaretto.storage.backends import base
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log import own_writes
+from lazaretto.storage.log import writer
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.ownership import OwnedLog, Suspended
@@ -110,7 +110,7 @@ def test_large_values_and_markers_are_written_again_with_their_records(store):
 
 
 def test_a_loss_beyond_what_the_owner_remembers_parks_the_job(store, monkeypatch):
-    monkeypatch.setattr(own_writes, "_MOST_BYTES", 2000)
+    monkeypatch.setattr(writer, "_MOST_BYTES", 2000)
     owned = owner_of_a_new_job(store)
     restore = backed_up(store)
     for _ in range(30):

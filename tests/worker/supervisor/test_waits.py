@@ -12,7 +12,7 @@ import redis
 
 from lazaretto.model import events as ev
 from lazaretto.storage.cache.job_sets import BATCH
-from lazaretto.storage.cache.leases import Lease
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.storage.log.writer import Log
 from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor

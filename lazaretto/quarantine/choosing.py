@@ -1,3 +1,0 @@
-from lazaretto.quarantine.selection import Selection as Choice
-
-__all__ = ["Choice"]

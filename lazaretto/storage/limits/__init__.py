@@ -1,1 +1,0 @@
-"""Where the state of limits is kept, and what operators have set for them."""

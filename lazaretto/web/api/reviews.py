@@ -1,1 +1,0 @@
-from lazaretto.web.api import *  # noqa: F403
