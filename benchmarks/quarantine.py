@@ -11,7 +11,7 @@ from servers import Redis
 from lazaretto import Lazaretto
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.quarantine.triage import Triage
+from lazaretto.quarantine.selection import EntryList, Selection
 
 BUGS = 20
 
@@ -46,7 +46,9 @@ def main():
                     limit=50, fingerprint=queue.list(limit=1)[0].fingerprint
                 ),
                 "grouping": lambda queue: queue.groups(),
-                "grouping, with errors": lambda queue: Triage(queue).groups(0, None),
+                "grouping, with errors": lambda queue: EntryList(
+                    queue._operator.channel, Selection()
+                ).page_of_groups(0, None),
                 "a search for a job": lambda queue: queue.list(job="job-77", limit=50),
             }.items():
                 timers = (partial(milliseconds, partial(work, queue)) for queue in queues)

@@ -21,7 +21,7 @@ from lazaretto.worker.task import JobTask, register
 if TYPE_CHECKING:
     from lazaretto.operations.client import Client
     from lazaretto.operations.jobs import Jobs
-    from lazaretto.operations.reviews import Reviews
+    from lazaretto.operations.reviews.questions import Reviews
     from lazaretto.quarantine.queue import Quarantine
     from lazaretto.worker.wiring import Wiring
 

@@ -22,9 +22,8 @@ from lazaretto.model.events import Evidence, Failure, Place, Requeued
 from lazaretto.model.position import FIRST_CALL, InStep, Position
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.client import Client
-from lazaretto.quarantine.dry_run import Replayed
+from lazaretto.quarantine.dry_run import Replayed, replay
 from lazaretto.quarantine.export import Case, dry_run_of
-from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log

@@ -16,14 +16,19 @@ from lazaretto.cli.context import (
     with_context,
 )
 from lazaretto.cli.output import print_json, say, tell
-from lazaretto.formatting.changes import in_words
+from lazaretto.formatting.changes import change_lines
 from lazaretto.model.events import Verb
-from lazaretto.operations.jobs import UNCHANGED
-from lazaretto.operations.reports import JobRow
+from lazaretto.operations.jobs import UNCHANGED, row_after
+from lazaretto.operations.reports.models import JobRow
 from lazaretto.quarantine.actions import Options
-from lazaretto.quarantine.advice import pick
-from lazaretto.quarantine.plan import Plan
-from lazaretto.quarantine.reports import Released
+from lazaretto.quarantine.plan import (
+    Plan,
+    plan_for_entries,
+    plan_for_entries_of_job,
+    plan_for_job,
+    plan_for_jobs,
+)
+from lazaretto.quarantine.reports import Released, pick
 from lazaretto.quarantine.selection import Selection
 from lazaretto.values.typed_numbers import parse_typed
 
@@ -113,8 +118,9 @@ def _release(
                 "Give either --set to change some fields, or --input to replace the whole input."
             )
         given |= {"value": fields, "partial": True} if fields else {}
-    queue = context.client_with_code().quarantine if "value" in given else context.quarantine
-    plan = (queue._plan_for_job if chosen.job_id else queue._plan)(verb, chosen, Options(**given))
+    client = context.client_with_code() if "value" in given else context.client
+    make_plan = plan_for_entries_of_job if chosen.job_id else plan_for_entries
+    plan = make_plan(client, verb, chosen, Options(**given))
     try:
         results = _carry_out(plan, **flags)
     finally:
@@ -127,12 +133,13 @@ def _release(
 
 def _steer(context: Context, verb: Verb, chosen: Selection, *, as_json: bool, **given: Any) -> None:
     flags = {name: given.pop(name) for name in ("yes", "dry_run")}
-    jobs, options = context.jobs, Options(**given)
+    client, options = context.client, Options(**given)
     if not chosen.job_id:
-        report(_carry_out(jobs._plan(verb, chosen, options), **flags), as_json, single=False)
+        plan = plan_for_jobs(client, verb, chosen, options)
+        report(_carry_out(plan, **flags), as_json, single=False)
         return
-    [done] = _carry_out(jobs._plan_for_job(verb, chosen.job_id, options), **flags)
-    job = jobs._row_after(done)
+    [done] = _carry_out(plan_for_job(client, verb, chosen.job_id, options), **flags)
+    job = row_after(client, done)
     if as_json:
         print_json(job)
     else:
@@ -158,7 +165,7 @@ def report(results: list[Released], as_json: bool, *, single: bool) -> None:
     else:
         for released in every:
             say(released.message)
-            for line in in_words(released.changes):
+            for line in change_lines(released.changes):
                 say(f"  {line}")
         if len(every) > 1:
             done = "would be changed" if every[0].dry_run else "accepted"

@@ -16,7 +16,7 @@ from lazaretto.cli.context import (
 )
 from lazaretto.cli.output import print_json, say, short_ids, table, tell
 from lazaretto.formatting.text import as_text, when
-from lazaretto.operations.audit import AuditReport, Happening
+from lazaretto.operations.reports.audit import AuditReport, Happening
 
 _PAYLOAD_SHOWN = 2000
 

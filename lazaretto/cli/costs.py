@@ -5,8 +5,8 @@ import click
 from lazaretto.cli.context import Context, json_option, with_context
 from lazaretto.cli.output import print_json, say, table, tell
 from lazaretto.formatting.text import size
-from lazaretto.operations import costs as pricing
-from lazaretto.operations.reports import saving
+from lazaretto.operations.reports import costs as pricing
+from lazaretto.operations.reports.models import saving
 
 
 @click.command()

@@ -16,7 +16,7 @@ from lazaretto.local import targets
 from lazaretto.local.drill import Drill, DrillReport
 from lazaretto.local.drill_worker import Plan
 from lazaretto.local.home import Home
-from lazaretto.operations.doctor import drill_key
+from lazaretto.operations.upkeep.doctor import drill_key
 
 
 def _share(context: click.Context, option: click.Parameter, text: str) -> float:

@@ -30,7 +30,7 @@ def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> 
     from tornado.options import options
 
     from lazaretto.web import routes
-    from lazaretto.web.command import COMMAND
+    from lazaretto.web.pages.base import COMMAND
 
     client = context.client
     app = context.code().app if context.code_target else Celery()

@@ -8,12 +8,12 @@ from rich import progress as bar
 from rich.console import Console
 
 from lazaretto.cli.context import QUARANTINED_EXIT
-from lazaretto.cli.job_views import counts, show_job
 from lazaretto.cli.output import print_json, tell
+from lazaretto.cli.views import counts, show_job
 from lazaretto.dispatch.channel import Channel
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import Summary
-from lazaretto.operations.job_report import JobView
+from lazaretto.operations.reports.job import JobView
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 

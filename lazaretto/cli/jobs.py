@@ -15,14 +15,16 @@ from lazaretto.cli.context import (
     parse_arguments,
     with_context,
 )
-from lazaretto.cli.job_views import show_job, show_jobs
 from lazaretto.cli.output import print_json, say, tell
+from lazaretto.cli.views import show_job, show_jobs
 from lazaretto.errors import UsageError
 from lazaretto.evidence.masking import storable
 from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.search import Search
 from lazaretto.model.state import State
+from lazaretto.operations.jobs import find_jobs, with_results
+from lazaretto.operations.reports.job import JobView
 from lazaretto.values.arguments import with_their_numbers, without_job
 from lazaretto.worker.task import JobTask
 
@@ -92,7 +94,7 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
     if context.home and not following.at_rest(context.client.catalog.summary(log.state)):
         context.tell_if_no_worker()
     following.follow(log, channel=context.client.channel)
-    following.finish(context.jobs._view(log.state.id), context.command, as_json)
+    following.finish(JobView(context.client, log.state.id), context.command, as_json)
 
 
 @click.command()
@@ -116,10 +118,9 @@ def jobs(
     """List jobs, oldest first."""
     if limit is None and sys.stdout.isatty() and not as_json:
         limit = _SHOWN
-    finder = context.client.finder
-    found = finder.find(Search(search, task, state), limit=limit or None)
+    found = find_jobs(context.client, Search(search, task, state), limit=limit or None)
     if as_json:
-        print_json(finder.with_results(found.jobs[::-1]))
+        print_json(with_results(context.client, found.jobs[::-1]))
     elif found.jobs:
         show_jobs(found.jobs[::-1])
     else:
@@ -142,7 +143,7 @@ def jobs(
 @with_context
 def show(context: Context, job_id: str, at: int | None, as_json: bool) -> None:
     """Show a job's arguments, state, stages and result."""
-    view = context.jobs._view(job_id, at)
+    view = JobView(context.client, job_id, at)
     if as_json:
         print_json(view.report)
     else:

@@ -6,12 +6,7 @@ import click
 
 from lazaretto.cli.context import Context, json_option, with_context
 from lazaretto.cli.output import print_json, table, tell
-from lazaretto.operations.limits import LimitCalls, LimitReport
-
-
-def _calls(context: Context) -> LimitCalls:
-    client = context.client
-    return LimitCalls(client.catalog, client.channel, client.who)
+from lazaretto.operations.upkeep.limits import LimitCalls, LimitReport
 
 
 @click.group(invoke_without_command=True)
@@ -25,7 +20,7 @@ def limits(context: Context, as_json: bool) -> None:
     """
     if click.get_current_context().invoked_subcommand:
         return
-    found = _calls(context).list()
+    found = LimitCalls(context.client).list()
     if as_json:
         print_json(found)
     elif found:
@@ -65,7 +60,7 @@ def set_limit(
     \b
         lazaretto -A tasks limits set openai --rate 20/s
     """
-    report = _calls(context).set(
+    report = LimitCalls(context.client).set(
         name, rate=rate, concurrent=concurrent, reset=reset, dry_run=dry_run
     )
     if as_json:

@@ -15,7 +15,7 @@ from lazaretto.cli.output import print_json, say, tell
 from lazaretto.errors import ConfigError, Unavailable
 from lazaretto.evidence.masking import storable
 from lazaretto.local.stack import LOOPBACK
-from lazaretto.operations.doctor import (
+from lazaretto.operations.upkeep.doctor import (
     check_bucket,
     check_logs,
     check_store,
@@ -23,7 +23,7 @@ from lazaretto.operations.doctor import (
     what_deleting_leaves,
     workers_unchecked,
 )
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.settings import seconds_in
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.cache.workers import Lease
@@ -181,7 +181,7 @@ def supervise(context: Context, metrics_port: int, address: str, as_json: bool) 
     """
     import prometheus_client
 
-    from lazaretto.operations.metrics import Metrics
+    from lazaretto.operations.upkeep.metrics import Metrics
 
     lz = context.code()
     client = lz._client

@@ -13,10 +13,10 @@ from lazaretto.cli.context import Context, changing, id_argument, json_option, w
 from lazaretto.cli.output import block, print_json, say, short_ids, table, tell
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.text import when
-from lazaretto.model.events import Cause
+from lazaretto.model.events import Action, Cause
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine.advice import next_commands
-from lazaretto.quarantine.reports import GroupReport
+from lazaretto.quarantine.reports import GroupReport, next_commands
+from lazaretto.quarantine.selection import EntryList, Selection
 from lazaretto.quarantine.triage import Triage
 from lazaretto.storage.naming import job_key
 
@@ -63,12 +63,8 @@ def list_(
     context: Context, /, group: bool, limit: int | None, offset: int, as_json: bool, **where: Any
 ) -> None:
     """List the entries in quarantine, oldest first."""
-    triage = Triage(context.quarantine)
-    found: list[Any] = (
-        triage.groups(offset, limit, **where)
-        if group
-        else context.quarantine.list(offset=offset, limit=limit, **where)
-    )
+    entries = EntryList(context.client.channel, Selection(**where))
+    found: list[Any] = (entries.page_of_groups if group else entries.page)(offset, limit)
     if as_json:
         print_json(found)
         return
@@ -77,16 +73,19 @@ def list_(
         if where["task"] or where["stage"]:
             tell("--task and --stage take whole names. For a part of a name, use --search.")
         return
+    triage = Triage(context.client.catalog)
     noted, problem = triage.flags(found)
     if group:
         _show_groups(found, noted, None if where["fingerprint"] else _ERRORS_SHOWN)
     else:
-        _show_entries(found, noted)
+        _show_entries(found, noted, {} if problem else triage.pending(found))
     if problem:
         tell(problem)
 
 
-def _show_entries(entries: list[QuarantineEntry], noted: set[str]) -> None:
+def _show_entries(
+    entries: list[QuarantineEntry], noted: set[str], pending: dict[str, Action]
+) -> None:
     ids = short_ids(entry.job_id for entry in entries)
     masker = Masker()
     table(
@@ -100,7 +99,7 @@ def _show_entries(entries: list[QuarantineEntry], noted: set[str]) -> None:
                 masker.text(e.key or ""),
                 e.cause,
                 e.attempts,
-                e.status,
+                f"{pending[e.token].action} pending" if e.token in pending else e.status,
                 when(e.at),
                 "note" if e.fingerprint in noted else "",
             )

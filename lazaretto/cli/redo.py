@@ -10,6 +10,8 @@ from lazaretto.cli.context import (
     with_context,
 )
 from lazaretto.cli.output import print_json, say, tell
+from lazaretto.operations.jobs import start_redo
+from lazaretto.tasks.earlier_work.redo_plan import PlannedRedo
 from lazaretto.tasks.earlier_work.redo_preview import sentences
 
 
@@ -48,8 +50,7 @@ def redo(
         lazaretto redo 7f3a --dry-run
         lazaretto redo 7f3a --stage enrich --key 17 --key 40
     """
-    jobs = context.jobs
-    planned = jobs._plan_redo(job_id, stage, keys)
+    planned = PlannedRedo(context.client.catalog.view(job_id), stage, keys)
     preview = planned.preview()
     if dry_run and as_json:
         print_json({"id": None, "dry_run": True, **preview.model_dump()})
@@ -59,7 +60,7 @@ def redo(
     if dry_run:
         return
     confirm("This will start the redo.", yes=yes)
-    new = jobs._start_redo(planned, reason)
+    new = start_redo(context.client, planned, reason)
     if as_json:
         print_json({"id": new})
         return

@@ -18,6 +18,7 @@ from lazaretto.local.connection import client_of
 from lazaretto.local.home import Home
 from lazaretto.local.stack import LocalStack
 from lazaretto.operations.client import Client
+from lazaretto.operations.reports.job import JobView
 from lazaretto.storage.backends.urls import open_store
 
 port_option = click.option(
@@ -131,4 +132,4 @@ def run(spec: str, args: tuple[str, ...], port: int, as_json: bool) -> None:
     except KeyboardInterrupt:
         tell("Stopped. The same command goes on from the last checkpoint.")
         sys.exit(130)
-    following.finish(client.jobs._view(log.state.id), "lazaretto", as_json)
+    following.finish(JobView(client, log.state.id), "lazaretto", as_json)

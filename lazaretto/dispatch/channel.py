@@ -136,7 +136,7 @@ class RedisChannel(Channel):
 
     def forget(self, job_id: str) -> None:
         try:
-            self.dispatcher.forget(job_id)
+            self.dispatcher.index.forget(job_id)
         except Unavailable:
             super().forget(job_id)
 

@@ -9,10 +9,10 @@ from celery import Celery
 
 from lazaretto.dispatch.backlogs import Backlogs, backlog_of
 from lazaretto.dispatch.delivery import restore_result
-from lazaretto.dispatch.listing import Listing
 from lazaretto.dispatch.message import Interceptor, Message, are_complete, dispatch_headers
 from lazaretto.dispatch.refusals import send_or_park
 from lazaretto.dispatch.results import Results, TooLarge, outages
+from lazaretto.dispatch.rows import Rows
 from lazaretto.dispatch.shown import shown_job
 from lazaretto.dispatch.waits import Waits
 from lazaretto.errors import CorruptLog, Unavailable
@@ -45,7 +45,7 @@ class Dispatcher:
 
     Attributes:
         schedule, sent, index, rebuild, stop_requests, leases, statuses, limits: the parts of Redis.
-        listing: writes a job's row in the index.
+        rows: writes a job's row in the index.
         waits: wakes the jobs that wait for other jobs.
         backlogs: holds back the messages of a long backlog.
         results: Celery's result backend.
@@ -67,7 +67,7 @@ class Dispatcher:
         self.schedule = Schedule(cache, lease_seconds)
         self.sent = SentMessages(cache, lease_seconds)
         self.index = Index(cache)
-        self.listing = Listing(cache, catalog)
+        self.rows = Rows(cache, catalog)
         self.rebuild = Rebuild(cache, lease_seconds)
         self.stop_requests = StopRequests(cache, lease_seconds)
         self.leases = Leases(cache)
@@ -131,12 +131,12 @@ class Dispatcher:
         if state.phase == "finished":
             restore_result(self.app, self.results, self.index, log)
         if state.deleted:
-            self.forget(state.id)
+            self.index.forget(state.id)
             self.sent.forget(state.id)
             self.waits.update(state)
             return
         code = getattr(self.app.tasks.get(state.task), "_definition", None)
-        was = self.listing.put(log, summary := summarize(state), code, created)
+        was = self.rows.put(log, summary := summarize(state), code, created)
         is_new = not was or was.hash != state.hash
         if was and is_new and was.seq >= state.seq and self._forget_if_lost(was):
             if state.phase != "finished":  # Its worker may have removed them after the loss.
@@ -174,7 +174,7 @@ class Dispatcher:
         if self.rebuild.complete():
             self.rebuild.call_for()
         self.sent.forget(listed.id)
-        self.forget(listed.id)
+        self.index.forget(listed.id)
         return True
 
     def _announce_all(self, job_ids: list[str]) -> list[str]:
@@ -189,10 +189,6 @@ class Dispatcher:
                 self.schedule.add(Due("later", log.state.id, backlog_of(log.state)), 0)
         unread = {*job_ids} - {log.state.id for log in logs}
         return [job_id for job_id in unread if not self.catalog.exists(job_id)]
-
-    def forget(self, job_id: str) -> None:
-        """Take a job that has been deleted out of the lists."""
-        self.index.forget(job_id)
 
     def show_shards(self, job_id: str) -> None:
         """Bring the one state that Celery has for a sharded job up to date."""

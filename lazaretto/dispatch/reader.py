@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property
 from itertools import chain, islice
 from typing import Generic, Protocol, TypeVar
 
 from redis import RedisError
 
-from lazaretto.dispatch.listing import CodeOf, Listing, listed_call
+from lazaretto.dispatch.rows import CodeOf, Rows, listed_call
 from lazaretto.errors import Misconfigured, Unavailable
 from lazaretto.model.search import MOST_JOBS, Listed, Search, searched_text
 from lazaretto.model.state import JobState
@@ -24,6 +24,7 @@ from lazaretto.model.summary import (
     QuarantineEntry,
     Running,
     Summary,
+    by_creation,
     entries,
     summarize,
     with_children,
@@ -45,8 +46,6 @@ _FILLING = threading.Semaphore()
 # By store and job id, the finished jobs of the last hurried look, for as long as Redis is away.
 # A page asks again every few seconds, and most of its jobs are finished.
 _FINISHED: dict[str, dict[str, Listed]] = {}
-# The date of a job that has lost its first record.
-_NEVER = datetime.min.replace(tzinfo=UTC)
 
 T = TypeVar("T")
 
@@ -193,7 +192,7 @@ class JobReader:
         ids = self._catalog.ids("jobs")
         # Redis has too few if it has lately been emptied.
         if self._index and len(known := self.recent()) >= count:
-            ids = (job.id for job in heapq.nlargest(count, known, lambda job: str(job.created_at)))
+            ids = (job.id for job in heapq.nlargest(count, known, by_creation))
         logs = self._catalog.views(ids)
         return heapq.nlargest(count, logs, lambda log: str(log.state.created_at))
 
@@ -236,7 +235,7 @@ class JobReader:
             if not (isinstance(error, Misconfigured) or isinstance(error.__cause__, RedisError)):
                 raise
         rows, notice = self._rows_from_store(search, code_of, hurry)
-        rows.sort(key=lambda row: (row.job.created_at or _NEVER, row.job.id), reverse=True)
+        rows.sort(key=lambda row: by_creation(row.job), reverse=True)
         page = rows[offset:][:limit]
         return Found(page, offset + len(page) < len(rows), len(rows), notice)
 
@@ -248,7 +247,7 @@ class JobReader:
             return None
         index = Index(cache)
         notice = ""
-        if fill := Listing(cache, self._catalog).catch_up(code_of):
+        if fill := Rows(cache, self._catalog).catch_up(code_of):
             if not hurry:
                 fill()
             elif not _ends_soon(fill):

@@ -32,7 +32,7 @@ class FieldChange(Derived):
     after: str
 
 
-def in_words(changes: Iterable[FieldChange]) -> list[str]:
+def change_lines(changes: Iterable[FieldChange]) -> list[str]:
     return [f"{each.field}: {each.before} → {each.after}" for each in changes]
 
 

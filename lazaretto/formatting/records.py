@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lazaretto.evidence.masking import Masker
-from lazaretto.formatting.changes import FieldChange, in_words
+from lazaretto.formatting.changes import FieldChange, change_lines
 from lazaretto.formatting.text import as_text
 from lazaretto.model.events import Place
 from lazaretto.model.records import untagged
@@ -204,7 +204,7 @@ def _changed(record: Flat) -> str:
         return "; went back to the original input"
     if "changes" not in record:
         return ""
-    changes = in_words(FieldChange(**each) for each in record["changes"])
+    changes = change_lines(FieldChange(**each) for each in record["changes"])
     return f"; changed {'; '.join(changes) or 'nothing'}"
 
 

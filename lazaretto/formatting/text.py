@@ -97,6 +97,10 @@ def duration(seconds: float) -> str:
     return " ".join(parts[:2]).strip()
 
 
+def counted(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
+
+
 def size(count: int) -> str:
     if count < 2**20:
         return f"{count / 2**10:.0f} KiB" if count >= 2**10 else f"{count} bytes"

@@ -8,6 +8,7 @@ from lazaretto.local.connection import app_on
 from lazaretto.local.drill_worker import Trace, observer
 from lazaretto.local.home import RunningStack
 from lazaretto.signals import job_quarantined
+from lazaretto.tasks.definition import queues_of
 from lazaretto.worker.pool.execution import Execution
 
 
@@ -17,11 +18,7 @@ def _local_app(stack: RunningStack) -> Celery:
         Execution.recorder_class = observer(Trace(Path(stack.home)))
         job_quarantined.receivers.clear()  # nobody is to be paged for a drill
         return app
-    queues = {app.conf.task_default_queue, *stack.queues}
-    for task in app.tasks.values():
-        options = {"queue": task.queue} if getattr(task, "queue", None) else {}
-        queues.add(app.amqp.router.route(options, task.name)["queue"].name)
-        queues.add(task._definition.options.escalate_to if hasattr(task, "_definition") else None)
+    queues = {app.conf.task_default_queue, *stack.queues}.union(*map(queues_of, app.tasks.values()))
     app.amqp.queues.select([name for name in {*queues, *app.amqp.queues} if name])
     return app
 

@@ -20,8 +20,8 @@ from lazaretto.model import events as ev
 from lazaretto.model.summary import Derived
 from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import UNCHANGED
-from lazaretto.operations.reports import JobReport
-from lazaretto.operations.reviews import Review
+from lazaretto.operations.reports.models import JobReport
+from lazaretto.operations.reviews.questions import Review
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.backends.wrappers import PrefixedStore

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_serializer
@@ -157,7 +157,7 @@ class Running(Derived):
 
 
 class Summary(Derived):
-    """A job in a few fields. Redis holds one for each job that is unfinished or recent."""
+    """A job in a few fields. Each row in Redis holds one."""
 
     id: str
     task: str
@@ -196,6 +196,11 @@ class Summary(Derived):
 
 ENDINGS = ("succeeded", "failed", "cancelled")
 STATUS_OF_VERDICT: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
+
+
+def by_creation(job: Summary) -> tuple[datetime, str]:
+    """Return the key for sorting jobs, oldest first. One with no first record has no date."""
+    return job.created_at or datetime.min.replace(tzinfo=UTC), job.id
 
 
 def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:

@@ -5,22 +5,21 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lazaretto.errors import UsageError
+from lazaretto.dispatch.reader import Found
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
-from lazaretto.model.search import Search
+from lazaretto.model.search import Listed, Search
 from lazaretto.model.state import State
-from lazaretto.operations import sending
-from lazaretto.operations.audit import AuditReport, audit
-from lazaretto.operations.finding import Finder
-from lazaretto.operations.job_report import JobView, row
-from lazaretto.operations.reports import JobReport, JobRow, by_creation, result_of
-from lazaretto.operations.stage_outputs import StageOutputs
-from lazaretto.quarantine.actions import OperatorCalls, Options
-from lazaretto.quarantine.checking import with_value
-from lazaretto.quarantine.listing import Listing
-from lazaretto.quarantine.patched import with_changes
-from lazaretto.quarantine.plan import Plan, Target
+from lazaretto.model.summary import ENDINGS, by_creation
+from lazaretto.operations.exports.outputs import StageOutputs
+from lazaretto.operations.reports.audit import AuditReport, audit
+from lazaretto.operations.reports.job import JobView
+from lazaretto.operations.reports.models import JobReport, JobRow, result_of, row
+from lazaretto.operations.reviews.questions import send_value
+from lazaretto.quarantine.actions import Operator, OperatorCalls, Options
+from lazaretto.quarantine.dry_run import with_value
+from lazaretto.quarantine.patches import with_changes
+from lazaretto.quarantine.plan import Plan, Target, checked_verb, plan_for_job, plan_for_jobs
 from lazaretto.quarantine.reports import Released
 from lazaretto.quarantine.selection import Selection
 from lazaretto.quarantine.steering import STATES_THAT_ALLOW
@@ -32,15 +31,6 @@ from lazaretto.tasks.earlier_work.redo_preview import RedoPreview
 
 # The `output` of a fork that is given none. `None` is an output like any other.
 UNCHANGED: Any = object()
-
-
-def _states_that_allow(action: str) -> tuple[str, ...]:
-    if action not in STATES_THAT_ALLOW:
-        raise UsageError(
-            f'The action must be "pause", "resume" or "cancel", not {action!r}. For parked jobs, '
-            "use lz.quarantine.release."
-        )
-    return STATES_THAT_ALLOW[action]
 
 
 class Jobs(OperatorCalls):
@@ -75,8 +65,9 @@ class Jobs(OperatorCalls):
         ids = self._catalog.ids("live" if state in STATES_THAT_ALLOW["cancel"] else "jobs")
         logs = (log for log in self._catalog.views(ids) if not log.state.is_shard)
         seen = ((self._catalog.summary(log.state), log) for log in logs)
-        found = (row(job, result_of(log)) for job, log in seen if state in (None, job.state))
-        return sorted(found, key=by_creation)
+        found = [(job, result_of(log)) for job, log in seen if state in (None, job.state)]
+        found.sort(key=lambda each: by_creation(each[0]))
+        return [row(job, result=result) for job, result in found]
 
     def recent(self, state: State | None = None) -> builtins.list[JobRow]:
         """List all unfinished jobs and up to 1,000 of the latest ended ones, newest first.
@@ -87,9 +78,8 @@ class Jobs(OperatorCalls):
         Args:
             state: list only the jobs in this state, such as `"running"`.
         """
-        jobs = (job for job in self._channel.reader().recent() if not job.is_shard)
-        found = (row(job) for job in jobs if state in (None, job.state))
-        return sorted(found, key=by_creation)[::-1]
+        jobs = sorted(self._operator.channel.reader().recent(), key=by_creation, reverse=True)
+        return [row(job) for job in jobs if not job.is_shard and state in (None, job.state)]
 
     def show(self, job_id: str, *, at: int | None = None) -> JobReport:
         """Return one job's arguments, state, stages and result.
@@ -101,10 +91,7 @@ class Jobs(OperatorCalls):
         Raises:
             Refused: the log has no record `at`.
         """
-        return self._view(job_id, at).report
-
-    def _view(self, job_id: str, at: int | None = None) -> JobView:
-        return JobView(self._catalog, self._channel, self._definitions, job_id, at)
+        return JobView(self._operator, job_id, at).report
 
     def fork(
         self,
@@ -141,24 +128,17 @@ class Jobs(OperatorCalls):
         """
         log = self._catalog.view(job_id)
         why = storable(reason)
-        new = self._log_like(log, dry_run=dry_run)
+        new = _log_like(self._operator, log, dry_run=dry_run)
 
         def supply(place: ev.Place) -> ev.Action:
-            action = self._new_action("supply", reason, place=place)
-            return with_value(self._definitions, new, action, output, dry_run=False)[0]
+            action = self._operator.new_action("supply", reason, place=place)
+            return with_value(self._operator.definitions, new, action, output, dry_run=False)[0]
 
         unstarted = fork(log, new, stage, unit, None if output is UNCHANGED else supply, why)
         if not dry_run:
             log.reader.add_fork(new.state.id)
-            self._actions.start(new, unstarted)
+            self._operator.start(new, unstarted)
         return new.state.id
-
-    def _log_like(self, old: Log, *, dry_run: bool = False) -> Log:
-        """Return an empty log for a fork or a redo of `old`."""
-        store = OverlayStore(self._catalog.store) if dry_run else self._catalog.store
-        return Log(
-            store, str(uuid.uuid4()), self._who, self._definitions.version_of(old.state.task)
-        )
 
     def redo(
         self,
@@ -192,8 +172,8 @@ class Jobs(OperatorCalls):
             lz.jobs.redo(job_id, "enrich", keys=["17", "40"])  # two outputs that were wrong
             ```
         """
-        planned = self._plan_redo(job_id, stage, keys)
-        return "" if dry_run else self._start_redo(planned, reason)
+        planned = PlannedRedo(self._catalog.view(job_id), stage, keys)
+        return "" if dry_run else start_redo(self._operator, planned, reason)
 
     def preview_redo(
         self, job_id: str, stage: str | None = None, *, keys: Sequence[str] = ()
@@ -207,15 +187,7 @@ class Jobs(OperatorCalls):
         Raises:
             Refused: `redo` would be refused.
         """
-        return self._plan_redo(job_id, stage, keys).preview()
-
-    def _plan_redo(self, job_id: str, stage: str | None, keys: Sequence[str]) -> PlannedRedo:
-        return PlannedRedo(self._catalog.view(job_id), stage, keys)
-
-    def _start_redo(self, planned: PlannedRedo, reason: str) -> str:
-        new = self._log_like(planned.old)
-        planned.start(new, self._actions.start, storable(reason))
-        return new.state.id
+        return PlannedRedo(self._catalog.view(job_id), stage, keys).preview()
 
     def audit(self, job_id: str) -> AuditReport:
         """Return what a job, its child jobs and its forks decided, and check their logs.
@@ -237,7 +209,9 @@ class Jobs(OperatorCalls):
                 log much faster to read.
         """
         log = self._catalog.view(job_id)
-        yield from with_changes(log, self._definitions, log.reader.flat_records(after, skim=skim))
+        yield from with_changes(
+            log, self._operator.definitions, log.reader.flat_records(after, skim=skim)
+        )
 
     def outputs(self, job_id: str, stage: str) -> Iterator[dict[str, Any]]:
         """Iterate over the outputs that a stage has stored so far, in the order of its units.
@@ -319,8 +293,7 @@ class Jobs(OperatorCalls):
             ```
         """
         log = self._catalog.view(job_id)
-        why = storable(reason)
-        sending.send(log, name, value, self._actions, who=self._who, why=why, dry_run=dry_run)
+        send_value(self._operator, log, name, value, reason, dry_run=dry_run)
         return row(self._catalog.summary(log.view().state))
 
     def cancel(self, job_id: str, *, reason: str = "", dry_run: bool = False) -> JobRow:
@@ -345,7 +318,7 @@ class Jobs(OperatorCalls):
             task: select only the jobs of the task with this full name.
             state: select only the jobs in this state.
         """
-        plan = self._plan(action, Selection(task=task, state=state), Options())
+        plan = plan_for_jobs(self._operator, action, Selection(task=task, state=state), Options())
         return [target.job_id for target in plan.covered]
 
     def steer(
@@ -376,38 +349,65 @@ class Jobs(OperatorCalls):
             lz.jobs.steer("pause", ids, reason="the provider is down")
             ```
         """
-        _states_that_allow(action)
+        verb = checked_verb(action, STATES_THAT_ALLOW)
         options = Options(reason, budget=budget, state=state)
-        return Plan(self, action, [*map(Target, job_ids)], options).carry_out(dry_run=dry_run)
+        plan = Plan(self._operator, verb, [*map(Target, job_ids)], options)
+        return plan.carry_out(dry_run=dry_run)
 
     def _act(self, verb: ev.Verb, job_id: str, options: Options, dry_run: bool) -> JobRow:
-        [done] = self._plan_for_job(verb, job_id, options).carry_out(dry_run=dry_run)
-        return self._row_after(done)
+        [done] = plan_for_job(self._operator, verb, job_id, options).carry_out(dry_run=dry_run)
+        return row_after(self._operator, done)
 
-    def _row_after(self, done: Released) -> JobRow:
-        """Return the job as the action left it, though a worker may have taken it since."""
-        job = self._channel.reader().summary(self._catalog.view(done.job_id).state)
-        return row(job.model_copy(update={"state": done.state}))
 
-    def _plan_for_job(self, verb: ev.Verb, job_id: str, options: Options) -> Plan:
-        """Plan an action on one job, whose id may be cut short."""
-        target = Target(self._catalog.view(job_id).state.id)
-        return Plan(self, verb, [target], options, is_for_one_job=True)
+def start_redo(operator: Operator, planned: PlannedRedo, reason: str) -> str:
+    """Store and send the job that carries out a redo, and return its id."""
+    new = _log_like(operator, planned.old)
+    planned.start(new, operator.start, storable(reason))
+    return new.state.id
 
-    def _plan(self, verb: ev.Verb, chosen: Selection, options: Options) -> Plan:
-        """Plan an action on all the jobs that match, and whose state allows it."""
-        allowed = _states_that_allow(verb)
-        if chosen.fingerprint:
-            entries = Listing(self._channel, chosen).page(0, None)
-            return Plan(self, verb, [*{e.job_id: Target.of(e) for e in entries}.values()], options)
-        wanted = None if chosen.ids is None else {*chosen.ids}
-        if wanted is None and (search := Search(chosen.search or "", chosen.task_part or "")):
-            finder = Finder(self._catalog, self._channel, self._definitions)
-            wanted = {job.id for job in finder.find(search).jobs}
-        targets = [
-            Target(job.id)
-            for job in reversed(self.recent(chosen.state))
-            if job.state in allowed and chosen.task in (None, job.task)
-            if wanted is None or job.id in wanted
-        ]
-        return Plan(self, verb, targets, options)
+
+def _log_like(operator: Operator, old: Log, *, dry_run: bool = False) -> Log:
+    """Return an empty log for a fork or a redo of `old`."""
+    store = OverlayStore(operator.catalog.store) if dry_run else operator.catalog.store
+    version = operator.definitions.version_of(old.state.task)
+    return Log(store, str(uuid.uuid4()), operator.who, version)
+
+
+def row_after(operator: Operator, done: Released) -> JobRow:
+    """Return a job as an action has left it, though a worker may have taken it since."""
+    job = operator.channel.reader().summary(operator.catalog.view(done.job_id).state)
+    return row(job.model_copy(update={"state": done.state}))
+
+
+def find_jobs(
+    operator: Operator,
+    search: Search,
+    offset: int = 0,
+    limit: int | None = None,
+    *,
+    hurry: bool = False,
+) -> Found[JobRow]:
+    """Return one page of a search. With `hurry`, answer soon, and say what may be missing."""
+    reader = operator.channel.reader()
+    found = reader.find(search, operator.definitions.get, offset, limit, hurry=hurry)
+    return Found([*map(_listed_row, found.jobs)], found.has_more, found.total, found.notice)
+
+
+def _listed_row(listed: Listed) -> JobRow:
+    job, details = listed
+    totals = {
+        "progress": details.progress or job.progress,
+        "skipped": details.skipped or job.skipped,
+    }
+    result = {"result": details.result} if details.has_result else {}
+    return row(job.model_copy(update=totals), args=details.args, kwargs=details.kwargs, **result)
+
+
+def with_results(operator: Operator, jobs: list[JobRow]) -> list[JobRow]:
+    """Fill in, from the jobs' logs, the results that are too large or too secret for a row."""
+    lacking = (j.id for j in jobs if j.state in ENDINGS and "result" not in j.model_fields_set)
+    results = {log.state.id: result_of(log) for log in operator.catalog.views(lacking)}
+    return [
+        job.model_copy(update={"result": results[job.id]}) if job.id in results else job
+        for job in jobs
+    ]

@@ -1,21 +1,44 @@
-"""Running a parked job as far as its failure, without writing to its real log."""
+"""Runs a parked job as far as its failure, to replay a unit or to check an operator's value.
+
+Nothing is written to the job's real log. It runs in a child process, so that a segfault, a hang or
+a leak is reported.
+"""
 
 import bdb
+import faulthandler
+import math
+import multiprocessing
+import os
+import resource
+import signal
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import IO, Any, NoReturn, TypeVar
 
-from lazaretto.errors import Refused
+from lazaretto import django_db
+from lazaretto.errors import Refused, Rejected
+from lazaretto.evidence import stacks
+from lazaretto.evidence.masking import Masker, pasted_from
+from lazaretto.evidence.processes import ProcessTree
 from lazaretto.formatting.text import as_text
 from lazaretto.model import events as ev
+from lazaretto.model.events import Cause, Place
 from lazaretto.model.position import Position
 from lazaretto.model.records import untagged
 from lazaretto.model.summary import Derived
 from lazaretto.storage.backends.memory import OverlayStore
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.definition import Definition, Definitions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import FinalRecord, OwnedLog
+from lazaretto.values.answers import AnswerNotes, Fault
+from lazaretto.values.codec import Codec
 
 
 class Replayed(Derived):
@@ -172,3 +195,184 @@ class DryRun(Hooks):
         if isinstance(final, ev.Waiting) and final.question and final.question.refused:
             return Checked(refusal=final.question.refused, shape=final.question.shape)
         return Checked(passed=outcome.passed or self.args is not None)
+
+
+T = TypeVar("T")
+
+
+@dataclass
+class NoResult:
+    """How a child ended that gave no result, and where the job then was."""
+
+    cause: Cause
+    detail: str
+    place: Place | None = None
+    stack: str = ""
+
+
+def replay(dry_run: DryRun) -> Replayed:
+    outcome = in_child(dry_run, dry_run.perform)
+    if isinstance(outcome, Replayed):
+        return outcome
+    detail = f"It fails ({outcome.cause}): {outcome.detail}"
+    return Replayed(passed=False, cause=outcome.cause, detail=detail, stack=outcome.stack)
+
+
+def in_child(
+    dry_run: DryRun, work: Callable[[], T], *, seconds: float | None = None
+) -> T | NoResult:
+    """Do `work`, which performs the dry run, within `seconds` and the unit's own limits."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    sys.stdout.flush()
+    with tempfile.TemporaryFile() as dump, ours:
+        if (pid := os.fork()) == 0:
+            dry_run.on_position = theirs.send
+            _be_child(work, theirs, dump, seconds)
+        theirs.close()
+        watch = _Watch(pid, seconds, limited=not dry_run.pdb)
+        try:
+            outcome = watch.until_it_ends(ours)
+        except BaseException:
+            os.kill(pid, signal.SIGKILL)
+            raise
+        finally:
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        dump.seek(0)
+        stack = Masker().text(stacks.of_dump(dump.read().decode(errors="replace")).text, 10_000)
+    if outcome is None and code < 0:
+        outcome = NoResult("signal", f"Its process was killed by {stacks.signal_name(-code)}.")
+    elif outcome is None:
+        outcome = NoResult("exit", f"Its process exited with code {code}.")
+    if isinstance(outcome, NoResult):
+        outcome.place = watch.position.place if watch.position else None
+        outcome.stack = stack
+    return outcome  # type: ignore[no-any-return]
+
+
+def _be_child(
+    work: Callable[[], object],
+    parent: "Connection[Any, Any]",
+    dump: IO[bytes],
+    seconds: float | None,
+) -> NoReturn:
+    try:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.enable(dump)
+        if seconds:  # in case the parent dies first
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(math.ceil(seconds) + 5)
+        django_db.leave_connections_to_parent()
+        parent.send(work())
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(1)
+
+
+class _Watch:
+    """Waits for the child process, and stops it at its time or memory limit."""
+
+    def __init__(self, pid: int, seconds: float | None, *, limited: bool) -> None:
+        self._process = ProcessTree(pid, "")
+        self._seconds = seconds
+        self._limited = limited
+        self._began = self._entered = time.monotonic()
+        self.position: Position | None = None
+
+    def until_it_ends(self, child: "Connection[Any, Any]") -> Any:
+        """Its result; a `NoResult` if we stopped it; or None if it ended with nothing to say."""
+        with suppress(EOFError):
+            # The pipe is asked last, here and below: the result may come at any moment.
+            while self._process.alive() or child.poll():
+                if child.poll(0.05):
+                    if not isinstance(message := child.recv(), Position):
+                        return message
+                    self.position = message
+                    self._entered = time.monotonic()
+                if self._limited and (death := self._past_limit()) and not child.poll():
+                    self._stop()
+                    return death
+        return None
+
+    def _stop(self) -> None:
+        self._process.look_for_descendants()
+        self._process.kill_known_descendants()
+        self._process.signal(signal.SIGABRT)  # for faulthandler to write the stack
+
+    def _past_limit(self) -> NoResult | None:
+        position = self.position
+        now = time.monotonic()
+        if self._seconds and now - self._began > self._seconds:
+            return NoResult("timeout", f"It was stopped after {self._seconds:g} s.")
+        if position and position.timeout and now - self._entered > position.timeout:
+            detail = f"It was stopped after its unit_timeout of {position.timeout:g} s."
+            return NoResult("timeout", detail)
+        if position and position.memory:
+            self._process.look_for_descendants()
+            if self._process.memory() > position.memory:
+                return NoResult("out_of_memory", "It was stopped at its unit_memory.")
+        return None
+
+
+CHECK_SECONDS = 15
+
+
+class AnswerRefused(Refused):
+    """A review's type or its `verify` does not take the answer, for each of `faults`."""
+
+    def __init__(self, text: str, faults: Sequence[Fault] = ()) -> None:
+        super().__init__(text)
+        self.faults = faults
+
+
+def with_value(
+    definitions: Definitions,
+    log: Log,
+    action: ev.Action,
+    value: Any,
+    dry_run: bool,
+    shown: Any = None,
+) -> tuple[ev.Action, bool]:
+    """`action` with `value` as its data, and whether the job's own code has checked that.
+
+    `shown` is the evidence, masked and shortened, from which the value may have been copied.
+    """
+    try:
+        stored = ev.Stored(value=Codec.encode_given(value))
+    except Rejected as error:
+        raise Refused(f"The value is {error}") from None
+    checked = False
+    # Only the unit's own function could come to an inner step, and that must not run here.
+    is_for_step = action.action == "supply" and any(map(log.state.supplies_step, action.places))
+    if (definition := definitions.get(log.state.task)) and not is_for_step:
+        checked = _check(definition, log, action.model_copy(update={"data": stored}))
+    # A patch that was checked has been compared with the real item, which tells for certain.
+    if not (checked and action.action == "patch") and (why := pasted_from(shown, stored.value)):
+        raise Refused(f"The value is refused: {why}")
+    stored = stored if dry_run else log.reader.values.keep(stored.value)
+    return action.model_copy(update={"data": stored}), checked
+
+
+def _check(definition: Definition, log: Log, action: ev.Action) -> bool:
+    """Refuse a value that a worker would. False if that cannot be told from here.
+
+    It runs the job's code, which must not be able to end or hang this process.
+    """
+    assert action.place
+    dry_run = DryRun(definition, log, action.place)
+    outcome = in_child(dry_run, lambda: dry_run.check(action), seconds=CHECK_SECONDS)
+    if isinstance(outcome, Checked):
+        if faults := AnswerNotes.from_shape(outcome.shape).faults:
+            raise AnswerRefused(outcome.refusal, faults)
+        if outcome.refusal:
+            raise Refused(outcome.refusal)
+        return outcome.passed
+    if outcome.place and outcome.place.id == action.place.id:
+        error = Refused(
+            f"The check of the value did not finish. {outcome.detail} Nothing was recorded."
+        )
+        error.add_note("To leave the check to a worker, give the command without -A.")
+        raise error
+    return False

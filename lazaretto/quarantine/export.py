@@ -15,9 +15,8 @@ from lazaretto.formatting.text import as_json, as_text, plain, when
 from lazaretto.model.events import Place
 from lazaretto.model.records import is_tagged
 from lazaretto.model.summary import Derived
-from lazaretto.quarantine.advice import circumstances
 from lazaretto.quarantine.dry_run import DryRun
-from lazaretto.quarantine.reports import EntryReport
+from lazaretto.quarantine.reports import EntryReport, circumstances
 from lazaretto.sources.base import Entry, Source
 from lazaretto.storage.backends.directory import DirectoryStore
 from lazaretto.storage.log.reader import LogReader

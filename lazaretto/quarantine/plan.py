@@ -5,20 +5,26 @@ Python, the command line, the routes and the pages all make a `Plan`, and decide
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lazaretto.errors import NewerFormat, Refused, UnknownJob
+from lazaretto.errors import NewerFormat, Refused, UnknownJob, UsageError
 from lazaretto.evidence.masking import Masker
+from lazaretto.formatting.text import counted
+from lazaretto.model import rules
 from lazaretto.model.events import Verb
-from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine.actions import OperatorCalls, Options
+from lazaretto.model.search import Search
+from lazaretto.model.state import JobState
+from lazaretto.model.summary import QuarantineEntry, by_creation
+from lazaretto.quarantine.actions import Operator, Options
 from lazaretto.quarantine.releasing import Releaser
 from lazaretto.quarantine.reports import Released
+from lazaretto.quarantine.selection import EntryList, Selection
 from lazaretto.quarantine.steering import STATES_THAT_ALLOW, Steerer
 
+ENTRY_ACTIONS = ("retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "cancel")
 # Jobs go back to work this many seconds apart, unless the operator gives a `spread`.
 _GAP = 0.2
 # Actions that send no job back to work.
@@ -57,7 +63,7 @@ class Plan:
 
     def __init__(
         self,
-        calls: OperatorCalls,
+        operator: Operator,
         verb: Verb,
         targets: Sequence[Target],
         options: Options,
@@ -70,7 +76,7 @@ class Plan:
         that was named, and is no longer there."""
         self.verb = verb
         self.is_for_one_job = is_for_one_job
-        self._calls = calls
+        self._operator = operator
         # A page has one field for the queue, whichever button is pressed.
         self._options = options = replace(options, queue=None) if verb in _AT_ONCE else options
         self._targets = targets
@@ -78,7 +84,7 @@ class Plan:
         self._holds_back = verb == "retry" and (by_filter or len(targets) > 1)
         self.covered = [each for each in targets if not self._is_left(each)]
         self.left = [each.entry for each in targets if each.entry and self._is_left(each)]
-        self._releaser = Releaser(calls, verb, options)
+        self._releaser = Releaser(operator, verb, options)
 
     def _is_left(self, target: Target) -> bool:
         return bool(self._holds_back and target.entry and target.entry.cause == "outcome_unknown")
@@ -98,7 +104,7 @@ class Plan:
     def _queue_warning(self) -> str:
         if not (queue := self._options.queue):
             return ""
-        if not (fleet := self._calls._channel.fleet()):
+        if not (fleet := self._operator.channel.fleet()):
             return f"Without the app's Redis, it is not known if a worker takes from {queue}."
         if fleet.may_serve(queue):
             return ""
@@ -120,7 +126,7 @@ class Plan:
             said.append(f"There are {len(self.warnings) - _MOST_TOLD} more such warnings.")
         if self.left:
             said.append(
-                f"It leaves out {_counted(len(self.left), 'entry', 'entries')} with the cause "
+                f"It leaves out {counted(len(self.left), 'entry', 'entries')} with the cause "
                 "outcome_unknown, since such a unit may have had its effect. Retry each by itself."
             )
         return " ".join(filter(None, said))
@@ -130,7 +136,7 @@ class Plan:
         first, count = self.covered[0], len(self.covered)
         is_for_jobs = self.verb in (*STATES_THAT_ALLOW, "restart")
         if not self.is_for_one_job:
-            return _counted(count, *(("job", "jobs") if is_for_jobs else ("entry", "entries")))
+            return counted(count, *(("job", "jobs") if is_for_jobs else ("entry", "entries")))
         if count > 1:
             return f"{count} entries"
         if self.verb == "restart" and first.entry:
@@ -167,7 +173,7 @@ class Plan:
             for number, target in enumerate(self._targets)
             if target.entry and self._is_left(target)
         }
-        steerer = Steerer(self._calls, self.verb, self._options, waits=self.is_for_one_job)
+        steerer = Steerer(self._operator, self.verb, self._options, waits=self.is_for_one_job)
         groups = self._groups()
         spread = 0 if self.is_for_one_job or self.verb in _AT_ONCE else self._options.spread
         gap = _GAP if spread is None else spread / max(1, len(groups) - 1)
@@ -217,5 +223,96 @@ def not_retried(entry: QuarantineEntry) -> str:
     )
 
 
-def _counted(count: int, one: str, many: str) -> str:
-    return f"{count} {one if count == 1 else many}"
+def checked_verb(verb: Verb, allowed: Iterable[str]) -> Verb:
+    """Return `verb`, or raise `UsageError` if it is none of those that are allowed."""
+    if verb not in allowed:
+        raise UsageError(f"The action must be one of {', '.join(allowed)}, not {verb!r}.")
+    return verb
+
+
+def plan_for_job(operator: Operator, verb: Verb, job_id: str, options: Options) -> Plan:
+    """Plan a pause, resume or cancel of one job, whose id may be cut short."""
+    target = Target(operator.catalog.view(job_id).state.id)
+    return Plan(operator, verb, [target], options, is_for_one_job=True)
+
+
+def plan_for_jobs(operator: Operator, verb: Verb, chosen: Selection, options: Options) -> Plan:
+    """Plan a pause, resume or cancel of all the jobs that match, and whose state allows it."""
+    allowed = STATES_THAT_ALLOW[checked_verb(verb, STATES_THAT_ALLOW)]
+    if chosen.fingerprint:
+        entries = EntryList(operator.channel, chosen).page(0, None)
+        return Plan(operator, verb, [*{e.job_id: Target.of(e) for e in entries}.values()], options)
+    reader = operator.channel.reader()
+    wanted = None if chosen.ids is None else {*chosen.ids}
+    if wanted is None and (search := Search(chosen.search or "", chosen.task_part or "")):
+        found = reader.find(search, operator.definitions.get, 0, None, hurry=False)
+        wanted = {listed.job.id for listed in found.jobs}
+    targets = [
+        Target(job.id)
+        for job in sorted(reader.unfinished(), key=by_creation)
+        if job.state in allowed and chosen.state in (None, job.state) and not job.is_shard
+        if chosen.task in (None, job.task) and (wanted is None or job.id in wanted)
+    ]
+    return Plan(operator, verb, targets, options)
+
+
+def plan_for_entries_of_job(
+    operator: Operator, verb: Verb, chosen: Selection, options: Options
+) -> Plan:
+    """Plan an action on entries of the job `chosen.job_id`, which may be the start of an id."""
+    job = operator.catalog.view(chosen.job_id or "").state
+    summary = operator.catalog.summary(job)
+    found = summary.entries
+    is_on_its_way = summary.state in ("queued", "waiting") and not chosen.tokens
+    if checked_verb(verb, ENTRY_ACTIONS) != "retry":
+        found = [chosen.one(job, found)]
+    elif chosen.unit is not None or chosen.token:
+        entry = chosen.one(job, found)
+        # What has stopped one shard outside a unit may have stopped them all.
+        is_shared = entry.shard and entry.part != "unit"
+        found = [e for e in found if e.place.id == entry.place.id] if is_shared else [entry]
+    elif options.queue and is_on_its_way and all(e.status == "skipped" for e in found):
+        # An earlier retry has sent it to the wrong queue.
+        return Plan(operator, "resume", [Target(job.id)], options, is_for_one_job=True)
+    elif len(found := chosen.matching(job, found)) > 1:
+        found = _may_be_retried(operator, job, found)
+    return Plan(operator, verb, [*map(Target.of, found)], options, is_for_one_job=True)
+
+
+def _may_be_retried(
+    operator: Operator, job: JobState, found: list[QuarantineEntry]
+) -> list[QuarantineEntry]:
+    """Leave out the skipped units of stages that have finished."""
+    skipping = {entry.log_id for entry in found if entry.status == "skipped"}
+    jobs = {log.state.id: log.state for log in operator.catalog.views(skipping)}
+
+    def is_allowed(entry: QuarantineEntry) -> bool:
+        retry = operator.new_action("retry", "", place=entry.place)
+        return entry.log_id not in jobs or not rules.objection(jobs[entry.log_id], retry)
+
+    if allowed := [*filter(is_allowed, found)]:
+        return allowed
+    raise Refused(f"Job {job.id} has gone on without its entries, so they can only be dismissed.")
+
+
+def plan_for_entries(operator: Operator, verb: Verb, chosen: Selection, options: Options) -> Plan:
+    """Plan an action on all the entries that match, and that it suits."""
+    found = EntryList(operator.channel, chosen).page(0, None)
+    # An entry may reach the list after a newer one, or come from a worker with a slow clock.
+    if chosen.tokens is None and chosen.count is not None and len(found) > chosen.count:
+        raise Refused("More have been parked since this page was loaded. Load it again.")
+    gone = dict(chosen.tokens or {})
+    if chosen.tokens is None:
+        found = [each for each in found if (each.status == "skipped") == (verb == "dismiss")]
+    elif unlisted := gone.keys() - {entry.token for entry in found}:
+        # A job's log, from which its page is made, may be ahead of the list.
+        logs = operator.catalog.views({gone[token] for token in unlisted})
+        ahead = (e for log in logs for e in operator.catalog.summary(log.state).entries)
+        found += {e.token: e for e in ahead if e.token in unlisted and chosen.matches(e)}.values()
+    for entry in found:
+        gone.pop(entry.token, None)
+    if checked_verb(verb, ENTRY_ACTIONS) in ("cancel", "restart"):
+        found = [*{entry.job_id: entry for entry in found}.values()]
+    by_filter = chosen.tokens is None and not chosen.token
+    targets = [*map(Target.of, found)]
+    return Plan(operator, verb, targets, options, by_filter=by_filter, gone=[*gone.values()])

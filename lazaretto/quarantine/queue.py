@@ -6,27 +6,28 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lazaretto.errors import Refused, UsageError
+from lazaretto.errors import Refused
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
-from lazaretto.model import rules
-from lazaretto.model.state import JobState
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine import notes
 from lazaretto.quarantine.actions import OperatorCalls, Options
-from lazaretto.quarantine.dry_run import DryRun, Replayed
+from lazaretto.quarantine.dry_run import DryRun, Replayed, replay
 from lazaretto.quarantine.export import Exported, export
-from lazaretto.quarantine.listing import Listing
-from lazaretto.quarantine.patched import changes_in_force
-from lazaretto.quarantine.plan import Plan, Target
+from lazaretto.quarantine.patches import changes_in_force
+from lazaretto.quarantine.plan import (
+    ENTRY_ACTIONS,
+    Plan,
+    Target,
+    checked_verb,
+    plan_for_entries,
+    plan_for_entries_of_job,
+)
 from lazaretto.quarantine.releasing import attempts_of
-from lazaretto.quarantine.replay import replay
 from lazaretto.quarantine.reports import EntryReport, Group, Note, Released, diagnosis
-from lazaretto.quarantine.selection import Selection
+from lazaretto.quarantine.selection import EntryList, Selection
+from lazaretto.quarantine.triage import keep_note, past_entries, read_notes
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition
-
-ENTRY_ACTIONS = ("retry", "skip", "patch", "supply", "accept", "restart", "dismiss", "cancel")
 
 
 class Quarantine(OperatorCalls):
@@ -59,7 +60,7 @@ class Quarantine(OperatorCalls):
     """
 
     def list(
-        self, *, offset: int = 0, limit: int | None = None, **where: str | None
+        self, *, offset: int = 0, limit: int | None = None, **where: Any
     ) -> builtins.list[QuarantineEntry]:
         """List the entries in quarantine, oldest first.
 
@@ -71,10 +72,7 @@ class Quarantine(OperatorCalls):
                 part of one. Each word of `search` must be a part of the task's name, the stage's
                 name or the job's id.
         """
-        return self._listing(**where).page(offset, limit)
-
-    def _listing(self, **where: Any) -> Listing:
-        return Listing(self._channel, Selection(**where))
+        return EntryList(self._operator.channel, Selection(**where)).page(offset, limit)
 
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
         """List the entries that an action is meant for, to pass to `release`.
@@ -87,16 +85,16 @@ class Quarantine(OperatorCalls):
             action: the name of an action, as for `release`.
             **where: the filters of `list`.
         """
-        plan = self._plan(action, Selection(**where), Options())
+        plan = plan_for_entries(self._operator, action, Selection(**where), Options())
         return [target.entry for target in plan.covered if target.entry]
 
-    def groups(self, **where: str | None) -> builtins.list[Group]:
+    def groups(self, **where: Any) -> builtins.list[Group]:
         """List one group for each fingerprint, oldest first. A group is usually one bug.
 
         Args:
             **where: the filters of `list`.
         """
-        return self._listing(**where).groups()
+        return EntryList(self._operator.channel, Selection(**where)).groups()
 
     def entry(
         self,
@@ -135,7 +133,7 @@ class Quarantine(OperatorCalls):
             input=attempts[-1].input if attempts else None,
             failures=attempts,
             notes=self.notes(entry.fingerprint),
-            changes=changes_in_force(log, self._definitions, entry.place, original),
+            changes=changes_in_force(log, self._operator.definitions, entry.place, original),
         )
 
     def retry(
@@ -335,75 +333,17 @@ class Quarantine(OperatorCalls):
             ```
         """
         options = Options(reason, value, partial, queue=queue, spread=spread)
-        plan = Plan(self, _checked(action), [*map(Target.of, selection)], options)
+        plan = Plan(
+            self._operator,
+            checked_verb(action, ENTRY_ACTIONS),
+            [*map(Target.of, selection)],
+            options,
+        )
         return plan.carry_out(dry_run=dry_run)
 
     def _act(self, verb: ev.Verb, chosen: Selection, options: Options, dry_run: bool) -> Released:
-        return self._plan_for_job(verb, chosen, options).carry_out(dry_run=dry_run)[0]
-
-    def _plan_for_job(self, verb: ev.Verb, chosen: Selection, options: Options) -> Plan:
-        """Plan an action on the job `chosen.job_id`, which may be the start of an id."""
-        job = self._catalog.view(chosen.job_id or "").state
-        summary = self._catalog.summary(job)
-        found = summary.entries
-        is_on_its_way = summary.state in ("queued", "waiting") and not chosen.tokens
-        is_picked = chosen.unit is not None or chosen.token
-        if _checked(verb) != "retry":
-            found = [chosen.one(job, found)]
-        elif is_picked:
-            entry = chosen.one(job, found)
-            # What has stopped one shard outside a unit may have stopped them all.
-            is_shared = entry.shard and entry.part != "unit"
-            found = [e for e in found if e.place.id == entry.place.id] if is_shared else [entry]
-        elif options.queue and is_on_its_way and all(e.status == "skipped" for e in found):
-            # An earlier retry has sent it to the wrong queue.
-            return Plan(self, "resume", [Target(job.id)], options, is_for_one_job=True)
-        elif len(found := chosen.matching(job, found)) > 1:
-            found = self._may_be_retried(job, found)
-        return Plan(self, verb, [*map(Target.of, found)], options, is_for_one_job=True)
-
-    def _may_be_retried(
-        self, job: JobState, found: builtins.list[QuarantineEntry]
-    ) -> builtins.list[QuarantineEntry]:
-        """Leave out the skipped units of stages that have finished."""
-        skipping = {entry.log_id for entry in found if entry.status == "skipped"}
-        jobs = {log.state.id: log.state for log in self._catalog.views(skipping)}
-        if found := [
-            entry
-            for entry in found
-            if entry.log_id not in jobs
-            or not rules.objection(
-                jobs[entry.log_id], self._new_action("retry", "", place=entry.place)
-            )
-        ]:
-            return found
-        raise Refused(
-            f"Job {job.id} has gone on without its entries, so they can only be dismissed."
-        )
-
-    def _plan(self, verb: ev.Verb, chosen: Selection, options: Options) -> Plan:
-        """Plan an action on all the entries that match, and that it suits."""
-        found = Listing(self._channel, chosen).page(0, None)
-        # An entry may reach the list after a newer one, or come from a worker with a slow clock.
-        if chosen.tokens is None and chosen.count is not None and len(found) > chosen.count:
-            raise Refused("More have been parked since this page was loaded. Load it again.")
-        gone = dict(chosen.tokens or {})
-        if chosen.tokens is None:
-            found = [each for each in found if (each.status == "skipped") == (verb == "dismiss")]
-        elif unlisted := gone.keys() - {entry.token for entry in found}:
-            # A job's log, from which its page is made, may be ahead of the list.
-            logs = self._catalog.views({gone[token] for token in unlisted})
-            ahead = (e for log in logs for e in self._catalog.summary(log.state).entries)
-            found += {
-                e.token: e for e in ahead if e.token in unlisted and chosen.matches(e)
-            }.values()
-        for entry in found:
-            gone.pop(entry.token, None)
-        if _checked(verb) in ("cancel", "restart"):
-            found = [*{entry.job_id: entry for entry in found}.values()]
-        by_filter = chosen.tokens is None and not chosen.token
-        targets = [*map(Target.of, found)]
-        return Plan(self, verb, targets, options, by_filter=by_filter, gone=[*gone.values()])
+        plan = plan_for_entries_of_job(self._operator, verb, chosen, options)
+        return plan.carry_out(dry_run=dry_run)[0]
 
     def note(
         self,
@@ -434,10 +374,14 @@ class Quarantine(OperatorCalls):
             raise Refused("The note is empty.")
         at = datetime.now(UTC)
         note = Note(
-            fingerprint=fingerprint, job_id=log.state.id, who=self._who, at=at, text=storable(text)
+            fingerprint=fingerprint,
+            job_id=log.state.id,
+            who=self._operator.who,
+            at=at,
+            text=storable(text),
         )
         if not dry_run:
-            notes.keep(self._catalog.store, note)
+            keep_note(self._catalog.store, note)
         return note
 
     def _failure_meant(self, log: Log, choice: Selection, fingerprint: str | None) -> str:
@@ -452,7 +396,7 @@ class Quarantine(OperatorCalls):
         # Damage to a log parks its job without the record of a failure.
         if job.last_fingerprint and (choice, fingerprint) == (Selection(), None):
             return job.last_fingerprint
-        past = notes.past_entries(self._catalog, log)
+        past = past_entries(log)
         if found := [*filter(is_meant, past)]:
             return found[-1].fingerprint
         if current or past:
@@ -465,7 +409,7 @@ class Quarantine(OperatorCalls):
         Args:
             fingerprint: the whole fingerprint of an entry or a group.
         """
-        return notes.read(self._catalog.store, fingerprint)
+        return read_notes(self._catalog.store, fingerprint)
 
     def replay(
         self,
@@ -527,7 +471,7 @@ class Quarantine(OperatorCalls):
         return export(self._definition(entry), log, report, records, Path(folder), app)
 
     def _definition(self, entry: QuarantineEntry) -> Definition:
-        if not (definition := self._definitions.get(entry.task)):
+        if not (definition := self._operator.definitions.get(entry.task)):
             error = Refused(f"This needs the code of {entry.task}, which is not loaded here.")
             error.add_note("Name its app: lazaretto -A APP ...")
             raise error
@@ -538,9 +482,3 @@ class Quarantine(OperatorCalls):
         log = catalog.view(choice.job_id or "")
         entry = choice.one(log.state, catalog.summary(log.state).entries)
         return log if entry.log_id == log.state.id else catalog.view(entry.log_id), entry
-
-
-def _checked(verb: ev.Verb) -> ev.Verb:
-    if verb not in ENTRY_ACTIONS:
-        raise UsageError(f"The action must be one of {', '.join(ENTRY_ACTIONS)}, not {verb!r}.")
-    return verb

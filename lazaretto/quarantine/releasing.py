@@ -5,18 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from lazaretto.dispatch.shown import shown_job
-from lazaretto.errors import CorruptLog, Refused, Rejected
+from lazaretto.errors import CorruptLog, Refused
 from lazaretto.formatting.changes import changes_of, doubts_about, misspelling
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import QuarantineEntry, entries, entry_of
-from lazaretto.quarantine.actions import OperatorCalls, Options
-from lazaretto.quarantine.checking import with_value
+from lazaretto.quarantine.actions import Operator, Options
+from lazaretto.quarantine.dry_run import with_value
+from lazaretto.quarantine.patches import on_top_of_earlier, patch_in_force
 from lazaretto.quarantine.reports import Attempt
 from lazaretto.quarantine.selection import last_action
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.units.operator_actions import with_fields
 from lazaretto.values.codec import Codec
 from lazaretto.values.typed_numbers import as_typed
 
@@ -27,9 +27,9 @@ _MAY_REPEAT = "This unit may have had its effect already, and a retry would repe
 class Releaser:
     """Takes one action on the entries of a `Plan`, those of one log at a time."""
 
-    def __init__(self, calls: OperatorCalls, verb: ev.Verb, options: Options) -> None:
-        self._calls = calls
-        self._catalog = calls._catalog
+    def __init__(self, operator: Operator, verb: ev.Verb, options: Options) -> None:
+        self._operator = operator
+        self._catalog = operator.catalog
         self._verb = verb
         self._options = options
         # By token, so that the job's code checks a value once though the plan is shown first.
@@ -41,7 +41,7 @@ class Releaser:
         """Act on those that allow it, in one record. Returns the fields of each one's result."""
         options = self._options
         log = self._catalog.view(chosen[0].log_id)
-        action = self._calls._new_action(
+        action = self._operator.new_action(
             self._verb, options.reason, queue=options.queue, wait=options.delayed(delay)
         )
         refusals = self._refusals(log.state, chosen, action)
@@ -56,7 +56,7 @@ class Releaser:
     def _refusals(
         self, job: JobState, chosen: list[QuarantineEntry], action: ev.Action
     ) -> list[str | None]:
-        pending = self._calls._actions.pending_refusals(job) if job.phase == "running" else {}
+        pending = self._operator.pending_refusals(job) if job.phase == "running" else {}
         return [
             released_meanwhile(job, entry)
             or rules.objection(job, action.model_copy(update={"place": entry.place}))
@@ -77,22 +77,24 @@ class Releaser:
             assert checked.data
             data = checked.data if dry_run else log.reader.values.keep(checked.data.value)
             action = checked.model_copy(update={"data": data, "wait": action.wait})
-        elif self._options.original and _earlier_patch(log, entry):
+        elif self._options.original and patch_in_force(log, entry.place):
             # A patch of no fields takes the place of the earlier one.
             unchanged = {"action": "patch", "partial": True, "data": ev.Stored(value={})}
             action = action.model_copy(update=unchanged)
         if self._verb == "retry" and entry.cause == "outcome_unknown":
             outcome = {"warning": _MAY_REPEAT}
-        state = self._calls._actions.take(log.state, action, dry_run=dry_run, wait=False)
+        state = self._operator.take(log.state, action, dry_run=dry_run, wait=False)
         return outcome | {"state": state.name}
 
     def _check(
         self, log: Log, entry: QuarantineEntry, action: ev.Action
     ) -> tuple[ev.Action, dict[str, Any]]:
         """Return `action` with the operator's value, and what its result says of that value."""
-        definitions = self._calls._definitions
+        definitions = self._operator.definitions
         given, is_partial = self._options.value, self._options.partial
-        value, partial = _on_top_of_earlier(log, entry, given) if is_partial else (given, False)
+        value, partial = given, False
+        if is_partial:
+            value, partial = on_top_of_earlier(log, entry.place, given)
         action = action.model_copy(update={"partial": partial})
         shown = [[each.input, each.output] for each in attempts_of(log, entry)]
         action, checked = with_value(definitions, log, action, value, True, shown)
@@ -113,10 +115,10 @@ class Releaser:
         job = self._catalog.view(entry.job_id).state
         if entry.shard not in (shards := job.open_children):
             raise Refused(f"Job {job.id} has gone on without that shard.{last_action(job)}")
-        job = self._calls._actions.take(job, action, dry_run=dry_run, wait=False)
+        job = self._operator.take(job, action, dry_run=dry_run, wait=False)
         if not dry_run and job.phase != "running":
             self._catalog.cancel_children(job.id, shards)
-            dismissal = Releaser(self._calls, "dismiss", Options(reason=self._options.reason))
+            dismissal = Releaser(self._operator, "dismiss", Options(reason=self._options.reason))
             for old in self._catalog.views(shards):
                 with suppress(Refused):
                     if old.state.ending and (skipped := entries(old.state)):
@@ -143,24 +145,3 @@ def attempts_of(log: Log, entry: QuarantineEntry) -> Iterator[Attempt]:
             for each in ev.failures_in(record.event):
                 if each.place.id == entry.place.id:
                     yield Attempt(**dict(each.evidence), seq=seq, cause=each.cause, at=record.at)
-
-
-def _earlier_patch(log: Log, entry: QuarantineEntry) -> tuple[Any, bool] | None:
-    """Return the data of the patch that is in force, and whether it changes only some fields."""
-    failed = log.state.failures_at(entry.place)
-    if not (failed.order and failed.order.action == "patch" and failed.order.data):
-        return None
-    return as_typed(log.reader.values.read(failed.order.data, failed.ordered)), failed.order.partial
-
-
-def _on_top_of_earlier(log: Log, entry: QuarantineEntry, fields: Any) -> tuple[Any, bool]:
-    """Return one patch that does what the one in force does, and then sets `fields`."""
-    if not (isinstance(fields, dict) and fields and all(type(path) is str for path in fields)):
-        raise Refused('Give the new values by their fields, as in {"amount": 5}.')
-    earlier, is_partial = _earlier_patch(log, entry) or ({}, True)
-    if is_partial:  # they are applied in order
-        return {path: each for path, each in earlier.items() if path not in fields} | fields, True
-    try:
-        return with_fields((earlier,), fields, as_data=True)[0], False
-    except Rejected as error:
-        raise Refused(str(error)) from None

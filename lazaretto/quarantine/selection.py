@@ -1,15 +1,17 @@
-"""Which jobs or quarantine entries an operator means."""
+"""Says which jobs or entries an operator means, and pages and groups those entries."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import Refused
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.search import folded, has_words
 from lazaretto.model.state import JobState, State
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine.advice import pick
+from lazaretto.quarantine.reports import ErrorCount, Group, GroupReport, pick, verbs
 
 
 @dataclass(frozen=True)
@@ -118,3 +120,68 @@ def _pick_one(fault: str, example: QuarantineEntry) -> Refused:
     error = Refused(f"{fault} Say which entry you mean.")
     error.add_note(f"Pick one with --unit and --stage, as in: {pick(example)}")
     return error
+
+
+# How many entries are read for the errors of several groups, and at least for those of each.
+SAMPLE = 1000
+_LEAST_SAMPLE = 20
+
+
+class EntryList:
+    """Pages and groups the entries of one selection, for one answer to an operator."""
+
+    def __init__(self, channel: Channel, where: Selection) -> None:
+        self._where = where
+        matches = where.matches if where.splits_groups else None
+        self._entries = channel.reader().quarantine(matches, where.job_id)
+
+    def page(self, offset: int, limit: int | None) -> list[QuarantineEntry]:
+        where = self._where
+        if {where.task, where.stage, where.cause, where.fingerprint} == {None}:
+            return self._entries.entries(None, offset, limit)
+        return self._entries.entries([group.fingerprint for group in self.groups()], offset, limit)
+
+    def groups(self) -> list[Group]:
+        found = (
+            Group(**dict(oldest), count=count, newest_at=at)
+            for oldest, count, at in self._entries.groups()
+            if self._where.admits_group(oldest)
+        )
+        return sorted(found, key=lambda group: group.at)
+
+    def page_of_groups(self, offset: int, limit: int | None) -> list[GroupReport]:
+        return self.reports(self.groups()[offset:][:limit])
+
+    def reports(self, groups: list[Group]) -> list[GroupReport]:
+        """Add each group's errors and actions. Large ones are sampled, unless one was asked for."""
+        left = SAMPLE
+        found = {}
+        # The smallest first, so that what they do not need goes to the others.
+        for done, group in enumerate(sorted(groups, key=lambda group: group.count)):
+            share = max(_LEAST_SAMPLE, left // (len(groups) - done))
+            examined = self._entries_of(group, group.count if self._where.fingerprint else share)
+            left -= len(examined)
+            found[group.fingerprint] = _report(group, examined)
+        return [found[group.fingerprint] for group in groups]
+
+    def _entries_of(self, group: Group, most: int) -> list[QuarantineEntry]:
+        if group.count == 1:
+            return [group]
+        only = [group.fingerprint]
+        if group.count <= most:
+            return self._entries.entries(only, 0, group.count)
+        half = most // 2
+        oldest = self._entries.entries(only, 0, half)
+        return oldest + self._entries.entries(only, group.count - half, half)
+
+
+def _report(group: Group, examined: list[QuarantineEntry]) -> GroupReport:
+    first = {entry.detail: entry for entry in reversed(examined)}
+    errors = [
+        ErrorCount(
+            detail=detail, count=count, job_id=first[detail].job_id, token=first[detail].token
+        )
+        for detail, count in Counter(entry.detail for entry in examined).most_common()
+    ]
+    actions = Counter(verb for entry in examined for verb in verbs(entry))
+    return GroupReport(**dict(group), examined=len(examined), errors=errors, actions=actions)

@@ -8,7 +8,7 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine.actions import OperatorCalls, Options
+from lazaretto.quarantine.actions import Operator, Options
 from lazaretto.quarantine.releasing import released_meanwhile
 from lazaretto.storage.backends.base import overlapped
 
@@ -22,14 +22,12 @@ STATES_THAT_ALLOW = {
 class Steerer:
     """Takes one action on the jobs of a `Plan`, one after another."""
 
-    def __init__(
-        self, calls: OperatorCalls, verb: ev.Verb, options: Options, *, waits: bool
-    ) -> None:
+    def __init__(self, operator: Operator, verb: ev.Verb, options: Options, *, waits: bool) -> None:
         """With `waits`, the worker of a running job gets a few seconds to carry the action out."""
         if options.budget and verb != "resume":
             raise Refused("A budget is only for resume.")
-        self._calls = calls
-        self._catalog = calls._catalog
+        self._operator = operator
+        self._catalog = operator.catalog
         self._verb = verb
         self._options = options
         self._waits = waits
@@ -67,8 +65,7 @@ class Steerer:
         is_named: bool = False,
     ) -> JobState:
         """Act on a job and all below it. Raises `Refused` if none of them allows it."""
-        actions = self._calls._actions
-        action = self._calls._new_action(
+        action = self._operator.new_action(
             self._verb, self._options.reason, wait=self._wait(job, delay), queue=queue
         )
         children = []
@@ -83,7 +80,7 @@ class Steerer:
         action = action.model_copy(update={"budget": budget})
         if not (children and rules.objection(job, action)):
             wait = self._waits and is_named
-            job = actions.take(job, action, dry_run=dry_run, wait=wait, paced=not is_named)
+            job = self._operator.take(job, action, dry_run=dry_run, wait=wait, paced=not is_named)
         self._reached.add(job.id)
         return job
 
@@ -91,11 +88,10 @@ class Steerer:
         self, parent: JobState, budget: float | None, queue: str | None, dry_run: bool
     ) -> list[JobState]:
         """Act on the shards and children that allow it. Returns them all, or none if none did."""
-        actions = self._calls._actions
         ids = parent.open_children
         # Asked first: by the time that a child's log is read, its request may be gone.
         is_resumed = ids and (self._verb, parent.phase) == ("resume", "paused")
-        pausing = actions.pausing_among(ids) if is_resumed else set()
+        pausing = self._operator.pausing_among(ids) if is_resumed else set()
         children = [log.state for log in self._catalog.views(ids)]
         paused = sum(child.phase == "paused" or child.id in pausing for child in children)
         share = budget and budget / max(1, paused)
@@ -109,10 +105,10 @@ class Steerer:
                     return bool(self._take(child, share, to, 0, dry_run))
                 return False
             if not dry_run:
-                action = self._calls._new_action(
+                action = self._operator.new_action(
                     "resume", self._options.reason, budget=share, queue=to
                 )
-                actions.take_after_others(child, action)
+                self._operator.take_after_others(child, action)
             return True
 
         unended = (child for child in children if not child.ending)
@@ -122,7 +118,7 @@ class Steerer:
         """Return what the job is to wait for afterwards. A pause must not start it early."""
         if not (job.wait and job.wait.seconds) or self._verb == "cancel":
             return self._options.delayed(delay)
-        left = rules.seconds_left(job, self._calls._channel.now())
+        left = rules.seconds_left(job, self._operator.channel.now())
         rest = job.wait.model_copy(update={"seconds": max(delay, left, 0.001)})
         return rest if rest.review or left or delay else None
 

@@ -1,17 +1,80 @@
-"""What the command line and Flower need for going through many entries."""
+"""Helps an operator through many entries: notes on failures, pending actions, and what is next."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from lazaretto.errors import Unavailable
 from lazaretto.formatting.records import Flat
+from lazaretto.model import events as ev
 from lazaretto.model.events import Action
-from lazaretto.model.summary import QuarantineEntry
-from lazaretto.quarantine import notes
-from lazaretto.quarantine.listing import Listing
-from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.reports import GroupReport, Note
+from lazaretto.model.state import JobState
+from lazaretto.model.summary import STATUS_OF_VERDICT, QuarantineEntry
+from lazaretto.quarantine.reports import Note
+from lazaretto.storage.backends.base import Store, all_names, overlapped
+from lazaretto.storage.catalog import Catalog, shards_of
+from lazaretto.storage.log.writer import Log
+from lazaretto.storage.naming import job_key, timed_name
+
+# Release 0.1 left no marker beside a note. So a process looks once into each failure's own folder.
+_LOOKED_UP: WeakKeyDictionary[Store, dict[str, bool]] = WeakKeyDictionary()
+
+
+def keep_note(store: Store, note: Note) -> None:
+    name = f"notes/{note.fingerprint}/{timed_name(note.at)}"
+    store.create(name, note.model_dump_json().encode())
+    store.create(f"noted/{note.fingerprint}", b"")
+
+
+def read_notes(store: Store, fingerprint: str) -> list[Note]:
+    folder = f"notes/{job_key(fingerprint)}"
+    stored = (store.get(f"{folder}/{name}") for name in all_names(store, folder))
+    return [Note.model_validate_json(data) for data in stored if data]
+
+
+def noted(store: Store, fingerprints: Iterable[str]) -> set[str]:
+    """Those of them that have a note."""
+    if not (wanted := set(fingerprints)):
+        return wanted
+    marked = wanted.intersection(all_names(store, "noted"))
+    known = _LOOKED_UP.setdefault(store, {})
+    new = [each for each in wanted - marked if each not in known]
+    found = overlapped(store, lambda each: bool(store.names(f"notes/{each}", limit=1)), new)
+    known.update(zip(new, found, strict=True))
+    return {each for each in wanted if each in marked or known[each]}
+
+
+def past_entries(log: Log) -> list[QuarantineEntry]:
+    """Every entry that a job and its shards have had, released or not, oldest first."""
+    found = [
+        entry
+        for each in (log, *shards_of(log))
+        if each.state.last_fingerprint
+        for entry in _parkings(each.state, each.reader.flat_records(skim=True))
+    ]
+    return sorted(found, key=lambda entry: entry.at)
+
+
+def is_parking(record: Flat) -> bool:
+    return record["kind"] == "failure" and record["verdict"] in STATUS_OF_VERDICT
+
+
+def _parkings(job: JobState, records: Iterable[Flat]) -> Iterator[QuarantineEntry]:
+    """As they were listed, with their tokens, but with no count of attempts."""
+    for record in filter(is_parking, records):
+        yield QuarantineEntry.model_validate(
+            ev.Place(**record["place"]).model_dump()
+            | {name: record[name] for name in ("cause", "fingerprint", "at")}
+            | {
+                "job_id": job.public_id,
+                "shard": job.id if job.is_shard else None,
+                "task": job.task,
+                "attempts": 0,
+                "detail": record["evidence"]["detail"],
+                "status": STATUS_OF_VERDICT[record["verdict"]],
+            }
+        )
 
 
 class Flags(NamedTuple):
@@ -30,18 +93,10 @@ class NotedFailure(NamedTuple):
 
 
 class Triage:
-    """Queries for the command line and Flower, kept out of `Quarantine`'s public API."""
+    """Tells which entries have notes, and which have an action that is pending."""
 
-    def __init__(self, queue: Quarantine) -> None:
-        self._queue = queue
-        self._catalog = queue._catalog
-
-    def listing(self, **where: Any) -> Listing:
-        return self._queue._listing(**where)
-
-    def groups(self, offset: int, limit: int | None, **where: Any) -> list[GroupReport]:
-        listing = self.listing(**where)
-        return listing.reports(listing.groups()[offset:][:limit])
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
 
     def flags(self, entries: Iterable[QuarantineEntry]) -> Flags:
         """Return which of the entries' fingerprints have notes.
@@ -49,7 +104,7 @@ class Triage:
         It does not raise while the store is away, since a list from Redis is still of use then.
         """
         try:
-            return Flags(notes.noted(self._catalog.store, (each.fingerprint for each in entries)))
+            return Flags(noted(self._catalog.store, (each.fingerprint for each in entries)))
         except Unavailable as error:
             return Flags(set(), f"Notes are not flagged. {error}")
 
@@ -78,15 +133,13 @@ class Triage:
         now = self._catalog.summary(self._catalog.view(job_id).state).entries
         return [entry for entry in now if entry.token not in pending]
 
-    def past_entries(self, job_id: str) -> list[QuarantineEntry]:
-        return notes.past_entries(self._catalog, self._catalog.view(job_id))
-
     def noted_failures(self, records: Iterable[Flat]) -> list[NotedFailure]:
         """Return each failure that parked a job in these records, the latest first."""
         details: dict[str, str] = {}
-        for record in reversed([*filter(notes.is_parking, records)]):
+        for record in reversed([*filter(is_parking, records)]):
             details.setdefault(record["fingerprint"], record["evidence"]["detail"])
-        return [NotedFailure(*each, self._queue.notes(each[0])) for each in details.items()]
+        store = self._catalog.store
+        return [NotedFailure(*each, read_notes(store, each[0])) for each in details.items()]
 
 
 class Walk:

@@ -205,3 +205,9 @@ def cancel_by_parent(parent: str) -> ev.Action:
 
 def _as_text(created: ev.Created) -> str:
     return repr((created.task, created.call.args, created.call.kwargs, created.call.exact))
+
+
+def shards_of(log: Log) -> Iterator[Log]:
+    """Yield the logs of a job's shards, in all its stages."""
+    stages = (stage for stage in log.state.stages.values() if stage.sharded)
+    return Catalog(log.reader.store).views(shard for stage in stages for shard in stage.children)

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from celery import Celery
+from celery import Celery, Task
 
 from lazaretto.dispatch.shown import learn_secrets, masking_for
 from lazaretto.errors import CorruptLog, Rejected, UsageError
@@ -162,6 +162,14 @@ class Definitions:
         log = Log(store, job_id, by).load()
         log.version = self.version_of(log.state.task)
         return log
+
+
+def queues_of(task: Task) -> set[str | None]:
+    """Return the queue that a task is routed to and, for a job, the one that it escalates to."""
+    options = {"queue": task.queue} if getattr(task, "queue", None) else {}
+    definition = getattr(task, "_definition", None)
+    routed = task.app.amqp.router.route(options, task.name)["queue"].name
+    return {routed, definition and definition.options.escalate_to}
 
 
 def local_owner(log: Log) -> Owner:

@@ -10,11 +10,18 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from lazaretto.model.search import MOST_JOBS, Search
 from lazaretto.model.state import State
 from lazaretto.operations.client import Client
+from lazaretto.operations.jobs import find_jobs, row_after
 from lazaretto.quarantine.actions import Options
-from lazaretto.quarantine.plan import Plan, Target
-from lazaretto.quarantine.queue import ENTRY_ACTIONS
-from lazaretto.quarantine.selection import Selection
-from lazaretto.quarantine.triage import Triage
+from lazaretto.quarantine.plan import (
+    ENTRY_ACTIONS,
+    Plan,
+    Target,
+    plan_for_entries,
+    plan_for_entries_of_job,
+    plan_for_job,
+    plan_for_jobs,
+)
+from lazaretto.quarantine.selection import EntryList, Selection
 from lazaretto.values.typed_numbers import parse_typed
 from lazaretto.web.base import FILTERS, Handler, Problem
 
@@ -106,7 +113,7 @@ class JobList(Api):
             self.number("offset") or 0,
             MOST_JOBS if limit is None else limit,
         )
-        jobs = await self.with_client(lambda client: client.finder.find(*page).jobs)
+        jobs = await self.with_client(lambda client: find_jobs(client, *page).jobs)
         self.send_json([job.model_copy(update={"result": None}) for job in jobs])
 
 
@@ -146,15 +153,13 @@ class QuarantineList(Api):
     """GET the entries of the quarantine, or its groups."""
 
     async def get(self) -> None:
-        where = self.filters() | {name: self.text(name) for name in ("job", "job_id", "search")}
-        offset = self.number("offset") or 0
-        limit = self.number("limit")
-        is_grouped = self.text("group") not in (None, "0", "false")
+        chosen = Selection(**self.filters("job", "job_id", "search"))
+        page = self.number("offset") or 0, self.number("limit")
+        is_grouped = self.flag("group")
 
         def read(client: Client) -> Any:
-            if is_grouped:
-                return Triage(client.quarantine).groups(offset, limit, **where)
-            return client.quarantine.list(offset=offset, limit=limit, **where)
+            entries = EntryList(client.channel, chosen)
+            return entries.page_of_groups(*page) if is_grouped else entries.page(*page)
 
         self.send_json(await self.with_client(read))
 
@@ -191,7 +196,7 @@ class Release(Api):
                     job_id, change.text, **change.model_dump(include=given)
                 )
             chosen = replace(change.selection, job_id=job_id)
-            plan = client.quarantine._plan_for_job(_known(verb), chosen, change.options(verb))
+            plan = plan_for_entries_of_job(client, _known(verb), chosen, change.options(verb))
             return _preview(plan) if change.preview else plan.carry_out(dry_run=change.dry_run)[0]
 
         self.send_json(await self.with_client(act))
@@ -208,7 +213,7 @@ class ReleaseAll(Api):
             raise Problem(400, f"Choose the entries with {', '.join(filters)} or all.")
 
         def act(client: Client) -> Any:
-            plan = client.quarantine._plan(verb, change.selection, options)
+            plan = plan_for_entries(client, verb, change.selection, options)
             return _preview(plan) if change.preview else plan.carry_out(dry_run=change.dry_run)
 
         self.send_json(await self.with_client(act))
@@ -221,10 +226,10 @@ class Steer(Api):
         change = self.change()
 
         def act(client: Client) -> Any:
-            plan = client.jobs._plan_for_job(verb, job_id, change.options(verb))
+            plan = plan_for_job(client, verb, job_id, change.options(verb))
             if change.preview:
                 return _preview(plan) | {"body": {}}
-            return client.jobs._row_after(plan.carry_out(dry_run=change.dry_run)[0])
+            return row_after(client, plan.carry_out(dry_run=change.dry_run)[0])
 
         self.send_json(await self.with_client(act))
 
@@ -240,9 +245,9 @@ class SteerAll(Api):
         def act(client: Client) -> Any:
             options = change.options(verb)
             if change.ids is None or change.preview or change.task:
-                plan = client.jobs._plan(verb, change.selection, options)
+                plan = plan_for_jobs(client, verb, change.selection, options)
             else:  # Each gets a result, if only a refusal.
-                plan = Plan(client.jobs, verb, [*map(Target, change.ids)], options)
+                plan = Plan(client, verb, [*map(Target, change.ids)], options)
             if not change.preview:
                 return plan.carry_out(dry_run=change.dry_run)
             ids = [target.job_id for target in plan.covered]

@@ -18,9 +18,6 @@ from tornado import web
 from lazaretto import errors
 from lazaretto.formatting.text import as_json
 from lazaretto.operations.client import Client
-from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.reviews import Reviews
-from lazaretto.quarantine.queue import Quarantine
 from lazaretto.storage.backends.wrappers import RememberingStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.web.health import Health
@@ -113,12 +110,6 @@ class Handler(BaseHandler):  # type: ignore[misc]
             return f"{credentials.decode().partition(':')[0]} (Flower)"
         return f"{self.request.remote_ip} (Flower, no login)"
 
-    async def call(self, work: Callable[[Quarantine, Jobs], T]) -> T:
-        return await self.with_client(lambda client: work(client.quarantine, client.jobs))
-
-    async def call_reviews(self, work: Callable[[Reviews], T]) -> T:
-        return await self.with_client(lambda client: work(client.reviews))
-
     async def with_client(self, work: Callable[[Client], T], *, looking: bool = False) -> T:
         """All that touches the store or Redis goes through here, off Flower's event loop.
 
@@ -169,8 +160,11 @@ class Handler(BaseHandler):  # type: ignore[misc]
         """What picks one of a job's entries."""
         return {"unit": self.number("unit"), **{n: self.text(n) for n in ("stage", "token")}}
 
-    def filters(self) -> dict[str, Any]:
-        return {name: found for name in FILTERS if (found := self.text(name))}
+    def filters(self, *more: str) -> dict[str, Any]:
+        return {name: found for name in (*FILTERS, *more) if (found := self.text(name))}
+
+    def flag(self, name: str) -> bool:
+        return self.text(name) not in (None, "0", "false")
 
     def send_json(self, value: Any) -> None:
         self.set_header("Content-Type", "application/json")

@@ -9,7 +9,7 @@ from celery import Celery
 from flower.views import monitor
 
 from lazaretto.operations.client import Client
-from lazaretto.operations.metrics import Metrics
+from lazaretto.operations.upkeep.metrics import Metrics
 
 _WAIT_FOR_FRESH = 2
 

@@ -11,7 +11,7 @@ from celery import Celery
 from lazaretto.dispatch.delivery import error_for_celery
 from lazaretto.errors import UnitFailed
 from lazaretto.model import events as ev
-from lazaretto.operations.requests import carry_out_requests
+from lazaretto.quarantine.actions import carry_out_requests
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.limits import MemoryLimits

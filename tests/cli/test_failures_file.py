@@ -10,7 +10,7 @@ from inline import AUTO, Bench, flaky, mapping, poisoned, throw
 from reading import command, csv_rows, keys_read
 
 from lazaretto import Fail, Poison, sources
-from lazaretto.operations.failures import has_own_failed_units
+from lazaretto.operations.exports.failures import has_own_failed_units
 
 
 def failures(bench, job_id="job"):

@@ -20,10 +20,10 @@ from cluster import LAZARETTO
 from inline import mapping, poisoned
 
 from lazaretto.cli.context import Context
-from lazaretto.cli.outputs import outputs
+from lazaretto.cli.exports import outputs
 from lazaretto.errors import UsageError
-from lazaretto.operations.output_table import output_table
-from lazaretto.operations.parquet_export import write_parquet
+from lazaretto.operations.exports.files import output_table
+from lazaretto.operations.exports.parquet import write_parquet
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from lazaretto import Poison, current_unit
 from lazaretto.model import events as ev
 from lazaretto.model import records
 from lazaretto.model.state import JobState
-from lazaretto.operations.costs import costs
+from lazaretto.operations.reports.costs import costs
 from lazaretto.storage.backends.base import all_names
 
 START = datetime(2027, 1, 1, tzinfo=UTC)

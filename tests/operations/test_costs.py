@@ -4,7 +4,7 @@ import pytest
 from inline import AUTO, Bench
 
 from lazaretto import LazarettoError, current_unit
-from lazaretto.operations.costs import costs
+from lazaretto.operations.reports.costs import costs
 
 
 def test_costs_are_read_from_the_logs(lz):

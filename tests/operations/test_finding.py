@@ -8,12 +8,13 @@ from cluster import HOSTILE
 from console_jobs import LONG_NAME
 from servers import wait_for
 
-from lazaretto.dispatch import listing
+from lazaretto.dispatch import rows as listing
 from lazaretto.model import events as ev
 from lazaretto.model.search import Details, Search, has_words, searched_text
 from lazaretto.model.summary import QuarantineEntry, summarize
 from lazaretto.operations.client import Client
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.jobs import find_jobs
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.storage.cache import index
 
 NAMES = ["Acme Corp", "Müller & Söhne", "東京商事", 'say "hi"', "C:\\data\\in", "a*b?[c]", HOSTILE]
@@ -35,13 +36,13 @@ def test_a_search_finds_just_the_jobs_that_have_the_text(cluster):
         customer = f"{rng.choice(NAMES)} no. {number}"
         task = rng.choice(["invoices", "long_name"])
         sent[send(cluster, customer, task=task)] = customer, task
-    without_redis = cluster.lz._client.without_redis().finder
+    without_redis = cluster.lz._client.without_redis()
     for text in [*NAMES, "MÜLLER", "京", "no. 1", "17 no.", "corp acme", '"hi"', "zebra"]:
         words = text.lower().split()
         meant = [i for i, (name, _) in sent.items() if all(w in name.lower() for w in words)]
         assert listed(cluster, "--search", text) == meant, text
     assert listed(cluster, "--search=sohne muller") == listed(cluster, "--search=MÜLLER") != []
-    assert [job.id for job in without_redis.find(Search("no. 1")).jobs][::-1] == listed(
+    assert [job.id for job in find_jobs(without_redis, Search("no. 1")).jobs][::-1] == listed(
         cluster, "--search=no. 1"
     )
     long = [job_id for job_id, (_, task) in sent.items() if task == "long_name"]
@@ -51,9 +52,10 @@ def test_a_search_finds_just_the_jobs_that_have_the_text(cluster):
         assert listed(cluster, "--search", part) == long[:1]
     assert listed(cluster, "--limit=3", "--task", LONG_NAME) == long[-3:]
 
-    finder = cluster.lz._client.finder
     for search, meant in {Search(): [*sent], Search(task="reconcil"): long}.items():
-        pages = [finder.find(search, offset, 7) for offset in range(0, len(meant), 7)]
+        pages = [
+            find_jobs(cluster.lz._client, search, offset, 7) for offset in range(0, len(meant), 7)
+        ]
         assert [job.id for page in pages for job in page.jobs] == meant[::-1]
         assert [page.has_more for page in pages] == [*[True] * (len(pages) - 1), False]
 
@@ -102,7 +104,7 @@ def test_without_redis_a_page_reads_a_finished_job_once(cluster, proxy):
     alone = Client.on_store(cluster.dispatcher.catalog.store)
 
     def page():
-        return {job.id: job.state for job in alone.finder.find(Search(), 0, 50, hurry=True).jobs}
+        return {job.id: job.state for job in find_jobs(alone, Search(), 0, 50, hurry=True).jobs}
 
     assert page() == {done.id: "succeeded", held.id: "running"}
     cluster.set("go")

@@ -4,6 +4,8 @@ import pytest
 from faults import fault, poison
 from servers import wait_for
 
+from lazaretto.operations.reports.job import JobView
+
 
 def report(cluster, job, condition):
     return wait_for(lambda: condition(found := cluster.lz.jobs.show(job.id)) and found)
@@ -34,7 +36,7 @@ def test_stages_have_their_own_time_and_cost_and_a_long_step_is_the_current_one(
     whole = (shown.updated_at - shown.created_at).total_seconds()
     assert starts[-1] - starts[0] <= shown.stages[1].seconds
     assert sum(stage.seconds for stage in shown.stages) <= whole
-    view = shared.lz.jobs._view(job.id)
+    view = JobView(shared.lz._client, job.id)
     assert dict(view.activity.slowest("embed", 150))["unit 7 (doc-7)"] >= 1.5
     text = shared.cli("show", job.id).output
     for part in ("$3.0000", "Slowest", "Throughput", "3,002 characters; for all: lazaretto -A"):
@@ -148,7 +150,7 @@ def test_shards_and_children_count_in_every_state(cluster):
     wait_for(lambda: [row["id"] for row in cluster.json("jobs", "--state=running")] == [job.id])
     finished = shown.stages[0].children[0]
     wait_for(lambda: counts(cluster.lz.jobs.show(finished)) == ("work", 30, 30))
-    last = cluster.lz.jobs._view(job.id).children(2, 1)[0].summary
+    last = JobView(cluster.lz._client, job.id).children(2, 1)[0].summary
     assert (last.state, counts(last)) == ("running", ("work", 0, 30))
     cluster.lz.jobs.pause(job.id)
     assert counts(report(cluster, job, lambda j: j.state == "paused")) == ("work", 60, 90)
@@ -167,6 +169,6 @@ def test_shards_and_children_count_in_every_state(cluster):
         cluster.lz.jobs.resume(each.id)
     assert (job.get(60), parent.get(60)) == (sum(range(91)), sum(range(7)))
     assert cluster.lz.jobs.show(job.id).stages[0].usd == pytest.approx(0.9)
-    children = cluster.lz.jobs._view(parent.id).children(0, 50)
+    children = JobView(cluster.lz._client, parent.id).children(0, 50)
     assert [cluster.lz.jobs.show(child.id).result for child in children] == [*range(1, 7)]
     assert all(child.id in cluster.cli("show", parent.id).output for child in children)

@@ -5,7 +5,7 @@ from itertools import accumulate, takewhile
 
 import pytest
 
-from lazaretto.operations.pace import Point, recent_rate
+from lazaretto.operations.reports.pace import Point, recent_rate
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 

@@ -6,7 +6,7 @@ from inline import Bench
 from lazaretto import Governance, LazarettoError, settings
 from lazaretto.model import events as ev
 from lazaretto.model import rules
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.storage.log.writer import Log
 
 CLAIM = ev.Claimed(owner=ev.Owner(lease="", run="", worker="w", pid=1))

@@ -8,7 +8,7 @@ from inline import Bench
 
 from lazaretto import LazarettoError, shared_clock
 from lazaretto.errors import Unavailable
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.storage.log.reader import LogReader
 
 

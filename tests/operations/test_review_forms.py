@@ -20,7 +20,7 @@ from pydantic import (
 from review_jobs import Approver, Bank, Line, Refund, Urgency, Voucher
 
 from lazaretto import LazarettoError
-from lazaretto.operations.review_form import Form, send_draft
+from lazaretto.operations.reviews.form import Form, send_draft
 from lazaretto.values.answers import AnswerNotes
 
 LARGE = 2**70 + 1

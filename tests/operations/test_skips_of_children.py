@@ -4,7 +4,7 @@ import pytest
 from inline import Bench
 
 from lazaretto import Poison, UnitFailed
-from lazaretto.operations.failures import failed_units
+from lazaretto.operations.exports.failures import failed_units
 from lazaretto.tasks.definition import Definitions
 
 

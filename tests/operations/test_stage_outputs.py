@@ -7,8 +7,8 @@ from inline import AUTO, Bench, mapping, poisoned
 from reading import command, keys_read
 
 from lazaretto.errors import Refused
-from lazaretto.operations.log_pages import log_page
-from lazaretto.operations.stage_outputs import StageOutputs
+from lazaretto.operations.exports.outputs import StageOutputs
+from lazaretto.operations.reports.log_pages import log_page
 from lazaretto.tasks.definition import Definitions
 
 UNITS = range(1, 151)

@@ -10,7 +10,7 @@ from faults import fault, poison
 from servers import wait_for
 from shop import expected
 
-from lazaretto.operations.metrics import Metrics
+from lazaretto.operations.upkeep.metrics import Metrics
 
 
 class Hook(BaseHTTPRequestHandler):

@@ -14,7 +14,7 @@ from reading import command
 from lazaretto import sources
 from lazaretto.cli.context import parse_arguments
 from lazaretto.errors import Refused
-from lazaretto.quarantine import checking
+from lazaretto.quarantine import dry_run as checking
 from lazaretto.values.arguments import with_their_numbers
 from lazaretto.values.typed_numbers import parse_typed
 

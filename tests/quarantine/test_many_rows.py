@@ -12,11 +12,11 @@ from pydantic import BaseModel
 
 from lazaretto import Poison, sources
 from lazaretto.errors import Refused
-from lazaretto.formatting.changes import in_words
 from lazaretto.formatting.records import describe
-from lazaretto.quarantine import listing
-from lazaretto.quarantine.advice import pick
-from lazaretto.quarantine.reports import Note
+from lazaretto.formatting.text import in_words
+from lazaretto.quarantine import selection as listing
+from lazaretto.quarantine.reports import Note, pick
+from lazaretto.quarantine.selection import EntryList, Selection
 from lazaretto.quarantine.triage import Triage
 from lazaretto.values.typed_numbers import Number
 
@@ -105,8 +105,8 @@ def test_a_note_finds_its_failure_after_the_release(lz):
     for choice in ({"token": "0"}, {"stage": "other"}, {"fingerprint": "0"}):
         with pytest.raises(Refused, match="no such entry"):
             bench.queue.note("job", "lost", **choice)
-    assert Triage(bench.queue).flags([first, second]).noted == {first.fingerprint}
-    failures = Triage(bench.queue).noted_failures(bench.records())
+    assert Triage(bench.queue._catalog).flags([first, second]).noted == {first.fingerprint}
+    failures = Triage(bench.queue._catalog).noted_failures(bench.records())
     assert [[note.text for note in each.notes] for each in failures] == [[], ["one\ntwo"] * 3]
 
 
@@ -119,17 +119,17 @@ def test_a_note_of_the_first_release_is_flagged_and_flags_cost_one_request(lz, m
     old, new = (group.fingerprint for group in bench.queue.groups())
     note = Note(fingerprint=old, job_id="job", who="ann", at=entries[0].at, text="Seen before.")
     bench.store.create(f"notes/{old}/1", note.model_dump_json().encode())
-    assert Triage(bench.queue).flags(entries).noted == {old}
+    assert Triage(bench.queue._catalog).flags(entries).noted == {old}
     bench.queue.note("job", "And this.", stage="b")
     listed, names = [], bench.store.names
     monkeypatch.setattr(bench.store, "names", lambda f, **o: listed.append(f) or names(f, **o))
-    assert (Triage(bench.queue).flags(entries).noted, len(listed)) == ({old, new}, 1)
+    assert (Triage(bench.queue._catalog).flags(entries).noted, len(listed)) == ({old, new}, 1)
 
 
 def test_a_group_counts_each_error(lz):
     bench = Bench(lz, lambda job: job.map("m", refuse, [*"abaca"], on_poison="defer"))
     bench.run()
-    [group] = Triage(bench.queue).groups(0, None)
+    [group] = EntryList(bench.queue._operator.channel, Selection()).page_of_groups(0, None)
     assert [(each.detail[-1], each.count) for each in group.errors] == [
         *zip("abc", (3, 1, 1), strict=True)
     ]

@@ -7,8 +7,13 @@ from lazaretto import Poison, sources
 from lazaretto.errors import Refused, UsageError
 from lazaretto.formatting.records import describe
 from lazaretto.model import events as ev
-from lazaretto.operations.requests import carry_out_requests
-from lazaretto.quarantine.actions import Options
+from lazaretto.quarantine.actions import Options, carry_out_requests
+from lazaretto.quarantine.plan import (
+    plan_for_entries,
+    plan_for_entries_of_job,
+    plan_for_job,
+    plan_for_jobs,
+)
 from lazaretto.quarantine.selection import Selection
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import local_owner
@@ -68,12 +73,12 @@ def test_no_selection_retries_a_unit_that_may_have_had_its_effect(lz):
     park_as_unknown(bench, "paid-2")
     ticked = {entry.token: entry.job_id for entry in queue.list()}
     for chosen in (Selection(), Selection(tokens=ticked)):
-        plan = queue._plan("retry", chosen, Options())
+        plan = plan_for_entries(bench.queue._operator, "retry", chosen, Options())
         assert "retry 1 entry" in plan.question and "leaves out 2 entries" in plan.question
     results = queue.release("retry", queue.list())
     assert [bool(each.refused) for each in results] == [False, True, True]
     assert len(queue.select("skip")) == 2
-    alone = queue._plan_for_job("retry", Selection("paid-1"), Options())
+    alone = plan_for_entries_of_job(bench.queue._operator, "retry", Selection("paid-1"), Options())
     assert alone.must_confirm and "may have had its effect" in alone.question
     assert queue.retry("paid-1").state == "queued"
 
@@ -81,15 +86,20 @@ def test_no_selection_retries_a_unit_that_may_have_had_its_effect(lz):
 def test_a_plan_acts_on_what_it_showed_and_on_nothing_that_came_later(lz):
     bench = Bench(lz, lambda job: job.step("s", poisoned))
     with_jobs(bench, "a", "b")
-    plan = bench.queue._plan("skip", Selection(), Options())
+    plan = plan_for_entries(bench.queue._operator, "skip", Selection(), Options())
     bench.queue.retry("a")
     with_jobs(bench, "c")
     bench.run("a")
     assert [(e.job_id, bool(e.refused)) for e in plan.carry_out()] == [("a", True), ("b", False)]
     assert {entry.job_id for entry in bench.queue.list()} == {"a", "c"}
     for chosen in (Selection(tokens={}), Selection(task="other")):
-        assert bench.queue._plan("cancel", chosen, Options()).carry_out() == []
-    assert bench.jobs._plan("cancel", Selection(ids=[]), Options()).carry_out() == []
+        assert (
+            plan_for_entries(bench.queue._operator, "cancel", chosen, Options()).carry_out() == []
+        )
+    assert (
+        plan_for_jobs(bench.queue._operator, "cancel", Selection(ids=[]), Options()).carry_out()
+        == []
+    )
     with pytest.raises(UsageError, match="must be one of"):
         bench.queue.release("pause", bench.queue.list())
 
@@ -119,13 +129,17 @@ def test_a_patch_names_what_it_drops_and_the_original_input_can_be_used_again(lz
     seen = []
     bench = Bench(lz, lambda job: job.map("m", lambda row: seen.append(row) or poisoned(), [ROW]))
     bench.run()
-    plan = bench.queue._plan_for_job("patch", Selection("job"), Options(value={"amount": 5}))
+    plan = plan_for_entries_of_job(
+        bench.queue._operator, "patch", Selection("job"), Options(value={"amount": 5})
+    )
     assert (
         plan.must_confirm
         and "drops these fields of the input: name, line1, address" in plan.question
     )
     whole = Options(value=ROW | {"amount": 5})
-    assert not bench.queue._plan_for_job("patch", Selection("job"), whole).must_confirm
+    assert not plan_for_entries_of_job(
+        bench.queue._operator, "patch", Selection("job"), whole
+    ).must_confirm
     plan.carry_out()
     bench.run()
     bench.queue.retry("job")
@@ -228,7 +242,7 @@ def test_a_pause_that_was_asked_for_before_they_were_started_reaches_them(lz, ki
 @pytest.mark.parametrize(("kind", "told"), [("shards", "whole job"), ("children", "then fails")])
 def test_a_cancel_of_a_shard_or_child_says_what_else_it_ends(lz, kind, told):
     bench, members = family(lz, kind)
-    plan = bench.jobs._plan_for_job("cancel", members[0], Options())
+    plan = plan_for_job(bench.queue._operator, "cancel", members[0], Options())
     assert plan.must_confirm and told in plan.question
     [done] = plan.carry_out()
     assert (done.job_id, done.state) == ("job" if kind == "shards" else members[0], "cancelled")

@@ -4,14 +4,14 @@ import os
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from faults import fault, hold, segfault, value_error
 from inline import Bench, poisoned
 from servers import wait_for
 
 from lazaretto import sources
-from lazaretto.quarantine import replay
+from lazaretto.evidence.processes import ProcessTree
+from lazaretto.quarantine import dry_run
 
 
 def test_a_parked_unit_that_has_left_its_source_is_no_traceback(lz, tmp_path):
@@ -30,7 +30,7 @@ def test_a_replay_of_a_failing_set_up_fails(lz):
     assert not bench.queue.replay("job").passed
 
 
-@pytest.mark.parametrize(("owner", "question"), [(psutil.Process, "status"), (Connection, "poll")])
+@pytest.mark.parametrize(("owner", "question"), [(ProcessTree, "alive"), (Connection, "poll")])
 def test_a_result_counts_though_it_came_while_its_watcher_was_held_up(
     lz, monkeypatch, tmp_path, owner, question
 ):
@@ -55,7 +55,7 @@ def test_a_result_counts_though_it_came_while_its_watcher_was_held_up(
     bench = Bench(lz, lambda job: job.map("m", lambda n: work(n), [7], unit_timeout=600))
     bench.parked()
     work = unit
-    monkeypatch.setattr(replay, "time", clock)
+    monkeypatch.setattr(dry_run, "time", clock)
     monkeypatch.setattr(owner, question, ask_slowly)
     assert bench.queue.replay("job").detail == "It passes now. The output: 7"
 

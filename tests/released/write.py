@@ -14,8 +14,8 @@ from types import ModuleType
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.operations.client import Client
-from lazaretto.operations.limits import LimitCalls
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.upkeep.limits import LimitCalls
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.run.hooks import Hooks, SkippingClock
@@ -104,7 +104,7 @@ def write_jobs_0_2(store, code):
     client.quarantine.patch("new-patched", {"n": 2}, partial=True)
     jobs.resume("new-over-budget", budget=5)
     runner.drive(jobs.redo("new-succeeded", "flaky", keys=["2"]))
-    LimitCalls(client.catalog, client.channel, "operator").set("provider", rate="5/s")
+    LimitCalls(client.acting_as("operator")).set("provider", rate="5/s")
 
 
 def lose_worker(client, name):

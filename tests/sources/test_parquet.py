@@ -408,7 +408,7 @@ def test_a_wrong_call_says_the_way_out(save, tmp_path, monkeypatch):
 
 
 def test_pyarrow_is_imported_only_on_use():
-    code = "import sys, lazaretto.sources, lazaretto.cli.outputs; exit('pyarrow' in sys.modules)"
+    code = "import sys, lazaretto.sources, lazaretto.cli.exports; exit('pyarrow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -14,7 +14,7 @@ from servers import BUCKET
 
 from lazaretto import LazarettoError, sources
 from lazaretto.errors import Unavailable
-from lazaretto.operations.doctor import check_bucket
+from lazaretto.operations.upkeep.doctor import check_bucket
 from lazaretto.sources._s3 import S3Object, open_bucket
 from lazaretto.sources.text.raw import RawFile
 from lazaretto.storage.backends.urls import open_store, probe

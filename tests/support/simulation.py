@@ -26,7 +26,7 @@ from lazaretto import current_unit
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import records, rules
-from lazaretto.operations.requests import take_action
+from lazaretto.quarantine.actions import take_action
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log

@@ -12,7 +12,7 @@ from lazaretto import current_unit
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
-from lazaretto.operations.requests import carry_out_requests
+from lazaretto.quarantine.actions import carry_out_requests
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log.sent_values import SentValue, SentValues
 

@@ -12,7 +12,7 @@ from inline import AUTO, Bench, flaky, poisoned, throw
 from lazaretto import Cost, Fail, UnitFailed, current_unit, sources
 from lazaretto.errors import Refused
 from lazaretto.model import events as ev
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.tasks.earlier_work.redo_preview import sentences
 
 WAYS = pytest.mark.parametrize(

@@ -19,9 +19,9 @@ from lazaretto.model.summary import (
     Summary,
     with_children,
 )
-from lazaretto.storage.cache import latest_records
 from lazaretto.storage.cache.client import Cache, Key, in_batches
 from lazaretto.storage.cache.counters import series
+from lazaretto.storage.cache.rebuild import to_note
 from lazaretto.storage.cache.row_script import CHANGE_ROW, KEYS, LISTS
 
 RECENT_JOBS = 1000
@@ -315,7 +315,7 @@ def _described(job: Summary) -> dict[str, Any]:
             for cause, count in job.failures.items()
         },
         "ended": is_finished and not job.is_shard and series("ended", job.task, job.state),
-        "record": latest_records.to_note(job),
+        "record": to_note(job),
         "most": MOST_JOBS,
     }
 

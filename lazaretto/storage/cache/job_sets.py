@@ -83,18 +83,15 @@ class JobSet:
 
     def add_or_tick(self, job_id: str, rank: float) -> bool:
         """Add a job, ticked if the set has less than a batch. Return whether it is ticked now."""
-        with self._cache.redis() as client:
-            return not float(client.eval(_ADD_OR_TICK, 1, self._key, job_id, rank))
+        return not float(self._cache.run(_ADD_OR_TICK, [self._key], [job_id, rank]))
 
     def tick(self, label: str, job_ids: list[str]) -> None:
         """Tick these jobs, unless the set has been filled under another label meanwhile."""
-        with self._cache.redis() as client:
-            client.eval(_TICK, 1, self._key, label, *job_ids)
+        self._cache.run(_TICK, [self._key], [label, *job_ids])
 
     def top_up(self) -> list[str]:
         """Tick the first pending jobs until a whole batch is ticked, and return those."""
-        with self._cache.redis() as client:
-            return list(client.eval(_TOP_UP, 1, self._key))
+        return list(self._cache.run(_TOP_UP, [self._key], []))
 
     def remove(self, *job_ids: str) -> None:
         if job_ids:
@@ -106,8 +103,7 @@ class JobSet:
 
         Return whether that one was among them.
         """
-        with self._cache.redis() as client:
-            return bool(client.eval(_MOVE, 2, self._key, other._key, other._name))
+        return bool(self._cache.run(_MOVE, [self._key, other._key], [other._name]))
 
     def expire(self, seconds: int) -> None:
         """Have Redis drop the set after this time, or at once if it is 0."""

@@ -1,15 +1,21 @@
-"""Having logs read again, once Redis has lost our keys or it or the store has gone back in time."""
+"""Notices that Redis or the store has lost data, and has the logs read again."""
 
+import json
 import random
 import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from redis import ResponseError, WatchError
 
+from lazaretto import shared_clock
+from lazaretto.model.summary import Summary
 from lazaretto.storage.cache.client import Cache, Key, in_batches
 
+# The key with the id of the server that was last rebuilt.
+EPOCH = "rows:epoch"
 # A rebuild starts the pulse at the time in microseconds. One that is far lower has had no rebuild.
 _LOWEST_PULSE = 10**12
 _SHARE_IN_FULL = 0.02
@@ -25,9 +31,8 @@ class Rebuild:
     """
 
     _unread = Key("unread")
-    # The id of the server that was last rebuilt.
-    _epoch = Key("rows:epoch")
-    # A number that only grows, under that id.
+    _epoch = Key(EPOCH)
+    # A number that only grows, under the server's id.
     _pulse = Key("rows:pulse")
     # The id of the server on which a reader has last filled in the rows of finished jobs.
     _filled = Key("rows:filled")
@@ -136,3 +141,49 @@ def server_id(cache: Cache) -> str:
     with cache.redis() as client, suppress(ResponseError):
         return str(client.info("server").get("run_id"))
     return "unknown"
+
+
+_MOST = 64
+# The last may be that of a job which has been deleted, whose id is not to stay for good.
+_KEPT_SECONDS = 7 * 86400
+
+
+class Noted(NamedTuple):
+    """One record of one job."""
+
+    job_id: str
+    seq: int
+    hash: str
+
+
+def to_note(job: Summary) -> dict[str, Any] | None:
+    """Return what the script that writes a job's row needs in order to add its last record."""
+    if not (job.hash and job.updated_at):
+        return None
+    at = min(job.updated_at, shared_clock.now()).timestamp()
+    text = json.dumps([job.id, job.seq, job.hash])
+    limits = {"most": _MOST, "kept_seconds": _KEPT_SECONDS}
+    return {"text": text, "at": repr(at), "second": int(at), **limits}
+
+
+class LatestRecords:
+    """The last record of each second, of those that rows were written from.
+
+    A store that goes back loses its newest writes, and takes none for a while. So one of these is
+    lost if any is, and checking them costs the same however many jobs there are.
+    """
+
+    _key = Key("latest-records")
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def read(self) -> list[Noted]:
+        """Return them all, oldest first."""
+        with self._cache.redis() as client:
+            return [Noted(*json.loads(each)) for each in client.zrange(self._key, 0, -1)]
+
+    def drop(self, records: list[Noted]) -> None:
+        if records:
+            with self._cache.redis() as client:
+                client.zrem(self._key, *map(json.dumps, records))

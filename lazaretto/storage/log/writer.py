@@ -178,6 +178,16 @@ class Log:
         assert isinstance(event, ev.Created)
         return event
 
+    def spawned(self, stage: str) -> ev.Spawned:
+        """Return the record that has started a stage's shards or children."""
+        event = self.reader.read(self.state.stages[stage].spawned).event
+        assert isinstance(event, ev.Spawned)
+        return event
+
+    def children(self, stage: str) -> list[str]:
+        """Return the ids of a stage's shards or children, which the state may have dropped."""
+        return self.spawned(stage).children if self.state.stages[stage].spawned else []
+
     def _damaged(self, damage: CorruptLog, last: int) -> Record:
         """Go back to the last intact state, and make the record that says so."""
         self.reader.forget()

@@ -219,11 +219,9 @@ def _audited(log: Log, name: str, before: int | None) -> Iterator[ev.Audit]:
         decisions = [each for each in audit.decisions if not before or each.unit < before]
         accesses = [each for each in audit.accesses if not before or each.unit < before]
         yield ev.Audit(governance=audit.governance, decisions=decisions, accesses=accesses)
-    if not (stage.spawned and isinstance(plan := log.reader.read(stage.spawned).event, ev.Spawned)):
-        return
-    ids = plan.children
-    if before and not stage.sharded:
-        ids = ids[: max(0, before - 1 - ((plan.total or 0) - len(ids)))]
+    ids = log.children(name)
+    if ids and before and not stage.sharded:
+        ids = ids[: max(0, before - 1 - ((log.spawned(name).total or 0) - len(ids)))]
     for child in Catalog(log.reader.store).views(ids):
         for each in child.state.stages:
             yield from _audited(child, each, before if stage.sharded else None)

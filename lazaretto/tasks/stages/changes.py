@@ -28,12 +28,6 @@ from lazaretto.values.digest import digest
 _WAYS_OUT = "Undo the change and `retry`, or `restart` the stage."
 
 
-def dealing_of(log: Log, name: str) -> ev.Spawned:
-    plan = log.reader.read(log.state.stages[name].spawned).event
-    assert isinstance(plan, ev.Spawned)
-    return plan
-
-
 def check_name(run: Run, caller: Caller, visited: set[str]) -> None:
     """Park the job if a new stage that is not idempotent may be an old one under another name."""
     state = run.state
@@ -124,7 +118,7 @@ def check_shard(
     """Park a shard that would lose or repeat items, because they have moved since others ran."""
     name = caller.stage
     stage = run.job_log.state.stages[name]
-    is_by_position = dealing_of(run.job_log, name).positional and not options.key
+    is_by_position = run.job_log.spawned(name).positional and not options.key
     if not (is_by_position or stage.made_from.key != caller.made_from.key):
         return items
     logs = [*Catalog(run.log.reader.store).views(stage.children)]
@@ -156,7 +150,7 @@ def check_merge(
     stages = [log.state.stages[name] for log in shards]
     cursors = [stage.cursor for stage in stages]
     are_keyed_alike = len({stage.made_from.key for stage in stages}) == 1
-    is_read_alike = not dealing_of(run.log, name).positional or cursors.count(cursors[0]) == len(
+    is_read_alike = not run.log.spawned(name).positional or cursors.count(cursors[0]) == len(
         cursors
     )
     if are_keyed_alike and is_read_alike:

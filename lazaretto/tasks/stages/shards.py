@@ -21,7 +21,7 @@ from lazaretto.storage.log.rows import merged
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.stages.changes import check_merge, dealing_of
+from lazaretto.tasks.stages.changes import check_merge
 from lazaretto.tasks.stages.children import await_children, child_ids
 from lazaretto.tasks.units.buffer import MERGED, SourceFacts
 from lazaretto.tasks.units.calling import Caller
@@ -69,7 +69,7 @@ def run_sharded(
 def keys_of_shard(run: Run) -> Callable[[str], bool]:
     parent = run.state.parent
     assert parent
-    plan = dealing_of(run.job_log, parent.stage)
+    plan = run.job_log.spawned(parent.stage)
     count = len(plan.children)
     dealt = {checksum: turn for turn, checksum in enumerate(plan.dealt)}
 

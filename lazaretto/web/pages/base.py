@@ -7,16 +7,18 @@ from functools import partial
 from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
+import click
+from celery import Celery
+
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting import progress, text
 from lazaretto.model import summary
 from lazaretto.model.search import arguments_text
 from lazaretto.operations.client import Client
-from lazaretto.operations.reports import JobReport, request_line
-from lazaretto.quarantine import advice
+from lazaretto.operations.reports.models import JobReport, request_line
+from lazaretto.quarantine import reports
 from lazaretto.storage.naming import short_hash
 from lazaretto.web.base import Handler
-from lazaretto.web.command import command_for
 
 PAGE = 50
 LINES_SHOWN = 300
@@ -57,7 +59,8 @@ class Page(Handler):
             "arguments_text": arguments_text,
             "short_hash": short_hash,
             "shell_quote": shlex.quote,
-            "advice": advice,
+            "entry_verbs": reports.verbs,
+            "circumstances": reports.circumstances,
             "request_line": request_line,
             "badge": lambda state: _BADGES.get(state, "text-bg-secondary"),
             "refused": self.changes_refused(),
@@ -116,3 +119,20 @@ def is_redone(client: Client, job: JobReport) -> bool:
     """
     redos = client.catalog.views(job.redone_by)
     return any(redo.state.name not in ("failed", "cancelled") for redo in redos)
+
+
+# In the `meta` of click's context: those words, if it is `lazaretto` that has started Flower.
+COMMAND = "lazaretto.command"
+
+
+def command_for(app: Celery) -> str:
+    """On Flower's own thread, which is still inside the command that started it."""
+    if not (context := click.get_current_context(silent=True)):
+        return "lazaretto"
+    if COMMAND in context.meta:
+        return str(context.meta[COMMAND])
+    target = context.find_root().params.get("app")
+    # With the plugin, an app that has no `Lazaretto` will do for Flower, but not for our `-A`.
+    if isinstance(target, str) and hasattr(app, "lazaretto"):
+        return f"lazaretto -A {shlex.quote(target)}"
+    return "lazaretto"

@@ -33,7 +33,8 @@ logger = logging.getLogger("lazaretto")
 class DownloadingPage(Page):
     """Each request has a thread of its own, so that a long one keeps no other page waiting.
 
-    That thread has no time limit. So a request begins with `call`, which finds a store that hangs.
+    That thread has no time limit. So a request begins with `with_client`, which finds a store that
+    hangs.
     """
 
     @cached_property

@@ -11,11 +11,12 @@ from lazaretto.formatting.text import as_text
 from lazaretto.model.state import State
 from lazaretto.model.summary import ENDINGS
 from lazaretto.operations.client import Client
-from lazaretto.operations.failures import has_own_failed_units
-from lazaretto.operations.job_report import JobView
-from lazaretto.operations.pace import SLOWEST_OF_RECORDS
-from lazaretto.operations.reports import LONGEST_SHOWN, JobReport, JobRow
-from lazaretto.quarantine.patched import with_changes
+from lazaretto.operations.exports.failures import has_own_failed_units
+from lazaretto.operations.jobs import find_jobs
+from lazaretto.operations.reports.job import JobView
+from lazaretto.operations.reports.models import LONGEST_SHOWN, JobReport, JobRow
+from lazaretto.operations.reports.pace import SLOWEST_OF_RECORDS
+from lazaretto.quarantine.patches import with_changes
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.quarantine.triage import Triage
 from lazaretto.storage.log.writer import Log
@@ -38,7 +39,7 @@ class JobList(Page):
     async def get(self) -> None:
         search = chosen_search(self)
         offset = self.number("offset") or 0
-        found = await self.with_client(lambda c: c.finder.find(search, offset, PAGE, hurry=True))
+        found = await self.with_client(lambda c: find_jobs(c, search, offset, PAGE, hurry=True))
         self.render(
             "lazaretto_jobs.html",
             found=found,
@@ -59,7 +60,7 @@ class JobDetail(Page):
         offsets = {name: self.number(name) or 0 for name in ("stages", "children")}
 
         def read(client: Client) -> dict[str, Any]:
-            view = client.jobs._view(job_id)
+            view = JobView(client, job_id)
             job = view.report
             records = [*with_changes(view.log, client.definitions, _recent_records(view.log))]
             shards, left_out = _shards(view)
@@ -102,7 +103,7 @@ class JobDetail(Page):
                 "picture": timeline(records, shards, datetime.now(UTC)),
                 "is_whole": records[0]["seq"] == 1,
                 "shards_left_out": left_out,
-                "noted_failures": Triage(client.quarantine).noted_failures(everyones),
+                "noted_failures": Triage(client.catalog).noted_failures(everyones),
             }
 
         found = await self.with_client(read, looking=True)

@@ -10,15 +10,12 @@ from lazaretto.formatting import records as log_text
 from lazaretto.model.events import Cause
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.client import Client
-from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.reports import JobReport
-from lazaretto.quarantine import advice
-from lazaretto.quarantine.queue import Quarantine
-from lazaretto.quarantine.selection import Selection
-from lazaretto.quarantine.triage import NotedFailure, Triage, Walk
+from lazaretto.operations.reports.models import JobReport
+from lazaretto.quarantine.reports import next_commands
+from lazaretto.quarantine.selection import EntryList, Selection
+from lazaretto.quarantine.triage import NotedFailure, Triage, Walk, past_entries
 from lazaretto.web.base import FILTERS, Problem
-from lazaretto.web.command import command_for
-from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page, is_redone
+from lazaretto.web.pages.base import LINES_SHOWN, PAGE, Page, command_for, is_redone
 
 _GROUPS_SHOWN = 200
 
@@ -34,12 +31,12 @@ class QuarantineList(Page):
         typed["fingerprint"] = typed["fingerprint"].lower()
         # An exact id comes from a link, and may have spaces of its own.
         typed["job_id"] = self.text("job_id") or ""
-        where = {name: text for name, text in typed.items() if text}
+        where: dict[str, Any] = {name: text for name, text in typed.items() if text}
         offset = self.number("offset") or 0
 
-        def read(quarantine: Quarantine, _: Jobs) -> dict[str, Any]:
-            triage = Triage(quarantine)
-            listing = triage.listing(loose=True, **where)
+        def read(client: Client) -> dict[str, Any]:
+            triage = Triage(client.catalog)
+            listing = EntryList(client.channel, Selection(loose=True, **where))
             groups = listing.groups()
             total = sum(group.count for group in groups)
             first = _within(offset, total)
@@ -55,7 +52,7 @@ class QuarantineList(Page):
                 "pending": {} if flags.problem else triage.pending(entries),
             }
 
-        found = await self.call(read)
+        found = await self.with_client(read)
         self.render("lazaretto_queue.html", where=where, causes=get_args(Cause), **found)
 
 
@@ -80,12 +77,11 @@ class QuarantineDetail(Page):
         begun = self._begun()
         offset = self.number("offset")
         if self.text("next") and begun:
-            self.redirect(await self.call(lambda q, j: self._next(q, j.show(job_id), begun)))
+            self.redirect(await self.with_client(lambda client: self._next(client, job_id, begun)))
             return
         command = command_for(self.capp)
 
         def read(client: Client) -> dict[str, Any]:
-            quarantine = client.quarantine
             jobs = client.jobs
             job = jobs.show(job_id)
             entries = _walk(job, job.quarantine).entries
@@ -97,17 +93,17 @@ class QuarantineDetail(Page):
                 "job": job,
                 "entries": entries,
                 "current": current,
-                "pending": Triage(quarantine).pending(entries),
+                "pending": Triage(client.catalog).pending(entries),
                 "index": index,
                 "offset": _within(index // PAGE * PAGE if offset is None else offset, len(entries)),
                 "begun": begun or max((each.at for each in entries), default=None),
             }
             if not current:
-                return found | _released(quarantine, job.id, choice)
-            entry = quarantine.show(job.id, token=current.token)
+                return found | _released(client, job.id, choice)
+            entry = client.quarantine.show(job.id, token=current.token)
             lines = [*log_text.lines(jobs.log(job.id, skim=True), fold=True)][-LINES_SHOWN:]
             failures = [NotedFailure(entry.fingerprint, entry.detail, entry.notes)]
-            commands = advice.next_commands(entry, command)
+            commands = next_commands(entry, command)
             # Its entries stay in quarantine until the redo has come to them.
             if is_redone(client, job):
                 commands = [each for each in commands if not each.startswith(f"{command} redo ")]
@@ -148,8 +144,9 @@ class QuarantineDetail(Page):
         except ValidationError:
             raise Problem(400, "begun must be a time with its zone.") from None
 
-    def _next(self, quarantine: Quarantine, job: JobReport, begun: datetime) -> str:
-        walk = _walk(job, Triage(quarantine).undecided(job.id, job.quarantine))
+    def _next(self, client: Client, job_id: str, begun: datetime) -> str:
+        job = client.jobs.show(job_id)
+        walk = _walk(job, Triage(client.catalog).undecided(job.id, job.quarantine))
         if entry := walk.after(self.text("stage"), self.number("unit"), begun):
             return self.entry_link(entry, begun=begun.isoformat())
         return self.link("jobs", job.id)
@@ -159,10 +156,12 @@ def _walk(job: JobReport, entries: list[QuarantineEntry]) -> Walk:
     return Walk(entries, [stage.name for stage in job.stages])
 
 
-def _released(quarantine: Quarantine, job_id: str, choice: Selection) -> dict[str, Any]:
+def _released(client: Client, job_id: str, choice: Selection) -> dict[str, Any]:
     """The entry that was asked for, as it was, with the notes on its failure."""
-    past = Triage(quarantine).past_entries(job_id) if choice != Selection() else []
+    is_named = choice != Selection()
+    past = past_entries(client.catalog.view(job_id)) if is_named else []
     if not (entry := next(filter(choice.matches, reversed(past)), None)):
         return {"released": None}
-    failure = NotedFailure(entry.fingerprint, entry.detail, quarantine.notes(entry.fingerprint))
+    notes = client.quarantine.notes(entry.fingerprint)
+    failure = NotedFailure(entry.fingerprint, entry.detail, notes)
     return {"released": entry, "noted_failures": [failure]}

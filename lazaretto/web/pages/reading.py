@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from lazaretto.formatting import text
 from lazaretto.model.records import untagged
-from lazaretto.operations.failed_rows import failed_rows
-from lazaretto.operations.failures import failed_units
-from lazaretto.operations.files import failure_lines, output_lines
-from lazaretto.operations.jobs import Jobs
-from lazaretto.operations.log_pages import log_page
-from lazaretto.operations.stage_outputs import Lookup, StageOutputs
+from lazaretto.operations.client import Client
+from lazaretto.operations.exports.failed_rows import failed_rows
+from lazaretto.operations.exports.failures import failed_units
+from lazaretto.operations.exports.files import failure_lines, output_lines
+from lazaretto.operations.exports.outputs import Lookup, StageOutputs
+from lazaretto.operations.reports.log_pages import log_page
 from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.log.rows import Located
 from lazaretto.web.base import Problem
@@ -52,13 +52,13 @@ class Outputs(DownloadingPage):
         form = self.format("jsonl", "csv")
         name = self.text("stage")
 
-        def open_stage(_: object, jobs: Jobs) -> StageOutputs:
-            log = jobs._catalog.view(job_id)
+        def open_stage(client: Client) -> StageOutputs:
+            log = client.catalog.view(job_id)
             return StageOutputs(log, name or next(iter(log.state.stages), ""))
 
         if form and not name:
             raise Problem(400, "Name the stage whose outputs are wanted, with stage=.")
-        outputs = await self.call(open_stage)
+        outputs = await self.with_client(open_stage)
         lookup = await self._look_up(outputs) if outputs.is_reached else None
         if form:
             await self._download(outputs, lookup, form)
@@ -85,7 +85,7 @@ class Outputs(DownloadingPage):
         if key := self.text("key"):
             return await self.at_length(partial(outputs.with_key, key))
         if number := self.number("unit"):
-            return await self.call(lambda *_: outputs.with_number(number))
+            return await self.with_client(lambda _: outputs.with_number(number))
         return None
 
     async def _page(self, outputs: StageOutputs) -> dict[str, Any]:
@@ -93,16 +93,16 @@ class Outputs(DownloadingPage):
         is_last = self.text("before") == "end"
         before = None if is_last else self.number("before")
 
-        def read(*_: object) -> dict[str, Any]:
+        def read(_: Client) -> dict[str, Any]:
             page = None if is_last or before else outputs.page_after(after, PAGE)
             if not (page and page.units):
                 page = outputs.page_before(before, PAGE)
             return {"lookup": None, "page": page, "rows": shown_rows(page.units)}
 
-        return await self.call(read)
+        return await self.with_client(read)
 
     async def _download(self, outputs: StageOutputs, lookup: Lookup | None, form: str) -> None:
-        flat = self.text("flat") not in (None, "0", "false")
+        flat = self.flag("flat")
         rows = await self.at_length(lambda: iter([lookup.row()]) if lookup else outputs.all())
         unit = f"-{lookup.unit.unit}" if lookup and lookup.unit else ""
         name = f"{outputs.job.id[:36]}-{outputs.name[:60]}{unit}"
@@ -114,7 +114,7 @@ class Result(DownloadingPage):
 
     async def get(self, job_id: str) -> None:
         form = self.format("json")
-        log = await self.call(lambda _, jobs: jobs._catalog.view(job_id))
+        log = await self.with_client(lambda client: client.catalog.view(job_id))
         job = log.state
 
         def read() -> Any:
@@ -139,12 +139,12 @@ class WholeLog(Page):
         start = self.number("from") or 1
         end = self.number("to")
 
-        def read(_: object, jobs: Jobs) -> dict[str, Any]:
-            log = jobs._catalog.view(job_id)
-            page = log_page(log, jobs._definitions, LINES_SHOWN, start=start, end=end)
+        def read(client: Client) -> dict[str, Any]:
+            log = client.catalog.view(job_id)
+            page = log_page(log, client.definitions, LINES_SHOWN, start=start, end=end)
             return {"job": log.state, "page": page, "lines": page.lines}
 
-        self.render("lazaretto_whole_log.html", **await self.call(read))
+        self.render("lazaretto_whole_log.html", **await self.with_client(read))
 
 
 class Failures(DownloadingPage):
@@ -153,9 +153,9 @@ class Failures(DownloadingPage):
     async def get(self, job_id: str) -> None:
         form = self.format("csv", "jsonl")
         stage = self.text("stage")
-        log, code = await self.call(lambda _, jobs: (jobs._catalog.view(job_id), jobs._definitions))
+        log, code = await self.with_client(lambda c: (c.catalog.view(job_id), c.definitions))
         name = log.state.id[:36]
-        if self.text("rows") in (None, "0", "false"):
+        if not self.flag("rows"):
             units = (unit for unit in failed_units(log, code) if stage in (None, unit.stage))
             await self.download(
                 f"{name}-failures", form or "csv", failure_lines(units, form or "csv")

@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from lazaretto.formatting.text import as_json, in_words
-from lazaretto.operations.review_form import Entered, Form, send_draft
-from lazaretto.operations.reviews import Question, Reviews
+from lazaretto.operations.client import Client
+from lazaretto.operations.reviews.form import Entered, Form, send_draft
+from lazaretto.operations.reviews.questions import Question
 from lazaretto.web.base import Problem
 from lazaretto.web.pages.base import PAGE, Page
 from lazaretto.web.readable import Readable
@@ -48,7 +49,8 @@ class ReviewList(Page):
         job_id = self.text("job")
         asked = self.number("asked")
 
-        def read(reviews: Reviews) -> dict[str, Any]:
+        def read(client: Client) -> dict[str, Any]:
+            reviews = client.reviews
             # First, so that a question which is asked again meanwhile is among the cards.
             closing = reviews._closing(job_id, asked) if job_id and asked else None
             questions, total = reviews._questions(job_id, slice(offset, offset + PAGE))
@@ -58,7 +60,7 @@ class ReviewList(Page):
 
         self.render(
             "lazaretto_reviews.html",
-            **await self.call_reviews(read),
+            **await self.with_client(read),
             job_id=job_id,
             offset=offset,
             where={"job": job_id},
@@ -70,7 +72,7 @@ class ReviewList(Page):
             given = _Draft.model_validate_json(self.request.body)
         except ValidationError:
             raise Problem(400, "That is not a review's form. Load the page again.") from None
-        sent = await self.call_reviews(lambda reviews: send_draft(reviews, **dict(given)))
+        sent = await self.with_client(lambda client: send_draft(client.reviews, **dict(given)))
         self.send_json(vars(sent))
 
     def show_problem(self, text: str) -> None:

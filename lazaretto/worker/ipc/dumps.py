@@ -18,9 +18,9 @@ from types import CoroutineType, FrameType, FunctionType
 from typing import Any
 
 from lazaretto import greenlets
+from lazaretto.evidence.processes import DUMP_SIGNAL, ProcessTree
 from lazaretto.tasks.unit import running
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.ipc.processes import DUMP_SIGNAL, ProcessTree
 
 _SIGNALS = {
     "Segmentation fault": signal.SIGSEGV,

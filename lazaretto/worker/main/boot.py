@@ -31,8 +31,8 @@ from lazaretto.celery_internals.worker import (
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.message import DISPATCH_HEADER
 from lazaretto.errors import ConfigError, LazarettoError, Unavailable
+from lazaretto.evidence.processes import limiting_group
 from lazaretto.settings import Settings
-from lazaretto.worker.ipc.processes import limiting_group
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
 from lazaretto.worker.monitor.fresh import IS_MONITOR
 from lazaretto.worker.reporting import label_lines, report_for_monitor

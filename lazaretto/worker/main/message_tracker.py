@@ -179,7 +179,7 @@ class MessageTracker:
         with suppress(Unavailable):
             dispatcher.schedule.done(reminder)
             if log.state.seq == 1:  # It may be long before a pool process is free to announce it.
-                dispatcher.listing.put(log, summarize(log.state), task._definition, created)
+                dispatcher.rows.put(log, summarize(log.state), task._definition, created)
         return True
 
     def ticket_for(

@@ -16,7 +16,7 @@ from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
-from lazaretto.operations.requests import carry_out_requests
+from lazaretto.quarantine.actions import carry_out_requests
 from lazaretto.storage.backends.base import at_once
 from lazaretto.tasks.definition import Definitions
 from lazaretto.tasks.run.hooks import send_unit_failed

@@ -18,11 +18,11 @@ from celery import Celery, platforms
 
 from lazaretto.celery_internals.tasks import forget_producers, never_await_results
 from lazaretto.errors import Unavailable
+from lazaretto.evidence.processes import limiting_group
 from lazaretto.storage.backends.base import Patience
 from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker import reporting
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.ipc.processes import limiting_group
 from lazaretto.worker.monitor.crashes import CrashRecorder
 from lazaretto.worker.monitor.own_lease import Adoption, OwnLease, WithoutRedis, WithoutStore
 from lazaretto.worker.monitor.progress import ProgressReporter

@@ -15,7 +15,7 @@ from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.dispatch.waits import cancel_descendants
 from lazaretto.errors import NewerFormat, UnknownJob
 from lazaretto.model import rules
-from lazaretto.operations.requests import REVOKE, carry_out_requests
+from lazaretto.quarantine.actions import REVOKE, carry_out_requests
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.inbox import InboxItem

@@ -17,6 +17,13 @@ import psutil
 
 from lazaretto.evidence import stacks
 from lazaretto.evidence.masking import Masker
+from lazaretto.evidence.processes import (
+    DUMP_SIGNAL,
+    MemoryGroup,
+    ProcessTree,
+    oom_kills,
+    sleep_while_alive,
+)
 from lazaretto.formatting.text import size
 from lazaretto.model import events as ev
 from lazaretto.model.events import Cause, Place, fingerprint
@@ -26,13 +33,6 @@ from lazaretto.telemetry.incident import Incident
 from lazaretto.worker import reporting
 from lazaretto.worker.ipc import dumps
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.ipc.processes import (
-    DUMP_SIGNAL,
-    MemoryGroup,
-    ProcessTree,
-    oom_kills,
-    sleep_while_alive,
-)
 from lazaretto.worker.ipc.slot import Slot
 
 # A unit that can be stopped from inside its process is left this long for that.

@@ -25,7 +25,7 @@ from lazaretto.model import rules
 from lazaretto.model.events import Call
 from lazaretto.model.rules import Isolation
 from lazaretto.model.state import JobState
-from lazaretto.operations.requests import REVOKE, carry_out_requests, take_action
+from lazaretto.quarantine.actions import REVOKE, carry_out_requests, take_action
 from lazaretto.storage.backends.base import Patience, at_once
 from lazaretto.storage.backends.wrappers import RetryingStore
 from lazaretto.storage.cache.schedule import Due

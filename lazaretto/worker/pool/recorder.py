@@ -21,6 +21,7 @@ import psutil
 from lazaretto import greenlets
 from lazaretto.errors import TimedOut, Unavailable
 from lazaretto.evidence.masking import Masker
+from lazaretto.evidence.processes import DUMP_SIGNAL, RUN_VARIABLE
 from lazaretto.model.events import Ended, Evidence, Failure, MidRunEvent, Place
 from lazaretto.model.position import InStep, Position
 from lazaretto.model.state import JobState
@@ -30,7 +31,6 @@ from lazaretto.tasks.run.ownership import FinalRecord, Suspended
 from lazaretto.telemetry.traces import StageSpans
 from lazaretto.worker.ipc.dumps import marked_by_unit
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.ipc.processes import DUMP_SIGNAL, RUN_VARIABLE
 from lazaretto.worker.ipc.slot import LINE_LENGTH, Slot
 from lazaretto.worker.pool.publishing import EntryPublisher
 from lazaretto.worker.reporting import (

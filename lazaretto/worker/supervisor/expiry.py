@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from lazaretto.dispatch.channel import RedisChannel
 from lazaretto.dispatch.dispatcher import Dispatcher
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.storage.backends.base import PAGE
 
 _READ_AT_ONCE = 100

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.storage.backends.base import overlapped
-from lazaretto.storage.cache.latest_records import LatestRecords, Noted
+from lazaretto.storage.cache.rebuild import LatestRecords, Noted
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.naming import looks_like_child

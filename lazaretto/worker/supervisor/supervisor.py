@@ -22,11 +22,12 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import QuarantineEntry
-from lazaretto.operations.requests import carry_out_requests
+from lazaretto.quarantine.actions import carry_out_requests
 from lazaretto.quarantine.alerts import Alerts
 from lazaretto.settings import Settings
 from lazaretto.storage.cache.client import LONGEST_REST, Cache
 from lazaretto.storage.cache.messages import UNSTORED
+from lazaretto.storage.cache.rebuild import EPOCH
 from lazaretto.storage.cache.workers import CENSUS, FLEET_SIZE
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
@@ -79,7 +80,7 @@ class Supervisor:
         poller.when_due("due", self._follow_schedule, 0.01)
         poller.when_due("sent-due", Resends(dispatcher, self._name).check, 0.25)
         poller.when_free(CENSUS, self._census.take, 0.01)
-        poller.when_free("epoch", self._rebuild, 0.25, or_while=("grace",), or_without=("epoch",))
+        poller.when_free("epoch", self._rebuild, 0.25, or_while=("grace",), or_without=(EPOCH,))
         poller.when_free("inbox", InboxReader(dispatcher, self._lease, self.examine).read, 0.25)
         poller.when_free("sweep", Sweeper(dispatcher, self._lease, self.examine).sweep, 1)
         poller.when_free(UNSTORED, partial(adopt_for_others, dispatcher, self._name), 0.25)

@@ -17,8 +17,8 @@ from inline import AUTO, Bench, poisoned, throw
 
 from lazaretto import Cost, Fail, Lazaretto, current_unit, shared_clock
 from lazaretto.model import events as ev
-from lazaretto.operations.costs import costs
-from lazaretto.operations.retention import Collector
+from lazaretto.operations.reports.costs import costs
+from lazaretto.operations.upkeep.retention import Collector
 from lazaretto.sources import S3Object
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work import taking

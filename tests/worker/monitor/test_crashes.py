@@ -22,7 +22,7 @@ from faults import (
 from servers import is_gone, wait_for
 from shop import expected
 
-from lazaretto.worker.ipc.processes import oom_kills
+from lazaretto.evidence.processes import oom_kills
 from lazaretto.worker.monitor import watchdog
 
 

@@ -9,7 +9,7 @@ from faults import fault, fill_page_cache, hog_memory, hold
 from servers import wait_for
 from shop import expected
 
-from lazaretto.worker.ipc.processes import limiting_group
+from lazaretto.evidence.processes import limiting_group
 
 MIB = 2**20
 V2 = {"memory.stat": "anon 60\nfile 900\nshmem 5", "memory.max": "1000"}

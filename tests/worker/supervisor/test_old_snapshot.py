@@ -7,7 +7,7 @@ from faults import fault, hold, poison
 from servers import wait_for
 from shop import expected
 
-from lazaretto.storage.cache.latest_records import LatestRecords
+from lazaretto.storage.cache.rebuild import LatestRecords
 
 
 def restart_from_snapshot(cluster):

@@ -21,9 +21,9 @@ from typing import Any, Literal
 
 from lazaretto.errors import Refused, UsageError
 from lazaretto.formatting.text import as_text, in_words
-from lazaretto.operations.review_fields import TYPED, Field, fields_of
-from lazaretto.operations.reviews import Question, Reviews
-from lazaretto.quarantine.checking import AnswerRefused
+from lazaretto.operations.reviews.fields import TYPED, Field, fields_of
+from lazaretto.operations.reviews.questions import Question, Reviews
+from lazaretto.quarantine.dry_run import AnswerRefused
 from lazaretto.values.answers import MISSING, Fault
 from lazaretto.values.typed_numbers import parse_typed
 

@@ -15,11 +15,11 @@ from lazaretto.errors import LazarettoError, Refused, Rejected
 from lazaretto.evidence.masking import fields_of
 from lazaretto.formatting.text import as_json, csv_lines
 from lazaretto.model.events import Place
-from lazaretto.operations.failures import FailedUnit, child_ids, own_failed_units, shards_of
-from lazaretto.quarantine.dry_run import DryRun
-from lazaretto.quarantine.replay import in_child
+from lazaretto.operations.exports.failures import FailedUnit, child_ids, own_failed_units
+from lazaretto.quarantine.dry_run import DryRun, in_child
 from lazaretto.sources.base import ERROR_COLUMN, Rejects, Source
 from lazaretto.sources.iterable import Positional
+from lazaretto.storage.catalog import shards_of
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definition, Definitions
 from lazaretto.tasks.units.buffer import REDONE
@@ -44,11 +44,13 @@ def failed_rows(
     if not found and not any(unit.input_shortened or not unit.cause for unit, _ in failed):
         found = _as_table([(unit.input, unit.error) for unit, _ in failed], form)
     if not found:
-        way = "" if code else " If the job's code makes it, name the app: lazaretto -A APP ..."
-        raise Refused(
+        error = Refused(
             f'The log has only parts of the failed rows of stage "{failed[0][0].stage}", and its '
-            f"source cannot be read from here, or no longer has them as they were.{way}"
+            "source cannot be read from here, or no longer has them as they were."
         )
+        if not code:
+            error.add_note("If the job's code makes it, name the app: lazaretto -A APP ...")
+        raise error
     if form not in (None, found.form):
         raise Refused(f"These rows come in their source's own format, which is {found.form}.")
     return found

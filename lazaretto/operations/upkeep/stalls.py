@@ -13,7 +13,7 @@ from lazaretto.dispatch.shown import masked_record, shown_job
 from lazaretto.formatting.records import describe
 from lazaretto.formatting.text import duration
 from lazaretto.model.state import JobState
-from lazaretto.operations.waiting_reasons import next_attempt
+from lazaretto.operations.reports.waiting import next_attempt
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 

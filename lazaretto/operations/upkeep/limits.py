@@ -5,7 +5,6 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from lazaretto.dispatch.channel import Channel
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.model import events as ev
 from lazaretto.model.limits import (
@@ -19,7 +18,7 @@ from lazaretto.model.limits import (
 )
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived, Summary
-from lazaretto.storage.catalog import Catalog
+from lazaretto.quarantine.actions import Operator
 from lazaretto.storage.limits import Limits, LimitSettings
 from lazaretto.storage.log.writer import Log
 
@@ -59,12 +58,12 @@ class LimitReport(Derived):
 class LimitCalls:
     """What the command line does with limits. Without Redis it knows only what was set."""
 
-    def __init__(self, catalog: Catalog, channel: Channel, who: str) -> None:
-        self._catalog = catalog
-        self._channel = channel
-        self._settings = LimitSettings(catalog.store)
-        self._shared = channel.limits()
-        self._who = who
+    def __init__(self, operator: Operator) -> None:
+        self._catalog = operator.catalog
+        self._channel = operator.channel
+        self._settings = LimitSettings(operator.catalog.store)
+        self._shared = operator.channel.limits()
+        self._who = operator.who
 
     def list(self) -> list[LimitReport]:
         """Those that were used in the last week, or have ever been set."""

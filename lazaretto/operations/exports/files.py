@@ -1,4 +1,4 @@
-"""A stage's outputs as a table, whose columns are known before its first row is written."""
+"""Makes files of outputs and of failed units: what a command prints, and a page downloads."""
 
 import pickle
 import tempfile
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from lazaretto.errors import UsageError
+from lazaretto.formatting.text import as_json, csv_lines
+from lazaretto.operations.exports.failures import FailedUnit
 
 # As many as a spreadsheet takes.
 _MOST_COLUMNS = 16_384
@@ -78,3 +80,28 @@ def _check_width(fields: int, unit: int) -> None:
             f"The outputs up to unit {unit} have {fields:,} different fields, and a table may have "
             f"{_MOST_COLUMNS:,} columns. Ask for a file that keeps each output in one column."
         )
+
+
+def output_lines(
+    rows: Iterable[dict[str, Any]], form: str, *, flat: bool, terminal: bool = False
+) -> Iterator[str]:
+    """`form` is "csv" or "jsonl". With `flat`, all rows are read before the first line comes."""
+    if flat:
+        with output_table(rows, flat=True) as table:
+            yield from _lines(table.columns, table, form, terminal)
+    else:
+        yield from _lines(["unit", "key", "output"], rows, form, terminal)
+
+
+def failure_lines(
+    units: Iterable[FailedUnit], form: str, *, terminal: bool = False
+) -> Iterator[str]:
+    return _lines([*FailedUnit._fields], (unit._asdict() for unit in units), form, terminal)
+
+
+def _lines(
+    columns: list[str], rows: Iterable[dict[str, Any]], form: str, terminal: bool
+) -> Iterator[str]:
+    if form == "csv":
+        return csv_lines(columns, rows, terminal=terminal)
+    return (f"{as_json(row)}\n" for row in rows)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lazaretto.formatting.text import as_text
-from lazaretto.operations.output_table import OutputTable
+from lazaretto.operations.exports.files import OutputTable
 
 # A row group is made in memory, and ends at the first of these.
 _GROUP_ROWS = 50_000

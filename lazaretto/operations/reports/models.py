@@ -1,13 +1,13 @@
 """What operators are told about jobs: the same in Python, the CLI's JSON and Flower's."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Literal
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model.events import Stored
 from lazaretto.model.records import untagged
 from lazaretto.model.state import State
-from lazaretto.model.summary import Derived, Progress, QuarantineEntry, Running
+from lazaretto.model.summary import Derived, Progress, QuarantineEntry, Running, Summary
 from lazaretto.storage.log.writer import Log
 
 # Of a result, so many characters are shown beside the rest of its job.
@@ -164,6 +164,12 @@ class JobReport(JobRow):
     running: list[Running] = []
 
 
+def row(summary: Summary, **more: Any) -> JobRow:
+    """Return a job as lists show it. `more` has those of its fields that no summary has."""
+    fields = {name: value for name, value in summary if name in JobRow.model_fields}
+    return JobRow(**fields, units_done=summary.progress.units_done, **more)
+
+
 def stored_value(log: Log, stored: Stored, seq: int) -> Any:
     """Return a value of record `seq` as JSON data or, if it is damaged, a text that says so."""
     try:
@@ -176,11 +182,6 @@ def result_of(log: Log) -> Any:
     """Return a job's result as JSON data, or None if it has not ended."""
     ending = log.state.ending
     return stored_value(log, ending.result, log.state.progressed) if ending else None
-
-
-def by_creation(job: JobRow) -> datetime:
-    """The key for sorting jobs, oldest first. One that has lost its first record has no date."""
-    return job.created_at or datetime.min.replace(tzinfo=UTC)
 
 
 def reuse_line(stage: StageReport) -> str:

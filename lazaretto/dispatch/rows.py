@@ -52,7 +52,7 @@ def _is_small(result: Any) -> bool:
         return False
 
 
-class Listing:
+class Rows:
     """Makes rows agree with logs.
 
     Workers write a row whenever its job changes. Rows are missing or behind after Redis has lost

@@ -8,8 +8,7 @@ from lazaretto.errors import Refused
 from lazaretto.model import events as ev
 from lazaretto.model.summary import Derived
 from lazaretto.model.totals import StageTotals
-from lazaretto.operations.failures import shards_of
-from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.catalog import Catalog, shards_of
 
 WORKER_USD_PER_HOUR = 0.05
 _S3_PUT_USD = 0.005 / 1000

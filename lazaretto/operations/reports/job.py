@@ -6,22 +6,26 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lazaretto.dispatch.channel import Channel
-from lazaretto.dispatch.listing import listed_call
+from lazaretto.dispatch.rows import listed_call
 from lazaretto.dispatch.shown import shown_job
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.model import events as ev
-from lazaretto.model.parts import Stage
 from lazaretto.model.records import untagged
 from lazaretto.model.summary import ENDINGS, Progress, Summary, summarize
 from lazaretto.model.totals import StageTotals, Totals
-from lazaretto.operations import waiting_reasons as reasons
-from lazaretto.operations.pace import Activity
-from lazaretto.operations.reports import JobReport, JobRow, Request, StageReport, result_of
+from lazaretto.operations.reports import waiting as reasons
+from lazaretto.operations.reports.models import (
+    JobReport,
+    Request,
+    StageReport,
+    result_of,
+    row,
+)
+from lazaretto.operations.reports.pace import Activity
+from lazaretto.quarantine.actions import Operator
 from lazaretto.storage.backends.wrappers import RememberingStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import latest_output
-from lazaretto.tasks.definition import Definitions
 
 # An estimate may be of any length, and a date cannot.
 _AGES = 1e10
@@ -36,11 +40,6 @@ class Child(NamedTuple):
     summary: Summary | None
 
 
-def row(summary: Summary, result: Any = None) -> JobRow:
-    fields = {name: value for name, value in summary if name in JobRow.model_fields}
-    return JobRow(**fields, units_done=summary.progress.units_done, result=result)
-
-
 class JobView:
     """One look at a job, for one thread. Each part is worked out when it is asked for.
 
@@ -49,14 +48,8 @@ class JobView:
         activity: the work in its stages.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        channel: Channel,
-        definitions: Definitions,
-        job_id: str,
-        at: int | None = None,
-    ) -> None:
+    def __init__(self, operator: Operator, job_id: str, at: int | None = None) -> None:
+        catalog = operator.catalog
         if not isinstance(catalog.store, RememberingStore):
             catalog = Catalog(RememberingStore(catalog.store))
         self.log = log = catalog.view(job_id)
@@ -67,9 +60,9 @@ class JobView:
         self._state = log.state
         self._is_now = at is None
         self._catalog = catalog
-        self._channel = channel
-        self._code = definitions.get(log.state.task)
-        self._jobs = channel.reader()
+        self._channel = operator.channel
+        self._code = operator.definitions.get(log.state.task)
+        self._jobs = operator.channel.reader()
         self._summary = self._jobs.summary(log.state) if self._is_now else summarize(log.state)
         self._is_moving = self._is_now and self._summary.state in ("queued", "running", "waiting")
         now = datetime.now(UTC)
@@ -89,7 +82,7 @@ class JobView:
         latest = latest_output(self.log, state.stage or "")
         rate, left = self._rate_and_seconds_left()
         return JobReport(
-            **dict(row(summary, result_of(self.log))) | {"args": call.args, "kwargs": call.kwargs},
+            **dict(row(summary, result=result_of(self.log), args=call.args, kwargs=call.kwargs)),
             **reason._asdict(),
             seq=state.seq,
             current_stage=self._current_stage,
@@ -148,7 +141,7 @@ class JobView:
                 finished=stage.sealed,
                 skipped=[*stage.skipped],
                 skipped_by_children=by_children,
-                children=self._children_of(stage),
+                children=self._children_of(name),
                 notice=stage.notice,
                 reused=stage.reused.units,
                 reused_from=[*stage.reused.jobs],
@@ -157,13 +150,10 @@ class JobView:
                 **self._time_and_usd(name),
             )
 
-    def _children_of(self, stage: Stage) -> list[str]:
-        """Return the ids of a stage's shards or children, which the state drops at its end."""
-        if stage.spawned and not stage.children:
-            with suppress(CorruptLog):
-                if isinstance(event := self.log.reader.read(stage.spawned).event, ev.Spawned):
-                    return event.children
-        return stage.children
+    def _children_of(self, name: str) -> list[str]:
+        with suppress(CorruptLog):
+            return self._state.stages[name].children or self.log.children(name)
+        return []
 
     @property
     def stages(self) -> list[StageReport]:
@@ -271,10 +261,9 @@ class JobView:
         """Give a shard its total, which it cannot know yet, if all keys were dealt out in turn."""
         if not job.parent or job.parent.shard is None or job.progress.total is not None:
             return job
-        stage = self._state.stages[job.parent.stage]
         with suppress(CorruptLog):
-            plan = self.log.reader.read(stage.spawned).event
-            if isinstance(plan, ev.Spawned) and plan.total == len(plan.dealt):
+            plan = self.log.spawned(job.parent.stage)
+            if plan.total == len(plan.dealt):
                 total = len(plan.dealt[job.parent.shard :: len(plan.children)])
                 known = {"stage": plan.stage, "total": max(total, job.progress.done)}
                 return job.model_copy(update={"progress": job.progress.model_copy(update=known)})

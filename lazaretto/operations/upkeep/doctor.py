@@ -24,14 +24,14 @@ from lazaretto.model import events as ev
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived
-from lazaretto.operations.stalls import find_stalls
+from lazaretto.operations.upkeep.stalls import find_stalls
 from lazaretto.storage.backends.base import Store
 from lazaretto.storage.backends.urls import probe
 from lazaretto.storage.cache.workers import Fleet
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.definition import Definitions
+from lazaretto.tasks.definition import Definitions, queues_of
 
 if TYPE_CHECKING:
     from lazaretto.storage.backends.s3 import Lifecycle
@@ -278,14 +278,8 @@ def _stuck(dispatcher: Dispatcher, live: list[Log]) -> Finding:
 
 def _consumers(dispatcher: Dispatcher, fleet: Fleet, live: list[JobState]) -> Finding:
     app = dispatcher.app
-    needed = {job.queue for job in live}
-    for name, task in app.tasks.items():
-        if definition := Definitions(app).get(name):
-            options = {"queue": task.queue} if getattr(task, "queue", None) else {}
-            needed |= {
-                app.amqp.router.route(options, name)["queue"].name,
-                definition.options.escalate_to,
-            }
+    tasks = (task for name, task in app.tasks.items() if Definitions(app).get(name))
+    needed = {job.queue for job in live}.union(*map(queues_of, tasks))
     served = {queue for _, status in fleet.statuses for queue in status.queues}
     if not (idle := ", ".join(sorted(filter(None, needed - served)))):
         return fine("queues", "Every queue that jobs use has a worker.")

@@ -1,26 +1,30 @@
-"""The reviews that jobs ask for: finding the open ones, answering one, and how one has ended."""
+"""Gives jobs what they wait for from people: the answer to a review, or a value that is sent."""
 
 import builtins
 import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from lazaretto import shared_clock
-from lazaretto.errors import Refused
+from lazaretto.errors import Refused, Rejected
 from lazaretto.evidence.masking import storable
 from lazaretto.formatting.text import as_json, duration
 from lazaretto.model import events as ev
 from lazaretto.model import rules
+from lazaretto.model.records import untagged
 from lazaretto.model.summary import Derived, Summary, summarize
-from lazaretto.operations.reports import stored_value
-from lazaretto.quarantine.actions import OperatorCalls
-from lazaretto.quarantine.checking import with_value
+from lazaretto.operations.reports.models import stored_value
+from lazaretto.quarantine.actions import Operator, OperatorCalls
+from lazaretto.quarantine.dry_run import with_value
 from lazaretto.quarantine.reports import Released
+from lazaretto.storage.log.sent_values import SentValue, SentValues
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.answers import AnswerNotes
+from lazaretto.values.codec import Codec
 
 # Only pauses, resumes and refused requests come between a question and its end.
 _RECORDS_SEARCHED = 100
@@ -182,7 +186,7 @@ class Reviews(OperatorCalls):
 
         With `job_id`, they are those of that job and of the jobs that work for it.
         """
-        reader = self._channel.reader()
+        reader = self._operator.channel.reader()
         if job_id:
             state = self._catalog.view(job_id).state
             has_family = state.open_children and state.phase != "finished"
@@ -227,9 +231,9 @@ class Reviews(OperatorCalls):
         self, log: Log, question: Question, value: Any, *, reason: str = "", dry_run: bool
     ) -> Released:
         action = self._action(question.stage, reason)
-        action, checked = with_value(self._definitions, log, action, value, dry_run)
+        action, checked = with_value(self._operator.definitions, log, action, value, dry_run)
         try:
-            state = self._actions.take(log.state, action, dry_run=dry_run)
+            state = self._operator.take(log.state, action, dry_run=dry_run)
         except Refused:
             # The check takes seconds, in which somebody else may have answered.
             self._refuse_if_answered(self._catalog.view(question.job_id), question)
@@ -245,7 +249,7 @@ class Reviews(OperatorCalls):
 
     def _action(self, stage: str | None, reason: str = "") -> ev.Action:
         place = ev.Place(part="unit", stage=stage, unit=1, key="1")
-        return ev.Action(action="answer", who=self._who, why=storable(reason), place=place)
+        return self._operator.new_action("answer", reason, place=place)
 
 
 def _as_review(question: Question) -> Review:
@@ -312,3 +316,48 @@ def _closing_of(log: Log, asked: int) -> Closing | None:
             case ev.Checkpoint() | ev.Ended():
                 break
     return closing or Closing("withdrawn", record.at)
+
+
+def send_value(
+    operator: Operator, log: Log, name: str, value: Any, reason: str, *, dry_run: bool
+) -> None:
+    """Give a job its value for `name`. Raises `Refused` unless it then has this very value."""
+    state = log.state
+    if not isinstance(name, str) or not 0 < len(name) <= 500 or name != storable(name):
+        raise Refused(
+            "Give the name that the job passes to wait_for(): 1 to 500 characters of text."
+        )
+    if state.is_shard:
+        raise Refused(f"Job {state.id} is a shard. Send the value to job {state.public_id}.")
+    try:
+        data = Codec.encode_given(value)
+    except Rejected as error:
+        raise Refused(f"The value is {error}") from None
+    values = SentValues(log.reader)
+    ours = SentValue(
+        name=name, who=operator.who, why=storable(reason), at=datetime.now(UTC), value=data
+    )
+    if not (first := values.get(name)):
+        _check_is_wanted(log, name)
+    if not (dry_run or state.ending):
+        with operator.waking(state.id):
+            first = first or values.offer(ours)
+    if first and first.timed_out:
+        raise Refused(f'Job {state.id} has stopped waiting for "{name}": its time was up.')
+    if first and _as_text(first.value) != _as_text(data):
+        raise Refused(f'Job {state.id} has been sent another value for "{name}", by {first.who}.')
+
+
+def _check_is_wanted(log: Log, name: str) -> None:
+    state = log.state
+    stage = state.stages.get(name)
+    if state.review_of(name):
+        raise Refused(f'"{name}" of job {state.id} is a review, so answer it as one.')
+    if state.ending:
+        raise Refused(f"Job {state.id} is {state.name}, and waits for nothing.")
+    if stage and (stage.sealed or stage.kind != "wait"):
+        raise Refused(f'Job {state.id} has a stage "{name}", and that does not wait for a value.')
+
+
+def _as_text(data: Any) -> str:
+    return json.dumps(untagged(data), sort_keys=True)

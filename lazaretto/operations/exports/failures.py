@@ -10,7 +10,7 @@ from lazaretto.model.parts import PlaceFailures
 from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import STATUS_OF_VERDICT
-from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.catalog import Catalog, shards_of
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 from lazaretto.values.digest import digest
@@ -195,16 +195,10 @@ def _input(catalog: Catalog, definitions: Definitions, evidence: ev.Evidence) ->
     return evidence.input
 
 
-def shards_of(log: Log) -> Iterator[Log]:
-    stages = (stage for stage in log.state.stages.values() if stage.sharded)
-    return Catalog(log.reader.store).views(shard for stage in stages for shard in stage.children)
-
-
 def child_ids(log: Log) -> list[str]:
-    """From the records, since the state drops them when their stage is finished."""
-    stages = (stage for stage in log.state.stages.values() if stage.spawned and not stage.sharded)
-    plans = (log.reader.read(stage.spawned).event for stage in stages)
-    return [child for plan in plans if isinstance(plan, ev.Spawned) for child in plan.children]
+    """Return the ids of a job's delegated children, in all its stages."""
+    names = (name for name, stage in log.state.stages.items() if not stage.sharded)
+    return [child for name in names for child in log.children(name)]
 
 
 def _name(place: ev.Place) -> UnitName:

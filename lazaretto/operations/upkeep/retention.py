@@ -12,7 +12,7 @@ from lazaretto.model import events as ev
 from lazaretto.model import records, rules
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import Derived
-from lazaretto.operations.requests import take_action
+from lazaretto.quarantine.actions import take_action
 from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import GONE, LogReader
@@ -102,10 +102,8 @@ class Collector:
 
     def _family(self, log: Log) -> Iterator[Log]:
         yield log
-        for stage in (stage for stage in log.state.stages.values() if stage.spawned):
-            spawned = log.reader.read(stage.spawned).event
-            assert isinstance(spawned, ev.Spawned)
-            for child in self._catalog.views(spawned.children):
+        for name in log.state.stages:
+            for child in self._catalog.views(log.children(name)):
                 yield from self._family(child)
 
     def _objection(self, log: Log) -> str | None:

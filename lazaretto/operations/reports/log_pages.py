@@ -5,7 +5,7 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from lazaretto.formatting.records import RecordLine, lines
-from lazaretto.quarantine.patched import with_changes
+from lazaretto.quarantine.patches import with_changes
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.definition import Definitions
 

@@ -1,0 +1,1 @@
+"""Looking after a whole store and its workers: the doctor, retention, metrics and limits."""
