@@ -33,7 +33,7 @@ for name in json.loads(sys.argv[2]):
 # These need an extra, or do something on import.
 OPTIONAL = (
     "langgraph",
-    "parquet_export",
+    "parquet",
     "postgres",
     "row_groups",
     "pydantic_ai",

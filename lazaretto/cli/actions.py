@@ -86,7 +86,7 @@ def _command(name: str, about: str, run: Callable[..., None], *more: Decorator) 
 
 
 def value_option(name: str, about: str, *, required: bool = True) -> Decorator:
-    """Gives the command `value`, which is `UNCHANGED` if the option was left out."""
+    """Return an option that gives its command `value`, or `UNCHANGED` if it is left out."""
 
     def parse(context: click.Context, option: click.Parameter, text: str | None) -> Any:
         try:

@@ -74,13 +74,13 @@ class Context:
         return self.target or (self.home.recall("target") if self.home else None)
 
     def code(self) -> Lazaretto:
-        """The user's app, for commands that need a job's function."""
+        """Return the user's app, for commands that need a job's function."""
         if not self.code_target:
             raise ConfigError("This command needs your app. Name it first: lazaretto -A tasks ...")
         return self._given or targets.load(self.code_target)
 
     def client_with_code(self) -> Client:
-        """For actions that run some of the job, if its app is known."""
+        """Return the client with the app's code, if that is known, for actions that run some."""
         return self.client.with_code(self.code().app) if self.code_target else self.client
 
     @property
@@ -97,7 +97,7 @@ class Context:
         return f"lazaretto -A {shlex.quote(self.target)}" if self.target else "lazaretto"
 
     def tell_if_no_worker(self) -> None:
-        """For a job that is to run. In the local store, nothing runs unless a stack is up."""
+        """Warn that a job in the local store will not run, unless a stack is up."""
         if self.home and not self.home.has_stack():
             tell(
                 "No worker is running here. Start `lazaretto dev`, or repeat the `lazaretto run` "

@@ -45,7 +45,7 @@ def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> 
 
 
 def _command(context: Context) -> str:
-    """How a user reaches the store that this Flower shows, from the folder that it started in."""
+    """Return the command that reaches this Flower's store from the folder that it started in."""
     if context.target != ENTRY:
         return context.command
     # Under `dev` and `run`, our own `-A` is the stack's stand-in for the user's app.

@@ -31,7 +31,7 @@ def follow(
     *,
     channel: Channel | None = None,
 ) -> None:
-    """Progress goes to standard error: a bar at a terminal, and else a line now and then.
+    """Show a job's progress on standard error: as a bar at a terminal, and else as lines.
 
     With a `channel`, it includes what a running unit says of itself.
     """

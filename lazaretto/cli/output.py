@@ -28,7 +28,7 @@ def say(text: str = "", **style: Any) -> None:
 
 
 def tell(text: str) -> None:
-    """For the person, and not for the pipe."""
+    """Write to standard error, which is for the person and not for the pipe."""
     click.echo(plain(text), err=True)
 
 
@@ -42,7 +42,7 @@ def print_json(value: Any) -> None:
 
 
 def print_file(lines: Iterable[str]) -> None:
-    """In a pipe it is UTF-8 whatever the locale, as a download is."""
+    """Print a file's lines. In a pipe they are UTF-8 whatever the locale, as a download is."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.stdout.writelines(lines)
@@ -50,7 +50,7 @@ def print_file(lines: Iterable[str]) -> None:
 
 
 def short_ids(ids: Iterable[str]) -> dict[str, str]:
-    """At a terminal, each UUID cut to a prefix that no other of these has."""
+    """Return the ids to show. At a terminal, a UUID is cut to a prefix that no other has."""
     ordered = sorted(set(ids))
     short = {}
     for before, job_id, after in zip(["", *ordered], ordered, [*ordered[1:], ""], strict=False):
@@ -62,7 +62,7 @@ def short_ids(ids: Iterable[str]) -> dict[str, str]:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The last column wraps at a terminal. In a pipe every row is one line, cut by tabs."""
+    """Print a table. It wraps at a terminal, and in a pipe each row is one line with tabs."""
     cells = ([plain("" if cell is None else str(cell)) for cell in row] for row in rows)
     if not sys.stdout.isatty():
         click.echo("\t".join(headings))

@@ -60,7 +60,7 @@ class Channel:
         self._catalog.note_unlisted_deletion()
 
     def now(self) -> datetime:
-        """On Redis's clock if that can be reached, by which later records are then dated too."""
+        """Return the time, by Redis's clock if that can be reached. Later records follow it."""
         return shared_clock.now()
 
     def reader(self, catalog: Catalog | None = None) -> JobReader:
@@ -74,11 +74,11 @@ class Channel:
         return None
 
     def limits_in_use(self) -> list[tuple[LimitState, float]]:
-        """Each with the time on Redis's clock. Empty if that cannot be reached."""
+        """Return each limit with the time on Redis's clock, or none if Redis is away."""
         return []
 
     def fleet(self) -> Fleet | None:
-        """The living workers, if Redis can be reached."""
+        """Return the living workers, if Redis can be reached."""
         return None
 
 
@@ -94,7 +94,7 @@ class RedisChannel(Channel):
 
     @contextmanager
     def _unless_it_hangs(self) -> Iterator[None]:
-        """An action on many jobs or shards waits for one timeout, and not for one each."""
+        """Refuse at once for a while after a timeout, so that many jobs wait for only one."""
         if (began := time.monotonic()) < self._shunned_until:
             raise Unavailable("Redis, the broker or the result backend has not answered in time.")
         try:

@@ -23,7 +23,7 @@ from kombu.exceptions import EncodeError
 
 from lazaretto.celery_internals.broker import confirmed
 from lazaretto.celery_internals.results import call_errback, fail_chain, without_retries
-from lazaretto.dispatch.message import size_of
+from lazaretto.dispatch.producer import size_of
 from lazaretto.dispatch.refusals import NeverTaken, insist
 from lazaretto.dispatch.results import Results, outages, reason_of
 from lazaretto.errors import Fail, LazarettoError, Rejected, Unavailable, UnitFailed
@@ -104,7 +104,7 @@ class Delivery:
         self._result: Any = None
 
     def deliver(self, ending: Ending, result: Any) -> None:
-        """Raises `Rejected` for what will never be taken, or `Postponed`."""
+        """Hand the ending over. Raises `Rejected` for what will never be taken, or `Postponed`."""
         self._result = result
         try:
             if ending.outcome == "succeeded":

@@ -9,7 +9,8 @@ from celery import Celery
 
 from lazaretto.dispatch.backlogs import Backlogs, backlog_of
 from lazaretto.dispatch.delivery import restore_result
-from lazaretto.dispatch.message import Interceptor, Message, are_complete, dispatch_headers
+from lazaretto.dispatch.message import are_complete, dispatch_headers
+from lazaretto.dispatch.producer import Interceptor, Message
 from lazaretto.dispatch.refusals import send_or_park
 from lazaretto.dispatch.results import Results, TooLarge, outages
 from lazaretto.dispatch.rows import Rows

@@ -20,7 +20,7 @@ from celery.backends.rpc import RPCBackend
 from kombu.exceptions import ChannelError, EncodeError, SerializerNotInstalled
 
 from lazaretto.celery_internals.broker import close_idle_connections, redis_refusal, try_writing
-from lazaretto.dispatch.message import SMALL, size_of
+from lazaretto.dispatch.producer import SMALL, size_of
 from lazaretto.dispatch.results import Outage, TooLarge, outages, reason_of
 from lazaretto.evidence.masking import Masker
 from lazaretto.formatting.text import size

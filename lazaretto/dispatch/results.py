@@ -17,7 +17,7 @@ from celery.exceptions import BackendError, TaskRevokedError
 from lazaretto import django_db
 from lazaretto.celery_internals.broker import met_closed_channel, says_too_large
 from lazaretto.celery_internals.results import chord_lifetime, encoded_state
-from lazaretto.dispatch.message import SMALL, size_of
+from lazaretto.dispatch.producer import SMALL, size_of
 from lazaretto.errors import CorruptLog, Unavailable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model.parts import Ending
@@ -46,7 +46,7 @@ class TooLarge(Outage):
 
 
 def reason_of(error: BaseException) -> str:
-    """Without the command or the statement, which redis-py and SQLAlchemy quote with its data."""
+    """Return an error's text without the command or statement, which a driver quotes with data."""
     text = str(error).rpartition(" of pipeline caused error: ")[2].partition("[SQL:")[0]
     return " ".join(text[:1000].split())[:160]
 
@@ -95,7 +95,7 @@ class Results:
             write(PROGRESS if job.claimed else states.PENDING, meta)
 
     def show_progress(self, job_id: str, task: str, worker: str, now: Progress) -> None:
-        """For a watcher, whose news may be stale: it replaces nothing but earlier progress."""
+        """Store a watcher's news, which may be stale, and so replaces only earlier progress."""
         meta = now.model_dump() | {"state": "running"}
         self._set(job_id, task, worker, PROGRESS, meta, keep={QUARANTINED, PAUSED})
 
@@ -122,20 +122,20 @@ class Results:
             _store(backend, job_id, status, result, request, kept)
 
     def backend_of(self, name: str) -> Any:
-        """Where the task with this name has its states. None if nobody could read them."""
+        """Return the backend that has this task's states, or None if nobody could read them."""
         task = self._app.tasks.get(name)
         backend = _backend_of(task or self._app)
         is_read = _can_be_read(backend) and not (task or self._app.Task).ignore_result
         return backend if is_read else None
 
     def extended(self, job_id: str, worker: str | None) -> Context | None:
-        """The request to store with a state, if `result_extended` is set."""
+        """Return the request to store with a state, if `result_extended` is set."""
         if not self._app.conf.result_extended:
             return None
         return Context(self._call_of(job_id), hostname=worker)
 
     def _read_call(self, job_id: str) -> dict[str, Any]:
-        """What `result_extended` takes from a task's request."""
+        """Return what `result_extended` takes from a task's request."""
         with suppress(CorruptLog):
             created = Log(self._store, job_id, by="").created()
             call = created.call
@@ -152,14 +152,14 @@ class Results:
         return {}
 
     def probe(self) -> bool:
-        """Raises `Unavailable` if the backend cannot be read. False if there is none to read."""
+        """Say whether there is a backend to read. Raises `Unavailable` if it cannot be read."""
         if is_there := _can_be_read(_backend_of(self._app)):
             with outages("result backend"):
                 self._app.backend.get_state(str(uuid.uuid4()))
         return is_there
 
     def lifetime(self) -> float | None:
-        """How long the backend keeps a result or a chord's count, if we can extend that."""
+        """Return how long the backend keeps a result or a chord's count, if we can extend that."""
         backend = _backend_of(self._app)
         if not isinstance(backend, RedisBackend):
             return None
@@ -191,7 +191,7 @@ def _members(result: Any) -> Iterator[str]:
 
 
 def _backend_of(holder: Any) -> Any:
-    """Some connect as soon as they are made, which is once for each thread."""
+    """Return the result backend, which may connect as it is made, once for each thread."""
     with outages("result backend"):
         return holder.backend
 
@@ -221,7 +221,7 @@ def _store(
 def _set_in_redis(
     backend: Any, job_id: str, status: str, result: Any, request: Context | None, kept: set[str]
 ) -> None:
-    """`store_result` reads and then writes, and between the two the job may end elsewhere."""
+    """Store a state atomically. `store_result` could overwrite an ending that came meanwhile."""
     key = backend.get_key_for_task(job_id)
     value = encoded_state(backend, job_id, status, result, request)
 

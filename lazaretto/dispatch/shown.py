@@ -99,7 +99,7 @@ class ShownJob:
 
 
 def shown_job(log: Log, code: Code | None, created: Created | None = None) -> ShownJob:
-    """`code` is used only for a job of format 1, whose log may not say how it is masked."""
+    """Return how a job's data is shown. `code` serves only format 1, whose log may not say."""
     call = Call()
     with suppress(CorruptLog):
         call = (created or log.created()).call

@@ -84,7 +84,7 @@ def _is_slip(name: str, other: str) -> bool:
 
 
 def without_kept(changes: list[FieldChange], earlier: Any, data: Any) -> list[FieldChange]:
-    """A patch of fields is stored together with the `earlier` one, whose values it only keeps."""
+    """Leave out the changes that a patch has only kept from the `earlier` one."""
 
     def is_kept(change: FieldChange) -> bool:
         old, new = (_at(each, change.field) for each in (earlier, data))

@@ -11,7 +11,7 @@ def count(done: int, total: int | None) -> str:
 
 
 def counts(progress: Progress) -> str:
-    """With its stage, and with what a running unit has said of itself."""
+    """Say how far a job is, with its stage and what a running unit has said of itself."""
     if progress.stage is None:
         return f"{progress.units_done} done" if progress.units_done else ""
     text = ": ".join(filter(None, [progress.stage, count(progress.done, progress.total)]))
@@ -21,14 +21,14 @@ def counts(progress: Progress) -> str:
 
 
 def percent(progress: Progress) -> float | None:
-    """None if the stage's size is not known."""
+    """Return how much of the stage is done, or None if its size is not known."""
     if progress.total:
         return min(100, round(100 * progress.with_fraction / progress.total, 1))
     return None
 
 
 def rate(units_per_second: float) -> str:
-    """In the shortest unit of time that has a whole unit."""
+    """Return a rate in the shortest unit of time that has a whole unit."""
     name = "s" if units_per_second >= 1 else "min" if units_per_second >= 1 / 60 else "h"
     units = units_per_second * {"s": 1, "min": 60, "h": 3600}[name]
     return f"{units:,.0f} units/{name}" if units >= 10 else f"{units:.2g} units/{name}"

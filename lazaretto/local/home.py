@@ -63,7 +63,7 @@ class Home:
 
     @classmethod
     def find(cls) -> Self | None:
-        """In this folder or the nearest one above it."""
+        """Return the one in this folder, or in the nearest one above it."""
         paths = (folder / NAME for folder in (Path.cwd(), *Path.cwd().parents))
         return next((cls(path) for path in paths if (path / "store").is_dir()), None)
 
@@ -108,7 +108,7 @@ class Home:
         return f"runs/{short_hash(json.dumps([task, args]))}"
 
     def has_stack(self) -> bool:
-        """Whether a `lazaretto dev` or `run` is using this folder."""
+        """Say whether a `lazaretto dev` or `run` is using this folder."""
         try:
             with (self.path / "stack.lock").open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -117,7 +117,7 @@ class Home:
         return False
 
     def lock(self, name: str, *, shared: bool, otherwise: str) -> None:
-        """Held until this command and its stack have gone. Waits for a stack that is going."""
+        """Take a lock until this command and its stack have gone. Waits for one that is going."""
         file = (self.path / f"{name}.lock").open("ab")
         deadline = time.monotonic() + 8
         while True:

@@ -179,7 +179,7 @@ class LocalStack:
         self._worker = self._start("worker", [*_CELERY, "worker", name, *options], quiet=quiet)
 
     def start_flower(self, port: int) -> str:
-        """Returns its URL. `tend` starts it again if it dies."""
+        """Start Flower, and return its URL. `tend` starts it again if it dies."""
         self._flower_port = free_port(port)
         url = f"http://{LOOPBACK}:{self._flower_port}"
         if port not in (0, self._flower_port):

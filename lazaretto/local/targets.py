@@ -17,7 +17,7 @@ from lazaretto.worker.task import JobTask
 
 
 def load(target: str) -> Lazaretto:
-    """`target` is what `celery -A` takes, or the path of a Python file."""
+    """Import an app, by what `celery -A` takes or by the path of a Python file."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -74,7 +74,7 @@ def _app_in(module: ModuleType) -> Any:
 
 
 def find_job(lz: Lazaretto, name: str) -> JobTask[..., Any]:
-    """By its task name, or by the function's name if only one job has that."""
+    """Find a job by its task's name, or by its function's name if only one job has that."""
     jobs = {each.name: each for each in lz.app.tasks.values() if isinstance(each, JobTask)}
     named = [job for job in jobs.values() if job.name.rpartition(".")[2] == name]
     named = named or [job for job in jobs.values() if job._definition.fn.__name__ == name]

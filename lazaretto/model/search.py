@@ -123,7 +123,7 @@ def has_words(text: str, search: str) -> bool:
 
 
 def arguments_text(args: Any, kwargs: Any) -> str:
-    """As in a call. Either is text if the caller gave Celery an `argsrepr` or a `kwargsrepr`."""
+    """Return arguments as in a call. Either is text if Celery got an `argsrepr` or `kwargsrepr`."""
     given = [*map(_as_json, args)] if isinstance(args, list) else [args]
     if isinstance(kwargs, dict):
         given += [f"{name}={_as_json(value)}" for name, value in kwargs.items()]

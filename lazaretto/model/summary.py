@@ -216,7 +216,7 @@ def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
 
 
 def entries(state: JobState) -> list[QuarantineEntry]:
-    """The one that holds the job up comes first."""
+    """Return a job's own entries. The one that holds the job up comes first."""
     parked = sorted(state.parked, key=lambda failed: failed.fate != "park")
     return [entry_of(state, failed) for failed in parked]
 
@@ -240,7 +240,7 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
 
 
 def of_own_units(state: JobState, found: Progress) -> Progress:
-    """A shard's stage has the size of the whole source. Its own share is known only at the end."""
+    """Give a shard its own total, known only at its end, in place of the whole source's."""
     if not state.is_shard:
         return found
     stage = state.stages.get(found.stage or "")
@@ -248,7 +248,7 @@ def of_own_units(state: JobState, found: Progress) -> Progress:
 
 
 def _with_unit_progress(state: JobState) -> Progress:
-    """As of the last save or step of the first unit that has told of its progress."""
+    """Return the progress, with that of the first unit which has told of its own."""
     open_units = (each for each in state.inside.values() if not state.failures_at(each.place).fate)
     if not (saved := next((each for each in open_units if each.told), None)) or not saved.told:
         found = progress(state, state.ending.stage if state.ending else state.current_stage)

@@ -156,7 +156,7 @@ class Operator:
         return {job_id for job_id, action in latest.items() if action.action == "pause"}
 
     def pending_refusals(self, job: JobState) -> dict[str, str]:
-        """By the id of each place that has a pending request, say why it takes no other."""
+        """Say, by the id of each place that has a pending request, why it takes no other."""
         asked = (item.request for item in self.catalog.inbox.requests(job.id) if item.request)
         return {place.id: str(_taken(job, each)) for each in asked for place in each.places}
 

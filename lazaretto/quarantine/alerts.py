@@ -69,7 +69,7 @@ class Alerts:
                 index.told([*ours.values()])
 
     def _tell(self, folder: str, entries: dict[str, News]) -> None:
-        """A rebuilt index takes every parked job for news, so the store says who was told.
+        """Tell of those entries that are not told yet by the store, which outlasts a rebuild.
 
         There an object is named after one entry, or lists several that were told of together.
         """

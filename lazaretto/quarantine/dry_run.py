@@ -177,7 +177,7 @@ class DryRun(Hooks):
             sys.settrace(None)
 
     def charged(self, log: Log, failure: ev.Failure, error: BaseException | None) -> None:
-        """It is no attempt, and nobody is told."""
+        """Do nothing, since a dry run is no attempt and nobody is told of it."""
 
     def saved(self) -> None:
         if self._place.part == "unit" and not self._next:  # reused units, on the way to it
@@ -186,7 +186,7 @@ class DryRun(Hooks):
         self._owned.suspend(None)
 
     def check(self, action: ev.Action) -> Checked:
-        """What a worker would make of the patch, output or answer in `action`."""
+        """Return what a worker would make of the patch, output or answer in `action`."""
         self.only_find = True
         outcome = self.perform(action)
         final = self._owned.final_record
@@ -282,7 +282,7 @@ class _Watch:
         self.position: Position | None = None
 
     def until_it_ends(self, child: "Connection[Any, Any]") -> Any:
-        """Its result; a `NoResult` if we stopped it; or None if it ended with nothing to say."""
+        """Return the child's result, a `NoResult` if we stopped it, or None if it died."""
         with suppress(EOFError):
             # The pipe is asked last, here and below: the result may come at any moment.
             while self._process.alive() or child.poll():
@@ -335,7 +335,7 @@ def with_value(
     dry_run: bool,
     shown: Any = None,
 ) -> tuple[ev.Action, bool]:
-    """`action` with `value` as its data, and whether the job's own code has checked that.
+    """Return `action` with `value` as its data, and whether the job's code has checked that.
 
     `shown` is the evidence, masked and shortened, from which the value may have been copied.
     """

@@ -133,7 +133,7 @@ def _written(records: Iterable[dict[str, Any]], file: Any) -> Iterator[dict[str,
 
 
 def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, Any, str]:
-    """The input's type and data, and a sentence on what the test does with them."""
+    """Return the input's type and data, and a sentence on what the test does with them."""
     preview = "input.json is only a preview, and the test asks the job's source again."
     if entry.part != "unit":
         return None, None, "The job failed outside any unit, so there is no input."
@@ -173,7 +173,7 @@ def dry_run_of(folder: Path, case: Case, definition: Definition) -> DryRun:
 
 
 def _fenced(text: str) -> str:
-    """A code block that nothing in `text` can close."""
+    """Return a code block that nothing in `text` can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{plain(text.rstrip(), lines=True)}\n{fence}"
 

@@ -48,7 +48,7 @@ def changes_in_force(
 
 
 def with_changes(log: Log, definitions: Definitions, records: Iterable[Flat]) -> Iterator[Flat]:
-    """Any stretch of the log's records as they are shown: masked, and each patch with `changes`."""
+    """Yield a log's records as they are shown: masked, and each patch with its `changes`."""
     shown = shown_job(log, definitions.get(log.state.task))
     inputs: dict[str, Any] = {}
     patches: dict[str, Any] = {}

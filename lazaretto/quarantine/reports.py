@@ -176,7 +176,7 @@ def diagnosis(entry: QuarantineEntry) -> str:
 
 
 def pick(entry: QuarantineEntry, *, bound: bool = False) -> str:
-    """The words that choose `entry` on the command line. They come last.
+    """Return the words that choose `entry` on the command line. They come last.
 
     If `bound`, the command is refused once the entry has changed.
     """
@@ -194,7 +194,7 @@ def _with_id(job_id: str, options: list[str]) -> str:
 
 
 def _quoted(word: str) -> str:
-    """A character that cannot be shown is spelt out, in the way that bash and zsh read."""
+    """Quote a word for bash and zsh, spelling out any character that cannot be shown."""
     if plain(word) == word:
         return shlex.quote(word)
     data = word.encode(errors="backslashreplace")
@@ -203,7 +203,7 @@ def _quoted(word: str) -> str:
 
 
 def verbs(entry: QuarantineEntry) -> list[str]:
-    """The actions that suit `entry` and need nothing more than a click, the likeliest first."""
+    """Return the actions that suit `entry` and need only a click, the likeliest first."""
     if entry.status == "skipped":
         return ["dismiss"]
     if entry.cause == "source_changed" and entry.part == "source":

@@ -55,7 +55,7 @@ class Selection:
         return bool(self.job or self.search) or any(each is not None for each in given)
 
     def admits_group(self, entry: QuarantineEntry) -> bool:
-        """Whether what `entry` shares with all of its fingerprint matches."""
+        """Say whether what `entry` shares with all of its fingerprint matches."""
         names = (self.task, entry.task), (self.stage, entry.stage)
         return (
             entry.fingerprint.startswith(self.fingerprint or "")
@@ -67,7 +67,7 @@ class Selection:
         )
 
     def matches(self, entry: QuarantineEntry) -> bool:
-        """Whether `entry` is meant, if it is one of the job `job_id`, where that is given."""
+        """Say whether `entry` is meant. The caller has already gone by `job_id`."""
         ids = f"{entry.job_id} {entry.shard or ''}"
         everything = f"{entry.task} {entry.stage or ''} {ids}"
         return (

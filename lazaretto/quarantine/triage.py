@@ -34,7 +34,7 @@ def read_notes(store: Store, fingerprint: str) -> list[Note]:
 
 
 def noted(store: Store, fingerprints: Iterable[str]) -> set[str]:
-    """Those of them that have a note."""
+    """Return those of these fingerprints that have a note."""
     if not (wanted := set(fingerprints)):
         return wanted
     marked = wanted.intersection(all_names(store, "noted"))
@@ -46,7 +46,7 @@ def noted(store: Store, fingerprints: Iterable[str]) -> set[str]:
 
 
 def past_entries(log: Log) -> list[QuarantineEntry]:
-    """Every entry that a job and its shards have had, released or not, oldest first."""
+    """Return every entry that a job and its shards have had, released or not, oldest first."""
     found = [
         entry
         for each in (log, *shards_of(log))
@@ -61,7 +61,7 @@ def is_parking(record: Flat) -> bool:
 
 
 def _parkings(job: JobState, records: Iterable[Flat]) -> Iterator[QuarantineEntry]:
-    """As they were listed, with their tokens, but with no count of attempts."""
+    """Yield the entries that these records made, with their tokens but no count of attempts."""
     for record in filter(is_parking, records):
         yield QuarantineEntry.model_validate(
             ev.Place(**record["place"]).model_dump()

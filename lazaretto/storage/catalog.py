@@ -78,7 +78,7 @@ class Catalog:
             return False
 
     def view(self, job_id: str) -> Log:
-        """The log for reading, by the job's id or by a prefix that only it has."""
+        """Return a log for reading, by the job's id or by a prefix that only it has."""
         log = Log(self.store, job_id, by="").view()
         log = log if log.state.seq else Log(self.store, self._expand(job_id), by="").view()
         if log.state.deleted:
@@ -86,7 +86,7 @@ class Catalog:
         return log
 
     def views(self, job_ids: Iterable[str]) -> Iterator[Log]:
-        """A log that we cannot read is left out, with a warning, so that the others still show."""
+        """Yield these jobs' logs. One that we cannot read is left out, with a warning."""
 
         def view(job_id: str) -> Log | None:
             try:
@@ -101,7 +101,7 @@ class Catalog:
         return (log for log in found if log and log.state.seq and not log.state.deleted)
 
     def summary(self, state: JobState) -> Summary:
-        """With what its children add."""
+        """Summarize a job from the store alone, with what its children add."""
         own = summarize(state)
         children = [self.summary(child.state) for child in self.views(own.children)]
         return with_children(own, children) if children else own
@@ -110,7 +110,7 @@ class Catalog:
         return LogReader(self.store, job_id).last_seq() not in (0, GONE)
 
     def has_marker(self, job_id: str) -> bool:
-        """False before the job has been accepted, and once it has been deleted."""
+        """Say whether the job has been accepted, and not deleted."""
         return self.store.get(f"jobs/{job_key(job_id)}") is not None
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
@@ -131,12 +131,12 @@ class Catalog:
         return self._ids(folder, all_names(self.store, folder))
 
     def page(self, folder: MarkerFolder, after: str, limit: int) -> list[str]:
-        """The ids that come after the id `after`."""
+        """Return the ids that come after the id `after`."""
         names = self.store.names(folder, after=after and job_key(after), limit=limit)
         return list(self._ids(folder, names))
 
     def creation_times(self, after: str) -> dict[str, datetime] | None:
-        """For a page of jobs, about when each was stored. None if listings do not tell that."""
+        """Return about when each of a page of jobs was stored, or None if listings do not tell."""
         if not (times := getattr(self.store, "times", None)):
             return None
         found = times("jobs", after=after and job_key(after))
@@ -165,17 +165,17 @@ class Catalog:
             self.store.delete(f"live/{key}")
 
     def note_unlisted_deletion(self) -> None:
-        """For one who has deleted a job, and cannot tell Redis."""
+        """Leave word that a job has been deleted by someone who cannot tell Redis."""
         self.store.create(_UNLISTED_DELETIONS, b"")
 
     def had_unlisted_deletions(self) -> bool:
-        """Since the last call."""
+        """Say whether a job has been deleted without Redis since the last call."""
         if had := self.store.get(_UNLISTED_DELETIONS) is not None:
             self.store.delete(_UNLISTED_DELETIONS)
         return had
 
     def end_of_wait(self, state: JobState) -> ev.Woken | None:
-        """What wakes a job that waits for other jobs or for a value, if that wait is over."""
+        """Return the record that ends a job's wait for other jobs or a value, if it is over."""
         if state.wait and state.wait.sent:
             has_come = SentValues(LogReader(self.store, state.id)).has(state.wait.sent)
             return ev.Woken() if has_come else None
@@ -184,7 +184,7 @@ class Catalog:
         )
 
     def has_ended(self, job_id: str) -> bool:
-        """As a rule its last record tells, however large its state is."""
+        """Say whether a job has ended. As a rule its last record tells, whatever its size."""
         reader = LogReader(self.store, job_id)
         if (last := reader.last_seq()) in (0, GONE):
             return True

@@ -71,7 +71,7 @@ class Inbox:
         return self._store.get(_BELL) is not None
 
     def answer_bell(self) -> bool:
-        """Whether an item has been left since the last call."""
+        """Say whether an item has been left since the last call."""
         if not self.has_rung():
             return False
         self._store.delete(_BELL)
@@ -91,7 +91,7 @@ class Inbox:
         return self._read(all_names(self._store, "inbox"))
 
     def reminded(self) -> list[str]:
-        """The jobs that have an item, from one listing where their ids are plain."""
+        """Return the jobs that have an item, from one listing where their ids are plain."""
         names = {name.partition(".")[0]: name for name in all_names(self._store, "inbox")}
         hashed = self._read(name for key, name in names.items() if key.startswith("~"))
         return [key for key in names if not key.startswith("~")] + [i.job_id for i in hashed]
@@ -106,7 +106,7 @@ class Inbox:
                 return [item for item in self._read(iter(names)) if item.request]
 
     def requests_of_named(self, job_ids: Iterable[str]) -> dict[str, list[InboxItem]]:
-        """By one listing, the requests of each of these jobs that has an item of any kind."""
+        """Return, by one listing, the requests of each of these jobs that has any item."""
         names = [*all_names(self._store, "inbox")]
         found = {}
         for job_id in job_ids:

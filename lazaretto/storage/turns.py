@@ -58,11 +58,11 @@ class Turns:
                 self._store.create(f"{folder}/{newest_first(number + 1)}", job_id.encode())
 
     def holder(self, name: str) -> str | None:
-        """The unended job under `name`, if there is one."""
+        """Return the unended job under `name`, if there is one."""
         return self._look(f"turns/{short_hash(name)}", cache(self._has_ended)).holder
 
     def names(self, after: str, limit: int) -> list[str]:
-        """The hashes of the names that have something in the store."""
+        """Return the hashes of the names that have something in the store."""
         return self._store.names(_NAMES, after=after, limit=limit)
 
     def clear(self, hashed: str) -> bool:
@@ -99,7 +99,7 @@ class Turns:
         return (self._store.get(key) or b"").decode()
 
     def _outdated(self, seen: _Seen, bid: str) -> list[str]:
-        """The numbers below the holder's, and the bids of jobs that have ended."""
+        """Return the numbers below the holder's, and the bids of jobs that have ended."""
         unended = {f"{_BID}{short_hash(job)}" for job in seen.bidders}
         bids = [key for key in seen.bids if key != bid and key.rpartition("/")[2] not in unended]
         return [*seen.numbered[1:], *bids]

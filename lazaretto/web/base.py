@@ -58,7 +58,7 @@ class Handler(BaseHandler):  # type: ignore[misc]
         self._client = client
 
     def set_default_headers(self) -> None:
-        """Not Flower's, which can open every response to other sites."""
+        """Set our headers in place of Flower's, which can open every response to other sites."""
         self.set_header("X-Content-Type-Options", "nosniff")
         self.set_header("Content-Security-Policy", "frame-ancestors 'self'")
         self.set_header("Cache-Control", "no-store")
@@ -111,7 +111,7 @@ class Handler(BaseHandler):  # type: ignore[misc]
         return f"{self.request.remote_ip} (Flower, no login)"
 
     async def with_client(self, work: Callable[[Client], T], *, looking: bool = False) -> T:
-        """All that touches the store or Redis goes through here, off Flower's event loop.
+        """Do work that touches the store or Redis, off Flower's event loop.
 
         With `looking`, records that were read for an earlier page are not fetched again.
         """
@@ -147,7 +147,7 @@ class Handler(BaseHandler):  # type: ignore[misc]
         return call.result()
 
     def text(self, name: str) -> str | None:
-        """Unlike `get_argument`, this keeps control characters, which a stage's name may have."""
+        """Return an argument with its control characters, which a stage's name may have."""
         found: str = self.decode_argument(self.request.arguments.get(name, [b""])[-1], name)
         return found or None
 
@@ -157,7 +157,7 @@ class Handler(BaseHandler):  # type: ignore[misc]
         return int(found) if found else None
 
     def choice(self) -> dict[str, Any]:
-        """What picks one of a job's entries."""
+        """Return the arguments that pick one of a job's entries."""
         return {"unit": self.number("unit"), **{n: self.text(n) for n in ("stage", "token")}}
 
     def filters(self, *more: str) -> dict[str, Any]:

@@ -34,7 +34,7 @@ _CELERY_STATES = {
 
 
 def celery_state(job: Summary, shown: str) -> str:
-    """What a monitor should show in place of `shown`, which Celery's events have led it to."""
+    """Return the state to show in place of `shown`, which Celery's events have led to."""
     if job.state == "queued" and shown in (states.PENDING, states.RECEIVED):
         return shown
     return str(_CELERY_STATES.get(job.state, job.state.upper()))
@@ -52,7 +52,7 @@ class TaskLookup:
         self._plain_at: dict[str, float] = {}
 
     def jobs_among(self, client: Client, names: Mapping[str, str]) -> dict[str, Summary]:
-        """`names` has the name of each task by its id. Where many need the store, some are read."""
+        """Return the jobs among these tasks, given by id and name. Only some logs are read."""
         found = {job.id: job for job in client.channel.reader().in_redis([*names])}
         self._job_names.update(job.task for job in found.values())
         rest = [i for i, name in names.items() if i not in found and self._may_be_job(client, name)]
@@ -90,7 +90,7 @@ class _Corrected(BaseHandler):  # type: ignore[misc]
 
     @property
     def _tasks(self) -> Any:
-        """Not the cache itself, whose order a look would change."""
+        """The records in Flower's cache, which can be read without changing their order."""
         return self.application.events.state.tasks.data
 
     async def prepare(self) -> None:
@@ -107,7 +107,7 @@ class _Corrected(BaseHandler):  # type: ignore[misc]
         return (task for task in tasks if not (task.ready and hasattr(task, _IS_JOB)))
 
     async def _correct(self, tasks: Iterable[Any]) -> None:
-        """If the servers are slow or away, Flower's own word stands until they have answered."""
+        """Correct these tasks. Until slow servers have answered, Flower's own word stands."""
         if not (names := {task.uuid: task.name or "" for task in tasks}):
             return
         work = _threads.submit(lambda: _lookup.jobs_among(self._client(self.capp), names))

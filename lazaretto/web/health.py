@@ -32,7 +32,7 @@ class Probe:
         self._error = ""
 
     async def trouble(self, *, ask_anew: bool = False) -> str:
-        """What is wrong with it, or nothing. Waits for the answer unless it is known to be down."""
+        """Say what is wrong with the server, if anything. Waits unless it is known to be down."""
         if (now := time.monotonic()) - self._asked_at >= _SECONDS_BETWEEN or ask_anew:
             is_news = now - self._asked_at > self._patience + 2 * _SECONDS_BETWEEN
             overdue_at = now + (self._patience if self._is_set_up else _FIRST_SECONDS)

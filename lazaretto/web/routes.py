@@ -91,7 +91,7 @@ class _Templates(template.Loader):
 
 
 def install(client: Callable[[Celery], Client]) -> None:
-    """Must run before Flower's application is made. The first call is the one that counts."""
+    """Add our routes, before Flower's application is made. Only the first call counts."""
     if isinstance(urls.settings.get("template_loader"), _Templates):
         return
     urls.settings["template_loader"] = _Templates(urls.settings["template_path"])

@@ -50,7 +50,7 @@ class _Stretch(NamedTuple):
 
 
 def timeline(records: Records, shards: Sequence[tuple[str, Records]], now: datetime) -> Timeline:
-    """Each shard comes with the name of its row."""
+    """Draw a job's records, and those of its shards, each of which comes with its row's name."""
     if not (own := _stretches(records, now)):
         return Timeline()
     theirs = [(lane, _stretches(each, now)) for lane, each in shards]

@@ -17,13 +17,8 @@ from celery.signals import task_prerun
 from celery.utils.nodenames import anon_nodename
 
 from lazaretto.celery_internals.tasks import connect_first, default_options
-from lazaretto.dispatch.message import (
-    Interceptor,
-    Message,
-    complete_headers,
-    describe,
-    serializer_of,
-)
+from lazaretto.dispatch.message import complete_headers, describe, serializer_of
+from lazaretto.dispatch.producer import Interceptor, Message
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.model.events import Call, Created
 from lazaretto.tasks.definition import Definition

@@ -9,7 +9,7 @@ import pytest
 from inline import Bench
 
 from lazaretto import UnitFailed
-from lazaretto.cli.operations import doctor as symptoms
+from lazaretto.operations.upkeep import doctor as symptoms
 
 
 def once(error, tries):

@@ -78,7 +78,7 @@ def test_retry_of_all_entries_leaves_one_whose_outcome_is_unknown(shared):
 
 def test_only_a_pause_a_resume_or_a_cancel_can_be_given_to_many_jobs(cluster):
     job = cluster.start(1)
-    with pytest.raises(LazarettoError, match='must be "pause", "resume" or "cancel"'):
+    with pytest.raises(LazarettoError, match="must be one of pause, resume, cancel"):
         cluster.lz.jobs.select("retry")
-    with pytest.raises(LazarettoError, match='must be "pause", "resume" or "cancel"'):
+    with pytest.raises(LazarettoError, match="must be one of pause, resume, cancel"):
         cluster.lz.jobs.steer("retry", [job.id])

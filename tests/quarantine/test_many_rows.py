@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from lazaretto import Poison, sources
 from lazaretto.errors import Refused
+from lazaretto.formatting.changes import change_lines
 from lazaretto.formatting.records import describe
-from lazaretto.formatting.text import in_words
 from lazaretto.quarantine import selection as listing
 from lazaretto.quarantine.reports import Note, pick
 from lazaretto.quarantine.selection import EntryList, Selection
@@ -47,9 +47,9 @@ def test_a_patch_tells_what_it_changed_and_keeps_secrets(lz, has_code):
     ]
     for dry_run in (True, False):
         released = client.quarantine.patch("job", fields, partial=True, dry_run=dry_run)
-        assert in_words(released.changes) == told
+        assert change_lines(released.changes) == told
     bench.parked()
-    assert in_words(client.quarantine.show("job").changes) == told
+    assert change_lines(client.quarantine.show("job").changes) == told
     [line] = patch_lines(client.jobs)
     assert told[0] in line and told[3] in line
     assert "swordfish" not in line and "219" not in line
@@ -62,8 +62,8 @@ def test_a_second_patch_is_told_against_the_first_and_the_entry_against_the_sour
     bench.parked()
     bench.queue.patch("job", {"a": 5, "b": 2})
     bench.parked()
-    assert in_words(bench.queue.patch("job", {"a": 6}, partial=True).changes) == ["a: 5 → 6"]
-    assert in_words(bench.parked().changes) == ["a: 1 → 6", "c: 3 → (absent)"]
+    assert change_lines(bench.queue.patch("job", {"a": 6}, partial=True).changes) == ["a: 5 → 6"]
+    assert change_lines(bench.parked().changes) == ["a: 1 → 6", "c: 3 → (absent)"]
     lines = patch_lines(bench.jobs)
     assert [line.partition("changed ")[2] for line in lines] == [
         "a: 1 → 5; c: 3 → (absent)",
@@ -84,7 +84,7 @@ def test_a_whole_input_lists_only_the_fields_that_differ(lz):
     bench = Bench(lz, lambda job: job.map("m", poisoned, [line]))
     bench.parked()
     released = bench.queue.patch("job", line.model_dump(mode="json") | {"count": 2})
-    assert in_words(released.changes) == ["count: 0 → 2"]
+    assert change_lines(released.changes) == ["count: 0 → 2"]
 
 
 def test_a_column_that_the_evidence_left_out_is_not_called_absent(lz, write):
@@ -92,7 +92,7 @@ def test_a_column_that_the_evidence_left_out_is_not_called_absent(lz, write):
     bench = Bench(lz, lambda job: job.map("m", poisoned, sources.csv(path)))
     bench.parked()
     released = bench.queue.patch("job", {"c1": "y", "c59": "z"}, partial=True)
-    assert in_words(released.changes) == ['c1: "x" → "y"', 'c59: (not in the evidence) → "z"']
+    assert change_lines(released.changes) == ['c1: "x" → "y"', 'c59: (not in the evidence) → "z"']
 
 
 def test_a_note_finds_its_failure_after_the_release(lz):

@@ -1,9 +1,12 @@
 """A replay runs just the parked unit, and writes nothing."""
 
 import os
+import subprocess
+import sys
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from faults import fault, hold, segfault, value_error
 from inline import Bench, poisoned
@@ -44,7 +47,8 @@ def test_a_result_counts_though_it_came_while_its_watcher_was_held_up(
 
     def ask_slowly(*args):
         """Meanwhile the unit passes, its process ends, and its time runs out."""
-        if begun.is_symlink() and not go.exists() and (found := ask(*args)) is not True:
+        is_due = begun.is_symlink() and not go.exists()
+        if is_due and (found := ask(*args)) == (question == "alive"):
             go.touch()
             os.waitid(os.P_PID, int(os.readlink(begun)), os.WEXITED | os.WNOWAIT)
             clock.monotonic = lambda: 601
@@ -87,3 +91,16 @@ def test_replay_keeps_to_the_units_timeout_and_works_outside_units(shared):
         assert (outcome["cause"], frame in outcome["stack"]) == (cause, True)
     shared.set("fixed")
     assert shared.json("quarantine", "replay", broken.id, own_process=True)["passed"]
+
+
+def test_a_replay_weighs_a_units_subprocesses_as_a_worker_does(lz):
+    def unit(item):
+        hog = "import time; data = b'x' * 400_000_000; time.sleep(60)"
+        subprocess.run([sys.executable, "-c", hog])
+
+    work = poisoned
+    most = psutil.Process().memory_info().rss + 200_000_000
+    bench = Bench(lz, lambda job: job.map("m", lambda n: work(n), [7], unit_memory=most))
+    bench.parked()
+    work = unit
+    assert bench.queue.replay("job").cause == "out_of_memory"

@@ -10,6 +10,7 @@ import gc
 import importlib
 import itertools
 import json
+import marshal
 import os
 import runpy
 import signal
@@ -50,11 +51,13 @@ _usual = {}
 
 
 def read_aws_models_once():
-    """Have all of a process's boto3 sessions share the files that each would parse for itself."""
+    """Have all of a process's boto3 sessions share the parsing of AWS's descriptions."""
     from botocore.loaders import JSONFileLoader
 
-    load_file = functools.cache(JSONFileLoader().load_file)
-    JSONFileLoader.load_file = staticmethod(load_file)
+    parse = JSONFileLoader().load_file
+    packed = functools.cache(lambda path: marshal.dumps(json.loads(json.dumps(parse(path)))))
+    # Each gets a copy, because a client changes the description that it is given.
+    JSONFileLoader.load_file = staticmethod(lambda path: marshal.loads(packed(path)))
 
 
 def enable():

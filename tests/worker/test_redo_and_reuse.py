@@ -31,7 +31,7 @@ def test_a_redo_from_the_command_line(shared):
     assert redo.get(60) == RESULT
     assert (calls(shared, redo), calls(shared, redo, "publish")) == ([4, 9], [40, 90])
     assert shared.lz.quarantine.list() == []
-    assert f"Redone by    {new}" in shared.cli("show", job.id).stdout
+    assert f"Redone by {new}" in " ".join(shared.cli("show", job.id).stdout.split())
     assert f"Redo of      {job.id}" in shared.cli("show", new).stdout
     assert "reused 18 outputs, which saved $9.0000" in shared.cli("costs", "enrichment").stdout
 

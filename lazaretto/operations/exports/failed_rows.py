@@ -79,7 +79,7 @@ def _errors_by_mark(failed: Failed) -> dict[str, list[str]]:
 
 
 def _from_file(log: Log, failed: Failed) -> Rejects | None:
-    """A checkpoint names a file and says how it was read, so this needs none of the job's code."""
+    """Read the rows from the file that a checkpoint names, which needs none of the job's code."""
     stages = (each.state.stages.get(failed[0][0].stage) for each in (log, *shards_of(log)))
     for cursor in (stage.cursor for stage in stages if stage and stage.cursor.position):
         kind, _, path = cursor.source.removeprefix(REDONE).partition(" ")
@@ -117,7 +117,7 @@ class _UpToSource(DryRun):
         return items
 
     def _as_table(self, source: Source[Any]) -> Rejects | None:
-        """A row is known by its digest or its mark. Where it has its own key, that is enough."""
+        """Find the failed rows in a source by their digests, their checksums or their own keys."""
         names = [place.digest or place.mark or unit.key for unit, place in self._failed]
         keys = {
             place.key: name
@@ -151,7 +151,7 @@ def _as_table(failed: list[tuple[Any, str]], form: str | None) -> Rejects:
 
 
 def _as_row(item: Any) -> dict[str, Any]:
-    """An item that has no fields is one column. The row of an ORM has them as attributes."""
+    """Return an item's fields, or an ORM row's attributes, or else the item as one column."""
     public = {n: v for n, v in getattr(item, "__dict__", {}).items() if not n.startswith("_")}
     row = {}
     for name, value in (fields_of(item) or public or {"item": item}).items():

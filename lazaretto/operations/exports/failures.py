@@ -51,7 +51,7 @@ def failed_units(log: Log, definitions: Definitions) -> Iterator[FailedUnit]:
 
 
 def own_failed_units(log: Log, definitions: Definitions) -> Iterator[tuple[FailedUnit, ev.Place]]:
-    """Those of the job and its shards, by stage and number, each with where it has failed."""
+    """Yield the failed units of a job and its shards in order, each with where it has failed."""
     catalog = Catalog(log.reader.store)
     state = log.state
     standings: dict[UnitName, _Standing] = {}
@@ -91,12 +91,12 @@ def own_failed_units(log: Log, definitions: Definitions) -> Iterator[tuple[Faile
 
 
 def has_own_failed_units(log: Log) -> bool:
-    """Leaving out its shards and children. A unit that failed and then succeeded is none."""
+    """Say whether a job has a unit that is still failed, leaving out its shards and children."""
     return any(_standings(_before_the_end(log), has_ended=log.state.ending is not None))
 
 
 def _before_the_end(log: Log) -> JobState:
-    """An ending makes the state forget the units that the job had stopped at."""
+    """Return the state before the ending, which forgets the units that the job had stopped at."""
     state = log.state
     if not (state.ending and state.failures) or state.name == "succeeded":
         return state
@@ -119,7 +119,7 @@ def _standings(state: JobState, *, has_ended: bool) -> Iterator[tuple[UnitName, 
 
 
 def _status(state: JobState, failed: PlaceFailures, *, has_ended: bool) -> str | None:
-    """None for a unit that has not used up its first attempts, and may yet succeed unaided."""
+    """Return a failed unit's status, or None if it has attempts left and may succeed unaided."""
     stage = state.stages.get(failed.place.stage or "")
     is_skipped = stage and failed.place.key in stage.skipped
     is_to_be_skipped = failed.order and failed.order.action in ("skip", "dismiss")
@@ -137,7 +137,7 @@ def _status(state: JobState, failed: PlaceFailures, *, has_ended: bool) -> str |
 def _records_named(
     log: Log, state: JobState, wanted: dict[UnitName, _Standing]
 ) -> Iterator[Record]:
-    """Those with the last failures that the state still knows of. Each is read once."""
+    """Yield, once each, the records with the last failures that the state still knows of."""
     failed = (each for each in state.failed_places.values() if _name(each.place) in wanted)
     return map(log.reader.read, sorted({seq for each in failed for seq in each.failures[-1:]}))
 
@@ -155,13 +155,13 @@ def _last_failures(
 
 
 def _without_stack(failure: ev.Failure) -> ev.Failure:
-    """Thousands are held at once, and a stack and log lines are most of each."""
+    """Drop a failure's stack and log lines, since thousands of failures are held at once."""
     evidence = failure.evidence.model_copy(update={"stack": "", "frames": [], "logs": []})
     return failure.model_copy(update={"evidence": evidence})
 
 
 def _search(catalog: Catalog, log: Log, wanted: set[UnitName]) -> dict[UnitName, ev.Failure]:
-    """For units that an operator has skipped or dismissed, or that were copied as skipped."""
+    """Search the logs for the failures of units that were skipped, dismissed or copied."""
     if not wanted:
         return {}
     state = log.state
@@ -174,7 +174,7 @@ def _search(catalog: Catalog, log: Log, wanted: set[UnitName]) -> dict[UnitName,
 
 
 def _redone(catalog: Catalog, log: Log, names: set[UnitName]) -> set[UnitName]:
-    """Those that have an output in a redo of the job, or in a redo of that."""
+    """Return those units that have an output in a redo of the job, or in a redo of that."""
     found: set[UnitName] = set()
     for redo in catalog.views(log.reader.redos() if names and log.state.ending else ()):
         for name, key in names:
@@ -186,7 +186,7 @@ def _redone(catalog: Catalog, log: Log, names: set[UnitName]) -> set[UnitName]:
 
 
 def _input(catalog: Catalog, definitions: Definitions, evidence: ev.Evidence) -> Any:
-    """The evidence of a delegation has only the child's id, which tells the reader nothing."""
+    """Return a failed unit's input. For a delegation, that is the child's arguments."""
     match evidence.error, evidence.input:
         case "ChildFailed", [str(job_id)] | str(job_id):
             for child in (each for each in catalog.views([job_id]) if each.state.parent):

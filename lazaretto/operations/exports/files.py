@@ -44,11 +44,11 @@ class OutputTable:
         self.columns = own + [self._renamed.get(name, name) for name in fields]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """A row lacks the columns for which its output has no field."""
+        """Yield the rows. Each lacks the columns for which its output has no field."""
         return (row for row, _ in self.with_sizes())
 
     def with_sizes(self) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each row, with about how many bytes it has."""
+        """Yield each row, with about how many bytes it has."""
         renamed = self._renamed
         end = self._file.seek(0)
         for _ in range(self._count):
@@ -85,7 +85,7 @@ def _check_width(fields: int, unit: int) -> None:
 def output_lines(
     rows: Iterable[dict[str, Any]], form: str, *, flat: bool, terminal: bool = False
 ) -> Iterator[str]:
-    """`form` is "csv" or "jsonl". With `flat`, all rows are read before the first line comes."""
+    """Yield outputs as lines of "csv" or "jsonl". With `flat`, all rows are read first."""
     if flat:
         with output_table(rows, flat=True) as table:
             yield from _lines(table.columns, table, form, terminal)

@@ -71,7 +71,7 @@ class StageOutputs:
         return self.is_known or any(each.place.stage == self.name for each in failed)
 
     def all(self) -> Iterator[dict[str, Any]]:
-        """`{unit, key, output}` for each unit that is done, in order."""
+        """Yield `{unit, key, output}` for each unit that is done, in order."""
         self._check_reached()
 
         def of(log: Log) -> Iterator[UnitRow]:
@@ -84,12 +84,12 @@ class StageOutputs:
         return (_row(each.unit, each.key, each.output) for each in found if each.outcome == "done")
 
     def page_after(self, number: int, size: int) -> OutputPage:
-        """The first `size` units whose numbers are higher."""
+        """Return the first `size` units whose numbers are higher."""
         groups = [*islice(self._by_number(number), size + 1)]
         return OutputPage([*chain(*groups[:size])], number > 0, len(groups) > size)
 
     def page_before(self, number: int | None, size: int) -> OutputPage:
-        """The last `size` units whose numbers are lower, or with None the last of all."""
+        """Return the last `size` units whose numbers are lower, or with None the last of all."""
         passed = max((each.cursor.unit for each in self._stages), default=0)
         start = passed if number is None else min(passed, number - 1)
         # Units without an output leave gaps, so it is not known how far back the page begins.
@@ -143,7 +143,7 @@ class StageOutputs:
         return None
 
     def _failure_of(self, key: str) -> str | None:
-        """Why the unit has no output, if the states alone tell that."""
+        """Say why the unit has no output, if the states alone tell that."""
         unit = f'The unit with the key "{key}"'
         if any(key in each.early for each in self._stages):
             return None
@@ -162,7 +162,7 @@ class StageOutputs:
         return None
 
     def _by_number(self, after: int) -> Iterator[list[Located]]:
-        """Two shards can have given one number out, and a page must not end between the two."""
+        """Yield the units grouped by number, since two shards can have given one number out."""
         found = (done_after(log, self.name, after) for log in self._holders)
         return ([*group] for _, group in groupby(heapq.merge(*found, key=_NUMBER), _NUMBER))
 

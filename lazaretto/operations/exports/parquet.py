@@ -31,7 +31,7 @@ _WORDS = {
 
 
 def write_parquet(table: OutputTable, out: IO[bytes]) -> dict[str, str]:
-    """Returns the columns that had to be written as JSON text, each with the reason."""
+    """Write the file, and return the columns that had to be JSON text, each with the reason."""
     columns = {name: _Column() for name in table.columns}
     columns["unit"].add(0)
     for row in table:
@@ -116,7 +116,7 @@ class _Column:
             self._give_up(misfit)
 
     def settle(self) -> Any:
-        """Its type, once every value has been added."""
+        """Return the column's type, once every value has been added."""
         try:
             if not self.misfit:
                 self._type = self._shape.arrow_type()

@@ -119,7 +119,7 @@ def audit(catalog: Catalog, job_id: str) -> AuditReport:
 
 
 def _verified(log: Log, problems: list[str]) -> Iterator[Record]:
-    """Every record that can be read, with no snapshot taken on trust."""
+    """Yield every record that can be read, taking no snapshot on trust."""
     reader = log.reader
     before: str | None = ""
     for seq, data in reader.fetch_range(1, reader.last_seq()):
@@ -192,7 +192,7 @@ def _happenings(job_id: str, record: Record, *, inherited: bool) -> Iterator[Hap
 
 
 def _in_order(trace: list[Happening]) -> list[Happening]:
-    """By time between jobs, but by record within one, whose workers' clocks may disagree."""
+    """Sort by time between jobs, but by record within one, whose workers' clocks may disagree."""
     trace.sort(key=lambda each: (each.job_id, each.seq, each.at))
     jobs = [[*group] for _, group in groupby(trace, lambda each: each.job_id)]
     return [*heapq.merge(*jobs, key=lambda each: each.at)]

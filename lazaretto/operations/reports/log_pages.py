@@ -40,7 +40,7 @@ def _records(log: Log, code: Definitions, first: int, last: int) -> Iterable[lis
 
 
 def _filling(size: int, records: Iterable[list[RecordLine]]) -> list[list[RecordLine]]:
-    """A record can have hundreds of lines, and a page ends only between two records."""
+    """Take whole records until they have `size` lines. One record can have hundreds."""
     taken = []
     for record in records:
         taken.append(record)

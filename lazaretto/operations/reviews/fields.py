@@ -294,7 +294,7 @@ class _Builder:
 
 
 def _may_be_left_out(new: Field) -> bool:
-    """An empty list says so by itself, but a group with nothing filled in may be meant."""
+    """Say whether a group needs a switch for leaving it out, since an empty one may be meant."""
     is_group = new.kind in ("group", "tuple")
     return is_group and not (new.required or new.has_default or new.nullable)
 

@@ -66,7 +66,7 @@ class LimitCalls:
         self._who = operator.who
 
     def list(self) -> list[LimitReport]:
-        """Those that were used in the last week, or have ever been set."""
+        """Return the limits that were used in the last week, or have ever been set."""
         used = self._shared.names() if self._shared else []
         waiting = self._waiting()
         return [
@@ -83,7 +83,7 @@ class LimitCalls:
         reset: bool = False,
         dry_run: bool = False,
     ) -> LimitReport:
-        """What is not given stays as it is or, with `reset`, goes back to what the code gives."""
+        """Change a limit. What is not given stays, or with `reset` goes back to the code's."""
         checked_name(name)
         if rate is None and concurrent is None and not reset:
             raise UsageError("Give --rate, --concurrent or --reset, as in --rate 40/s.")
@@ -114,7 +114,7 @@ class LimitCalls:
         return _report(LimitState(name=name, setting=setting), 0, None, ())
 
     def _waiting(self) -> Sequence[Summary]:
-        """The jobs that have freed their worker to wait for a limit."""
+        """Return the jobs that have freed their worker to wait for a limit."""
         jobs = self._channel.reader().unfinished() if self._shared else []
         return [job for job in jobs if job.waits_for_limit]
 

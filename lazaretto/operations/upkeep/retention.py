@@ -61,7 +61,7 @@ class Collector:
         self._governed = governed
 
     def collect(self, job_ids: Iterable[str], *, dry_run: bool = False) -> Collected:
-        """May be killed at any point: a job is whole or deleted, and the next call tidies up."""
+        """Delete those of these jobs that may go. After a kill, the next call tidies up."""
         deleted: dict[str, None] = {}
         kept: dict[str, str] = {}
         for job_id, verdict in overlapped(self._store, self._judge, job_ids):
@@ -80,7 +80,7 @@ class Collector:
         return Collected(deleted=[*deleted], kept=reasons, dry_run=dry_run)
 
     def _judge(self, job_id: str) -> tuple[str, list[str] | str]:
-        """The jobs to delete, parents first, or else why this one stays."""
+        """Return the jobs to delete with this one, parents first, or else why it stays."""
         reader = LogReader(self._store, job_id)
         try:
             if (last := reader.last_seq()) in (0, GONE):
@@ -119,12 +119,12 @@ class Collector:
         return [redo.state for redo in redos if not redo.state.ending]
 
     def _is_abandoned(self, redo: JobState) -> bool:
-        """Whether the call that made it failed midway, so that nothing would ever run it."""
+        """Say whether the call that made a redo failed midway, so that nothing would run it."""
         is_overdue = rules.should_have_markers(redo, shared_clock.now())
         return is_overdue and not self._catalog.has_marker(redo.id)
 
     def _is_needed_by_redo(self, reader: LogReader) -> bool:
-        """An abandoned redo is cancelled here, so that it can never start without its original."""
+        """Say whether a redo needs the job. An abandoned one is cancelled, so it never starts."""
         cancel = ev.Action(action="cancel", who=self._who, why="the call that made it had failed")
         for redo in self._open_redos(reader):
             if not self._is_abandoned(redo):
@@ -135,7 +135,7 @@ class Collector:
         return False
 
     def _close_to_redos(self, family: list[LogReader]) -> bool:
-        """False if a redo has started since the jobs were judged.
+        """Keep redos of these jobs from starting. Returns False if one has started meanwhile.
 
         We leave a notice and then look for redos. A redo names itself and then looks for a notice.
         So at least one of the two sees the other.
@@ -151,7 +151,7 @@ class Collector:
         return (shared_clock.now() - at).total_seconds() < self._seconds
 
     def _keep_shared_outputs(self, job_id: str) -> None:
-        """Those under a `reuse=` name that are still only in its log."""
+        """Save the job's outputs under a `reuse=` name that are still only in its log."""
         log = Log(self._store, job_id, self._who).view()
         for name, stage in log.state.stages.items():
             for shared in stage.shared_as:
@@ -183,7 +183,7 @@ class Collector:
 
 
 def _fences(reader: LogReader) -> Iterator[int]:
-    """The slots that a worker that was taken for dead would write to next, were it to wake."""
+    """Yield the records that a worker that was taken for dead would write next, were it to wake."""
     for seq, data in reader.loose_records():
         with suppress(CorruptLog, NewerFormat):
             # Another collector may have written the tombstone just now.

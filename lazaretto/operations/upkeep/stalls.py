@@ -101,7 +101,7 @@ class _Look:
         return seconds / records if records else self._patience
 
     def _left_behind(self, job: JobState) -> str:
-        """Why nothing is going to move the job, or tell a person of it."""
+        """Say why nothing is going to move the job, or tell a person of it."""
         dispatcher = self._dispatcher
         if job.phase == "running":
             return "" if job.id in self._held else "No worker that can go on has it."

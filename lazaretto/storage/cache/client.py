@@ -165,7 +165,7 @@ class Cache:
             return list(client.eval(_TAKE, 1, key, limit, seconds))
 
     def rest_until_due(self, name: str) -> float:
-        """The seconds until the sorted set `name` or a backlog of it has work. Takes its lock."""
+        """Return the seconds until the sorted set `name` has work, and take its lock till then."""
         keys = self.key(name), self.lock_key(name), self.key(f"{name}-backlogs")
         with self.redis() as client:
             return int(client.eval(_REST, 3, *keys)) / 1000

@@ -41,7 +41,7 @@ class RedisAddress:
     sentinels: Sentinels | None = None
 
     def __str__(self) -> str:
-        """With no password."""
+        """Return the address without its password."""
         if self.sentinels:
             hosts = ", ".join(f"{host}:{port}" for host, port in self.sentinels.addresses)
             return f"{self.sentinels.master_name}, by the sentinels at {hosts},"
@@ -92,7 +92,7 @@ def address_of_broker(broker: Any) -> RedisAddress:
 
 
 def address_of_url(url: str, broker_options: Mapping[str, Any]) -> RedisAddress:
-    """For `redis_url`. Sentinel's master is named by `?master_name=`, or else as for the broker."""
+    """Return the address in `redis_url`. `?master_name=` or the broker names Sentinel's master."""
     if not url.startswith("sentinel://"):
         return _address_of_server(url.replace("redis+socket://", "unix://", 1))
     given = dict(parse_qsl(urlsplit(url.rpartition(";")[2]).query))
@@ -126,7 +126,7 @@ def _database(virtual_host: object) -> int:
 
 
 def _with_credentials(options: dict[str, Any]) -> dict[str, Any]:
-    """A `credential_provider` is the name of a class, and takes the place of a password."""
+    """Add what a `credential_provider` gives, which names a class and replaces a password."""
     if not (provider := options.pop("credential_provider", None)):
         return options
     try:

@@ -112,7 +112,7 @@ class Index:
         return self._cache.run(CHANGE_ROW, keys, [given, *texts])
 
     def _list(self, name: str) -> str:
-        return self._cache.key("rows", name)
+        return self._cache.key("rows", "by-time", name)
 
     def put_progress(self, job_id: str, progress: Progress, running: list[Running]) -> None:
         """Store how far a running job has come. Its row is written only when it changes hands."""

@@ -43,7 +43,7 @@ class Rebuild:
         self._last_pulse = 0
 
     def look_for_loss(self) -> bool:
-        """For a supervisor, on each of its rounds: whether a rebuild is due.
+        """Say whether a rebuild is due. A supervisor asks on each of its rounds.
 
         A pulse that has dropped shows a restore that has kept the run id. One that was never
         started shows a new server, or one that an earlier release has left with other keys.
@@ -64,7 +64,7 @@ class Rebuild:
             client.delete(self._pulse, self._epoch)
 
     def intact(self) -> bool:
-        """False if Redis has restarted or lost our keys since the last `begin`."""
+        """Say whether Redis has neither restarted nor lost our keys since the last `begin`."""
         with self._cache.redis() as client:
             return bool(client.get(self._epoch) == server_id(self._cache))
 
@@ -114,7 +114,7 @@ class Rebuild:
 
     @contextmanager
     def filling_rows(self) -> Iterator[None]:
-        """After this block `has_all_rows` is true, unless Redis has lost data meanwhile."""
+        """Make `has_all_rows` true after this block, unless Redis has lost data meanwhile."""
         draft = f"{self._filled}:{uuid.uuid4().hex}"
         with self._cache.redis() as client:
             client.set(draft, server_id(self._cache), ex=_FILLED_SECONDS)
@@ -123,7 +123,7 @@ class Rebuild:
             client.rename(draft, self._filled)
 
     def in_grace(self) -> bool:
-        """Whether workers may not yet have had the time to tell a new Redis that they live."""
+        """Say whether workers may not yet have had the time to tell a new Redis that they live."""
         with self._cache.redis() as client:
             return not self.intact() or bool(client.exists(self._cache.key("grace")))
 

@@ -126,7 +126,7 @@ COMMAND = "lazaretto.command"
 
 
 def command_for(app: Celery) -> str:
-    """On Flower's own thread, which is still inside the command that started it."""
+    """Return how commands on a page begin. Call it on the thread that started Flower."""
     if not (context := click.get_current_context(silent=True)):
         return "lazaretto"
     if COMMAND in context.meta:

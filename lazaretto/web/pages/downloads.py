@@ -55,7 +55,7 @@ class DownloadingPage(Page):
             ) from None
 
     def format(self, *allowed: str) -> str | None:
-        """That of the file which is asked for, if one is."""
+        """Return the format of the file that is asked for, if one is."""
         if (form := self.text("format")) not in (None, *allowed):
             raise Problem(400, f"format must be {' or '.join(allowed)}.")
         return form
@@ -97,7 +97,7 @@ class DownloadingPage(Page):
             await self._break_off()
 
     async def _break_off(self) -> None:
-        """Without the last chunk of HTTP, clients report a failure. Some keep the file even so."""
+        """End a download so that clients report a failure, and mark the file too."""
         try:
             self.write(_BROKEN)
             await self.flush()
@@ -122,7 +122,7 @@ def _copy_one(chunks: Iterator[bytes], file: IO[bytes]) -> int:
 
 
 def _attachment(name: str, form: str) -> str:
-    """A job's id and a stage's name may be any text, so only letters and digits are kept."""
+    """Return the header that names a file, with only the letters and digits of `name`."""
     whole = re.sub(r"[^\w-]+", "_", name)[:120].strip("_-")
     simple = re.sub(r"[^\w-]+", "_", whole, flags=re.ASCII)
     header = f'attachment; filename="{simple}.{form}"'

@@ -137,7 +137,7 @@ def _is_stranded(client: Client, job: JobReport) -> bool:
 
 
 def _recent_records(log: Log) -> Records:
-    """The end of the log, skimmed. If that begins inside a run, the run's start is added."""
+    """Return the end of the log, skimmed, with the start of any run that it begins in."""
     reader = log.reader
     last = log.state.seq
     before = reader.skim(1, last, _MOST_RECORDS)[0] - 1
@@ -149,7 +149,7 @@ def _recent_records(log: Log) -> Records:
 
 
 def _shards(view: JobView) -> tuple[list[tuple[str, Records]], int]:
-    """The name and the records of each shard that is drawn, and how many are not."""
+    """Return the name and the records of each shard that is drawn, and how many are not."""
     sharded = [name for name, stage in view.log.state.stages.items() if stage.sharded]
     logs = [log for name in reversed(sharded) for log in view.activity.working_logs(name)]
     shards = []

@@ -57,7 +57,7 @@ class QuarantineList(Page):
 
 
 def _within(offset: int, total: int) -> int:
-    """The last page stands in for one whose entries have all been released."""
+    """Return `offset`, or the last page's if the entries from there have all been released."""
     return offset if offset < total else max(0, total - 1) // PAGE * PAGE
 
 
@@ -125,7 +125,7 @@ class QuarantineDetail(Page):
             self.redirect(self.link("jobs", found["job"].id))
 
     def _pinned(self, found: dict[str, Any], offset: int | None) -> str:
-        """Where the page refreshes itself from, so that it never turns into another entry's."""
+        """Return the address to refresh from, which never turns into another entry's."""
         entry = found["current"] or found["released"]
         return self.link(
             "quarantine",
@@ -137,7 +137,7 @@ class QuarantineDetail(Page):
         )
 
     def _begun(self) -> datetime | None:
-        """When the newest entry was parked that the job had as the operator began with it."""
+        """Return the time of the job's newest entry as the operator began with that job."""
         try:
             text = self.text("begun")
             return TypeAdapter(AwareDatetime).validate_python(text) if text else None
@@ -157,7 +157,7 @@ def _walk(job: JobReport, entries: list[QuarantineEntry]) -> Walk:
 
 
 def _released(client: Client, job_id: str, choice: Selection) -> dict[str, Any]:
-    """The entry that was asked for, as it was, with the notes on its failure."""
+    """Return the entry that was asked for, as it was, with the notes on its failure."""
     is_named = choice != Selection()
     past = past_entries(client.catalog.view(job_id)) if is_named else []
     if not (entry := next(filter(choice.matches, reversed(past)), None)):

@@ -45,7 +45,7 @@ class Census:
         self._examine = examine
 
     def verdict(self, state: JobState) -> ev.Event | None:
-        """What takes a running job from its owner, if anything does."""
+        """Return the record that takes a running job from its owner, if there is cause."""
         assert state.owner
         lease_id = state.owner.lease
         is_alive = self._leases.alive(lease_id)
@@ -84,7 +84,7 @@ class Census:
         return None
 
     def take(self) -> float | None:
-        """Returns the seconds until the next one is due."""
+        """Read all leases, and return the seconds until that is due again."""
         cache = self._dispatcher.cache
         longest = self._lease / RENEWALS_A_LEASE
         if not (self._heartbeat.steady() and cache.try_lock(_BREATHER, longest)):
@@ -116,7 +116,7 @@ class Census:
         return max(min(rests), breather)
 
     def _see_to(self, lease: Lease, left: float, owned: set[str]) -> float:
-        """Returns the seconds until this lease needs another look."""
+        """Act on one lease, and return the seconds until it needs another look."""
         nearly_out = _NEARLY_OUT * self._lease
         if left <= nearly_out or lease.cut_off_from == REDIS:
             if renewed := self._renew_from_store(lease.id, lease):
@@ -142,7 +142,7 @@ class Census:
         return _SOON
 
     def _look_at(self, owned: set[str], held: set[str]) -> None:
-        """Those that are only held are sent again."""
+        """Examine a worker's jobs. Those that it only holds are sent again."""
         for job_id in [*owned, *held - owned]:
             if job_id not in owned:
                 self._dispatcher.sent.forget(job_id)

@@ -26,7 +26,7 @@ class Expiry:
         self._collector = Collector(dispatcher.catalog, RedisChannel(dispatcher), retention, name)
 
     def collect(self) -> None:
-        """Goes on to the next page at once for as long as pages are worth it."""
+        """Delete a page of old jobs, and go on to the next for as long as pages are worth it."""
         if self._dispatcher.cache.try_lock("retention", min(60, max(1, self._retention / 10))):
             while self._collect_page(self._schedule.bookmark("jobs")):
                 pass
@@ -39,7 +39,7 @@ class Expiry:
         return self._deleted_of(ids) >= _READ_AT_ONCE / 10
 
     def _collect_oldest(self, created: dict[str, datetime]) -> bool:
-        """A job cannot have finished before it was created, so most logs need not be read."""
+        """Delete old jobs, reading only the logs of those that were created long enough ago."""
         cutoff = datetime.now(UTC) - timedelta(seconds=self._retention)
         old = [job_id for job_id, at in created.items() if at < cutoff]
         young = [job_id for job_id, at in created.items() if at >= cutoff]

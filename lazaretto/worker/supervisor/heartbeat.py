@@ -44,7 +44,7 @@ class Heartbeat:
         self._ended = False
 
     def beat(self) -> float:
-        """Renews when that is due, and at once after a change. Returns when it is due again."""
+        """Renew the lease if it is due or has changed, and return when it is due again."""
         lease = self.current()
         status = self._status().model_copy(update={"trouble": troubles.lasting(self._seconds)})
         due_in = self._seconds / RENEWALS_A_LEASE - self.silence()

@@ -58,7 +58,7 @@ class Rebuilder:
         self._rebuild.done(job_id)
 
     def _jobs_in_doubt(self) -> Iterator[str]:
-        """Those that the store or Redis takes for open, and those that have been deleted."""
+        """Yield the jobs that the store or Redis takes for open, and those that are deleted."""
         catalog = self._dispatcher.catalog
         index = self._dispatcher.index
         yield from catalog.ids("live")

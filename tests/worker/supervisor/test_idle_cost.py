@@ -49,7 +49,7 @@ def test_an_idle_store_with_retention_costs_under_three_dollars_a_month(
             next_turn[work] = now + every
         return is_due
 
-    monkeypatch.setattr(dispatcher.cache, "turn", turn)
+    monkeypatch.setattr(dispatcher.cache, "try_lock", turn)
     reader, sweeper = (part_of_a_supervisor(cluster, kind) for kind in (InboxReader, Sweeper))
     expiry = Expiry(dispatcher, 30 * DAY, "w")
     proxy.requests.clear()
