@@ -68,9 +68,9 @@ def main():
             calls = (partial(rig.cli_process, "jobs", *options) for rig in both)
             timers = (partial(milliseconds, call) for call in calls)
             compare(f"`{' '.join(['lazaretto jobs', *options])}`", "ms", *timers, rounds=5)
-        keys = both[1].redis.client.scan_iter("*:list:*")
+        keys = both[1].redis.client.scan_iter("*:rows:*")
         used = sum(both[1].redis.client.memory_usage(key, samples=0) for key in keys)
-        print(f"Redis holds {used / 10_000:.0f} bytes a job for the list.")
+        print(f"Redis holds {used / 10_000:.0f} bytes a job in its row.")
 
 
 if __name__ == "__main__":

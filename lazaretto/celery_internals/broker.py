@@ -10,7 +10,6 @@ from typing import Any
 
 from kombu import pools
 from kombu.messaging import Producer
-from redis import exceptions
 
 _confirms = ContextVar("confirms", default=False)
 
@@ -65,12 +64,12 @@ _REFUSALS = (
 )
 # For these, redis-py has a class, and takes the code out of the text.
 _CLASSES = {
-    exceptions.BusyLoadingError: "LOADING",
-    exceptions.MasterDownError: "MASTERDOWN",
-    exceptions.ClusterDownError: "CLUSTERDOWN",
-    exceptions.OutOfMemoryError: "OOM",
-    exceptions.ReadOnlyError: "READONLY",
-    exceptions.TryAgainError: "TRYAGAIN",
+    "BusyLoadingError": "LOADING",
+    "MasterDownError": "MASTERDOWN",
+    "ClusterDownError": "CLUSTERDOWN",
+    "OutOfMemoryError": "OOM",
+    "ReadOnlyError": "READONLY",
+    "TryAgainError": "TRYAGAIN",
 }
 # RabbitMQ's words for it, and SQS's.
 _TOO_LARGE = re.compile(r"PRECONDITION_FAILED - message size|must be (shorter|less) than \d+ bytes")
@@ -105,13 +104,14 @@ def publish_again(connection: Any, message: Any, queue: str | None) -> None:
 
 def redis_refusal(error: BaseException | None) -> str | None:
     """Return the code of Redis's refusal, such as "OOM", if one has caused `error`."""
-    while error and not isinstance(error, exceptions.RedisError):
+    from redis import RedisError  # which `import lazaretto` must not load
+
+    while error and not isinstance(error, RedisError):
         error = error.__cause__
     if not error:
         return None
-    for kind, code in _CLASSES.items():
-        if isinstance(error, kind):
-            return code
+    if code := _CLASSES.get(type(error).__name__):
+        return code
     # A pipeline puts its command first, and a transaction that is dropped its own excuse.
     reply = str(error).rpartition(" caused error: ")[2].rpartition(" because of: ")[2]
     return next((code for code in _REFUSALS if reply.lstrip("(\"'").startswith(f"{code} ")), None)
