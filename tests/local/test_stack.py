@@ -96,7 +96,7 @@ def test_dev_serves_jobs_and_flower_on_loopback_only(mine):
     wait_for(lambda: [(e["name"], e["waiting_jobs"]) for e in mine.json("limits")] == [("api", 1)])
     with urllib.request.urlopen(f"{flower}/jobs/{held}") as page:
         assert "1/h" in page.read().decode()
-    levels = {each["check"]: each["level"] for each in mine.json("doctor")}
+    levels = {each["check"]: each["level"] for each in mine.json("doctor", expect=1)}
     assert levels["supervisor"] == "ok"
     # Neither another folder nor another broker in the environment leads a command astray.
     (mine.path / "below").mkdir()
@@ -118,7 +118,9 @@ def test_commands_see_the_worker_of_a_run_and_give_it_no_other_job(mine):
     (mine.path / "hold-5").touch()
     process = mine.start("run", "mine.py:count", 5, 6)
     wait_for(lambda: 5 in mine.units())
-    assert {each["check"]: each["level"] for each in mine.json("doctor")}["supervisor"] == "ok"
+    assert {each["check"]: each["level"] for each in mine.json("doctor", expect=1)}[
+        "supervisor"
+    ] == "ok"
     assert [entry["job_id"] for entry in mine.json("quarantine", "list")] == [other]
     mine.cli("quarantine", "retry", other)
     (mine.path / "hold-5").unlink()

@@ -111,7 +111,9 @@ def test_cards_come_and_close_around_a_draft(cluster, ask, page):
     second = cluster.cli("review", "answer", elsewhere.id, "--value", "{}", expect=1)
     assert "was answered first by Ann" in second.output
     route = f"{base}/api/lazaretto/reviews/{elsewhere.id}/answer"
-    assert "was answered first by Ann" in page.request.post(route, data={"value": {}}).text()
+    token = {"X-XSRFToken": page.locator("[data-xsrf]").get_attribute("data-xsrf")}
+    reply = page.request.post(route, data={"value": {}}, headers=token)
+    assert "was answered first by Ann" in reply.text()
     late = ask("fourth", "bool")
     expect(card_of(page, elsewhere).get_by_role("status")).to_contain_text("closed. Ann answered")
     expect(card_of(page, elsewhere).get_by_label("Article")).to_have_value("too late")
