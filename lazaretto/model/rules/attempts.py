@@ -1,4 +1,4 @@
-"""Charging attempts to a place, waiting between them, and what becomes of a poisoned unit."""
+"""Charges attempts to a place, and decides the waits between them and what poison leads to."""
 
 from lazaretto.model import events as ev
 from lazaretto.model.events import fingerprint
@@ -24,7 +24,7 @@ _UNKNOWN_STEP = (
 
 
 def backoff(first: float, earlier: int, luck: float) -> float:
-    """The wait after `earlier` waits at the same place: the upper half of a doubling span."""
+    """Return the wait after `earlier` waits at one place: the upper half of a doubling span."""
     span = min(first * 2.0 ** min(earlier, 64), LONGEST_BACKOFF)
     return round(span * (1 + luck) / 2, 3)
 
@@ -54,7 +54,7 @@ def charge(
     # Another attempt would begin anew, and so repeat the effects.
     if saved and saved.has_effects and evidence.error == "Unverified" and not place.step:
         hopeless = True
-    if mid_effect(state) or open_steps:
+    if state.open_intents or open_steps:
         hopeless = True
         is_elsewhere = bool(open_steps) and place.step not in open_steps
         if cause not in IN_GOOD_ORDER or is_elsewhere:
@@ -92,13 +92,8 @@ def _parking(policy: ev.Policy) -> ev.Policy:
     return policy.model_copy(update={"on_poison": "park"})
 
 
-def mid_effect(state: JobState) -> bool:
-    """Whether a unit that must not run twice has been started, and has no outcome."""
-    return bool(state.intents) or (state.intent is not None and state.intent.once)
-
-
 def on_poison_at(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPoison:
-    """What becomes of `place` if it is poisoned now."""
+    """Return what becomes of `place` if it is poisoned now."""
     if place.part != "unit" or not place.stage:
         return "park"
     if policy.on_poison in ("defer", "skip"):
@@ -108,7 +103,7 @@ def on_poison_at(state: JobState, place: ev.Place, policy: ev.Policy) -> ev.OnPo
 
 
 def why_stage_cannot_finish(state: JobState, stage: str, policy: ev.Policy) -> ev.Parked | None:
-    """Why a stage that is through its source must wait for a person, if it must."""
+    """Return why a stage that is through its source must wait for a person, if it must."""
     verdicts = [failed.fate for failed in state.failed_units(stage) if failed.parked_at]
     if deferred := verdicts.count("defer"):
         return ev.Parked(why=f'stage "{stage}" is done except for {_units(deferred)} deferred')
@@ -172,7 +167,7 @@ def _prefixed(evidence: ev.Evidence, words: str) -> ev.Evidence:
 
 
 def goes_nowhere(state: JobState) -> str | None:
-    """Why the job must not be run again, if its runs keep leaving their work behind."""
+    """Return why the job must not be run again, if its runs keep leaving their work behind."""
     if state.detours < MOST_RUNS_GOING_NOWHERE:
         return None
     return (
@@ -182,14 +177,14 @@ def goes_nowhere(state: JobState) -> str | None:
 
 
 def steps_run_alone(state: JobState, place: ev.Place, policy: ev.Policy) -> bool:
-    """Whether a unit's inner steps take turns, so that the crash which parks it has a name."""
+    """Return whether a unit's inner steps take turns, to name the one whose crash parks it."""
     failed = state.failures_at(place)
     crashed = failed.attempts > 0 and failed.cause not in (*IN_GOOD_ORDER, "timeout")
     return crashed and is_last_attempt(state, place, policy)
 
 
 def is_last_attempt(state: JobState, place: ev.Place, policy: ev.Policy) -> bool:
-    """Whether one more failure at `place` would poison it."""
+    """Return whether one more failure at `place` would poison it."""
     failed = state.failures_at(place)
     return failed.attempts + 1 >= policy.max_attempts or (
         failed.put_off_seconds >= policy.retry_for

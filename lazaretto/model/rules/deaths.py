@@ -1,4 +1,4 @@
-"""What it means for a job when its process, or its whole worker, dies."""
+"""Decides what it means for a job when its process, or its whole worker, dies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from lazaretto.model import events as ev
 from lazaretto.model.position import FIRST_CALL, LOWEST, REACHED, RUNNING, InStep, Position
-from lazaretto.model.rules.attempts import charge, is_last_attempt, mid_effect
+from lazaretto.model.rules.attempts import charge, is_last_attempt
 from lazaretto.model.state import JobState
 
 FREE_SHUTDOWNS = 25
@@ -43,7 +43,7 @@ def process_died(
     if deploy and shutdowns_are_free(state):
         return ev.Requeued(why=f"worker {death.evidence.worker} was ended while it shut down")
     position = death.position.in_step(death.step) if death.position else None
-    if position and position.shared and not mid_effect(state):
+    if position and position.shared and not state.open_intents:
         return _beside_unsaved_work(state, _suspects(death, position), death.evidence.detail)
     # It may have died after the unit's checkpoint, before it could publish its next position.
     if not position or position.seq < state.progressed:
@@ -71,7 +71,7 @@ def _suspects(death: Death, position: Position) -> ev.Place:
 
 
 def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Requeued:
-    """The first such death uses no attempt. The units at `place` then run one at a time."""
+    """Return the record that has the units at `place` run one at a time, with no attempt used."""
     detail = detail.rstrip(".")
     why = (
         f"it died at {place} ({detail}) during a wait, or with other work running or unsaved. "
@@ -84,14 +84,14 @@ def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Re
 
 def cut_short(state: JobState, why: str, *, suspect: bool = False) -> ev.Requeued | ev.Failure:
     """Take the job from an owner that was stopped through no fault of the job's."""
-    if not (mid_effect(state) or state.open_steps):
+    if not (state.open_intents or state.open_steps):
         return ev.Requeued(why=why, suspect=suspect, died=suspect)
     worker = state.owner.worker if state.owner else None
     return _all_unknown(state, ev.Evidence(detail=f"It was cut short: {why}.", worker=worker))
 
 
 def _all_unknown(state: JobState, evidence: ev.Evidence) -> ev.Failure:
-    """One record for every unit that must not run twice, and was under way."""
+    """Return one record for all the units that must not run twice, and were under way."""
     failures = []
     for intent in {each.place.id: each for each in state.open_intents + state.open_steps}.values():
         own = evidence.model_copy(update={"input": intent.input})
@@ -102,20 +102,24 @@ def _all_unknown(state: JobState, evidence: ev.Evidence) -> ev.Failure:
 
 
 def shutdowns_are_free(state: JobState) -> bool:
-    """So many, with no unit finished between them, are no deploys: the job is their cause."""
-    return state.releases < FREE_SHUTDOWNS and not mid_effect(state)
+    """Return whether a shutdown uses no attempt.
+
+    Many with no unit finished between them are no deploys: the job is their cause.
+    """
+    return state.releases < FREE_SHUTDOWNS and not state.open_intents
 
 
 def _outside_units(state: JobState) -> ev.Place:
-    """Where a job is when all that is known is that it is in no unit."""
+    """Return where a job is when all that is known is that it is in no unit."""
     return ev.Place(part="delivery") if state.ending else ev.Place(part="code", stage=state.stage)
 
 
 def worker_lost(state: JobState, luck: float, *, was_stopping: bool) -> ev.Requeued | ev.Failure:
-    """The owner's lease ran out. Any job on that worker may be why, or none.
+    """Return the record for a job whose owner's lease has run out.
 
-    So the first loss uses no attempt, and makes the job a suspect. A suspect's next one is charged,
-    until the job gets past that place. It parks only one that was alone: see `isolation`.
+    Any job on that worker may be why, or none. So the first loss uses no attempt, and makes the job
+    a suspect. A suspect's next one is charged, until the job gets past that place. It parks only
+    one that was alone: see `isolation`.
     """
     return _as_fence(_verdict_on_loss(state, luck, was_stopping))
 
@@ -125,7 +129,7 @@ def _verdict_on_loss(state: JobState, luck: float, was_stopping: bool) -> ev.Req
     worker = state.owner.worker
     if was_stopping and shutdowns_are_free(state) and not state.open_steps:
         return ev.Requeued(why=f"worker {worker} was ended while it shut down")
-    if not state.suspect or mid_effect(state) or state.open_steps:
+    if not state.suspect or state.open_intents or state.open_steps:
         return cut_short(state, f"worker {worker} was lost", suspect=True)
     intent = state.intent or ev.Intent(place=_outside_units(state), policy=state.policy)
     evidence = ev.Evidence(
@@ -152,7 +156,7 @@ class Isolation(IntEnum):
 
 
 def isolation(state: JobState) -> Isolation:
-    """What a job needs of the worker that is to claim it."""
+    """Return what a job needs of the worker that is to claim it."""
     if not state.suspect:
         return Isolation.NONE
     charged = [
@@ -167,7 +171,7 @@ def isolation(state: JobState) -> Isolation:
 
 
 def leave_to_be_alone(state: JobState, intent: ev.Intent) -> ev.Requeued | None:
-    """What a run that is not alone writes in place of `intent`, if a loss there would poison.
+    """Return what a run that is not alone writes in place of `intent`, if a loss would poison.
 
     `isolation` cannot foresee that, since a stage may have a `max_attempts` of its own.
     """
@@ -198,6 +202,6 @@ def held_up(state: JobState, cut_off_from: str) -> ev.Requeued | None:
     callbacks which have been sent and not recorded.
     """
     assert state.owner
-    if mid_effect(state) or state.open_steps or (state.ending and cut_off_from != "Redis"):
+    if state.open_intents or state.open_steps or (state.ending and cut_off_from != "Redis"):
         return None
     return ev.Requeued(why=f"worker {state.owner.worker} cannot reach {cut_off_from}", lost=True)

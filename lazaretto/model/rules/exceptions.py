@@ -19,7 +19,6 @@ from lazaretto.model.rules.attempts import (
     ONE_AT_A_TIME,
     charge,
     is_last_attempt,
-    mid_effect,
     on_poison_at,
     park_at_once,
     put_off,
@@ -109,7 +108,7 @@ def is_put_off(state: JobState, error: BaseException | None, transient: Transien
             return not any(_is_final(each) for each in members_of(error))
         return all(is_put_off(state, each, transient) for each in members_of(error))
     if isinstance(error, errors.Unavailable) and not isinstance(error, errors.ConfigError):
-        return not mid_effect(state)
+        return not state.open_intents
     named = isinstance(error, transient) and not _is_final(error)
     return named or isinstance(error, errors.RetryLater | errors.HandedOver)
 
@@ -267,7 +266,7 @@ def setup_is_in_doubt(state: JobState, place: ev.Place, policy: ev.Policy, failu
     """
     if policy.max_attempts != 1 or place.last:
         return False
-    if mid_effect(state) or state.failures_at(place).failures or state.must_run_alone(place):
+    if state.open_intents or state.failures_at(place).failures or state.must_run_alone(place):
         return False
     return _may_blame_setup(state, place, policy, failure)
 
