@@ -129,7 +129,7 @@ def met_closed_channel(error: BaseException) -> bool:
 
 
 def try_writing(connection: Any, size: int = 1) -> None:
-    """Raises if the broker takes no message now. Nothing is left there."""
+    """Raise if the broker takes no message now. Nothing is left there."""
     channel = connection.default_channel
     if connection.transport.driver_type == "redis":
         with channel.conn_or_acquire() as client:
@@ -154,16 +154,3 @@ def is_empty(connection: Any, queue: str) -> bool:
     except connection.channel_errors as error:
         return "NOT_FOUND" in str(error)
     return not found.message_count
-
-
-def survive_lost_connection(channel: Any) -> None:
-    """Kombu hands prefetched messages back through the connection that it has just torn down.
-
-    While Redis is away that ends the worker, and one that is busy with jobs always has some.
-    """
-    restore = channel.qos.restore_unacked
-
-    def restore_if_connected(*args: Any, **kwargs: Any) -> Any:
-        return restore(*args, **kwargs) if channel.connection.client else None
-
-    channel.qos.restore_unacked = restore_if_connected

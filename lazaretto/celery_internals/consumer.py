@@ -100,7 +100,7 @@ def _refusal_of(app: Any) -> Exception | None:
 
 
 class Bookkeeping:
-    """Kombu's list in Redis of the messages that a worker holds, kept up through refusals.
+    """Keeps up kombu's list in Redis of the messages that a worker holds, through refusals.
 
     Kombu would drop a message that it cannot add to the list. One that it cannot take off would
     count against the prefetch limit for good, and run again after the visibility timeout.
@@ -122,7 +122,7 @@ class Bookkeeping:
         qos.restore_unacked = partial(self._restore, qos, qos.restore_unacked)
 
     def catch_up(self) -> None:
-        """Makes no request unless something is owed."""
+        """Make the calls that Redis has refused. There is no request unless one is owed."""
         if not self._owed or time.monotonic() < self._next_try:
             return
         try:
@@ -144,8 +144,11 @@ class Bookkeeping:
         """Give the messages that were not started back to their queues, as the connection ends."""
         for tag in self._owed:
             qos._delivered.pop(tag, None)
-        with suppress(RedisError):
-            restore(*args, **kwargs)
+        # Kombu would use the connection that it has just torn down. While Redis is away that ends
+        # the worker, and one that is busy with jobs has always prefetched some messages.
+        if qos.channel.connection.client:
+            with suppress(RedisError):
+                restore(*args, **kwargs)
         # Any that are left have been refused, or there was no connection to send them back by.
         for tag in qos._delivered.keys() - qos._dirty:
             self._owed[tag] = "reject", {"requeue": True}

@@ -14,7 +14,7 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from lazaretto.celery_internals.broker import redis_refusal, survive_lost_connection
+from lazaretto.celery_internals.broker import redis_refusal
 from lazaretto.celery_internals.consumer import (
     Bookkeeping,
     Intake,
@@ -152,7 +152,6 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         watch_dying_processes_again(consumer.controller)
         self._timer = consumer.timer.call_repeatedly(0.5, self._tick, (consumer.app,))
         if consumer.connection.transport.driver_type == "redis":
-            survive_lost_connection(consumer.task_consumer.channel)
             self._bookkeeping.take_over(consumer.task_consumer.channel)
 
     def _tick(self, app: Celery) -> None:
