@@ -39,7 +39,7 @@ from lazaretto.values.arguments import ArgumentChanges
 from lazaretto.values.comparing import difference
 from lazaretto.worker.ipc.dumps import call_marked
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
-from lazaretto.worker.pool.publishing import EntryPublisher, RunMetrics
+from lazaretto.worker.pool.publishing import RunMetrics
 from lazaretto.worker.pool.recorder import Recorder
 
 logger = logging.getLogger("lazaretto")
@@ -49,7 +49,7 @@ _LEASES_BETWEEN_DELIVERIES = 3
 
 
 class Execution:
-    """One message in a pool process. Every step outwaits an outage of the store or of Redis.
+    """Handles one message in a pool process, and outwaits outages of the store and of Redis.
 
     Attributes:
         delivered: whether this process has handed the job's ending to Celery.
@@ -83,17 +83,9 @@ class Execution:
         self._kwargs = kwargs
         self._first_run = False
         self._masker = Masker(definition.options.redact)
-        self._entries = EntryPublisher(dispatcher.index)
         self._recorder = self.recorder_class(
-            ticket,
-            definition.version,
-            self._masker,
-            dispatcher.lease_seconds,
-            self._past_a_unit,
-            self._entries,
+            ticket, definition.version, self._masker, dispatcher, self._past_a_unit
         )
-        self._recorder.limits = dispatcher.limits
-        self._recorder.sync = dispatcher.sync
         self._admission = Admission(self._recorder.folder, ticket.token, dispatcher.lease_seconds)
         self._metrics = RunMetrics(dispatcher.cache, ticket.task)
         store = dispatcher.catalog.store
@@ -107,7 +99,7 @@ class Execution:
         return self._log.state
 
     def perform(self) -> None:
-        """Raises nothing of its own: Celery would take that for the end of the task."""
+        """Claim, run and deliver the job. It never raises, or Celery would end the task."""
         with self._recorder.recording():
             try:
                 if self._guarded(self._claim):
@@ -128,7 +120,6 @@ class Execution:
                 return
             finally:
                 self._admission.release()
-                self._entries.close()
                 self._recorder.close()
             if not self.state.held_by(self._ticket.token):
                 self._recorder.finish()

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import psutil
 
 from lazaretto import greenlets
+from lazaretto.dispatch.dispatcher import Dispatcher
 from lazaretto.errors import TimedOut, Unavailable
 from lazaretto.evidence.masking import Masker
 from lazaretto.evidence.processes import DUMP_SIGNAL, RUN_VARIABLE
@@ -77,19 +78,16 @@ class Recorder(Hooks):
         ticket: Ticket,
         version: str | None,
         masker: Masker,
-        grace: float,
+        dispatcher: Dispatcher,
         on_save: Callable[[], object],
-        entries: EntryPublisher,
     ) -> None:
-        """Open the run's slot.
-
-        `grace` is how long an outage is outwaited once the worker is shutting down.
-        """
+        """Open the run's slot."""
         self._ticket = ticket
         self.shares_process = os.getpid() == ticket.main_pid
         self._version = version
         self._masker = masker
-        self._grace = grace
+        self._dispatcher = dispatcher
+        self.limits = dispatcher.limits
         self.folder = WorkerFolder(ticket.folder)
         if not self.folder.read("held", ticket.token):  # A cleaner has taken it.
             self.folder.hold(ticket)
@@ -102,9 +100,8 @@ class Recorder(Hooks):
         self._gave_up = False
         self._place: Place | None = None
         self._on_save = on_save
-        self._entries = entries
+        self._entries = EntryPublisher(dispatcher.index)
         self._spans = StageSpans(ticket.job_id)
-        self.sync: Callable[[Log], None] = lambda log: None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -175,6 +172,7 @@ class Recorder(Hooks):
 
     def close(self) -> None:
         """Have the monitor neither stop this process nor report its progress from now on."""
+        self._entries.close()
         with self._slot.locked():
             self._slot.header.closed = True
 
@@ -196,7 +194,7 @@ class Recorder(Hooks):
 
     def announce(self, log: Log) -> bool:
         try:
-            self.sync(log)
+            self._dispatcher.sync(log)
         except Unavailable:
             return False
         return True
@@ -234,7 +232,7 @@ class Recorder(Hooks):
         return evidence.model_copy(update=measured)
 
     def retrying(self, call: Callable[[], T]) -> T:
-        """Outwait an outage, off the unit's clock. A shutdown ends the wait after a grace."""
+        """Outwait an outage, off the unit's clock. A shutdown ends the wait after one lease."""
         self._step_aside(1)
         try:
             pause = 0.1
@@ -246,7 +244,7 @@ class Recorder(Hooks):
                     if pause in (0.1, 2):
                         logger.warning("Job %s waits. %s", self._ticket.job_id, error)
                 if self.stopping():
-                    deadline = min(deadline, time.monotonic() + self._grace)
+                    deadline = min(deadline, time.monotonic() + self._dispatcher.lease_seconds)
                 self._gave_up = time.monotonic() > deadline
                 time.sleep(pause)
                 pause = min(pause * 2, 2)
