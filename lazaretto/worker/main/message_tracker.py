@@ -23,7 +23,7 @@ from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.cache.workers import Lease, WorkerStatus
 from lazaretto.tasks.definition import Definitions
 from lazaretto.worker.ipc.dumps import WorkerDumps
-from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
+from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.monitor.fresh import AppLocation, FreshMonitor, changed_settings
 from lazaretto.worker.monitor.process import leave_parent_behind, run_monitor
 from lazaretto.worker.wiring import Wiring
@@ -56,11 +56,10 @@ class MessageTracker:
     def __init__(self, worker: Any, wiring: Wiring, pool: str) -> None:
         self.worker = worker
         self._wiring = wiring
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         self._requests: dict[str, Any] = {}
         self._store_down_until = 0.0
         self.lease = Lease(id=uuid.uuid4().hex, worker=worker.hostname, pool=pool)
-        self.time_limits = worker.time_limit, worker.soft_time_limit
         self.folder = WorkerFolder.create()
         self._monitor = MonitorKeeper(worker, wiring, self.folder, self.lease)
         self._offered: tuple[int, list[str]] | None = None
@@ -114,7 +113,7 @@ class MessageTracker:
 
     def close(self) -> None:
         """Let the monitor record what became of the last runs, before a container ends it."""
-        if os.getpid() == self._pid and not self._closed:
+        if os.getpid() == self.pid and not self._closed:
             self.announce_stop()
             self._closed = True
             with suppress(OSError):
@@ -182,22 +181,6 @@ class MessageTracker:
                 dispatcher.rows.put(log, summarize(log.state), task._definition, created)
         return True
 
-    def ticket_for(
-        self, request: Any, dispatch: int, time_limit: float | None, *, stored: bool
-    ) -> Ticket:
-        return Ticket(
-            token=uuid.uuid4().hex,
-            job_id=request.id,
-            task=request.type,
-            dispatch=dispatch,
-            folder=str(self.folder.path),
-            lease=self.lease.id,
-            worker=self.lease.worker,
-            main_pid=self._pid,
-            time_limit=time_limit,
-            stored=stored,
-        )
-
     def receive(self, request: Any) -> None:
         self._restore_folder()
         self._hand_to_monitor(request)
@@ -220,7 +203,7 @@ class MessageTracker:
             self.folder.report_over(request.ticket)
 
     def drop_unstarted(self) -> None:
-        """Celery forgets what it had prefetched when it loses or closes its connection."""
+        """Give up the prefetched messages, which Celery forgets when its connection ends."""
         self._restore_folder()
         for token, request in list(self._requests.items()):
             if not request.ticket.started:

@@ -1,4 +1,4 @@
-"""A job's message in the worker's main process.
+"""Handles a job's message in the worker's main process.
 
 Stock handling of a death, a time limit or a revocation would end the task. Here each is only
 reported to the monitor, and the task stays pending.
@@ -6,6 +6,7 @@ reported to the monitor, and the task stays pending.
 
 import logging
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,7 @@ from lazaretto.celery_internals.worker import OpenRequest, pool_process
 from lazaretto.dispatch.message import DISPATCH_HEADER, describe_request
 from lazaretto.errors import LazarettoError
 from lazaretto.model.events import Created
-from lazaretto.worker.ipc.folder import TICKET
+from lazaretto.worker.ipc.folder import TICKET, Ticket
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
 
 # The pool has no way to say "no limit" where the worker has a default.
@@ -52,10 +53,22 @@ class JobRequest(OpenRequest):
         # Redis restarts.
         self.forget_times()
         of_task = self.task.time_limit, self.task.soft_time_limit
-        limit = _shortest(self.time_limits) or _shortest(of_task, self._tracker.time_limits)
+        of_worker = self._tracker.worker.time_limit, self._tracker.worker.soft_time_limit
+        limit = _shortest(self.time_limits) or _shortest(of_task, of_worker)
         if limit:
             self.time_limits = (_NEVER, _NEVER)
-        self.ticket = self._tracker.ticket_for(self, dispatch or 1, limit, stored=self._stored)
+        self.ticket = Ticket(
+            token=uuid.uuid4().hex,
+            job_id=self.id,
+            task=self.type,
+            dispatch=dispatch or 1,
+            folder=str(self._tracker.folder.path),
+            lease=self._tracker.lease.id,
+            worker=self._tracker.lease.worker,
+            main_pid=self._tracker.pid,
+            time_limit=limit,
+            stored=self._stored,
+        )
         self.request_dict[TICKET] = self.ticket.model_dump()
         self.process: Any = None
         self._was_active = False
@@ -64,7 +77,7 @@ class JobRequest(OpenRequest):
         self._tracker.receive(self)
 
     def revoked(self) -> bool:
-        """Never: the pool process must get the message, to cancel the job or to deliver that."""
+        """Return False: the pool process must get the message, to cancel or to deliver the job."""
         super().revoked()
         return False
 
@@ -75,7 +88,7 @@ class JobRequest(OpenRequest):
         self._tracker.folder.report_revoked([self.id])
 
     def cancel(self, pool: Any, signal: Any = None, emit_retry: bool = True) -> None:
-        """Celery calls this in a cold shutdown."""
+        """Kill the job's process, as Celery asks in a cold shutdown."""
         self._tracker.announce_stop()
         if self.process:
             pool.terminate_job(self.worker_pid, 9)
@@ -99,7 +112,7 @@ class JobRequest(OpenRequest):
         self.acknowledge()
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
-        """The pool goes on to kill the process, and that death is reported like any other."""
+        """Do nothing. The pool goes on to kill the process, and that is reported like any death."""
 
     @property
     def has_returned(self) -> bool:
