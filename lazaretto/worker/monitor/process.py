@@ -24,7 +24,7 @@ from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker import reporting
 from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.monitor.crashes import CrashRecorder
-from lazaretto.worker.monitor.own_lease import Adoption, OwnLease, WithoutRedis, WithoutStore
+from lazaretto.worker.monitor.own_lease import OwnLease, WithoutStore
 from lazaretto.worker.monitor.progress import ProgressReporter
 from lazaretto.worker.monitor.stopping import BellListener, FencedRuns, RunControl, StoreRequests
 from lazaretto.worker.monitor.watchdog import MemoryGuard, Watchdog
@@ -57,8 +57,7 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     backoff = settings.retry_backoff_seconds
     crashes = CrashRecorder(dispatcher, folder, watchdog, backoff, bell.redis_is_away)
     control = RunControl(dispatcher, folder, watchdog)
-    adoption = Adoption(dispatcher, folder, contact, lease.worker)
-    without_redis = WithoutRedis(dispatcher, heartbeat, watchdog, own_lease.may_speak)
+    without_store = WithoutStore(dispatcher, folder, watchdog, contact, lease.worker)
     repeat(partial(own_lease.keep, activity.changing), 0.1)
     repeat(partial(watchdog.watch, _TICK, activity.changing), 0, busy)
     repeat(crashes.tick, _TICK, watchdog.has_endings)
@@ -69,10 +68,10 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     repeat(control.cancel_the_revoked, 0.25, busy)
     repeat(control.give_back_the_unknown, 0.25, busy)
     repeat(FencedRuns(dispatcher.catalog, watchdog, heartbeat, contact).stop_them, 0.5, busy)
-    repeat(adoption.store_received, 0.25, busy)
-    repeat(adoption.offer_to_others, 0.5, busy)
-    repeat(without_redis.show_life, min(0.25, dispatcher.lease_seconds / 20), busy)
-    repeat(WithoutStore(dispatcher, folder, watchdog, contact).look, 0.25, busy)
+    repeat(without_store.store_received, 0.25, busy)
+    repeat(without_store.offer_to_others, 0.5, busy)
+    repeat(own_lease.show_life, min(0.25, dispatcher.lease_seconds / 20), busy)
+    repeat(without_store.look, 0.25, busy)
     repeat(folder.keep_fresh, 3600)
     if lease.pool != "prefork":
         repeat(own_lease.overdue.report, 0.25, busy)
