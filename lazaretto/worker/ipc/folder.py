@@ -24,7 +24,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -94,7 +94,7 @@ class WorkerFolder:
             (self.path / kind).mkdir(exist_ok=True)
 
     def _despite_cleaners(self, write: Callable[[], T]) -> T:
-        """A cleaner may be at work right now, and the main process may not have noticed yet."""
+        """Call `write`, restoring the folders if a cleaner is at work that nobody has noticed."""
         for _ in range(_TRIES_BESIDE_CLEANER):
             with suppress(FileNotFoundError):
                 return write()
@@ -109,7 +109,7 @@ class WorkerFolder:
         return any(map(self.tokens, _WORK))
 
     def changed_at(self) -> int:
-        """Moves with each file that is added, since all are first written at the top."""
+        """Return a time that moves with each new file, since all are first written at the top."""
         with suppress(FileNotFoundError):
             return os.stat(self._name).st_mtime_ns
         return 0
@@ -118,7 +118,7 @@ class WorkerFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def keep_fresh(self) -> None:
-        """Cleaners of the temporary folder remove whatever looks unused for days."""
+        """Touch every file, since cleaners remove whatever looks unused for days."""
         for here, _, names in os.walk(self.path):
             for name in [".", *names]:
                 with suppress(FileNotFoundError):
@@ -130,7 +130,7 @@ class WorkerFolder:
 
     @property
     def is_closed(self) -> bool:
-        """Whether the pool has ended, and the main process waits for the monitor to end."""
+        """Return whether the pool has ended, and the main process waits for the monitor to end."""
         return os.access(f"{self._name}/closed", os.F_OK)
 
     def announce_stop(self) -> None:
@@ -138,7 +138,7 @@ class WorkerFolder:
             os.close(os.open(self._stopping, os.O_CREAT | os.O_WRONLY, 0o600))
 
     def lock(self, name: str, *, shared: bool = False) -> IO[bytes] | None:
-        """A lock that lasts until its file is closed or its process dies. None if it is taken."""
+        """Take a lock until its file is closed or its process dies. None if it is taken."""
         file = self._despite_cleaners(lambda: (self.path / name).open("ab"))
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
@@ -178,7 +178,7 @@ class WorkerFolder:
         return None
 
     def has_been_stored(self, token: str) -> bool:
-        """Whether the monitor has taken that first record away, and not a cleaner."""
+        """Return whether the monitor has taken that first record away, and not a cleaner."""
         return not (self.path / "unstored" / token).exists() and self.is_whole()
 
     def clear_unstored(self, token: str) -> None:
@@ -189,6 +189,12 @@ class WorkerFolder:
 
     def report_unknown(self, job_id: str) -> None:
         self._write("unknown", uuid.uuid4().hex, json.dumps(job_id))
+
+    def take(self, kind: str) -> Iterator[Any]:
+        """Yield what was reported as revoked or unknown. Each goes once the next is asked for."""
+        for name in self.tokens(kind):
+            yield json.loads((path := self.path / kind / name).read_bytes())
+            path.unlink()
 
     def offer(self, status: str) -> None:
         self._write("", "offer", status)
@@ -206,12 +212,12 @@ class WorkerFolder:
         (self.path / "reports" / tool).mkdir(exist_ok=True)
 
     def hand_over(self, tool: str, incident: str) -> None:
-        """If a process has offered to report it."""
+        """Leave an incident for a process that has offered to report to `tool`, if one has."""
         if (self.path / "reports" / tool).is_dir():
             self._write(f"reports/{tool}", uuid.uuid4().hex, incident)
 
     def take_handed_over(self, tool: str) -> Iterator[bytes]:
-        """Of several processes that try at once, one gets each."""
+        """Yield the incidents left for `tool`. Of several processes that try, one gets each."""
         for path in (self.path / "reports" / tool).glob("*"):
             with suppress(FileNotFoundError):
                 data = path.read_bytes()
@@ -232,7 +238,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _remove_abandoned() -> None:
-    """A worker that was killed outright leaves its folder behind."""
+    """Remove the folders of workers that were killed outright."""
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if (

@@ -1,4 +1,4 @@
-"""Finding out why a run ended without a final record, and recording it."""
+"""Finds out why a run ended without a final record, and records it."""
 
 import logging
 import random
@@ -57,7 +57,7 @@ class CrashRecorder:
         self._worker_is_lost = False
 
     def leave_to_supervisors(self) -> None:
-        """The whole worker has died, and no single run is to be charged for that from here."""
+        """Charge no single run from here on, since the whole worker has died."""
         self._worker_is_lost = True
 
     def tick(self) -> None:
@@ -80,11 +80,11 @@ class CrashRecorder:
                 self._folder.clear(token)
 
     def _may_have_crashed(self) -> bool:
-        """Whether the end of the main process is a matter for `record_crash_of_worker`."""
+        """Return whether the end of the main process is a matter for `record_crash_of_worker`."""
         return not self._folder.stopping or self._dumps.crash() is not None
 
     def record_crash_of_worker(self) -> None:
-        """If jobs ran in the main process, and its last stack shows whose fault its death was."""
+        """Charge the death of a main process that ran jobs to the one that its last stack shows."""
         if not (crash := self._dumps.crash()):
             return
         number, thread = crash
@@ -212,7 +212,7 @@ def _cause(watch: Watch | None, code: int | None) -> tuple[ev.Cause, dict[str, A
     if code >= 0:
         return "exit", {"detail": f"Its process exited with code {code}.", "exit_code": code}
     name = stacks.signal_name(-code)
-    if -code == signal.SIGKILL and watch and watch.killed_for_memory:
+    if -code == signal.SIGKILL and watch and watch.oom_kills.have_gone_up():
         detail = "The kernel killed its process (SIGKILL) because memory ran out."
         return "out_of_memory", {"detail": detail, "signal": name}
     detail = f"Its process was killed by {name} ({signal.strsignal(-code)})."

@@ -4,7 +4,6 @@ A pause or a cancel comes through Redis, or through the store when the operator 
 no Redis.
 """
 
-import json
 import logging
 import time
 from contextlib import suppress
@@ -47,27 +46,21 @@ class RunControl:
             if watch.position and watch.position.place.part != "delivery"
         }
         for job_id, action in self._dispatcher.stop_requests.take([*watches]) if watches else ():
-            watches[job_id].slot.header.asked = True
-            if action == "kill":
-                watches[job_id].stop("it is being cancelled")
+            _stop(watches[job_id], kill=action == "kill")
 
     def cancel_the_revoked(self) -> None:
         dispatcher = self._dispatcher
-        for name in self._folder.tokens("revoked"):
-            path = self._folder.path / "revoked" / name
+        for job_ids in self._folder.take("revoked"):
             indexed = dispatcher.rebuild.complete()
-            for job_id in json.loads(path.read_bytes()):
+            for job_id in job_ids:
                 # Most revoked ids are those of plain tasks, and every worker hears of each.
                 if dispatcher.index.get(job_id) if indexed else self._catalog.exists(job_id):
                     self._catalog.inbox.leave(job_id, REVOKE)
                     dispatcher.schedule.add(Due("request", job_id), 0)
-            path.unlink()
 
     def give_back_the_unknown(self) -> None:
-        for name in self._folder.tokens("unknown"):
-            path = self._folder.path / "unknown" / name
-            self._dispatcher.sent.note_refusal(json.loads(path.read_bytes()))
-            path.unlink()
+        for job_id in self._folder.take("unknown"):
+            self._dispatcher.sent.note_refusal(job_id)
 
 
 _BELL_EVERY = 1.0

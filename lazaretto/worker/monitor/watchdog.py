@@ -63,7 +63,7 @@ class Overdue:
 
 
 class OomKills:
-    """The kernel's count over the last two seconds: a large process takes a while to die."""
+    """Keeps the kernel's count of the last two seconds: a large process takes a while to die."""
 
     def __init__(self) -> None:
         self._counts = deque[int](maxlen=3)
@@ -77,6 +77,7 @@ class OomKills:
             self._read_at = time.monotonic()
 
     def have_gone_up(self) -> bool:
+        """Return whether the kernel has just killed a process for lack of memory."""
         return oom_kills() > self._counts[0]
 
 
@@ -109,7 +110,7 @@ class Watch:
         self.seconds_in_request = 0.0
         self.seconds_waiting = 0.0
         self.is_judged = False
-        self._oom_kills = oom_kills
+        self.oom_kills = oom_kills
         self._number = 0
         self._unit = 0
         self._spent = 0.0
@@ -201,11 +202,6 @@ class Watch:
 
     def _has_moved(self) -> bool:
         return (self.slot.header.positions, self._counted_unit()) != (self._number, self._unit)
-
-    @property
-    def killed_for_memory(self) -> bool:
-        """Return whether the kernel's count of such kills went up as this process died."""
-        return self._oom_kills.have_gone_up()
 
     def _measure(self) -> int:
         memory = self.processes.memory()
@@ -307,7 +303,7 @@ class Watchdog:
             self.has_endings.clear()
 
     def _unlisted(self) -> list[str]:
-        """Runs that go on whether or not they have a file: a cleaner may have taken that."""
+        """Return the runs that go on, with or without a file: a cleaner may have taken that."""
         return [token for token, watch in self.watches.items() if watch.is_open]
 
     def _open(self, token: str) -> Watch | None:
