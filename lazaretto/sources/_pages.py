@@ -1,11 +1,11 @@
-"""A paged API."""
+"""Reads the items of a paginated API."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.sources.base import Entry, SeenKeys, Source
+from lazaretto.sources.base import Entry, SeenKeys, Source, read_from
 from lazaretto.sources.iterable import Positional
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def pages(fetch: Fetch[T]) -> Source[T]:
 
 
 class Pages(Source[T]):
-    """What `pages` returns."""
+    """Reads each page that `fetch` gives as an iterable of its own, for `pages`."""
 
     _is_by_position = True
     _checks_all_before = False
@@ -57,13 +57,11 @@ class Pages(Source[T]):
     def keyed_by(self, key: Callable[[Any], object]) -> "Pages[T]":
         return Pages(self._fetch, key)
 
-    def read(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._read(cursor or {}, changed=False)
-
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
-        return self._read(cursor, changed=True)
+        return self.read(cursor, changed=True)
 
-    def _read(self, cursor: dict[str, Any], *, changed: bool) -> Iterator[Entry[T]]:
+    def read(self, cursor: Any, *, changed: bool = False) -> Iterator[Entry[T]]:
+        cursor = cursor or {}
         token = cursor.get("token")
         within = cursor.get("within")
         number = cursor.get("number", 0)
@@ -76,7 +74,7 @@ class Pages(Source[T]):
             ended = following in (None, "")
             page = Positional(items).keyed_by(self._key) if self._key else Positional(items)
             try:
-                entries = page.read_changed(within) if changed and within else page.read(within)
+                entries = read_from(page, within, changed=changed)
             except SourceChanged as error:
                 raise SourceChanged(f"On the page with the token {token!r}, {error}") from None
             for entry in entries:

@@ -83,15 +83,6 @@ def pair_with_errors(
 LEFT_BEHIND = "left_behind"
 
 
-def key_of(key: Callable[[Any], object], item: object) -> str:
-    value = key(item)
-    if not isinstance(value, str | int | UUID):
-        raise UsageError(
-            f"key= must return text, an int or a UUID, but returned a {type_name(value)}."
-        )
-    return storable(str(value))
-
-
 class SeenKeys:
     """Counts keys in a temporary file, so that a million units take no more memory than ten."""
 
@@ -132,7 +123,7 @@ def first_key(key: str) -> str:
 
 
 def is_real(key: str) -> bool:
-    """Whether `key` is an item's own, and not one made up for a malformed or repeated item."""
+    """Return whether `key` is an item's own, and not made up for a malformed or repeated one."""
     return not key.startswith("#") and first_key(key) == key
 
 
@@ -144,7 +135,9 @@ def with_key(entry: Entry[T], key: Callable[[Any], object]) -> Entry[T]:
     fault = entry.fault
     try:
         if not fault:
-            return replace(entry, key=key_of(key, entry.item))
+            if isinstance(value := key(entry.item), str | int | UUID):
+                return replace(entry, key=storable(str(value)))
+            fault = f"key= must return text, an int or a UUID, but returned a {type_name(value)}."
     except UsageError as error:
         fault = str(error)
     except Exception as error:
@@ -266,7 +259,7 @@ class BuiltIn(Source[T_co]):
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T_co]]:
         """Read on from a stage's cursor, knowing the keys of the stage's finished units."""
-        return self.read_changed(cursor) if changed else self.read(cursor)
+        return read_from(self, cursor, changed=changed)
 
 
 class Wrapped(BuiltIn[T]):
@@ -310,10 +303,8 @@ class _Rekeyed(Wrapped[T]):
         return with_key(entry, self._key)
 
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T]]:
-        if not isinstance(self._source, BuiltIn):
-            return super().resume(cursor, earlier, changed=changed)
         # The stage knows only the new keys, which mean nothing to the source.
-        entries = self._source.resume(cursor, lambda recent: (), changed=changed)
+        entries = resumed(self._source, cursor, lambda recent: (), changed=changed)
         if not self.can_move:
             return self._all_altered(entries)
         return self._unseen(entries, SeenKeys(earlier(recent=False)))
