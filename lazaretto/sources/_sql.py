@@ -141,12 +141,12 @@ class KeyScan:
 
 
 def key_text(position: Any) -> str:
-    return repr(position.get("text") or position["last"])
+    return repr(_last_key(position))
 
 
 def outline(sql: Statements, connection: Any, params: Any, last: Fetched, count: int) -> list[Any]:
     """Return the range in which a new id is expected, and the `_likeness` of the first rows."""
-    rows = sql.page(connection, params, None, _ROWS_COMPARED)[0] or [last]
+    rows = sql.page(connection, params, None, _ROWS_COMPARED) or [last]
     low, high = rows[0].key[0], last.key[0]
     if not (isinstance(low, int) and isinstance(high, int)):
         return [None, None, *_likeness(sql, rows)]
@@ -157,7 +157,7 @@ def outline(sql: Statements, connection: Any, params: Any, last: Fetched, count:
 def is_renumbered(sql: Statements, connection: Any, params: Any, cursor: Any, was: Any) -> bool:
     """Return whether the rows after a cursor look more like those of an `outline` than new ones."""
     last, furthest, distance, checksum = was
-    if not (rows := sql.page(connection, params, cursor, _ROWS_COMPARED)[0]):
+    if not (rows := sql.page(connection, params, cursor, _ROWS_COMPARED)):
         return False
     distance_now, checksum_now = _likeness(sql, rows)
     if checksum is not None and (distance, checksum) == (distance_now, checksum_now):
@@ -197,7 +197,7 @@ _READINGS_OF_A_PAGE = 3
 _LAST_IS_UNIQUE = "last_is_unique"
 _AT_FIRST = "rows_at_first"
 _GIVEN = "given"
-# And to notice rows that move: the first position; `outline` and `KeyScan.ahead` of `sql_moves`;
+# And to notice rows that move: the first position; `outline` and `KeyScan.ahead`;
 # and that an operator has accepted rows that may have moved.
 _FIRST = "first"
 _OUTLINE = "outline"
@@ -253,7 +253,7 @@ def sql(
 
 
 class Query(BuiltIn[Row]):
-    """What `sql` returns."""
+    """Reads the rows of a query in the order of a key, for `sql`."""
 
     def __init__(self, engine: Any, query: Any, columns: list[str], params: Any, size: int) -> None:
         import sqlalchemy as sa
@@ -281,15 +281,12 @@ class Query(BuiltIn[Row]):
         return count if count <= _CHEAP_TO_COUNT else None
 
     def read(self, cursor: Any) -> Iterator[Entry[Row]]:
-        return self._read(cursor, None, changed=False)
+        return self.resume(cursor, None, changed=False)
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[Row]]:
-        return self._read(cursor, None, changed=True)
+        return self.resume(cursor, None, changed=True)
 
-    def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[Row]]:
-        return self._read(cursor, earlier, changed=changed)
-
-    def _read(
+    def resume(
         self, cursor: Any, earlier: EarlierKeys | None, *, changed: bool
     ) -> Iterator[Entry[Row]]:
         """Yield the rows after `cursor`.
@@ -424,9 +421,10 @@ class Query(BuiltIn[Row]):
         several = len(self._columns) > 1
         last_is_unique = several and not sql.repeated_key(connection, params, last_column=True)
         if not last_is_unique and (twice := sql.repeated_key(connection, params)):
-            raise _two_rows(", ".join(map(str, twice)))
+            raise _two_rows(twice)
         # The database must be able to read a key back, and to compare with it.
         if last := sql.last_row(connection, params):
+            sql.rows_at(connection, params, last.position)
             sql.page(connection, params, last.position, 1)
             if not sql.compares_as_it_sorts(connection, params, last):
                 raise self._inexact("sorts otherwise than it compares")
@@ -441,9 +439,9 @@ class Query(BuiltIn[Row]):
         # More than once, since a row may be deleted between its reading and its check.
         for _ in range(_READINGS_OF_A_PAGE):
             with self._engine.connect() as connection:
-                page, with_last_key = self._sql.page(connection, params, cursor, size)
-                if with_last_key > 1:
-                    raise _two_rows(", ".join(map(str, _last_key(cursor))))
+                if cursor and self._sql.rows_at(connection, params, cursor) > 1:
+                    raise _two_rows(_last_key(cursor))
+                page = self._sql.page(connection, params, cursor, size)
                 if self._sql.finds_each(connection, params, page):
                     return page
         raise self._inexact("comes back rounded")
@@ -458,7 +456,8 @@ class Query(BuiltIn[Row]):
         )
 
 
-def _two_rows(key: str) -> UsageError:
+def _two_rows(values: Iterable[Any]) -> UsageError:
+    key = ", ".join(map(str, values))
     return UsageError(
         f"Two rows have the key {key[:200]}, so a resume could miss one. Add a unique column to "
         "order_by."

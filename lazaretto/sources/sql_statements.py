@@ -1,4 +1,4 @@
-"""The statements with which `sources.sql` reads a query. This module needs SQLAlchemy."""
+"""Builds the statements with which `sources.sql` reads a query. This module needs SQLAlchemy."""
 
 import re
 from collections.abc import Sequence
@@ -118,13 +118,13 @@ class Statements:
         return connection.scalar(one, from_data(params)) is not None
 
     def repeated_key(self, connection: Any, params: Any, *, last_column: bool = False) -> Any:
-        """One that two rows have by the database's own `=`, under which 'a' may equal 'A'."""
+        """Return a key that two rows have by the database's `=`, under which 'a' may equal 'A'."""
         keys = self._keys[-1:] if last_column else self._keys
         twice = sa.select(*keys).group_by(*keys).having(sa.func.count() > 1).limit(1)
         return connection.execute(twice, from_data(params)).first()
 
     def mixes_text_and_numbers(self, connection: Any, params: Any) -> bool:
-        """Only SQLite can, and then 1 and '1' are two keys."""
+        """Return whether a column of the key has both. Only SQLite's can: 1 and '1' then differ."""
         return self._dialect == "sqlite" and any(
             self._any(connection, params, sa.func.typeof(key) == "text")
             and self._any(connection, params, sa.func.typeof(key) != "text")
@@ -132,7 +132,10 @@ class Statements:
         )
 
     def compares_as_it_sorts(self, connection: Any, params: Any, row: Fetched) -> bool:
-        """MySQL sorts an ENUM by its position, and compares it as text."""
+        """Return whether `<` agrees with ORDER BY.
+
+        MySQL sorts an ENUM by its position, and compares it as text.
+        """
         for key, value in zip(self._keys, row.key, strict=True) if not self._own_forms else ():
             if not isinstance(value, int | float | Decimal | date | time | bytes):
                 before = sa.func.lag(key).over(order_by=key).label("before")
@@ -143,7 +146,7 @@ class Statements:
         return True
 
     def finds_each(self, connection: Any, params: Any, page: list[Fetched]) -> bool:
-        """Whether each key still equals its row's. A driver may round a float or a time."""
+        """Return whether each key still equals its row's. A driver may round a float or a time."""
         inexact = [each for each in page if any(map(_may_be_rounded, each.key))]
         for start in range(0, 0 if self._own_forms else len(inexact), _CHECKED_AT_ONCE):
             some = inexact[start : start + _CHECKED_AT_ONCE]
@@ -157,12 +160,9 @@ class Statements:
         backwards = self._select.order_by(*(key.desc() for key in self._keys)).limit(1)
         return next(iter(self._fetch(connection, params, backwards)), None)
 
-    def page(
-        self, connection: Any, params: Any, after: Any, size: int
-    ) -> tuple[list[Fetched], int]:
-        """Up to `size` rows after a position, and how many rows have that position's key."""
-        with_that_key = self.rows_at(connection, params, after) if after else 0
-        return self._after(connection, params, self._select, after, size, False), with_that_key
+    def page(self, connection: Any, params: Any, after: Any, size: int) -> list[Fetched]:
+        """Return up to `size` rows after a position."""
+        return self._after(connection, params, self._select, after, size, False)
 
     def keys(
         self, connection: Any, params: Any, after: Any, size: int, *, inclusive: bool
@@ -194,7 +194,7 @@ class Statements:
         return found
 
     def _paired(self, position: Any) -> list[tuple[Any, Any]]:
-        """Each column of the key, with what to compare it to."""
+        """Return each column of the key, with what to compare it to."""
         values = position.get("text") or from_data(position["last"])
         # Each part of a union would convert the value to the type of its own column.
         keys = [*map(_SqliteValue, self._keys)] if position.get(keyset.MIXED) else self._keys
