@@ -28,6 +28,7 @@ M = TypeVar("M", bound=BaseModel)
 _WHOLE_FILE = ""
 # How programs keep Excel from dropping the zeros of a number.
 _AS_FORMULA = re.compile(r'\A="([^"]*)"\Z')
+UNCORRECTED = f"has not been corrected. If it is right as it is, clear its {ERROR_COLUMN}."
 
 
 class CsvOptions(TypedDict, total=False):
@@ -126,7 +127,7 @@ class UnfitRow(Row):
 
 
 class Table(TextSource[Any]):
-    """What `csv` returns."""
+    """Reads the rows of a CSV file, for `csv`."""
 
     kind = "csv"
 
@@ -227,14 +228,33 @@ class Table(TextSource[Any]):
             yield TextItem(row.lines, item, fault, dict(habits), cells)
 
     def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects:
+        """Return the failed rows as a CSV file, with a column for their errors.
+
+        The header is one of the rows `above` the data, unless the user has named the columns.
+        """
         layout, above, _ = studied
-        return _write_rejects(failed, layout, above)
+        names = [name for name in layout.names if name != ERROR_COLUMN]
+        width = len(names)
+        spelt = (row.cells[:width] for row in above)
+        header = next((each for each in spelt if [*map(header_key, each)] == names), names)
+        table = [[*header, ERROR_COLUMN]]
+        for found, error in failed:
+            is_text = isinstance(found.item, RawLine) and len(found.cells) == 1
+            cells = found.item.split(layout.delimiter) if is_text else [*found.cells]
+            # Filled up to the header's width, such a row would pass for a good one.
+            if isinstance(found.item, Unaligned) or NOT_DATA in error or UNCORRECTED in error:
+                error += _checksum_of_cells(cells)
+            table.append([*cells[:width], *[""] * (width - len(cells)), error, *cells[width:]])
+        return Rejects("csv", "".join(csv_rows(table, layout.delimiter)).encode("utf-8-sig"))
 
     def _cells(self, row: Cells, layout: Layout) -> tuple[list[str], str | None]:
         """Return the row's cells without what was added to them for a spreadsheet's sake."""
         if ERROR_COLUMN in layout.names and not row.fault:
-            cells, is_uncorrected = _read_rejected_row(row.cells, layout)
-            return cells, UNCORRECTED if is_uncorrected else None
+            place = layout.names.index(ERROR_COLUMN)
+            own = [*map(without_guard, row.cells[:place] + row.cells[place + 1 :])]
+            # It was malformed, and its error still ends with the checksum of these very cells.
+            is_uncorrected = "".join(row.cells[place : place + 1]).endswith(_checksum_of_cells(own))
+            return own, UNCORRECTED if is_uncorrected else None
         if '="' in row.lines[0].text and not self._is_of_format_1:
             return [_AS_FORMULA.sub(r"\1", cell) for cell in row.cells], None
         return row.cells, None
@@ -282,38 +302,6 @@ def _needed(names: list[str]) -> int:
     while needed and not names[needed - 1]:
         needed -= 1
     return needed
-
-
-UNCORRECTED = f"has not been corrected. If it is right as it is, clear its {ERROR_COLUMN}."
-
-
-def _write_rejects(
-    failed: Sequence[tuple[TextItem, str]], layout: Layout, above: list[Cells]
-) -> Rejects:
-    """Return the failed rows as a CSV file, with a column for their errors.
-
-    The header is one of the rows `above` the data, unless the user has named the columns.
-    """
-    names = [name for name in layout.names if name != ERROR_COLUMN]
-    width = len(names)
-    spelt = (row.cells[:width] for row in above)
-    header = next((each for each in spelt if [*map(header_key, each)] == names), names)
-    table = [[*header, ERROR_COLUMN]]
-    for found, error in failed:
-        is_text = isinstance(found.item, RawLine) and len(found.cells) == 1
-        cells = found.item.split(layout.delimiter) if is_text else [*found.cells]
-        # Filled up to the header's width, such a row would pass for a good one.
-        if isinstance(found.item, Unaligned) or NOT_DATA in error or UNCORRECTED in error:
-            error += _checksum_of_cells(cells)
-        table.append([*cells[:width], *[""] * (width - len(cells)), error, *cells[width:]])
-    return Rejects("csv", "".join(csv_rows(table, layout.delimiter)).encode("utf-8-sig"))
-
-
-def _read_rejected_row(cells: list[str], layout: Layout) -> tuple[list[str], bool]:
-    """Return a row's own cells, and whether it is a malformed row that nobody has corrected."""
-    place = layout.names.index(ERROR_COLUMN)
-    own = [*map(without_guard, cells[:place] + cells[place + 1 :])]
-    return own, "".join(cells[place : place + 1]).endswith(_checksum_of_cells(own))
 
 
 def _checksum_of_cells(cells: list[str]) -> str:

@@ -45,9 +45,6 @@ class Conversions:
     """
 
     def __init__(self, footer: Any, schema: Any) -> None:
-        import pyarrow as pa  # It is an extra.
-
-        self._pa = pa
         # Only the schema's text shows what a group of columns stands for.
         self._variants = re.findall(r"field_id=\S+ (.*) \(Variant\(", str(footer.schema))
         self._writer = footer.created_by or ""
@@ -73,7 +70,7 @@ class Conversions:
         name = metadata.get(b"ARROW:extension:name", b"").decode(errors="replace")
         name = field.type.extension_name if is_extension else name
         kind = _stored(field.type)
-        is_group = self._pa.types.is_nested(kind)
+        is_group = pa.types.is_nested(kind)
         convert = self._of_nested(kind, column) if is_group else self._of_leaf(kind, column)
         if name == "pandas.period":
             self.refused[column] = "pandas periods. Write them with to_timestamp() or astype(str)"
@@ -96,19 +93,18 @@ class Conversions:
         found = [self._of_field(field, column) for field in fields]
         if not any(found):
             return None
-        if self._pa.types.is_struct(kind):
+        if pa.types.is_struct(kind):
             named = [(i, field.name, found[i] or _as_py) for i, field in enumerate(fields)]
             if len({name for _, name, _ in named}) < len(named):
                 return _as_py  # which raises, where a dict would drop a field
             return lambda one, twin: {name: each(one[i], twin[i]) for i, name, each in named}
         item = found[0] or _as_py
-        if self._pa.types.is_map(kind):
+        if pa.types.is_map(kind):
             return lambda one, twin: [(*e.values(),) for e in map(item, one.values, twin.values)]
         return lambda one, twin: [*map(item, one.values, twin.values)]
 
     def _of_leaf(self, kind: Any, column: str) -> Convert | None:
         leaf, written = next(self._leaves)
-        types = self._pa.types
         is_duckdb = self._writer.startswith("DuckDB")
         if leaf.physical_type == "INT96":
             self.int96.add(column)
@@ -120,13 +116,13 @@ class Conversions:
         if leaf.converted_type == "INTERVAL":
             return lambda one, _: _interval(one.as_py())
         scale = _NANOSECONDS_IN.get(getattr(kind, "unit", ""), 0)
-        if types.is_time(kind):
+        if pa.types.is_time(kind):
             # Other writers mark times as UTC that have no zone.
             is_utc = is_duckdb and "isAdjustedToUTC=true" in str(leaf.logical_type)
             return lambda one, _: _time(one.value * scale, UTC if is_utc else None)
-        if types.is_duration(kind) and scale == 1:
+        if pa.types.is_duration(kind) and scale == 1:
             return lambda one, _: with_nanoseconds(_delta(one.value), one.value % 1000)
-        if types.is_timestamp(kind) and (scale == 1 or kind.tz):
+        if pa.types.is_timestamp(kind) and (scale == 1 or kind.tz):
             zone = kind.tz
             if is_duckdb:
                 return lambda one, _: _datetime(_finite(one.value) * scale, zone)
@@ -238,15 +234,12 @@ class RowGroups:
     def __init__(self, file: RawFile, name: str, columns: list[str] | None) -> None:
         self._name = name
         self._stream = _Stream(file)
-        try:
-            with self._own_errors():
-                self._footer = pq.read_metadata(self._stream)
-                # In nanoseconds, an INT96 time wraps around outside the years 1677 to 2262.
-                self._file = self._open("us")
-                schema = self._file.schema_arrow
-                self._conversions = Conversions(self._footer, schema)
-        except _Undecodable as error:
-            raise self._unreadable(error) from None
+        with self._own_errors(self._unreadable):
+            self._footer = pq.read_metadata(self._stream)
+            # In nanoseconds, an INT96 time wraps around outside the years 1677 to 2262.
+            self._file = self._open("us")
+            schema = self._file.schema_arrow
+            self._conversions = Conversions(self._footer, schema)
         groups = range(self._footer.num_row_groups)
         self._sizes = [self._footer.row_group(group).num_rows for group in groups]
         self.count: int = sum(self._sizes)
@@ -310,21 +303,21 @@ class RowGroups:
                 # For "a.b", pyarrow also reads the field b of a column a.
                 yield batch.select(columns) if columns else batch
 
-        found = 0
-        try:
-            with self._own_errors():
-                twins = read(self._open("ns"), int96) if int96 else iter(())
-                for batch in read(self._file, self._columns):
-                    found += batch.num_rows
-                    yield batch, next(twins, batch)
-            if found != size:
-                raise _Undecodable(f"{found} rows were found")
-        except _Undecodable as error:
+        def damaged(why: str) -> UsageError:
             first = sum(self._sizes[:group]) + 1
-            raise UsageError(
+            return UsageError(
                 f"{self._name} cannot be read in the row group of rows {first} to "
-                f"{first + size - 1} ({error}). If it is damaged, write or copy it again."
-            ) from None
+                f"{first + size - 1} ({why}). If it is damaged, write or copy it again."
+            )
+
+        found = 0
+        with self._own_errors(damaged):
+            twins = read(self._open("ns"), int96) if int96 else iter(())
+            for batch in read(self._file, self._columns):
+                found += batch.num_rows
+                yield batch, next(twins, batch)
+        if found != size:
+            raise damaged(f"{found} rows were found")
 
     def _rows(self, batch: Any, twin: Any, passed: int) -> Iterator[Row]:
         if self._is_plain:
@@ -343,8 +336,8 @@ class RowGroups:
         return zip(rows, faults, strict=True)
 
     @contextmanager
-    def _own_errors(self) -> Iterator[None]:
-        """Tells a file that cannot be fetched from one that pyarrow cannot decode."""
+    def _own_errors(self, undecodable: Callable[[str], UsageError]) -> Iterator[None]:
+        """Tell a file that cannot be fetched from one that pyarrow cannot decode."""
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -352,13 +345,13 @@ class RowGroups:
                 raise self._stream.error from None
             if isinstance(error, MemoryError):
                 raise
-            raise _Undecodable(" ".join(str(error).split())[:200]) from None
+            raise undecodable(" ".join(str(error).split())[:200]) from None
 
-    def _unreadable(self, error: Exception) -> UsageError:
+    def _unreadable(self, why: str) -> UsageError:
         self._stream.seek(0)
         start = self._stream.read(4)
         if start == b"PAR1":
-            fault = f"is cut short, damaged or still being written ({error}). Write it again"
+            fault = f"is cut short, damaged or still being written ({why}). Write it again"
         elif start == b"PARE":
             fault = "is encrypted. Give a copy that is not"
         elif start.startswith(b"\x1f\x8b"):
@@ -387,10 +380,6 @@ class RowGroups:
                     f"{self._name} has no Python values for the column {name!r}, which holds "
                     f"{held}, or leave the column out with columns=."
                 )
-
-
-class _Undecodable(Exception):
-    """What pyarrow has against some bytes of the file."""
 
 
 def _range_index(schema: Any, count: int) -> dict[str, range]:
