@@ -24,9 +24,8 @@ from pydantic_core import to_json
 
 from lazaretto.values.annotations import type_name
 from lazaretto.values.fields import fields_by_any_name, has_fields, private_fields, public_fields
-from lazaretto.values.prechecks import is_same_data
+from lazaretto.values.prechecks import JSON_SCALARS, is_same_data
 
-_JSON_SCALARS = frozenset((str, int, float, bool, type(None)))
 # A subclass of one of these, such as a Counter or NumPy's float64, is written as its base is.
 _BASES = (
     str,
@@ -68,7 +67,7 @@ def difference(was: Any, now: Any, *, exact: bool = True) -> Difference | None:
     its base, and neither the order of keys nor what `_traits` gives is compared.
     """
     kind = type(was)
-    if kind is type(now) and kind in _JSON_SCALARS and was == now:
+    if kind is type(now) and kind in JSON_SCALARS and was == now:
         return None
     if kind in (dict, list) and is_same_data(was, now):
         return None

@@ -1,4 +1,4 @@
-"""A value as JSON data together with its types, for when the data alone would bring back another.
+"""Writes a value as JSON data with its types, where the data alone would bring back another.
 
 The annotation still reads every part that it can. Each other part has a tag, under a path of
 positions such as `/0/2`:
@@ -38,6 +38,7 @@ from lazaretto.values.annotations import classes_in, field_types, first_problem,
 from lazaretto.values.class_names import name_of, resolve
 from lazaretto.values.comparing import base_of, difference, zone_of
 from lazaretto.values.fields import assemble, has_fields, private_fields, public_fields
+from lazaretto.values.prechecks import JSON_SCALARS
 
 Tags = dict[str, Any]
 
@@ -84,7 +85,6 @@ _WRITTEN_AS_TEXT: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] =
     "Decimal": (str, Decimal),
 }
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
-_AS_THEY_ARE = (str, int, float, bool, type(None))
 
 
 class Writer:
@@ -101,7 +101,7 @@ class Writer:
         self.needs_annotation = False
 
     def write(self, value: Any, declared: Any, path: str = "") -> Any:
-        if declared is Any and type(value) in _AS_THEY_ARE:
+        if declared is Any and type(value) in JSON_SCALARS:
             return value
         if declared is not Any:
             with suppress(ValueError):
@@ -123,7 +123,7 @@ class Writer:
         return data
 
     def _write_as(self, kind: type, value: Any, declared: Any, path: str) -> tuple[Any, Any]:
-        if kind in _AS_THEY_ARE:
+        if kind in JSON_SCALARS:
             return "json", value
         if kind in (bytes, bytearray, Decimal):
             return kind.__name__, _WRITTEN_AS_TEXT[kind.__name__][0](value)
@@ -188,7 +188,7 @@ class Writer:
 
 
 class Reader:
-    """The inverse of `Writer`. Raises `ValueError` for data that today's types do not fit.
+    """Reads what a `Writer` wrote. Raises `ValueError` for data that today's types do not fit.
 
     With `strict`, they do not fit if they would drop or change any of it. `classes` are found even
     if they cannot be imported.
@@ -210,7 +210,7 @@ class Reader:
     def read(self, data: Any, declared: Any, path: str = "") -> Any:
         if path in self._tags:
             return self._read_as(self._tags[path], data, declared, path)
-        if declared is Any and type(data) in _AS_THEY_ARE:
+        if declared is Any and type(data) in JSON_SCALARS:
             return data
         return self._annotation(declared).read(data, strict=self._strict)
 
@@ -322,7 +322,7 @@ def _as_subclass(kind: Any, base: Any, factory: str | None, private: dict[str, A
 
 
 def _item_type(declared: Any, container: type, place: Any) -> Any:
-    """The annotation for what a container holds at an index or a key, if only one can be meant."""
+    """Return the annotation of a container's item at an index or key, if only one can be meant."""
     choices = [each for each in members(declared) if each is not type(None)]
     if len(choices) != 1:
         return Any
@@ -338,7 +338,7 @@ def _item_type(declared: Any, container: type, place: Any) -> Any:
 
 
 def _candidates(name: str, declared: Any, classes: Sequence[type]) -> Iterator[type]:
-    """The annotation's own classes first, since they may be defined inside a function."""
+    """Yield the classes that `name` may mean, the annotation's first, since those may be local."""
     named = [*classes_in(declared), *classes]
     yield from named
     with suppress(ImportError, AttributeError, ValueError):

@@ -20,7 +20,7 @@ from lazaretto.errors import Rejected
 from lazaretto.model.records import TAG
 from lazaretto.values.annotations import type_name
 
-_SCALARS = frozenset((int, float, bool, str, NoneType))
+JSON_SCALARS = frozenset((int, float, bool, str, NoneType))
 # Larger values gain nothing from this, and are left to the checks of size and depth.
 _MOST_ITEMS = 64
 _DEEPEST = 3
@@ -69,10 +69,10 @@ def copier_for(annotation: Any, depth: int = _DEEPEST) -> Copier | None:
         return None
     is_union = typing.get_origin(member) in (typing.Union, UnionType)
     members = typing.get_args(member) if is_union else (NoneType if member is None else member,)
-    if all(isinstance(each, type) and each in _SCALARS for each in members):
+    if all(isinstance(each, type) and each in JSON_SCALARS for each in members):
         return _copier(kind, frozenset(members), None)
     if member is Any:
-        return _copier(kind, _SCALARS, copier_for(Any, depth - 1))
+        return _copier(kind, JSON_SCALARS, copier_for(Any, depth - 1))
     inner = copier_for(member, depth - 1)
     return _copier(kind, frozenset(), inner) if inner else None
 
