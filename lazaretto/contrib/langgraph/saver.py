@@ -1,4 +1,4 @@
-"""LangGraph's checkpoints as objects in a store.
+"""Keeps LangGraph's checkpoints as objects in a store.
 
     graphs/threads/<thread>
     graphs/<thread>/spaces/<namespace>
@@ -21,7 +21,7 @@ from langgraph.checkpoint import base
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from lazaretto.errors import UsageError
-from lazaretto.storage.backends.base import PAGE, Store, all_names, overlapped
+from lazaretto.storage.backends.base import Store, all_names, overlapped
 from lazaretto.storage.backends.urls import open_store
 from lazaretto.storage.naming import job_key, newest_first, number_of, short_hash
 
@@ -203,16 +203,9 @@ class LazarettoSaver(base.BaseCheckpointSaver[int]):
 
     def _writes(self, folder: str, checkpoint_id: str) -> builtins.list[base.PendingWrite]:
         start = f"{short_hash(checkpoint_id)}."
-        keys = builtins.list[str]()
-        after = start
-        more = True
-        while more:
-            page = [
-                *takewhile(lambda n: n.startswith(start), self._store.names(folder, after=after))
-            ]
-            keys += (f"{folder}/{name}" for name in page)
-            after = page[-1] if page else ""
-            more = len(page) == PAGE
+        names = all_names(self._store, folder, after=start)
+        own = [*takewhile(lambda name: name.startswith(start), names)]
+        keys = [f"{folder}/{name}" for name in own]
         found: dict[tuple[str, int], tuple[str, str, Any]] = {}
         for call in map(
             json.loads, builtins.filter(None, overlapped(self._store, self._store.get, keys[::-1]))
@@ -261,5 +254,5 @@ def _config(thread: str, space: str, checkpoint_id: str) -> RunnableConfig:
 
 
 def _backwards(checkpoint_id: str) -> str:
-    """A name that sorts before those of smaller ids, so that one listing finds the last."""
+    """Return a name that sorts before those of smaller ids, so that one listing finds the last."""
     return bytes(255 - byte for byte in checkpoint_id.encode()).hex() + "z"
