@@ -691,16 +691,16 @@ def test_a_damaged_original_parks_the_redo_without_damaging_it(lz, work):
 
 
 @pytest.mark.parametrize(
-    ("choice", "message"),
+    ("choice", "message", "note"),
     [
-        ({}, "has skipped nothing"),
-        ({"stage": "nope"}, "Its stages: a, b, fed, loop"),
-        ({"keys": ["9"]}, "no finished or skipped unit"),
-        ({"keys": ["1"]}, "in the stages a, b. Add --stage"),
-        ({"stage": "loop", "keys": ["1"]}, "use `fork`"),
+        ({}, "has skipped nothing", "Add --stage or --key"),
+        ({"stage": "nope"}, "Its stages: a, b, fed, loop", ""),
+        ({"keys": ["9"]}, "no finished or skipped unit", "`lazaretto outputs`"),
+        ({"keys": ["1"]}, "in the stages a, b. Say which", "Add --stage"),
+        ({"stage": "loop", "keys": ["1"]}, "or fork the job", "use `lazaretto fork`"),
     ],
 )
-def test_what_cannot_be_redone_is_refused(lz, choice, message):
+def test_what_cannot_be_redone_is_refused(lz, choice, message, note):
     def body(job):
         job.map("a", abs, [1])
         job.map("fed", abs, job.map("b", abs, [1]))
@@ -710,8 +710,10 @@ def test_what_cannot_be_redone_is_refused(lz, choice, message):
     with pytest.raises(Refused, match="has not ended"):
         bench.jobs.redo("job", **choice)
     bench.run()
-    with pytest.raises(Refused, match=message):
+    with pytest.raises(Refused, match=message) as refused:
         bench.jobs.redo("job", **choice)
+    assert "--" not in str(refused.value)
+    assert note in " ".join(getattr(refused.value, "__notes__", ()))
     assert len(bench.jobs.list()) == 1
 
 

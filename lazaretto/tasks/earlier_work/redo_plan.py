@@ -1,4 +1,4 @@
-"""Checking and starting a redo: a new job that runs chosen units, and what depends on them."""
+"""Checks and starts a redo: a new job that runs chosen units, and what depends on them."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,7 +21,7 @@ class PlannedRedo:
     def __init__(
         self, old: Log, stage: str | None, keys: Sequence[str], *, of_child: bool = False
     ) -> None:
-        """The redo `of_child` is part of its parent's, and need have no units of its own to run."""
+        """Plan a redo. One `of_child` is part of its parent's, and need have no units to run."""
         _check_has_ended(old)
         self.old = old
         self._stages = {name: OldStage(old, name) for name in old.state.stages}
@@ -37,8 +37,9 @@ class PlannedRedo:
         has_skipped = self.plan.incomplete or any(each.skipped for each in self._stages.values())
         has_work = old.state.last_raised or has_skipped or self._children
         if old.state.name == "succeeded" and not (stage or named or has_work or of_child):
-            raise Refused(
-                f"Job {old.state.id} has skipped nothing, and no --stage or --key is given."
+            raise _refused(
+                f"Job {old.state.id} has skipped nothing, and no stage or key is given.",
+                "Add --stage or --key.",
             )
 
     def _named_units(self, stage: str | None, keys: Sequence[str]) -> dict[str, list[str]]:
@@ -58,20 +59,24 @@ class PlannedRedo:
         found = [each for each in stages if (stage or each.state.kind == "map") and each.unit(key)]
         if not found:
             where = f' in stage "{stage}"' if stage else ""
-            raise Refused(
-                f"{job} has no finished or skipped unit with the key {key!r}{where}. `lazaretto "
-                "outputs` lists the keys."
+            raise _refused(
+                f"{job} has no finished or skipped unit with the key {key!r}{where}.",
+                "`lazaretto outputs` lists the keys.",
             )
         # A map that is fed by another's outputs has the same keys, and follows from it.
         fed_by_these = {f"outputs of {each.name}" for each in found}
         first, *others = (each for each in found if each.cursor.source not in fed_by_these)
         if others:
             names = ", ".join(each.name for each in (first, *others))
-            raise Refused(f"{job} has the key {key!r} in the stages {names}. Add --stage.")
+            raise _refused(
+                f"{job} has the key {key!r} in the stages {names}. Say which one you mean.",
+                "Add --stage.",
+            )
         if first.state.kind == "loop" or first.cursor.source == "children":
-            raise Refused(
-                f'The units of stage "{first.name}" cannot be redone one by one. Leave out --key, '
-                "or use `fork`."
+            raise _refused(
+                f'The units of stage "{first.name}" cannot be redone one by one. Redo the whole '
+                "stage, or fork the job.",
+                "Leave out --key, or use `lazaretto fork`.",
             )
         return first.name
 
@@ -134,8 +139,17 @@ class PlannedRedo:
         start(new, unstarted)
 
 
+def _refused(text: str, for_command_line: str) -> Refused:
+    error = Refused(text)
+    error.add_note(for_command_line)
+    return error
+
+
 def _is_going(reader: LogReader) -> bool:
-    """The other half of `Collector._close_to_redos`. A notice stays until there is a tombstone."""
+    """Return whether the job is being deleted, or has been.
+
+    It is the other half of `Collector._close_to_redos`. A notice stays until there is a tombstone.
+    """
     notices = reader.deletion_notices()
     return rules.is_being_deleted(notices, shared_clock.now()) or reader.is_deleted()
 
@@ -145,5 +159,8 @@ def _check_has_ended(old: Log) -> None:
     if state.is_shard:
         raise Refused(f"Job {state.id} is a shard. Redo job {state.public_id}.")
     if not state.ending or state.name == "quarantined":
-        hint = "Release it with `quarantine retry`" if state.parked else "Wait until it ends"
-        raise Refused(f"Job {state.id} is {state.name}, and has not ended. {hint}, or cancel it.")
+        fault = f"Job {state.id} is {state.name}, and has not ended."
+        if state.parked:
+            note = "`lazaretto quarantine retry` releases it."
+            raise _refused(f"{fault} Release it, or cancel it.", note)
+        raise Refused(f"{fault} Wait until it ends, or cancel it.")
