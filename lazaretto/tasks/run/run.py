@@ -22,7 +22,7 @@ from lazaretto.model.limits import Delay
 from lazaretto.model.position import InStep, Position
 from lazaretto.model.state import JobState
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.options import Governance, JobOptions, Shared
+from lazaretto.tasks.options import JobOptions, Shared
 from lazaretto.tasks.run.checkpoints import CheckpointWriter
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.ownership import WENT_BACK, OwnedLog, Suspended
@@ -41,71 +41,6 @@ class CallFacts(NamedTuple):
     on_old_setup: bool = False
     # The inner step that its error came from.
     step: InStep | None = None
-
-
-class FailureReporter:
-    """Turns an exception in a run into the record that would end that run."""
-
-    def __init__(
-        self, log: Log, hooks: Hooks, masker: Masker, governance: Governance | None
-    ) -> None:
-        self._log = log
-        self._hooks = hooks
-        self._masker = masker
-        self._governance = governance
-
-    def record_for(
-        self, error: BaseException, position: Position, options: Shared, call: CallFacts
-    ) -> tuple[ev.Event | errors.CorruptLog, str]:
-        """Return an error's record and its fingerprint, which it has even if it uses no attempt."""
-        state = self._log.state
-        position = position.in_step(call.step)
-        # The stage's `transient=` does not apply to an inner step that is not idempotent.
-        transient = () if call.step and call.step.once else options.transient
-        deciding = rules.deciding_member(state, error, transient)
-        if isinstance(deciding, errors.CorruptLog):
-            return deciding, ""
-        evidence = self._evidence(error, deciding, position)
-        if call.seconds is not None:
-            evidence = evidence.model_copy(update={"seconds": round(call.seconds, 3)})
-        raised = rules.Raised(
-            error=error,
-            deciding=deciding,
-            message=self._masker.text(_message(deciding), 2000),
-            evidence=evidence,
-            position=position,
-            transient=transient,
-            at_shutdown=self._hooks.stopping(),
-            on_old_setup=call.on_old_setup,
-        )
-        event = rules.exception_raised(state, raised, random.random())
-        if call.declarations:
-            audit = audit_of(call.declarations, self._governance)
-            event = event.model_copy(update={"usd": usd_in(call.declarations) or 0, "audit": audit})
-        return event, fingerprint(state.task, position.place, "exception", evidence)
-
-    def _evidence(
-        self, error: BaseException, deciding: BaseException, position: Position
-    ) -> ev.Evidence:
-        if isinstance(deciding, errors.UnknownEncoding):
-            self._masker.preview(deciding.line)
-        stack = stacks.of_exception(error, deciding)
-        others = [_described(each) for each in rules.members_of(error) if each is not deciding]
-        message = _described(deciding)
-        if others:
-            message += f" (with {len(others)} more in its group: {'; '.join(others[:10])})"
-        code = deciding.code if isinstance(deciding, SystemExit) else None
-        unverified = deciding if isinstance(deciding, errors.Unverified) else None
-        evidence = ev.Evidence(
-            detail=self._masker.text(message, 1000),
-            error=type(deciding).__name__,
-            exit_code=code if isinstance(code, int) else None,
-            stack=self._masker.text(stack.text, 10_000) if stack.frames else "",
-            frames=[*map(storable, stack.frames)],
-            input=position.input,
-            output=self._masker.preview(unverified.output) if unverified else None,
-        )
-        return self._hooks.complete(evidence)
 
 
 def _described(error: BaseException) -> str:
@@ -168,7 +103,6 @@ class Run:
         )
         self.error: BaseException | None = None
         self.identity = object()
-        self._failures = FailureReporter(log, hooks, self.masker, options.governance)
         self._thread = threading.get_ident()
         self._finish_and_save: Callable[[], object] = self.checkpoints.save
 
@@ -234,7 +168,7 @@ class Run:
         return rules.over_budget(self.state, self.job_log.state, unsaved, cap, self.log.by)
 
     def wait(self, place: ev.Place, options: Shared, delay: Delay) -> None:
-        """Nothing is running, and the unit at `place` cannot start: sleep, or free the worker."""
+        """Sleep or free the worker, while nothing runs and the unit at `place` cannot start."""
         self.before_unit(place)
         if delay.seconds > rules.LONGEST_IDLE and not self.hooks.inline:
             self.suspend(rules.free_worker(place, delay))
@@ -277,21 +211,72 @@ class Run:
         position = self.tracker.position
         if not isinstance(error, errors.CorruptLog):
             self.finish_and_save()  # first, since a verdict rests on what the log holds
-        self.suspend(self._failures.record_for(error, position, options, call)[0])
+        self.suspend(self._record_for(error, position, options, call)[0])
 
     def judge(
         self, error: BaseException, position: Position, options: Shared, call: CallFacts
     ) -> tuple[ev.Event | None, str]:
         """Return the record that `error` would end the run with, and its fingerprint.
 
-        Nothing is written.
-
-        There is no record for what is not a failure of the job's.
+        Nothing is written. There is no record for what is not a failure of the job's.
         """
         if isinstance(error, _NOT_FAILURES):
             return None, ""
-        record, fingerprint = self._failures.record_for(error, position, options, call)
+        record, fingerprint = self._record_for(error, position, options, call)
         return None if isinstance(record, errors.CorruptLog) else record, fingerprint
+
+    def _record_for(
+        self, error: BaseException, position: Position, options: Shared, call: CallFacts
+    ) -> tuple[ev.Event | errors.CorruptLog, str]:
+        """Return an error's record and its fingerprint, which it has even if it uses no attempt."""
+        state = self.state
+        position = position.in_step(call.step)
+        # The stage's `transient=` does not apply to an inner step that is not idempotent.
+        transient = () if call.step and call.step.once else options.transient
+        deciding = rules.deciding_member(state, error, transient)
+        if isinstance(deciding, errors.CorruptLog):
+            return deciding, ""
+        evidence = self._evidence(error, deciding, position)
+        if call.seconds is not None:
+            evidence = evidence.model_copy(update={"seconds": round(call.seconds, 3)})
+        raised = rules.Raised(
+            error=error,
+            deciding=deciding,
+            message=self.masker.text(_message(deciding), 2000),
+            evidence=evidence,
+            position=position,
+            transient=transient,
+            at_shutdown=self.hooks.stopping(),
+            on_old_setup=call.on_old_setup,
+        )
+        event = rules.exception_raised(state, raised, random.random())
+        if call.declarations:
+            audit = audit_of(call.declarations, self.options.governance)
+            event = event.model_copy(update={"usd": usd_in(call.declarations) or 0, "audit": audit})
+        return event, fingerprint(state.task, position.place, "exception", evidence)
+
+    def _evidence(
+        self, error: BaseException, deciding: BaseException, position: Position
+    ) -> ev.Evidence:
+        if isinstance(deciding, errors.UnknownEncoding):
+            self.masker.preview(deciding.line)
+        stack = stacks.of_exception(error, deciding)
+        others = [_described(each) for each in rules.members_of(error) if each is not deciding]
+        message = _described(deciding)
+        if others:
+            message += f" (with {len(others)} more in its group: {'; '.join(others[:10])})"
+        code = deciding.code if isinstance(deciding, SystemExit) else None
+        unverified = deciding if isinstance(deciding, errors.Unverified) else None
+        evidence = ev.Evidence(
+            detail=self.masker.text(message, 1000),
+            error=type(deciding).__name__,
+            exit_code=code if isinstance(code, int) else None,
+            stack=self.masker.text(stack.text, 10_000) if stack.frames else "",
+            frames=[*map(storable, stack.frames)],
+            input=position.input,
+            output=self.masker.preview(unverified.output) if unverified else None,
+        )
+        return self.hooks.complete(evidence)
 
     @contextmanager
     def charging(self, options: Shared) -> Iterator[None]:
