@@ -14,7 +14,7 @@ from lazaretto.tasks.options import Governance, StageOptions
 from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS, CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
-from lazaretto.tasks.units.reused import Earlier, ReuseNotes
+from lazaretto.tasks.units.reused import ReuseNotes
 
 # The reference of a stage whose outputs were gathered from its shards.
 MERGED = "shards"
@@ -38,16 +38,18 @@ class SourceFacts:
     # Their outputs are those of another job: a shard, or the original of a fork.
     copied: bool = False
     made_from: MadeFrom = field(default_factory=MadeFrom)
-
-    def notice(self) -> str:
-        """Return what operators should know of how the units were read."""
-        return ""
+    # What operators should know of how the units were read.
+    notice: str = ""
 
 
 class CheckpointBuffer:
     """Gathers the outcomes of one stage's units, in order, until they are saved.
 
     Only the thread that runs the job uses it.
+
+    Attributes:
+        passed: the number of the unit up to which all have an outcome, saved or not.
+        cursor: the source's own cursor after that unit.
     """
 
     def __init__(
@@ -67,8 +69,8 @@ class CheckpointBuffer:
         self._governance = governance
         # The stage's cursor as it was stored, and as it will be once all this is saved.
         self._stored_cursor = known.cursor if known else Cursor()
-        self._passed = self._stored_cursor.unit
-        self._cursor = self._stored_cursor.position
+        self.passed = self._stored_cursor.unit
+        self.cursor = self._stored_cursor.position
         # See `Checkpoint.streak`. It counts on only if the log's last record is this one.
         self._plain_in_a_row = 0
         self._last_plain_seq = 0
@@ -93,16 +95,6 @@ class CheckpointBuffer:
         self._reuse: ReuseNotes | None = None
         self._is_all_reused = False
         self._skipped_by_children: dict[str, int] = {}
-
-    @property
-    def passed(self) -> int:
-        """Return the number of the unit up to which all have an outcome, saved or not."""
-        return self._passed
-
-    @property
-    def cursor(self) -> Any:
-        """Return the source's own cursor after the unit `passed`."""
-        return self._cursor
 
     @property
     def count(self) -> int:
@@ -139,14 +131,14 @@ class CheckpointBuffer:
         entry = pending.entry
         if pending.earlier:
             pending.earlier.ms = seconds * 1000
-            self._note(pending, pending.earlier, *output)
+            self._reuse_notes().add(entry.key, pending.earlier, *output)
         self._numbers.append(pending.number)
         self._keys.append(entry.key)
         self._digests.append(pending.digest)
         self._outputs.append(output[0])
         self._bytes += output[1]
-        self._passed = pending.number
-        self._cursor = entry.cursor
+        self.passed = pending.number
+        self.cursor = entry.cursor
         self._units_called += 1
         self._seconds += seconds
         return self._bytes >= _MOST_BYTES
@@ -155,7 +147,7 @@ class CheckpointBuffer:
         """Add the outcome of the next unit in order, or of an earlier skipped or deferred one."""
         if pending.earlier:
             self.add_reused_before(pending)
-            self._note(pending, pending.earlier, output, size)
+            self._reuse_notes().add(pending.entry.key, pending.earlier, output, size)
         self._numbers.append(pending.number)
         self._keys.append(pending.entry.key)
         self._digests.append(pending.digest)
@@ -164,8 +156,8 @@ class CheckpointBuffer:
         if type(output) is Settled:
             self._must_list = True
         if not pending.is_behind_cursor:
-            self._passed = pending.number
-            self._cursor = pending.entry.cursor
+            self.passed = pending.number
+            self.cursor = pending.entry.cursor
 
     def add_reused_before(self, pending: Pending) -> None:
         """Add the reused units that go with the next one in order, unless that has been done."""
@@ -189,9 +181,6 @@ class CheckpointBuffer:
             self._is_all_reused = True
             self.end_part()
 
-    def _note(self, pending: Pending, earlier: Earlier, output: Any, size: int) -> None:
-        self._reuse_notes().add(pending.entry.key, earlier, output, size)
-
     def _reuse_notes(self) -> ReuseNotes:
         self._reuse = self._reuse or ReuseNotes(self._options.reuse)
         return self._reuse
@@ -199,7 +188,7 @@ class CheckpointBuffer:
     def add_early(self, pending: Pending, unit: Settled, size: int) -> None:
         """Add a unit that is done before its turn. It is to be added again when that comes."""
         if pending.earlier:
-            self._note(pending, pending.earlier, unit, size)
+            self._reuse_notes().add(pending.entry.key, pending.earlier, unit, size)
         self._early.append(unit)
         self._bytes += size
 
@@ -220,7 +209,7 @@ class CheckpointBuffer:
         if skipped:
             output = Settled(unit=number, key=key, outcome="skipped")
         size = 0 if type(output) is Settled else len(to_json(output))
-        self.add(Pending(self._stage, number, Entry(key, None, self._cursor), digest), output, size)
+        self.add(Pending(self._stage, number, Entry(key, None, self.cursor), digest), output, size)
 
     def note_skips_of_child(self, child_id: str, count: int) -> None:
         """Note how many units were skipped by the child job whose result has just been added."""
@@ -253,8 +242,8 @@ class CheckpointBuffer:
 
     def move_cursor(self, passed: int, cursor: Any) -> None:
         """Go past units that have no outcome here, such as those of other shards."""
-        self._passed = passed
-        self._cursor = cursor
+        self.passed = passed
+        self.cursor = cursor
 
     def save(self, split: Place | None = None) -> None:
         """Store all that was added, and any earlier steps, so that it survives any crash."""
@@ -264,7 +253,7 @@ class CheckpointBuffer:
     def finish_stage(self, **changes: Any) -> None:
         """Save the rest, and finish the stage at the unit that was passed last."""
         checkpoint = self.take(finished=True)
-        self._writer.save(checkpoint.model_copy(update={"total": self._passed, **changes}))
+        self._writer.save(checkpoint.model_copy(update={"total": self.passed, **changes}))
 
     def take(
         self, *, finished: bool = False, split: Place | None = None, room: int = INLINE_BYTES
@@ -279,7 +268,7 @@ class CheckpointBuffer:
         units, span = self._rows(room, has_early=bool(known and known.early))
         left_out = len(units) - [unit.outcome for unit in units].count("done")
         writer.policy.worked(self._units_called - self._units_retried + left_out, self._seconds)
-        notice = self._source.notice()
+        notice = self._source.notice
         if known and known.notice == notice:
             notice = ""
         odd = left_out or finished or writer.unsaved or notice or self._mid_run_events
@@ -292,7 +281,7 @@ class CheckpointBuffer:
             after=None if known else writer.previous_stage,
             units=units,
             span=span,
-            early=[unit for unit in self._early if unit.unit > self._passed],
+            early=[unit for unit in self._early if unit.unit > self.passed],
             cursor=self._cursor_to_store(),
             total=self._source.total,
             sealed=finished,
@@ -315,26 +304,26 @@ class CheckpointBuffer:
 
     def _count_plain_in_a_row(self, *, plain: bool) -> None:
         seq = self._log.state.seq
-        plain = plain and self._numbers[-1:] == [self._passed]
+        plain = plain and self._numbers[-1:] == [self.passed]
         self._plain_in_a_row = (
             self._plain_in_a_row + 1 if plain and seq == self._last_plain_seq else 0
         )
         self._last_plain_seq = seq + 1 if plain else 0
 
     def _cursor_to_store(self) -> Cursor:
-        if self._stored_cursor.skip and self._stored_cursor.unit == self._passed:
+        if self._stored_cursor.skip and self._stored_cursor.unit == self.passed:
             return self._stored_cursor  # that of a fork, which has not got beyond it
         return Cursor(
-            unit=self._passed,
+            unit=self.passed,
             source=self._source.reference,
-            position=from_json(to_json(self._cursor)),
+            position=from_json(to_json(self.cursor)),
         )
 
     def _rows(self, room: int, *, has_early: bool) -> tuple[list[Settled], Span | None]:
         numbers = self._numbers
         must_list = self._must_list or has_early or len(numbers) <= _MOST_LISTED
         if must_list and not self._is_all_reused:
-            return [*map(self._listed, numbers, self._keys, self._digests, self._outputs)], None
+            return [*map(self.listed, numbers, self._keys, self._digests, self._outputs)], None
         columns: dict[str, Any] = {"outputs": self._outputs}
         if any(self._digests):
             columns["digests"] = self._digests
@@ -345,7 +334,8 @@ class CheckpointBuffer:
         stored = vars(self._log.reader.values.keep(columns, room))
         return [], Span(first=numbers[0], last=numbers[-1], count=len(numbers), **stored)
 
-    def _listed(self, number: int, key: str, digest: str, output: Any) -> Settled:
+    def listed(self, number: int, key: str, digest: str, output: Any) -> Settled:
+        """Return a unit as a checkpoint lists it. A large output is stored here."""
         if type(output) is not Settled:
             stored = vars(self._log.reader.values.keep(output))
             return Settled(unit=number, key=key, digest=digest, **stored)
@@ -441,7 +431,7 @@ class Outcomes:
             pending.alone = True
 
     def _store_outputs(self, call: UnitCall) -> None:
-        """Items and large outputs leave memory here, since their turn may be far off."""
+        """Let a call's items and large outputs leave memory, since their turn may be far off."""
         outputs = [output for output, _ in call.outputs]
         if type(outputs[0]) is Settled:
             self._hold(call.batch[0], outputs[0], 0)
@@ -491,20 +481,14 @@ class Outcomes:
             buffer.add(pending, output, size)
             return
         if not was_left_out:
-            output = self._as_landmark(pending, output)
+            unit = buffer.listed(pending.number, pending.entry.key, "", output)
+            output = unit.model_copy(update={"mark": pending.entry.mark})
         # A skipped or deferred unit is found again from the cursor of the checkpoint before it.
         if buffer.count and (was_left_out or self._makes_spans):
             buffer.end_part()
         buffer.add(pending, output, size)
         if self._makes_spans:
             buffer.end_part()
-
-    def _as_landmark(self, pending: Pending, output: Any) -> Settled:
-        if type(output) is not Settled:
-            stored = vars(self._values.keep(output))
-            output = Settled(unit=pending.number, key=pending.entry.key, **stored)
-        unit: Settled = output.model_copy(update={"mark": pending.entry.mark})
-        return unit
 
 
 def _room_of_reused(pending: Pending) -> int:

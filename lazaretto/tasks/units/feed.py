@@ -91,6 +91,7 @@ class Feed(SourceFacts):
         known = run.state.stages.get(stage) or Stage(first=0, last=0)
         total = None if known.misaligned else known.total
         super().__init__(known.cursor.source, total, made_from=caller.made_from)
+        self.notice = earlier.notice if earlier else ""
         self.stage = stage
         self.reached = known.cursor.unit
         self.cursor = known.cursor.position
@@ -103,9 +104,6 @@ class Feed(SourceFacts):
         self._failed_units = run.state.failed_units(stage)
         self._split = run.state.units_to_run_alone(stage)
         self._early_in = lru_cache(32)(partial(_early_units, run.log.reader, stage))
-
-    def notice(self) -> str:
-        return self._earlier.notice if self._earlier else ""
 
     def close(self) -> None:
         if self._earlier:
@@ -234,7 +232,10 @@ class Feed(SourceFacts):
             yield pending
 
     def _rekey_if_replaced(self, pending: Pending, failed: PlaceFailures | None) -> None:
-        """Another item has run at its position, and a provider would answer as it did for that."""
+        """Give a unit a new idempotency key if another item has run at its position.
+
+        A provider would otherwise answer as it did for that item.
+        """
         key, mark = pending.entry.key, pending.entry.mark
         seq = self._known.displaced.get(key)
         was = self._early_in(seq)[key].mark if seq else failed and failed.first_mark
