@@ -116,7 +116,7 @@ class OldStage:
 
     @cached_property
     def totals(self) -> StageTotals:
-        """What it has taken in the original and its shards."""
+        """Return the stage's time and cost in the original and its shards."""
         totals = StageTotals()
         for log in self._shards if self.state.sharded else [self.log]:
             totals.add(log.reader.totals(log.state).stages.get(self.name) or StageTotals())
@@ -124,12 +124,12 @@ class OldStage:
 
     @cached_property
     def reused(self) -> ev.Reused:
-        """The outputs that the original itself took from other jobs."""
+        """Return the count of the outputs that the original itself took from other jobs."""
         return reduce(ev.Reused.plus, (stage.reused for stage in self.stages), ev.Reused())
 
     @cached_property
     def origin(self) -> Origin:
-        """Where its outputs come from, with what one has cost on average, here or before."""
+        """Return the job that has the outputs, and what one cost on average, there or before."""
         totals = self.totals
         # A restart has had some units run twice.
         count = max(1, self.done, totals.units + self.reused.units)
@@ -148,7 +148,7 @@ class OldStage:
             yield from log.reader.values.read(part.ran, seq) if part.ran else ()
 
     def still_has(self, source: Source[Any]) -> bool:
-        """Whether a source whose keys are positions finds its finished items as they were."""
+        """Return whether a source whose keys are positions finds its finished items unchanged."""
         cursor = self.cursor
         if not (cursor.position and source.resumes(cursor.source) and source._checks_all_before):
             return False
@@ -228,7 +228,7 @@ def ancestry(log: Log) -> Iterator[Log]:
 
 
 def children_of(logs: Sequence[Log], name: str) -> list[OldChild]:
-    """Return those of a delegation. A redo that has copied the whole stage does not name them."""
+    """Return a delegation's children. A redo that copied the whole stage does not name them."""
     for log in logs:
         if not (stage := log.state.stages.get(name)) or stage.sharded:
             break
@@ -246,8 +246,7 @@ def children_of(logs: Sequence[Log], name: str) -> list[OldChild]:
 def handed_over(log: Log, name: str) -> tuple[ev.Spawned, dict[int, OldChild], list[int]]:
     """Return a delegation's record, its copied units, and the numbers of those with a child."""
     seq = log.state.stages[name].spawned
-    plan = log.reader.read(seq).event
-    assert isinstance(plan, ev.Spawned)
+    plan = log.spawned(name)
     stored = log.reader.values.read(plan.copies, seq) if plan.copies else {}
     copies = {int(number): OldChild(**each) for number, each in stored.items()}
     # A fork begins with outputs that need no child.

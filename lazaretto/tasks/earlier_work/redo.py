@@ -4,9 +4,9 @@ It takes the original's skipped units out of quarantine once it has dealt with t
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -85,7 +85,7 @@ class RedoRun:
         return not self.plan.again and name == next(iter(self.redone))
 
     def _begins_at(self, name: str) -> bool:
-        """Whether the stage has units to run: chosen ones, or ones that were never finished."""
+        """Return whether the stage has units to run: chosen ones, or ones never finished."""
         plan = self.plan
         old = self.old_stage(name)
         if name in plan.raised:
@@ -101,8 +101,8 @@ class RedoRun:
         return is_next or name in plan.unsure
 
     def enter(self, name: str) -> None:
-        """Call this before each stage that the job's code comes to."""
-        with self.reading_original(name):
+        """Copy a stage that the job's code has come to, or note that it is redone."""
+        with self._reading_original(name):
             old = self.old_stage(name)
             if self.redone or self.plan.again or self._begins_at(name):
                 self._note_reads(old.made_from)
@@ -144,8 +144,8 @@ class RedoRun:
         run.checkpoints.save()
 
     @contextmanager
-    def reading_original(self, name: str) -> Iterator[None]:
-        """Damage that is met in the block is the original's, and must not void our own log."""
+    def _reading_original(self, name: str) -> Iterator[None]:
+        """Report damage in the block as the original's, so that it does not void our own log."""
         with self._run.at(ev.Place(part="output", stage=name), self._run.options):
             try:
                 yield
@@ -154,7 +154,7 @@ class RedoRun:
                 raise Rejected(f"{problem} {damage}") from None
 
     def note_keys(self, caller: Caller, items: object, options: StageOptions) -> None:
-        """Call this for each map that the job's code comes to."""
+        """Note whether the keys may have shifted in a map that the job's code has come to."""
         if (name := caller.stage) not in self.redone:
             return
         upstream = items._stage if isinstance(items, Outputs) else None
@@ -169,7 +169,7 @@ class RedoRun:
         old = self.old_stage(caller.stage)
         return old.lacks_facts or old.state.made_from.key == caller.made_from.key
 
-    def redone_items(self, items: object) -> set[int] | None:
+    def _redone_items(self, items: object) -> set[int] | None:
         """Return the numbers of the items that ran again, if they are a redone stage's outputs."""
         if not (type(items) is Outputs and items._run is self._run and items._stage in self.redone):
             return None
@@ -177,14 +177,14 @@ class RedoRun:
         ran = {*OldStage(log, items._stage).ran()}
         return {row.unit for row in rows(log, items._stage, outputs=False) if row.key in ran}
 
-    def is_confirmed(self, name: str) -> bool:
+    def _is_confirmed(self, name: str) -> bool:
         """Return whether an operator has released the stage after it was parked at its source."""
         failed = self._run.state.failures_at(ev.Place(part="source", stage=name))
         return name in self._run.job_log.state.stages or failed.cause == "source_changed"
 
-    def ask(self, name: str, question: str) -> None:
+    def _ask(self, name: str, question: str) -> None:
         """Park the job at the stage's source, unless an operator has released it from there."""
-        if not self.is_confirmed(name):
+        if not self._is_confirmed(name):
             self._run.fail_at(ev.Place(part="source", stage=name, unit=1), SourceChanged(question))
 
     def for_map(
@@ -196,12 +196,12 @@ class RedoRun:
             return None
         old = self.old_stage(name)
         verdicts = Verdicts(self._run, self.plan, old, options)
-        with self.reading_original(name):
+        with self._reading_original(name):
             old.load()
         key = caller.made_from.key
         # Finished units would show whether a new function gives the same keys.
         if self.plan.keyed.get(name, key) != key and not (old.done or verdicts.all_named):
-            self.ask(
+            self._ask(
                 name,
                 f"The stage's key= has changed since its units began in job {self._original_id}. "
                 "If it gives the same keys, `retry`. `restart` runs all with new idempotency keys.",
@@ -209,8 +209,8 @@ class RedoRun:
         if self._is_first(name):
             if verdicts.all_named or not old.is_known:
                 return LaterStage(verdicts)
-            return FirstStage(verdicts, caller, options, is_confirmed=self.is_confirmed(name))
-        redone = self.redone_items(items)
+            return FirstStage(verdicts, caller, options, is_confirmed=self._is_confirmed(name))
+        redone = self._redone_items(items)
         # A log of format 1 does not say what its units have read.
         job_used_redone = self.job_used_redone or old.lacks_facts
         is_outside = isinstance(items, Source) and not isinstance(items, Outputs)
@@ -238,7 +238,7 @@ class RedoRun:
         name = caller.stage
         found = self._bound(caller)
         if found == "unknown" and verdicts.old.done and not verdicts.all_named:
-            self.ask(
+            self._ask(
                 name,
                 f"This stage is not idempotent. The log of job {self._original_id} cannot tell "
                 "whether its function has used anything that is redone. If it has not, `retry` "
@@ -258,7 +258,7 @@ class RedoRun:
             return "same"
         if old.lacks_facts:
             return "unknown"
-        with self.reading_original(old.name):
+        with self._reading_original(old.name):
             if any(map(self._has_changed, self._read_by_units(old))):
                 return "other"
         was = old.made_from
@@ -277,7 +277,7 @@ class RedoRun:
         old = self.old_stage(name)
         verdicts = Verdicts(self._run, self.plan, old, options)
         bound = self._bound(caller) if old.is_known else "same"
-        with self.reading_original(name):
+        with self._reading_original(name):
             first = next(old.units(), None)
             found = fit(first.digest, digest(arguments)) if first else "other"
             is_same = bound == "same" and found in ("same", self.job_used_redone or "unknown")
@@ -286,13 +286,64 @@ class RedoRun:
                 self._copy(old)
         return LaterStage(verdicts, is_derived=self.job_used_redone, bound=bound)
 
+    def match_children(
+        self, name: str, firsts: dict[int, ev.Created], items: Any, *, once: bool
+    ) -> dict[int, OldChild]:
+        """Match new children, by their units' numbers, with the original's of equal arguments.
+
+        Returns those whose results are copied, and takes them out of `firsts`. Any other that has a
+        match becomes a redo of it. `items` are what the delegation was given.
+        """
+        if name not in self.redone or self.plan.stage == name or name in self._run.state.restarts:
+            return {}
+        old = self.old_stage(name)
+        once = once or name in self.plan.once
+        with self._reading_original(name):
+            children = children_of([*ancestry(old.log)], name)
+            by_digest: dict[str, deque[OldChild]] = defaultdict(deque)
+            for each in children:
+                by_digest[each.digest].append(each)
+            matches = {
+                number: equal.popleft()
+                for number, first in firsts.items()
+                if (equal := by_digest.get(digest_of_call(first.call)))
+            }
+        may_repeat = any(by_digest.values()) or old.done > len(children)
+        may_repeat = may_repeat or ANY_CHILD in self.plan.unsure.get(name, ())
+        if once and may_repeat and len(matches) < len(firsts):
+            self._ask(
+                name,
+                f"Its children are not idempotent. Some have run in job {old.log.state.id} or in "
+                "another redo of that, perhaps on other arguments. `retry` runs those that are "
+                "new.",
+            )
+        copies = {}
+        # The units whose argument is an output that has run again.
+        if (redone := self._redone_items(items)) is not None:
+            entries = enumerate(items._unwatched().read(None), 1)
+            redone = {number for number, entry in entries if entry.cursor[1] in redone}
+        with self._reading_original(name):
+            found = Catalog(self._run.log.reader.store).views(each.id for each in matches.values())
+            logs = {log.state.id: log for log in found}
+            for number, child in matches.items():
+                log = logs.get(child.id)
+                unit = old.unit(str(child.unit))
+                again = not once and (self.job_used_redone if redone is None else number in redone)
+                is_chosen = log and name in self.plan.children and has_units_to_redo(log)
+                if unit and unit.outcome == "done" and not (again or is_chosen):
+                    copies[number] = child.model_copy(update={"output": from_json(unit.output)})
+                    del firsts[number]
+                elif log:
+                    firsts[number] = _as_redo(firsts[number], log, again=again)
+        return copies
+
     def leave(self, name: str, *, is_map: bool) -> None:
-        """Call this after each stage that is finished, or has raised."""
+        """Note whether a stage that is finished, or has raised, has given the job redone work."""
         run = self._run
         if name not in self.redone:
             return
         old = self.old_stage(name)
-        with self.reading_original(name):
+        with self._reading_original(name):
             if old.skipped or not (is_map or self.job_used_redone):
                 run.checkpoints.save()
             state = run.job_log.state
@@ -305,7 +356,7 @@ class RedoRun:
             if old.has_raised or not (is_map or self.job_used_redone or self._gives_the_same(old)):
                 self._job_used_redone = True
             if old.skipped and not run.state.is_shard:
-                dismiss_settled(run, old, partial(self._has_settled, name))
+                self._dismiss_settled(old)
 
     def _gives_the_same(self, old: OldStage) -> bool:
         """Return whether a stage has given the job what the original's did.
@@ -318,6 +369,33 @@ class RedoRun:
 
     def _outputs_differ(self, name: str) -> bool:
         return _result(self._run.job_log, name) != _result(self.original, name)
+
+    def _dismiss_settled(self, old: OldStage) -> None:
+        """Take the original's skipped units out of quarantine, once the redo's stage is finished.
+
+        It is safe to repeat, also after a crash in it.
+        """
+        run = self._run
+        catalog = Catalog(run.log.reader.store)
+
+        def decide(state: JobState) -> ev.Action | None:
+            parked = (each.place for each in state.failed_units(old.name) if each.parked_at)
+            places = [place for place in parked if self._has_settled(old.name, place.key or "")]
+            if not (places and state.phase == "finished"):
+                return None
+            who = f"job {run.state.id}"
+            why = "its redo has dealt with this unit"
+            return ev.Action(action="dismiss", who=who, why=why, place=places[0], more=places[1:])
+
+        # A unit that a redo has left skipped is still listed under the job that skipped it.
+        stages = (old if log is old.log else OldStage(log, old.name) for log in ancestry(old.log))
+        for seen in (log for stage in stages for log in stage.workers if decide(log.state)):
+            reminder = catalog.inbox.leave(seen.state.id)
+            log = Log(catalog.store, seen.state.id, run.log.by).load()
+            log.update(decide)
+            catalog.update_markers(log.state)
+            if run.hooks.announce(log):
+                catalog.inbox.remove(reminder)
 
     def _has_settled(self, name: str, key: str) -> bool:
         """Return whether the redo has dealt with a unit, and not only left it skipped."""
@@ -338,63 +416,6 @@ def _result(log: Log, name: str) -> list[str]:
     return [digest(to_json(last and log.reader.values.read(last, 0)))]
 
 
-def match_children(
-    run: Run,
-    redo: RedoRun,
-    name: str,
-    firsts: dict[int, ev.Created],
-    items: Any,
-    *,
-    once: bool,
-) -> dict[int, OldChild]:
-    """Match new children, given by their units' numbers, with the original's by their arguments.
-
-    Returns those whose results are copied, and takes them out of `firsts`. Any other that has a
-    match becomes a redo of it. `items` are what the delegation was given.
-    """
-    if name not in redo.redone or redo.plan.stage == name or name in run.state.restarts:
-        return {}
-    old = redo.old_stage(name)
-    once = once or name in redo.plan.once
-    with redo.reading_original(name):
-        children = children_of([*ancestry(old.log)], name)
-        by_digest: dict[str, deque[OldChild]] = defaultdict(deque)
-        for each in children:
-            by_digest[each.digest].append(each)
-        matches = {
-            number: equal.popleft()
-            for number, first in firsts.items()
-            if (equal := by_digest.get(digest_of_call(first.call)))
-        }
-    may_repeat = any(by_digest.values()) or old.done > len(children)
-    may_repeat = may_repeat or ANY_CHILD in redo.plan.unsure.get(name, ())
-    if once and may_repeat and len(matches) < len(firsts):
-        redo.ask(
-            name,
-            f"Its children are not idempotent. Some have run in job {old.log.state.id} or in "
-            "another redo of that, perhaps on other arguments. `retry` runs those that are new.",
-        )
-    copies = {}
-    # The units whose argument is an output that has run again.
-    if (redone := redo.redone_items(items)) is not None:
-        entries = enumerate(items._unwatched().read(None), 1)
-        redone = {number for number, entry in entries if entry.cursor[1] in redone}
-    with redo.reading_original(name):
-        found = Catalog(run.log.reader.store).views(each.id for each in matches.values())
-        logs = {log.state.id: log for log in found}
-        for number, child in matches.items():
-            log = logs.get(child.id)
-            unit = old.unit(str(child.unit))
-            again = not once and (redo.job_used_redone if redone is None else number in redone)
-            is_chosen = log and name in redo.plan.children and has_units_to_redo(log)
-            if unit and unit.outcome == "done" and not (again or is_chosen):
-                copies[number] = child.model_copy(update={"output": from_json(unit.output)})
-                del firsts[number]
-            elif log:
-                firsts[number] = _as_redo(firsts[number], log, again=again)
-    return copies
-
-
 def _as_redo(first: ev.Created, old: Log, *, again: bool) -> ev.Created:
     if not old.state.ending:
         raise RetryLater(f"job {old.state.id}, a child of the original, has not ended yet")
@@ -411,39 +432,3 @@ def _as_redo(first: ev.Created, old: Log, *, again: bool) -> ev.Created:
         redo = ev.Redo(id=log.state.id, plan=ev.Stored(value=data))
         return first.model_copy(update={"redo": redo, "begun_in": log.state.begun_in})
     raise Rejected(str(refusal))
-
-
-def dismiss_settled(run: Run, old: OldStage, is_settled: Callable[[str], bool]) -> None:
-    """Take the original's skipped units out of quarantine, once the redo's stage is finished.
-
-    It is safe to repeat, also after a crash in it.
-    """
-    catalog = Catalog(run.log.reader.store)
-
-    def decide(state: JobState) -> ev.Action | None:
-        parked = (each for each in state.failed_units(old.name) if each.parked_at)
-        places = [each.place for each in parked if is_settled(each.place.key or "")]
-        if not (places and state.phase == "finished"):
-            return None
-        who = f"job {run.state.id}"
-        why = "its redo has dealt with this unit"
-        return ev.Action(action="dismiss", who=who, why=why, place=places[0], more=places[1:])
-
-    for seen in (each for each in _with_entries(catalog, old) if decide(each.state)):
-        reminder = catalog.inbox.leave(seen.state.id)
-        log = Log(catalog.store, seen.state.id, run.log.by).load()
-        log.update(decide)
-        catalog.update_markers(log.state)
-        if run.hooks.announce(log):
-            catalog.inbox.remove(reminder)
-
-
-def _with_entries(catalog: Catalog, old: OldStage) -> Iterator[Log]:
-    """Yield the logs that may list the stage's units in quarantine.
-
-    A unit that a redo has left skipped is still listed under the job that skipped it.
-    """
-    yield from old.workers
-    if redo := old.log.state.redo:
-        for log in catalog.views([redo.id]):
-            yield from _with_entries(catalog, OldStage(log, old.name))

@@ -1,11 +1,11 @@
-"""Handing a stage to child jobs, each started exactly once whatever crashes.
+"""Hands a stage to child jobs, each started exactly once whatever crashes.
 
 Their ids follow from the parent's, and are in its log before any of them exists.
 """
 
 import json
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from lazaretto.model import events as ev
 from lazaretto.model import rules
@@ -27,11 +27,11 @@ def await_children(
     run: Run,
     stage: str,
     why: str,
-    describe: Callable[[int, str], ev.Created],
+    describe: Callable[[int], ev.Created],
     *,
     are_new: bool = False,
 ) -> list[Log]:
-    """Their logs, once the wait is over. Until then this frees the worker, which sends them.
+    """Return the children's logs once the wait is over. Until then, free the worker to send them.
 
     `are_new` says that this very run has named them, so that none can have a log yet.
     """
@@ -43,7 +43,7 @@ def await_children(
     def start(number: int) -> Log:
         log = Log(catalog.store, ids[number], run.log.by)
         if are_new or not log.view().state.seq:
-            return catalog.create(describe(number, ids[number]), run.log.by, run.log.version)
+            return catalog.create(describe(number), run.log.by, run.log.version)
         if log.state.seq == 1:  # we may have died before its markers were written
             catalog.update_markers(log.state)
         return log
@@ -52,17 +52,3 @@ def await_children(
     if rules.must_await((log.state for log in logs), sharded=run.state.stages[stage].sharded):
         run.suspend(ev.Waiting(wait=ev.Wait(why=why, children=stage)))
     return logs
-
-
-def ended_children(
-    run: Run, stage: str, first: int, await_all: Callable[[], list[Log]]
-) -> Iterator[Log]:
-    """The logs from the one at index `first`, read as they are needed. All had ended before."""
-    store = run.log.reader.store
-    ids = run.state.stages[stage].children[first:]
-    logs = overlapped(store, lambda job_id: Log(store, job_id, run.log.by).view(), ids)
-    for number, log in enumerate(logs, first):
-        if not log.state.ending:  # it has been damaged since
-            yield from await_all()[number:]
-            return
-        yield log

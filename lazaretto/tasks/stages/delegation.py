@@ -5,7 +5,7 @@ A small child is run inline: as one step of its parent, with no log of its own.
 
 import logging
 from bisect import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, Protocol
@@ -20,6 +20,7 @@ from lazaretto.model.parts import Ending
 from lazaretto.model.redo_plan import OldChild
 from lazaretto.model.state import JobState
 from lazaretto.sources.base import Entry, Source
+from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.backends.memory import MemoryStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
@@ -29,15 +30,15 @@ from lazaretto.tasks.earlier_work.original import (
     handed_over,
     has_units_to_redo,
 )
-from lazaretto.tasks.earlier_work.redo import RedoRun, match_children
+from lazaretto.tasks.earlier_work.redo import RedoRun
 from lazaretto.tasks.options import DelegateOptions
 from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.stages.children import await_children, child_ids, ended_children
+from lazaretto.tasks.stages.children import await_children, child_ids
 from lazaretto.tasks.unit import Unit, current_unit
 from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.executors import settle
+from lazaretto.tasks.units.executors import settle_by_hand
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.reused import Earlier
 from lazaretto.tasks.units.unit_loop import buffer_for
@@ -87,16 +88,14 @@ def run_delegation(
         every = _all_calls(run, caller, calls, options)
         buffer = buffer_for(run, name, options, SourceFacts(reference, len(every)))
         # A fork may begin with an output that was given by hand.
-        first = _pending(name, buffer.passed + 1, ())
-        if first.number <= len(every) and _is_settled_by_hand(run, first):
-            first.alone = True
-            buffer.add_call(settle(run, caller, first, options))
+        if buffer.passed < len(every):
+            settle_by_hand(run, caller, _pending(name, buffer.passed + 1, ()), buffer, options)
         if not every[buffer.passed :]:
             buffer.finish_stage(total=len(every))
             return
         buffer.save()
         firsts = _first_records(run, name, child, every, buffer.passed, options)
-        copies = match_children(run, redo, name, firsts, calls, once=options._once) if redo else {}
+        copies = redo.match_children(name, firsts, calls, once=options._once) if redo else {}
         _hand_over(run, name, firsts, copies, len(every), options)
 
     stage = run.state.stages[name]
@@ -116,9 +115,7 @@ def run_delegation(
             continue
         log = next(logs)
         pending = _pending(name, number, (log.state.id,))
-        if _is_settled_by_hand(run, pending):
-            pending.alone = True
-            buffer.add_call(settle(run, caller, pending, options))
+        if settle_by_hand(run, caller, pending, buffer, options):
             buffer.save()
         else:
             _take_result(run, pending, log, child._definition.codec, caller, buffer)
@@ -151,12 +148,22 @@ def _children_to_take(
             firsts = run.log.reader.values.read(plan.calls, stage.spawned)
         why = f'stage "{name}" waits for {len(firsts)} of {child.name}'
         return await_children(
-            run, name, why, lambda n, _: ev.Created.model_validate(firsts[n]), are_new=is_new
+            run, name, why, lambda n: ev.Created.model_validate(firsts[n]), are_new=is_new
         )
+
+    def as_needed() -> Iterator[Log]:
+        store = run.log.reader.store
+        ids = run.state.stages[name].children[taken:]
+        logs = overlapped(store, lambda job_id: Log(store, job_id, run.log.by).view(), ids)
+        for number, log in enumerate(logs, taken):
+            if not log.state.ending:  # All had ended before, so it has been damaged since.
+                yield from await_all()[number:]
+                return
+            yield log
 
     # Each child that has failed costs the parent a run, which must not read all the others again.
     if taken or {*numbers} & {failed.place.unit for failed in run.state.failed_units(name)}:
-        return ended_children(run, name, taken, await_all)
+        return as_needed()
     return await_all()
 
 
@@ -202,15 +209,10 @@ def _pending(stage: str, number: int, item: Args) -> Pending:
     return Pending(stage, number, Entry(str(number), item, number))
 
 
-def _is_settled_by_hand(run: Run, pending: Pending) -> bool:
-    given = run.state.failures_at(pending.place).order
-    return given is not None and given.action in ("supply", "skip")
-
-
 def _first_records(
     run: Run, name: str, child: ChildTask, calls: list[Args], done: int, options: DelegateOptions
 ) -> dict[int, ev.Created]:
-    """Return those of the children that are still needed, by their units' numbers."""
+    """Return the first records of the children that are still needed, by their units' numbers."""
     place = ev.Place(part="source", stage=name, unit=done + 1)
     run.before_unit(place)
     ids = child_ids(run, name, len(calls))
@@ -332,10 +334,7 @@ class _Inline(Hooks):
 
 
 def inline(parent: Run, child: ChildTask) -> Callable[..., Any]:
-    """Return the child as a plain function.
-
-    Its stages' checkpoints last only as long as the call.
-    """
+    """Return the child as a plain function, whose checkpoints last only as long as the call."""
     definition = child._definition
 
     def call(*args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One stage spread over several workers.
+"""Spreads one stage over several workers.
 
 A shard is a child job that runs the same function. Earlier stages answer from the parent's log,
 and of the sharded one it runs its own keys. Then the parent merges the outputs into its own log.
@@ -41,7 +41,7 @@ def run_sharded(
     if name not in run.state.stages:
         _deal(run, feed(), options.shards)
     run.tracker.move(ev.Place(part="source", stage=name, unit=1), options)
-    count = len(run.state.stages[name].children)
+    ids = run.state.stages[name].children
     created = run.log.created()
     sending = routing_of(created, run.state.queue) | {
         "ignore_result": True,
@@ -49,9 +49,9 @@ def run_sharded(
         "root_id": created.call.options.get("root_id") or created.id,
     }
 
-    def describe(number: int, job_id: str) -> ev.Created:
+    def describe(number: int) -> ev.Created:
         return ev.Created(
-            id=job_id,
+            id=ids[number],
             task=created.task,
             call=created.call.model_copy(update={"options": sending}),
             queue=run.state.queue,
@@ -59,7 +59,7 @@ def run_sharded(
             parent=ev.Parent(id=run.state.id, stage=name, shard=number),
         )
 
-    shards = await_children(run, name, f'stage "{name}" runs on {count} shards', describe)
+    shards = await_children(run, name, f'stage "{name}" runs on {len(ids)} shards', describe)
     _end_as_they_did(run, shards)
     with run.charging(options):
         check_merge(run, caller, items, options, shards)
@@ -82,7 +82,7 @@ def keys_of_shard(run: Run) -> Callable[[str], bool]:
 
 
 class PoisonedElsewhere:
-    """For one shard's run: how much of the stage's `max_poisoned` the other shards have used."""
+    """Counts for one shard's run how much of the stage's `max_poisoned` the others have used."""
 
     def __init__(self, run: Run, stage: str) -> None:
         self._run = run
@@ -94,7 +94,7 @@ class PoisonedElsewhere:
         self._read_at = -math.inf
 
     def count(self, most: int) -> int:
-        """Their logs are read again once this shard has used its share of what was left."""
+        """Return their count, read again once this shard has used its share of what was left."""
         ours = len(self._run.state.failure_index.parked[self._stage])
         left = most - self._theirs - self._ours
         has_used_share = (ours + 1 - self._ours) * len(self._shards) > left
@@ -107,7 +107,7 @@ class PoisonedElsewhere:
 
 
 def wait_for_parent(run: Run, name: str) -> NoReturn:
-    """A deploy has added a stage before the sharded one. It is the parent's to run, once."""
+    """Have the parent run, once, a stage that a deploy has added before the sharded one."""
     Inbox(run.log.reader.store).leave(run.job_log.state.id)
     run.job_log.update(lambda s: ev.Woken() if s.phase == "waiting" else None)
     why = f'it needs stage "{name}", which its parent has not run'

@@ -26,10 +26,8 @@ from lazaretto.tasks.run.hooks import Hooks
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_name, check_shard
-from lazaretto.tasks.stages.delegation import inline
 from lazaretto.tasks.stages.loop import LoopStates, run_turns
-from lazaretto.tasks.stages.waits import run_review
-from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.calling import Caller, codec_for
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import run_map, run_step
 from lazaretto.values.answers import No, reads_as_no
@@ -63,27 +61,6 @@ _IS_INLINE = (
 _AS_IT_IS = {"on_poison": "park", "checkpoint": "each", "shards": 1}
 
 
-def refuse_idle_options(
-    name: str, kind: StageKind, given: Mapping[str, Any], options: StageOptions, hooks: Hooks
-) -> None:
-    """Raise `UsageError` for an option that would do nothing in its stage.
-
-    `given` are the stage's own. The job's are defaults, which need not suit every stage.
-    """
-    if options.unit_memory and hooks.shares_process and kind in ("units", "loop", "inline"):
-        raise UsageError(
-            f'Stage "{name}" has unit_memory=, which only the prefork pool can enforce. Run the '
-            "job on a worker with --pool=prefork, or remove the option."
-        )
-    reasons = _reasons(kind, options, hooks) if given else {}
-    for option, value in given.items():
-        if option in reasons and value is not None and value != _AS_IT_IS.get(option):
-            raise UsageError(
-                f'Stage "{name}" cannot take {option}=, which would do nothing, because '
-                f"{reasons[option]}."
-            )
-
-
 def _reasons(kind: StageKind, options: StageOptions, hooks: Hooks) -> dict[str, str]:
     reasons = dict(_REASONS[kind])
     if kind == "loop" and options.on_poison == "raise":
@@ -111,7 +88,7 @@ _ALWAYS_SAVED = {"checkpoint": "each", "on_poison": "park"}
 
 
 class _Arguments(Source[tuple[Any, ...]]):
-    """A step is a stage with one unit."""
+    """Gives a step's arguments as the one item of its stage."""
 
     def __init__(self, args: tuple[Any, ...]) -> None:
         self._args = args
@@ -196,11 +173,11 @@ class Stages:
     def step(self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], given: Given) -> Any:
         options = self._begin(name, fn, "step", given, StageOptions)
         self._refuse_idle(name, "units", given, options)
-        caller = Caller(self._run, name, fn, options, is_step=True)
-        if options.on_poison == "skip" and "on_poison" not in given and not caller.codec.takes_none:
+        skips_by_default = options.on_poison == "skip" and "on_poison" not in given
+        if skips_by_default and not codec_for(fn, options).takes_none:
             # The job's default is meant for rows. Here its code would get None for a real value.
             options = options.model_copy(update={"on_poison": "park"})
-            caller = Caller(self._run, name, fn, options, is_step=True)
+        caller = Caller(self._run, name, fn, options, is_step=True)
         earlier = self._for_call(caller, args, options)
 
         def work() -> None:
@@ -238,7 +215,7 @@ class Stages:
             if {"supply", "skip"} & {*actions}:
                 self._call_once(caller, (), options)
             else:
-                run_review(run, name, payload, caller, options)
+                waits.run_review(run, name, payload, caller, options)
 
         self._finish(name, options, work)
         answer = self._read(name, self._outputs(caller, options)._only)
@@ -266,7 +243,7 @@ class Stages:
                 f'Stage "{name}" can only delegate to a job. Pass a function that is decorated '
                 "with @lz.job, without calling it."
             )
-        fn = inline(run, child)
+        fn = delegation.inline(run, child)
         definition = child._definition
         given = {"returns": definition.codec.annotation, **given}
         options = self._begin(
@@ -362,11 +339,28 @@ class Stages:
         return checked
 
     def _refuse_idle(self, name: str, kind: StageKind, given: Given, options: StageOptions) -> None:
+        """Raise `UsageError` for an option that would do nothing in its stage.
+
+        `given` are the stage's own. The job's are defaults, which need not suit every stage.
+        """
         log = self._run.job_log
+        hooks = self._run.hooks
         known = log.state.stages.get(name)
         # Format 1 only warned of these, and a stage that was begun in it ends as it began.
-        if not (known and (known.sealed or _was_begun_in_format_1(log, name))):
-            refuse_idle_options(name, kind, given, options, self._run.hooks)
+        if known and (known.sealed or _was_begun_in_format_1(log, name)):
+            return
+        if options.unit_memory and hooks.shares_process and kind in ("units", "loop", "inline"):
+            raise UsageError(
+                f'Stage "{name}" has unit_memory=, which only the prefork pool can enforce. Run '
+                "the job on a worker with --pool=prefork, or remove the option."
+            )
+        reasons = _reasons(kind, options, hooks) if given else {}
+        for option, value in given.items():
+            if option in reasons and value is not None and value != _AS_IT_IS.get(option):
+                raise UsageError(
+                    f'Stage "{name}" cannot take {option}=, which would do nothing, because '
+                    f"{reasons[option]}."
+                )
 
     def _check(self, name: str, fn: object, kind: str) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 500 or name != storable(name):

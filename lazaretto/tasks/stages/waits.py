@@ -20,7 +20,7 @@ from lazaretto.tasks.options import ReviewOptions, StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.buffer import CheckpointBuffer, SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.executors import settle
+from lazaretto.tasks.units.executors import settle_by_hand
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.unit_loop import buffer_for
 from lazaretto.values.answers import AnswerNotes, Fault, faults_of, form_schema
@@ -128,10 +128,8 @@ def run_sleep(run: Run, name: str, until: object, options: StageOptions) -> None
 
 def run_wait(run: Run, name: str, caller: Caller, options: ReviewOptions) -> None:
     buffer = buffer_for(run, name, options, SourceFacts("wait", 1))
-    pending = Pending(name, 1, Entry("1", (), buffer.cursor), alone=True)
-    given = run.state.failures_at(pending.place).order
-    if given and given.action in ("supply", "skip"):
-        buffer.add_call(settle(run, caller, pending, options))
+    pending = Pending(name, 1, Entry("1", (), buffer.cursor))
+    if settle_by_hand(run, caller, pending, buffer, options):
         buffer.finish_stage()
         return
     run.before_unit(pending.place)

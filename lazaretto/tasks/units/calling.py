@@ -52,7 +52,7 @@ class Caller:
         self.is_step = is_step
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
         self.is_batched = bool(options.batch_size)
-        self.codec = _codec_for(fn, options).in_format(run.job_log.state.begun_in)
+        self.codec = codec_for(fn, options).in_format(run.job_log.state.begun_in)
         self.setup = StageSetup(run, stage, options)
         self._run = run
         self._options = options
@@ -295,7 +295,8 @@ def _leave(unit: Unit, wait: Callable[[Awaitable[Any]], Any] | None) -> None:
         unit._attempt.close(wait)
 
 
-def _codec_for(fn: Callable[..., Any], options: StageOptions) -> Codec:
+def codec_for(fn: Callable[..., Any], options: StageOptions) -> Codec:
+    """Return the codec of one output of a stage."""
     if "returns" in options.model_fields_set:
         return Codec(options.returns)
     return Codec.for_output(fn).of_each() if options.batch_size else Codec.for_output(fn)

@@ -44,6 +44,18 @@ def settle(run: Run, caller: Caller, pending: Pending, options: StageOptions) ->
     return call
 
 
+def settle_by_hand(
+    run: Run, caller: Caller, pending: Pending, buffer: CheckpointBuffer, options: StageOptions
+) -> bool:
+    """Add the unit's outcome if an operator has supplied or skipped it, and return whether so."""
+    given = run.state.failures_at(pending.place).order
+    if not (given and given.action in ("supply", "skip")):
+        return False
+    pending.alone = True
+    buffer.add_call(settle(run, caller, pending, options))
+    return True
+
+
 def _make_when_admitted(run: Run, caller: Caller, call: UnitCall, options: StageOptions) -> None:
     with closing(Gate(run, options)) as gate:
         gate.weigh(call, caller.items_of(call))
@@ -132,7 +144,7 @@ class SharingCalls:
             self._buffer.save()
 
     def end_stretch(self) -> None:
-        """Something else has happened since the last call, so the next looks at everything."""
+        """Have the next call look at everything, since something else has happened."""
         self._look_at_time = 0
 
     def _begin_stretch(self, first: Pending) -> None:
