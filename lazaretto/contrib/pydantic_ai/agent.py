@@ -8,7 +8,8 @@ from pydantic_ai import AgentRun
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 
 from lazaretto.contrib.pydantic_ai.capability import Checkpoints
-from lazaretto.contrib.pydantic_ai.run_names import AgentInputs, RunNames
+from lazaretto.contrib.pydantic_ai.inputs import Inputs
+from lazaretto.contrib.pydantic_ai.run_names import RunNames
 from lazaretto.contrib.pydantic_ai.steps import Steps
 from lazaretto.errors import UsageError
 from lazaretto.tasks.unit import running
@@ -92,7 +93,7 @@ class _Checkpointed(WrapperAgent[Deps, Out]):
             return
         deciding = [given.get(key) for key in _DECIDING]
         history = getattr(given.get("conversation"), "messages", None)
-        inputs = AgentInputs([self.wrapped, user_prompt, history, deciding])
+        inputs = Inputs([self.wrapped, user_prompt, history, deciding])
         steps = Steps()
         given["capabilities"] = [Checkpoints(steps), *(given.get("capabilities") or ())]
         async with self.wrapped.iter(user_prompt, **given) as run:

@@ -16,7 +16,7 @@ from pydantic_ai.output import OutputContext
 
 from lazaretto.contrib.pydantic_ai.context import position_of, with_deps_unchanged
 from lazaretto.contrib.pydantic_ai.model import SteppedModel
-from lazaretto.contrib.pydantic_ai.steps import StepCall, Steps
+from lazaretto.contrib.pydantic_ai.steps import Call, Steps
 from lazaretto.contrib.pydantic_ai.toolset import SteppedToolset
 
 
@@ -80,7 +80,7 @@ class Checkpoints(AbstractCapability[Any]):
 
         step = self.steps.tool if output_context.has_function else self.steps.check
         changed = await step(
-            StepCall(
+            Call(
                 name,
                 process,
                 used=used,

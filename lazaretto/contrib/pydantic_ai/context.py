@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from pydantic_ai import ModelResponse, RunContext
 
-from lazaretto.contrib.pydantic_ai.run_names import AgentInputs
+from lazaretto.contrib.pydantic_ai.inputs import Inputs
 from lazaretto.errors import UsageError
 
 
@@ -20,11 +20,11 @@ def position_of(ctx: RunContext[Any], call_id: str | None) -> str | None:
 async def with_deps_unchanged(
     ctx: RunContext[Any], name: str, call: Callable[[], Awaitable[Any]]
 ) -> Any:
-    before = AgentInputs(ctx.deps).digest
+    before = Inputs(ctx.deps).digest
     try:
         return await call()
     finally:
-        if AgentInputs(ctx.deps).digest != before:
+        if Inputs(ctx.deps).digest != before:
             raise UsageError(
                 f'The agent\'s deps have changed during "{name}", which a resume would not repeat. '
                 "Have the call return what it found. If losing the change does no harm, as for a "

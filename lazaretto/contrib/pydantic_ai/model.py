@@ -10,7 +10,7 @@ from pydantic_ai.exceptions import ModelRetry, SkipModelRequest
 from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 
-from lazaretto.contrib.pydantic_ai.steps import StepCall, Steps
+from lazaretto.contrib.pydantic_ai.steps import Call, Steps
 from lazaretto.errors import UsageError
 from lazaretto.tasks.unit import current_unit
 
@@ -41,9 +41,7 @@ class SteppedModel(WrapperModel):
             _pay_for(response)
             return response
 
-        call = StepCall(
-            f"{kind}:{self._turn}", send_and_pay, answers=(ModelRetry, SkipModelRequest)
-        )
+        call = Call(f"{kind}:{self._turn}", send_and_pay, answers=(ModelRetry, SkipModelRequest))
         response: ModelResponse = await self._steps.request(call)
         return response
 

@@ -12,7 +12,8 @@ from pydantic_ai.exceptions import RunCancelled
 
 from lazaretto import errors
 from lazaretto.contrib.pydantic_ai import outcomes
-from lazaretto.contrib.pydantic_ai.run_names import RunName, digest_of, numbered
+from lazaretto.contrib.pydantic_ai.inputs import digest_of
+from lazaretto.contrib.pydantic_ai.run_names import RunName, numbered
 from lazaretto.tasks.unit import Unit, current_unit
 
 # The key of a digest of the steps that led to a step. An output without it is an operator's.
@@ -21,7 +22,7 @@ _USAGE = TypeAdapter(RunUsage)
 _OURS = (errors.LazarettoError, errors.Fail, errors.Poison, errors.RetryLater)
 
 
-class StepCall(NamedTuple):
+class Call(NamedTuple):
     """What is to be a step.
 
     Attributes:
@@ -81,7 +82,7 @@ class Steps:
         finally:
             await asyncio.gather(*self._shielded, return_exceptions=True)
 
-    async def request(self, call: StepCall) -> Any:
+    async def request(self, call: Call) -> Any:
         self._raise_if_swallowed()
         with self.noting_our_errors():
             await self._store_failures(lambda failed: failed != call.name)
@@ -89,12 +90,12 @@ class Steps:
         self._at_last_response = digest_of(sorted(self._ended))
         return response
 
-    async def tool(self, call: StepCall) -> Any:
+    async def tool(self, call: Call) -> Any:
         with self.noting_our_errors():
             self._name().check_before_a_tool()
         return await self.check(call)
 
-    async def check(self, call: StepCall) -> Any:
+    async def check(self, call: Call) -> Any:
         """For any other of the user's code that acts on the last response."""
         with self.noting_our_errors():
             return await self._step(call, self._at_last_response)
@@ -119,7 +120,7 @@ class Steps:
             )
         return self._run
 
-    async def _step(self, call: StepCall, after: str) -> Any:
+    async def _step(self, call: Call, after: str) -> Any:
         unit = current_unit()
         self._calls[key := (unit.idempotency_key, call.name)] += 1
         step = f"{self._name().text}:{numbered(call.name, self._calls[key])}"
@@ -154,7 +155,7 @@ class Steps:
             call.add_usage(_USAGE.validate_python(stored["usage"]), was_made)
         return outcomes.replay(stored)
 
-    def _shield(self, step: Awaitable[Any], call: StepCall) -> Awaitable[Any]:
+    def _shield(self, step: Awaitable[Any], call: Call) -> Awaitable[Any]:
         """Pydantic AI cancels the tools beside one that fails, which would leave this unknown."""
         if call.options.get("idempotent", True):
             return step
@@ -168,7 +169,7 @@ class Steps:
             await unit.astep(f"{step}:error", outcomes.of_error, error, returns=Any)
 
 
-async def _outcome_of(call: StepCall, step: str) -> dict[str, Any]:
+async def _outcome_of(call: Call, step: str) -> dict[str, Any]:
     try:
         value = await call.make()
         write: Callable[[Any], dict[str, Any]] = outcomes.of_value

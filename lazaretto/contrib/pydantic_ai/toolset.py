@@ -10,8 +10,8 @@ from typing import Any
 from pydantic_ai import RunContext, RunUsage, ToolDefinition, ToolsetTool, WrapperToolset
 
 from lazaretto.contrib.pydantic_ai.context import for_a_tool, position_of, with_deps_unchanged
-from lazaretto.contrib.pydantic_ai.run_names import AgentInputs
-from lazaretto.contrib.pydantic_ai.steps import StepCall, Steps
+from lazaretto.contrib.pydantic_ai.inputs import Inputs
+from lazaretto.contrib.pydantic_ai.steps import Call, Steps
 from lazaretto.errors import UsageError
 
 # Pydantic AI's own tools, whose work is to change the run. A resume has to do that again.
@@ -66,9 +66,9 @@ class SteppedToolset(WrapperToolset[Any]):
         args: dict[str, Any],
         ctx: RunContext[Any],
         fn: Callable[[RunContext[Any]], Awaitable[Any]],
-    ) -> StepCall:
+    ) -> Call:
         # A call that code has made, and not the model, has no position.
-        name = f"{name}:{position_of(ctx, ctx.tool_call_id) or AgentInputs(args).digest}"
+        name = f"{name}:{position_of(ctx, ctx.tool_call_id) or Inputs(args).digest}"
         own = for_a_tool(ctx)
         before = copy(own.usage)
 
@@ -77,7 +77,7 @@ class SteppedToolset(WrapperToolset[Any]):
             self.used.incr(usage)
 
         make = partial(with_deps_unchanged, ctx, name, partial(fn, own))
-        return StepCall(name, make, used=lambda: own.usage - before, add_usage=add_usage)
+        return Call(name, make, used=lambda: own.usage - before, add_usage=add_usage)
 
 
 def _options_of(tool: ToolDefinition) -> Mapping[str, Any]:

@@ -4,10 +4,6 @@ Workers, supervisors, the command line and Flower all call these, and none has a
 passes in what a rule cannot know: the time as `now`, and a random number from 0 to 1 as `luck`.
 """
 
-# These imports are the list of what others may use.
-# ruff: noqa: F401
-# mypy: implicit-reexport
-
 from lazaretto.model.rules.attempts import (
     backoff,
     charge,
@@ -68,3 +64,59 @@ from lazaretto.model.rules.running import (
     turn_is_taken,
 )
 from lazaretto.model.rules.triage import objection, occasion, reply, stale_objection
+
+__all__ = [
+    "LONGEST_IDLE",
+    "NOT_INLINE",
+    "Death",
+    "Isolation",
+    "Raised",
+    "backoff",
+    "charge",
+    "claimable",
+    "cut_short",
+    "deciding_member",
+    "exception_raised",
+    "forgotten",
+    "free_worker",
+    "goes_nowhere",
+    "held_up",
+    "inline_child_copes",
+    "is_being_deleted",
+    "is_fence",
+    "is_last_attempt",
+    "is_put_off",
+    "isolation",
+    "leave_to_be_alone",
+    "may_be_outage",
+    "may_run_beside_others",
+    "members_of",
+    "mid_run_event",
+    "must_await",
+    "needs_intent",
+    "needs_new_setup",
+    "no_longer_wanted",
+    "objection",
+    "occasion",
+    "on_poison_at",
+    "others_have_ended",
+    "outages",
+    "over_budget",
+    "patience_left",
+    "process_died",
+    "put_off",
+    "reply",
+    "second_tries",
+    "seconds_left",
+    "shard_dropped",
+    "should_have_markers",
+    "shows_ending",
+    "shutdowns_are_free",
+    "stale_objection",
+    "steps_run_alone",
+    "time_is_up",
+    "turn_is_taken",
+    "why_kept",
+    "why_stage_cannot_finish",
+    "worker_lost",
+]
