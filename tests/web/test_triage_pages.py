@@ -119,6 +119,7 @@ def test_in_a_browser_a_live_list_acts_only_on_what_was_shown(cluster, base, pag
     assert [entry.job_id for entry in queue.list()] == [late.id]
 
     load(cluster, "thursday", ["f"])
+    expect(group).to_contain_text("the amount is f")
     page.get_by_role("button", name="Include them").click()
     group.get_by_role("button", name="Skip all").click()
     expect(outcome).to_contain_text("Skip: 2 done")
