@@ -1,9 +1,11 @@
 """A page of the Jobs list, and a search, among 10,000 jobs against 1,000.
 
+With `50000 directory` it takes as many jobs as Redis lists, in a store that fills sooner.
 Flower and the command line are real processes, on Redis and MinIO. Nine in ten jobs have ended.
 """
 
 import random
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -42,12 +44,13 @@ def fill(rig, count):
     return rig
 
 
-def main():
+def main(large="10000", store="minio"):
+    large = int(large)
     with rigs() as make:
-        both = [fill(make("minio"), count) for count in (1000, 10_000)]
+        both = [fill(make(store), count) for count in (1000, large)]
         flowers = [rig.start_flower() for rig in both]
         session = requests.Session()
-        print("| jobs | 1,000 | 10,000 | ratio |")
+        print(f"| jobs | 1,000 | {large:,} | ratio |")
         for title, query in {
             "the first page": "",
             "the tenth page": "offset=450",
@@ -55,6 +58,7 @@ def main():
             "a search that a fifth match": "search=osaka",
             "a search that none match": "search=nairobi",
             "the same, of three letters": "search=xyz",
+            "two words, without their accent": "search=tromso+00777",
             "part of a task's name, of the oldest tenth": "task=reconcil",
             "one state": "state=waiting",
         }.items():
@@ -70,8 +74,8 @@ def main():
             compare(f"`{' '.join(['lazaretto jobs', *options])}`", "ms", *timers, rounds=5)
         keys = both[1].redis.client.scan_iter("*:rows:*")
         used = sum(both[1].redis.client.memory_usage(key, samples=0) for key in keys)
-        print(f"Redis holds {used / 10_000:.0f} bytes a job in its row.")
+        print(f"Redis holds {used / large:.0f} bytes a job in its row.")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -178,13 +178,14 @@ class Summary(Derived):
     in_review: bool = False
     waits_for_person: WaitingJob | None = None
     waits_for_limit: str | None = None
-    failures: dict[str, int] = {}
+    # Lists read thousands of summaries, and a factory is quicker than a default that is copied.
+    failures: dict[str, int] = Field(default_factory=dict)
     queue: str | None = None
     parent: Parent | None = None
     # The jobs that have a say in this summary, which `with_children` gives them.
-    children: list[str] = []
+    children: list[str] = Field(default_factory=list)
     # For each unfinished stage that has shards or children: how many of their skips `skipped` has.
-    skips_taken_over: dict[str, int] = {}
+    skips_taken_over: dict[str, int] = Field(default_factory=dict)
     # Whether it will stay as it is until a person sees to the quarantine.
     stuck: bool = False
     usd: float = 0

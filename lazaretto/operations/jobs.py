@@ -376,7 +376,7 @@ def _log_like(operator: Operator, old: Log, *, dry_run: bool = False) -> Log:
 def row_after(operator: Operator, done: Released) -> JobRow:
     """Return a job as an action has left it, though a worker may have taken it since."""
     job = operator.channel.reader().summary(operator.catalog.view(done.job_id).state)
-    return row(job.model_copy(update={"state": done.state}))
+    return row(job, state=done.state)
 
 
 def find_jobs(
@@ -395,12 +395,14 @@ def find_jobs(
 
 def _listed_row(listed: Listed) -> JobRow:
     job, details = listed
-    totals = {
-        "progress": details.progress or job.progress,
-        "skipped": details.skipped or job.skipped,
-    }
-    result = {"result": details.result} if details.has_result else {}
-    return row(job.model_copy(update=totals), args=details.args, kwargs=details.kwargs, **result)
+    return row(
+        job,
+        progress=details.progress or job.progress,
+        skipped=details.skipped or job.skipped,
+        args=details.args,
+        kwargs=details.kwargs,
+        **({"result": details.result} if details.has_result else {}),
+    )
 
 
 def with_results(operator: Operator, jobs: list[JobRow]) -> list[JobRow]:

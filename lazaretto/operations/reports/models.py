@@ -165,9 +165,9 @@ class JobReport(JobRow):
 
 
 def row(summary: Summary, **more: Any) -> JobRow:
-    """Return a job as lists show it. `more` has those of its fields that no summary has."""
-    fields = {name: value for name, value in summary if name in JobRow.model_fields}
-    return JobRow(**fields, units_done=summary.progress.units_done, **more)
+    """Return a job as lists show it. `more` adds to the summary's fields, or replaces them."""
+    fields = vars(summary) | more
+    return JobRow.model_validate(fields | {"units_done": fields["progress"].units_done})
 
 
 def stored_value(log: Log, stored: Stored, seq: int) -> Any:
