@@ -101,7 +101,8 @@ def test_cards_come_and_close_around_a_draft(cluster, ask, page):
     free = ask("second", timeout=3600, default="nobody came")
     drafted = ask("third", "line")
     page.goto(f"{base}/reviews")
-    expect(card_of(page, free)).to_contain_text("takes its default: nobody came")
+    expect(card_of(page, free)).to_contain_text("GMT+5:45, the job takes its default: nobody came")
+    expect(card_of(page, drafted)).to_contain_text("GMT+5:45")  # the browser's zone
     assert '"nobody came"' in cluster.cli("review", "list", "--job", free.id).stdout
     card_of(page, elsewhere).get_by_label("Article").fill("too late")
     article = card_of(page, drafted).get_by_label("Article")
@@ -116,6 +117,7 @@ def test_cards_come_and_close_around_a_draft(cluster, ask, page):
     assert "was answered first by Ann" in reply.text()
     late = ask("fourth", "bool")
     expect(card_of(page, elsewhere).get_by_role("status")).to_contain_text("closed. Ann answered")
+    expect(card_of(page, elsewhere).get_by_role("status")).to_contain_text("GMT+5:45")
     expect(card_of(page, elsewhere).get_by_label("Article")).to_have_value("too late")
     expect(card_of(page, late)).to_be_visible()
     page.keyboard.type("k")

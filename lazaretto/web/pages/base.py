@@ -53,7 +53,6 @@ class Page(Handler):
             "plain": lambda value: text.plain(str(value), lines=True),
             "masked": Masker().text,
             "as_text": text.as_text,
-            "when": text.when,
             "duration": text.duration,
             "words": progress,
             "arguments_text": arguments_text,
