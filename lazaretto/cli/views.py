@@ -90,7 +90,7 @@ def _show_facts(view: JobView, command: str, as_json: str) -> None:
             "State": job.state,
             "Why": job.why,
             "Until": job.until and when(job.until),
-            "To change it": job.limit_command and f"{command} {job.limit_command}",
+            "Change with": job.limit_command and f"{command} {job.limit_command}",
             "Stage": job.current_stage,
             "This unit": _of_unit(job.progress),
             "Rate": job.units_per_second and words.rate(job.units_per_second),
