@@ -38,6 +38,7 @@ def test_without_the_fence_they_do_not():
         explore(Unfenced, 500)
 
 
+@pytest.mark.long
 def test_without_the_cap_they_do_not(monkeypatch):
     charge = rules.charge
 
