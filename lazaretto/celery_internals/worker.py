@@ -1,6 +1,7 @@
 """A worker's main process: its requests, its pool and its commands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
 from typing import Any
 
 from celery import Celery
@@ -16,6 +17,8 @@ _POOLS = {
     "celery.concurrency.gevent": "gevent",
     "celery.concurrency.eventlet": "eventlet",
 }
+# A pool process that has begun a report needs only a core to finish it, unless it has been killed.
+_SECONDS_TO_FINISH_A_REPORT = 5.0
 
 
 class OpenRequest(Request):  # type: ignore[misc]
@@ -69,6 +72,26 @@ def watch_dying_processes_again(worker: Any) -> None:
             del process._sentinel_poll
 
 
+def read_reports_whole(worker: Any) -> None:
+    """Have the prefork pool finish reading a process's report before it does anything else.
+
+    The report of a task that has raised, as a job does to leave its process, takes two writes.
+    Celery forgets the first if it loses the broker before the second. It then misreads that pipe,
+    so the process is never heard again, or the worker ends.
+    """
+    handler: Any = getattr(getattr(worker.pool, "_pool", None), "_result_handler", None)
+    if not (stock := getattr(type(handler), "_recv_message", None)):
+        return
+
+    def read(add_reader: Any, pipe: int, callback: Any) -> Iterator[None]:
+        if wait([pipe], 0):
+            for _ in stock(handler, add_reader, pipe, callback):
+                if not wait([pipe], _SECONDS_TO_FINISH_A_REPORT):
+                    yield
+
+    handler._recv_message = read
+
+
 def hear_of_revoking(listener: Callable[[Celery, list[str]], object]) -> None:
     """Celery has no signal for revoking a task that no worker holds, such as a parked job."""
 
@@ -86,11 +109,11 @@ def hear_of_revoking(listener: Callable[[Celery, list[str]], object]) -> None:
 
 def before_soft_shutdown(worker: Any, listener: Callable[[], object]) -> None:
     """The signal `worker_shutting_down` is sent only once a soft shutdown's time is up."""
-    wait = worker.wait_for_soft_shutdown
+    stock = worker.wait_for_soft_shutdown
 
     def tell_and_wait() -> None:
         listener()
-        wait()
+        stock()
 
     worker.wait_for_soft_shutdown = tell_and_wait
 

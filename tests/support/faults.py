@@ -17,6 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from billiard.connection import Connection
+from redis import Redis
+
 from lazaretto import Fail, Poison, RetryLater, current_unit
 
 
@@ -171,6 +174,23 @@ def memory_error():
 
 def poison():
     raise Poison("hopeless")
+
+
+def poison_and_cut_off_the_report(redis_url):
+    """The pool reports a parked job in two writes. The worker loses its broker between them."""
+    send = Connection._send
+
+    def send_and_cut(connection, data):
+        send(connection, data)
+        if len(data) == 4:  # the report's length
+            Connection._send = send
+            time.sleep(0.3)
+            Redis.from_url(redis_url).client_kill_filter(_type="normal")
+            time.sleep(0.3)
+            trace("cut off")
+
+    Connection._send = send_and_cut
+    poison()
 
 
 def give_up():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from cases import long
-from faults import fault, hold, segfault
+from faults import fault, hold, poison_and_cut_off_the_report, segfault
 from servers import wait_for
 from shop import expected
 
@@ -226,3 +226,11 @@ def test_a_result_waits_out_a_redis_outage(cluster):
     cluster.drain()
     assert cluster.callbacks() == ["link"]
     assert not cluster.records(job, "failure")
+
+
+def test_a_pool_process_is_still_heard_if_the_broker_is_lost_while_it_reports(cluster):
+    worker = cluster.start_worker()
+    cluster.start(1, {1: fault(poison_and_cut_off_the_report, redis_url=cluster.redis.url)})
+    wait_for(lambda: cluster.traced("cut off") and "Connection to broker lost" in worker.output)
+    for _ in range(2):
+        assert cluster.start(3).get(60) == expected(3)

@@ -26,6 +26,7 @@ from lazaretto.celery_internals.worker import (
     hear_of_revoking,
     intercept_unknown_tasks,
     pool_name,
+    read_reports_whole,
     watch_dying_processes_again,
 )
 from lazaretto.dispatch.dispatcher import Dispatcher
@@ -150,6 +151,7 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, consumer: Any) -> None:
         watch_dying_processes_again(consumer.controller)
+        read_reports_whole(consumer.controller)
         self._timer = consumer.timer.call_repeatedly(0.5, self._tick, (consumer.app,))
         if consumer.connection.transport.driver_type == "redis":
             self._bookkeeping.take_over(consumer.task_consumer.channel)
