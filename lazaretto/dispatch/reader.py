@@ -219,32 +219,50 @@ class JobReader:
         return _EntriesInMemory(filter(matches, found))
 
     def find(
-        self, search: Search, code_of: CodeOf, offset: int, limit: int | None, *, hurry: bool
-    ) -> Found[Listed]:
+        self,
+        search: Search,
+        code_of: CodeOf,
+        offset: int,
+        limit: int | None,
+        *,
+        hurry: bool,
+        keep: Callable[[Listed], T],
+    ) -> Found[T]:
         """Return one page of the jobs that a search means, newest first.
 
         This needs no supervisor to have filled Redis, since it writes the rows that are missing.
-        With `hurry` it answers soon, and says in `notice` what may be missing.
+
+        Args:
+            hurry: answer soon, and say in `notice` what may be missing.
+            keep: takes what is wanted from each row as it is read. Holding whole rows would slow
+                a long list down.
         """
         try:
-            if found := self._find_in_redis(search, code_of, offset, limit, hurry):
+            index, notice = self._filled_index(code_of, hurry, wants_all=limit is None)
+            if index:
+                one_more = None if limit is None else limit + 1
+                jobs = [*map(keep, index.find(search, offset, one_more))]
                 _FINISHED.pop(self._catalog.store.url, None)
-                return found
+                has_more = limit is not None and len(jobs) > limit
+                return Found(jobs[:limit], has_more, None if search else index.count(), notice)
         except Unavailable as error:
             # We go on after trouble with Redis, or with keys that may only read the store.
             if not (isinstance(error, Misconfigured) or isinstance(error.__cause__, RedisError)):
                 raise
         rows, notice = self._rows_from_store(search, code_of, hurry)
         rows.sort(key=lambda row: by_creation(row.job), reverse=True)
-        page = rows[offset:][:limit]
+        page = [*map(keep, rows[offset:][:limit])]
         return Found(page, offset + len(page) < len(rows), len(rows), notice)
 
-    def _find_in_redis(
-        self, search: Search, code_of: CodeOf, offset: int, limit: int | None, hurry: bool
-    ) -> Found[Listed] | None:
-        """Return None without Redis, or if all jobs are wanted and it has no room for them."""
+    def _filled_index(
+        self, code_of: CodeOf, hurry: bool, *, wants_all: bool
+    ) -> tuple[Index | None, str]:
+        """Return Redis's rows, and a notice if some may be missing.
+
+        There are none without Redis, or if all jobs are wanted and it has no room for them.
+        """
         if not (cache := self._for_lists):
-            return None
+            return None, ""
         index = Index(cache)
         notice = ""
         if fill := Rows(cache, self._catalog).catch_up(code_of):
@@ -253,12 +271,10 @@ class JobReader:
             elif not _ends_soon(fill):
                 notice = _STILL_READING
         if index.is_partial():
-            if limit is None:
-                return None
+            if wants_all:
+                return None, ""
             notice = notice or f"The store has over {MOST_JOBS:,} jobs, so older ones are left out."
-        rows = index.find(search, offset, None if limit is None else limit + 1)
-        has_more = limit is not None and len(rows) > limit
-        return Found(rows[:limit], has_more, None if search else index.count(), notice)
+        return index, notice
 
     def _rows_from_store(
         self, search: Search, code_of: CodeOf, hurry: bool

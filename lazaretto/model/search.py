@@ -21,6 +21,7 @@ _SHORTEST_PART = 6
 _ACCENTS = re.compile("[\u0300-\u036f\u05b0-\u05bc\u064b-\u0652]")
 # Unicode does not take these apart into a letter and an accent.
 _PLAIN_LETTERS = str.maketrans("øłđħ\u0131", "oldhi")
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Details(Derived):
@@ -130,7 +131,3 @@ def arguments_text(args: Any, kwargs: Any) -> str:
     else:
         given.append(kwargs)
     return ", ".join(filter(None, given))
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

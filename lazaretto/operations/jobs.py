@@ -389,8 +389,8 @@ def find_jobs(
 ) -> Found[JobRow]:
     """Return one page of a search. With `hurry`, answer soon, and say what may be missing."""
     reader = operator.channel.reader()
-    found = reader.find(search, operator.definitions.get, offset, limit, hurry=hurry)
-    return Found([*map(_listed_row, found.jobs)], found.has_more, found.total, found.notice)
+    code_of = operator.definitions.get
+    return reader.find(search, code_of, offset, limit, hurry=hurry, keep=_listed_row)
 
 
 def _listed_row(listed: Listed) -> JobRow:

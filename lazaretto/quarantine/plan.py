@@ -245,8 +245,9 @@ def plan_for_jobs(operator: Operator, verb: Verb, chosen: Selection, options: Op
     reader = operator.channel.reader()
     wanted = None if chosen.ids is None else {*chosen.ids}
     if wanted is None and (search := Search(chosen.search or "", chosen.task_part or "")):
-        found = reader.find(search, operator.definitions.get, 0, None, hurry=False)
-        wanted = {listed.job.id for listed in found.jobs}
+        code_of = operator.definitions.get
+        found = reader.find(search, code_of, 0, None, hurry=False, keep=lambda row: row.job.id)
+        wanted = {*found.jobs}
     targets = [
         Target(job.id)
         for job in sorted(reader.unfinished(), key=by_creation)

@@ -26,6 +26,8 @@ from lazaretto.storage.cache.row_script import CHANGE_ROW, KEYS, LISTS
 
 RECENT_JOBS = 1000
 _MOST_SCANNED = 1000
+# More summaries at once would live long enough to set off full garbage collections.
+_MOST_PARSED = 200
 _RUNNING = TypeAdapter(list[Running])
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # The states that a waiting job can take from its children.
@@ -197,16 +199,16 @@ class Index:
         with self._cache.redis() as client:
             client.hdel(self._owners, job_id)
 
-    def find(self, search: Search, offset: int, limit: int | None) -> list[Listed]:
-        """Return a page of the jobs that a search means, newest first. Shards are left out."""
+    def find(self, search: Search, offset: int, limit: int | None) -> Iterator[Listed]:
+        """Yield a page of the jobs that a search means, newest first. Shards are left out."""
         stop = None if limit is None else offset + limit
         # Only its row tells which of these states a parent is in.
         if search.state in _STATES_OF_A_PARENT:
             rows = self._rows(self._scan(search, 0, stop), stop)
-            return [*islice((row for row in rows if row.job.state == search.state), offset, stop)]
+            return islice((row for row in rows if row.job.state == search.state), offset, stop)
         passed = 0 if search.words else offset
         ids = islice(self._scan(search, passed, limit), offset - passed, None)
-        return [*islice(self._rows(ids, limit), limit)]
+        return islice(self._rows(ids, limit), limit)
 
     def _scan(self, search: Search, start: int, wanted: int | None) -> Iterator[str]:
         keys = [self._list(search.state or "listed"), self._texts]
@@ -223,7 +225,7 @@ class Index:
             count = _MOST_SCANNED
 
     def _rows(self, ids: Iterator[str], wanted: int | None) -> Iterator[Listed]:
-        count = min(wanted or _MOST_SCANNED, _MOST_SCANNED)
+        count = min(wanted or _MOST_PARSED, _MOST_PARSED)
         while some := [*islice(ids, count)]:
             rows = [
                 Listed(_summary(text), Details.model_validate_json(details or "{}"))
@@ -234,7 +236,7 @@ class Index:
             jobs = self._as_of_now([job for job, _ in rows if job.phase != "finished"])
             latest = {job.id: job for job in jobs}
             yield from (Listed(latest.get(job.id, job), details) for job, details in rows)
-            count = min(2 * count, _MOST_SCANNED)
+            count = min(2 * count, _MOST_PARSED)
 
     def count(self) -> int:
         """Return how many jobs have a row. Shards do not count."""
