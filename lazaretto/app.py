@@ -62,6 +62,9 @@ class Lazaretto:
         flower_url: The address at which people reach Flower, for the links in those messages.
         memory_guard: A share of the container's memory, such as `"90%"`. When that much is in use,
             the worker stops its largest unit. Off by default. Needs the prefork pool.
+        quarantine_tasks: The plain Celery tasks whose crash loops and final failures go to the
+            quarantine too: `True` for all, or patterns of names such as `["billing.*"]`. Off by
+            default.
 
     Raises:
         UsageError: The app already has a `Lazaretto`.
@@ -85,6 +88,7 @@ class Lazaretto:
         webhook_url: str | None = None,
         flower_url: str | None = None,
         memory_guard: str | float | None = None,
+        quarantine_tasks: bool | str | Sequence[str] | None = None,
     ) -> None:
         if hasattr(app, "lazaretto"):
             raise UsageError(
@@ -101,6 +105,7 @@ class Lazaretto:
             "webhook_url": webhook_url,
             "flower_url": flower_url,
             "memory_guard": memory_guard,
+            "quarantine_tasks": quarantine_tasks,
         }
         app.lazaretto = self
         app.steps["worker"].add("lazaretto.worker.main.boot:WorkerStep")

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from lazaretto.errors import ConfigError
 
@@ -34,6 +36,15 @@ def share_in(given: Any) -> Any:
     return share
 
 
+def patterns_in(given: Any) -> Any:
+    """Convert `True`, or text such as "billing.*,mail.*", to patterns of task names."""
+    if isinstance(given, str | int):
+        with suppress(ValidationError):
+            return ("*",) * TypeAdapter(bool).validate_python(given)
+    parts = given.split(",") if isinstance(given, str) else None
+    return [*filter(None, map(str.strip, parts))] if parts else given
+
+
 class Settings(BaseSettings):
     """The checked settings. The docstring of `Lazaretto` describes each field."""
 
@@ -49,6 +60,11 @@ class Settings(BaseSettings):
     memory_guard: Annotated[float | None, BeforeValidator(share_in)] = None
     webhook_url: str | None = Field(default=None, pattern="^https?://")
     flower_url: str | None = Field(default=None, pattern="^https?://")
+    quarantine_tasks: Annotated[tuple[str, ...], NoDecode, BeforeValidator(patterns_in)] = ()
+
+    def watches(self, task: str) -> bool:
+        """Return whether `quarantine_tasks` covers the plain task with this name."""
+        return any(fnmatchcase(task, pattern) for pattern in self.quarantine_tasks)
 
     def store_url(self) -> str:
         if not self.store:

@@ -357,5 +357,5 @@ def replay_export(folder: str | Path) -> Replayed:
         sys.path.extend({str((folder / case.import_root).resolve()), str(Path.cwd())} - {*sys.path})
         lz = targets.load(case.app)
         importlib.import_module(case.module)
-        job = targets.find_job(lz, case.task)
-        return replay(dry_run_of(folder, case, job._definition))
+        plain = lz.app.tasks.get(case.task) if case.place.part == "task" else None
+        return replay(dry_run_of(folder, case, plain or targets.find_job(lz, case.task)))

@@ -1,5 +1,7 @@
 import gc
 import os
+import threading
+from http.server import HTTPServer
 from itertools import groupby, islice
 
 import pytest
@@ -8,7 +10,7 @@ from celery import Celery
 from cluster import Cluster
 from local_stack import Folder
 from proxy import Proxy
-from servers import SAFE_ENVIRONMENT, Minio, Postgres, SeaweedFs, isolate_environment
+from servers import SAFE_ENVIRONMENT, Hook, Minio, Postgres, SeaweedFs, isolate_environment
 
 from lazaretto import Lazaretto
 
@@ -140,6 +142,16 @@ def proxy(cluster, minio):
     cluster.endpoint = proxy.url
     yield proxy
     proxy.close()
+
+
+@pytest.fixture
+def hook(cluster):
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        server.calls, server.status = [], 200
+        cluster.given["webhook_url"] = f"http://127.0.0.1:{server.server_port}/s3cr3t"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

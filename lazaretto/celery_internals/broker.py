@@ -2,11 +2,11 @@
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kombu import pools
 from kombu.messaging import Producer
@@ -73,9 +73,48 @@ _CLASSES = {
 }
 # RabbitMQ's words for it, and SQS's.
 _TOO_LARGE = re.compile(r"PRECONDITION_FAILED - message size|must be (shorter|less) than \d+ bytes")
-# What kombu or the broker has added to a message that was received. Its body is decompressed.
-_OF_ONE_DELIVERY = {"compression", "redelivered", "x-delivery-count", "x-acquired-count"}
-_KEPT_PROPERTIES = {"correlation_id", "reply_to", "priority", "delivery_mode"}
+_OF_ONE_DELIVERY = re.compile(
+    r"redelivered|x-(?:delivery|acquired)-count|x-(?:\w+-)?death(?:-\w+)?"
+)
+_KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
+
+
+def is_of_one_delivery(header: str) -> bool:
+    """Return whether kombu or the broker has added this header to a message."""
+    return _OF_ONE_DELIVERY.fullmatch(header) is not None
+
+
+class Received(NamedTuple):
+    """All that is needed to send a message again. Kombu has decompressed its body."""
+
+    body: Any
+    content_type: str | None
+    content_encoding: str | None
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    exchange: str
+    routing_key: str
+
+    @classmethod
+    def of(cls, message: Any) -> "Received":
+        given, came_by = message.properties, message.delivery_info
+        return cls(
+            message.body,
+            message.content_type,
+            message.content_encoding,
+            message.headers,
+            {name: given[name] for name in _KEPT_PROPERTIES if name in given},
+            came_by.get("exchange") or "",
+            came_by.get("routing_key") or "",
+        )
+
+    @property
+    def data(self) -> bytes:
+        """The body as bytes, which some brokers' clients hand over as text."""
+        body = self.body
+        return (
+            body.encode(self.content_encoding or "utf-8") if isinstance(body, str) else bytes(body)
+        )
 
 
 def says_too_large(error: BaseException | None) -> bool:
@@ -86,19 +125,21 @@ def says_too_large(error: BaseException | None) -> bool:
     return bool(error and (_TOO_LARGE.search(str(error)[:500]) or says_too_large(error.__cause__)))
 
 
-def publish_again(connection: Any, message: Any, queue: str | None) -> None:
+def publish_again(
+    connection: Any, message: Received, queue: str | None, declare: Sequence[Any] = ()
+) -> None:
     """Send a copy of a message that was received: to `queue`, or else the way that it came."""
-    came_by = message.delivery_info
+    headers = {name: each for name, each in message.headers.items() if not is_of_one_delivery(name)}
     Producer(connection).publish(
-        message.body,
-        exchange="" if queue else came_by.get("exchange") or "",
-        routing_key=queue or came_by.get("routing_key"),
-        headers={
-            name: each for name, each in message.headers.items() if name not in _OF_ONE_DELIVERY
-        },
+        message.data,
+        exchange="" if queue else message.exchange,
+        routing_key=queue or message.routing_key,
+        compression=headers.pop("compression", None),
+        headers=headers,
+        declare=declare,
         content_type=message.content_type,
         content_encoding=message.content_encoding,
-        **{name: message.properties[name] for name in _KEPT_PROPERTIES & message.properties.keys()},
+        **message.properties,
     )
 
 

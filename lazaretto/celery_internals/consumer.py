@@ -18,6 +18,7 @@ from kombu.transport import virtual
 from redis import RedisError, ResponseError
 
 from lazaretto.celery_internals.broker import (
+    Received,
     confirming,
     is_rabbitmq,
     publish_again,
@@ -225,7 +226,7 @@ class Intake:
         try:
             with confirming(self._consumer.app.connection_for_read()) as connection:
                 connection.ensure_connection(max_retries=0)
-                publish_again(connection, message, queue)
+                publish_again(connection, Received.of(message), queue)
         except Exception as error:
             logger.warning("A message cannot be sent again, and is requeued instead: %r", error)
             message.reject_log_error(logger, errors, requeue=True)

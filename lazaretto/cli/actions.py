@@ -215,7 +215,8 @@ RELEASES = (
         "retry",
         "Try what failed again, with fresh attempts.\n\n"
         "Without --unit or --token, it retries all of the job's entries. An entry whose cause is "
-        "outcome_unknown is retried only by itself, since that unit may have had its effect.",
+        "outcome_unknown is retried only by itself, since that unit may have had its effect. "
+        "A plain task's message is sent again, with all its retries.",
         _release,
         click.option(
             "--original", is_flag=True, help="Drop any patch, and use the source's input again."
@@ -233,7 +234,8 @@ RELEASES = (
         "patch",
         "Run the failed unit on a corrected input.\n\n"
         "Use --set to change some fields, or --input to replace the whole input. The unit gets a "
-        "new idempotency key. With -A the input is checked at once, and otherwise by a worker.",
+        "new idempotency key. With -A the input is checked at once, and otherwise by a worker. "
+        "The fields of a plain task are args.0, kwargs.NAME and so on.",
         _release,
         value_option(
             "--input",
@@ -280,8 +282,9 @@ RELEASES = (
     ),
     _command(
         "dismiss",
-        "Remove the entry of a skipped unit.\n\n"
-        'This is for units that on_poison="skip" has skipped. The unit stays skipped.',
+        "Remove the entry of a skipped unit, or give a plain task up.\n\n"
+        'A unit that on_poison="skip" has skipped stays skipped. A plain task that was held now '
+        "fails, and its errbacks are called.",
         _release,
         *_RELEASING,
     ),

@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -22,7 +22,7 @@ from lazaretto.evidence.masking import storable
 from lazaretto.local.targets import find_job
 from lazaretto.model.events import Created
 from lazaretto.model.search import Search
-from lazaretto.model.state import State
+from lazaretto.model.state import JOB_STATES, State
 from lazaretto.operations.jobs import find_jobs, with_results
 from lazaretto.operations.reports.job import JobView
 from lazaretto.values.arguments import with_their_numbers, without_job
@@ -98,7 +98,7 @@ def watch(context: Context, job_id: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--state", type=click.Choice(get_args(State)), help="Only jobs in this state.")
+@click.option("--state", type=click.Choice(JOB_STATES), help="Only jobs in this state.")
 @click.option(
     "--search", default="", help="Only jobs with all these words in their id, task or arguments."
 )

@@ -25,10 +25,11 @@ _ERRORS_SHOWN = 5
 
 @click.group()
 def quarantine() -> None:
-    """Inspect and release parked jobs and failed units.
+    """Inspect and release parked jobs, failed units and failed tasks.
 
-    The quarantine has an entry for each failure that has parked a job, and for each unit that was
-    deferred or skipped. Entries with the same fingerprint usually come from the same bug.
+    The quarantine has an entry for each failure that has parked a job, for each unit that was
+    deferred or skipped, and for each failure of a plain task that quarantine_tasks watches. Entries
+    with the same fingerprint usually come from the same bug.
 
     \b
         lazaretto quarantine list --group
@@ -155,7 +156,7 @@ def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None
         return
     views.show_entry(entry)
     say()
-    views.show_log(context.jobs.log(entry.job_id, skim=True), fold=True)
+    views.show_log(context.jobs.log(entry.task_log or entry.job_id, skim=True), fold=True)
     say()
     say("Next", bold=True)
     for line in next_commands(entry, context.command):
@@ -163,6 +164,8 @@ def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None
     if entry.part == "unit" and entry.cause != "outcome_unknown":
         then = "`redo` runs it again" if entry.status == "skipped" else "`retry` continues the job"
         say(f"Once you have fixed the code, `replay` tries the unit here, and {then}.")
+    if entry.task_log:
+        say("Once you have fixed the code, `replay` tries the task here, and `retry` sends it.")
 
 
 @quarantine.command()
@@ -172,7 +175,7 @@ def show(context: Context, /, job_id: str, as_json: bool, **choice: Any) -> None
 @json_option
 @with_context
 def replay(context: Context, /, job_id: str, pdb: bool, as_json: bool, **choice: Any) -> None:
-    """Run only the failed unit again, on this machine.
+    """Run only the failed unit or plain task again, on this machine.
 
     It needs the job's code, so name your app with -A. Nothing is written to the log and the entry
     stays in quarantine, but the unit has its real effects. Exits with 1 if it still fails.

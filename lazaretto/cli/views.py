@@ -15,7 +15,7 @@ from lazaretto.model.search import arguments_text
 from lazaretto.model.summary import Progress
 from lazaretto.operations.reports.job import JobView
 from lazaretto.operations.reports.models import LONGEST_SHOWN, JobRow, request_line, reuse_line
-from lazaretto.quarantine.reports import EntryReport, circumstances, diagnosis, pick
+from lazaretto.quarantine.reports import EntryReport, circumstances, diagnosis, pick, standing
 
 _MOST_ROWS = 30
 _MOST_LINES = 10
@@ -195,11 +195,12 @@ def show_entry(entry: EntryReport) -> None:
     say()
     facts(
         {
-            "Job": entry.job_id,
+            "Id" if entry.task_log else "Job": entry.job_id,
             "Task": entry.task,
             entry.status.title(): when(entry.at),
             "Fingerprint": entry.fingerprint,
-            "Input": as_text(entry.input) if entry.part == "unit" else None,
+            "Input": as_text(entry.input) if entry.part in ("unit", "task") else None,
+            "State": standing(entry) or None,
         }
     )
     if entry.changes:

@@ -10,6 +10,7 @@ from celery import Celery
 from lazaretto.dispatch.backlogs import Backlogs, backlog_of
 from lazaretto.dispatch.delivery import restore_result
 from lazaretto.dispatch.message import are_complete, dispatch_headers
+from lazaretto.dispatch.plain_tasks import HandOver, record_failure
 from lazaretto.dispatch.producer import Interceptor, Message
 from lazaretto.dispatch.refusals import send_or_park
 from lazaretto.dispatch.results import Results, TooLarge, outages
@@ -50,6 +51,7 @@ class Dispatcher:
         waits: wakes the jobs that wait for other jobs.
         backlogs: holds back the messages of a long backlog.
         results: Celery's result backend.
+        hand_over: gives a released plain task back to Celery.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Dispatcher:
         self.statuses = Statuses(cache, lease_seconds)
         self.limits = RedisLimits(cache, self.rebuild, catalog.store)
         self.results = Results(app, catalog.store)
+        self.hand_over = HandOver(app, self.results)
         self.waits = Waits(catalog, cache, self.schedule, self._announce_all)
         self.backlogs = Backlogs(app, cache, self.schedule, lease_seconds, self._announce_all)
         self._only_queue = only_queue
@@ -94,12 +97,25 @@ class Dispatcher:
                 raise
             logger.warning("Job %s is stored, and a supervisor will send it. %s", created.id, error)
 
+    def adopt_task(self, created: ev.Created, by: str, *, counts: bool = False) -> JobState:
+        """Store and announce a plain task's failure, as `record_failure` takes it."""
+        log = record_failure(self.catalog.store, created, by, counts)
+        recorded = log.state.model_copy(deep=True)
+        try:
+            self.sync(log)
+        except Unavailable:
+            self.catalog.inbox.leave(log.state.id)
+        return recorded
+
     def sync(self, log: Log, *, paced: bool = True) -> None:
         """Finish all that the log implies. Safe to repeat, and to die in under a guard.
 
         What an operator has done is not `paced`: it waits behind no backlog.
         """
         while log.state.seq:
+            if log.state.task_id and log.state.phase == "queued":
+                self.index.put(summarize(log.state))  # Its entry is gone, whatever comes next.
+                self.hand_over.carry_out(log)
             stays_live = self.waits.is_cancelling(log.state)
             self.catalog.update_markers(log.state, stays_live=stays_live)
             self.announce(log, paced=paced)
@@ -122,8 +138,23 @@ class Dispatcher:
         paced: bool = True,
     ) -> None:
         """Make Redis, the result backend and the broker agree with the log as it was read."""
+        if log.state.task_id:
+            self._announce_task(log.state)
+            return
         self._announce(log, created, message, paced=paced)
         self.backlogs.send_more(log.state)
+
+    def _announce_task(self, state: JobState) -> None:
+        """Announce the log of a plain task. Celery's backend hears only that it is held."""
+        was = self.index.put(summary := summarize(state), is_new=state.seq == 1)
+        if was and was.hash != state.hash and was.seq >= state.seq and self._forget_if_lost(was):
+            self.index.put(summary)
+        if state.is_held:
+            self.results.show(summary)
+        elif state.phase == "waiting":
+            self._set_timer(state, "", is_new=not was or was.hash != state.hash)
+        elif state.phase == "queued":
+            self.schedule.add(Due("later", state.id), 0)
 
     def _announce(
         self, log: Log, created: ev.Created | None, message: Message | None, *, paced: bool

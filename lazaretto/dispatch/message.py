@@ -66,7 +66,7 @@ def describe(
         call=call,
         queue=queue,
         masking=masking_for(task._definition, call),
-        groups=sorted(set(_group_ids(call.options))),
+        groups=sorted(set(group_ids(call.options))),
         expires=_moment(app, options.get("expires")),
         wait=Wait(why="scheduled for later", seconds=delay) if delay > 0 else None,
     )
@@ -103,7 +103,7 @@ def _moment(app: Celery, when: Any) -> datetime | None:
     return maybe_make_aware(when, app.timezone).astimezone(UTC) if when else None
 
 
-def _group_ids(data: Any) -> Iterator[str]:
+def group_ids(data: Any) -> Iterator[str]:
     """Yield the groups and chords that wait for this job, or for a later task of its chain."""
     if isinstance(data, dict):
         if isinstance(data.get("group_id"), str):
@@ -111,7 +111,7 @@ def _group_ids(data: Any) -> Iterator[str]:
         data = list(data.values())
     if isinstance(data, list):
         for each in data:
-            yield from _group_ids(each)
+            yield from group_ids(each)
 
 
 def describe_request(task: Task, request: Context) -> Created:

@@ -293,7 +293,7 @@ class JobReader:
         known = _FINISHED.get(catalog.store.url, {}) if hurry else {}
         rows = [known[job_id] for job_id in ids if job_id in known]
         for log in catalog.views(job_id for job_id in ids if job_id not in known):
-            if not log.state.is_shard:
+            if log.state.is_listed:
                 details = listed_call(log, code_of(log.state.task))
                 rows.append(Listed(catalog.summary(log.state), details))
         if hurry:

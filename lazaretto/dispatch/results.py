@@ -82,7 +82,7 @@ class Results:
         meta = job.progress.model_dump() | {"state": job.state}
         if job.is_shard:
             return
-        write = partial(self._set, job.id, job.task, worker)
+        write = partial(self._set, job.task_id or job.id, job.task, worker)
         if job.state == "cancelled" and ending:
             write(states.REVOKED, TaskRevokedError(ending.why))
         elif job.state == "quarantined":
@@ -172,7 +172,9 @@ class Results:
         with outages("result backend"), backend.client.pipeline(transaction=False) as batch:
             keys = []
             for job in jobs:
-                keys.append(backend.get_key_for_task(job.id))
+                if any(entry.dead_letter for entry in job.entries):
+                    continue
+                keys.append(backend.get_key_for_task(job.task_id or job.id))
                 groups.update(job.groups)
             for group in groups:
                 keys += [backend.get_key_for_group(group, suffix) for suffix in _CHORD_KEYS]

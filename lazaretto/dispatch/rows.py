@@ -75,7 +75,7 @@ class Rows:
         by_reader: bool = False,
     ) -> Summary | None:
         """Write a job's row, unless a later one is there. Returns the summary that was there."""
-        if summary.is_shard:
+        if not summary.is_listed:
             return self._index.put(summary, by_reader=by_reader)
         details = partial(self._details, log, summary, code, created, by_reader=by_reader)
         # Those of a job of format 1 may have been masked by a process that lacks its code.

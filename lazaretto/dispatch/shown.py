@@ -28,12 +28,16 @@ def masking_for(code: Code, call: Call, known: Masking | None = None) -> Masking
     """
     redact = code.options.redact
     masker = Masker(redact)
-    names = Arguments.of(code.fn, call.args, after=1).names if call.args else ()
-    by_name = {place for place, name in enumerate(names) if masker.is_secret(name)}
-    secret = sorted(by_name.union(known.secret_args if known else ()))
+    by_name = secret_places(Arguments.of(code.fn, call.args, after=1), masker) if call.args else []
+    secret = sorted({*by_name, *(known.secret_args if known else ())})
     if callable(redact):
         return Masking(secret_args=secret, shown=_previews(call, secret, masker))
     return Masking(fields=[*redact], secret_args=secret) if redact or secret else None
+
+
+def secret_places(arguments: Arguments, masker: Masker) -> list[int]:
+    """Return the positions of the arguments whose parameters are named like secrets."""
+    return [place for place, name in enumerate(arguments.names) if masker.is_secret(name)]
 
 
 def learn_secrets(masker: Masker, call: Call, masking: Masking | None) -> None:
@@ -45,14 +49,19 @@ def _named(args: list[Any], secret: list[int]) -> Arguments:
     return Arguments(["secret" * (place in places) for place in range(len(args))], args)
 
 
-def _previews(call: Call, secret: list[int], masker: Masker) -> tuple[Any, Any]:
-    args, kwargs = from_data([call.args, call.kwargs])
+def previews(args: list[Any], kwargs: Any, secret: list[int], masker: Masker) -> tuple[Any, Any]:
+    """Return arguments as they are shown. From then on, `masker` knows their secrets."""
     masker.learn_job([named := _named(args, secret), kwargs])
     shown = [masker.preview(named)] if len(args) == 1 else masker.preview(named)
+    return shown, masker.preview(kwargs)
+
+
+def _previews(call: Call, secret: list[int], masker: Masker) -> tuple[Any, Any]:
+    args, kwargs = previews(from_data(call.args), from_data(call.kwargs), secret, masker)
     options = call.options
     return (
-        masker.preview(options["argsrepr"]) if "argsrepr" in options else shown,
-        masker.preview(options.get("kwargsrepr", kwargs)),
+        masker.preview(options["argsrepr"]) if "argsrepr" in options else args,
+        masker.preview(options["kwargsrepr"]) if "kwargsrepr" in options else kwargs,
     )
 
 
@@ -131,6 +140,11 @@ def masked_record(
     shown = {name: masked(name, part) for name, part in record.items() if name != "call"}
     if "call" in record:
         shown["call"] = job.whole_call()
+    if "message" in record:  # of a plain task, whose arguments are shown by its call alone
+        message = {name: part for name, part in record["message"].items() if name != "body"}
+        headers = message.get("headers", {}).items()
+        message["headers"] = {name: each for name, each in headers if not name.endswith("argsrepr")}
+        shown["message"] = job.masker.whole(message)
     if "value" in record.get("calls", ()):
         shown["calls"]["value"] = [*map(child, record["calls"]["value"])]
     # A patch of a step's arguments has no names, so only the comparison knows of its secrets.

@@ -1,13 +1,14 @@
 """Stacks as evidence: from an exception, or from what `faulthandler` wrote."""
 
 import contextlib
+import inspect
 import linecache
 import os
 import re
 import signal
 import sysconfig
 import traceback
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lazaretto import errors
 
@@ -18,6 +19,8 @@ _LIKE_A_JOBS = tuple(
     PACKAGE + name for name in ("app.py", "cli/", "contrib/", "local/", "testing.py", "web/")
 )
 LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+# All that is outside these frames is the worker, and no part of a plain task.
+_CELERYS_CALLERS = ("/celery/app/trace.py", "/celery/app/autoretry.py")
 _DUMPED = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 _LONGEST = 8000
 
@@ -57,6 +60,16 @@ def _report(error: BaseException) -> traceback.TracebackException:
     return report
 
 
+def of_traceback(text: str, frames: list[Frame]) -> Stack:
+    """From a traceback that another process has put into words, and its frames."""
+    return Stack(_shorten(text), _top(frames))
+
+
+def task_function(task: Any) -> Any:
+    """Return the function that a plain task's author wrote, without Celery's wrappers."""
+    return inspect.unwrap(task.run)
+
+
 def of_dump(dump: str) -> Stack:
     """The stack of the thread that crashed or, after a request for a dump, of the unit."""
     blocks = dump.split("\n\n")
@@ -72,7 +85,7 @@ def of_thread(dump: str) -> Stack:
     innermost_first = frames_in(dump)
     frames: list[Frame] = []
     for frame in innermost_first:
-        if not _is_ours(frame.file):
+        if not (_is_ours(frame.file) or frame.file.endswith(_CELERYS_CALLERS)):
             frames.insert(0, frame)
         elif frames:
             break

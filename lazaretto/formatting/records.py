@@ -131,6 +131,11 @@ def _describe(record: Flat) -> str:
     place = Place(**record["place"]) if "place" in record else None
     why = f": {record['why']}" if "why" in record else ""
     match record["kind"]:
+        case "created" if "message" in record:
+            return f"the message of {record['task']} is kept, by {record['by']}"
+        case "failure" if place and place.part == "task" and record["verdict"] == "retry":
+            detail = record["evidence"]["detail"].rstrip(".")
+            return f"{place}, {record['cause']}: {detail}; {record['wait']['why']}"
         case "created":
             return f"{record['task']}{_descent(record)}, by {record['by']}{why}{_then(record)}"
         case "claimed":

@@ -23,8 +23,13 @@ Cause = Literal[
     "source_changed",
     "corrupt_log",
 ]
-Outcome = Literal["succeeded", "failed", "cancelled"]
-Part = Literal["unit", "source", "keys", "function", "setup", "output", "code", "delivery", "log"]
+# Only a plain task is `released`: Celery has it again, and how it goes on is not recorded.
+Outcome = Literal["succeeded", "failed", "cancelled", "released"]
+Part = Literal[
+    "unit", "source", "keys", "function", "setup", "output", "code", "delivery", "log", "task"
+]
+# Whom Celery has told that a plain task has failed. "all" adds its errbacks, chain and chord.
+Told = Literal["nobody", "caller", "all"]
 Verb = Literal[
     "retry",
     "skip",
@@ -107,6 +112,8 @@ class Place(Value):
                 return "the delivery of the result"
             case "log":
                 return "the job's log"
+            case "task":
+                return "the task"
 
 
 class Policy(Value):
@@ -165,6 +172,8 @@ class Wait(Value):
     limit: str | None = None
     # The name of a value that ends it sooner, once that has been sent to the job.
     sent: str | None = None
+    # For a plain task: whether its message is `awaited` from the broker, or being `sent` to it.
+    message: Literal["awaited", "sent"] | None = None
 
 
 class Parent(Value):
@@ -200,6 +209,23 @@ class Stored(Value):
     # The object is a list that many units share, and this one's value has this index.
     item: int | None = None
     marked: OfFormat1 = False
+
+
+class TaskMessage(Value):
+    """A plain task's message as a worker received it. `body` is its bytes, in base64."""
+
+    task_id: str
+    body: Stored
+    content_type: str | None = None
+    content_encoding: str | None = None
+    # Both in the JSON dialect of Celery.
+    headers: dict[str, Any] = {}
+    properties: dict[str, Any] = {}
+    exchange: str = ""
+    routing_key: str = ""
+    # Whether a failure of the task fails a chord, and whether it calls errbacks.
+    in_chord: bool = False
+    has_errbacks: bool = False
 
 
 class Redo(Value):
@@ -398,6 +424,9 @@ class Created(Value):
     # For a fork or a redo of a job that was begun in an earlier format: that format.
     begun_in: int | None = None
     masking: Masking | None = None
+    # The log of a plain task begins only when that has failed. Its `call` is just a preview.
+    message: TaskMessage | None = None
+    failure: "Failure | None" = None
 
 
 class Claimed(Value):
@@ -457,6 +486,9 @@ class Failure(FailedCall):
     queue: str | None = None
     # Other units that are not idempotent, and that the same death has cut short.
     beside: list["Failure"] = []
+    # For a plain task: the run that failed, which must not be counted twice, and who knows of it.
+    run: str = ""
+    told: Told = "nobody"
 
     @property
     def fails_verify(self) -> bool:
@@ -667,6 +699,8 @@ class Action(Value):
     partial: bool = False
     # More places that the same was done to.
     more: list[Place] = []
+    # For the patch of a plain task: its message with the new arguments.
+    message: TaskMessage | None = None
 
     @property
     def places(self) -> list[Place]:
@@ -751,6 +785,8 @@ def within(event: Event) -> Sequence[Event | MidRunEvent | InnerEvent]:
     """Return all that one record tells of, in order: the events that it holds, and itself."""
     if isinstance(event, Failure):
         return [event, *event.beside]
+    if isinstance(event, Created) and event.failure:
+        return [event, event.failure]
     if isinstance(event, Inner):
         return event.events
     if not isinstance(event, Checkpoint):

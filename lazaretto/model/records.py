@@ -61,10 +61,11 @@ class Record(Value):
         if len(events) == 1 and events[0] is self.event:
             return [self.flat()]
         header = self.model_dump(exclude_defaults=True, exclude={"event"})
-        held = {"beside": True, "in_place": True, "steps": {"__all__": {"in_place"}}}
+        held: dict[str, Any] = dict.fromkeys(("beside", "failure", "in_place"), True)
+        held["steps"] = {"__all__": {"in_place"}}
         found = []
         for event in events:
-            fields = event.model_dump(exclude_defaults=True, exclude=held)  # type: ignore[arg-type]
+            fields = event.model_dump(exclude_defaults=True, exclude=held)
             if isinstance(self.event, Checkpoint) and event is not self.event:
                 fields["in_place"] = True
             found.append({"seq": self.seq, "kind": event.kind, **header, **fields})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import Field
 
@@ -23,9 +23,8 @@ from lazaretto.model.records import Record
 from lazaretto.model.totals import Totals
 
 Phase = Literal["queued", "running", "waiting", "paused", "quarantined", "finished"]
-State = Literal[
-    "queued", "running", "waiting", "paused", "quarantined", "succeeded", "failed", "cancelled"
-]
+State = Literal["queued", "running", "waiting", "paused", "quarantined", ev.Outcome]
+JOB_STATES = tuple(state for state in get_args(State) if state != "released")
 
 
 # A skipped unit stays listed, and what was raised in a job is raised in its forks too.
@@ -71,6 +70,10 @@ class JobState(Folded):
     runs_whole: ev.OfFormat1 = False
     # Set if the usual rules would not mask all that its code asks for.
     masking: ev.Masking | None = None
+    # Set for the log of a plain task, whose `id` is that of the log alone: the task's own id, and
+    # whom Celery has told that it has failed.
+    task_id: str = ""
+    told: ev.Told = "nobody"
 
     # ---- Where it stands. docs/architecture.md has the diagram of phases.
     phase: Phase = "queued"
@@ -198,7 +201,17 @@ class JobState(Folded):
     @property
     def public_id(self) -> str:
         """To its code and to operators, a shard is the job that it works for."""
-        return self.parent.id if self.parent and self.is_shard else self.id
+        return self.parent.id if self.parent and self.is_shard else self.task_id or self.id
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether it is among the jobs that are listed. Shards and plain tasks are not."""
+        return not (self.is_shard or self.task_id)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is a plain task in quarantine for which Celery still waits."""
+        return bool(self.task_id) and self.phase == "quarantined" and self.told == "nobody"
 
     @property
     def current_stage(self) -> str | None:
@@ -336,6 +349,15 @@ class JobState(Folded):
                 self.redo = event.redo
                 self.masking = event.masking
                 self._requeue(event.wait)
+                if event.message and event.failure:
+                    self.task_id = event.message.task_id
+                    self._task_failure(event.failure)
+            case ev.Failure() if self.task_id:
+                self._task_failure(event)
+            case ev.Action() if self.task_id and event.action in ("dismiss", "cancel"):
+                self._give_task_up(event)
+            case ev.Ended() if self.task_id:
+                self._close_task(Ending(outcome=event.outcome, why=event.why))
             case ev.Claimed():
                 self.owner = event.owner
                 self.policy = event.policy
@@ -687,6 +709,31 @@ class JobState(Folded):
             self._enter("quarantined")
         else:
             self._requeue(event.wait)
+
+    def _task_failure(self, event: ev.Failure) -> None:
+        """A plain task's message may fail again at any time, even after its log has finished."""
+        self.requests = [*self.requests[-20:], event.run]
+        was_awaited = self.wait and self.wait.message == "awaited"
+        self.told = "all" if was_awaited and self.told == "all" else event.told
+        self.ending = None
+        self._failure(event)
+
+    def _give_task_up(self, event: ev.Action) -> None:
+        self.last_action = f"{event.action}, by {event.who}"
+        is_cancel = event.action == "cancel"
+        why = f"{'Cancelled' if is_cancel else 'Dismissed'} by {event.who}"
+        why += f": {event.why}" if event.why else ""
+        self._close_task(Ending(outcome="cancelled" if is_cancel else "failed", why=why))
+        if self.told == "nobody":  # Its caller has yet to hear of that.
+            self._requeue()
+
+    def _close_task(self, ending: Ending) -> None:
+        self.ending = ending
+        for failed in self.failed_places.values():
+            failed.attempts = 0
+            failed.order = None
+            self._release(failed)
+        self._enter("finished")
 
     def _charge_for(self, event: ev.Failure) -> None:
         failed = self._charge(event.place, event.cause, event.evidence.detail, event.fingerprint)

@@ -5,11 +5,11 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_serializer
 
-from lazaretto.model.events import Cause, Parent, Part, Place
+from lazaretto.model.events import Cause, Outcome, Parent, Part, Place
 from lazaretto.model.parts import PlaceFailures, Stage
 from lazaretto.model.state import JobState, Phase, State
 
@@ -27,14 +27,14 @@ def _token(entry: dict[str, Any]) -> str:
 
 
 class QuarantineEntry(Derived):
-    """One entry in quarantine: a parked job, or a unit that was skipped or deferred.
+    """One entry in quarantine: a parked job, a skipped or deferred unit, or a plain task.
 
     Attributes:
-        job_id: the job's Celery task id.
-        task: the job's task name.
+        job_id: the Celery task id of the job, or of the plain task.
+        task: its task name.
         part: what failed: a `"unit"`, a stage's `"source"`, `"keys"` or `"setup"`, its
             `"function"` under `reuse=`, a stored `"output"`, the job's own `"code"`, the
-            `"delivery"` of its result, or its `"log"`.
+            `"delivery"` of its result, its `"log"`, or a plain `"task"`.
         stage: the stage's name. For `"code"`, it is the last stage before the failure, if any.
         unit: the unit's number in its stage, from 1. For `"source"`, the unit that was to be read.
         key: the unit's key.
@@ -47,6 +47,8 @@ class QuarantineEntry(Derived):
             are done. `"skipped"` does not stop it.
         shard: the id of the shard that ran the unit, if the stage has shards.
         step: the inner step that the unit was in, if any.
+        task_log: for a plain task, the id of the log that has its message.
+        dead_letter: whether it is a plain task that Celery has already reported as failed.
         token: identifies this stay in quarantine. Pass it to an action, and that is refused if
             someone else has released the entry meanwhile.
     """
@@ -65,13 +67,15 @@ class QuarantineEntry(Derived):
     status: Literal["parked", "deferred", "skipped"] = "parked"
     shard: str | None = None
     step: str | None = None
+    task_log: str | None = None
+    dead_letter: bool = False
     # Worked out anew when an entry is read, so Redis holds the same for every release.
     token: str = Field(default_factory=_token, exclude=True)
 
     @property
     def log_id(self) -> str:
-        """The id of the log that holds the failure: the shard's, or else the job's."""
-        return self.shard or self.job_id
+        """The id of the log that holds the failure: as a rule, the job's own."""
+        return self.shard or self.task_log or self.job_id
 
     @property
     def place(self) -> Place:
@@ -189,13 +193,19 @@ class Summary(Derived):
     # Whether it will stay as it is until a person sees to the quarantine.
     stuck: bool = False
     usd: float = 0
+    # Set for the log of a plain task.
+    task_id: str = ""
 
     @property
     def is_shard(self) -> bool:
         return self.parent is not None and self.parent.shard is not None
 
+    @property
+    def is_listed(self) -> bool:
+        return not (self.is_shard or self.task_id)
 
-ENDINGS = ("succeeded", "failed", "cancelled")
+
+ENDINGS = get_args(Outcome)
 STATUS_OF_VERDICT: dict[object, str] = {"park": "parked", "defer": "deferred", "skip": "skipped"}
 
 
@@ -212,8 +222,18 @@ def entry_of(state: JobState, failed: PlaceFailures) -> QuarantineEntry:
         "at": failed.parked_at,
         "status": STATUS_OF_VERDICT[failed.fate],
     }
-    shard = state.id if state.is_shard else None
-    return QuarantineEntry(job_id=state.public_id, shard=shard, task=state.task, **fields)
+    return QuarantineEntry(**whose_entry(state), **fields)
+
+
+def whose_entry(state: JobState) -> dict[str, Any]:
+    """Return the fields that say of which job, shard or plain task an entry is."""
+    return {
+        "job_id": state.public_id,
+        "task": state.task,
+        "shard": state.id if state.is_shard else None,
+        "task_log": state.id if state.task_id else None,
+        "dead_letter": state.told != "nobody",
+    }
 
 
 def entries(state: JobState) -> list[QuarantineEntry]:
@@ -326,6 +346,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
         },
         stuck=state.phase == "quarantined",
         usd=state.usd,
+        task_id=state.task_id,
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lazaretto.dispatch.reader import Found
+from lazaretto.errors import Refused
 from lazaretto.evidence.masking import storable
 from lazaretto.model import events as ev
 from lazaretto.model.search import Listed, Search
@@ -63,7 +64,7 @@ class Jobs(OperatorCalls):
             state: list only the jobs in this state, such as `"running"`.
         """
         ids = self._catalog.ids("live" if state in STATES_THAT_ALLOW["cancel"] else "jobs")
-        logs = (log for log in self._catalog.views(ids) if not log.state.is_shard)
+        logs = (log for log in self._catalog.views(ids) if log.state.is_listed)
         seen = ((self._catalog.summary(log.state), log) for log in logs)
         found = [(job, result_of(log)) for job, log in seen if state in (None, job.state)]
         found.sort(key=lambda each: by_creation(each[0]))
@@ -79,7 +80,7 @@ class Jobs(OperatorCalls):
             state: list only the jobs in this state, such as `"running"`.
         """
         jobs = sorted(self._operator.channel.reader().recent(), key=by_creation, reverse=True)
-        return [row(job) for job in jobs if not job.is_shard and state in (None, job.state)]
+        return [row(job) for job in jobs if job.is_listed and state in (None, job.state)]
 
     def show(self, job_id: str, *, at: int | None = None) -> JobReport:
         """Return one job's arguments, state, stages and result.
@@ -127,6 +128,10 @@ class Jobs(OperatorCalls):
             ```
         """
         log = self._catalog.view(job_id)
+        if log.state.task_id:
+            raise Refused(
+                f"Task {log.state.task_id} is a plain task, and only a job can be forked."
+            )
         why = storable(reason)
         new = _log_like(self._operator, log, dry_run=dry_run)
 

@@ -78,7 +78,8 @@ class Alerts:
             told.update(self._listed_in(f"{folder}/{name}"))
         new = [name for name in entries if name not in told]
         for entry in map(entries.__getitem__, new):
-            if self._webhook_url:
+            is_task = isinstance(entry, QuarantineEntry) and entry.task_log
+            if self._webhook_url and not (is_task and self._batches.goes_on(_topic_of(entry))):
                 self._batches.add(_topic_of(entry), entry)
             if isinstance(entry, WaitingJob):
                 fields = {
@@ -120,6 +121,8 @@ class Alerts:
                 if not last:
                     self._batches.retry(alerts, 2 ** (alerts.tries - 1))
                     continue
+            if isinstance(news[0], QuarantineEntry) and news[0].task_log:
+                self._batches.cover_burst(alerts.topic)
             self._batches.done(alerts, was_sent=True)
 
     def _still_true(self, news: list[News]) -> list[News]:
@@ -157,8 +160,9 @@ def _message(news: Sequence[News], flower_url: str | None) -> dict[str, Any]:
     else:
         lines, page, fields = _of_entry(first, len(jobs), len(news))
     url = flower_url and f"{flower_url.rstrip('/')}/{page}"
+    noun = "task" if isinstance(first, QuarantineEntry) and first.task_log else "job"
     lines += (
-        f"{'Job' if len(jobs) == 1 else 'First job'}: {first.job_id[:200]}",
+        f"{noun.title() if len(jobs) == 1 else f'First {noun}'}: {first.job_id[:200]}",
         *filter(None, [url]),
     )
     return {
@@ -194,7 +198,10 @@ def _of_waiting(first: WaitingJob, jobs: int) -> tuple[list[str], str, dict[str,
 def _of_entry(
     first: QuarantineEntry, jobs: int, entries: int
 ) -> tuple[list[str], str, dict[str, Any]]:
-    if first.status == "parked":
+    if first.task_log:
+        count = entries
+        what = counted(entries, "task is", "tasks are") + " in quarantine so far"
+    elif first.status == "parked":
         count = jobs
         what = counted(jobs, "job was", "jobs were") + " parked in quarantine"
     else:

@@ -19,7 +19,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import IO, Any, NoReturn, TypeVar
+from types import FrameType
+from typing import IO, Any, NoReturn, Protocol, TypeVar
 
 from lazaretto import django_db
 from lazaretto.errors import Refused, Rejected
@@ -81,6 +82,7 @@ class DryRun(Hooks):
 
     watches_each_unit = True
     retries_mid_run = False
+    seconds: float | None = None
 
     def __init__(
         self, definition: Definition, log: Log, place: ev.Place, *, pdb: bool = False
@@ -88,7 +90,7 @@ class DryRun(Hooks):
         if place.part in ("log", "delivery"):
             raise Refused(f"Job {log.state.id} is parked at {place}, which cannot be run here.")
         super().__init__()
-        self._definition = definition
+        self.definition = definition
         self._place = place
         self.minds_reused_code = place.part == "function"
         self.pdb = pdb
@@ -109,7 +111,7 @@ class DryRun(Hooks):
             stage.sealed = False
             log.state.ending = None
         log.append(action or ev.Action(action="retry", who="dry run", place=self._place))
-        self._definition.run_here(log, self)
+        self.definition.run_here(log, self)
         return self._outcome(self._owned.final_record)
 
     def _outcome(self, final: FinalRecord) -> Replayed:
@@ -162,19 +164,7 @@ class DryRun(Hooks):
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if self._place.part == "setup":
             self._owned.suspend(None)
-        if not self.pdb:
-            return fn(*args)
-        import pdb
-
-        debugger = pdb.Pdb()
-        debugger.reset()
-        sys.settrace(debugger.trace_dispatch)
-        try:
-            return fn(*args)
-        except bdb.BdbQuit:
-            raise Refused("You left the debugger.") from None
-        finally:
-            sys.settrace(None)
+        return (debugged(fn) if self.pdb else fn)(*args)
 
     def charged(self, log: Log, failure: ev.Failure, error: BaseException | None) -> None:
         """Do nothing, since a dry run is no attempt and nobody is told of it."""
@@ -197,6 +187,41 @@ class DryRun(Hooks):
         return Checked(passed=outcome.passed or self.args is not None)
 
 
+def debugged(fn: Callable[..., Any], stop_in: Any = None) -> Callable[..., Any]:
+    """Wrap `fn` to stop in the debugger: at once, or else once it calls the function `stop_in`."""
+    import pdb
+
+    debugger = pdb.Pdb()
+
+    def wait_for_it(frame: FrameType, event: str, arg: Any) -> Any:
+        if frame.f_code is not getattr(stop_in, "__code__", frame.f_code):
+            return None
+        sys.settrace(debugger.trace_dispatch)
+        return debugger.trace_dispatch(frame, event, arg)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        debugger.reset()
+        sys.settrace(wait_for_it)
+        try:
+            return fn(*args, **kwargs)
+        except bdb.BdbQuit:
+            raise Refused("You left the debugger.") from None
+        finally:
+            sys.settrace(None)
+
+    return call
+
+
+class Replayable(Protocol):
+    """What can be run in a child process: a job as far as its failure, or a plain task."""
+
+    pdb: bool
+    seconds: float | None
+    on_position: Callable[[Position], object]
+
+    def perform(self) -> Replayed: ...
+
+
 T = TypeVar("T")
 
 
@@ -210,8 +235,8 @@ class NoResult:
     stack: str = ""
 
 
-def replay(dry_run: DryRun) -> Replayed:
-    outcome = in_child(dry_run, dry_run.perform)
+def replay(dry_run: Replayable) -> Replayed:
+    outcome = in_child(dry_run, dry_run.perform, seconds=dry_run.seconds)
     if isinstance(outcome, Replayed):
         return outcome
     detail = f"It fails ({outcome.cause}): {outcome.detail}"
@@ -219,7 +244,7 @@ def replay(dry_run: DryRun) -> Replayed:
 
 
 def in_child(
-    dry_run: DryRun, work: Callable[[], T], *, seconds: float | None = None
+    dry_run: Replayable, work: Callable[[], T], *, seconds: float | None = None
 ) -> T | NoResult:
     """Do `work`, which performs the dry run, within `seconds` and the unit's own limits."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
@@ -346,7 +371,7 @@ def with_value(
     checked = False
     # Only the unit's own function could come to an inner step, and that must not run here.
     is_for_step = action.action == "supply" and any(map(log.state.supplies_step, action.places))
-    if (definition := definitions.get(log.state.task)) and not is_for_step:
+    if (definition := definitions.get(log.state.task)) and not (is_for_step or log.state.task_id):
         checked = _check(definition, log, action.model_copy(update={"data": stored}))
     # A patch that was checked has been compared with the real item, which tells for certain.
     if not (checked and action.action == "patch") and (why := pasted_from(shown, stored.value)):

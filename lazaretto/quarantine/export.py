@@ -9,21 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from celery import Task
+
 from lazaretto.errors import Refused, Rejected
+from lazaretto.evidence.stacks import task_function
 from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_json, as_text, plain, when
 from lazaretto.model.events import Place
 from lazaretto.model.records import is_tagged
 from lazaretto.model.summary import Derived
 from lazaretto.quarantine.dry_run import DryRun
+from lazaretto.quarantine.plain_tasks import TaskReplay
 from lazaretto.quarantine.reports import EntryReport, circumstances
 from lazaretto.sources.base import Entry, Source
 from lazaretto.storage.backends.directory import DirectoryStore
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import short_hash
-from lazaretto.tasks.definition import Definition
 from lazaretto.values.annotations import type_name
+from lazaretto.values.arguments import from_data, to_data
 from lazaretto.values.class_names import name_of, resolve
 from lazaretto.values.codec import Codec
 
@@ -85,7 +89,7 @@ class _Recorded(Source[Any]):
 
 
 def export(
-    definition: Definition,
+    dry_run: DryRun | TaskReplay,
     log: Log,
     entry: EntryReport,
     records: Iterable[dict[str, Any]],
@@ -94,8 +98,12 @@ def export(
 ) -> Exported:
     if folder.exists() and any(folder.iterdir()):
         raise Refused(f"{folder} is not empty. Name another folder.")
-    kind, data, about_input = _input(DryRun(definition, log, entry.place), log, entry)
-    module = definition.fn.__module__
+    if isinstance(dry_run, TaskReplay):
+        kind, data, about_input = _input_of_task(dry_run, entry)
+        module = task_function(dry_run.task).__module__
+    else:
+        kind, data, about_input = _input(dry_run, entry)
+        module = dry_run.definition.fn.__module__
     file = Path(sys.modules[module].__file__ or "").resolve()
     root = file.parents[module.count(".") + (file.stem == "__init__")]
     case = Case(
@@ -110,7 +118,7 @@ def export(
     )
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # It holds real data.
-        for job_id in {entry.job_id, entry.log_id}:
+        for job_id in {entry.task_log or entry.job_id, entry.log_id}:
             LogReader(log.reader.store, job_id).copy_to(DirectoryStore(folder / "store"))
         with (folder / "log.jsonl").open("w") as lines:
             told = [*log_text.lines(_written(records, lines), fold=True)]
@@ -132,7 +140,7 @@ def _written(records: Iterable[dict[str, Any]], file: Any) -> Iterator[dict[str,
         yield record
 
 
-def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, Any, str]:
+def _input(dry_run: DryRun, entry: EntryReport) -> tuple[str | None, Any, str]:
     """Return the input's type and data, and a sentence on what the test does with them."""
     preview = "input.json is only a preview, and the test asks the job's source again."
     if entry.part != "unit":
@@ -162,8 +170,22 @@ def _input(dry_run: DryRun, log: Log, entry: EntryReport) -> tuple[str | None, A
     return None, entry.input, f"A {type_name(item)} like this one cannot be stored, so {preview}"
 
 
-def dry_run_of(folder: Path, case: Case, definition: Definition) -> DryRun:
-    dry_run = DryRun(definition, Log(DirectoryStore(folder / "store"), case.job_id, ""), case.place)
+def _input_of_task(replay: TaskReplay, entry: EntryReport) -> tuple[str | None, Any, str]:
+    with suppress(TypeError, ValueError):
+        if from_data(data := to_data(replay.call)) == replay.call:
+            return "call", data, "The test runs the task on input.json."
+    return None, entry.input, "The test runs the task on its message, which input.json previews."
+
+
+def dry_run_of(folder: Path, case: Case, task: Task) -> DryRun | TaskReplay:
+    """Return what runs an exported case. `task` is its job, or its plain task."""
+    log = Log(DirectoryStore(folder / "store"), case.job_id, "")
+    if case.place.part == "task":
+        replay = TaskReplay(task, log.view())
+        if case.input_type:
+            replay.call = from_data(json.loads((folder / "input.json").read_bytes()))
+        return replay
+    dry_run = DryRun(task._definition, log, case.place)
     dry_run.follows_original = False  # which is not in the export
     if case.input_type and case.place.key:
         codec = Codec(resolve(case.input_type))

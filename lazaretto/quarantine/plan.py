@@ -19,8 +19,9 @@ from lazaretto.model.search import Search
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import QuarantineEntry, by_creation
 from lazaretto.quarantine.actions import Operator, Options
+from lazaretto.quarantine.plain_tasks import cannot_undo_for_many
 from lazaretto.quarantine.releasing import Releaser
-from lazaretto.quarantine.reports import Released
+from lazaretto.quarantine.reports import Released, verbs
 from lazaretto.quarantine.selection import EntryList, Selection
 from lazaretto.quarantine.steering import STATES_THAT_ALLOW, Steerer
 
@@ -98,6 +99,8 @@ class Plan:
         # For many jobs no log is read, unless a patch has to be compared with each input.
         if self.is_for_one_job or self.verb == "patch":
             found += (each.warning for each in self._act_on_all(dry_run=True))
+        if not self.is_for_one_job:
+            found.append(cannot_undo_for_many([e for _, e in self.covered if e], self.verb))
         return [*filter(None, dict.fromkeys(found))]
 
     @cached_property
@@ -141,6 +144,8 @@ class Plan:
             return f"{count} entries"
         if self.verb == "restart" and first.entry:
             return f'stage "{first.entry.stage}" of job {first.job_id}'
+        if first.entry and first.entry.task_log:
+            return f"task {first.job_id}"
         if is_for_jobs or not first.entry:
             return f"job {first.job_id}"
         return f"{Masker().text(str(first.entry.place))} of job {first.job_id}"
@@ -241,7 +246,12 @@ def plan_for_jobs(operator: Operator, verb: Verb, chosen: Selection, options: Op
     allowed = STATES_THAT_ALLOW[checked_verb(verb, STATES_THAT_ALLOW)]
     if chosen.fingerprint:
         entries = EntryList(operator.channel, chosen).page(0, None)
-        return Plan(operator, verb, [*{e.job_id: Target.of(e) for e in entries}.values()], options)
+        return Plan(
+            operator,
+            verb,
+            [*{e.task_log or e.job_id: Target.of(e) for e in entries}.values()],
+            options,
+        )
     reader = operator.channel.reader()
     wanted = None if chosen.ids is None else {*chosen.ids}
     if wanted is None and (search := Search(chosen.search or "", chosen.task_part or "")):
@@ -251,7 +261,7 @@ def plan_for_jobs(operator: Operator, verb: Verb, chosen: Selection, options: Op
     targets = [
         Target(job.id)
         for job in sorted(reader.unfinished(), key=by_creation)
-        if job.state in allowed and chosen.state in (None, job.state) and not job.is_shard
+        if job.state in allowed and chosen.state in (None, job.state) and job.is_listed
         if chosen.task in (None, job.task) and (wanted is None or job.id in wanted)
     ]
     return Plan(operator, verb, targets, options)
@@ -261,7 +271,7 @@ def plan_for_entries_of_job(
     operator: Operator, verb: Verb, chosen: Selection, options: Options
 ) -> Plan:
     """Plan an action on entries of the job `chosen.job_id`, which may be the start of an id."""
-    job = operator.catalog.view(chosen.job_id or "").state
+    job = operator.catalog.view(chosen.job_id or "", chosen.token).state
     summary = operator.catalog.summary(job)
     found = summary.entries
     is_on_its_way = summary.state in ("queued", "waiting") and not chosen.tokens
@@ -296,6 +306,12 @@ def _may_be_retried(
     raise Refused(f"Job {job.id} has gone on without its entries, so they can only be dismissed.")
 
 
+def _suits(verb: Verb, entry: QuarantineEntry) -> bool:
+    if entry.task_log:
+        return verb in (*verbs(entry), "patch")
+    return (entry.status == "skipped") == (verb == "dismiss")
+
+
 def plan_for_entries(operator: Operator, verb: Verb, chosen: Selection, options: Options) -> Plan:
     """Plan an action on all the entries that match, and that it suits."""
     found = EntryList(operator.channel, chosen).page(0, None)
@@ -304,7 +320,7 @@ def plan_for_entries(operator: Operator, verb: Verb, chosen: Selection, options:
         raise Refused("More have been parked since this page was loaded. Load it again.")
     gone = dict(chosen.tokens or {})
     if chosen.tokens is None:
-        found = [each for each in found if (each.status == "skipped") == (verb == "dismiss")]
+        found = [each for each in found if _suits(verb, each)]
     elif unlisted := gone.keys() - {entry.token for entry in found}:
         # A job's log, from which its page is made, may be ahead of the list.
         logs = operator.catalog.views({gone[token] for token in unlisted})
@@ -313,7 +329,7 @@ def plan_for_entries(operator: Operator, verb: Verb, chosen: Selection, options:
     for entry in found:
         gone.pop(entry.token, None)
     if checked_verb(verb, ENTRY_ACTIONS) in ("cancel", "restart"):
-        found = [*{entry.job_id: entry for entry in found}.values()]
+        found = [*{entry.task_log or entry.job_id: entry for entry in found}.values()]
     by_filter = chosen.tokens is None and not chosen.token
     targets = [*map(Target.of, found)]
     return Plan(operator, verb, targets, options, by_filter=by_filter, gone=[*gone.values()])

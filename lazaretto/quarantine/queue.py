@@ -14,6 +14,7 @@ from lazaretto.quarantine.actions import OperatorCalls, Options
 from lazaretto.quarantine.dry_run import DryRun, Replayed, replay
 from lazaretto.quarantine.export import Exported, export
 from lazaretto.quarantine.patches import changes_in_force
+from lazaretto.quarantine.plain_tasks import TaskReplay
 from lazaretto.quarantine.plan import (
     ENTRY_ACTIONS,
     Plan,
@@ -27,14 +28,14 @@ from lazaretto.quarantine.reports import EntryReport, Group, Note, Released, dia
 from lazaretto.quarantine.selection import EntryList, Selection
 from lazaretto.quarantine.triage import keep_note, past_entries, read_notes
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.definition import Definition
 
 
 class Quarantine(OperatorCalls):
     """Inspect and release the work that is in quarantine. You get it as `lz.quarantine`.
 
     The quarantine has an entry for each failure that has parked a job, and for each unit that was
-    deferred or skipped. One job can have several entries.
+    deferred or skipped. One job can have several entries. Under `quarantine_tasks` it also has
+    plain tasks, whose `job_id` is the task's id. They take `retry`, `patch` and `dismiss`.
 
     These parameters mean the same in every method:
 
@@ -77,9 +78,10 @@ class Quarantine(OperatorCalls):
     def select(self, action: ev.Verb, **where: Any) -> builtins.list[QuarantineEntry]:
         """List the entries that an action is meant for, to pass to `release`.
 
-        For `"dismiss"` those are the skipped units, and for any other action the rest. For
-        `"restart"` and `"cancel"` you get one entry for each job. For `"retry"` you get none whose
-        cause is `outcome_unknown`, since such a unit may have had its effect.
+        For `"dismiss"` those are the skipped units, and for any other action the rest. Plain tasks
+        are among them for `"retry"`, `"patch"` and `"dismiss"`. For `"restart"` and `"cancel"` you
+        get one entry for each job. For `"retry"` you get none whose cause is `outcome_unknown`,
+        since such a unit may have had its effect.
 
         Args:
             action: the name of an action, as for `release`.
@@ -294,7 +296,10 @@ class Quarantine(OperatorCalls):
         reason: str = "",
         dry_run: bool = False,
     ) -> Released:
-        """Remove the entry of a unit that `on_poison="skip"` left out. It stays skipped."""
+        """Remove the entry of a unit that `on_poison="skip"` left out, or give a plain task up.
+
+        The unit stays skipped. A plain task that was held now fails, and its errbacks are called.
+        """
         return self._act("dismiss", Selection(job_id, unit, stage, token), Options(reason), dry_run)
 
     def release(
@@ -368,7 +373,7 @@ class Quarantine(OperatorCalls):
         Raises:
             Refused: the text is empty, or the job has never had such an entry.
         """
-        log = self._catalog.view(job_id)
+        log = self._catalog.view(job_id, token)
         fingerprint = self._failure_meant(log, Selection(None, unit, stage, token), fingerprint)
         if not text.strip():
             raise Refused("The note is empty.")
@@ -439,7 +444,7 @@ class Quarantine(OperatorCalls):
             ```
         """
         log, entry = self._find(Selection(job_id, unit, stage, token))
-        return replay(DryRun(self._definition(entry), log, entry.place, pdb=pdb))
+        return replay(self._dry_run(log, entry, pdb=pdb))
 
     def export(
         self,
@@ -468,17 +473,25 @@ class Quarantine(OperatorCalls):
         log, entry = self._find(Selection(job_id, unit, stage, token))
         records = log.reader.flat_records()
         report = self.show(job_id, token=entry.token)
-        return export(self._definition(entry), log, report, records, Path(folder), app)
+        return export(self._dry_run(log, entry), log, report, records, Path(folder), app)
 
-    def _definition(self, entry: QuarantineEntry) -> Definition:
-        if not (definition := self._operator.definitions.get(entry.task)):
-            error = Refused(f"This needs the code of {entry.task}, which is not loaded here.")
-            error.add_note("Name its app: lazaretto -A APP ...")
-            raise error
-        return definition
+    def _dry_run(
+        self, log: Log, entry: QuarantineEntry, *, pdb: bool = False
+    ) -> DryRun | TaskReplay:
+        definitions = self._operator.definitions
+        definition = definitions.get(entry.task)
+        if definition and not entry.task_log:
+            return DryRun(definition, log, entry.place, pdb=pdb)
+        if definition:
+            raise Refused(f"{entry.task} is a job now, and was a plain task. Retry it to start it.")
+        if entry.task_log and definitions.app and (task := definitions.app.tasks.get(entry.task)):
+            return TaskReplay(task, log, pdb=pdb)
+        error = Refused(f"This needs the code of {entry.task}, which is not loaded here.")
+        error.add_note("Name its app: lazaretto -A APP ...")
+        raise error
 
     def _find(self, choice: Selection) -> tuple[Log, QuarantineEntry]:
         catalog = self._catalog
-        log = catalog.view(choice.job_id or "")
+        log = catalog.view(choice.job_id or "", choice.token)
         entry = choice.one(log.state, catalog.summary(log.state).entries)
         return log if entry.log_id == log.state.id else catalog.view(entry.log_id), entry

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from lazaretto.dispatch.shown import shown_job
+from lazaretto.dispatch.task_message import keep_body
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.formatting.changes import changes_of, doubts_about, misspelling
 from lazaretto.model import events as ev
@@ -14,6 +15,7 @@ from lazaretto.model.summary import QuarantineEntry, entries, entry_of
 from lazaretto.quarantine.actions import Operator, Options
 from lazaretto.quarantine.dry_run import with_value
 from lazaretto.quarantine.patches import on_top_of_earlier, patch_in_force
+from lazaretto.quarantine.plain_tasks import cannot_undo, patched_message
 from lazaretto.quarantine.reports import Attempt
 from lazaretto.quarantine.selection import last_action
 from lazaretto.storage.log.writer import Log
@@ -76,13 +78,19 @@ class Releaser:
             checked, outcome = self._checked[entry.token]
             assert checked.data
             data = checked.data if dry_run else log.reader.values.keep(checked.data.value)
-            action = checked.model_copy(update={"data": data, "wait": action.wait})
+            message = checked.message and (None if dry_run else keep_body(log, checked.message))
+            action = checked.model_copy(
+                update={"data": data, "message": message, "wait": action.wait}
+            )
         elif self._options.original and patch_in_force(log, entry.place):
             # A patch of no fields takes the place of the earlier one.
             unchanged = {"action": "patch", "partial": True, "data": ev.Stored(value={})}
             action = action.model_copy(update=unchanged)
         if self._verb == "retry" and entry.cause == "outcome_unknown":
             outcome = {"warning": _MAY_REPEAT}
+        if entry.task_log:
+            said = outcome.get("warning"), cannot_undo(log, entry, self._verb)
+            outcome = outcome | {"warning": " ".join(filter(None, said))}
         state = self._operator.take(log.state, action, dry_run=dry_run, wait=False)
         return outcome | {"state": state.name}
 
@@ -98,6 +106,9 @@ class Releaser:
         action = action.model_copy(update={"partial": partial})
         shown = [[each.input, each.output] for each in attempts_of(log, entry)]
         action, checked = with_value(definitions, log, action, value, True, shown)
+        if entry.task_log:
+            message = patched_message(log, definitions.app, action)
+            action, checked = action.model_copy(update={"message": message}), True
         if self._verb == "supply":
             return action, {"checked": checked}
         masker = shown_job(log, definitions.get(entry.task)).masker
@@ -131,7 +142,8 @@ def released_meanwhile(job: JobState, entry: QuarantineEntry) -> str | None:
     failed = job.failures_at(entry.place)
     if failed.parked_at and entry_of(job, failed).token == entry.token:
         return None
-    return f"Job {entry.job_id} was released meanwhile.{last_action(job)}"
+    noun = "Task" if entry.task_log else "Job"
+    return f"{noun} {entry.job_id} was released meanwhile.{last_action(job)}"
 
 
 def attempts_of(log: Log, entry: QuarantineEntry) -> Iterator[Attempt]:

@@ -114,7 +114,8 @@ class GroupReport(Group):
 
 def _message(result: dict[str, Any]) -> str:
     unit = f', unit {result["unit"]} of stage "{result["stage"]}"' if result["unit"] else ""
-    what = f"{result['action']} job {result['job_id']}{unit}"
+    noun = "task" if result["task_log"] else "job"
+    what = f"{result['action']} {noun} {result['job_id']}{unit}"
     if result["refused"]:
         return f"Refused: {result['refused']}"
     if result["dry_run"]:
@@ -135,6 +136,7 @@ class Released(Derived):
         stage: the entry's stage, or the review's name.
         unit: the number of the entry's unit.
         key: that unit's key.
+        task_log: for a plain task, the id of the log that has its message.
         action: the action's name, such as `"retry"`.
         dry_run: if true, nothing was changed.
         state: the job's state after the call. `"running"` means that the action is stored as a
@@ -155,6 +157,7 @@ class Released(Derived):
     stage: str | None = None
     unit: int | None = None
     key: str | None = None
+    task_log: str | None = None
     action: str
     dry_run: bool
     state: State | None = None
@@ -173,6 +176,14 @@ def diagnosis(entry: QuarantineEntry) -> str:
     times = "once" if entry.attempts == 1 else f"{entry.attempts} times"
     detail = " ".join(entry.detail.split())
     return f"{place[0].upper()}{place[1:]} failed {times} ({entry.cause}): {detail}"
+
+
+def standing(entry: QuarantineEntry) -> str:
+    """Say what Celery makes of a plain task that is in quarantine, or "" for a job."""
+    if entry.dead_letter:
+        return "Celery has reported it as failed. Its message is kept, to be sent again."
+    held = "Its caller, chain and chord are waiting, and go on once it is retried."
+    return held if entry.task_log else ""
 
 
 def pick(entry: QuarantineEntry, *, bound: bool = False) -> str:
@@ -204,6 +215,8 @@ def _quoted(word: str) -> str:
 
 def verbs(entry: QuarantineEntry) -> list[str]:
     """Return the actions that suit `entry` and need only a click, the likeliest first."""
+    if entry.task_log:
+        return ["retry", "dismiss"]
     if entry.status == "skipped":
         return ["dismiss"]
     if entry.cause == "source_changed" and entry.part == "source":
@@ -218,6 +231,8 @@ def verbs(entry: QuarantineEntry) -> list[str]:
 def next_commands(entry: QuarantineEntry, command: str = "lazaretto") -> list[str]:
     words = [] if entry.part in ("log", "delivery") else ["replay", "export"]
     words += [verb for verb in verbs(entry) if verb != "cancel"]
+    if entry.task_log:
+        words += ["patch --set args.0=VALUE", "patch --set kwargs.NAME=VALUE"]
     if "skip" in words:
         words += ["patch --set FIELD=VALUE", "patch --input JSON", "supply --output JSON"]
     chosen = pick(entry, bound=True)

@@ -85,7 +85,8 @@ class Selection:
         if found := [*filter(self.matches, entries)]:
             return found
         if not entries:
-            raise Refused(f"Job {job.id} is {job.name}, and not in quarantine.{last_action(job)}")
+            what = f"Task {job.task_id} is" if job.task_id else f"Job {job.id} is {job.name}, and"
+            raise Refused(f"{what} not in quarantine.{last_action(job)}")
         now = f"Job {job.id} is in quarantine for {_places(entries)}."
         if self.token or self.tokens is not None:
             raise Refused(f"The entry that you saw has changed or gone.{last_action(job)} {now}")

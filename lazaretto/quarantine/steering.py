@@ -52,7 +52,7 @@ class Steerer:
             job = self._take(job, options.budget, options.queue, delay, dry_run, is_named=True)
         # One that waits for its shards is as they are.
         state = self._catalog.summary(job).state if job.name == "waiting" else job.name
-        return {"job_id": job.id, "state": state, "delay": delay, "warning": warning}
+        return {"job_id": job.task_id or job.id, "state": state, "delay": delay, "warning": warning}
 
     def _take(
         self,

@@ -10,7 +10,7 @@ from lazaretto.formatting.records import Flat
 from lazaretto.model import events as ev
 from lazaretto.model.events import Action
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import STATUS_OF_VERDICT, QuarantineEntry
+from lazaretto.model.summary import STATUS_OF_VERDICT, QuarantineEntry, whose_entry
 from lazaretto.quarantine.reports import Note
 from lazaretto.storage.backends.base import Store, all_names, overlapped
 from lazaretto.storage.catalog import Catalog, shards_of
@@ -66,10 +66,8 @@ def _parkings(job: JobState, records: Iterable[Flat]) -> Iterator[QuarantineEntr
         yield QuarantineEntry.model_validate(
             ev.Place(**record["place"]).model_dump()
             | {name: record[name] for name in ("cause", "fingerprint", "at")}
+            | whose_entry(job)
             | {
-                "job_id": job.public_id,
-                "shard": job.id if job.is_shard else None,
-                "task": job.task,
                 "attempts": 0,
                 "detail": record["evidence"]["detail"],
                 "status": STATUS_OF_VERDICT[record["verdict"]],

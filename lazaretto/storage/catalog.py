@@ -15,14 +15,14 @@ from lazaretto.errors import CorruptLog, NewerFormat, Refused, UnknownJob
 from lazaretto.model import events as ev
 from lazaretto.model import records, rules
 from lazaretto.model.state import JobState
-from lazaretto.model.summary import Summary, summarize, with_children
-from lazaretto.storage.backends.base import Store, all_names, at_once, overlapped
+from lazaretto.model.summary import Summary, entries, summarize, with_children
+from lazaretto.storage.backends.base import PAGE, Store, all_names, at_once, overlapped
 from lazaretto.storage.inbox import Inbox
 from lazaretto.storage.log import segments
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.sent_values import SentValues
 from lazaretto.storage.log.writer import Log
-from lazaretto.storage.naming import first_markers, job_key
+from lazaretto.storage.naming import first_markers, job_key, task_log_id, task_logs_start
 from lazaretto.storage.turns import Turns
 
 MarkerFolder = Literal["jobs", "live", "parked"]
@@ -77,10 +77,22 @@ class Catalog:
         except NewerFormat:
             return False
 
-    def view(self, job_id: str) -> Log:
-        """Return a log for reading, by the job's id or by a prefix that only it has."""
+    def view(self, job_id: str, token: str | None = None) -> Log:
+        """Return a log for reading, by the id of a job or plain task, or a prefix that only it has.
+
+        Of a task's several logs it is the one whose entry has `token`, or else the latest in
+        quarantine, or else the latest.
+        """
+
+        def rank(log: Log) -> tuple[bool, bool, str]:
+            tokens = [entry.token for entry in entries(log.state)]
+            return token in tokens, bool(tokens), str(log.state.updated_at)
+
         log = Log(self.store, job_id, by="").view()
-        log = log if log.state.seq else Log(self.store, self._expand(job_id), by="").view()
+        if not log.state.seq:
+            first, *more = self._expand(job_id)
+            log = Log(self.store, first, by="").view()
+            log = max([log, *self.views(more)], key=rank) if more else log
         if log.state.deleted:
             raise UnknownJob(f"Job {log.state.id} has been deleted.")
         return log
@@ -117,15 +129,18 @@ class Catalog:
         names = self.store.names("jobs", after=prefix, limit=limit)
         return [name for name in names if name.startswith(prefix) and name[0] != "~"]
 
-    def _expand(self, prefix: str) -> str:
-        found = self.starting_with(prefix, 2) if job_key(prefix) == prefix else []
-        if len(found) > 1:
+    def _expand(self, prefix: str) -> list[str]:
+        """Return the id of the one job that is meant, or those of the logs of one plain task."""
+        if found := self.starting_with(task_log_id(prefix), PAGE):
+            return found
+        found = self.starting_with(prefix, PAGE) if job_key(prefix) == prefix else []
+        if len({task_logs_start(each) or each for each in found}) > 1:
             raise UnknownJob(f"More than one job's id starts with {prefix}. Give more of it.")
         if not found:
             unknown = UnknownJob(f"No job {prefix!r} is in the store {self.store.url}.")
             unknown.add_note("`lazaretto jobs` lists them.")
             raise unknown
-        return found[0]
+        return found
 
     def ids(self, folder: MarkerFolder) -> Iterator[str]:
         return self._ids(folder, all_names(self.store, folder))
@@ -153,6 +168,9 @@ class Catalog:
         """Bring the markers in line with the log. An unfinished job always keeps `live`."""
         key = job_key(state.id)
         content = state.id.encode()
+        if state.task_id:
+            self._update_markers_of_task(state)
+            return
         if state.owner is None and not state.deleted:
             self.add_markers(state.id)
         if state.phase == "quarantined":  # as a finished job can be, by damage
@@ -163,6 +181,15 @@ class Catalog:
             self.store.delete(f"parked/{key}")
         if state.phase == "finished" and not stays_live:
             self.store.delete(f"live/{key}")
+
+    def _update_markers_of_task(self, state: JobState) -> None:
+        """A plain task in quarantine is not `live`, or thousands would slow every sweep down."""
+        is_parked = state.phase == "quarantined"
+        wanted = {"parked": is_parked, "live": not is_parked and state.phase != "finished"}
+        for folder in ("jobs", *filter(wanted.get, wanted)):
+            self.store.create(f"{folder}/{state.id}", state.id.encode())
+        if state.seq > 1:
+            self.store.delete(*(f"{folder}/{state.id}" for folder in wanted if not wanted[folder]))
 
     def note_unlisted_deletion(self) -> None:
         """Leave word that a job has been deleted by someone who cannot tell Redis."""

@@ -6,6 +6,7 @@ import uuid
 from datetime import datetime
 
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9_-]{0,99}")
+_OF_TASK = "--task-"
 
 
 def job_key(job_id: str) -> str:
@@ -13,6 +14,20 @@ def job_key(job_id: str) -> str:
     if _PLAIN.fullmatch(job_id):
         return job_id
     return f"~{short_hash(job_id)}"
+
+
+def task_log_id(task_id: str, message_digest: str = "") -> str:
+    """The id of the log of one message of a plain task. With no digest, how all of them begin.
+
+    It is not the task's id, since many messages may have that, and so may a job.
+    """
+    is_usable = len(task_id) <= 80 and job_key(task_id) == task_id
+    return f"{task_id if is_usable else short_hash(task_id)}{_OF_TASK}{message_digest[:12]}"
+
+
+def task_logs_start(log_id: str) -> str:
+    """How the ids of all logs of the same plain task begin, or "" for the id of a job."""
+    return "".join(log_id.rpartition(_OF_TASK)[:2])
 
 
 def looks_like_child(job_id: str) -> bool:

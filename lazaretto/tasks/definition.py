@@ -154,6 +154,10 @@ class Definitions:
         found = (getattr(app.tasks.get(task), "_definition", None) for app in self._apps)
         return next(filter(None, found), None)
 
+    @property
+    def app(self) -> Celery | None:
+        return next(iter(self._apps), None)
+
     def version_of(self, task: str) -> str | None:
         return definition.version if (definition := self.get(task)) else None
 

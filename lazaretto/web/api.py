@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from lazaretto.model.search import MOST_JOBS, Search
-from lazaretto.model.state import State
+from lazaretto.model.state import JOB_STATES, State
 from lazaretto.operations.client import Client
 from lazaretto.operations.jobs import find_jobs, row_after
 from lazaretto.quarantine.actions import Options
@@ -120,8 +120,8 @@ class JobList(Api):
 def chosen_search(handler: Handler) -> Search:
     """Return the search of jobs that a request's query asks for."""
     state: Any = handler.text("state")
-    if state not in (None, *get_args(State)):
-        raise Problem(400, f"state must be one of {', '.join(get_args(State))}.")
+    if state not in (None, *JOB_STATES):
+        raise Problem(400, f"state must be one of {', '.join(JOB_STATES)}.")
     return Search(handler.text("search") or "", handler.text("task") or "", state)
 
 

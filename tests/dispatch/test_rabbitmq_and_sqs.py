@@ -19,13 +19,7 @@ SETTINGS = {"consumer_timeout": 5000, "channel_tick_interval": 500, "max_message
 
 @pytest.fixture(scope="module")
 def rabbit(tmp_path_factory):
-    server = RabbitMq(tmp_path_factory.mktemp("rabbitmq"), **SETTINGS)
-    try:
-        server.ready()
-        yield server
-    finally:
-        server.kill()
-        server.names.kill()
+    yield from RabbitMq(tmp_path_factory.mktemp("rabbitmq"), **SETTINGS).serving()
 
 
 def use(cluster, rabbit, kind="classic", **conf):

@@ -1,9 +1,5 @@
 """Who is told of a parking, and that hostile text stays text."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 from cluster import HOSTILE
 from faults import fault, poison
@@ -11,24 +7,6 @@ from servers import wait_for
 from shop import expected
 
 from lazaretto.operations.upkeep.metrics import Metrics
-
-
-class Hook(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.calls.append((self.server.status, body))
-        self.send_response(self.server.status)
-        self.end_headers()
-
-
-@pytest.fixture
-def hook(cluster):
-    with HTTPServer(("127.0.0.1", 0), Hook) as server:
-        server.calls, server.status = [], 200
-        cluster.given["webhook_url"] = f"http://127.0.0.1:{server.server_port}/s3cr3t"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_burst_is_one_message_retried_and_a_failing_webhook_holds_nothing_up(cluster, hook):

@@ -1,5 +1,6 @@
 """Real servers on loopback, fetched from conda-forge where PATH has none."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import boto3
@@ -173,6 +175,16 @@ class Moto(Server):
         wait_for(lambda: listens(port))
 
 
+class Hook(BaseHTTPRequestHandler):
+    """Takes the calls of a webhook."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.calls.append((self.server.status, body))
+        self.send_response(self.server.status)
+        self.end_headers()
+
+
 class RabbitMq(Server):
     def __init__(self, folder, **settings):
         program = Path(programs.from_conda_forge("rabbitmq-server", "rabbitmq-server", print))
@@ -199,6 +211,15 @@ class RabbitMq(Server):
         self.launch([program], folder / "rabbitmq.log", **environment)
         self.url = f"amqp://127.0.0.1:{port}//"
         self.ready = lambda: wait_for(lambda: listens(port), 120)
+
+    def serving(self):
+        """For a fixture: yield the server once it is ready, and end it afterwards."""
+        try:
+            self.ready()
+            yield self
+        finally:
+            self.kill()
+            self.names.kill()
 
 
 def postgres_programs(folder):

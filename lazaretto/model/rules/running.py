@@ -5,6 +5,7 @@ from datetime import datetime
 
 from lazaretto.model import events as ev
 from lazaretto.model.position import Position
+from lazaretto.model.rules.plain_tasks import task_wait_is_over
 from lazaretto.model.state import JobState
 from lazaretto.model.summary import progress
 
@@ -99,10 +100,10 @@ def seconds_left(state: JobState, now: datetime) -> float:
     return min(state.wait.seconds, max(0, state.wait.seconds - passed))
 
 
-def time_is_up(state: JobState, began: int | None) -> ev.Woken | None:
+def time_is_up(state: JobState, began: int | None) -> ev.Event | None:
     """Return the record that ends the wait which record `began` started, unless it is long over."""
     if state.phase == "waiting" and state.wait and state.since == began:
-        return ev.Woken(review=state.wait.review)
+        return task_wait_is_over(state) if state.task_id else ev.Woken(review=state.wait.review)
     return None
 
 

@@ -1,6 +1,7 @@
 """Which of an operator's actions a job's state allows."""
 
 from lazaretto.model.events import Action, Place, Refusal
+from lazaretto.model.rules.plain_tasks import task_objection
 from lazaretto.model.state import JobState
 
 
@@ -36,6 +37,8 @@ def objection(state: JobState, action: Action) -> str | None:
     job = f"Job {state.id}"
     if action.request and action.request in state.requests:
         return f"{job} has had this request already."
+    if state.task_id:
+        return task_objection(state, action)
     if action.action == "answer":
         review = state.open_review
         stage = action.place and action.place.stage

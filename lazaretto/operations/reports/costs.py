@@ -77,7 +77,7 @@ def costs(catalog: Catalog, task: str, limit: int, worker_usd_per_hour: float) -
     logs = []
     for log in catalog.views(catalog.ids("jobs")):
         names.add(log.state.task)
-        if f".{log.state.task}".endswith(f".{task}") and not log.state.is_shard:
+        if f".{log.state.task}".endswith(f".{task}") and log.state.is_listed:
             logs.append(log)
     logs = [log for log in logs if log.state.task == task] or logs
     if len({log.state.task for log in logs}) != 1:

@@ -80,7 +80,7 @@ def _read(channel: Channel) -> Iterator[Metric]:
 
 
 def _of_jobs(live: list[Summary]) -> Iterator[Metric]:
-    counted = Counter[str](job.state for job in live if not job.is_shard)
+    counted = Counter[str](job.state for job in live if job.is_listed)
     jobs = GaugeMetricFamily("lazaretto_jobs", "Unfinished jobs.", labels=["state"])
     for state in _UNFINISHED:
         jobs.add_metric([state], counted[state])

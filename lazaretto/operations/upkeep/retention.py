@@ -17,7 +17,7 @@ from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import GONE, LogReader
 from lazaretto.storage.log.writer import Log
-from lazaretto.storage.naming import job_key
+from lazaretto.storage.naming import job_key, task_logs_start
 from lazaretto.tasks.earlier_work.shared_outputs import SharedOutputs
 
 _NEEDED = "needed by a redo"
@@ -87,7 +87,7 @@ class Collector:
                 return job_id, [job_id] if last else "not stored yet"
             # Most jobs are judged by their last record alone.
             record = reader.read(last)
-            if not isinstance(record.event, ev.Delivered | ev.Action | ev.Refusal):
+            if not isinstance(record.event, ev.Delivered | ev.Ended | ev.Action | ev.Refusal):
                 return job_id, "unfinished"
             if self._is_recent(record.at):
                 return job_id, "too recent"
@@ -178,6 +178,8 @@ class Collector:
             store.create(slot, b"")
         self._channel.forget(reader.job_id)
         # The last marker to go is the one that leads the next call here.
+        if task_logs_start(reader.job_id):  # The same message may fail again.
+            store.delete(tombstone, *fences)
         for folder in ("live", "parked", "jobs"):
             store.delete(f"{folder}/{job_key(reader.job_id)}")
 

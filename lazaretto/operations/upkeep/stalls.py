@@ -79,7 +79,7 @@ class _Look:
     def at(self, log: Log) -> Stall | None:
         job = log.state
         fleet = self._fleet
-        if job.phase == "finished":
+        if job.phase == "finished" or job.task_id:
             return None
         queue = job.queue if job.phase == "queued" else None
         if why := fleet.overdue(job.id) or fleet.obstacle(job.task, queue):

@@ -9,6 +9,8 @@ _GATHER_SECONDS = 5
 # After a message, more of the same are gathered for this long.
 _QUIET_SECONDS = 300
 _SENDING_SECONDS = 60
+# A burst of failed plain tasks is over after a pause of this length.
+_PAUSE_SECONDS = 30
 
 
 class AlertBatch(NamedTuple):
@@ -33,6 +35,17 @@ class AlertBatches:
             batch.rpush(self._cache.key("burst", topic), news.model_dump_json())
             batch.zadd(self._due, {topic: due}, nx=True)
             batch.delete(self._cache.lock_key("bursts")).execute()
+
+    def cover_burst(self, topic: str) -> None:
+        """Let the message that has just been sent stand for all that follow it without a pause."""
+        with self._cache.redis() as client, client.pipeline() as batch:
+            batch.set(self._cache.key("burst-covered", topic), 1, ex=_PAUSE_SECONDS)
+            batch.delete(self._cache.key("burst", topic)).execute()
+
+    def goes_on(self, topic: str) -> bool:
+        """Return whether news that comes now is part of a burst which a message stands for."""
+        with self._cache.redis() as client:
+            return bool(client.expire(self._cache.key("burst-covered", topic), _PAUSE_SECONDS))
 
     def take(self) -> AlertBatch | None:
         with self._cache.redis() as client:

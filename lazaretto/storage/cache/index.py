@@ -83,16 +83,19 @@ class Index:
         details: Details | Callable[[], Details] | None = None,
         *,
         by_reader: bool = False,
+        is_new: bool = False,
     ) -> Summary | None:
         """Store a job's row, unless a later one is there.
 
         Args:
             details: replace those that the row has. A function is called only if it has none.
+            is_new: the log has only just begun, so the metrics count the failures that it has.
 
         Returns:
             The summary that was there, without its entries.
         """
         row = _described(job) | {"by_reader": by_reader, "needs_details": callable(details)}
+        row["is_new"] = is_new
         if isinstance(details, Details):
             row["details"] = details.model_dump_json(exclude_defaults=True)
             row["text"] = searched_text(job.id, job.task, details)
@@ -303,7 +306,7 @@ def _described(job: Summary) -> dict[str, Any]:
     created = job.created_at or _EPOCH
     is_finished = job.phase == "finished"
     times = {"finished": job.updated_at or created} if is_finished else {"unfinished": created}
-    if not job.is_shard:
+    if job.is_listed:
         states = _STATES_OF_A_PARENT if job.children and job.state == "waiting" else [job.state]
         times |= dict.fromkeys(["listed", *states], created)
     return {
@@ -316,7 +319,7 @@ def _described(job: Summary) -> dict[str, Any]:
             cause: {"series": series("failures", job.task, cause), "count": count}
             for cause, count in job.failures.items()
         },
-        "ended": is_finished and not job.is_shard and series("ended", job.task, job.state),
+        "ended": is_finished and job.is_listed and series("ended", job.task, job.state),
         "record": to_note(job),
         "most": MOST_JOBS,
     }

@@ -61,9 +61,10 @@ UNSTORED = "unstored"
 
 
 class UnstoredJobs:
-    """Passes the jobs that a worker has received by name and cannot store to one that can.
+    """Passes first records from a worker that cannot store them to one that can.
 
-    It is only a short cut: the worker keeps its own copy until the store has the job.
+    They are those of jobs that were sent by name, of which the worker keeps its own copy, and those
+    of plain tasks whose worker is gone.
     """
 
     _jobs = Key("unstored")

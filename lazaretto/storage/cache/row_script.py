@@ -1,8 +1,6 @@
 """The one script that changes a job's row in Redis, together with all that is kept about rows."""
 
-from typing import get_args
-
-from lazaretto.model.state import State
+from lazaretto.model.state import JOB_STATES
 
 # The keys that the script is given, in this order. Each is also a variable in it.
 KEYS = {
@@ -26,8 +24,8 @@ KEYS = {
     "counters": "counters",
     "latest": "latest-records",
 }
-# Sorted sets of job ids, whose keys come next. "listed" has all but the shards, as have the states.
-LISTS = ("listed", "unfinished", "finished", *get_args(State))
+# Sorted sets of job ids, whose keys come next. "listed" and the states have only real jobs.
+LISTS = ("listed", "unfinished", "finished", *JOB_STATES)
 
 # The last two keys are those of the job's progress, and of what it is running.
 CHANGE_ROW = (
@@ -156,7 +154,7 @@ end
 put_row(row, summary, entry_lines)
 if not row.lease then redis.call('DEL', KEYS[#KEYS - 1], KEYS[#KEYS]) end
 if summary then
-  if old then count(row, old) end
+  if old or row.is_new then count(row, old or {}) end
   if row.record and (not old or old.seq < row.seq) then note(row.record) end
   make_room(row.most)
 end

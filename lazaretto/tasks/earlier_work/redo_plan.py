@@ -156,6 +156,8 @@ def _is_going(reader: LogReader) -> bool:
 
 def _check_has_ended(old: Log) -> None:
     state = old.state
+    if state.task_id:
+        raise Refused(f"Task {state.task_id} is a plain task, and only a job can be redone.")
     if state.is_shard:
         raise Refused(f"Job {state.id} is a shard. Redo job {state.public_id}.")
     if not state.ending or state.name == "quarantined":

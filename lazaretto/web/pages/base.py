@@ -50,6 +50,7 @@ class Page(Handler):
             "page_links": self.page_links,
             "time": time_html,
             "entry_link": self.entry_link,
+            "standing": reports.standing,
             "plain": lambda value: text.plain(str(value), lines=True),
             "masked": Masker().text,
             "as_text": text.as_text,

@@ -3,12 +3,12 @@
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
-from typing import Any, get_args
+from typing import Any
 
 from lazaretto.errors import CorruptLog
 from lazaretto.formatting import records as log_text
 from lazaretto.formatting.text import as_text
-from lazaretto.model.state import State
+from lazaretto.model.state import JOB_STATES
 from lazaretto.model.summary import ENDINGS
 from lazaretto.operations.client import Client
 from lazaretto.operations.exports.failures import has_own_failed_units
@@ -47,7 +47,7 @@ class JobList(Page):
             verbs_of=_verbs_of,
             offset=offset,
             where={"search": search.text, "task": search.task, "state": search.state},
-            states=get_args(State),
+            states=JOB_STATES,
         )
 
 

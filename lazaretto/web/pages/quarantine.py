@@ -83,7 +83,7 @@ class QuarantineDetail(Page):
 
         def read(client: Client) -> dict[str, Any]:
             jobs = client.jobs
-            job = jobs.show(job_id)
+            job = jobs.show(client.catalog.view(job_id, token).state.id)
             entries = _walk(job, job.quarantine).entries
             # Never another in place of one that has gone: the operator would take it for that.
             meant = filter(choice.matches, entries)

@@ -9,6 +9,11 @@ Files, because they outlive whichever process is killed:
     revoked/<name>  ids that Celery was told to revoke
     unknown/<name>  the id of a job whose task this worker does not have
     reports/<tool>/ incidents that the monitor hands to a process which has that tool
+    tasks/<name>    a slot with the message of a plain task that is running
+    failed/<name>   a plain task's final failure, until the store has it
+    asked/<name>    any other report on a plain task, and answers/<name> the monitor's answer
+    lost/<name>     a slot from the folder of a worker that was killed outright
+    store           the URL of the store, if plain tasks are watched
     offer           the tasks and the queues of this worker
 
 If a cleaner empties it, the main process puts back what it had written.
@@ -36,8 +41,8 @@ T = TypeVar("T")
 TICKET = "lazaretto_ticket"
 _TRIES_BESIDE_CLEANER = 5
 _PREFIX = "lazaretto-worker-"
-_WORK = ("held", "runs", "over", "unstored", "revoked", "unknown")
-_KINDS = (*_WORK, "stacks", "reports")
+_WORK = ("held", "runs", "over", "unstored", "revoked", "unknown", "failed", "asked", "lost")
+_KINDS = (*_WORK, "stacks", "reports", "tasks", "answers")
 
 
 class Ticket(BaseModel):
@@ -70,11 +75,29 @@ class WorkerFolder:
         self._in_use: IO[bytes] | None = None
 
     @classmethod
-    def create(cls) -> "WorkerFolder":
-        _remove_abandoned()
+    def create(cls, store: str | None = None) -> "WorkerFolder":
+        """Make a folder. Given a `store`, it takes over the plain tasks of its killed workers."""
         folder = cls(tempfile.mkdtemp(prefix=_PREFIX))
         folder.set_up()
+        if store:
+            folder._write("", "store", store)
+        for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+            with suppress(OSError):
+                folder._clear_if_abandoned(WorkerFolder(path), store)
         return folder
+
+    def _clear_if_abandoned(self, other: "WorkerFolder", store: str | None) -> None:
+        """Remove the folder of a worker that was killed outright."""
+        named = other.path / "store"
+        is_heir = named.exists() and named.read_text("utf-8") == store
+        # Another may only just have been made, or have failures for a worker of another store.
+        is_stale = time.time() - other.path.lstat().st_mtime > 60 and not other.tokens("failed")
+        if _is_ours(other.path) and (is_heir or is_stale) and (free := other.lock("in-use")):
+            with free:
+                for kind, ours in {"failed": "failed", "tasks": "lost"}.items() if is_heir else ():
+                    for name in other.tokens(kind):
+                        (other.path / kind / name).rename(self.path / ours / name)
+                other.remove()
 
     def set_up(self) -> None:
         """Make all that is missing, and mark it as in use."""
@@ -224,10 +247,20 @@ class WorkerFolder:
                 path.unlink()
                 yield data
 
+    def open_new(self, kind: str) -> int:
+        """Make a file, and return a descriptor for writing to it."""
+        path = self.path / kind / uuid.uuid4().hex
+        return self._despite_cleaners(lambda: os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
     def _write(self, kind: str, name: str, text: str) -> None:
+        self.write(kind, name, text.encode())
+
+    def write(self, kind: str, name: str, data: bytes) -> None:
+        """Write a file that no reader sees until it is whole."""
+
         def write() -> None:
             draft = self.path / f"draft-{uuid.uuid4().hex}"
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(data)
             draft.rename(self.path / kind / name)
 
         self._despite_cleaners(write)
@@ -235,16 +268,3 @@ class WorkerFolder:
 
 def _is_ours(path: Path) -> bool:
     return path.lstat().st_uid == os.getuid() and not path.is_symlink()
-
-
-def _remove_abandoned() -> None:
-    """Remove the folders of workers that were killed outright."""
-    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            if (
-                _is_ours(path)
-                and time.time() - path.lstat().st_mtime > 60
-                and (free := WorkerFolder(path).lock("in-use"))
-            ):
-                WorkerFolder(path).remove()
-                free.close()

@@ -21,6 +21,7 @@ from lazaretto.celery_internals.consumer import (
     never_give_up,
     wait_out_refusals,
 )
+from lazaretto.celery_internals.plain_requests import hear_of_discarded, intercept_ready_requests
 from lazaretto.celery_internals.worker import (
     before_soft_shutdown,
     hear_of_revoking,
@@ -35,7 +36,9 @@ from lazaretto.errors import ConfigError, LazarettoError, Unavailable
 from lazaretto.evidence.processes import limiting_group
 from lazaretto.settings import Settings
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
+from lazaretto.worker.main.task_watcher import TaskWatcher
 from lazaretto.worker.monitor.fresh import IS_MONITOR
+from lazaretto.worker.pool.plain_tasks import BeforeTasks
 from lazaretto.worker.reporting import label_lines, report_for_monitor
 from lazaretto.worker.wiring import Wiring, check_servers
 
@@ -75,6 +78,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         atexit.register(self._tracker.close)
         label_lines()
         self._tracker.start()
+        if wiring.settings.quarantine_tasks:
+            BeforeTasks(self._tracker.folder, wiring.dispatcher.cache)
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         self._tracker.announce_stop()
@@ -139,11 +144,17 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
     _timer: Any = None
+    _watcher: TaskWatcher | None = None
 
     def __init__(self, consumer: Any, **options: Any) -> None:
-        dispatcher = consumer.app.lazaretto._wiring.dispatcher
+        wiring: Wiring = consumer.app.lazaretto._wiring
+        dispatcher = wiring.dispatcher
         tracker = tracker_of(consumer.app)
         tracker.intake = Intake(consumer)
+        if wiring.settings.quarantine_tasks:
+            self._watcher = TaskWatcher(consumer, tracker.folder, wiring.settings, tracker.lease.id)
+            intercept_ready_requests(consumer, self._watcher.admit)
+            hear_of_discarded(consumer, self._watcher.discarded)
         intercept_unknown_tasks(consumer, partial(pass_on, dispatcher, tracker, consumer))
         self._bookkeeping = Bookkeeping()
         never_give_up(consumer)
@@ -159,12 +170,16 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _tick(self, app: Celery) -> None:
         tracker_of(app).tick()
         self._bookkeeping.catch_up()
+        if self._watcher:
+            self._watcher.tick()
 
     def stop(self, consumer: Any) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
             tracker_of(consumer.app).drop_unstarted()
+            if self._watcher:
+                self._watcher.disconnect()
 
     shutdown = stop
 

@@ -60,7 +60,9 @@ class MessageTracker:
         self._requests: dict[str, Any] = {}
         self._store_down_until = 0.0
         self.lease = Lease(id=uuid.uuid4().hex, worker=worker.hostname, pool=pool)
-        self.folder = WorkerFolder.create()
+        watches_tasks = bool(wiring.settings.quarantine_tasks)
+        store = wiring.dispatcher.catalog.store.url if watches_tasks else None
+        self.folder = WorkerFolder.create(store)
         self._monitor = MonitorKeeper(worker, wiring, self.folder, self.lease)
         self._offered: tuple[int, list[str]] | None = None
         self._closed = False

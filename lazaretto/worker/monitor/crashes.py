@@ -209,10 +209,18 @@ def _cause(watch: Watch | None, code: int | None) -> tuple[ev.Cause, dict[str, A
         return "exception", {"detail": detail}
     if code is None:
         return "exit", {"detail": "Its process ended, and its exit code could not be read."}
+    return cause_of_exit(code, is_oom=bool(watch and watch.oom_kills.have_gone_up()))
+
+
+def cause_of_exit(code: int, *, is_oom: bool) -> tuple[ev.Cause, dict[str, Any]]:
+    """Return why a process has ended with this code, in which a signal is negative, as evidence.
+
+    `is_oom` says that the kernel has just killed some process for lack of memory.
+    """
     if code >= 0:
         return "exit", {"detail": f"Its process exited with code {code}.", "exit_code": code}
     name = stacks.signal_name(-code)
-    if -code == signal.SIGKILL and watch and watch.oom_kills.have_gone_up():
+    if -code == signal.SIGKILL and is_oom:
         detail = "The kernel killed its process (SIGKILL) because memory ran out."
         return "out_of_memory", {"detail": detail, "signal": name}
     detail = f"Its process was killed by {name} ({signal.strsignal(-code)})."

@@ -25,6 +25,7 @@ from lazaretto.worker import reporting
 from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.monitor.crashes import CrashRecorder
 from lazaretto.worker.monitor.own_lease import OwnLease, WithoutStore
+from lazaretto.worker.monitor.plain_tasks import PlainTasks
 from lazaretto.worker.monitor.progress import ProgressReporter
 from lazaretto.worker.monitor.stopping import BellListener, FencedRuns, RunControl, StoreRequests
 from lazaretto.worker.monitor.watchdog import MemoryGuard, Watchdog
@@ -77,6 +78,10 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
         repeat(own_lease.overdue.report, 0.25, busy)
     elif settings.memory_guard and (group := limiting_group()):
         repeat(MemoryGuard(group, settings.memory_guard, watchdog, main_pid).check, 0, busy)
+    tasks = None
+    if settings.quarantine_tasks:
+        tasks = PlainTasks(dispatcher, folder, lease, heartbeat, contact)
+        tasks.start(busy)
     Supervisor(dispatcher, settings, heartbeat, lease.worker, folder, contact).start(
         activity.changing
     )
@@ -89,10 +94,12 @@ def run_monitor(wiring: Wiring, folder: WorkerFolder, lease: Lease, main_pid: in
     lost = not folder.stopping
     if lost:
         crashes.leave_to_supervisors()
-    parts = folder, watchdog, crashes, heartbeat, lost
+    parts = folder, watchdog, crashes, tasks, heartbeat, lost
     goodbye = threading.Thread(target=_close, args=parts, daemon=True)
     goodbye.start()
     goodbye.join(_SECONDS_TO_CLOSE)
+    if tasks:
+        tasks.finish()
     reporting.flush(_SECONDS_TO_FLUSH)
     stop_repeating()
     folder.remove()
@@ -102,6 +109,7 @@ def _close(
     folder: WorkerFolder,
     watchdog: Watchdog,
     crashes: CrashRecorder,
+    tasks: PlainTasks | None,
     heartbeat: Heartbeat,
     lost: bool,
 ) -> None:
@@ -111,6 +119,8 @@ def _close(
             watch.processes.look_for_descendants()
             watch.processes.signal(signal.SIGKILL)
             watch.processes.end_descendants()
+    if tasks:
+        tasks.record_last_runs()
     with suppress(Unavailable):
         crashes.record_crash_of_worker()
     deadline = time.monotonic() + _SECONDS_TO_CLOSE / 2

@@ -20,6 +20,7 @@ from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.inbox import InboxItem
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log
+from lazaretto.storage.naming import task_log_id, task_logs_start
 from lazaretto.tasks.definition import Definitions
 from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.monitor.watchdog import Watch, Watchdog
@@ -52,11 +53,18 @@ class RunControl:
         dispatcher = self._dispatcher
         for job_ids in self._folder.take("revoked"):
             indexed = dispatcher.rebuild.complete()
-            for job_id in job_ids:
+            for job_id in (*job_ids, *self._held_tasks(job_ids)):
                 # Most revoked ids are those of plain tasks, and every worker hears of each.
                 if dispatcher.index.get(job_id) if indexed else self._catalog.exists(job_id):
                     self._catalog.inbox.leave(job_id, REVOKE)
                     dispatcher.schedule.add(Due("request", job_id), 0)
+
+    def _held_tasks(self, task_ids: list[str]) -> list[str]:
+        """Return the logs of those of these plain tasks that are held in quarantine."""
+        index = self._dispatcher.index
+        starts = {*map(task_log_id, task_ids)}
+        found = index.summaries(i for i in index.open_ids() if task_logs_start(i) in starts)
+        return [job.id for job in found if any(not entry.dead_letter for entry in job.entries)]
 
     def give_back_the_unknown(self) -> None:
         for job_id in self._folder.take("unknown"):

@@ -63,22 +63,24 @@ class Overdue:
 
 
 class OomKills:
-    """Keeps the kernel's count of the last two seconds: a large process takes a while to die."""
+    """Keeps the kernel's count of the last few seconds: a large process takes a while to die."""
 
-    def __init__(self) -> None:
-        self._counts = deque[int](maxlen=3)
+    def __init__(self, seconds: int = 2) -> None:
+        self._counts = deque[int](maxlen=seconds + 1)
         self._read_at = -math.inf
 
     def note(self) -> None:
         if (since := time.monotonic() - self._read_at) > 1:
             count = oom_kills()
             # After a time with no runs, the earlier counts say nothing.
-            self._counts = deque([count] if since > 2 else [*self._counts, count], maxlen=3)
+            self._counts = deque(
+                [*self._counts, count][-1 if since > 2 else 0 :], self._counts.maxlen
+            )
             self._read_at = time.monotonic()
 
     def have_gone_up(self) -> bool:
         """Return whether the kernel has just killed a process for lack of memory."""
-        return oom_kills() > self._counts[0]
+        return any(oom_kills() > oldest for oldest in [*self._counts][:1])
 
 
 class Watch:

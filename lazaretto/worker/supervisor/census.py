@@ -10,6 +10,7 @@ from lazaretto.model import rules
 from lazaretto.model.state import JobState
 from lazaretto.storage.cache.client import LONGEST_REST
 from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.cache.task_runs import LongRuns
 from lazaretto.storage.cache.workers import CENSUS, REDIS, Lease
 from lazaretto.storage.signs_of_life import SignsOfLife
 from lazaretto.worker.supervisor.heartbeat import RENEWALS_A_LEASE, Heartbeat, StoreContact
@@ -136,6 +137,7 @@ class Census:
         self._look_at(owned, {*lease.held})
         if self._leases.alive(lease.id):
             return _SOON
+        LongRuns(self._dispatcher.cache, lease.id).hand_over()
         if lease.signs:
             SignsOfLife(self._dispatcher.catalog.store, lease.id).remove(lease.signs)
         self._leases.forget(lease.id)

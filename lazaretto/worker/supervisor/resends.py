@@ -94,9 +94,12 @@ def adopt(dispatcher: Dispatcher, created: Created, by: str) -> None:
 
 
 def adopt_for_others(dispatcher: Dispatcher, by: str) -> None:
-    """Store the jobs that were received by workers which have lost the store."""
+    """Store the jobs and failed tasks of workers that have lost the store, or are gone."""
     if dispatcher.cache.try_lock(UNSTORED, 3 * LONGEST_REST):
         jobs = UnstoredJobs(dispatcher.cache)
         for created in jobs.all():
-            adopt(dispatcher, created, by)
+            if created.message:
+                dispatcher.adopt_task(created, by)
+            else:
+                adopt(dispatcher, created, by)
             jobs.remove(created.id)

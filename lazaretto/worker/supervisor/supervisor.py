@@ -75,6 +75,7 @@ class Supervisor:
     def start(self, busy: threading.Event | None = None) -> None:
         """Start a thread for each duty. `busy` is set while its worker starts or ends runs."""
         dispatcher = self._dispatcher
+        dispatcher.hand_over.is_supervisor = True
         cache = dispatcher.cache
         poller = Poller(cache, self._contact, busy or threading.Event())
         poller.when_due("due", self._follow_schedule, 0.01)

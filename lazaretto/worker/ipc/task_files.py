@@ -1,0 +1,178 @@
+"""What a worker's processes tell each other about the plain tasks that it watches.
+
+The files are pickles of plain data, which nobody but the worker's own user can write.
+"""
+
+import os
+import pickle
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from lazaretto.celery_internals.broker import Received
+from lazaretto.model.events import Failure, Told
+from lazaretto.worker.ipc.folder import WorkerFolder
+
+# The property of a request in which the note of its run goes from the main process to the pool.
+NOTE = "lazaretto_note"
+# A slot begins with its run's length, or 0, and with when that began on the monotonic clock.
+_HEADER = struct.Struct("qd")
+_EMPTY = _HEADER.pack(0, 0)
+_KEPT_BYTES = 2**20
+
+
+class TaskRun(NamedTuple):
+    """One run of a plain task.
+
+    Attributes:
+        token: differs from that of every other run.
+        acks_late: whether the broker still has the message.
+        note: the `NotedRun` of a message that has been delivered before, as JSON.
+    """
+
+    token: str
+    task_id: str
+    task: str
+    message: Received
+    acks_late: bool = False
+    thread: int = 0
+    note: str | None = None
+
+
+class Trouble(NamedTuple):
+    """What the main process knows of a run's failure.
+
+    Attributes:
+        error: the name of the exception's type, and `text` is its text.
+        frames: those of the traceback, outermost first, each as a file, a line and a function.
+        pid: the pool process that has died, if one has.
+    """
+
+    told: Told
+    error: str
+    text: str
+    traceback: str = ""
+    frames: Sequence[tuple[str, int, str]] = ()
+    pid: int | None = None
+    seconds: float | None = None
+
+
+class Report(NamedTuple):
+    """News for the monitor. The main process waits for an answer only to `arrived` and `died`.
+
+    | kind | the task |
+    |---|---|
+    | `arrived` | has been delivered before, and is about to run |
+    | `died` | has died, and is about to be delivered again |
+    | `leaves` | has died, and will be delivered again whatever the answer |
+    | `failed` | has failed for good |
+    | `ended` | had arrived, and has not failed |
+    """
+
+    kind: Literal["arrived", "died", "leaves", "failed", "ended"]
+    run: TaskRun
+    trouble: Trouble | Failure | None = None
+    # When it has ended, on the monotonic clock.
+    at: float = 0
+
+
+class Answer(NamedTuple):
+    """Whether a task is in quarantine now. If not, it may have to run `alone`, and with a note."""
+
+    is_held: bool = False
+    alone: bool = False
+    note: str | None = None
+
+
+class TaskSlots:
+    """Writes each running task to a file, where the monitor finds it if the main process dies.
+
+    This is all that a healthy task costs, so the files stay open and are used again.
+    """
+
+    def __init__(self, folder: WorkerFolder) -> None:
+        self._folder = folder
+        self._free: list[int] = []
+
+    def fill(self, run: TaskRun) -> tuple[int, int]:
+        """Write a run, and return what `empty` takes."""
+        # As tuples, since looking the classes up would take as long as all the rest.
+        data = pickle.dumps((*run[:3], (*run.message,), *run[4:]))
+        try:
+            file = self._free.pop()
+        except IndexError:
+            file = self._folder.open_new("tasks")
+        try:
+            os.pwrite(file, _HEADER.pack(len(data), time.monotonic()) + data, 0)
+        except OSError:
+            self._free.append(file)
+            raise
+        return file, len(data)
+
+    def empty(self, file: int, size: int) -> None:
+        os.pwrite(file, _EMPTY, 0)
+        if size > _KEPT_BYTES:
+            os.ftruncate(file, _HEADER.size)
+        self._free.append(file)
+
+    def drop_deleted(self) -> None:
+        """Close the free files that a cleaner of temporary files has taken."""
+        for _ in range(len(self._free)):
+            with suppress(IndexError):
+                file = self._free.pop(0)
+                if os.fstat(file).st_nlink:
+                    self._free.append(file)
+                else:
+                    os.close(file)
+
+
+class RunningTasks:
+    """Reads the slots, in the monitor. It reads each run only once."""
+
+    def __init__(self, folder: WorkerFolder, kind: str = "tasks") -> None:
+        self._folder = folder
+        self._kind = kind
+        self._known: dict[tuple[str, bytes], TaskRun] = {}
+
+    def older_than(self, seconds: float) -> list[tuple[TaskRun, float]]:
+        """Return the runs that have lasted so long, each with its age."""
+        self._known = known = dict(self._read(time.monotonic() - seconds))
+        now = time.monotonic()
+        return [(run, now - _HEADER.unpack(header)[1]) for (_, header), run in known.items()]
+
+    def _read(self, began_before: float) -> Iterator[tuple[tuple[str, bytes], TaskRun]]:
+        for name in self._folder.tokens(self._kind):
+            # The main process may be writing the next run, or have died while it did.
+            with (
+                suppress(OSError, struct.error, pickle.UnpicklingError, EOFError),
+                (self._folder.path / self._kind / name).open("rb", buffering=0) as file,
+            ):
+                size, began = _HEADER.unpack(header := file.read(_HEADER.size))
+                if not size or began > began_before:
+                    continue
+                if run := self._known.get((name, header)):
+                    yield (name, header), run
+                    continue
+                data = file.read(size)
+                if os.pread(file.fileno(), _HEADER.size, 0) == header:
+                    run = TaskRun(*pickle.loads(data))
+                    yield (name, header), run._replace(message=Received(*run.message))
+
+
+def send(folder: WorkerFolder, kind: str, name: str, news: Report | Answer) -> int:
+    """Leave a report or an answer in the folder, and return its size."""
+    data = pickle.dumps(news)
+    folder.write(kind, name, data)
+    return len(data)
+
+
+def receive(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())
+
+
+def dump_of(folder: WorkerFolder, pid: int) -> Path:
+    """Return the file to which a pool process writes its stack when a plain task ends it."""
+    return folder.path / "stacks" / f"process-{pid}"
