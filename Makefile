@@ -47,6 +47,7 @@ changes: .venv/ready
 
 bench: .venv/ready .venv/peers/ready
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/units.py .venv/peers/bin/python
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/plain_tasks.py .venv/peers/bin/python
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/failures.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/scale.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/children.py

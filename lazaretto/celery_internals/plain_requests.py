@@ -26,7 +26,7 @@ from celery.worker.request import Request
 from lazaretto.model.events import Told
 
 _DEATHS = WorkerLostError | TimeLimitExceeded | SystemExit | KeyboardInterrupt
-_TOLD_OF_REJECT: Told = "all" if VERSION >= (5, 7) else "nobody"
+_TOLD_OF_REJECT: Told = "all" if VERSION >= (5, 7) else "caller"
 
 logger = logging.getLogger("lazaretto")
 
@@ -123,7 +123,7 @@ class _Outer(Request):  # type: ignore[misc]
         @wraps(stock)
         def on_success(self: _Outer, outcome: Any, **kwargs: Any) -> Any:
             if not isinstance(outcome, tuple):  # A thread or greenlet has exited. Celery raises.
-                self._failed(outcome, "nobody")
+                self._failed(outcome, "caller")
             elif not outcome[0]:
                 self._end()
             return stock(self, outcome, **kwargs)
@@ -170,10 +170,14 @@ class _Outer(Request):  # type: ignore[misc]
             return Failed(error, exc_info, "nobody", self._deliver_again, is_death=True)
         if self._already_cancelled:  # by a cold shutdown, or for a lost connection
             return None if task.acks_late else Failed(Terminated(), None, "nobody")
-        if isinstance(error, MemoryError) and task.acks_late:  # Celery now ends the worker.
-            return Failed(error, exc_info, told, comes_back=True)
         if self._is_no_failure or isinstance(error, Retry | Ignore | Terminated):
             return None
+        if (
+            task.acks_late
+            and not self.acknowledged
+            and (told != "all" or type(error) is MemoryError)
+        ):
+            return Failed(error, exc_info, told, comes_back=True)  # Celery has raised.
         if isinstance(error, Reject):
             return None if error.requeue else Failed(error, exc_info, _TOLD_OF_REJECT)
         is_expected = isinstance(error, tuple(task.throws)) and not self._is_dead
@@ -195,16 +199,15 @@ def intercept_ready_requests(consumer: Any, handle: Callable[[Any, Any], object]
     consumer.on_task_request = partial(handle, consumer.on_task_request)
 
 
-def hear_of_discarded(consumer: Any, listener: Callable[[Any, Exception, Told], object]) -> None:
+def hear_of_discarded(consumer: Any, listener: Callable[[Any, Exception], object]) -> None:
     """`listener` gets each message that Celery is about to drop as unknown or unreadable."""
 
-    def telling(stock: Callable[..., object], told: Told) -> Callable[..., object]:
+    def telling(stock: Callable[..., object]) -> Callable[..., object]:
         def discard(*args: Any) -> object:
-            listener(args[-2], args[-1], told)
+            listener(args[-2], args[-1])
             return stock(*args)
 
         return discard
 
-    consumer.on_unknown_task = telling(consumer.on_unknown_task, "caller")
-    consumer.on_invalid_task = telling(consumer.on_invalid_task, "nobody")
-    consumer.on_decode_error = telling(consumer.on_decode_error, "nobody")
+    for name in ("on_unknown_task", "on_invalid_task", "on_decode_error"):
+        setattr(consumer, name, telling(getattr(consumer, name)))

@@ -28,7 +28,8 @@ Outcome = Literal["succeeded", "failed", "cancelled", "released"]
 Part = Literal[
     "unit", "source", "keys", "function", "setup", "output", "code", "delivery", "log", "task"
 ]
-# Whom Celery has told that a plain task has failed. "all" adds its errbacks, chain and chord.
+# Whom Celery has told, at most, that it has given a plain task up. It still waits for one of which
+# it has told "nobody". "all" includes the task's errbacks, chain and chord.
 Told = Literal["nobody", "caller", "all"]
 Verb = Literal[
     "retry",

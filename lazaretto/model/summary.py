@@ -48,7 +48,7 @@ class QuarantineEntry(Derived):
         shard: the id of the shard that ran the unit, if the stage has shards.
         step: the inner step that the unit was in, if any.
         task_log: for a plain task, the id of the log that has its message.
-        dead_letter: whether it is a plain task that Celery has already reported as failed.
+        dead_letter: whether it is a plain task that Celery has given up, and not one that is held.
         token: identifies this stay in quarantine. Pass it to an action, and that is refused if
             someone else has released the entry meanwhile.
     """

@@ -181,7 +181,7 @@ def diagnosis(entry: QuarantineEntry) -> str:
 def standing(entry: QuarantineEntry) -> str:
     """Say what Celery makes of a plain task that is in quarantine, or "" for a job."""
     if entry.dead_letter:
-        return "Celery has reported it as failed. Its message is kept, to be sent again."
+        return "Celery has given it up as failed. Its message is kept, to be sent again."
     held = "Its caller, chain and chord are waiting, and go on once it is retried."
     return held if entry.task_log else ""
 

@@ -145,15 +145,14 @@ def test_a_task_that_only_waited_is_never_counted(tasks):
 
 @pytest.mark.long
 def test_a_redelivery_of_a_task_that_still_runs_does_not_count(tasks):
-    worker = tasks.start_worker(slots=3)
-    tasks.start_worker(slots=3)
+    workers = [tasks.start_worker(slots=5) for _ in range(2)]
     task = tasks.watched.late.delay("hold")
     for runs in range(1, 6):
         wait_for(lambda runs=runs: len(tasks.runs(task)) == runs)
         tasks.bring_back()
     tasks.set("go")
     assert task.get(60) == 1
-    assert worker.alive
+    assert all(worker.alive for worker in workers)
     assert not [*tasks.dispatcher.catalog.ids("jobs")]
 
 
@@ -169,6 +168,7 @@ def test_a_crash_of_a_pool_without_processes_is_charged_to_its_task_with_its_sta
 
 
 @pytest.mark.long
+@pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery 5.5 logs that error, and goes on")
 def test_a_memory_error_that_keeps_ending_workers_is_kept(tasks):
     task = tasks.watched.late.delay("memory_error")
     restart_until(tasks, tasks.listed)

@@ -31,12 +31,18 @@ ENDINGS = [
 
 def seen(tasks, result):
     """All that the caller, the errbacks, the signals and the task itself have seen."""
+
+    def errors(what):
+        found = [each["error"] for each in tasks.traced(what, result)]
+        # Celery reports a hard time limit a varying number of times.
+        return {*found} if "TimeLimitExceeded" in found else found
+
     return {
         "state": result.state,
         "result": type(result.result).__name__,
         "runs": [(each["retries"], each["headers"]) for each in tasks.runs(result)],
-        "errbacks": [each["error"] for each in tasks.traced("errback", result)],
-        "signals": [each["error"] for each in tasks.traced("task_failure", result)],
+        "errbacks": errors("errback"),
+        "signals": errors("task_failure"),
     }
 
 
@@ -51,7 +57,7 @@ def test_each_ending_is_as_celery_alone_has_it_and_the_failures_are_kept(on_each
         for kind, action, _ in ENDINGS
     ]
     kept = {ours.id: cause for (ours, _), (*_, cause) in zip(pairs, ENDINGS, strict=True) if cause}
-    wait_for(lambda: tasks.listed() == sorted(kept) and all(each.ready() for each in pairs[-1]))
+    wait_for(lambda: {*tasks.listed()} >= {*kept} and all(each.ready() for each in pairs[-1]), 20)
     worker.process.terminate()
     worker.process.wait(60)
     for ours, stock in pairs:

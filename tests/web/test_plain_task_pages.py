@@ -16,7 +16,7 @@ def test_an_entry_is_read_and_patched(cluster, page):
     page.goto(f"{cluster.start_flower(FLOWER_UNAUTHENTICATED_API='1')}/quarantine")
     page.get_by_role("link", name=task.id).click()
     expect(page.locator("#input")).to_contain_text("<img src=x")
-    expect(page.locator("#standing")).to_contain_text("reported it as failed")
+    expect(page.locator("#standing")).to_contain_text("given it up as failed")
     page.locator("#value").fill('{"args.1": 7}')
     page.get_by_role("button", name="Change these fields").click()
     expect(page.locator("body")).to_contain_text("Its message has been sent again")

@@ -21,7 +21,6 @@ from celery.exceptions import NotRegistered
 from lazaretto.celery_internals.broker import Received
 from lazaretto.celery_internals.plain_requests import Failed, observe
 from lazaretto.evidence.masking import Masker
-from lazaretto.model.events import Told
 from lazaretto.settings import Settings
 from lazaretto.worker.ipc import task_files
 from lazaretto.worker.ipc.folder import WorkerFolder
@@ -125,17 +124,17 @@ class TaskWatcher:
         if deliver and deliver() is False:
             self._backlog.add(report._replace(kind="failed"))
 
-    def discarded(self, message: Any, error: Exception, told: Told) -> None:
+    def discarded(self, message: Any, error: Exception) -> None:
         """Keep a message that Celery is about to drop, if it names a task that is watched."""
         fields = message.headers or {}
         with suppress(Exception):  # In Celery's first protocol, the body has them.
             fields = fields if "task" in fields else {**message.payload}
         task_id, name = fields.get("id"), fields.get("task")
         if isinstance(task_id, str) and isinstance(name, str) and self._settings.watches(name):
-            trouble = Trouble(told, type(error).__name__, str(error))
+            trouble = Trouble("caller", type(error).__name__, str(error))
             if isinstance(error, KeyError):
                 text = f"the worker that got it has no task {name!r}"
-                trouble = Trouble(told, NotRegistered.__name__, text)
+                trouble = Trouble("caller", NotRegistered.__name__, text)
             run = TaskRun(self._new_token(), task_id, name, Received.of(message))
             self._backlog.add(Report("failed", run, trouble))
 
