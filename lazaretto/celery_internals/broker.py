@@ -97,16 +97,15 @@ class Received(NamedTuple):
 
     @classmethod
     def of(cls, message: Any) -> "Received":
-        given, came_by = message.properties, message.delivery_info
-        return cls(
-            message.body,
-            message.content_type,
-            message.content_encoding,
-            message.headers,
-            {name: given[name] for name in _KEPT_PROPERTIES if name in given},
-            came_by.get("exchange") or "",
-            came_by.get("routing_key") or "",
-        )
+        content = message.body, message.content_type, message.content_encoding
+        return cls.of_parts(*content, message.headers, message.properties, message.delivery_info)
+
+    @classmethod
+    def of_parts(cls, *parts: Any) -> "Received":
+        body, content_type, encoding, headers, given, came_by = parts
+        kept = {name: given[name] for name in _KEPT_PROPERTIES if name in given}
+        route = came_by.get("exchange") or "", came_by.get("routing_key") or ""
+        return cls(body, content_type, encoding, headers or {}, kept, *route)
 
     @property
     def data(self) -> bytes:

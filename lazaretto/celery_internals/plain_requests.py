@@ -114,6 +114,8 @@ class _Outer(Request):  # type: ignore[misc]
 
     observer: Observer
     _has_ended = False
+    # For the observer.
+    lazaretto_token = lazaretto_note = lazaretto_slot = None
 
     def __init_subclass__(cls) -> None:
         """Celery makes a subclass for each task, whose `on_success` calls none of ours."""

@@ -1,7 +1,7 @@
 """A worker's main process: its requests, its pool and its commands."""
 
+import select
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import wait
 from typing import Any
 
 from celery import Celery
@@ -84,9 +84,12 @@ def read_reports_whole(worker: Any) -> None:
         return
 
     def read(add_reader: Any, pipe: int, callback: Any) -> Iterator[None]:
-        if wait([pipe], 0):
+        # Twice for each task, so not by `multiprocessing`'s `wait`, which takes ten times as long.
+        readable = select.poll()
+        readable.register(pipe, select.POLLIN)
+        if readable.poll(0):
             for _ in stock(handler, add_reader, pipe, callback):
-                if not wait([pipe], _SECONDS_TO_FINISH_A_REPORT):
+                if not readable.poll(_SECONDS_TO_FINISH_A_REPORT * 1000):
                     yield
 
     handler._recv_message = read

@@ -247,10 +247,8 @@ class WorkerFolder:
                 path.unlink()
                 yield data
 
-    def open_new(self, kind: str) -> int:
-        """Make a file, and return a descriptor for writing to it."""
-        path = self.path / kind / uuid.uuid4().hex
-        return self._despite_cleaners(lambda: os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+    def open_new(self, kind: str) -> IO[bytes]:
+        return self._despite_cleaners(lambda: (self.path / kind / uuid.uuid4().hex).open("w+b"))
 
     def _write(self, kind: str, name: str, text: str) -> None:
         self.write(kind, name, text.encode())

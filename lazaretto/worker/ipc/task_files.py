@@ -3,6 +3,7 @@
 The files are pickles of plain data, which nobody but the worker's own user can write.
 """
 
+import mmap
 import os
 import pickle
 import struct
@@ -10,18 +11,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from threading import get_ident
 from typing import Any, Literal, NamedTuple
 
 from lazaretto.celery_internals.broker import Received
 from lazaretto.model.events import Failure, Told
 from lazaretto.worker.ipc.folder import WorkerFolder
 
-# The property of a request in which the note of its run goes from the main process to the pool.
-NOTE = "lazaretto_note"
 # A slot begins with its run's length, or 0, and with when that began on the monotonic clock.
 _HEADER = struct.Struct("qd")
-_EMPTY = _HEADER.pack(0, 0)
-_KEPT_BYTES = 2**20
+_MAPPED_BYTES = 8192
 
 
 class TaskRun(NamedTuple):
@@ -40,6 +39,11 @@ class TaskRun(NamedTuple):
     acks_late: bool = False
     thread: int = 0
     note: str | None = None
+
+    @classmethod
+    def of(cls, facts: tuple[Any, ...]) -> "TaskRun":
+        token, task_id, task, acks_late, thread, note, *message = facts
+        return cls(token, task_id, task, Received.of_parts(*message), acks_late, thread, note)
 
 
 class Trouble(NamedTuple):
@@ -87,46 +91,58 @@ class Answer(NamedTuple):
     note: str | None = None
 
 
-class TaskSlots:
-    """Writes each running task to a file, where the monitor finds it if the main process dies.
+def facts_of(token: str, request: Any) -> tuple[Any, ...]:
+    """Return what `TaskRun.of` takes. It is plain data, which is the quickest to write."""
+    message = request.message
+    return (
+        token,
+        request.id,
+        request.type,
+        request.task.acks_late,
+        get_ident(),
+        request.lazaretto_note,
+        message.body,
+        message.content_type,
+        message.content_encoding,
+        message.headers,
+        message.properties,
+        message.delivery_info,
+    )
 
-    This is all that a healthy task costs, so the files stay open and are used again.
+
+class TaskSlot:
+    """A file with the task that is running, for the monitor to find if the main process dies.
+
+    Writing it is all that a healthy task costs, so it is mapped into memory and used again.
     """
 
     def __init__(self, folder: WorkerFolder) -> None:
-        self._folder = folder
-        self._free: list[int] = []
+        self._file = folder.open_new("tasks")
+        # Written out, because touching a hole of a full disk would be a SIGBUS.
+        self._file.write(bytes(_MAPPED_BYTES))
+        self._file.flush()
+        self._map = mmap.mmap(self._file.fileno(), _MAPPED_BYTES)
+        self._is_large = False
 
-    def fill(self, run: TaskRun) -> tuple[int, int]:
-        """Write a run, and return what `empty` takes."""
-        # As tuples, since looking the classes up would take as long as all the rest.
-        data = pickle.dumps((*run[:3], (*run.message,), *run[4:]))
-        try:
-            file = self._free.pop()
-        except IndexError:
-            file = self._folder.open_new("tasks")
-        try:
-            os.pwrite(file, _HEADER.pack(len(data), time.monotonic()) + data, 0)
-        except OSError:
-            self._free.append(file)
-            raise
-        return file, len(data)
+    def fill(self, facts: tuple[Any, ...]) -> None:
+        data = pickle.dumps(facts)
+        if (end := _HEADER.size + len(data)) <= _MAPPED_BYTES:
+            self._map[_HEADER.size : end] = data
+        else:
+            self._is_large = True
+            os.pwrite(self._file.fileno(), data, _HEADER.size)
+        _HEADER.pack_into(self._map, 0, len(data), time.monotonic())
 
-    def empty(self, file: int, size: int) -> None:
-        os.pwrite(file, _EMPTY, 0)
-        if size > _KEPT_BYTES:
-            os.ftruncate(file, _HEADER.size)
-        self._free.append(file)
+    def empty(self) -> None:
+        _HEADER.pack_into(self._map, 0, 0, 0)
+        if self._is_large:
+            self._is_large = False
+            self._file.truncate(_MAPPED_BYTES)
 
-    def drop_deleted(self) -> None:
-        """Close the free files that a cleaner of temporary files has taken."""
-        for _ in range(len(self._free)):
-            with suppress(IndexError):
-                file = self._free.pop(0)
-                if os.fstat(file).st_nlink:
-                    self._free.append(file)
-                else:
-                    os.close(file)
+    @property
+    def is_deleted(self) -> bool:
+        """Whether a cleaner of temporary files has taken it."""
+        return not os.fstat(self._file.fileno()).st_nlink
 
 
 class RunningTasks:
@@ -158,8 +174,7 @@ class RunningTasks:
                     continue
                 data = file.read(size)
                 if os.pread(file.fileno(), _HEADER.size, 0) == header:
-                    run = TaskRun(*pickle.loads(data))
-                    yield (name, header), run._replace(message=Received(*run.message))
+                    yield (name, header), TaskRun.of(pickle.loads(data))
 
 
 def send(folder: WorkerFolder, kind: str, name: str, news: Report | Answer) -> int:

@@ -38,7 +38,7 @@ from lazaretto.settings import Settings
 from lazaretto.worker.main.message_tracker import MessageTracker, tracker_of
 from lazaretto.worker.main.task_watcher import TaskWatcher
 from lazaretto.worker.monitor.fresh import IS_MONITOR
-from lazaretto.worker.pool.plain_tasks import BeforeTasks
+from lazaretto.worker.pool.plain_tasks import watch_from_pool
 from lazaretto.worker.reporting import label_lines, report_for_monitor
 from lazaretto.worker.wiring import Wiring, check_servers
 
@@ -79,7 +79,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         label_lines()
         self._tracker.start()
         if wiring.settings.quarantine_tasks:
-            BeforeTasks(self._tracker.folder, wiring.dispatcher.cache)
+            watch_from_pool(self._tracker.folder, wiring.dispatcher.cache)
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         self._tracker.announce_stop()
@@ -152,7 +152,7 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         tracker = tracker_of(consumer.app)
         tracker.intake = Intake(consumer)
         if wiring.settings.quarantine_tasks:
-            self._watcher = TaskWatcher(consumer, tracker.folder, wiring.settings, tracker.lease.id)
+            self._watcher = TaskWatcher(consumer, tracker.folder, wiring.settings, tracker.lease)
             intercept_ready_requests(consumer, self._watcher.admit)
             hear_of_discarded(consumer, self._watcher.discarded)
         intercept_unknown_tasks(consumer, partial(pass_on, dispatcher, tracker, consumer))

@@ -22,9 +22,11 @@ from lazaretto.celery_internals.broker import Received
 from lazaretto.celery_internals.plain_requests import Failed, observe
 from lazaretto.evidence.masking import Masker
 from lazaretto.settings import Settings
+from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker.ipc import task_files
 from lazaretto.worker.ipc.folder import WorkerFolder
-from lazaretto.worker.ipc.task_files import NOTE, Answer, Report, TaskRun, TaskSlots, Trouble
+from lazaretto.worker.ipc.task_files import Answer, Report, TaskRun, TaskSlot, Trouble, facts_of
+from lazaretto.worker.pool.plain_tasks import Noting, note_start
 
 # The most that may wait for the store, in the worker's folder. A file takes a block at least.
 MOST_WAITING_BYTES = 256 * 2**20
@@ -52,13 +54,16 @@ class _Question:
 class TaskWatcher:
     """Observes the runs of watched tasks, and holds a message back while the monitor judges it."""
 
-    def __init__(self, consumer: Any, folder: WorkerFolder, settings: Settings, lease: str) -> None:
+    def __init__(
+        self, consumer: Any, folder: WorkerFolder, settings: Settings, lease: Lease
+    ) -> None:
         self._consumer = consumer
         self._folder = folder
         self._settings = settings
-        self._slots = TaskSlots(folder)
+        self._free_slots = deque[TaskSlot]()
+        self._has_processes = lease.pool == "prefork"
         self._backlog = Backlog(folder)
-        self._lease = lease
+        self._lease = lease.id
         self._numbers = itertools.count()
         self._questions: list[_Question] = []
         # The requests that had been delivered before and are with the pool, with their answers.
@@ -83,32 +88,35 @@ class TaskWatcher:
 
     def started(self, request: Any) -> None:
         try:
-            request.lazaretto_slot = self._slots.fill(self._run_of(request))
+            try:
+                slot = request.lazaretto_slot = self._free_slots.pop()
+            except IndexError:
+                slot = request.lazaretto_slot = TaskSlot(self._folder)
+            slot.fill(facts_of(self._token_of(request), request))
         except Exception as error:
             logger.warning("Task %r leaves no trace if this worker dies: %r", request.id, error)
+        if request.lazaretto_note and not self._has_processes:
+            note_start(request.lazaretto_note)
 
     def ended(self, request: Any, failed: Failed | None) -> None:
         try:
             if failed:
                 self._report_failure(request, failed)
-            elif request in self._admitted:
+            if self._admitted.pop(request, None) and not failed:
                 self._tell(Report("ended", self._run_of(request), at=time.monotonic()))
-            if slot := getattr(request, "lazaretto_slot", None):
-                self._slots.empty(*slot)
+            if slot := request.lazaretto_slot:
+                slot.empty()
+                self._free_slots.append(slot)
         except Exception:
             logger.exception("The end of task %r could not be recorded.", request.id)
-        self._admitted.pop(request, None)
 
     def _run_of(self, request: Any) -> TaskRun:
-        if not (token := getattr(request, "lazaretto_token", None)):
-            token = request.lazaretto_token = self._new_token()
-        message = Received.of(request.message)
-        note = request.request_dict["properties"].get(NOTE)
-        late = request.task.acks_late
-        return TaskRun(token, request.id, request.type, message, late, threading.get_ident(), note)
+        return TaskRun.of(facts_of(self._token_of(request), request))
 
-    def _new_token(self) -> str:
-        return f"{self._lease}-{next(self._numbers)}"
+    def _token_of(self, request: Any) -> str:
+        token: str = request.lazaretto_token or f"{self._lease}-{next(self._numbers)}"
+        request.lazaretto_token = token
+        return token
 
     def _report_failure(self, request: Any, failed: Failed) -> None:
         report = Report("failed", self._run_of(request), _trouble_of(request, failed))
@@ -135,7 +143,9 @@ class TaskWatcher:
             if isinstance(error, KeyError):
                 text = f"the worker that got it has no task {name!r}"
                 trouble = Trouble("caller", NotRegistered.__name__, text)
-            run = TaskRun(self._new_token(), task_id, name, Received.of(message))
+            run = TaskRun(
+                f"{self._lease}-{next(self._numbers)}", task_id, name, Received.of(message)
+            )
             self._backlog.add(Report("failed", run, trouble))
 
     # ---- Questions to the monitor.
@@ -161,7 +171,9 @@ class TaskWatcher:
 
     def tick(self) -> None:
         """Look after the slots and the questions, on the consumer's timer."""
-        self._slots.drop_deleted()
+        with suppress(IndexError):  # One at each tick, in turn.
+            if not (slot := self._free_slots.popleft()).is_deleted:
+                self._free_slots.append(slot)
         self._look_soon()
 
     def _look(self) -> None:
@@ -192,8 +204,10 @@ class TaskWatcher:
         if answer.is_held:
             request.hold()
         elif is_arrival:
-            fields = request.request_dict
-            fields["properties"] = {**fields["properties"], NOTE: answer.note}
+            request.lazaretto_note = answer.note
+            if answer.note and self._has_processes:
+                fields = request.request_dict
+                fields["properties"] = {**fields["properties"], "lazaretto": Noting(answer.note)}
             self._admitted[request] = answer
             question.go_on()
         else:

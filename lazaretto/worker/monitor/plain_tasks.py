@@ -27,6 +27,8 @@ from lazaretto.worker.periodic import repeat
 from lazaretto.worker.supervisor.heartbeat import Heartbeat, StoreContact
 
 _ANSWERED_AT_ONCE = 16
+_STORED_AT_ONCE = 64
+_ROOMY = 10_000
 # At the end of a worker, what is not stored by then is left in Redis for other workers.
 _SECONDS_TO_STORE = 2.0
 # How a deploy ends a pool process.
@@ -65,7 +67,7 @@ class PlainTasks:
         """Start its threads. `busy` is set while the worker's folder has work."""
         self._take_over_lost()
         repeat(self._take_questions, 0.02, busy)
-        repeat(self._store_failures, 0.05, busy)
+        repeat(self._store_failures, 0.02, busy)
         repeat(self._note_long_runs, min(1, self._dispatcher.lease_seconds / 8))
 
     # ---- Reports.
@@ -120,20 +122,26 @@ class PlainTasks:
             task_files.dump_of(self._folder, report.trouble.pid).unlink(missing_ok=True)
         path.unlink(missing_ok=True)
 
-    def _backlog(self) -> list[Path]:
-        return [self._folder.path / "failed" / n for n in sorted(self._folder.tokens("failed"))]
+    def _backlog(self) -> list[str]:
+        return sorted(self._folder.tokens("failed"))
 
     def _store_failures(self) -> None:
+        backlog = self._backlog()
+        began = time.process_time()
+        take = partial(self._take, see_to=self._see_to)
         try:
-            take = partial(self._take, see_to=self._see_to)
-            for _ in overlapped(self._dispatcher.catalog.store, take, self._backlog()):
-                pass
+            [*overlapped(self._dispatcher.catalog.store, take, backlog[:_STORED_AT_ONCE])]
         except Unavailable:
             self._contact.doubt()
             raise
+        # While a burst goes on and there is room for it, the tasks get most of the processor.
+        is_growing = len(self._folder.tokens("failed")) > max(len(backlog), _STORED_AT_ONCE)
+        if is_growing and len(backlog) < _ROOMY and not self._is_closing:
+            time.sleep(min(3 * (time.process_time() - began), 5))
 
-    def _take(self, path: Path, see_to: Callable[[Report], object]) -> None:
+    def _take(self, name: str, see_to: Callable[[Report], object]) -> None:
         """Have a report of the backlog seen to. It stays only if that meets an outage."""
+        path = self._folder.path / "failed" / name
         try:
             see_to(report := task_files.receive(path))
             self._done_with(path, report)
@@ -225,8 +233,8 @@ class PlainTasks:
         """Store the failures that are still waiting, or else leave them in Redis."""
         self._wait_for_reports(_SECONDS_TO_STORE)
         with suppress(Unavailable):
-            for path in self._backlog():
-                self._take(path, self._leave_in_redis)
+            for name in self._backlog():
+                self._take(name, self._leave_in_redis)
         left = len(self._backlog())
         while left > (left := self._wait_for_reports(self._dispatcher.lease_seconds / 2)):
             pass

@@ -33,6 +33,7 @@ from lazaretto.telemetry.traces import StageSpans
 from lazaretto.worker.ipc.dumps import marked_by_unit
 from lazaretto.worker.ipc.folder import Ticket, WorkerFolder
 from lazaretto.worker.ipc.slot import LINE_LENGTH, Slot
+from lazaretto.worker.pool.plain_tasks import dump_stacks_from_next_task
 from lazaretto.worker.pool.publishing import EntryPublisher
 from lazaretto.worker.reporting import (
     LOGGERS,
@@ -123,6 +124,7 @@ class Recorder(Hooks):
             undo.callback(logging.getLogger(name).removeHandler, handler)
 
     def _record_deaths(self, undo: ExitStack) -> None:
+        undo.callback(dump_stacks_from_next_task)
         os.environ[RUN_VARIABLE] = self._ticket.token
         undo.callback(os.environ.pop, RUN_VARIABLE, None)
         # Celery turns these into SystemExit, which a unit could swallow and C code would never

@@ -3,7 +3,7 @@
 from celery import Celery, signals
 
 import lazaretto
-from chaos import jobs, writes
+from chaos import jobs, plain_tasks, writes
 from chaos.trace import trace
 
 LEASE_SECONDS = 3
@@ -36,7 +36,9 @@ def build(settings):
         lease_seconds=LEASE_SECONDS,
         retry_backoff_seconds=0.1,
         retention=RETENTION_SECONDS,
+        quarantine_tasks="plain.*",
     )
+    plain_tasks.register(app)
     lz.job(name="squares")(jobs.squares)
     lz.job(name="nightly", exclusive=True)(jobs.squares)
     for fn in (jobs.family, jobs.long_unit, jobs.asking, jobs.saving, jobs.too_large):

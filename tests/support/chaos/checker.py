@@ -12,6 +12,7 @@ from chaos import oracles
 from chaos.blame import why_unfair
 from chaos.history import data_of, failures_in, in_place, place_id, places_of, settled_in
 from chaos.jobs import PATIENT_REVIEW_SECONDS
+from chaos.plain_tasks import a_watched_task_does_not_loop_or_vanish
 
 MAX_ATTEMPTS = 3
 SEGMENT = 256
@@ -551,6 +552,7 @@ PROMISES = [
     nothing_is_silently_altered,
     a_unit_fails_alone,
     finished_work_is_not_paid_for_twice,
+    a_watched_task_does_not_loop_or_vanish,
 ]
 CHECKS = [
     *PROMISES,

@@ -6,6 +6,7 @@ from collections import defaultdict
 from functools import cached_property
 from math import inf
 
+from chaos.plain_tasks import is_task_log
 from chaos.trace import TraceReader
 from chaos.writes import name_of
 
@@ -57,6 +58,7 @@ class History:
     @classmethod
     def read(cls, folder):
         logs = {path.name: path.read_bytes().splitlines() for path in (folder / "logs").iterdir()}
+        logs = {name: log for name, log in logs.items() if not is_task_log(name)}
         return cls(TraceReader(folder / "trace").news(), logs)
 
     def _parse(self, lines):

@@ -13,6 +13,7 @@ from redis import RedisError
 
 from chaos import plans
 from chaos.jobs import mended_flag
+from chaos.plain_tasks import TaskOperator
 from chaos.trace import trace
 from lazaretto import LazarettoError
 from lazaretto.errors import Refused
@@ -37,6 +38,7 @@ class Operators:
         self._app = app
         self._lz = app.lazaretto
         self._random = random
+        self._tasks = TaskOperator(app, random)
         self._plans = {}
         self._redone = set()
         self._first_seen = {}
@@ -54,6 +56,8 @@ class Operators:
                     self.send(next(upcoming), by_name=self._random.random() < 0.3)
 
         self._repeat(top_up, 0.5)
+        self._repeat(lambda: self.meddle and self._tasks.send(), 0.7)
+        self._repeat(self._tasks.bring_back, 2)
 
     def keep_attending(self):
         self._repeat(self._attend, 0.5)
@@ -123,7 +127,9 @@ class Operators:
         return time.monotonic() - self._first_seen.setdefault(subject, time.monotonic()) > seconds
 
     def _triage(self, entry):
-        if entry.status == "skipped":
+        if entry.task_log:
+            self._tasks.release(entry)
+        elif entry.status == "skipped":
             # Until then it may be redone.
             if self._has_waited(entry.token, 8 if self.meddle else 0):
                 self._release("dismiss", entry)

@@ -46,6 +46,9 @@ class Figures:
                     {each["job"] for each in history.traced("received")} - history.jobs.keys()
                 ),
                 "jobs deleted by retention": len({e["log"] for e in history.traced("deleting")}),
+                "plain tasks": len(history.traced("task_sent")),
+                "plain tasks finished": len({e["job"] for e in history.traced("task_done")}),
+                "entries of plain tasks": len({e["token"] for e in history.traced("task_listed")}),
                 "workers that ended": len(history.traced("exited")),
             }
         )

@@ -20,6 +20,7 @@ from chaos.faults import Faults
 from chaos.hosts import Host
 from chaos.network import OFFICE, Namespaces, Relays
 from chaos.operators import ENDED, OUTAGES, Operators
+from chaos.plain_tasks import is_task_log
 from chaos.relay import Relay, postgres_error, s3_error
 from chaos.trace import TraceReader, trace
 from chaos.writes import copy_log
@@ -117,7 +118,7 @@ class Run:
         return [each for each in events if each["what"] == what and facts.items() <= each.items()]
 
     def live_jobs(self):
-        return {*all_names(self._store, "live")}
+        return {each for each in all_names(self._store, "live") if not is_task_log(each)}
 
     def random_faults(self):
         total = self.options["faults"]
@@ -162,11 +163,13 @@ class Run:
                 self._receivers[event["job"]] = event["worker"]
             elif event["what"] == "written":
                 self._stored.add(event["log"])
-            elif event["what"] == "sending":
+            elif event["what"] in ("sending", "task_sent"):
                 self._sent.add(event["job"])
         workers = {host.worker for host in self.hosts}
         held = {job for job, worker in self._receivers.items() if worker in workers}
-        queued = {"celery"} if self.redis.client.llen("celery") else set()
+        is_held = any(b'"plain.' in each for each in self.redis.client.hvals("unacked"))
+        has_reports = any(self.folder.glob("host*/tmp/*/failed/*"))
+        queued = {"celery"} if self.redis.client.llen("celery") or is_held or has_reports else set()
         return self.live_jobs() | (held - self._stored) | {*self._listed()} | queued
 
     def _listed(self):

@@ -24,7 +24,7 @@ def trace_celery(worker, host):
 
     @signals.task_received.connect(weak=False)
     def received(request, **_):
-        if request.name != "callback":
+        if request.name != "callback" and not request.name.startswith("plain."):
             trace("received", job=request.id, worker=worker)
 
 
