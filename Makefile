@@ -14,13 +14,14 @@ test test-long: .venv/ready
 	$(BIN)/python -m compileall -q lazaretto tests
 	$(BIN)/python -m pytest --dist worksteal $(CHOICE)
 
-# The core crash tests, on the oldest Celery that is supported.
+# The core crash tests, and those of plain tasks that run on each broker, on the oldest Celery that is supported.
 CORE_TESTS = tests/worker/test_resume.py tests/worker/test_one_writer.py \
 	tests/worker/test_deploys_and_outages.py tests/worker/test_rolling_deploys.py \
 	tests/worker/test_pools.py tests/worker/monitor/test_crashes.py \
 	tests/worker/supervisor/test_nothing_lost.py tests/dispatch/test_celery_features.py
 test-oldest: .venv/oldest/ready
 	.venv/oldest/bin/python -m pytest -n 4 --dist worksteal -m "not long" $(CORE_TESTS)
+	.venv/oldest/bin/python -m pytest -n 3 --dist worksteal tests/plain_tasks -k "redis or rabbitmq"
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -62,6 +62,7 @@ nav:
       - docs/alternatives.md
       - CHANGELOG.md
   - Guides:
+      - docs/guides/plain-tasks.md
       - docs/guides/converting.md
       - docs/guides/llm-batch.md
       - docs/guides/backfill.md
@@ -110,6 +111,7 @@ nav:
           - docs/reference/celery.md
       - Operating them:
           - docs/reference/quarantine.md
+          - docs/reference/plain-tasks.md
           - docs/reference/exports.md
           - docs/reference/job-pages.md
           - docs/reference/stores.md

@@ -1,6 +1,7 @@
 """The example that opens the README and each guide, saved and run as the page says."""
 
 import csv
+import json
 import shutil
 import zlib
 from collections import Counter
@@ -135,3 +136,29 @@ def test_the_rows_of_one_file(here):
 def test_other_guides_have_the_code_of_a_tested_example(page, example):
     code = (ROOT / f"examples/{example}.py").read_text().partition('"""\n\n')[2]
     assert code in [text for _, _, text in manual.blocks(f"docs/guides/{page}.md")]
+
+
+@pytest.mark.long
+def test_plain_tasks_are_held_kept_and_patched(here):
+    page = "docs/guides/plain-tasks.md"
+    manual.save_files(page, here.path)
+    dev = here.start("-A", "tasks", "dev", "--port", 0, "--json")
+    servers = dict.fromkeys(
+        ["CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"], json.loads(dev.stdout.readline())["redis"]
+    )
+    ids = [
+        here.shell(manual.command(page, f"celery call tasks.{name}"), **servers).strip()
+        for name in ("thumb", "unit")
+    ]
+    wait_for(lambda: len(here.json("quarantine", "list")) == 2)
+    shown = here.shell(
+        manual.command(page, "lazaretto quarantine show").replace("7f3a", ids[0][:8])
+    )
+    assert "The task failed 3 times (signal)" in shown
+    assert "ctypes.string_at(0)" in shown
+    for task_id, field, result in zip(
+        ids, ("args", "kwargs"), ("cat.png at 64", "5.0"), strict=True
+    ):
+        patch = manual.command(page, f"lazaretto quarantine patch 7f3a --set {field}")
+        here.shell(patch.replace("7f3a", task_id))
+        assert here.shell(f"celery result {task_id}", **servers).strip() == result

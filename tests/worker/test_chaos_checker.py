@@ -150,8 +150,31 @@ def test_every_promise_in_the_docs_has_a_check(pytestconfig):
     lines = (pytestconfig.rootpath / "docs/guarantees.md").read_text().splitlines()
     promises = [line for line in lines if re.match(r"## \d+\. ", line)]
     # A chaos run changes no code and no input, so programs.py checks the twelfth.
-    assert promises.pop().startswith("## 12. Stored work")
-    assert len(promises) == len(checker.PROMISES) == 11
+    assert promises.pop(11).startswith("## 12. Stored work")
+    assert len(promises) == len(checker.PROMISES) == 12
+
+
+@pytest.mark.parametrize(
+    ("happened", "detail"),
+    [
+        (["began", "done"], None),
+        (["crash"] * 3 + ["held", "sent_again", "began", "done"], None),
+        (["began"], "neither in quarantine nor in the broker"),
+        (["crash"] * 4 + ["held", "sent_again", "began", "done"], "crashed 4 times"),
+        (["began", "held", "sent_again", "began", "done"], "only 1 of its runs"),
+        (["crash"] * 3 + ["held", "sent_again", "sent_again", "done"], "sent 2 times"),
+    ],
+)
+def test_a_watched_task_may_not_vanish_loop_be_held_unfairly_or_be_sent_twice(
+    story, happened, detail
+):
+    story.finish()
+    for what in ("sent", *happened):
+        name = {"crash": "began", "held": "listed"}.get(what, what)
+        entry = {"token": "t", "attempts": 3, "dead_letter": False}
+        story.trace(f"task_{name}", job="task", worker=WORKER, crashes=what == "crash", **entry)
+    found = [each.detail for each in story.violations()]
+    assert [detail in each for each in found] == [True] * bool(detail)
 
 
 def test_an_accepted_job_with_no_log_is_lost(story):

@@ -73,23 +73,23 @@ class WorkerFolder:
         self._name = str(path)
         self._stopping = str(self.path / "stopping")
         self._in_use: IO[bytes] | None = None
+        self._store: str | None = None
 
     @classmethod
     def create(cls, store: str | None = None) -> "WorkerFolder":
         """Make a folder. Given a `store`, it takes over the plain tasks of its killed workers."""
         folder = cls(tempfile.mkdtemp(prefix=_PREFIX))
+        folder._store = store
         folder.set_up()
-        if store:
-            folder._write("", "store", store)
         for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
             with suppress(OSError):
-                folder._clear_if_abandoned(WorkerFolder(path), store)
+                folder._clear_if_abandoned(WorkerFolder(path))
         return folder
 
-    def _clear_if_abandoned(self, other: "WorkerFolder", store: str | None) -> None:
+    def _clear_if_abandoned(self, other: "WorkerFolder") -> None:
         """Remove the folder of a worker that was killed outright."""
         named = other.path / "store"
-        is_heir = named.exists() and named.read_text("utf-8") == store
+        is_heir = named.exists() and named.read_text("utf-8") == self._store
         # Another may only just have been made, or have failures for a worker of another store.
         is_stale = time.time() - other.path.lstat().st_mtime > 60 and not other.tokens("failed")
         if _is_ours(other.path) and (is_heir or is_stale) and (free := other.lock("in-use")):
@@ -105,6 +105,8 @@ class WorkerFolder:
         if self._in_use:
             self._in_use.close()
         self._in_use = self.lock("in-use")
+        if self._store:
+            self._write("", "store", self._store)
 
     def _make_folders(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)

@@ -83,7 +83,7 @@ class PlainTasks:
         report: Report = task_files.receive(path)
         answer = Answer()
         try:
-            if self._heartbeat.silence() > self._dispatcher.lease_seconds / 2:
+            if self._heartbeat.silence() > self._dispatcher.lease_seconds:
                 raise Unavailable("Redis is away.")
             if self._contact.is_lost() and report.kind in ("arrived", "died"):
                 raise Unavailable("The store is away.")

@@ -115,12 +115,14 @@ class CrashCounter:
         leases = self._dispatcher.leases
         lease = Lease(id=first.lease, worker=first.worker)
         before = float("inf")
+        fair_until = time.monotonic() + self._dispatcher.lease_seconds / 2
         while (note := self._noted.get(first.log_id)) and note.run == first.run:
             if note.failure:
                 return note
             [left] = leases.seconds_left([lease])
-            if not left:
-                return note if self._is_steady() else None
+            # If we have had no Redis lately, its worker gets the time for two renewals.
+            if not left and (self._is_steady() or time.monotonic() > fair_until):
+                return note
             if left > before or first.lease == self._lease.id:
                 break
             before = left

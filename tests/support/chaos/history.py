@@ -36,7 +36,7 @@ class History:
         self._events = defaultdict(list)
         self._by_claim = defaultdict(list)
         self._by_job = defaultdict(list)
-        events = [*events]
+        events = [each for each in events if not is_task_log(each.get("log", ""))]
         self.lost = lost = _lost_for_good(events, logs)
         self.set_back = {*lost.values()}
         for event in _without_the_undone(events, lost):

@@ -1,4 +1,4 @@
-"""The watched plain tasks of a run: what they do, who sends and releases them, and their promise."""
+"""The watched plain tasks of a run: what they do, who releases them, and their promise."""
 
 import os
 import signal
@@ -37,6 +37,7 @@ def run(self, how):
     if is_bad and how == "segfault":
         segfault()
     if is_bad:
+        trace("misbehaved", how=how, claim=None, **facts)
         os.killpg(0, signal.SIGKILL)
     time.sleep(4 if how == "slow" else 0.05)
     trace("task_done", **facts)
@@ -99,7 +100,9 @@ def _vanished(history, sent, traced):
         return None
     last = began[-1]
     # Its message or its entry was only in Redis, in the store's newest records, or in a folder.
-    losses = history.faults_on(last["worker"], last["at"], inf, "go_back", "empty_folder")
+    losses = history.faults_on(
+        last["worker"], last["at"], last["at"] + 30, "go_back", "empty_folder"
+    )
     if losses or any(each.loses_data and each.ended > last["at"] for each in history.faults):
         return None
     # So may a worker that has neither server when it ends.
@@ -115,7 +118,7 @@ def _looped(history, sent, traced):
 
     def may_be_uncounted(crash):
         faults = history.faults_on(crash["worker"], crash["at"] - 5, crash["at"] + 15)
-        return any(each.does not in ("skew", "kill_pool") for each in faults)
+        return any(each.does not in ("skew", "kill_process") for each in faults)
 
     counted = [each for each in crashes if not may_be_uncounted(each)]
     has_lost_counts = crashes and history.went_back(crashes[0]["at"], crashes[-1]["at"])
@@ -130,8 +133,12 @@ def _held_unfairly(history, sent, traced):
     is_held = any(
         e["attempts"] >= MOST_RUNS and not e["dead_letter"] for e in traced("task_listed")
     )
-    seemed_lost = history.faults_on("", sent["at"], inf, "freeze") and traced("task_done")
-    if is_held and cut_short < MOST_RUNS - 1 and not seemed_lost:
+    # A frozen worker seems lost, and finishes its runs afterwards.
+    cut_short += sum(
+        bool(history.faults_on(each["worker"], each["at"] - 15, each["at"], "freeze", "cut"))
+        for each in traced("task_done")
+    )
+    if is_held and cut_short < MOST_RUNS - 1:
         return f"it was held, though only {cut_short} of its runs were cut short"
     return None
 
