@@ -146,7 +146,7 @@ class Dispatcher:
 
     def _announce_task(self, state: JobState) -> None:
         """Announce the log of a plain task. Celery's backend hears only that it is held."""
-        was = self.index.put(summary := summarize(state), is_new=state.seq == 1)
+        was = self.index.put(summary := summarize(state))
         if was and was.hash != state.hash and was.seq >= state.seq and self._forget_if_lost(was):
             self.index.put(summary)
         if state.is_held:

@@ -184,14 +184,14 @@ class JobReader:
         """Return the unfinished jobs and shards, and the last 1,000 to finish, or else all."""
         if self._index:
             return [*self._index.live(), *self._index.recent()]
-        logs = self._catalog.views(self._catalog.ids("jobs"))
+        logs = self._catalog.views(self._catalog.job_ids())
         return [self._catalog.summary(log.state) for log in logs]
 
     def newest_logs(self, count: int) -> list[Log]:
         """Return the logs of the jobs and shards that were created last, newest first."""
-        ids = self._catalog.ids("jobs")
+        ids = self._catalog.job_ids()
         # Redis has too few if it has lately been emptied.
-        if self._index and len(known := self.recent()) >= count:
+        if self._index and len(known := [job for job in self.recent() if not job.task_id]) >= count:
             ids = (job.id for job in heapq.nlargest(count, known, by_creation))
         logs = self._catalog.views(ids)
         return heapq.nlargest(count, logs, lambda log: str(log.state.created_at))
@@ -203,11 +203,12 @@ class JobReader:
 
         Args:
             matches: picks some of them, for which every one has to be read.
-            job_id: gives only those of the job with this whole id, and of its children.
+            job_id: gives only those of the job or plain task with this whole id, and its children.
         """
         found: Iterable[QuarantineEntry]
         if job_id:
-            found = (entry for job in self.summaries([job_id]) for entry in job.entries)
+            jobs = self.summaries([job_id]) or self.summaries(self._catalog.logs_of_task(job_id))
+            found = (entry for job in jobs for entry in job.entries)
         elif self._index and not matches:
             return self._index
         elif self._index:
@@ -283,7 +284,7 @@ class JobReader:
         catalog = self._catalog
         found = catalog.ids("live")
         if search.state in (None, *ENDINGS):
-            found = chain(found, catalog.ids("jobs"))
+            found = chain(found, catalog.job_ids())
         ids = dict.fromkeys(islice(found, 2 * _MOST_LOGS + 1 if hurry else None))
         notice = ""
         if hurry and len(ids) > _MOST_LOGS:

@@ -17,6 +17,7 @@ from lazaretto.storage.cache.index import Index
 from lazaretto.storage.cache.rebuild import Rebuild
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
+from lazaretto.storage.naming import task_logs_start
 
 # Finds a task's code by its name.
 CodeOf = Callable[[str], Code | None]
@@ -125,10 +126,10 @@ class Rows:
     def _compare(self) -> list[str]:
         """Delete the rows of jobs that are gone, and return the jobs whose logs have to be read."""
         # Before the markers, or a job that is created meanwhile would be taken for deleted.
-        known = self._index.ids()
-        unfinished = {*self._index.unfinished_ids()}
+        known = {each for each in self._index.ids() if not task_logs_start(each)}
+        unfinished = known.intersection(self._index.unfinished_ids())
         live = {*self._catalog.ids("live")}
-        stored = {*islice(self._catalog.ids("jobs"), 4 * MOST_JOBS)}
+        stored = {*islice(self._catalog.job_ids(), 4 * MOST_JOBS)}
         for job_id in known - stored - live if len(stored) < 4 * MOST_JOBS else ():
             self._index.forget(job_id, by_reader=True)
         older = [*stored - live - known]

@@ -208,6 +208,11 @@ def first_record(
         "detail": masker.text(evidence.detail, 1000),
         "stack": masker.text(evidence.stack, 10_000),
     }
+    retries = message.headers.get("retries") if failure.told == "all" else 0
+    completed = {
+        "evidence": evidence.model_copy(update=masked),
+        "retries": retries if isinstance(retries, int) else 0,
+    }
     groups = group_ids([{"group_id": message.headers.get("group")}, opened and opened.canvas])
     return ev.Created(
         id=log_id_of(message, task_id),
@@ -215,5 +220,5 @@ def first_record(
         call=ev.Call(args=args, kwargs=kwargs, options={_REPRS[n]: shown[n] for n in hidden}),
         groups=sorted(set(groups)),
         message=to_record(message, storable(task_id), opened),
-        failure=failure.model_copy(update={"evidence": evidence.model_copy(update=masked)}),
+        failure=failure.model_copy(update=completed),
     )

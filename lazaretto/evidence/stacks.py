@@ -21,6 +21,7 @@ _LIKE_A_JOBS = tuple(
 LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 # All that is outside these frames is the worker, and no part of a plain task.
 _CELERYS_CALLERS = ("/celery/app/trace.py", "/celery/app/autoretry.py")
+_CELERYS_FRAME = re.compile(r'^  File ".*/celery/app/\w+\.py", .*\n(?:    .*\n)*', re.MULTILINE)
 _DUMPED = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 _LONGEST = 8000
 
@@ -62,7 +63,7 @@ def _report(error: BaseException) -> traceback.TracebackException:
 
 def of_traceback(text: str, frames: list[Frame]) -> Stack:
     """From a traceback that another process has put into words, and its frames."""
-    return Stack(_shorten(text), _top(frames))
+    return Stack(_shorten(_CELERYS_FRAME.sub("", text)), _top(frames))
 
 
 def task_function(task: Any) -> Any:

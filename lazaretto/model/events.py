@@ -490,6 +490,8 @@ class Failure(FailedCall):
     # For a plain task: the run that failed, which must not be counted twice, and who knows of it.
     run: str = ""
     told: Told = "nobody"
+    # How often Celery had retried it, if it has given it up.
+    retries: int = 0
 
     @property
     def fails_verify(self) -> bool:

@@ -717,6 +717,7 @@ class JobState(Folded):
         self.told = "all" if was_awaited and self.told == "all" else event.told
         self.ending = None
         self._failure(event)
+        self.failed_places[event.place.id].attempts += event.retries
 
     def _give_task_up(self, event: ev.Action) -> None:
         self.last_action = f"{event.action}, by {event.who}"
@@ -729,6 +730,7 @@ class JobState(Folded):
 
     def _close_task(self, ending: Ending) -> None:
         self.ending = ending
+        self.failures = {}
         for failed in self.failed_places.values():
             failed.attempts = 0
             failed.order = None

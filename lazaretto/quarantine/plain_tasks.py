@@ -117,7 +117,8 @@ class TaskReplay:
         except Refused as error:
             return Replayed(passed=False, detail=str(error))
         except BaseException as error:
-            stack = masker.text(stacks.of_exception(error, error).text, 10_000)
+            stack = stacks.of_traceback(stacks.of_exception(error, error).text, []).text
+            stack = masker.text(stack, 10_000)
             detail = masker.text(f"It fails (exception): {type(error).__name__}: {error}", 1000)
             return Replayed(passed=False, detail=detail, cause="exception", stack=stack)
         if isinstance(output, Exception) and not isinstance(output, Ignore):

@@ -129,9 +129,12 @@ class Catalog:
         names = self.store.names("jobs", after=prefix, limit=limit)
         return [name for name in names if name.startswith(prefix) and name[0] != "~"]
 
+    def logs_of_task(self, task_id: str) -> list[str]:
+        return self.starting_with(task_log_id(task_id), PAGE)
+
     def _expand(self, prefix: str) -> list[str]:
         """Return the id of the one job that is meant, or those of the logs of one plain task."""
-        if found := self.starting_with(task_log_id(prefix), PAGE):
+        if found := self.logs_of_task(prefix):
             return found
         found = self.starting_with(prefix, PAGE) if job_key(prefix) == prefix else []
         if len({task_logs_start(each) or each for each in found}) > 1:
@@ -144,6 +147,10 @@ class Catalog:
 
     def ids(self, folder: MarkerFolder) -> Iterator[str]:
         return self._ids(folder, all_names(self.store, folder))
+
+    def job_ids(self) -> Iterator[str]:
+        """Yield the ids under `jobs/`, but for the logs of plain tasks."""
+        return (each for each in self.ids("jobs") if not task_logs_start(each))
 
     def page(self, folder: MarkerFolder, after: str, limit: int) -> list[str]:
         """Return the ids that come after the id `after`."""

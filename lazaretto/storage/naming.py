@@ -27,7 +27,8 @@ def task_log_id(task_id: str, message_digest: str = "") -> str:
 
 def task_logs_start(log_id: str) -> str:
     """How the ids of all logs of the same plain task begin, or "" for the id of a job."""
-    return "".join(log_id.rpartition(_OF_TASK)[:2])
+    found = re.fullmatch(f"(.+{_OF_TASK})[0-9a-f]{{12}}x*", log_id) if _OF_TASK in log_id else None
+    return found[1] if found else ""
 
 
 def looks_like_child(job_id: str) -> bool:

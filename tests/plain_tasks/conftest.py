@@ -26,10 +26,9 @@ class Tasks:
     def runs(self, task):
         return self.traced("run", task)
 
-    def entry(self, task, attempts=None):
+    def entry(self, task):
         def is_listed():
-            found = [each for each in self.quarantine.list() if each.job_id == task.id]
-            return found and attempts in (None, found[0].attempts)
+            return task.id in self.listed() and self.quarantine.list(job_id=task.id)
 
         wait_for(is_listed, what=f"an entry for {task.id}")
         return self.quarantine.show(task.id)

@@ -24,6 +24,8 @@ def test_the_command_line_groups_notes_replays_exports_patches_and_dismisses(tas
     tasks.cli("quarantine", "note", first.id[:8], "ask billing")
     shown = tasks.cli("quarantine", "show", second.id).output
     assert all(part in shown for part in ("ask billing", '["value_error", 2]', "--set args.0="))
+    assert "failed 3 times" in shown
+    assert "/celery/" not in shown
 
     replayed = tasks.json("quarantine", "replay", crashed.id, own_process=True, expect=1)
     assert (replayed["cause"], "ctypes.string_at(0)" in replayed["stack"]) == ("signal", True)

@@ -40,6 +40,7 @@ def task_failure(
 
 def counted_crash(state: JobState, failure: ev.Failure) -> ev.Failure:
     """Return the record for a crash after which the message would be delivered again."""
+    failure = failure.model_copy(update={"retries": 0})
     if state.failures_at(TASK).attempts + 1 >= MOST_RUNS:
         return failure
     why = "the broker is to deliver it again"

@@ -55,7 +55,7 @@ class Index:
 
     A row has the job's summary, its entries in quarantine, and the details that lists show.
     Beyond `MOST_JOBS`, the jobs that finished first lose theirs, unless they have an entry or an
-    unfinished parent.
+    unfinished parent. A plain task's log has a row only until it is finished.
 
     A reader of the list may bring a row up to date before a worker has done all else that the
     job's last record implies. So `get`, `put` and `open_ids`, by which workers find out what is
@@ -83,19 +83,19 @@ class Index:
         details: Details | Callable[[], Details] | None = None,
         *,
         by_reader: bool = False,
-        is_new: bool = False,
     ) -> Summary | None:
         """Store a job's row, unless a later one is there.
 
         Args:
             details: replace those that the row has. A function is called only if it has none.
-            is_new: the log has only just begun, so the metrics count the failures that it has.
 
         Returns:
             The summary that was there, without its entries.
         """
+        if job.task_id and job.phase == "finished":
+            self.forget(job.id, by_reader=by_reader)
+            return None
         row = _described(job) | {"by_reader": by_reader, "needs_details": callable(details)}
-        row["is_new"] = is_new
         if isinstance(details, Details):
             row["details"] = details.model_dump_json(exclude_defaults=True)
             row["text"] = searched_text(job.id, job.task, details)
@@ -313,6 +313,7 @@ def _described(job: Summary) -> dict[str, Any]:
         "id": job.id,
         "seq": job.seq,
         "lease": job.lease,
+        "is_task": bool(job.task_id),
         "waiting": job.waits_for_person and job.waits_for_person.model_dump_json(),
         "scores": [name in times and repr(times[name].timestamp()) for name in LISTS],
         "failures": {

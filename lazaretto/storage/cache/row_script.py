@@ -154,7 +154,7 @@ end
 put_row(row, summary, entry_lines)
 if not row.lease then redis.call('DEL', KEYS[#KEYS - 1], KEYS[#KEYS]) end
 if summary then
-  if old or row.is_new then count(row, old or {}) end
+  if old or row.is_task then count(row, old or {}) end
   if row.record and (not old or old.seq < row.seq) then note(row.record) end
   make_room(row.most)
 end
