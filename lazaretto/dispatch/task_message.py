@@ -21,7 +21,7 @@ from lazaretto.celery_internals.broker import Received, is_of_one_delivery
 from lazaretto.dispatch.message import group_ids
 from lazaretto.dispatch.shown import previews, secret_places
 from lazaretto.errors import Refused
-from lazaretto.evidence.masking import Arguments, Masker, storable, texts_in
+from lazaretto.evidence.masking import Arguments, Masker, storable
 from lazaretto.model import events as ev
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import task_log_id
@@ -126,8 +126,7 @@ class OpenMessage:
         for name, given in self.call().items():
             shown = self.message.headers.get(_REPRS[name])
             if isinstance(shown, str) and "..." not in shown.strip("."):
-                words = (word for text in texts_in(given) for word in re.findall(r"\w+", text))
-                found |= {name: shown} if any(word not in shown for word in words) else {}
+                found |= {name: shown} if any(word not in shown for word in _words(given)) else {}
         return found
 
 
@@ -135,6 +134,14 @@ def fresh(message: Received) -> Received:
     """Return a message with all its retries left, which starts at once and does not expire."""
     headers = message.headers
     return message._replace(headers=headers | {n: _FRESH[n] for n in _FRESH.keys() & headers})
+
+
+def _words(value: Any) -> Iterator[str]:
+    if isinstance(value, str | int):
+        yield from re.findall(r"\w+", str(value)[:2000])
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _words(each)
 
 
 def _has_chord(step: Mapping[str, Any]) -> bool:

@@ -266,7 +266,7 @@ class Masker:
     def is_job_secret_in(self, data: Any) -> bool:
         """Return whether JSON data holds a secret that the job was given."""
         return bool(self._of_job) and any(
-            secret in text for text in texts_in(data) for secret in self._of_job
+            secret in text for text in _texts(data) for secret in self._of_job
         )
 
     def learn_call(self, fn: Callable[..., Any], args: Sequence[Any] = ()) -> None:
@@ -400,7 +400,7 @@ def could_be_masked(stored: str, text: str) -> bool:
 def pasted(stand_ins: Collection[str], data: Any) -> str | None:
     """Return what is wrong with JSON data that holds a preview's `stand_ins`, edited or not."""
     signs = [sign for sign in _SIGNS if any(map(sign.search, stand_ins))]
-    for text in texts_in(data):
+    for text in _texts(data):
         if text in stand_ins or any(sign.search(text) for sign in signs):
             short = text if len(text) <= 60 else f"{text[:20]} [...] {text[-30:]}"
             return (
@@ -416,21 +416,21 @@ def pasted_from(preview: Any, data: Any) -> str | None:
     The real value is out of reach here, so only its looks can tell.
     """
     looks = (*_SIGNS, _NOT_JSON)
-    return pasted({t for t in texts_in(preview) if any(each.search(t) for each in looks)}, data)
+    return pasted({t for t in _texts(preview) if any(each.search(t) for each in looks)}, data)
 
 
 def is_shortened(preview: Any) -> bool:
     """Return whether a preview shows signs of something masked, left out, or given as a repr."""
     looks = (*_SIGNS, _NOT_JSON, _A_REPR)
-    return any(each.search(text) for text in texts_in(preview) for each in looks)
+    return any(each.search(text) for text in _texts(preview) for each in looks)
 
 
-def texts_in(data: Any) -> Iterator[str]:
+def _texts(data: Any) -> Iterator[str]:
     if isinstance(data, str):
         yield data
     elif isinstance(data, dict | list):
         for each in [*data, *data.values()] if isinstance(data, dict) else data:
-            yield from texts_in(each)
+            yield from _texts(each)
 
 
 def fields_of(value: object) -> Mapping[Any, object] | None:

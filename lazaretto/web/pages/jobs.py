@@ -88,7 +88,8 @@ class JobDetail(Page):
                 or any(child.summary and child.summary.in_review for child in children),
                 "diagnosis": diagnosis(job.quarantine[0]) if job.stuck and job.quarantine else "",
                 "awaited": view.log.state.wait and view.log.state.wait.job,
-                "has_failures": bool(job.quarantine or job.skipped)
+                "has_failures": any(entry.part != "task" for entry in job.quarantine)
+                or bool(job.skipped)
                 or has_own_failed_units(view.log)
                 or any(child.summary and child.summary.skipped for child in children),
                 "failed_stages": sorted(

@@ -82,6 +82,10 @@ class Report(NamedTuple):
     # When it has ended, on the monotonic clock.
     at: float = 0
 
+    @property
+    def name(self) -> str:
+        return f"{self.run.token}-{self.kind}"
+
 
 class Answer(NamedTuple):
     """Whether a task is in quarantine now. If not, it may have to run `alone`, and with a note."""
@@ -163,7 +167,7 @@ class RunningTasks:
         for name in self._folder.tokens(self._kind):
             # The main process may be writing the next run, or have died while it did.
             with (
-                suppress(OSError, struct.error, pickle.UnpicklingError, EOFError),
+                suppress(OSError, struct.error, pickle.UnpicklingError, EOFError, ValueError),
                 (self._folder.path / self._kind / name).open("rb", buffering=0) as file,
             ):
                 size, began = _HEADER.unpack(header := file.read(_HEADER.size))

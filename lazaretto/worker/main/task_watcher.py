@@ -38,7 +38,7 @@ _SECONDS_TO_ANSWER = 5
 logger = logging.getLogger("lazaretto")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Question:
     """A request that waits: for the monitor's answer, and then perhaps for others to end."""
 
@@ -152,7 +152,7 @@ class TaskWatcher:
 
     def _tell(self, report: Report) -> bool:
         try:
-            task_files.send(self._folder, "asked", f"{report.run.token}-{report.kind}", report)
+            task_files.send(self._folder, "asked", report.name, report)
         except Exception as error:
             logger.warning("Task %r is not counted this time: %r", report.run.task_id, error)
             return False
@@ -177,17 +177,17 @@ class TaskWatcher:
         self._look_soon()
 
     def _look(self) -> None:
-        answers = {*self._folder.tokens("answers")}
+        answers = {}
+        for name in self._folder.tokens("answers"):
+            answers[name] = task_files.receive(path := self._folder.path / "answers" / name)
+            path.unlink()
+        for question in self._questions:
+            too_late = Answer() if time.monotonic() > question.deadline else None
+            question.answer = question.answer or answers.get(question.report.name, too_late)
         for question in [*self._questions]:
-            name = f"{question.report.run.token}-{question.report.kind}"
-            if name in answers:
-                question.answer = task_files.receive(self._folder.path / "answers" / name)
-            elif time.monotonic() > question.deadline:
-                question.answer = question.answer or Answer()
+            # On gevent, another look may come while this one waits for the pool.
             if question.answer and question in self._questions:
                 self._act_on(question, question.answer)
-        for name in answers:
-            (self._folder.path / "answers" / name).unlink(missing_ok=True)
         self._look_soon()
 
     def _act_on(self, question: _Question, answer: Answer) -> None:

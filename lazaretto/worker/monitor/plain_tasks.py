@@ -195,12 +195,8 @@ class PlainTasks:
             self._long_runs.add(token, self._record(run, self._evidence.lost(run)))
         # This worker may have been taken for lost meanwhile.
         for token in self._noted.keys() - wanted.keys():
-            task_files.send(
-                self._folder,
-                "asked",
-                token,
-                Report("ended", self._noted[token], at=time.monotonic()),
-            )
+            report = Report("ended", self._noted[token], at=time.monotonic())
+            task_files.send(self._folder, "asked", f"{report.name}-long", report)
         self._noted = wanted
         self._compare_at = time.monotonic() + lease
 

@@ -8,7 +8,7 @@ from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.cache.rebuild import LatestRecords, Noted
 from lazaretto.storage.cache.schedule import Due
 from lazaretto.storage.log.reader import LogReader
-from lazaretto.storage.naming import looks_like_child
+from lazaretto.storage.naming import looks_like_child, task_logs_start
 
 logger = logging.getLogger("lazaretto")
 
@@ -45,8 +45,8 @@ class Rebuilder:
         dispatcher = self._dispatcher
         if self._rebuild.look_for_loss() and dispatcher.cache.try_lock("rebuild", self._lease / 2):
             self._rebuild.begin(ids := [*self._jobs_in_doubt()])
-            # In a random order, a few jobs would wait for thousands of another's children.
-            others = {job_id for job_id in ids if not looks_like_child(job_id)}
+            # In a random order, a few jobs would wait for thousands of children or plain tasks.
+            others = {each for each in ids if not (looks_like_child(each) or task_logs_start(each))}
             for job_id in others if len(others) < len(ids) / 2 else ():
                 self._read(job_id)
         while batch := self._rebuild.unread(1):
