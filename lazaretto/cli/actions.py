@@ -143,7 +143,7 @@ def _steer(context: Context, verb: Verb, chosen: Selection, *, as_json: bool, **
     if as_json:
         print_json(job)
     else:
-        say(_steered(verb, job, done.dry_run))
+        say(_steered(verb, job, done))
         if verb != "resume" and not done.dry_run:
             _say_what_still_runs(context, verb, job)
     if done.warning:
@@ -180,8 +180,14 @@ def report(results: list[Released], as_json: bool, *, single: bool) -> None:
         sys.exit(1)
 
 
-def _steered(verb: Verb, job: JobRow, dry_run: bool) -> str:
-    if dry_run:
+def _steered(verb: Verb, job: JobRow, done: Released) -> str:
+    if done.job_id != job.id:  # a plain task, whose log has an id of its own
+        return (
+            f"Would {verb} task {done.job_id}."
+            if done.dry_run
+            else f"Task {done.job_id} is {job.state}."
+        )
+    if done.dry_run:
         return f"Would {verb} job {job.id}, which is {job.state}."
     if job.state in ("running", "queued", "waiting") and verb != "resume":
         return f"Job {job.id} is still {job.state}. The request to {verb} it is stored."

@@ -11,7 +11,7 @@ from celery.exceptions import WorkerLostError
 
 from lazaretto.celery_internals.broker import Received, confirming, publish_again
 from lazaretto.dispatch.results import Results, TooLarge, outages
-from lazaretto.dispatch.task_message import OpenMessage, fresh, keep_body, stored_message
+from lazaretto.dispatch.task_message import OpenMessage, fresh, keep_whole, stored_message
 from lazaretto.errors import CorruptLog, Refused, Unavailable
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import events as ev
@@ -37,7 +37,7 @@ def record_failure(store: Store, created: ev.Created, by: str, counts: bool) -> 
         if failure.run in state.requests:
             return None
         event = rules.counted_crash(state, failure) if counts else failure
-        first = {"failure": event, "message": message if state.seq else keep_body(log, message)}
+        first = {"failure": event, "message": message if state.seq else keep_whole(log, message)}
         return event if state.seq else created.model_copy(update=first)
 
     log.update(decide)

@@ -140,11 +140,8 @@ def masked_record(
     shown = {name: masked(name, part) for name, part in record.items() if name != "call"}
     if "call" in record:
         shown["call"] = job.whole_call()
-    if "message" in record:  # of a plain task, whose arguments are shown by its call alone
-        message = {name: part for name, part in record["message"].items() if name != "body"}
-        headers = message.get("headers", {}).items()
-        message["headers"] = {name: each for name, each in headers if not name.endswith("argsrepr")}
-        shown["message"] = job.masker.whole(message)
+    if "message" in record:  # of a plain task
+        del shown["message"]["whole"]
     if "value" in record.get("calls", ()):
         shown["calls"]["value"] = [*map(child, record["calls"]["value"])]
     # A patch of a step's arguments has no names, so only the comparison knows of its secrets.

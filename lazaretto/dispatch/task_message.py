@@ -58,7 +58,9 @@ class OpenMessage:
         try:
             body = message.data, message.content_type, message.content_encoding
             opened = cls(message, serialization.loads(*body, accept=accepted))
-            opened.call()
+            # A producer other than Celery may have sent anything.
+            opened.hidden()
+            opened.without_chord().later_ids()
         except Exception as error:
             reason = Masker().text(f"{type(error).__name__}: {error}", 200)
             refusal = Refused(f"The task's arguments cannot be read here ({reason}).")
@@ -165,33 +167,29 @@ def _task_ids(data: Any) -> Iterator[str]:
 
 
 def to_record(message: Received, task_id: str, opened: OpenMessage | None) -> ev.TaskMessage:
-    """Return a message as a record holds it. `keep_body` must follow before that is stored."""
+    """Return a message as a record holds it. `keep_whole` must follow before that is stored."""
+    whole = message._asdict() | {"body": b64encode(message.data).decode()}
+    shown = {name: each for name, each in message.headers.items() if name not in _REPRS.values()}
     return ev.TaskMessage(
         task_id=task_id,
-        body=ev.Stored(value=b64encode(message.data).decode()),
-        content_type=message.content_type,
-        content_encoding=message.content_encoding,
-        headers=to_data(message.headers),
-        properties=to_data(message.properties),
-        exchange=message.exchange,
-        routing_key=message.routing_key,
+        whole=ev.Stored(value=json.dumps(to_data(whole))),
+        headers=Masker().preview(shown),
         in_chord=bool(opened and opened.without_chord() is not opened),
         has_errbacks=bool(opened and opened.canvas.get("errbacks")),
     )
 
 
-def keep_body(log: Log, message: ev.TaskMessage) -> ev.TaskMessage:
-    """Store a large body beside the log, and return the message that points to it."""
-    return message.model_copy(update={"body": log.reader.values.keep(message.body.value)})
+def keep_whole(log: Log, message: ev.TaskMessage) -> ev.TaskMessage:
+    """Store a large message beside the log, and return what points to it."""
+    return message.model_copy(update={"whole": log.reader.values.keep(message.whole.value)})
 
 
 def stored_message(log: Log, patch: ev.Action | None = None) -> Received:
     """Return the message in a task's log: the original, or as `patch` has changed it."""
     stored = (patch and patch.message) or log.created().message
     assert stored
-    body = b64decode(log.reader.values.read(stored.body, 1))
-    fields = stored.model_dump(include=set(Received._fields) - {"body"})
-    return Received(**from_data(fields), body=body)
+    whole = from_data(json.loads(log.reader.values.read(stored.whole, 1)))
+    return Received(**whole | {"body": b64decode(whole["body"])})
 
 
 def first_record(
@@ -225,7 +223,7 @@ def first_record(
         id=log_id_of(message, task_id),
         task=storable(task),
         call=ev.Call(args=args, kwargs=kwargs, options={_REPRS[n]: shown[n] for n in hidden}),
-        groups=sorted(set(groups)),
+        groups=sorted({*map(storable, groups)}),
         message=to_record(message, storable(task_id), opened),
         failure=failure.model_copy(update=completed),
     )

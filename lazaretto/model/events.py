@@ -213,17 +213,14 @@ class Stored(Value):
 
 
 class TaskMessage(Value):
-    """A plain task's message as a worker received it. `body` is its bytes, in base64."""
+    """A plain task's message as a worker received it."""
 
     task_id: str
-    body: Stored
-    content_type: str | None = None
-    content_encoding: str | None = None
-    # Both in the JSON dialect of Celery.
-    headers: dict[str, Any] = {}
-    properties: dict[str, Any] = {}
-    exchange: str = ""
-    routing_key: str = ""
+    # All of it, as text in the JSON dialect of Celery, with the body's bytes in base64. As data,
+    # a record could not hold every header: a file's name may have a lone surrogate.
+    whole: Stored
+    # A masked preview.
+    headers: Any = None
     # Whether a failure of the task fails a chord, and whether it calls errbacks.
     in_chord: bool = False
     has_errbacks: bool = False

@@ -39,7 +39,7 @@ def patched_message(log: Log, app: Celery | None, patch: ev.Action) -> ev.TaskMe
         raise Refused(f"The patch is refused. {_SHAPE}")
     try:
         task = app and app.tasks.get(log.state.task)
-        if task and task.typing:
+        if task and task.typing and hasattr(task, "__header__"):  # as `apply_async` checks
             task.__header__(*call["args"], **call["kwargs"])
         opened = opened.with_call(call)
     except Exception as error:

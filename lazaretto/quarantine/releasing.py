@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from lazaretto.dispatch.shown import shown_job
-from lazaretto.dispatch.task_message import keep_body
+from lazaretto.dispatch.task_message import keep_whole
 from lazaretto.errors import CorruptLog, Refused
 from lazaretto.formatting.changes import changes_of, doubts_about, misspelling
 from lazaretto.model import events as ev
@@ -78,7 +78,7 @@ class Releaser:
             checked, outcome = self._checked[entry.token]
             assert checked.data
             data = checked.data if dry_run else log.reader.values.keep(checked.data.value)
-            message = checked.message and (None if dry_run else keep_body(log, checked.message))
+            message = checked.message and (None if dry_run else keep_whole(log, checked.message))
             action = checked.model_copy(
                 update={"data": data, "message": message, "wait": action.wait}
             )

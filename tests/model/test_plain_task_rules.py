@@ -43,7 +43,7 @@ def after(steps):
     for step in steps.split(", "):
         if event := STEPS[step](state):
             if not state.seq:
-                message = ev.TaskMessage(task_id="id", body=ev.Stored())
+                message = ev.TaskMessage(task_id="id", whole=ev.Stored())
                 event = ev.Created(id="log", task="t", message=message, failure=event)
             state.apply(Record(seq=state.seq + 1, at=AT, by="", writer="", event=event), "")
     return state

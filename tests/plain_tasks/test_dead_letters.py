@@ -1,6 +1,7 @@
 """A watched task's final failure is kept, and is otherwise just what a stock task's is."""
 
 import datetime
+import os
 import signal
 from decimal import Decimal
 
@@ -57,7 +58,7 @@ def test_each_ending_is_as_celery_alone_has_it_and_the_failures_are_kept(on_each
         for kind, action, _ in ENDINGS
     ]
     kept = {ours.id: cause for (ours, _), (*_, cause) in zip(pairs, ENDINGS, strict=True) if cause}
-    wait_for(lambda: {*tasks.listed()} >= {*kept} and all(each.ready() for each in pairs[-1]), 20)
+    wait_for(lambda: {*tasks.listed()} >= {*kept} and all(each.ready() for each in pairs[-1]))
     worker.process.terminate()
     worker.process.wait(60)
     for ours, stock in pairs:
@@ -177,6 +178,25 @@ def test_a_task_that_no_worker_knows_or_can_read_is_kept_and_can_go_to_another_q
     tasks.given["conf"] |= {"accept_content": ["json", "pickle"]}
     tasks.start_worker("-Q", queue, C_FORCE_ROOT="1")
     assert tasks.result(unreadable) == 9
+
+
+def test_odd_tasks_and_odd_text_are_kept_and_sent_again_as_they_came(tasks):
+    tasks.start_worker()
+    odd = os.fsdecode(b"caf\xe9.png")
+    headers = {"file": odd, odd: [float("inf")], "long": "x" * 100_000}
+    task = tasks.watched.early.apply_async(("value_error", [{odd: odd}]), headers=headers)
+    others = [tasks.shop.classy.delay(0), tasks.shop.app.send_task("watched.shared", (0,))]
+    with tasks.shop.app.producer_or_acquire() as producer:
+        foreign = {"task": "watched.gone", "id": "foreign"}
+        producer.publish([[], {}, {"chain": [1]}], routing_key="celery", headers=foreign)
+    wait_for(lambda: len(tasks.listed()) == 4)
+    for each in others:
+        tasks.quarantine.patch(each.id, {"args.0": 2}, partial=True)
+        assert tasks.result(each) == 0.5
+    assert "caf" in tasks.cli("quarantine", "show", task.id).output
+    tasks.quarantine.retry(task.id)
+    first, again = wait_for(lambda: len(tasks.runs(task)) == 2 and tasks.runs(task))
+    assert (again["value"], again["headers"]) == (first["value"], first["headers"])
 
 
 def test_messages_that_share_an_id_are_all_kept(tasks):

@@ -73,7 +73,7 @@ def test_secrets_stay_masked_and_are_still_sent(tasks):
     shown = [tasks.cli(verb, each, "--json").output for each in ids for verb in ("show", "log")]
     shown += [tasks.cli("quarantine", "show", each.id).output for each in (login, card)]
     assert not [secret for secret in ("hunter22", "k-123456", "4111-22") if secret in str(shown)]
-    assert '"body"' not in str(shown)
+    assert '"whole"' not in str(shown)
     assert "bob may not log in with hunter22" in str(tasks.shop.app.AsyncResult(login.id).result)
 
 

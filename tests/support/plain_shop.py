@@ -9,7 +9,7 @@ import time
 from types import SimpleNamespace
 
 import faults
-from celery import Celery, Task, current_task, signals
+from celery import Celery, Task, current_task, shared_task, signals
 from celery.exceptions import Ignore, Reject
 from celery.worker.request import Request
 from faults import is_set, trace
@@ -58,6 +58,9 @@ def act(self, action=None, value=1, *, password=None, times=None):
     trace("run", job=request.id, **facts)
     runs = (faults.folder() / "trace").read_text().count(f'"job": "{request.id}", "retries"')
     if action and not is_set("fixed") and not (times and runs > times) and value != 7:
+        if action in ("segfault", "sigkill", "hard_exit", "sys_exit"):
+            # The pool would start a task again that died before the pool had heard of its start.
+            time.sleep(0.3)
         (globals().get(action) or getattr(faults, action))()
     return value
 
@@ -89,8 +92,18 @@ class OwnBase(Task):
         return self.run(*args, **kwargs)
 
 
-@signals.task_failure.connect
-def _on_failure(task_id, exception, **kwargs):
+class Classy(Task):
+    name = "watched.classy"
+
+    def run(self, value):
+        return 1 / value
+
+
+def shared(value):
+    return 1 / value
+
+
+def trace_failure(task_id, exception, **kwargs):
     trace("task_failure", job=task_id, error=type(exception).__name__)
 
 
@@ -115,6 +128,9 @@ def die_after_sending():
 
 
 def build(broker, redis_url, conf=(), **settings):
+    if "SHOP" in os.environ:  # Not in the tests' own process, whose other apps would get these.
+        shared_task(name="watched.shared")(shared)
+        signals.task_failure.connect(trace_failure)
     if os.environ.get("SHOP_DIES_SENDING"):
         die_after_sending()
     app = Celery("shop", broker=broker, backend=redis_url, set_as_current=False)
@@ -125,6 +141,7 @@ def build(broker, redis_url, conf=(), **settings):
         for name, options in KINDS.items():
             task = app.task(name=f"{side}.{name}", bind=True, shared=False, **options)(act)
             setattr(getattr(shop, side), name, task)
+    shop.classy = app.register_task(Classy())
     shop.login = app.task(name="watched.login", shared=False)(login)
     shop.callback = app.task(name="after", shared=False)(after)
     shop.errback = app.task(name="errback", shared=False)(errback)

@@ -142,6 +142,7 @@ class PlainTasks:
     def _take(self, name: str, see_to: Callable[[Report], object]) -> None:
         """Have a report of the backlog seen to. It stays only if that meets an outage."""
         path = self._folder.path / "failed" / name
+        report = None
         try:
             see_to(report := task_files.receive(path))
             self._done_with(path, report)
@@ -149,7 +150,8 @@ class PlainTasks:
             raise
         except Exception:  # It must not hold up the others.
             if path.exists():
-                logger.exception("The failure of a task is dropped, as it cannot be stored.")
+                task_id = report and report.run.task_id
+                logger.exception("The failure of task %r is dropped: it cannot be stored.", task_id)
                 path.unlink(missing_ok=True)
 
     def _store(self, run: TaskRun, failure: ev.Failure) -> None:
