@@ -61,6 +61,7 @@ class TaskOperator:
     def __init__(self, app, random):
         self._app = app
         self._random = random
+        self._held_since = {}
 
     def send(self):
         task_id = str(uuid.uuid4())
@@ -79,10 +80,14 @@ class TaskOperator:
         with self._app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
             channel = connection.default_channel
-            old = channel.client.zrangebyscore("unacked_index", 0, time.time() - VISIBILITY_SECONDS)
-            for tag in old:
-                if b'"plain.' in (channel.client.hget("unacked", tag) or b""):
-                    channel.qos.restore_by_tag(tag)
+            # Not by kombu's own times, which are on the hosts' wrong clocks.
+            now = time.monotonic()
+            held = channel.client.hgetall("unacked").items()
+            tags = [tag for tag, message in held if b'"plain.' in message]
+            self._held_since = {tag: self._held_since.get(tag, now) for tag in tags}
+            for tag in (tag for tag in tags if now - self._held_since[tag] > VISIBILITY_SECONDS):
+                del self._held_since[tag]
+                channel.qos.restore_by_tag(tag)
 
 
 def a_watched_task_does_not_loop_or_vanish(history):
