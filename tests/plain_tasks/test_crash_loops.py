@@ -104,7 +104,8 @@ def test_endless_retries_on_a_lost_process_end_too(tasks):
 def test_a_task_that_takes_its_worker_down_is_held_and_its_neighbours_are_not(on_each_broker):
     tasks = on_each_broker
     tasks.given["lease_seconds"] = 2
-    task = tasks.watched.late.delay("kill_worker")
+    # Not at once: kombu loses a message that it is killed in the act of fetching from Redis.
+    task = tasks.watched.late.delay("kill_worker_soon")
     prefetched = [tasks.watched.late.delay(None, n) for n in range(3)]
     restart_until(tasks, lambda: task.state == "QUARANTINED")
     entry = tasks.entry(task)
