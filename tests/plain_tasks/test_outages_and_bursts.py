@@ -16,19 +16,16 @@ from lazaretto.worker.main import task_watcher
 
 
 def test_a_healthy_task_costs_no_request_of_the_store_or_redis(tasks, proxy):
+    tasks.others.append(ours := Redis(tasks.folder / "ours"))
+    tasks.given["conf"] = {"lazaretto_redis_url": ours.url}
     tasks.start_settled_worker()
-
-    def commands(task):
-        tasks.redis.client.config_resetstat()
-        results = [task.delay() for _ in range(200)]
-        wait_for(lambda: tasks.runs(results[-1]))
-        stats = tasks.redis.client.info("commandstats")
-        return {name: each["calls"] // 100 for name, each in stats.items() if each["calls"] >= 150}
-
-    stock = commands(tasks.shop.stock.late)
+    ours.client.config_resetstat()
     proxy.requests.clear()
-    assert commands(tasks.watched.late).keys() <= stock.keys()
-    assert len(proxy.requests) < 50  # Supervisors look now and then.
+    results = [tasks.shop.nothing.delay() for _ in range(1500)]
+    wait_for(results[-1].ready)
+    # Supervisors look now and then, however many tasks there are.
+    assert sum(each["calls"] for each in ours.client.info("commandstats").values()) < len(results)
+    assert len(proxy.requests) < len(results) / 10
     assert not [*tasks.dispatcher.catalog.ids("jobs")]
 
 

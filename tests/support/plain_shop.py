@@ -65,6 +65,10 @@ def act(self, action=None, value=1, *, password=None, times=None):
     return value
 
 
+def nothing():
+    pass
+
+
 def login(user, password):
     raise ValueError(f"{user} may not log in with {password}")
 
@@ -142,6 +146,7 @@ def build(broker, redis_url, conf=(), **settings):
             task = app.task(name=f"{side}.{name}", bind=True, shared=False, **options)(act)
             setattr(getattr(shop, side), name, task)
     shop.classy = app.register_task(Classy())
+    shop.nothing = app.task(name="watched.nothing", shared=False)(nothing)
     shop.login = app.task(name="watched.login", shared=False)(login)
     shop.callback = app.task(name="after", shared=False)(after)
     shop.errback = app.task(name="errback", shared=False)(errback)
