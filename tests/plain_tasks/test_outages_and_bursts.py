@@ -21,8 +21,8 @@ def test_a_healthy_task_costs_no_request_of_the_store_or_redis(tasks, proxy):
     tasks.start_settled_worker()
     ours.client.config_resetstat()
     proxy.requests.clear()
-    results = [tasks.shop.nothing.delay() for _ in range(1500)]
-    wait_for(results[-1].ready)
+    results = [tasks.shop.nothing.apply_async(ignore_result=True) for _ in range(1500)]
+    tasks.drain()
     # Supervisors look now and then, however many tasks there are.
     assert sum(each["calls"] for each in ours.client.info("commandstats").values()) < len(results)
     assert len(proxy.requests) < len(results) / 10
