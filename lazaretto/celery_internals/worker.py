@@ -84,7 +84,7 @@ def read_reports_whole(worker: Any) -> None:
         return
 
     def read(add_reader: Any, pipe: int, callback: Any) -> Iterator[None]:
-        # Twice for each task, so not by `multiprocessing`'s `wait`, which takes ten times as long.
+        # Twice for each task, so not by `multiprocessing`'s `wait`, which builds a selector.
         readable = select.poll()
         readable.register(pipe, select.POLLIN)
         if readable.poll(0):

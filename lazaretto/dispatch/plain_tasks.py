@@ -37,8 +37,9 @@ def record_failure(store: Store, created: ev.Created, by: str, counts: bool) -> 
         if failure.run in state.requests:
             return None
         event = rules.counted_crash(state, failure) if counts else failure
-        first = {"failure": event, "message": message if state.seq else keep_whole(log, message)}
-        return event if state.seq else created.model_copy(update=first)
+        if state.seq:
+            return event
+        return created.model_copy(update={"failure": event, "message": keep_whole(log, message)})
 
     log.update(decide)
     if not log.state.deleted:

@@ -63,7 +63,8 @@ class Jobs(OperatorCalls):
         Args:
             state: list only the jobs in this state, such as `"running"`.
         """
-        ids = self._catalog.ids("live" if state in STATES_THAT_ALLOW["cancel"] else "jobs")
+        is_live = state in STATES_THAT_ALLOW["cancel"]
+        ids = self._catalog.ids("live") if is_live else self._catalog.job_ids()
         logs = (log for log in self._catalog.views(ids) if log.state.is_listed)
         seen = ((self._catalog.summary(log.state), log) for log in logs)
         found = [(job, result_of(log)) for job, log in seen if state in (None, job.state)]

@@ -235,6 +235,11 @@ def checked_verb(verb: Verb, allowed: Iterable[str]) -> Verb:
     return verb
 
 
+def _one_for_each_job(entries: Iterable[QuarantineEntry]) -> list[QuarantineEntry]:
+    """Keep one entry of each job. Plain tasks that share an id each count as a job."""
+    return [*{entry.task_log or entry.job_id: entry for entry in entries}.values()]
+
+
 def plan_for_job(operator: Operator, verb: Verb, job_id: str, options: Options) -> Plan:
     """Plan a pause, resume or cancel of one job, whose id may be cut short."""
     target = Target(operator.catalog.view(job_id).state.id)
@@ -246,12 +251,7 @@ def plan_for_jobs(operator: Operator, verb: Verb, chosen: Selection, options: Op
     allowed = STATES_THAT_ALLOW[checked_verb(verb, STATES_THAT_ALLOW)]
     if chosen.fingerprint:
         entries = EntryList(operator.channel, chosen).page(0, None)
-        return Plan(
-            operator,
-            verb,
-            [*{e.task_log or e.job_id: Target.of(e) for e in entries}.values()],
-            options,
-        )
+        return Plan(operator, verb, [*map(Target.of, _one_for_each_job(entries))], options)
     reader = operator.channel.reader()
     wanted = None if chosen.ids is None else {*chosen.ids}
     if wanted is None and (search := Search(chosen.search or "", chosen.task_part or "")):
@@ -329,7 +329,7 @@ def plan_for_entries(operator: Operator, verb: Verb, chosen: Selection, options:
     for entry in found:
         gone.pop(entry.token, None)
     if checked_verb(verb, ENTRY_ACTIONS) in ("cancel", "restart"):
-        found = [*{entry.task_log or entry.job_id: entry for entry in found}.values()]
+        found = _one_for_each_job(found)
     by_filter = chosen.tokens is None and not chosen.token
     targets = [*map(Target.of, found)]
     return Plan(operator, verb, targets, options, by_filter=by_filter, gone=[*gone.values()])

@@ -177,9 +177,9 @@ class Collector:
                 store.delete(slot)
             store.create(slot, b"")
         self._channel.forget(reader.job_id)
-        # The last marker to go is the one that leads the next call here.
         if task_logs_start(reader.job_id):  # The same message may fail again.
             store.delete(tombstone, *fences)
+        # The last marker to go is the one that leads the next call here.
         for folder in ("live", "parked", "jobs"):
             store.delete(f"{folder}/{job_key(reader.job_id)}")
 

@@ -114,9 +114,12 @@ class TaskWatcher:
         return TaskRun.of(facts_of(self._token_of(request), request))
 
     def _token_of(self, request: Any) -> str:
-        token: str = request.lazaretto_token or f"{self._lease}-{next(self._numbers)}"
+        token: str = request.lazaretto_token or self._new_token()
         request.lazaretto_token = token
         return token
+
+    def _new_token(self) -> str:
+        return f"{self._lease}-{next(self._numbers)}"
 
     def _report_failure(self, request: Any, failed: Failed) -> None:
         report = Report("failed", self._run_of(request), _trouble_of(request, failed))
@@ -143,9 +146,7 @@ class TaskWatcher:
             if isinstance(error, KeyError):
                 text = f"the worker that got it has no task {name!r}"
                 trouble = Trouble("caller", NotRegistered.__name__, text)
-            run = TaskRun(
-                f"{self._lease}-{next(self._numbers)}", task_id, name, Received.of(message)
-            )
+            run = TaskRun(self._new_token(), task_id, name, Received.of(message))
             self._backlog.add(Report("failed", run, trouble))
 
     # ---- Questions to the monitor.

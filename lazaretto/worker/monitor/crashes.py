@@ -26,7 +26,8 @@ from lazaretto.worker.monitor.watchdog import Stop, Watch, Watchdog
 from lazaretto.worker.reporting import about, report_from_outside
 
 # How a deploy, or a grace period that ran out, ends a process.
-_ENDED_FROM_OUTSIDE = {-signal.SIGTERM, -signal.SIGQUIT, -signal.SIGHUP, -signal.SIGKILL, None}
+DEPLOY_SIGNALS = (signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal.SIGKILL)
+_ENDED_FROM_OUTSIDE = {None, *(-each for each in DEPLOY_SIGNALS)}
 _WAIT_FOR_STATUS = 2.0
 # When a whole worker is signalled or killed, its pool process may be the first to go.
 _WAIT_FOR_THE_REST = 0.3

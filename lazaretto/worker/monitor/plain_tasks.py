@@ -21,6 +21,7 @@ from lazaretto.storage.cache.workers import Lease
 from lazaretto.worker.ipc import task_files
 from lazaretto.worker.ipc.folder import WorkerFolder
 from lazaretto.worker.ipc.task_files import Answer, Report, RunningTasks, TaskRun, Trouble
+from lazaretto.worker.monitor.crashes import DEPLOY_SIGNALS
 from lazaretto.worker.monitor.task_crashes import CrashCounter
 from lazaretto.worker.monitor.task_evidence import TaskEvidence
 from lazaretto.worker.periodic import repeat
@@ -31,8 +32,6 @@ _STORED_AT_ONCE = 64
 _ROOMY = 10_000
 # At the end of a worker, what is not stored by then is left in Redis for other workers.
 _SECONDS_TO_STORE = 2.0
-# How a deploy ends a pool process.
-_DEPLOY_SIGNALS = ("SIGTERM", "SIGQUIT", "SIGHUP", "SIGKILL")
 
 logger = logging.getLogger("lazaretto")
 
@@ -262,5 +261,5 @@ def _as_lost(run: TaskRun) -> TaskRun:
 
 
 def _may_be_deploy(failure: ev.Failure) -> bool:
-    killed = failure.evidence.signal in _DEPLOY_SIGNALS
+    killed = any(each.name == failure.evidence.signal for each in DEPLOY_SIGNALS)
     return failure.cause == "exit" or (failure.cause == "signal" and killed)
