@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import socket
 
 import click
 from celery import Celery
@@ -36,12 +37,23 @@ def flower(context: Context, flower_options: tuple[str, ...], as_json: bool) -> 
     app = context.code().app if context.code_target else Celery()
     routes.install(lambda _: client.with_code(app))
     options.address = LOOPBACK
+    if context.target == ENTRY:
+        _serve_on_socket_of(RunningStack.of_this_process())
     if as_json:
         print_json({"store": client.catalog.store.url})
     celery = CLIContext(app=app, no_color=False, workdir=None, quiet=False)
     with click.Context(click.Group(), obj=celery) as parent:
         parent.meta[COMMAND] = _command(context)
         stock.invoke(stock.make_context("flower", [*flower_options], parent=parent))
+
+
+def _serve_on_socket_of(stack: RunningStack) -> None:
+    """Have Flower use the socket that its stack listens on. Flower has no option for that."""
+    import flower.app
+
+    inherited = socket.socket(fileno=stack.flower_socket)
+    inherited.setblocking(False)
+    flower.app.bind_sockets = lambda *_, **__: [inherited]
 
 
 def _command(context: Context) -> str:

@@ -30,6 +30,7 @@ class RunningStack(BaseModel):
         only: the id of the one job that `lazaretto run` runs.
         drill: the name of a drill's queue, and of its part of the store.
         queues: those that unfinished jobs are in, which the worker has to serve too.
+        flower_socket: the file descriptor of the listening socket that the stack's Flower inherits.
     """
 
     home: str
@@ -40,6 +41,7 @@ class RunningStack(BaseModel):
     drill: str | None
     redis: str = ""
     queues: list[str] = []
+    flower_socket: int | None = None
 
     @classmethod
     def of_this_process(cls) -> Self:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -26,23 +26,15 @@ from lazaretto.storage.catalog import Catalog
 LOOPBACK = "127.0.0.1"
 _CELERY = (sys.executable, "-m", "celery", "-q", "-A", ENTRY)
 _TIME_TO_FINISH_A_UNIT = 5
+_FAILED_STARTS = 3
+_STEADY_SECONDS = 30.0
+_FIRST_DELAY = 0.25
 
 
-def free_port(wanted: int = 0) -> int:
+def free_port() -> int:
     with socket.socket() as probe:
-        if wanted:  # As Flower does, so that the last one's closed connections do not count.
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((LOOPBACK, wanted))
-        except OSError:
-            probe.bind((LOOPBACK, 0))
+        probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
-
-
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 def _last_line(log: Path, start: int = 0) -> str:
@@ -88,7 +80,7 @@ class LocalStack:
         self._workers_started = 0
         self._quiet = True
         self._flower: subprocess.Popen[bytes] | None = None
-        self._flower_port = 0
+        self._flower_socket: socket.socket | None = None
         self._flower_log = home.path / "flower.log"
         self._flower_log_start = 0
         self._flower_restarts = FlowerRestarts()
@@ -117,6 +109,8 @@ class LocalStack:
     def __exit__(self, *_: object) -> None:
         assert self._reaper.stdin
         self._home.withdraw(self.running)
+        if self._flower_socket:
+            self._flower_socket.close()
         if self._worker:
             with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
                 self._worker.terminate()
@@ -129,7 +123,7 @@ class LocalStack:
                 time.sleep(0.02)
 
     def _start(
-        self, name: str, command: list[str], *, quiet: bool = True
+        self, name: str, command: list[str], *, quiet: bool = True, pass_fds: Sequence[int] = ()
     ) -> subprocess.Popen[bytes]:
         assert self._reaper.stdin
         with (self._home.path / f"{name}.log").open("ab") as log:
@@ -140,6 +134,7 @@ class LocalStack:
                 stdout=log if quiet else sys.stderr,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                pass_fds=pass_fds,
             )
         self._reaper.stdin.write(b"%d\n" % process.pid)
         self._processes.append(process)
@@ -179,37 +174,47 @@ class LocalStack:
         self._worker = self._start("worker", [*_CELERY, "worker", name, *options], quiet=quiet)
 
     def start_flower(self, port: int) -> str:
-        """Start Flower, and return its URL. `tend` starts it again if it dies."""
-        self._flower_port = free_port(port)
-        url = f"http://{LOOPBACK}:{self._flower_port}"
-        if port not in (0, self._flower_port):
+        """Start Flower, and return its URL. `tend` starts it again if it dies.
+
+        We listen on the port, and hand the socket to Flower. In the seconds that Flower takes to
+        start, another stack could otherwise take the port, and the URL would show that one's jobs.
+        """
+        try:
+            self._flower_socket = socket.create_server((LOOPBACK, port))
+        except OSError:
+            self._flower_socket = socket.create_server((LOOPBACK, 0))
+        bound = self._flower_socket.getsockname()[1]
+        url = f"http://{LOOPBACK}:{bound}"
+        if port not in (0, bound):
             self._say(f"Port {port} is taken or not allowed, so Flower is at {url}.")
-        self._describe()
+        self.running.flower_socket = self._flower_socket.fileno()
         self._environment["LAZARETTO_FLOWER_ALLOW_CHANGES"] = "true"
+        self._launch_flower()
+        return url
+
+    def _launch_flower(self) -> None:
+        assert self._flower_socket
+        self._describe()
         self._flower_log.touch()
         self._flower_log_start = self._flower_log.stat().st_size
         command = [sys.executable, "-m", "lazaretto", "-A", ENTRY, "flower"]
-        options = [f"--address={LOOPBACK}", f"--port={self._flower_port}"]
-        self._flower = self._start("flower", [*command, *options])
+        command += [f"--address={LOOPBACK}", f"--port={self._flower_socket.getsockname()[1]}"]
+        self._flower = self._start("flower", command, pass_fds=[self._flower_socket.fileno()])
         self._flower_restarts.started()
-        return url
 
     def _tend_flower(self) -> None:
         if time.monotonic() > self._flower_due:
             self._flower_due = math.inf
-            self.start_flower(self._flower_port)
-        if not (flower := self._flower):
-            return
-        restarts = self._flower_restarts
-        if (code := flower.poll()) is None:
-            if not restarts.has_listened and _listens(self._flower_port):
-                restarts.listened()
+            self._launch_flower()
+        if not (flower := self._flower) or (code := flower.poll()) is None:
             return
         self._flower = None
         self._kill(flower)
         last = _last_line(self._flower_log, self._flower_log_start) if code > 0 else ""
         why = last or (f"exit code {code}" if code >= 0 else signal.strsignal(-code))
-        if (delay := restarts.died()) is None:
+        if (delay := self._flower_restarts.died(code)) is None:
+            assert self._flower_socket
+            self._flower_socket.close()
             self._say(
                 f"Flower cannot start ({why}). Jobs go on without it. See {self._flower_log}."
             )
@@ -256,31 +261,20 @@ class LocalStack:
         self._tend_flower()
 
 
-_FAILED_STARTS = 3
-_STEADY_SECONDS = 30.0
-_FIRST_DELAY = 0.25
-
-
 class FlowerRestarts:
     """Keeps count of a Flower's deaths, so that one which cannot live is not restarted for ever."""
 
     def __init__(self) -> None:
-        self.has_listened = False
         self._started_at = 0.0
         self._failed_starts = 0
         self._delay = _FIRST_DELAY
 
     def started(self) -> None:
-        self.has_listened = False
         self._started_at = time.monotonic()
 
-    def listened(self) -> None:
-        self.has_listened = True
-
-    def died(self) -> float | None:
+    def died(self, exit_code: int) -> float | None:
         """Note a death, and return the seconds until the next start, or None if there is none."""
-        self._failed_starts = 0 if self.has_listened else self._failed_starts + 1
-        if time.monotonic() - self._started_at > _STEADY_SECONDS:
-            self._delay = _FIRST_DELAY
-        self._delay = min(2 * self._delay, _STEADY_SECONDS)
+        was_steady = time.monotonic() - self._started_at > _STEADY_SECONDS
+        self._failed_starts = self._failed_starts + 1 if exit_code > 0 and not was_steady else 0
+        self._delay = min(2 * (_FIRST_DELAY if was_steady else self._delay), _STEADY_SECONDS)
         return self._delay if self._failed_starts < _FAILED_STARTS else None

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import sysconfig
 import urllib.request
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -86,12 +85,6 @@ def test_dev_serves_jobs_and_flower_on_loopback_only(mine):
     flower = json.loads(dev.stdout.readline())["flower"]
     job = mine.json("enqueue", "count", 1, 3)
     assert mine.json("watch", job["id"])["result"] == 6
-
-    def flower_answers():
-        with suppress(OSError):
-            return urllib.request.urlopen(flower).status == 200
-
-    wait_for(flower_answers)
     held = mine.json("enqueue", "limited")["id"]
     wait_for(lambda: [(e["name"], e["waiting_jobs"]) for e in mine.json("limits")] == [("api", 1)])
     with urllib.request.urlopen(f"{flower}/jobs/{held}") as page:
@@ -104,7 +97,8 @@ def test_dev_serves_jobs_and_flower_on_loopback_only(mine):
     assert "100/s" in mine.shell(command, CELERY_BROKER_URL="memory://")
     assert mine.json("watch", held)["result"] == 3
     sockets = [each for process in mine.processes() for each in process.net_connections()]
-    assert [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN] == ["127.0.0.1"] * 2
+    addresses = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert [each.ip for each in addresses] == ["127.0.0.1"] * 2
     dev.send_signal(signal.SIGINT)
     dev.communicate(timeout=60)
     assert (dev.returncode, mine.processes()) == (0, [])

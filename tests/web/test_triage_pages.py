@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sysconfig
-from contextlib import suppress
 
 import pytest
 import requests
@@ -275,12 +274,6 @@ def test_under_dev_a_command_reaches_the_local_store(here, settings, start):
     flower = json.loads(dev.stdout.readline())["flower"]
     job = here.json("enqueue", "divide")["id"]
     here.cli("watch", job, expect=3)
-
-    def flower_answers():
-        with suppress(requests.ConnectionError):
-            return requests.get(flower).ok
-
-    wait_for(flower_answers)
     command = printed(f"{flower}/quarantine/{job}", "skip")
     assert command.startswith(f"{start} quarantine ")
     here.cli(command, program=["sh", "-c"], **PATH)
