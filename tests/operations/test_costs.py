@@ -4,7 +4,10 @@ import pytest
 from inline import AUTO, Bench
 
 from lazaretto import LazarettoError, current_unit
+from lazaretto.model import events as ev
+from lazaretto.model import rules
 from lazaretto.operations.reports.costs import costs
+from lazaretto.storage.naming import task_log_id
 
 
 def test_costs_are_read_from_the_logs(lz):
@@ -24,5 +27,11 @@ def test_costs_are_read_from_the_logs(lz):
     dear, cheap = costs(bench.catalog, "job", 10, 0.05).stages
     assert (dear.units, dear.usd, dear.failure_rate, dear.best_checkpoint) == (3, 2, 0.25, "each")
     assert (cheap.units, cheap.checkpoints, cheap.best_checkpoint) == (5000, 1, "auto")
-    with pytest.raises(LazarettoError, match="There are: inline"):
+    message = ev.TaskMessage(task_id="id", whole=ev.Stored())
+    failure = rules.task_failure("a.plain.task", "exception", ev.Evidence(detail="x"), told="all")
+    created = ev.Created(
+        id=task_log_id("id", "0" * 12), task="a.plain.task", message=message, failure=failure
+    )
+    bench.catalog.create(created, "test")
+    with pytest.raises(LazarettoError, match=r"There are: inline\.job\.$"):
         costs(bench.catalog, "nothing", 10, 0.05)

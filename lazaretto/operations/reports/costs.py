@@ -75,7 +75,7 @@ def costs(catalog: Catalog, task: str, limit: int, worker_usd_per_hour: float) -
     """
     names = set()
     logs = []
-    for log in catalog.views(catalog.ids("jobs")):
+    for log in catalog.views(catalog.job_ids()):
         names.add(log.state.task)
         if f".{log.state.task}".endswith(f".{task}") and log.state.is_listed:
             logs.append(log)
