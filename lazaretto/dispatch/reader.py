@@ -214,9 +214,8 @@ class JobReader:
         elif self._index:
             found = self._index.entries(None, 0, None)
         else:
-            # With no supervisor at work, a job may have been parked and never marked.
-            ids = {*self._catalog.ids("parked"), *self._catalog.ids("live")}
-            found = (entry for log in self._catalog.views(ids) for entry in entries(log.state))
+            logs = self._catalog.views(self._catalog.open_ids())
+            found = (entry for log in logs for entry in entries(log.state))
         return _EntriesInMemory(filter(matches, found))
 
     def find(

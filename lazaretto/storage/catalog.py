@@ -152,6 +152,14 @@ class Catalog:
         """Yield the ids under `jobs/`, but for the logs of plain tasks."""
         return (each for each in self.ids("jobs") if not task_logs_start(each))
 
+    def open_ids(self) -> list[str]:
+        """Return the logs that are unfinished, or have an entry in quarantine.
+
+        `live` is listed first. A log gets `parked` before it loses `live`, so one that ends with
+        an entry meanwhile is in at least one of the listings.
+        """
+        return [*dict.fromkeys([*self.ids("live"), *self.ids("parked")])]
+
     def page(self, folder: MarkerFolder, after: str, limit: int) -> list[str]:
         """Return the ids that come after the id `after`."""
         names = self.store.names(folder, after=after and job_key(after), limit=limit)

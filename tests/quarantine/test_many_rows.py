@@ -180,3 +180,17 @@ def test_a_note_finds_the_failure_of_a_shard_after_the_job_has_ended(lz):
     assert bench.result() == 3
     for choice in ({}, {"token": entry.token}):
         assert bench.queue.note("job", "Zero again.", **choice).fingerprint == entry.fingerprint
+
+
+def test_a_job_that_ends_while_the_store_is_listed_keeps_its_skipped_units(lz, monkeypatch):
+    bench = Bench(lz, lambda job: len(job.map("s", poisoned, [1], on_poison="skip")))
+    names = bench.store.names
+
+    def list_and_then_run(folder, **page):
+        monkeypatch.undo()
+        found = names(folder, **page)
+        bench.run()
+        return found
+
+    monkeypatch.setattr(bench.store, "names", list_and_then_run)
+    assert [(entry.unit, entry.status) for entry in bench.queue.list()] == [(1, "skipped")]

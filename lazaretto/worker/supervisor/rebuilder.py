@@ -61,8 +61,7 @@ class Rebuilder:
         """Yield the jobs that the store or Redis takes for open, and those that are deleted."""
         catalog = self._dispatcher.catalog
         index = self._dispatcher.index
-        yield from catalog.ids("live")
-        yield from catalog.ids("parked")
+        yield from catalog.open_ids()
         yield from index.open_ids()
         recent = index.recent_ids()
         marked = overlapped(catalog.store, catalog.has_marker, recent)
