@@ -23,6 +23,7 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state as worker_state
 from celery.worker.request import Request
 
+from lazaretto.celery_internals.worker import error_of
 from lazaretto.model.events import Told
 
 _DEATHS = WorkerLostError | TimeLimitExceeded | SystemExit | KeyboardInterrupt
@@ -139,7 +140,7 @@ class _Outer(Request):  # type: ignore[misc]
 
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         # A task may also raise one of these, such as the `WorkerLostError` of another.
-        self._is_dead = isinstance(_error_of(exc_info), _DEATHS) and not kwargs.get("return_ok")
+        self._is_dead = isinstance(error_of(exc_info), _DEATHS) and not kwargs.get("return_ok")
         try:
             return super().on_failure(exc_info, *args, **kwargs)
         finally:
@@ -164,7 +165,7 @@ class _Outer(Request):  # type: ignore[misc]
         super()._announce_revoked(*args, **kwargs)
 
     def _failed(self, exc_info: Any, told: Told) -> None:
-        self._end(self._failure(_error_of(exc_info), exc_info, told))
+        self._end(self._failure(error_of(exc_info), exc_info, told))
 
     def _failure(self, error: BaseException, exc_info: Any, told: Told) -> Failed | None:
         task = self.task
@@ -189,11 +190,6 @@ class _Outer(Request):  # type: ignore[misc]
         if not self._has_ended:
             self._has_ended = True
             self.observer.ended(self, failed)
-
-
-def _error_of(exc_info: Any) -> BaseException:
-    error: BaseException = exc_info.exception
-    return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error  # type: ignore[attr-defined]
 
 
 def intercept_ready_requests(consumer: Any, handle: Callable[[Any, Any], object]) -> None:

@@ -4,6 +4,7 @@ import select
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from billiard.einfo import ExceptionWithTraceback
 from celery import Celery
 from celery.app.task import Context
 from celery.utils.functional import maybe_list
@@ -19,6 +20,13 @@ _POOLS = {
 }
 # A pool process that has begun a report needs only a core to finish it, unless it has been killed.
 _SECONDS_TO_FINISH_A_REPORT = 5.0
+
+
+def error_of(exc_info: Any) -> BaseException:
+    """Return the exception that a request's `on_failure` is told of, which the pool may wrap."""
+    found = exc_info.exception
+    error: BaseException = found.exc if isinstance(found, ExceptionWithTraceback) else found
+    return error
 
 
 class OpenRequest(Request):  # type: ignore[misc]

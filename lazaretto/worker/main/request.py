@@ -14,7 +14,7 @@ from typing import Any
 from celery.exceptions import Ignore, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker import state as worker_state
 
-from lazaretto.celery_internals.worker import OpenRequest, pool_process
+from lazaretto.celery_internals.worker import OpenRequest, error_of, pool_process
 from lazaretto.dispatch.message import DISPATCH_HEADER, describe_request
 from lazaretto.errors import LazarettoError
 from lazaretto.model.events import Created
@@ -121,7 +121,7 @@ class JobRequest(OpenRequest):
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> None:
-        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        error = error_of(exc_info)
         if return_ok and not isinstance(error, Ignore) and not self._tracker.holds(self):
             self.send_event("task-failed", exception=repr(error), traceback=exc_info.traceback)
         elif not isinstance(error, _DEATHS | Ignore):
