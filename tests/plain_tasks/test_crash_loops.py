@@ -98,7 +98,17 @@ def test_endless_retries_on_a_lost_process_end_too(tasks):
     tasks.start_worker()
     task = tasks.watched.restarting.delay("segfault")
     assert held(tasks, task).attempts == 3
-    assert len(tasks.runs(task)) <= 4  # Celery words a retry's message a little differently.
+    assert len(tasks.runs(task)) == 3
+
+
+@pytest.mark.long
+@pytest.mark.skipif(celery.VERSION < (5, 7), reason="the option is new in Celery 5.7")
+def test_the_end_of_a_long_run_that_has_crashed_does_not_reset_the_count(tasks):
+    tasks.given["lease_seconds"] = 2
+    tasks.start_worker(SHOP_COUNTS_LATE="1")
+    task = tasks.watched.restarting.delay("segfault_after_a_nap")
+    wait_for(lambda: task.state == "QUARANTINED" or len(tasks.runs(task)) > 3)
+    assert (task.state, len(tasks.runs(task))) == ("QUARANTINED", 3)
 
 
 def test_a_task_that_takes_its_worker_down_is_held_and_its_neighbours_are_not(on_each_broker):

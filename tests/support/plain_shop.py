@@ -17,6 +17,7 @@ from faults import is_set, trace
 from lazaretto import Lazaretto
 from lazaretto.dispatch import plain_tasks
 from lazaretto.model import rules
+from lazaretto.worker.monitor.task_crashes import CrashCounter
 
 LATE = {"acks_late": True, "reject_on_worker_lost": True}
 
@@ -41,6 +42,11 @@ def nap():
 def kill_worker_soon():
     time.sleep(0.5)
     faults.kill_worker()
+
+
+def segfault_after_a_nap():
+    nap()
+    faults.segfault()
 
 
 def unpicklable():
@@ -131,12 +137,20 @@ def die_after_sending():
     rules.plain_tasks._SENDING_SECONDS = 1
 
 
+def count_crashes_late():
+    """Have the monitor see that a run is over before it counts the run's crash."""
+    died = CrashCounter.died
+    CrashCounter.died = lambda *args: (time.sleep(1), died(*args))[1]
+
+
 def build(broker, redis_url, conf=(), **settings):
     if "SHOP" in os.environ:  # Not in the tests' own process, whose other apps would get these.
         shared_task(name="watched.shared")(shared)
         signals.task_failure.connect(trace_failure)
     if os.environ.get("SHOP_DIES_SENDING"):
         die_after_sending()
+    if os.environ.get("SHOP_COUNTS_LATE"):
+        count_crashes_late()
     app = Celery("shop", broker=broker, backend=redis_url, set_as_current=False)
     app.conf.update({"worker_lost_wait": 0.1, **dict(conf)})
     lz = Lazaretto(app, **{"quarantine_tasks": "watched.*"} | settings)

@@ -59,8 +59,14 @@ def is_last_run(state: JobState) -> bool:
     return failed.cause == "worker_lost" and failed.attempts + 1 >= MOST_RUNS and not failed.fate
 
 
-def ran_after_all(state: JobState, run: str, at: datetime) -> ev.Ended | None:
-    """Return the record for a run that has ended `at`, though its task had crashed or was lost."""
+def ran_after_all(state: JobState, run: str, at: datetime, loss: str = "") -> ev.Ended | None:
+    """Return the record for a run that has ended `at`, though its task had crashed or was lost.
+
+    With `loss`, the run may have ended in a crash that is yet to be counted. It then takes back
+    only its own loss, which would have been recorded under that token.
+    """
+    if loss and loss not in state.requests:
+        return None
     if run in state.requests or (state.updated_at and state.updated_at > at):
         return None
     if state.is_held or (state.wait and state.wait.message == "awaited"):

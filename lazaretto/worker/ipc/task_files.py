@@ -73,7 +73,7 @@ class Report(NamedTuple):
     | `died` | has died, and is about to be delivered again |
     | `leaves` | has died, and will be delivered again whatever the answer |
     | `failed` | has failed for good |
-    | `ended` | had arrived, and has not failed |
+    | `ended` | had arrived, and has not failed; or, with `loss`, ran for long and is over |
     """
 
     kind: Literal["arrived", "died", "leaves", "failed", "ended"]
@@ -81,6 +81,8 @@ class Report(NamedTuple):
     trouble: Trouble | Failure | None = None
     # When it has ended, on the monotonic clock.
     at: float = 0
+    # The token of the record that a long run gets if its worker is taken for lost.
+    loss: str = ""
 
     @property
     def name(self) -> str:

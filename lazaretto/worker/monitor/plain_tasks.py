@@ -103,7 +103,7 @@ class PlainTasks:
         if kind == "arrived":
             return self._crashes.arrived(run)
         if not trouble:
-            self._crashes.ended(run, report.at)
+            self._crashes.ended(run, report.at, report.loss)
             return None
         failure = self._evidence.failure(run, trouble)
         if kind == "died":
@@ -196,7 +196,8 @@ class PlainTasks:
             self._long_runs.add(token, self._record(run, self._evidence.lost(run)))
         # This worker may have been taken for lost meanwhile.
         for token in self._noted.keys() - wanted.keys():
-            report = Report("ended", self._noted[token], at=time.monotonic())
+            run = self._noted[token]
+            report = Report("ended", run, at=time.monotonic(), loss=_as_lost(run).token)
             task_files.send(self._folder, "asked", f"{report.name}-long", report)
         self._noted = wanted
         self._compare_at = time.monotonic() + lease

@@ -81,12 +81,12 @@ class CrashCounter:
         if run.note:
             self._noted.drop(log_id_of(run.message, run.task_id), run.token)
 
-    def ended(self, run: TaskRun, at: float) -> None:
+    def ended(self, run: TaskRun, at: float, loss: str) -> None:
         """Close the log of a task that has crashed or seemed lost, and has now run to its end."""
         self.forget(run)
         log = self._log_if_any(log_id_of(run.message, run.task_id))
         ended_at = shared_clock.now() - timedelta(seconds=time.monotonic() - at)
-        decide = partial(rules.ran_after_all, run=run.token, at=ended_at)
+        decide = partial(rules.ran_after_all, run=run.token, at=ended_at, loss=loss)
         if decide(log.state):
             with self._dispatcher.schedule.guard(log.state.id):
                 log.update(decide)
