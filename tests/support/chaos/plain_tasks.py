@@ -80,14 +80,16 @@ class TaskOperator:
         with self._app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
             channel = connection.default_channel
-            # Not by kombu's own times, which are on the hosts' wrong clocks.
+            # Kombu's own times are on the hosts' wrong clocks. They only tell the deliveries of a
+            # message apart, which share its tag and each have the whole timeout.
             now = time.monotonic()
+            times = dict(channel.client.zrange("unacked_index", 0, -1, withscores=True))
             held = channel.client.hgetall("unacked").items()
-            tags = [tag for tag, message in held if b'"plain.' in message]
-            self._held_since = {tag: self._held_since.get(tag, now) for tag in tags}
-            for tag in (tag for tag in tags if now - self._held_since[tag] > VISIBILITY_SECONDS):
-                del self._held_since[tag]
-                channel.qos.restore_by_tag(tag)
+            deliveries = [(tag, times.get(tag)) for tag, message in held if b'"plain.' in message]
+            self._held_since = {each: self._held_since.get(each, now) for each in deliveries}
+            for (tag, _), since in self._held_since.items():
+                if now - since > VISIBILITY_SECONDS:
+                    channel.qos.restore_by_tag(tag)
 
 
 def a_watched_task_does_not_loop_or_vanish(history):
