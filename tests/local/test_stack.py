@@ -85,6 +85,8 @@ def test_dev_serves_jobs_and_flower_on_loopback_only(mine):
     flower = json.loads(dev.stdout.readline())["flower"]
     job = mine.json("enqueue", "count", 1, 3)
     assert mine.json("watch", job["id"])["result"] == 6
+    with urllib.request.urlopen(flower) as page:
+        assert page.status == 200
     held = mine.json("enqueue", "limited")["id"]
     wait_for(lambda: [(e["name"], e["waiting_jobs"]) for e in mine.json("limits")] == [("api", 1)])
     with urllib.request.urlopen(f"{flower}/jobs/{held}") as page:

@@ -274,6 +274,7 @@ def test_under_dev_a_command_reaches_the_local_store(here, settings, start):
     flower = json.loads(dev.stdout.readline())["flower"]
     job = here.json("enqueue", "divide")["id"]
     here.cli("watch", job, expect=3)
+    assert requests.get(flower).ok
     command = printed(f"{flower}/quarantine/{job}", "skip")
     assert command.startswith(f"{start} quarantine ")
     here.cli(command, program=["sh", "-c"], **PATH)
