@@ -214,6 +214,11 @@ class JobState(Folded):
         return bool(self.task_id) and self.phase == "quarantined" and self.told == "nobody"
 
     @property
+    def who_acted_last(self) -> str:
+        """A sentence to add for an operator who has come too late, or "" if nobody has acted."""
+        return f" The last action on it: {self.last_action}." if self.last_action else ""
+
+    @property
     def current_stage(self) -> str | None:
         """As far as the log tells: a first unit that is under way leaves no trace there."""
         if self.ending:

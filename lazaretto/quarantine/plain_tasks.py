@@ -49,8 +49,6 @@ def patched_message(log: Log, app: Celery | None, patch: ev.Action) -> ev.TaskMe
 
 def cannot_undo(log: Log, entry: QuarantineEntry, verb: ev.Verb) -> str:
     """Say what an operator should know before an action on one task."""
-    message = log.created().message
-    assert message
     if verb == "dismiss":
         return (
             "" if entry.dead_letter else "Its caller still waits, and is told that it has failed."
@@ -58,9 +56,10 @@ def cannot_undo(log: Log, entry: QuarantineEntry, verb: ev.Verb) -> str:
     said = []
     if entry.cause == "worker_lost":
         said.append("It may have had its effect before its worker was lost.")
-    if log.state.told == "all" and message.has_errbacks:
+    message = log.created().message if log.state.told == "all" else None
+    if message and message.has_errbacks:
         said.append("Its errbacks have been called, and that cannot be undone.")
-    if log.state.told == "all" and message.in_chord:
+    if message and message.in_chord:
         said.append(
             "Its chord has counted it as failed, and that cannot be undone: the task runs again, "
             "and the chord's callback does not."

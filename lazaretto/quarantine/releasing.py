@@ -17,7 +17,6 @@ from lazaretto.quarantine.dry_run import with_value
 from lazaretto.quarantine.patches import on_top_of_earlier, patch_in_force
 from lazaretto.quarantine.plain_tasks import cannot_undo, patched_message
 from lazaretto.quarantine.reports import Attempt
-from lazaretto.quarantine.selection import last_action
 from lazaretto.storage.log.writer import Log
 from lazaretto.values.codec import Codec
 from lazaretto.values.typed_numbers import as_typed
@@ -125,7 +124,7 @@ class Releaser:
         """Restart the whole stage of which `entry` is in one shard. It gets new shards."""
         job = self._catalog.view(entry.job_id).state
         if entry.shard not in (shards := job.open_children):
-            raise Refused(f"Job {job.id} has gone on without that shard.{last_action(job)}")
+            raise Refused(f"Job {job.id} has gone on without that shard.{job.who_acted_last}")
         job = self._operator.take(job, action, dry_run=dry_run, wait=False)
         if not dry_run and job.phase != "running":
             self._catalog.cancel_children(job.id, shards)
@@ -143,7 +142,7 @@ def released_meanwhile(job: JobState, entry: QuarantineEntry) -> str | None:
     if failed.parked_at and entry_of(job, failed).token == entry.token:
         return None
     noun = "Task" if entry.task_log else "Job"
-    return f"{noun} {entry.job_id} was released meanwhile.{last_action(job)}"
+    return f"{noun} {entry.job_id} was released meanwhile.{job.who_acted_last}"
 
 
 def attempts_of(log: Log, entry: QuarantineEntry) -> Iterator[Attempt]:

@@ -86,10 +86,10 @@ class Selection:
             return found
         if not entries:
             what = f"Task {job.task_id} is" if job.task_id else f"Job {job.id} is {job.name}, and"
-            raise Refused(f"{what} not in quarantine.{last_action(job)}")
+            raise Refused(f"{what} not in quarantine.{job.who_acted_last}")
         now = f"Job {job.id} is in quarantine for {_places(entries)}."
         if self.token or self.tokens is not None:
-            raise Refused(f"The entry that you saw has changed or gone.{last_action(job)} {now}")
+            raise Refused(f"The entry that you saw has changed or gone.{job.who_acted_last} {now}")
         raise _pick_one(f"There is no such entry. {now}", entries[0])
 
     def one(self, job: JobState, entries: list[QuarantineEntry]) -> QuarantineEntry:
@@ -101,11 +101,6 @@ class Selection:
         if len({(entry.job_id, entry.place.id) for entry in chosen}) > 1:
             raise _pick_one(f"Job {job.id} is in quarantine for {_places(chosen)}.", chosen[0])
         return chosen[0]
-
-
-def last_action(job: JobState) -> str:
-    """Return a sentence on who acted on the job last, for an operator who has come too late."""
-    return f" The last action on it: {job.last_action}." if job.last_action else ""
 
 
 def _holds(text: str | None, part: str | None) -> bool:

@@ -113,6 +113,5 @@ def task_objection(state: JobState, action: ev.Action) -> str | None:
     if action.action not in ("retry", "patch", "dismiss", "cancel"):
         return f"{task} is a plain task, and no job. In quarantine, retry, patch or dismiss it."
     if state.phase != "quarantined":
-        last = f" The last action on it: {state.last_action}." if state.last_action else ""
-        return f"{task} is not in quarantine.{last}"
+        return f"{task} is not in quarantine.{state.who_acted_last}"
     return None

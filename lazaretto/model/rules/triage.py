@@ -46,8 +46,7 @@ def objection(state: JobState, action: Action) -> str | None:
             return None
         if state.review and state.review.timed_out:
             return f"{job} has stopped waiting: the time for its review is up."
-        last = f" The last action on it: {state.last_action}." if state.last_action else ""
-        return f"{job} is {state.name}, and waits for no such review.{last}"
+        return f"{job} is {state.name}, and waits for no such review.{state.who_acted_last}"
     if action.place:
         objections = (_objection_at(state, action, place) for place in action.places)
         return next(filter(None, objections), None)

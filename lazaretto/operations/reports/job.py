@@ -48,11 +48,14 @@ class JobView:
         activity: the work in its stages.
     """
 
-    def __init__(self, operator: Operator, job_id: str, at: int | None = None) -> None:
+    def __init__(
+        self, operator: Operator, job_id: str, at: int | None = None, *, token: str | None = None
+    ) -> None:
+        """Read the log. `token` picks among those of a plain task, as in `Catalog.view`."""
         catalog = operator.catalog
         if not isinstance(catalog.store, RememberingStore):
             catalog = Catalog(RememberingStore(catalog.store))
-        self.log = log = catalog.view(job_id)
+        self.log = log = catalog.view(job_id, token)
         if at is not None:
             if not 1 <= at <= log.state.seq:
                 raise Refused(f"Job {log.state.id} has records 1 to {log.state.seq}, and no {at}.")

@@ -10,6 +10,7 @@ from lazaretto.formatting import records as log_text
 from lazaretto.model.events import Cause
 from lazaretto.model.summary import QuarantineEntry
 from lazaretto.operations.client import Client
+from lazaretto.operations.reports.job import JobView
 from lazaretto.operations.reports.models import JobReport
 from lazaretto.quarantine.reports import next_commands
 from lazaretto.quarantine.selection import EntryList, Selection
@@ -83,7 +84,7 @@ class QuarantineDetail(Page):
 
         def read(client: Client) -> dict[str, Any]:
             jobs = client.jobs
-            job = jobs.show(client.catalog.view(job_id, token).state.id)
+            job = JobView(client, job_id, token=token).report
             entries = _walk(job, job.quarantine).entries
             # Never another in place of one that has gone: the operator would take it for that.
             meant = filter(choice.matches, entries)

@@ -73,14 +73,13 @@ class OomKills:
         if (since := time.monotonic() - self._read_at) > 1:
             count = oom_kills()
             # After a time with no runs, the earlier counts say nothing.
-            self._counts = deque(
-                [*self._counts, count][-1 if since > 2 else 0 :], self._counts.maxlen
-            )
+            counts = [count] if since > 2 else [*self._counts, count]
+            self._counts = deque(counts, self._counts.maxlen)
             self._read_at = time.monotonic()
 
     def have_gone_up(self) -> bool:
         """Return whether the kernel has just killed a process for lack of memory."""
-        return any(oom_kills() > oldest for oldest in [*self._counts][:1])
+        return bool(self._counts) and oom_kills() > self._counts[0]
 
 
 class Watch:
