@@ -1,7 +1,23 @@
-"""Comparing a small case with a large one, interleaved in one run."""
+"""What all benchmarks use: their size, their rows, and timing."""
 
+import os
 import statistics
 import time
+
+
+def sized(full, quick, tiny):
+    """Choose by `BENCH_SIZE`. Figures at the tiny size mean nothing: it shows that all runs."""
+    return {"full": full, "quick": quick, "tiny": tiny}[os.environ.get("BENCH_SIZE", "full")]
+
+
+def customer(number):
+    return {
+        "id": number,
+        "name": f"customer {number * 7919 % 100_003}",
+        "city": ("Oslo", "Lima", "Pune", "Graz")[number % 4],
+        "score": number * 31 % 997,
+        "plan": "pro" if number % 3 else "free",
+    }
 
 
 def milliseconds(work):

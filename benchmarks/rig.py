@@ -1,12 +1,14 @@
 """Real workers for the benchmarks, on a directory, on MinIO, or on MinIO behind a delay."""
 
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from cluster import HERE, ROOT, Cluster
+from measuring import sized
 from proxy import Proxy
 from servers import Minio, isolate_environment
 
@@ -16,9 +18,9 @@ class Rig(Cluster):
     def environment(self):
         return super().environment | {"PYTHONPATH": f"{ROOT}:{HERE}:{Path(__file__).parent}"}
 
-    def with_workers(self, count=1, *options):
+    def with_workers(self, count=1, *options, jobs="bench_jobs"):
         for _ in range(count):
-            self.start_worker("--include", "bench_jobs", *options).ready()
+            self.start_worker("--include", jobs, *options).ready()
         return self
 
     def send(self, task, *args, **kwargs):
@@ -53,8 +55,17 @@ def rigs():
         yield make
 
 
+def run_parts(*parts):
+    """Run the parts that the arguments name, or else all, each on servers of its own."""
+    for part in parts:
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            with rigs() as make:
+                part(make)
+
+
 def interleaved(rounds, **measures):
     """Each measure's samples, taken in turn."""
+    rounds = sized(rounds, min(rounds, 3), 1)
     taken = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
     return {name: [each[name] for each in taken] for name in measures}
 

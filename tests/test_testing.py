@@ -97,7 +97,7 @@ def test_a_batch_that_goes_by_its_first_row_is_caught_crediting_rows_twice(lz, l
         credited.setdefault(rows[0], rows)
 
     job = as_job(lz, lambda job: len(job.map("credit", credit, [1, 2, 3], batch_size=3)))
-    with pytest.raises(AssertionError, match=r"effects are \[1, 2, 2, 3, 3\], not \[1, 2, 3\]"):
+    with pytest.raises(AssertionError, match=r"effects are \[1, 2, 3, 3\], not \[1, 2, 3\]"):
         lazaretto.check_resumes(
             job, reset=credited.clear, effects=lambda: sorted(chain(*credited.values()))
         )

@@ -127,6 +127,8 @@ class JobState(Folded):
     has_inner_records: ev.OfFormat1 = False
     # Units of which one may have caused a crash. They are run one at a time, to find it.
     split: ev.Place | None = None
+    # They crashed only their own process, so a batch of them is halved.
+    halves: bool = False
     # The stage of the latest checkpoint.
     stage: str | None = None
     # The units that have an output, in all stages, and the dollars that all attempts have cost.
@@ -384,7 +386,8 @@ class JobState(Folded):
                 if self.suspect and not all(part.is_only_mid_run for part in event.parts):
                     wary = event.wary or self._is_inserted_step(event.stage)
                     self.suspect = wary or self.split is not None
-                self.split = event.split or self.split
+                if event.split:
+                    self.split, self.halves = event.split, False
             case ev.Spawned():
                 stage = self._stage(event.stage, event.after)
                 stage.spawned = self.seq
@@ -400,7 +403,8 @@ class JobState(Folded):
                 self.suspect = self.suspect or event.suspect
                 self.alone = self.alone or event.alone
                 self.releases += 1
-                self.split = event.split or self.split
+                if event.split:
+                    self.split, self.halves = event.split, event.died and not event.lost
                 self.cleared = 0 if event.suspect else self.cleared
                 if event.split or event.stage:
                     self._stop_in(event.split.stage if event.split else event.stage)

@@ -257,6 +257,7 @@ def progress(state: JobState, name: str | None = None, total: int | None = None)
         passed = stage.cursor.unit
         settled = passed if stage.sealed else min(passed, stage.done + len(stage.skipped))
         done = settled + len(stage.early) + unmerged
+    total = total and max(total, done)  # The source may have grown since it was counted.
     return Progress(units_done=state.units_done + unmerged, stage=name, done=done, total=total)
 
 

@@ -16,11 +16,11 @@ from lazaretto.evidence.masking import RawCells, RawLine, Unaligned
 from lazaretto.formatting.text import csv_rows, without_guard
 from lazaretto.sources.base import ERROR_COLUMN, Rejects, Source
 from lazaretto.sources.text.cells import Habits, ModelBuilder
-from lazaretto.sources.text.columns import NOT_DATA, judged, without_footer
+from lazaretto.sources.text.columns import NOT_DATA, ROWS_AHEAD, judged, without_footer
 from lazaretto.sources.text.layout import Layout, Wishes, find_layout, study
-from lazaretto.sources.text.rows import Cells, header_key, rows
+from lazaretto.sources.text.rows import Cells, header_key, rows, sound_rows
 from lazaretto.sources.text.scanner import Line, Lines
-from lazaretto.sources.text.source import PathLike, TextItem, TextSource
+from lazaretto.sources.text.source import Ordinary, PathLike, TextItem, TextSource
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -165,6 +165,7 @@ class Table(TextSource[Any]):
         required, known = (typist.required, typist.known) if typist else ((), ())
         self._wishes = Wishes(delimiter, first, names, required, known, quoting, footer, last)
         self.due = model or Row
+        self.has_model = model is not None
 
     @property
     def reference(self) -> str:
@@ -197,9 +198,9 @@ class Table(TextSource[Any]):
         above = [*islice(lines, max(0, layout.header_ends - line))]
         if above and above[-1].text.startswith('"') and above[-1].text.rstrip().endswith('"'):
             habits[_WHOLE_FILE] = ["quoted"]
-        quoting = True if wishes.quoting is None and _WHOLE_FILE in habits else wishes.quoting
+        quoting = _quoting(wishes, habits)
         names = [name for name in layout.names if name != ERROR_COLUMN]
-        widths = range(_needed(layout.names), len(layout.names) + 1)
+        widths = _widths(layout)
 
         def filled(source: Iterator[Line]) -> Iterator[Cells]:
             cut = rows(
@@ -226,6 +227,39 @@ class Table(TextSource[Any]):
                 item, fault = RawLine(layout.delimiter.join(cells)), uncorrected
                 item.columns = names
             yield TextItem(row.lines, item, fault, dict(habits), cells)
+
+    def parse_ordinary(self, texts: list[str], cursor: dict[str, Any], studied: Any) -> Ordinary:
+        layout, _, columns = studied
+        widths = _widths(layout)
+        names = layout.names[: widths[0]]
+        if not (names and all(names)) or ERROR_COLUMN in names:
+            return Ordinary([], [])
+        quoting = _quoting(self._wishes, cursor.get("learnt", {}))
+        table, ends = sound_rows(
+            texts, layout.delimiter, spaced=layout.spaced, quoting=quoting, widths=widths
+        )
+        width, initial, may_differ = len(names), names[0][0], columns.may_differ
+        has_formula = '="' in "".join(texts)
+        count = 0
+        for cells in table:
+            if len(cells) != width and (len(cells) not in widths or any(cells[width:])):
+                break
+            first = cells[0]
+            if not first.strip().strip("\x1a") and not Cells([], cells).filled:
+                break
+            if may_differ(cells) or (initial in first.lower() and header_key(first) == names[0]):
+                break
+            if has_formula and any(map(_AS_FORMULA.match, cells)):
+                break
+            count += 1
+        # Totals and a footer are known only by what does not follow them.
+        del table[max(0, count - ROWS_AHEAD - (self._wishes.footer or 0)) :]
+        return Ordinary([*map(Row, map(zip, repeat(names), table))], ends)
+
+    def as_model(self, item: Any, text: str, learnt: Habits, studied: Any) -> Any:
+        assert self._typist
+        model, fault = self._typist.build(item, studied[0].delimiter, learnt)
+        return None if fault else model
 
     def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects:
         """Return the failed rows as a CSV file, with a column for their errors.
@@ -294,6 +328,14 @@ def _header_lines(header: Any, *, has_names: bool) -> tuple[int | None, int | No
         "header= is a line number from 1, its first and last line as in (1, 2), or False together "
         "with names=[...]."
     )
+
+
+def _quoting(wishes: Wishes, habits: Habits) -> bool | None:
+    return True if wishes.quoting is None and _WHOLE_FILE in habits else wishes.quoting
+
+
+def _widths(layout: Layout) -> range:
+    return range(_needed(layout.names), len(layout.names) + 1)
 
 
 def _needed(names: list[str]) -> int:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
@@ -13,7 +14,7 @@ from lazaretto.errors import UsageError
 from lazaretto.sources.base import ERROR_COLUMN, Rejects, Source
 from lazaretto.sources.text.cells import misfit
 from lazaretto.sources.text.scanner import UNNAMED, Lines
-from lazaretto.sources.text.source import PathLike, TextItem, TextSource
+from lazaretto.sources.text.source import Ordinary, PathLike, TextItem, TextSource
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -78,8 +79,15 @@ class PlainLines(TextSource[str]):
 
     def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[TextItem]:
         for line in lines:
-            if self._keep_blank or line.fault or line.text.strip().strip("\x1a"):
+            if line.fault or self._is_item(line.text):
                 yield TextItem([line], line.text.rstrip("\r\n"))
+
+    def parse_ordinary(self, texts: list[str], cursor: dict[str, Any], studied: Any) -> Ordinary:
+        items = [text.rstrip("\r\n") for text in takewhile(self._is_item, texts)]
+        return Ordinary(items, range(1, len(items) + 1))
+
+    def _is_item(self, text: str) -> bool:
+        return self._keep_blank or bool(text.strip().strip("\x1a"))
 
     def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects:
         """A line has no room for its error. The mark makes it UTF-8 under any `encoding=`."""
@@ -95,6 +103,7 @@ class JsonLines(PlainLines):
         super().__init__(path, encoding, keep_blank=False)
         self._model = model
         self.due = model or Any
+        self.has_model = model is not None
 
     def study(self, sample: Lines, layout: None) -> bool:
         """Return whether the file is UTF-8."""
@@ -125,6 +134,20 @@ class JsonLines(PlainLines):
                 yield TextItem(found.lines, text, f"is not JSON: {reason}.")
             else:
                 yield TextItem(found.lines, item)
+
+    def parse_ordinary(self, texts: list[str], cursor: dict[str, Any], studied: Any) -> Ordinary:
+        items = []
+        with suppress(ValueError):
+            for value in map(from_json, texts):
+                if type(value) is dict and ERROR_COLUMN in value:
+                    break
+                items.append(value)
+        return Ordinary(items, range(1, len(items) + 1))
+
+    def as_model(self, item: Any, text: str, learnt: dict[str, Any], studied: Any) -> Any:
+        assert self._model
+        with suppress(ValueError):
+            return self._model.model_validate_json(text.rstrip("\r\n"))
 
     def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects:
         lines = []

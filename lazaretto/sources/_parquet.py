@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -10,7 +11,16 @@ from pydantic import BaseModel, ValidationError
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.evidence.masking import storable
-from lazaretto.sources.base import BuiltIn, Entry, Rejects, Source, pair_with_errors
+from lazaretto.sources.base import (
+    Block,
+    BuiltIn,
+    Entry,
+    InBlocks,
+    Rejects,
+    Source,
+    pair_with_errors,
+    positions_from,
+)
 from lazaretto.sources.iterable import realign
 from lazaretto.sources.text.cells import misfit
 from lazaretto.sources.text.raw import RawFile, Touched
@@ -110,47 +120,52 @@ class ParquetRows(BuiltIn[Any]):
         while True:
             with suppress(Touched), self._open() as file:
                 start = self._start(file)
-                marks = (_mark(row) for row, _ in self._groups(file).rows_after(0))
+                marks = map(_mark, self._groups(file).rows())
                 passed, _ = realign(marks, cursor["passed"], cursor["last"])
                 return self._follow(cursor | start | {"passed": passed})
 
     def _rejects(self, errors: Mapping[str, list[str]], cursor: Any) -> Rejects | None:
         with self._open() as file:
             groups = self._groups(file)
-            marks = enumerate(_mark(row) for row, _ in groups.rows_after(0))
+            marks = enumerate(map(_mark, groups.rows()))
             failed = pair_with_errors(marks, errors)
             return None if failed is None else Rejects("parquet", groups.with_errors(dict(failed)))
 
     def _follow(self, cursor: Any) -> Iterator[Entry[Any]]:
+        return InBlocks(self._pieces(cursor))
+
+    def _pieces(self, cursor: Any) -> Iterator[Entry[Any] | Block]:
         while True:
             with suppress(Touched), self._open() as file:
                 cursor = self._verified(file, cursor) if cursor else self._start(file)
-                for entry in self._entries(file, cursor):
-                    cursor = entry.cursor
-                    yield entry
+                for rows, faults in self._groups(file).batches_after(cursor["passed"]):
+                    entry_at = partial(self._entry, cursor)
+                    block = Block(rows, positions_from(cursor.get("number", 0) + 1), entry_at)
+                    cursor = entry_at(len(rows) - 1, rows[-1]).cursor
+                    if self._model or any(faults):
+                        yield from map(self._judged, block.entries(), faults)
+                    else:
+                        yield block
                 break
         # The last rows came from memory, so no read was left to notice a change.
         with suppress(FileNotFoundError):
             self._checked(cursor)
 
-    def _entries(self, file: RawFile, cursor: dict[str, Any]) -> Iterator[Entry[Any]]:
-        model = self._model
-        due = model or Any
-        passed = cursor["passed"]
-        number = cursor.get("number", 0)
-        item: Any
-        for item, fault in self._groups(file).rows_after(passed):
-            passed += 1
-            number += 1
-            mark = _mark(item)
-            if model and not fault:
-                try:
-                    item = model.model_validate(item)
-                except ValidationError as error:
-                    fault = misfit(error)
-            after = {**cursor, "passed": passed, "last": mark, "number": number}
-            fault = fault and f"Row {passed} of {self._name} {fault}"
-            yield Entry(str(number), item, after, fault, due, mark)
+    def _entry(self, cursor: dict[str, Any], index: int, row: dict[str, Any]) -> Entry[Any]:
+        """Return the entry of a row that comes `index` rows later than the one after `cursor`."""
+        number = cursor.get("number", 0) + index + 1
+        mark = _mark(row)
+        after = {**cursor, "passed": cursor["passed"] + index + 1, "last": mark, "number": number}
+        return Entry(str(number), row, after, None, self._model or Any, mark)
+
+    def _judged(self, entry: Entry[Any], fault: str | None) -> Entry[Any]:
+        if self._model and not fault:
+            try:
+                entry.item = self._model.model_validate(entry.item)
+            except ValidationError as error:
+                fault = misfit(error)
+        entry.fault = fault and f"Row {entry.cursor['passed']} of {self._name} {fault}"
+        return entry
 
     def _start(self, file: RawFile) -> dict[str, Any]:
         """The cursor before the first row."""

@@ -1,13 +1,23 @@
 """A Django queryset, read a page at a time from the last key."""
 
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 from typing import Any
 
 from lazaretto.django_db import drop_dead_connections
 from lazaretto.errors import UsageError
-from lazaretto.sources.base import LEFT_BEHIND, BuiltIn, EarlierKeys, Entry, SeenKeys, Source
-from lazaretto.sources.keyset import unit_key
+from lazaretto.sources.base import (
+    LEFT_BEHIND,
+    Block,
+    BuiltIn,
+    EarlierKeys,
+    Entry,
+    InBlocks,
+    SeenKeys,
+    Source,
+)
+from lazaretto.sources.keyset import are_fit_to_store, unit_key
 
 _FETCHED_BY_KEY = 500
 
@@ -46,10 +56,21 @@ class Rows(BuiltIn[Any]):
         return self._read(cursor, seen, knows_all=True)
 
     def _read(self, cursor: Any, seen: SeenKeys, *, knows_all: bool) -> Iterator[Entry[Any]]:
-        if not self.can_move:
-            for pk, row, position in self._pager.after(cursor):
-                yield Entry(unit_key(pk), row, _cursor(position, {}))
-            return
+        if self.can_move:
+            return self._once_each(cursor, seen, knows_all=knows_all)
+        return InBlocks(self._pieces(cursor))
+
+    def _pieces(self, cursor: Any) -> Iterator[Entry[Any] | Block]:
+        from lazaretto.sources.queryset_pages import ModelBlock
+
+        for keys, rows, positions in self._pager.pages_after(cursor):
+            entry_at = partial(_entry_in_page, keys, positions)
+            if rows and are_fit_to_store(keys):
+                yield (ModelBlock if ModelBlock.suits(rows) else Block)(rows, keys, entry_at)
+            else:
+                yield from map(entry_at, count(), rows)
+
+    def _once_each(self, cursor: Any, seen: SeenKeys, *, knows_all: bool) -> Iterator[Entry[Any]]:
         # Rows that units add must not be taken for ones that were left behind.
         known = cursor if isinstance(cursor, dict) else {"last_pk": self._last_pk()}
         facts = {"last_pk": known["last_pk"]}
@@ -76,10 +97,14 @@ class Rows(BuiltIn[Any]):
             yield from ((pk, row) for pk, row, _ in pager(rows, self._page_size).after(None))
 
 
+def _entry_in_page(keys: list[str], positions: list[Any], index: int, row: Any) -> Entry[Any]:
+    return Entry(unit_key(keys[index]), row, positions[index])
+
+
 def _cursor(position: Any, facts: dict[str, Any]) -> Any:
-    """Return a position with the facts that a resume needs. With none, a list stays a list."""
+    """Return a position with the facts that a resume needs."""
     if isinstance(position, list):
-        return facts | {"text": position} if facts else position
+        return facts | {"text": position}
     return facts | position
 
 

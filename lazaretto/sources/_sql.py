@@ -11,12 +11,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from math import inf
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 from zlib import crc32
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.sources.base import BuiltIn, EarlierKeys, Entry, SeenKeys, Source
-from lazaretto.sources.keyset import MIXED, unit_key
+from lazaretto.sources.base import Block, BuiltIn, EarlierKeys, Entry, InBlocks, SeenKeys, Source
+from lazaretto.sources.keyset import MIXED, are_fit_to_store, unit_key
 from lazaretto.storage.naming import short_hash
 from lazaretto.storage.scratch import ScratchTables
 from lazaretto.values.arguments import to_data
@@ -301,19 +303,20 @@ class Query(BuiltIn[Row]):
             )
         if cursor and len(_last_key(cursor)) != len(self._columns):
             raise SourceChanged("order_by has other columns now, so the stage must be restarted.")
-        entries = self._entries(cursor, earlier, changed)
-        return self._once_each(entries, earlier or (lambda recent: ()), changed and same_values)
+        pieces = self._pieces(cursor, earlier, changed)
+        earlier = earlier or (lambda recent: ())
+        return InBlocks(self._once_each(pieces, earlier, changed and same_values))
 
     def _once_each(
-        self, entries: Iterator[Entry[Row]], earlier: EarlierKeys, pass_moved: bool
-    ) -> Iterator[Entry[Row]]:
+        self, pieces: Iterator[Entry[Row] | Block], earlier: EarlierKeys, pass_moved: bool
+    ) -> Iterator[Entry[Row] | Block]:
         """Refuse or pass over a row that comes again, further on, because a unit changed its key.
 
         Its last column shows it.
         """
         given = None
-        for entry in entries:
-            if entry.cursor.get(_LAST_IS_UNIQUE):
+        for entry in pieces:
+            if isinstance(entry, Entry) and entry.cursor.get(_LAST_IS_UNIQUE):
                 given = given or SeenKeys(_last_columns(earlier(recent=not pass_moved)))
                 if any(given.count(last) > 1 for last in _last_columns([entry.key])):
                     if pass_moved:
@@ -325,9 +328,9 @@ class Query(BuiltIn[Row]):
                     )
             yield entry
 
-    def _entries(
+    def _pieces(
         self, cursor: Any, earlier: EarlierKeys | None, changed: bool
-    ) -> Iterator[Entry[Row]]:
+    ) -> Iterator[Entry[Row] | Block]:
         params = cursor["params"] if cursor else self._params
         with self._engine.connect() as connection:
             # A comparison is never true of NULL, so such a row would be passed over in silence.
@@ -348,6 +351,12 @@ class Query(BuiltIn[Row]):
                 raise self._moved()
             if not cursor:
                 facts[_FIRST] = page[0].position
+            may_move = scan or _LAST_IS_UNIQUE in facts or given + len(page) > (at_first or inf)
+            if not may_move and (block := _as_block(page, given, dict(facts), seen)):
+                given += len(page)
+                cursor = block.entry(len(page) - 1, None).cursor
+                yield block
+                continue
             for each in page[: self._size]:
                 if at_first and given >= at_first and self._goes_round(cursor):
                     raise self._moved()
@@ -454,6 +463,28 @@ class Query(BuiltIn[Row]):
             f"The key {self._order} {fault} in this database, so rows could be lost. Order by "
             "other columns, or cast these in the query."
         )
+
+
+def _as_block(page: list[Fetched], given: int, facts: Any, seen: SeenKeys) -> Block | None:
+    """Return a page as a block, if its keys are single, new, and short texts or whole numbers."""
+    rows, values, texts = zip(*page, strict=True)
+    firsts = [value[0] for value in values]
+    if len(values[0]) > 1 or MIXED in facts or not {int, str, UUID}.issuperset(map(type, firsts)):
+        return None
+    keys = [*map(str, firsts)]
+    if texts[0] is None:
+        is_plain = type(firsts[0]) is not UUID
+    else:
+        is_plain = keys == [text[0] for text in texts]
+    if not (is_plain and are_fit_to_store(keys)):
+        return None
+    if not seen.add_if_all_new([*map(repr, texts if texts[0] else values)]):
+        return None
+
+    def entry(index: int, row: Row) -> Entry[Row]:
+        return Entry(keys[index], row, {**page[index].position, _GIVEN: given + index + 1, **facts})
+
+    return Block([*rows], keys, entry)
 
 
 def _two_rows(values: Iterable[Any]) -> UsageError:

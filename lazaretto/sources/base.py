@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, count, islice, repeat
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from uuid import UUID
 from zlib import crc32
@@ -19,6 +19,7 @@ from lazaretto.errors import Poison, UsageError
 from lazaretto.evidence.masking import could_be_masked, storable
 from lazaretto.storage.scratch import ScratchTables
 from lazaretto.values.annotations import type_name
+from lazaretto.values.copies import digests_and_copies
 
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
@@ -54,6 +55,68 @@ class Entry(Generic[T_co]):
     _inherited: Any = field(default=None, repr=False)
 
 
+# The most items in a block.
+BLOCK_SIZE = 1000
+
+
+@dataclass
+class Block:
+    """Items that follow one another in a source of ours, none of which is malformed.
+
+    An `Entry` costs more than many a unit does, so one is made only for an item that needs it.
+
+    Attributes:
+        items: a list, or an iterator if reading an item runs the user's code.
+        keys: theirs, fit to store. A list unless they are positions.
+        entry: makes the entry at an index, given its item as the source gave it.
+        may_read_ahead: whether an iterator's items may be taken before their turn.
+    """
+
+    items: Iterable[Any]
+    keys: Iterable[str]
+    entry: Callable[[int, Any], Entry[Any]]
+    may_read_ahead: bool = True
+
+    def entries(self) -> Iterator[Entry[Any]]:
+        return map(self.entry, count(), self.items)
+
+    def digests_and_copies(self) -> tuple[list[str], list[Any]]:
+        """Return the digest of each item in the list, and a copy to give to `original`."""
+        assert isinstance(self.items, list)
+        return digests_and_copies(self.items)
+
+    def original(self, copy: Any) -> Any:
+        """Return an item as it was when its copy was taken."""
+        return copy
+
+
+def positions_from(number: int) -> Iterator[str]:
+    """Return the keys of a block whose first item has this position."""
+    return map(str, count(number))
+
+
+class InBlocks(Generic[T]):
+    """Iterates over the entries of a source that reads some of them in blocks."""
+
+    def __init__(self, pieces: Iterator[Entry[T] | Block]) -> None:
+        self._pieces = pieces
+        self._rest: Iterator[Entry[T]] = iter(())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Entry[T]:
+        while not (entry := next(self._rest, None)):
+            if isinstance(piece := next(self._pieces), Entry):
+                return piece
+            self._rest = piece.entries()
+        return entry
+
+    def pieces(self) -> Iterator[Entry[T] | Block]:
+        """Return what is left, with the blocks whole. Each is to be read before the next."""
+        return chain(self._rest, self._pieces)
+
+
 # The column with each row's error. A source leaves it out, and knows such a file by it.
 ERROR_COLUMN = "lazaretto_error"
 
@@ -73,10 +136,10 @@ def pair_with_errors(
     Each row comes with its checksum, by which `errors` are listed. Equal rows take them in order.
     """
     left = {checksum: [*each] for checksum, each in errors.items()}
-    count = sum(map(len, left.values()))
+    wanted = sum(map(len, left.values()))
     failed = ((row, left[checksum].pop(0)) for row, checksum in rows if left.get(checksum))
-    found = [*islice(failed, count)]
-    return found if len(found) == count else None
+    found = [*islice(failed, wanted)]
+    return found if len(found) == wanted else None
 
 
 # In a cursor: the source is through its order, and looks for rows that moved behind the cursor.
@@ -88,6 +151,7 @@ class SeenKeys:
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self._db = ScratchTables("seen (key BLOB PRIMARY KEY, times INT) WITHOUT ROWID")
+        self._calls = 0
         insert = "INSERT OR IGNORE INTO seen VALUES (?, 1)"
         self._db.executemany(insert, ((key.encode(),) for key in keys))
 
@@ -97,10 +161,22 @@ class SeenKeys:
 
     def count(self, key: str) -> int:
         """Note one more use of `key`, and return how many there have been."""
-        upsert = "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1"
+        upsert = (
+            "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET times = max(times, 1) + 1"
+        )
         self._db.execute(upsert, (key.encode(),))
         (times,) = self._db.execute("SELECT times FROM seen WHERE key = ?", (key.encode(),))
         return int(times[0])
+
+    def add_if_all_new(self, keys: list[str]) -> bool:
+        """Note one use of each key, unless any has had one. Return whether that was done."""
+        # A negative count stands for one use, and says which call has noted it.
+        self._calls += 1
+        rows = [*zip(map(str.encode, keys), repeat(-self._calls))]
+        added = self._db.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows).rowcount
+        if added < len(rows):
+            self._db.executemany("DELETE FROM seen WHERE key = ? AND times = ?", rows)
+        return added == len(rows)
 
     def unique(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
         for entry in entries:

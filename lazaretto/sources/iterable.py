@@ -11,7 +11,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 from zlib import crc32
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.sources.base import Entry, SeenKeys, Source, with_key
+from lazaretto.sources.base import (
+    BLOCK_SIZE,
+    Block,
+    Entry,
+    InBlocks,
+    SeenKeys,
+    Source,
+    positions_from,
+    with_key,
+)
 from lazaretto.values.annotations import type_name
 from lazaretto.values.digest import essence
 
@@ -115,25 +124,67 @@ class Positional(Source[T]):
     def _entries(
         self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int = 0
     ) -> Iterator[Entry[T]]:
-        entries = self._marked(items, digest, shift, passed)
-        return SeenKeys().unique(entries) if self._key else entries
+        if self._key:
+            return SeenKeys().unique(self._keyed(items, self._key, digest, shift))
+        return InBlocks(self._blocks(items, _Passed(passed, shift, digest, self._formula)))
 
-    def _marked(
-        self, items: Iterator[T], digest: hashlib.blake2b, shift: int, passed: int
+    def _blocks(self, items: Iterator[T], passed: "_Passed") -> Iterator[Block]:
+        is_sequence = isinstance(self._items, list | tuple | range)
+        while True:
+            some = islice(items, BLOCK_SIZE)
+            taken = [*some] if passed.formula else passed.noting(some)
+            yield Block(taken, positions_from(passed.first_key), passed.entry, is_sequence)
+            if len(taken if isinstance(taken, list) else passed.essences) < BLOCK_SIZE:
+                return
+            passed = passed.after_block()
+
+    def _keyed(
+        self, items: Iterator[T], key: Callable[[T], object], digest: hashlib.blake2b, shift: int
     ) -> Iterator[Entry[T]]:
-        key = self._key
-        formula = self._formula
-        for count, item in enumerate(items, passed + 1):
-            number = count + shift
-            entry = Entry(f"{number}", item, None)
-            if key:
-                entry = with_key(entry, key)
-            data = essence((entry.fault or entry.key) if key else item)
-            if not formula:
-                digest.update(data)
-            entry.mark = mark = hex(crc32(data))
-            entry.cursor = [count, formula or digest.hexdigest(), mark, number]
+        for count, item in enumerate(items, 1):
+            entry = with_key(Entry(f"{count + shift}", item, None), key)
+            digest.update(data := essence(entry.fault or entry.key))
+            entry.mark = hex(crc32(data))
+            entry.cursor = [count, digest.hexdigest(), entry.mark, count + shift]
             yield entry
+
+
+class _Passed:
+    """Works out the cursor after any item of one block, from what came before the block."""
+
+    def __init__(self, count: int, shift: int, digest: hashlib.blake2b, formula: str) -> None:
+        self.first_key = count + shift + 1
+        self.formula = formula
+        self.essences: list[bytes] = []
+        self._count = count
+        self._shift = shift
+        # So many items, and the digest after them. As a rule the next request is for a later one.
+        self._start = self._latest = 0, digest
+
+    def noting(self, items: Iterator[T]) -> Iterator[T]:
+        """Yield the items, each once its essence has been taken."""
+        note = self.essences.append
+        for item in items:
+            note(essence(item))
+            yield item
+
+    def entry(self, index: int, item: T) -> Entry[T]:
+        mark = hex(crc32(essence(item) if self.formula else self.essences[index]))
+        digest = self.formula or self._digest_after(index + 1).hexdigest()
+        number = self.first_key + index
+        return Entry(f"{number}", item, [number - self._shift, digest, mark, number], mark=mark)
+
+    def after_block(self) -> "_Passed":
+        digest = self._digest_after(BLOCK_SIZE)
+        return _Passed(self._count + BLOCK_SIZE, self._shift, digest, self.formula)
+
+    def _digest_after(self, count: int) -> hashlib.blake2b:
+        latest = self._latest
+        known, digest = latest if latest[0] <= count else self._start
+        digest = digest.copy()
+        digest.update(b"".join(self.essences[known:count]))
+        self._latest = count, digest
+        return digest
 
 
 def _digest() -> hashlib.blake2b:

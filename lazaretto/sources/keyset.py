@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from lazaretto.evidence.masking import storable
 from lazaretto.sources.base import LONGEST_KEY
 
 T = TypeVar("T")
@@ -45,6 +46,11 @@ def equality(database: str) -> tuple[str, ...]:
     and discard the rows with other values, to the end of the table.
     """
     return (">=", "<=") if database == "postgresql" else ("=",)
+
+
+def are_fit_to_store(keys: list[str]) -> bool:
+    """Return whether each of these texts can be a unit's key as it is."""
+    return max(map(len, keys)) <= LONGEST_KEY and storable(whole := "".join(keys)) == whole
 
 
 def unit_key(text: str) -> str:

@@ -1,16 +1,22 @@
 """Reading a queryset a page at a time, from the last key. This module needs Django."""
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 from django.db import connections, models
 from django.db.models import lookups
+from django.db.models.base import ModelState
 from django.db.models.query import ModelIterable, ValuesIterable
 
 from lazaretto.django_db import drop_dead_connections
 from lazaretto.errors import UsageError
+from lazaretto.model.fitting import PARTIAL
 from lazaretto.sources import keyset
+from lazaretto.sources.base import Block
 from lazaretto.values.arguments import from_data, to_data
+from lazaretto.values.copies import NO_COPY, digests_and_copies
 
 _ORDERS = "Order by the model's own fields that cannot be null, or leave order_by() out."
 _OWN_FORMS = {"postgresql": keyset.POSTGRESQL_TEXT, "sqlite": keyset.SQLITE_VALUE}
@@ -29,6 +35,43 @@ class _Template(models.Func):  # type: ignore[misc]
         compiled = [compiler.compile(each) for each in self.source_expressions]
         texts = dict(zip(("key", "text"), (sql for sql, _ in compiled), strict=False))
         return self._sql.format(**texts), [each for _, params in compiled for each in params]
+
+
+class Page(NamedTuple):
+    """Rows, with the primary key of each as text, and the position after each."""
+
+    keys: list[str]
+    rows: list[Any]
+    positions: list[Any]
+
+
+class ModelBlock(Block):
+    """A block of models that hold only their own fields, of which only those are copied."""
+
+    @classmethod
+    def suits(cls, rows: list[Any]) -> bool:
+        if not isinstance(rows[0], models.Model) or len({*map(type, rows)}) > 1:
+            return False
+        names = {*chain.from_iterable(map(vars, rows))} - {"_state"}
+        has_relations = any(vars(row._state).get("fields_cache") for row in rows)
+        return not (has_relations or any(name.startswith("_") for name in names))
+
+    def digests_and_copies(self) -> tuple[list[str], list[Any]]:
+        fields = [vars(row).copy() for row in self.items]
+        self._kind = type(next(iter(self.items)))
+        self._database = fields[0]["_state"].db
+        for each in fields:
+            del each["_state"]
+        digests, copies = digests_and_copies(fields)
+        return [PARTIAL + each.removeprefix(PARTIAL) for each in digests], copies
+
+    def original(self, fields: Any) -> Any:
+        if fields is NO_COPY:
+            return NO_COPY
+        model, state = object.__new__(self._kind), ModelState()
+        state.db, state.adding = self._database, False
+        vars(model).update(_state=state, **fields)
+        return model
 
 
 class Pager:
@@ -74,21 +117,25 @@ class Pager:
 
     def after(self, position: Any) -> Iterator[tuple[str, Any, Any]]:
         """Each row after `position`, with its primary key before it and its position after."""
+        for page in self.pages_after(position):
+            yield from zip(*page, strict=True)
+
+    def pages_after(self, position: Any) -> Iterator[Page]:
         if isinstance(position, dict):
             position = {"own": position["own"]} if "own" in position else position["text"]
         while True:
             drop_dead_connections()
-            page = self._page(position)
-            found = self._without_twins(page)
-            if any(each == position for _, _, each in found):
+            rows = self._page(position)
+            page = self._without_twins(rows)
+            if position in page.positions:
                 raise UsageError(
                     f"The order by {','.join(self.names)} is not exact, so its pages do not "
                     f"advance. {_ORDERS}"
                 )
-            yield from found
-            if len(page) <= self._page_size:
+            yield page
+            if len(rows) <= self._page_size:
                 return
-            position = found[-1][2]
+            position = page.positions[-1]
 
     def _page(self, position: Any) -> list[Any]:
         """With one row more than is used, so that the twins that a join makes are seen together."""
@@ -122,34 +169,41 @@ class Pager:
             paired.append((column, bound, down))
         return paired
 
-    def _without_twins(self, page: list[Any]) -> list[tuple[str, Any, Any]]:
+    def _without_twins(self, rows: list[Any]) -> Page:
         """Every key is read before any unit runs, since a unit may change its row."""
-        found: dict[str, tuple[str, Any, Any]] = {}
-        for row in page:
-            position = self._take_position(row)
-            pk = self._text_of(row, self._order[-1][0])
-            if self._content(found.setdefault(pk, (pk, row, position))[1]) != self._content(row):
-                raise UsageError(
-                    "A join gives several different rows for one primary key. Map over a queryset "
-                    "of the joined model instead."
-                )
-        more = len(page) > self._page_size and len(found) > 1
-        return [*found.values()][: -1 if more else None]
+        texts = [self._texts_of(rows, field) for field, _ in self._order]
+        if self._own_forms:
+            positions: list[Any] = [*map(self._take_own_position, rows)]
+        else:
+            positions = [*map(list, zip(*texts, strict=True))]
+        keys = texts[-1]
+        if len({*keys}) < len(keys):
+            first: dict[str, int] = {}
+            for at, (key, row) in enumerate(zip(keys, rows, strict=True)):
+                if self._content(rows[first.setdefault(key, at)]) != self._content(row):
+                    raise UsageError(
+                        "A join gives several different rows for one primary key. Map over a "
+                        "queryset of the joined model instead."
+                    )
+            page = Page(*([each[at] for at in first.values()] for each in (keys, rows, positions)))
+        else:
+            page = Page(keys, rows, positions)
+        has_more = len(rows) > self._page_size and len(page.keys) > 1
+        return Page(*(each[: -1 if has_more else None] for each in page))
 
     def _content(self, row: Any) -> Any:
         if not isinstance(row, models.Model):
             return [row]
         return [getattr(row, name, None) for name in self._forwards.query.annotation_select]
 
-    def _take_position(self, row: Any) -> Any:
-        if not self._own_forms:
-            return [self._text_of(row, field) for field, _ in self._order]
+    def _take_own_position(self, row: Any) -> Any:
         holder = row if isinstance(row, dict) else vars(row)
         return {"own": to_data([holder.pop(name) for name in self._own_forms])}
 
-    def _text_of(self, row: Any, field: Any) -> str:
+    def _texts_of(self, rows: list[Any], field: Any) -> list[str]:
+        getter = itemgetter if rows and isinstance(rows[0], dict) else attrgetter
         try:
-            return str(row[field.attname] if isinstance(row, dict) else getattr(row, field.attname))
+            return [*map(str, map(getter(field.attname), rows))]
         except (KeyError, AttributeError):
             needed = ", ".join(field.attname for field, _ in self._order)
             raise UsageError(

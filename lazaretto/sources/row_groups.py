@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -193,8 +193,8 @@ def _interval(data: bytes) -> timedelta:
     return timedelta(days, milliseconds=milliseconds)
 
 
-# A row, and the end of a sentence on why it is a poison unit.
-Row = tuple[dict[str, Any], str | None]
+# Rows, and for each the end of a sentence on why it is a poison unit, if it is.
+Batch = tuple[list[dict[str, Any]], list[str | None]]
 
 # Few, since the footer does not show how large a value is that many rows share.
 _BATCH_ROWS = 256
@@ -261,7 +261,10 @@ class RowGroups:
             coerce_int96_timestamp_unit=int96_unit,
         )
 
-    def rows_after(self, passed: int) -> Iterator[Row]:
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return chain.from_iterable(rows for rows, _ in self.batches_after(0))
+
+    def batches_after(self, passed: int) -> Iterator[Batch]:
         """Yield all but the first `passed` rows. The row groups before them are not read."""
         reached = 0
         for group, size in enumerate(self._sizes):
@@ -270,7 +273,7 @@ class RowGroups:
                 continue
             for batch, twin in self._batches(group):
                 if (skip := max(0, passed - reached)) < batch.num_rows:
-                    yield from self._rows(batch.slice(skip), twin.slice(skip), reached + skip)
+                    yield self._rows(batch.slice(skip), twin.slice(skip), reached + skip)
                 reached += batch.num_rows
 
     def with_errors(self, errors: dict[int, str]) -> bytes:
@@ -319,11 +322,11 @@ class RowGroups:
         if found != size:
             raise damaged(f"{found} rows were found")
 
-    def _rows(self, batch: Any, twin: Any, passed: int) -> Iterator[Row]:
+    def _rows(self, batch: Any, twin: Any, passed: int) -> Batch:
+        faults: list[str | None] = [None] * batch.num_rows
         if self._is_plain:
             with suppress(*_NO_PYTHON_VALUE):
-                return zip(batch.to_pylist(), repeat(None))
-        faults: list[str | None] = [None] * batch.num_rows
+                return batch.to_pylist(), faults
         columns: list[Sequence[Any]] = []
         for name in self._names:
             if name in self._index:
@@ -333,7 +336,7 @@ class RowGroups:
             convert = self._conversions.converters.get(name)
             columns.append(_values(name, batch.column(name), twins, convert, faults))
         rows = (dict(zip(self._names, row, strict=True)) for row in zip(*columns, strict=True))
-        return zip(rows, faults, strict=True)
+        return [*rows], faults
 
     @contextmanager
     def _own_errors(self, undecodable: Callable[[str], UsageError]) -> Iterator[None]:

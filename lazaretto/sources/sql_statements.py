@@ -1,9 +1,11 @@
 """Builds the statements with which `sources.sql` reads a query. This module needs SQLAlchemy."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date, time
 from decimal import Decimal
+from itertools import repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -28,7 +30,11 @@ class Fetched(NamedTuple):
     @property
     def position(self) -> dict[str, Any]:
         """Return its part of a cursor: the database's text of its key, or else the values."""
-        return {"last": to_data(self.key)} if self.text is None else {"text": self.text}
+        if self.text is not None:
+            return {"text": self.text}
+        return {
+            "last": self.key if {int, str}.issuperset(map(type, self.key)) else to_data(self.key)
+        }
 
 
 class _Template(sa.sql.functions.FunctionElement[Any]):
@@ -147,8 +153,10 @@ class Statements:
 
     def finds_each(self, connection: Any, params: Any, page: list[Fetched]) -> bool:
         """Return whether each key still equals its row's. A driver may round a float or a time."""
+        if self._own_forms:
+            return True
         inexact = [each for each in page if any(map(_may_be_rounded, each.key))]
-        for start in range(0, 0 if self._own_forms else len(inexact), _CHECKED_AT_ONCE):
+        for start in range(0, len(inexact), _CHECKED_AT_ONCE):
             some = inexact[start : start + _CHECKED_AT_ONCE]
             keys = (sa.and_(*(k == v for k, v in self._paired(each.position))) for each in some)
             counting = sa.select(sa.func.count()).select_from(self._rows).where(sa.or_(*keys))
@@ -214,13 +222,20 @@ class Statements:
         return sa.literal(value, None if untyped else key.type)
 
     def _fetch(self, connection: Any, params: Any, select: Any) -> list[Fetched]:
-        found = []
-        with_forms = select.add_columns(*self._own_forms)
-        for row in map(dict, connection.execute(with_forms, from_data(params)).mappings()):
-            forms = [row.pop(each.name) for each in self._own_forms]
-            key = forms if self._dialect == "sqlite" else [row[name] for name in self.columns]
-            found.append(Fetched(row, key, forms if self._dialect == "postgresql" else None))
-        return found
+        result = connection.execute(select.add_columns(*self._own_forms), from_data(params))
+        names = [*result.keys()]
+        width = len(names) - len(self._own_forms)
+        table = result.all()
+        rows = [*map(dict, map(zip, repeat(names[:width]), table))]
+        forms = _side_by_side(table, range(width, len(names)))
+        keys = forms if self._dialect == "sqlite" else _side_by_side(rows, self.columns)
+        texts = forms if self._dialect == "postgresql" else repeat(None)
+        return [*map(tuple.__new__, repeat(Fetched), zip(rows, keys, texts, strict=False))]
+
+
+def _side_by_side(rows: Sequence[Any], columns: Iterable[Any]) -> list[list[Any]]:
+    """Return the values that each row has in these columns."""
+    return [*map(list, zip(*(map(itemgetter(each), rows) for each in columns), strict=True))]
 
 
 class _Unconverted(sa.types.UserDefinedType[Any]):

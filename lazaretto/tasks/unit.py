@@ -85,7 +85,7 @@ class Unit:
     # While it runs: gives it an `_attempt` at the first need. And what the unit loop knows of it.
     _host: Callable[["Unit"], UnitAttempt] | None = field(default=None, repr=False, compare=False)
     _pending: Any = field(default=None, repr=False, compare=False)
-    _batch: tuple["Unit", ...] = field(default=(), repr=False)
+    _batch: Callable[[], tuple["Unit", ...]] | None = field(default=None, repr=False, compare=False)
     # What it has said of itself. The units of a batch have one list between them.
     _declarations: list[Declaration] = field(default_factory=list, repr=False)
     _attempt: UnitAttempt | None = field(default=None, repr=False, compare=False)
@@ -101,7 +101,9 @@ class Unit:
         Each has its own `key` and `idempotency_key`. The `key` and `number` of `current_unit()` are
         those of the first.
         """
-        return self._batch or (replace(self, _is_batch=False) if self._is_batch else self,)
+        if self._batch:
+            return self._batch()
+        return (replace(self, _is_batch=False) if self._is_batch else self,)
 
     @property
     def idempotency_key(self) -> str:
@@ -346,7 +348,13 @@ def audit_of(declarations: Sequence[Declaration], governance: Governance | None)
     )
 
 
-running: ContextVar[Unit] = ContextVar("lazaretto_unit")
+# The running unit, or a function and the argument from which it makes that. Most units never ask.
+running: ContextVar[Unit | tuple[Callable[[Any], Unit], Any]] = ContextVar("lazaretto_unit")
+
+
+def running_unit() -> Unit | None:
+    found = running.get(None)
+    return found[0](found[1]) if isinstance(found, tuple) else found
 
 
 def current_unit() -> Unit:
@@ -364,10 +372,9 @@ def current_unit() -> Unit:
             return payments.charge(order.total, idempotency_key=key)
         ```
     """
-    try:
-        return running.get()
-    except LookupError:
+    if not (unit := running_unit()):
         raise UsageError(
             "current_unit() works only inside a function given to job.map or job.step. To use "
             "it on a thread of your own, call it first and pass the unit along."
-        ) from None
+        )
+    return unit

@@ -6,19 +6,19 @@ stored work look new.
 """
 
 import dataclasses
-import hashlib
 import marshal
 from array import array
 from collections import ChainMap, UserDict, UserList, defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import lru_cache
 from hashlib import blake2b
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import PurePath
 from re import Pattern
 from types import MappingProxyType, NoneType, SimpleNamespace
@@ -27,6 +27,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
+from xxhash import xxh3_64_hexdigest
 
 from lazaretto.evidence.masking import fields_of
 from lazaretto.model.fitting import PARTIAL
@@ -39,24 +40,44 @@ _BY_THEIR_ATTRIBUTES = (SimpleNamespace, UserDict, UserList, ChainMap)
 _MARSHAL = 2
 # An item may point at something huge that all items share.
 _MOST_VALUES = 10_000
-_EMPTY = blake2b(digest_size=8)
 
 
 def digest(value: Any) -> str:
     """Return 64 bits for `value`. They begin with `PARTIAL` if not all of it could be seen."""
     kind = type(value)
-    if kind in _SIMPLE or (kind is dict and _is_short_row(value)):
-        data = value
-    elif hasattr(kind, "_is_plain_dict") and _is_short_row(value):
-        data = kind.__name__, dict(value)
-    else:
-        return Digester(_MOST_VALUES).digest(value)
-    hashed = _EMPTY.copy()
-    hashed.update(marshal.dumps(data, _MARSHAL))
-    return hashed.hexdigest()
+    if kind in _SIMPLE or (kind is dict and is_flat_row(value)):
+        return digest_of_form(value)
+    if hasattr(kind, "_is_plain_dict") and is_flat_row(value):
+        return digest_of_form((kind.__name__, dict(value)))
+    if hasattr(kind, "_meta") and "_state" in getattr(value, "__dict__", ()):  # a Django model
+        fields = {name: each for name, each in vars(value).items() if name[0] != "_"}
+        return PARTIAL + digest(fields).removeprefix(PARTIAL)
+    return Digester(_MOST_VALUES).digest(value)
 
 
-def _is_short_row(row: dict[Any, Any]) -> bool:
+def digest_of_form(form: Any) -> str:
+    """Return the digest of a value that is its own form. See `Digester.form`."""
+    return xxh3_64_hexdigest(marshal.dumps(form, _MARSHAL))
+
+
+def digests_if_flat(values: list[Any]) -> list[str] | None:
+    """Return each value's digest if all are simple, or all are flat rows, in far less time."""
+    forms: Iterable[Any] = values
+    if not (kinds := {*map(type, values)}) <= _SIMPLE:
+        kind = kinds.pop()
+        is_row = kind is dict or hasattr(kind, "_is_plain_dict")
+        if kinds or not is_row or max(map(len, values)) >= _MOST_VALUES:
+            return None
+        parts = chain({*chain(*values)}, *map(dict.values, values))
+        if not _SIMPLE.issuperset(map(type, parts)):
+            return None
+        if kind is not dict:
+            forms = zip(repeat(kind.__name__), map(dict, values))
+    return [*map(xxh3_64_hexdigest, map(marshal.dumps, forms, repeat(_MARSHAL)))]
+
+
+def is_flat_row(row: dict[Any, Any]) -> bool:
+    """Return whether a dict is of ordinary size, and holds only numbers, text and the like."""
     return len(row) < _MOST_VALUES and _is_flat(row)
 
 
@@ -78,7 +99,7 @@ class Digester:
     def digest(self, value: Any) -> str:
         """Return the digest of `value`, which begins with `PARTIAL` if not all of it was seen."""
         try:
-            hashed = self.hash(value, 8)
+            hashed = digest_of_form(self.form(value))
         except Exception:  # It is too large or too deep, or a proxy that raises when looked at.
             with suppress(Exception):
                 return PARTIAL + identity(value)
@@ -86,7 +107,7 @@ class Digester:
         return PARTIAL + hashed if self._is_partial else hashed
 
     def hash(self, value: Any, size: int, salt: bytes = b"") -> str:
-        """Return `size` bytes for `value`, in hex."""
+        """Return `size` bytes for `value`, in hex, which nobody could make collide."""
         data = marshal.dumps(self.form(value), _MARSHAL)
         return blake2b(salt + data, digest_size=size).hexdigest()
 
@@ -193,6 +214,8 @@ _WRITTEN_WHOLE = (int, float, complex, Decimal, UUID, PurePath, date, time, time
 # An item may point at something huge that all items share.
 _PIECES = 2000
 _DEPTH = 8
+_WRITTEN_IN_ASCII = frozenset((int, float, bool, NoneType, Decimal, UUID, date, datetime))
+_EMPTY = blake2b(digest_size=8)
 
 
 def essence(item: object) -> bytes:
@@ -212,12 +235,46 @@ def identity(item: object) -> str:
 
     Objects count by their type and public attributes, since a `repr` may hold an address.
     """
-    digest = hashlib.blake2b(digest_size=8)
+    digest = _EMPTY.copy()
+    if type(item) is str:
+        data = item.encode(errors="surrogatepass")
+        digest.update(b"%d:'%s" % (len(data) + 1, data))
+        return digest.hexdigest()
+    if type(item) is dict and (whole := _pieces_of_row(item)):
+        digest.update(whole)
+        return digest.hexdigest()
     for piece in islice(_pieces(item, _DEPTH), _PIECES):
         data = piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece
         digest.update(b"%d:" % len(data))
         digest.update(data)
     return digest.hexdigest()
+
+
+def _pieces_of_row(row: dict[Any, Any]) -> bytes | None:
+    """Return all that `identity` hashes of a flat dict, in a third of the time, or else None."""
+    if len(row) >= _PIECES // 2 or not (plan := _plan_for(*row)):
+        return None
+    text, fields = plan
+    for name, written in fields:
+        kind = type(value := row[name])
+        if kind is str:
+            size = len(value if value.isascii() else value.encode(errors="surrogatepass"))
+            text += f"{written}{size + 1}:'{value}"
+        elif kind in _WRITTEN_IN_ASCII:
+            value = hex(value) if kind is int else str(value)
+            text += f"{written}{len(value)}:{value}"
+        else:
+            return None
+    return text.encode(errors="surrogatepass")
+
+
+@lru_cache(64)
+def _plan_for(*names: Any) -> tuple[str, list[tuple[str, str]]] | None:
+    """Return how a dict with these keys begins, and each key in order with how it is written."""
+    if not all(type(name) is str and name.isascii() for name in names):
+        return None
+    count = f"{{{len(names)}"
+    return f"{len(count)}:{count}", [(name, f"{len(name) + 1}:'{name}") for name in sorted(names)]
 
 
 def _pieces(item: Any, depth: int) -> Iterator[str | bytes]:

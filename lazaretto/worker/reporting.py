@@ -18,7 +18,7 @@ from lazaretto.formatting.text import plain
 from lazaretto.model import events as ev
 from lazaretto.model.events import Place
 from lazaretto.storage.log.writer import Log
-from lazaretto.tasks.unit import running
+from lazaretto.tasks.unit import running_unit
 from lazaretto.telemetry import sentry, traces
 from lazaretto.telemetry.incident import Incident
 from lazaretto.worker.ipc.folder import WorkerFolder
@@ -65,7 +65,7 @@ def _label(record: logging.LogRecord) -> bool:
     fields = about(None)
     job = _job.get(None)
     if job and not hasattr(record, "job_id"):
-        unit = running.get(None)
+        unit = running_unit()
         place = job[1]()
         stage = place.stage if place and place.part != "code" else None
         fields = {"job_id": job[0], "stage": stage, "unit": None}

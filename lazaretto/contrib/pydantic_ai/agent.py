@@ -12,7 +12,7 @@ from lazaretto.contrib.pydantic_ai.inputs import Inputs
 from lazaretto.contrib.pydantic_ai.run_names import RunNames
 from lazaretto.contrib.pydantic_ai.steps import Steps
 from lazaretto.errors import UsageError
-from lazaretto.tasks.unit import running
+from lazaretto.tasks.unit import running_unit
 
 Deps = TypeVar("Deps")
 Out = TypeVar("Out")
@@ -87,7 +87,7 @@ class _Checkpointed(WrapperAgent[Deps, Out]):
         self, user_prompt: Any = None, **given: Any
     ) -> AsyncIterator[AgentRun[Deps, Any]]:
         given["infer_name"] = False
-        if not (unit := running.get(None)):
+        if not (unit := running_unit()):
             async with self.wrapped.iter(user_prompt, **given) as run:
                 yield run
             return

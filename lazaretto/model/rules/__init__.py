@@ -18,6 +18,7 @@ from lazaretto.model.rules.attempts import (
 from lazaretto.model.rules.deaths import (
     Death,
     Isolation,
+    batch_size_in_split,
     cut_short,
     forgotten,
     held_up,
@@ -87,6 +88,7 @@ __all__ = [
     "Isolation",
     "Raised",
     "backoff",
+    "batch_size_in_split",
     "begin_sending",
     "charge",
     "claimable",

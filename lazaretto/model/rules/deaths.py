@@ -66,6 +66,8 @@ def _suspects(death: Death, position: Position) -> ev.Place:
         return position.place
     running = death.counters[LOWEST] or death.counters[RUNNING]
     reached = death.counters[REACHED]
+    if not running and (on_threads := [*filter(None, death.counters[FIRST_CALL::2])]):
+        running, reached = min(on_threads), max(on_threads)
     units = {"unit": running or reached, "last": max(running, reached)}
     return position.place.model_copy(update=units)
 
@@ -80,6 +82,12 @@ def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Re
     # If the last such death led nowhere, care must begin with the very next unit.
     suspect = bool(state.split and state.releases)
     return ev.Requeued(why=why, split=place, died=True, suspect=suspect)
+
+
+def batch_size_in_split(state: JobState) -> int:
+    """Return how many of the units that may have caused a failure may share one call."""
+    split = state.split
+    return (len(state.units_to_run_alone(split.stage)) + 1) // 2 if split and state.halves else 1
 
 
 def cut_short(state: JobState, why: str, *, suspect: bool = False) -> ev.Requeued | ev.Failure:

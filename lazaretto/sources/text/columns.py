@@ -218,9 +218,8 @@ class Columns:
     def follows_gap(self, row: Cells, line_before: int) -> bool:
         return row.lines[0].end.line - line_before > self._usual_gap
 
-    def may_differ(self, row: Cells) -> bool:
+    def may_differ(self, cells: list[str]) -> bool:
         """Return whether a row needs a closer look, which most rows of data do not."""
-        cells = row.cells
         if self._has_subtotals or len(cells) < len(self._kinds):
             return True
         if cells[0].endswith("otal") or (self._sums and (*cells,) in self._sums):
@@ -304,7 +303,7 @@ class Columns:
 
 
 # The most rows of totals and notes that are looked for at the end.
-_AHEAD = 8
+ROWS_AHEAD = 8
 NOT_DATA = "not like data"
 _IF_DATA = "If every row is data, give footer=0."
 
@@ -330,12 +329,12 @@ def judged(
     `footer` rows have been left out already. A second table raises `UsageError`, since none of its
     rows may run, whatever becomes of poison units.
     """
-    ahead = deque(islice(rows, _AHEAD + 1))
+    ahead = deque(islice(rows, ROWS_AHEAD + 1))
     while ahead:
         row = ahead.popleft()
         why = None
         follows_gap = columns.follows_gap(row, line_before)
-        is_odd = follows_gap or columns.may_differ(row)
+        is_odd = follows_gap or columns.may_differ(row.cells)
         if is_odd and (heading := _next_header(columns, row, ahead, follows_gap)):
             rest = footer + 1 + len(ahead) + sum(1 for _ in rows)
             raise UsageError(
@@ -343,9 +342,9 @@ def judged(
                 f"footer={rest} to leave it out, or header={heading.lines[0].end.line} to read "
                 f"only that one. {_IF_DATA}"
             )
-        if len(ahead) < _AHEAD and columns.needs_all_sums(row):
+        if len(ahead) < ROWS_AHEAD and columns.needs_all_sums(row):
             columns.add_up(every_row())
-        if len(ahead) < _AHEAD and _is_footer(columns, [row, *ahead], line_before):
+        if len(ahead) < ROWS_AHEAD and _is_footer(columns, [row, *ahead], line_before):
             why = (
                 f"looks like a total or a note, and {NOT_DATA}. Give "
                 f"footer={footer + 1 + len(ahead)} to leave out the rows from there on. {_IF_DATA}"
@@ -384,7 +383,7 @@ def _is_footer(columns: Columns, rest: list[Cells], line_before: int) -> bool:
     """Return whether the first of these last rows is no data, and no whole row follows it."""
     for place, row in enumerate(rest):
         follows_gap = columns.follows_gap(row, line_before)
-        is_scrap = place and (len(row.filled) == 1 and columns.may_differ(row))
+        is_scrap = place and (len(row.filled) == 1 and columns.may_differ(row.cells))
         if not (is_scrap or columns.is_footer(row, follows_gap=follows_gap)):
             return False
         line_before = row.lines[-1].end.line

@@ -132,6 +132,43 @@ class _Blocks(io.RawIOBase):
         return len(data)
 
 
+class _Recent(io.BufferedIOBase):
+    """A stream in which a short seek backwards is cheap. In a gzip file it would begin again."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._at = 0
+        # The bytes that were read last, which end where the stream stands.
+        self._kept = bytearray()
+        self._end = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if not self._end - len(self._kept) <= offset <= self._end:
+            self._kept.clear()
+            self._end = self._stream.seek(offset)
+        self._at = min(offset, self._end)
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        assert size is not None and size >= 0
+        if (missing := self._at + size - self._end) > 0:
+            self._kept += (more := self._stream.read(missing))
+            self._end += len(more)
+        start = len(self._kept) - (self._end - self._at)
+        data = bytes(self._kept[start : start + size])
+        self._at += len(data)
+        del self._kept[: max(0, start - 2 * _BLOCK)]
+        return data
+
+    read1 = read
+
+    def close(self) -> None:
+        """Stay open, since one reader after another wraps this."""
+
+
 class RawFile:
     """An open file, local or in S3. `bytes` reads it, unzipped if its content is gzip."""
 
@@ -141,12 +178,16 @@ class RawFile:
         self.size = self._origin.size
         self.stamp = self._origin.stamp
         self._blocks = _Blocks(self._origin)
+        self._buffered = io.BufferedReader(self._blocks)
+
+    @cached_property
+    def is_gzipped(self) -> bool:
+        return self._buffered.peek(2)[:2] == b"\x1f\x8b"
 
     @cached_property
     def bytes(self) -> BinaryIO:
-        buffered = io.BufferedReader(self._blocks)
-        packed = buffered.peek(2)[:2] == b"\x1f\x8b"
-        return cast(BinaryIO, gzip.GzipFile(fileobj=buffered) if packed else buffered)
+        stream = gzip.GzipFile(fileobj=self._buffered) if self.is_gzipped else self._buffered
+        return cast(BinaryIO, _Recent(cast(BinaryIO, stream)))
 
     def start(self, length: int) -> builtins.bytes:
         self.bytes.seek(0)

@@ -3,7 +3,8 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lazaretto.sources.text.scanner import LONGEST_LINE, Line
@@ -49,9 +50,6 @@ def rows(
 
     With `quoting=None` quotes quote, but not across lines that look like rows of these `widths`.
     """
-    mode: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
-    # The module has one limit for the whole process, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     taken: list[Line] = []
     again: deque[Line] = deque()
 
@@ -71,10 +69,7 @@ def rows(
     while True:
         taken = []
         try:
-            reader = csv.reader(
-                take(), delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=mode
-            )
-            cells = next(reader)
+            cells = next(_reader(take(), delimiter, spaced, quoting))
         except StopIteration:
             return
         except _TooWide:
@@ -83,9 +78,8 @@ def rows(
         except csv.Error as error:
             fault = f"has a stray or unclosed quote ({error}). {_NO_QUOTING}"
         else:
-            if quoting is not None or not _look_like_rows(
-                Cells(taken, cells), delimiter, spaced, widths
-            ):
+            texts = [line.text for line in taken]
+            if quoting is not None or not _look_like_rows(texts, cells, delimiter, spaced, widths):
                 yield Cells(taken, cells)
                 continue
             fault = (
@@ -93,11 +87,39 @@ def rows(
                 f"a row of its own. {_NO_QUOTING} If these lines are one row, give quoting=True."
             )
             if delimiter in _MOSTLY_QUOTED:  # then the later lines are as much in doubt
-                yield Cells(taken, ["".join(line.text for line in taken).rstrip("\r\n")], fault)
+                yield Cells(taken, ["".join(texts).rstrip("\r\n")], fault)
                 continue
         # An open quote has swallowed the rows after it. They get their turn.
         again.extendleft(reversed(taken[1:]))
         yield Cells(taken[:1], [taken[0].text.rstrip("\r\n")], fault)
+
+
+def sound_rows(
+    texts: list[str], delimiter: str, *, spaced: bool, quoting: bool | None, widths: Container[int]
+) -> tuple[list[list[str]], list[int]]:
+    """Return what `rows` gives up to its first fault, and how many lines each row ends after."""
+    reader = _reader(texts, delimiter, spaced, quoting)
+    found: list[list[str]] = []
+    ends: list[int] = []
+    end = 0
+    with suppress(csv.Error):
+        for cells in reader:
+            start, end = end, reader.line_num
+            is_in_doubt = end > start + 1 and quoting is None
+            if is_in_doubt and _look_like_rows(texts[start:end], cells, delimiter, spaced, widths):
+                break
+            found.append(cells)
+            ends.append(end)
+    return found, ends
+
+
+def _reader(texts: Iterable[str], delimiter: str, spaced: bool, quoting: bool | None) -> Any:
+    mode: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
+    # The module has one limit for the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    return csv.reader(
+        texts, delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=mode
+    )
 
 
 def is_too_wide(text: str, delimiter: str, quoting: bool | None) -> bool:
@@ -107,26 +129,29 @@ def is_too_wide(text: str, delimiter: str, quoting: bool | None) -> bool:
     return re.match(rf"(?:{quoted}[^{mark}]*+{mark}){{{MOST_CELLS}}}+", text) is not None
 
 
-def _look_like_rows(row: Cells, delimiter: str, spaced: bool, widths: Container[int]) -> bool:
+def _look_like_rows(
+    texts: list[str], cells: list[str], delimiter: str, spaced: bool, widths: Container[int]
+) -> bool:
     """Whether the lines of one quoted row would as well be rows of a file with no quoting."""
-    if len(row.lines) == 1:
+    if len(texts) == 1:
         return False
-    first, *between, last = (line.text.rstrip("\r\n").split(delimiter) for line in row.lines)
+    first, last = (text.rstrip("\r\n").split(delimiter) for text in (texts[0], texts[-1]))
     if len(first) not in widths or len(last) not in widths:
         return False
-    if len(row.cells) not in widths:
+    if len(cells) not in widths:
         return True
-    if len(row.cells) != len(last):  # the quote closes in another column than it opens in
+    if len(cells) != len(last):  # the quote closes in another column than it opens in
         return False
     if delimiter not in _MOSTLY_QUOTED:
         return True
 
-    def is_prose(cells: list[str]) -> bool:
-        return not spaced and any(cell.startswith(" ") for cell in cells[1:])
+    def is_prose(parts: list[str]) -> bool:
+        return not spaced and any(part.startswith(" ") for part in parts[1:])
 
     if len(first) == 1:
         return False
-    if between and all(len(cells) in widths and not is_prose(cells) for cells in between):
+    between = (text.rstrip("\r\n").split(delimiter) for text in texts[1:-1])
+    if texts[2:] and all(len(each) in widths and not is_prose(each) for each in between):
         return True
     # An address or a sentence over two lines may well have a comma in each. But it has a space
     # after that, or its lines do not have their numbers in the same columns.

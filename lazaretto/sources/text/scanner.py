@@ -9,6 +9,8 @@ import json
 import re
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import repeat, takewhile
 from typing import BinaryIO, NamedTuple
 
 from lazaretto.errors import UnknownEncoding, UsageError
@@ -73,12 +75,16 @@ def transport_codec(encoding: str) -> str:
     return encoding if encoding in _WIDE else "latin-1"
 
 
+def _codec_of(encoding: str) -> str:
+    return "utf-8" if encoding in (UNNAMED, WESTERN) else encoding
+
+
 def decode_line(raw: bytes, encoding: str) -> tuple[str, str | None]:
     """Return the line's text, and why that cannot be trusted, if so.
 
     Under `UNNAMED` it raises `UnicodeDecodeError` instead, since the fault is the whole file's.
     """
-    codec = "utf-8" if encoding in (UNNAMED, WESTERN) else encoding
+    codec = _codec_of(encoding)
     try:
         return raw.decode(codec), None
     except UnicodeDecodeError:
@@ -170,13 +176,7 @@ class Lines:
         """Return the file's lines from its first. These must have come to their end."""
         stream = self._text.buffer
         stream.seek(0)
-        # It is kept, since a wrapper that is dropped closes its stream.
-        self._again = Lines(stream, self.encoding, Spot(), self._name)
-        return self._again
-
-    def let_go(self) -> None:
-        """Leave the stream open for others."""
-        self._text.detach()
+        return Lines(stream, self.encoding, Spot(), self._name)
 
     def _piece(self) -> bytes:
         try:
@@ -189,6 +189,36 @@ class Lines:
             ended = piece.endswith(("\n", "\r"))
             self._spot = Spot(offset + len(raw), zlib.crc32(raw, crc), line, not ended)
         return raw
+
+
+class Chunk:
+    """The whole lines among a file's next bytes, up to the first that `Lines` must look at.
+
+    Attributes:
+        texts: the lines, with their endings.
+    """
+
+    def __init__(self, stream: BinaryIO, encoding: str, start: Spot, size: int) -> None:
+        self.texts: list[str] = []
+        self._start = self._latest = start
+        if start.open or encoding in _WIDE:
+            return
+        stream.seek(start.offset)
+        # The last may be cut off, if only between its CR and its LF.
+        self._raw = stream.read(size).splitlines(keepends=True)[:-1]
+        with suppress(UnicodeDecodeError):
+            self.texts.extend(map(bytes.decode, self._raw, repeat(_codec_of(encoding))))
+        if "\ufeff" in "".join(self.texts):
+            self.texts = [*takewhile(lambda text: text[:1] != "\ufeff", self.texts)]
+
+    def spot_after(self, count: int) -> Spot:
+        """Return where so many of these lines end. It is quickest for one after another."""
+        first, known = self._start.line, self._latest
+        known = known if known.line <= first + count else self._start
+        raw = b"".join(self._raw[known.line - first : count])
+        spot = Spot(known.offset + len(raw), zlib.crc32(raw, known.crc), first + count)
+        self._latest = spot
+        return spot
 
 
 def checksum(stream: BinaryIO, length: int) -> int | None:

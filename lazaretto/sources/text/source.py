@@ -5,25 +5,40 @@ import gzip
 import os
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Self, TypeVar
 
 from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.evidence.masking import storable
-from lazaretto.sources.base import BuiltIn, Entry, Rejects, pair_with_errors
+from lazaretto.sources.base import (
+    Block,
+    BuiltIn,
+    Entry,
+    InBlocks,
+    Rejects,
+    pair_with_errors,
+    positions_from,
+)
 from lazaretto.sources.iterable import realign
 from lazaretto.sources.text import scanner as encodings
 from lazaretto.sources.text.raw import RawFile, Touched
-from lazaretto.sources.text.scanner import Line, Lines, Spot, checksum
+from lazaretto.sources.text.scanner import Chunk, Line, Lines, Spot, checksum
 from lazaretto.values.digest import identity
 
 T = TypeVar("T")
 
 PathLike = str | os.PathLike[str]
+Cursor = dict[str, Any]
 
 _SAMPLE = 64 * 1024
 _CHEAP_TO_COUNT = 2 * 2**20
+# So many items are read line by line, at the start and around any that is not ordinary.
+_WITH_CARE = 16
+# A chunk has room for so many items like those, and lies between these sizes in bytes.
+_CHUNK_ITEMS = 100
+_CHUNK_BYTES = 48 * 2**10, 2**20
 
 
 class TextItem(NamedTuple):
@@ -37,6 +52,17 @@ class TextItem(NamedTuple):
     # For a table: the row as it was cut, whatever was made of it.
     cells: Sequence[str] = ()
 
+    @property
+    def text(self) -> str:
+        return "".join(line.text for line in self.lines)
+
+
+class Ordinary(NamedTuple):
+    """The items at the start of a chunk that need no care, and how many lines each ends after."""
+
+    items: list[Any]
+    ends: Sequence[int]
+
 
 class TextSource(BuiltIn[T]):
     """The base of the sources that read a text file. A unit's key is its number.
@@ -46,6 +72,7 @@ class TextSource(BuiltIn[T]):
 
     kind: str
     due: Any = Any
+    has_model = False
     _is_by_position = True
 
     def __init__(self, path: PathLike, encoding: str | None) -> None:
@@ -66,8 +93,18 @@ class TextSource(BuiltIn[T]):
         """Return what `parse` needs to know of the first lines, and is too large for the cursor."""
 
     @abstractmethod
-    def parse(self, lines: Lines, cursor: dict[str, Any], studied: Any) -> Iterator[TextItem]:
+    def parse(self, lines: Lines, cursor: Cursor, studied: Any) -> Iterator[TextItem]:
         """The items in `lines`, which follow `cursor`. One is put after the last line of each."""
+
+    @abstractmethod
+    def parse_ordinary(self, texts: list[str], cursor: Cursor, studied: Any) -> Ordinary:
+        """Return the items that `parse` would find in these lines, as far as that is plain.
+
+        It stops before anything odd. A model is left to `as_model`.
+        """
+
+    def as_model(self, item: Any, text: str, learnt: dict[str, Any], studied: Any) -> Any:
+        """Return an ordinary item as the model, or None if it does not fit."""
 
     @abstractmethod
     def _as_rejects(self, failed: list[tuple[TextItem, str]], studied: Any) -> Rejects: ...
@@ -75,8 +112,9 @@ class TextSource(BuiltIn[T]):
     def _rejects(self, errors: Mapping[str, list[str]], cursor: Any) -> Rejects | None:
         with RawFile(self._path) as file:
             start = self._survey(file, cursor or {})
-            studied, items = self._found(file, start)
-            failed = pair_with_errors(((found, _mark(found)) for found in items), errors)
+            studied, first = self._studied(file, start)
+            items = self._parsed(file, start, studied, first)
+            failed = pair_with_errors(((found, _mark(found.text)) for found in items), errors)
             return None if failed is None else self._as_rejects(failed, studied)
 
     @property
@@ -85,9 +123,10 @@ class TextSource(BuiltIn[T]):
 
     def total(self) -> int | None:
         with RawFile(self._path) as file:
-            if file.size * (20 if isinstance(file.bytes, gzip.GzipFile) else 1) > _CHEAP_TO_COUNT:
+            if file.size * (20 if file.is_gzipped else 1) > _CHEAP_TO_COUNT:
                 return None
-        return sum(1 for _ in self.read(None))
+        pieces = self._pieces(None)
+        return sum(len([*each.items]) if isinstance(each, Block) else 1 for each in pieces)
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
         if cursor:  # now, and not when the first entry is asked for
@@ -105,13 +144,16 @@ class TextSource(BuiltIn[T]):
         return realign(marks, cursor["passed"], cursor["last"])
 
     def _follow(self, cursor: Any) -> Iterator[Entry[T]]:
+        return InBlocks(self._pieces(cursor))
+
+    def _pieces(self, cursor: Any) -> Iterator[Entry[T] | Block]:
         cursor = cursor or {}
         while True:
             try:
                 with RawFile(self._path) as file:
-                    for entry in self._entries(file, self._verified(file, cursor)):
-                        cursor = entry.cursor
-                        yield entry
+                    for piece, after in self._read(file, self._verified(file, cursor)):
+                        cursor = after
+                        yield piece
                         file.watch()
                 return
             except Touched:
@@ -130,39 +172,92 @@ class TextSource(BuiltIn[T]):
             raise SourceChanged(f"{self.name} has changed. {self._realign(cursor)[1]}")
         return cursor | {"stamp": file.stamp}
 
-    def _entries(self, file: RawFile, cursor: dict[str, Any]) -> Iterator[Entry[T]]:
+    def _read(self, file: RawFile, cursor: Cursor) -> Iterator[tuple[Entry[T] | Block, Cursor]]:
+        """Yield what follows the cursor, each with the cursor after it.
+
+        Lines are read in chunks for as long as they are ordinary. From there they are read one by
+        one, just as a resume at that place would read them.
+        """
         if "spot" not in cursor:
             cursor = cursor | self._survey(file, {})
         elif self._encoding and encodings.transport_codec(cursor["encoding"]) == "latin-1":
             # It may have been given only now, as an error asked. But a mark still outranks it.
             given = encodings.detect_encoding(file.start(_SAMPLE), self._encoding, self.name)
             cursor = cursor | {"encoding": given}
-        for found in self._found(file, cursor)[1]:
-            first = found.lines[0].end.line
-            end = found.lines[-1].end
-            number = cursor.get("number", 0) + 1
-            cursor = cursor | {
-                "spot": [*end],
-                "passed": cursor["passed"] + 1,
-                "last": _mark(found),
-                "number": number,
-            }
-            if found.learnt:
-                cursor["learnt"] = found.learnt
-            where = f"Line {first}" if first == end.line else f"The row on lines {first}-{end.line}"
-            fault = next(filter(None, [*(line.fault for line in found.lines), found.fault]), None)
-            fault = fault and f"{where} of {self.name} {fault}"
-            yield Entry(str(number), found.item, cursor, fault, self.due, cursor["last"])
+        studied, first = self._studied(file, cursor)
+        with_care = _WITH_CARE
+        while True:
+            before = cursor
+            for found in islice(self._parsed(file, cursor, studied, first), with_care):
+                entry = self._careful_entry(cursor, found)
+                yield entry, (cursor := entry.cursor)
+            if (passed := cursor["passed"]) - before["passed"] < with_care:
+                return
+            size = (cursor["spot"][0] - before["spot"][0]) * _CHUNK_ITEMS // with_care
+            size = min(max(size, _CHUNK_BYTES[0]), _CHUNK_BYTES[1])
+            cursor = yield from self._in_chunks(file, cursor, studied, size)
+            with_care = _WITH_CARE if cursor["passed"] - passed > _WITH_CARE else 2 * with_care
 
-    def _found(self, file: RawFile, cursor: dict[str, Any]) -> tuple[Any, Iterator[TextItem]]:
-        """Return what `study` makes of the file, and the items after `cursor`."""
-        spot = Spot(*cursor["spot"])
+    def _careful_entry(self, cursor: Cursor, found: TextItem) -> Entry[T]:
+        first, end = found.lines[0].end.line, found.lines[-1].end
+        entry = self._entry(cursor, 1, found.text, end, found.item)
+        if found.learnt:
+            entry.cursor["learnt"] = found.learnt
+        where = f"Line {first}" if first == end.line else f"The row on lines {first}-{end.line}"
+        fault = next(filter(None, [*(line.fault for line in found.lines), found.fault]), None)
+        entry.fault = fault and f"{where} of {self.name} {fault}"
+        return entry
+
+    def _in_chunks(
+        self, file: RawFile, cursor: Cursor, studied: Any, size: int
+    ) -> Generator[tuple[Entry[T] | Block, Cursor], None, Cursor]:
+        """Yield as `_read` does, and return the cursor before an item that is not ordinary."""
+        while True:
+            chunk = Chunk(file.bytes, cursor["encoding"], Spot(*cursor["spot"]), size)
+            items, ends = self.parse_ordinary(chunk.texts, cursor, studied)
+            if not items:
+                return cursor
+            entry_at = partial(self._entry_in_chunk, cursor, chunk, ends)
+            if not self.has_model:
+                keys = positions_from(cursor["number"] + 1)
+                cursor = entry_at(len(items) - 1, None).cursor
+                yield Block(items, keys, entry_at), cursor
+                continue
+            # A model's validators are the user's code, which must not run ahead of the units.
+            learnt = dict(cursor.get("learnt", {}))
+            for index, item in enumerate(items):
+                model = self.as_model(item, _text_at(chunk, ends, index), learnt, studied)
+                if model is None:
+                    return cursor
+                entry = entry_at(index, model)
+                if learnt:
+                    entry.cursor["learnt"] = dict(learnt)
+                yield entry, (cursor := entry.cursor)
+
+    def _entry_in_chunk(
+        self, cursor: Cursor, chunk: Chunk, ends: Sequence[int], index: int, item: Any
+    ) -> Entry[T]:
+        text = _text_at(chunk, ends, index)
+        return self._entry(cursor, index + 1, text, chunk.spot_after(ends[index]), item)
+
+    def _entry(self, cursor: Cursor, count: int, text: str, end: Spot, item: Any) -> Entry[T]:
+        """Return the entry that is so many after `cursor`."""
+        number = cursor.get("number", 0) + count
+        mark = _mark(text)
+        after = {"spot": [*end], "passed": cursor["passed"] + count, "last": mark, "number": number}
+        return Entry(str(number), item, cursor | after, None, self.due, mark)
+
+    def _studied(self, file: RawFile, cursor: Cursor) -> tuple[Any, list[str]]:
+        """Return what `study` makes of the file, and the first lines that it has read."""
         top = self._lines(file, cursor["encoding"], Spot())
-        studied = self.study(top, cursor["layout"])
-        top.let_go()
-        lines = self._lines(file, cursor["encoding"], spot)
-        lines.first = top.first
-        return studied, self.parse(lines, cursor, studied)
+        return self.study(top, cursor["layout"]), top.first
+
+    def _parsed(
+        self, file: RawFile, cursor: Cursor, studied: Any, first: list[str]
+    ) -> Iterator[TextItem]:
+        lines = self._lines(file, cursor["encoding"], Spot(*cursor["spot"]))
+        lines.first = first
+        return self.parse(lines, cursor, studied)
 
     def _lines(self, file: RawFile, encoding: str, start: Spot) -> Lines:
         file.bytes.seek(start.offset)
@@ -175,12 +270,14 @@ class TextSource(BuiltIn[T]):
         )
         if encoding == encodings.UNNAMED and self._is_of_format_1:
             encoding = encodings.WESTERN
-        first_lines = self._lines(file, encoding, Spot())
-        layout = known.get("layout") or self.layout(first_lines)
-        first_lines.let_go()
+        layout = known.get("layout") or self.layout(self._lines(file, encoding, Spot()))
         found = {"encoding": encoding, "layout": layout, "stamp": file.stamp}
         return found | {"spot": [*Spot()], "passed": 0}
 
 
-def _mark(found: TextItem) -> str:
-    return identity("".join(line.text for line in found.lines).rstrip("\r\n"))
+def _text_at(chunk: Chunk, ends: Sequence[int], index: int) -> str:
+    return "".join(chunk.texts[ends[index - 1] if index else 0 : ends[index]])
+
+
+def _mark(text: str) -> str:
+    return identity(text.rstrip("\r\n"))

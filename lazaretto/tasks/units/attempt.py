@@ -22,7 +22,7 @@ from lazaretto.model.parts import PlaceFailures, is_within, step_name
 from lazaretto.model.position import InStep
 from lazaretto.tasks.options import InnerStepOptions, StageOptions
 from lazaretto.tasks.run.run import Run
-from lazaretto.tasks.unit import Unit, audit_of, running, usd_in
+from lazaretto.tasks.unit import Unit, audit_of, running, running_unit, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.values.codec import Codec, check_with_verify
@@ -338,7 +338,7 @@ class RunningAttempt:
         """Steps that are side by side take turns, where a crash has to be traced to one of them."""
         if not self._one_at_a_time:
             return nullcontext()
-        around = running.get(None)
+        around = running_unit()
         return self._turns.setdefault((kind, around and around._step), kind())
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Puts a stage's unsaved outcomes in the order of their units, and makes a checkpoint of them."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS, CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.reused import ReuseNotes
+from lazaretto.tasks.units.rows import Rows
 
 # The reference of a stage whose outputs were gathered from its shards.
 MERGED = "shards"
@@ -84,7 +86,7 @@ class CheckpointBuffer:
         self._outputs: list[Any] = []
         self._early: list[Settled] = []
         self._mid_run_events: list[MidRunEvent] = []
-        self._must_list = self._options.concurrency > 1
+        self._must_list = False
         self._bytes = 0
         # What the calls behind these outcomes have cost and declared.
         self._units_called = 0
@@ -114,7 +116,7 @@ class CheckpointBuffer:
     def is_full(self) -> bool:
         if len(self._audited) >= CAREFUL_UNITS or len(self._writer.unsaved) >= _MOST_PARTS:
             return True
-        few = self._must_list or self._log.state.suspect
+        few = self._must_list or self._options.concurrency > 1 or self._log.state.suspect
         if len(self._numbers) + len(self._early) >= (CAREFUL_UNITS if few else _MOST_UNITS):
             return True
         return self._bytes >= (_MOST_LISTED_BYTES if self._must_list else _MOST_BYTES)
@@ -126,22 +128,16 @@ class CheckpointBuffer:
         for pending, output in zip(call.batch, call.outputs, strict=True):
             self.add(pending, *output)
 
-    def add_plain(self, pending: Pending, output: Output, seconds: float) -> bool:
-        """Add one unit that has cost only time. Returns whether the buffer is too large."""
-        entry = pending.entry
-        if pending.earlier:
-            pending.earlier.ms = seconds * 1000
-            self._reuse_notes().add(entry.key, pending.earlier, *output)
-        self._numbers.append(pending.number)
-        self._keys.append(entry.key)
-        self._digests.append(pending.digest)
-        self._outputs.append(output[0])
-        self._bytes += output[1]
-        self.passed = pending.number
-        self.cursor = entry.cursor
-        self._units_called += 1
-        self._seconds += seconds
-        return self._bytes >= _MOST_BYTES
+    def add_rows(self, rows: Rows, outputs: Sequence[Output]) -> None:
+        """Add the outcomes of the next units in order, all at once."""
+        numbers, _, keys, digests, _, _ = zip(*rows.rows, strict=True)
+        values, sizes = zip(*outputs, strict=True)
+        self._numbers += numbers
+        self._keys += keys
+        self._digests += digests
+        self._outputs += values
+        self._bytes += sum(sizes)
+        self.move_cursor(numbers[-1], rows[-1].entry.cursor)
 
     def add(self, pending: Pending, output: Any, size: int = 0) -> None:
         """Add the outcome of the next unit in order, or of an earlier skipped or deferred one."""
@@ -167,7 +163,8 @@ class CheckpointBuffer:
         units.take_outputs_of_equals(self._log)
         known = self._log.state.stages.get(self._stage)
         # Where units are listed one by one, many of these are a span in a part of their own.
-        is_apart = (self._must_list or (known and known.early)) and len(units.keys) > _MOST_LISTED
+        lists = self._must_list or self._options.concurrency > 1 or (known and known.early)
+        is_apart = lists and len(units.keys) > _MOST_LISTED
         if is_apart and (self._numbers or self._early):
             self.end_part()
         self._numbers += units.numbers
@@ -190,6 +187,7 @@ class CheckpointBuffer:
         if pending.earlier:
             self._reuse_notes().add(pending.entry.key, pending.earlier, unit, size)
         self._early.append(unit)
+        self._must_list = True
         self._bytes += size
 
     def add_mid_run(self, event: MidRunEvent) -> None:
@@ -283,7 +281,7 @@ class CheckpointBuffer:
             span=span,
             early=[unit for unit in self._early if unit.unit > self.passed],
             cursor=self._cursor_to_store(),
-            total=self._source.total,
+            total=self._source.total and max(self._source.total, self.passed),
             sealed=finished,
             streak=self._plain_in_a_row,
             ms=float(f"{self._seconds * 1000:.3g}"),
@@ -386,7 +384,12 @@ class Outcomes:
             and self._bytes_ahead < _MOST_BYTES_AHEAD
         )
 
-    def expect(self, batch: list[Pending]) -> None:
+    @property
+    def are_all_passed(self) -> bool:
+        """Return whether the next unit needs only a place in the buffer."""
+        return not (self._unpassed or self.wants_landmark or self.is_held_up)
+
+    def expect(self, batch: Sequence[Pending]) -> None:
         """Note that these units are the next in order."""
         if self._overlapping and not batch[0].is_behind_cursor:
             self._unpassed += batch
@@ -410,7 +413,9 @@ class Outcomes:
         for call in calls:
             if call.made and call.error is None:
                 self._buffer.add_cost(call)
-            if self._overlapping and not call.batch[0].is_behind_cursor:
+            if isinstance(call.batch, Rows) and self._may_pass_at_once(call.batch, call.outputs):
+                self._buffer.add_rows(call.batch, call.outputs)
+            elif self._overlapping and not call.batch[0].is_behind_cursor:
                 self._store_outputs(call)
                 held += call.batch
             else:
@@ -421,6 +426,9 @@ class Outcomes:
             if pending.outcome and (unit := pending.outcome[0]).outcome == "done":
                 early = unit.model_copy(update={"mark": pending.entry.mark})
                 self._buffer.add_early(pending, early, pending.outcome[1])
+
+    def _may_pass_at_once(self, rows: Rows, outputs: Sequence[Output]) -> bool:
+        return self.are_all_passed and not rows.have_earlier and type(outputs[0][0]) is not Settled
 
     def take_back(self, pending: Pending) -> None:
         """Withdraw the outcome of a skipped or deferred unit that is to be tried once more."""

@@ -22,15 +22,19 @@ from lazaretto.model import rules
 from lazaretto.model.events import Event, Intent, MadeFrom, Place
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import CallFacts, Run
-from lazaretto.tasks.unit import Declaration, Unit, key_for, running, usd_in
+from lazaretto.tasks.unit import Declaration, Unit, key_for, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.attempt import Attempts
-from lazaretto.tasks.units.pending import NO_COPY, Output, Pending, UnitCall
+from lazaretto.tasks.units.pending import Output, Pending, UnitCall
+from lazaretto.tasks.units.rows import Rows
 from lazaretto.values.annotations import type_name, unwrap
 from lazaretto.values.codec import Codec, check_with_verify
+from lazaretto.values.copies import NO_COPY
 from lazaretto.values.digest import digest
 from lazaretto.values.functions import bound_digest, identify, named_digest
 from lazaretto.values.prechecks import refuse_if_huge
+
+Wait = Callable[[Awaitable[Any]], Any]
 
 
 class Caller:
@@ -42,6 +46,8 @@ class Caller:
     Attributes:
         codec: stores the outputs, by the function's return annotation or by `returns=`.
         setup: has the stage's `setup=` value.
+        wrapped: the function, with whatever the run's hooks have put around it.
+        encode: returns an output as it is stored, if it fits the type and passes `verify=`.
     """
 
     def __init__(
@@ -56,8 +62,8 @@ class Caller:
         self.setup = StageSetup(run, stage, options)
         self._run = run
         self._options = options
-        self._wrapped = run.hooks.timed(run.hooks.wrap(fn), options.unit_timeout)
-        self._verify = options.verify
+        self.wrapped = run.hooks.timed(run.hooks.wrap(fn), options.unit_timeout)
+        self.encode = self._encode_verified if options.verify else self.codec.encode_sized
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)
         run.masker.learn_call(fn)
@@ -82,7 +88,7 @@ class Caller:
         """
         return named_digest(self._run.app.package, self.fn)
 
-    def prepare(self, batch: list[Pending]) -> UnitCall:
+    def prepare(self, batch: Sequence[Pending]) -> UnitCall:
         """Return the call for these units. Nothing is run yet."""
         first = batch[0]
         key = first.entry.key
@@ -100,22 +106,15 @@ class Caller:
                 earlier.doubt = ""
         if len(batch) == 1:
             return UnitCall(batch, unit, first.entry.item if self.is_step else (first.entry.item,))
-        shared = (), unit._declarations
-        unit._batch = tuple(
-            Unit(
-                self._job_id,
-                self.stage,
-                each.number,
-                each.entry.key,
-                1,
-                self._edition,
-                None,
-                each,
-                *shared,
-            )
-            for each in batch
+        unit._batch = functools.cache(functools.partial(self._units_of, batch, unit._declarations))
+        items = batch.items if isinstance(batch, Rows) else (each.entry.item for each in batch)
+        return UnitCall(batch, unit, (*items,))
+
+    def _units_of(self, batch: Sequence[Pending], shared: list[Declaration]) -> tuple[Unit, ...]:
+        unit = functools.partial(
+            Unit, self._job_id, self.stage, attempt=1, _edition=self._edition, _declarations=shared
         )
-        return UnitCall(batch, unit, tuple(each.entry.item for each in batch))
+        return tuple(unit(each.number, each.entry.key, _pending=each) for each in batch)
 
     def take_position(self, call: UnitCall, *, once: bool = False) -> None:
         """Give the call a position of its own. With `once`, it must not be made twice."""
@@ -130,9 +129,9 @@ class Caller:
     def input_of(self, call: UnitCall) -> Arguments:
         """Return a call's input for evidence: as the call got it, and not as it has left it."""
         args = call.args
-        has_copies = all(each.pristine is not NO_COPY for each in call.batch)
-        if call.made and not call.is_patched and has_copies:
-            args = tuple(each.pristine for each in call.batch)
+        if call.made and not call.is_patched:
+            copies = tuple(each.pristine for each in call.batch)
+            args = args if any(each is NO_COPY for each in copies) else copies
         return self._with_names(args)
 
     def _with_names(self, args: Sequence[Any]) -> Arguments:
@@ -157,51 +156,22 @@ class Caller:
         """Return an item for each unit. That of a step is its argument, or the tuple of several."""
         return [call.args] if self.is_step and len(call.args) != 1 else [*call.args]
 
-    def make(self, call: UnitCall, wait: Callable[[Awaitable[Any]], Any] = awaiting.wait) -> None:
-        """Give the call its outputs or its error. `wait` awaits what an `async def` returns."""
+    def make(
+        self, call: UnitCall, wait: Wait = awaiting.wait, called: Callable[[], Any] | None = None
+    ) -> None:
+        """Give the call its outputs or its error. `wait` awaits what an `async def` returns.
+
+        If the function has been `called` already, that returns or raises what it did.
+        """
         with call:
             is_async = False
             try:
-                returned = self._invoke(call)
+                returned = called() if called else self._invoke(call)
                 if is_async := type(returned) is CoroutineType:
                     returned = wait(returned)
             finally:
                 _leave(call.unit, wait if is_async else None)
             call.outputs = self._outputs(call.batch, returned)
-
-    def make_first(self, pending: Pending) -> UnitCall | tuple[Output, float, float]:
-        """Prepare and make the first attempt of a map's unit that is in no batch.
-
-        If there is no more to say than its output, when it began and when it ended, it returns just
-        those. A `UnitCall` would add a quarter to the time of a unit that does little.
-        """
-        item = pending.entry.item
-        key = pending.entry.key
-        unit = Unit(
-            self._job_id, self.stage, pending.number, key, 1, self._edition, self._host, pending
-        )
-        token = running.set(unit)
-        began = monotonic()
-        output = error = None
-        is_async = False
-        try:
-            try:
-                returned = self._wrapped(item, *self.setup.args)
-                if is_async := type(returned) is CoroutineType:
-                    returned = awaiting.wait(returned)
-            finally:
-                unit._host = None
-                if unit._attempt:
-                    _leave(unit, awaiting.wait if is_async else None)
-            output = self.check(pending, returned)
-        except BaseException as raised:
-            error = raised
-        running.reset(token)
-        if output and not unit._declarations:
-            return output, began, monotonic()
-        call = UnitCall([pending], unit, (item,))
-        call.was_made([output] if output else (), error, began)
-        return call
 
     async def make_async(self, call: UnitCall) -> None:
         """Make a call on an event loop that runs other calls too."""
@@ -218,8 +188,8 @@ class Caller:
     def _invoke(self, call: UnitCall) -> Any:
         call.made = True
         if self.is_batched:
-            return self._wrapped([*call.args], *self.setup.args)
-        return self._wrapped(*(call.args + self.setup.args))
+            return self.wrapped([*call.args], *self.setup.args)
+        return self.wrapped(*(call.args + self.setup.args))
 
     def judge(self, call: UnitCall, *, also_poisoned: int = 0) -> Event | None:
         """Return the record with which the call's error would end the run, if it is a failure.
@@ -268,27 +238,36 @@ class Caller:
             return [*declarations, price * len(call.batch)]
         return declarations
 
-    def _outputs(self, batch: list[Pending], returned: Any) -> list[Output]:
-        if self.is_batched:
-            try:
-                refuse_if_huge(outputs := _one_each(returned, len(batch)))
-            except Rejected as error:  # which has the batch halved
-                raise Rejected(f"Job {self._job_id}, {batch[0].place} returned {error}") from None
-            return [*map(self.check, batch, outputs)]
-        return [self.check(batch[0], returned)]
+    def _outputs(self, batch: Sequence[Pending], returned: Any) -> list[Output]:
+        outputs: list[Output] = []
+        try:
+            values = _one_each(returned, len(batch)) if self.is_batched else [returned]
+            if self.is_batched:
+                refuse_if_huge(values)
+            outputs.extend(map(self.encode, values))
+        except Rejected as error:
+            raise self.refusal(batch[len(outputs)], error) from None
+        return outputs
+
+    def refusal(self, pending: Pending, error: Rejected) -> Rejected:
+        """Return the error of an output that cannot be stored, with the unit that returned it."""
+        return Rejected(f"Job {self._job_id}, {pending.place} returned {error}")
 
     def check(self, pending: Pending, value: Any) -> Output:
-        """Return `value` as it is stored, if it fits the stage's type and passes its `verify=`."""
+        """Return what `encode` does for one unit's output, or raise its `refusal`."""
         try:
-            output = self.codec.encode_sized(value)
+            return self.encode(value)
         except Rejected as error:
-            raise Rejected(f"Job {self._job_id}, {pending.place} returned {error}") from None
-        if self._verify:
-            check_with_verify(self._verify, self.codec, output[0])
+            raise self.refusal(pending, error) from None
+
+    def _encode_verified(self, value: Any) -> Output:
+        assert self._options.verify
+        output = self.codec.encode_sized(value)
+        check_with_verify(self._options.verify, self.codec, output[0])
         return output
 
 
-def _leave(unit: Unit, wait: Callable[[Awaitable[Any]], Any] | None) -> None:
+def _leave(unit: Unit, wait: Wait | None) -> None:
     """Close a unit's saves and inner steps, once its function has returned or raised."""
     unit._host = None
     if unit._attempt:

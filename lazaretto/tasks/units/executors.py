@@ -3,15 +3,16 @@
 import contextvars
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
+from functools import partial
 from time import monotonic
 
 from lazaretto import django_db
 from lazaretto.celery_internals.tasks import current_task_elsewhere
-from lazaretto.model.position import MOST_CALLS_SHOWN, RUNNING
+from lazaretto.model.position import FIRST_CALL, MOST_CALLS_SHOWN
 from lazaretto.tasks.options import StageOptions
-from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.run.tracker import PositionTracker
 from lazaretto.tasks.units.awaiting import Background
@@ -20,9 +21,8 @@ from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.gate import Gate
 from lazaretto.tasks.units.operator_actions import carry_out_action
 from lazaretto.tasks.units.pending import Pending, UnitCall
-
-# Between units that are quicker than this, nothing is looked at but the clock.
-_LOOK_EVERY = 0.01
+from lazaretto.tasks.units.quick_calls import QuickCalls
+from lazaretto.tasks.units.rows import Row
 
 
 def settle(run: Run, caller: Caller, pending: Pending, options: StageOptions) -> UnitCall:
@@ -85,77 +85,9 @@ def make_at_own_position(caller: Caller, call: UnitCall, options: StageOptions) 
     caller.make(call)
 
 
-class SharingCalls:
-    """Makes calls one at a time under `checkpoint="auto"`, sharing a position and a checkpoint.
-
-    All of `settle_new` is on the path of a unit that may itself last a microsecond.
-    """
-
-    def __init__(
-        self, run: Run, caller: Caller, buffer: CheckpointBuffer, options: StageOptions
-    ) -> None:
-        self._run = run
-        self._caller = caller
-        self._buffer = buffer
-        self._options = options
-        self._counters = run.hooks.counters
-        self._costs_only_time = not (options.cost.ms or options.cost.usd or options.batch_size)
-        # When, and at which unit, to look again for a request to stop or a checkpoint that is due.
-        self._look_at_time = 0.0
-        self._look_at_unit = 0
-
-    def make(self, call: UnitCall) -> None:
-        first = call.batch[0]
-        if not self._look_at_time:
-            self._begin_stretch(first)
-        self._counters[RUNNING] = first.number
-        self._caller.make(call)
-        self._counters[RUNNING] = 0
-
-    def settle_new(self, batch: list[Pending]) -> UnitCall | None:
-        """Call units that have no history, and add their outputs. Returns the call if it raised."""
-        if not self._costs_only_time:
-            self.make(call := self._caller.prepare(batch))
-            return self._add(call)
-        pending = batch[0]
-        if not self._look_at_time:
-            self._begin_stretch(pending)
-        self._counters[RUNNING] = pending.number
-        made = self._caller.make_first(pending)
-        self._counters[RUNNING] = 0
-        if isinstance(made, UnitCall):
-            return self._add(made)
-        output, began, ended = made
-        is_large = self._buffer.add_plain(pending, output, ended - began)
-        if is_large or ended >= self._look_at_time or pending.number >= self._look_at_unit:
-            self._save_if_due()
-        return None
-
-    def _add(self, call: UnitCall) -> UnitCall | None:
-        if call.error is not None:
-            return call
-        self._buffer.add_call(call)
-        self._save_if_due()
-        return None
-
-    def _save_if_due(self) -> None:
-        self.end_stretch()
-        if self._buffer.is_full or self._run.checkpoints.policy.due(self._options):
-            self._buffer.save()
-
-    def end_stretch(self) -> None:
-        """Have the next call look at everything, since something else has happened."""
-        self._look_at_time = 0
-
-    def _begin_stretch(self, first: Pending) -> None:
-        self._run.before_unit(first.place)
-        self._caller.setup.have_ready(first)
-        self._run.tracker.count_from(first.stage, first.number, None, self._options)
-        self._look_at_time = monotonic() + _LOOK_EVERY
-        self._look_at_unit = first.number + CAREFUL_UNITS - 1 - self._buffer.count % CAREFUL_UNITS
-
-
 _LONGEST_GAP = 0.01
+# `QuickCalls` take the first pairs of counters, and other calls take the last.
+MOST_QUICK_THREADS = MOST_CALLS_SHOWN // 2
 
 
 class ConcurrentCalls:
@@ -177,7 +109,10 @@ class ConcurrentCalls:
         # Where the monitor sees each of those. Any beyond `MOST_CALLS_SHOWN` are not shown.
         self._pairs: dict[int, int] = {}
         self._free_pairs = [*range(MOST_CALLS_SHOWN)]
-        self._running_lock = threading.Lock()
+        # Those of them that `QuickCalls` began, and what made each.
+        self._adopted: dict[UnitCall, QuickCalls] = {}
+        self._running_lock = threading.RLock()
+        self._concurrency = concurrency
         self._threads = ThreadPoolExecutor(concurrency, "lazaretto-unit")
         self._connections = django_db.ThreadConnections()
         self._background = Background()
@@ -196,6 +131,42 @@ class ConcurrentCalls:
             self._background.start(self._make_on_loop(call))
         else:
             self._threads.submit(contextvars.copy_context().run, self._make_on_thread, call)
+
+    def make_quickly(self, quick: QuickCalls, rows: list[Row]) -> list[Row]:
+        """Have all threads work through `rows` for a moment, and return those that they began."""
+        shared = iter(rows)
+        threads = []
+        for pair in range(self._concurrency):
+            self._tracker.show_call(pair, 0, monotonic())
+            work = partial(self._make_rows, quick, shared, pair)
+            threads.append(self._threads.submit(contextvars.copy_context().run, work))
+        wait(threads, 2 * quick.SECONDS)
+        return rows[: len(rows) - len([*shared])]
+
+    def adopt(self, quick: QuickCalls, calls: list[UnitCall]) -> None:
+        """Treat these calls, which `quick` has begun and may have ended, as started here."""
+        self.busy.update(calls)
+        with self._running_lock:
+            for call in calls:
+                self._running[call.unit.number] = monotonic()
+                self._adopted[call] = quick
+            self._publish()
+            self._end_adopted()
+
+    def _make_rows(self, quick: QuickCalls, rows: Iterator[Row], pair: int) -> None:
+        try:
+            django_db.drop_dead_connections()
+            with self._in_task():
+                quick.make(rows, FIRST_CALL + 2 * pair, self._background.wait)
+        finally:
+            self._connections.note()
+            self._end_adopted()
+
+    def _end_adopted(self) -> None:
+        with self._running_lock:
+            for call in [call for call, quick in self._adopted.items() if quick.has_ended(call)]:
+                del self._adopted[call]
+                self._end(call)
 
     @property
     def have_ended(self) -> bool:

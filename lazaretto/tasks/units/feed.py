@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, cast
 
 from lazaretto.errors import SourceChanged
 from lazaretto.evidence.masking import Masker
@@ -18,8 +18,10 @@ from lazaretto.model.events import Place, Settled
 from lazaretto.model.fitting import BY_POSITION, BY_SOURCE, fit
 from lazaretto.model.parts import PlaceFailures, Stage
 from lazaretto.sources.base import (
+    Block,
     BuiltIn,
     Entry,
+    InBlocks,
     SeenKeys,
     Source,
     as_repeat,
@@ -37,8 +39,9 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import key_for
 from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.pending import NO_COPY, Pending, pristine
+from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.reused import Earlier
+from lazaretto.values.copies import NO_COPY, pristine
 from lazaretto.values.digest import digest
 
 _MOVED = (
@@ -71,7 +74,7 @@ class Feed(SourceFacts):
 
     An error in the source counts against the source, and not against a unit. A shard ignores the
     keys that are not `mine`. Units that `earlier` has an output for are not yielded, and go with
-    the next unit that is.
+    the next unit that is. A block of the source whose units all need no care is yielded whole.
 
     Attributes:
         reached: the number of the last unit that was read.
@@ -102,7 +105,14 @@ class Feed(SourceFacts):
         self._earlier = earlier
         self._known = known
         self._failed_units = run.state.failed_units(stage)
+        self._failed_by_key = {each.place.key: each for each in self._failed_units}
+        # The keys past the cursor that the log knows, until they have been read.
+        self._failed_ahead = {each.place.key for each in self._failed_units if not each.before}
+        self._early = dict(known.early)
+        # Whether units share a position while they are read, as they do while they run.
+        self._in_bulk = False
         self._split = run.state.units_to_run_alone(stage)
+        self._split_size = rules.batch_size_in_split(run.state)
         self._early_in = lru_cache(32)(partial(_early_units, run.log.reader, stage))
 
     def close(self) -> None:
@@ -120,9 +130,11 @@ class Feed(SourceFacts):
             return [replace(entry, item=None) for entry in islice(entries, count)]
 
     def __iter__(self) -> Iterator[Pending]:
-        return chain.from_iterable(self._stretches())
+        """Yield the units of a step or a loop, whose sources have no blocks."""
+        return cast(Iterator[Pending], self.units_and_blocks())
 
-    def _stretches(self) -> Iterator[Iterable[Pending]]:
+    def units_and_blocks(self) -> Iterator[Pending | Block]:
+        """Yield the units. Whoever gets a block must read it all, and move `reached` past it."""
         released = [each for each in self._failed_units if each.before and not each.fate]
         with self._in_source():
             source = self._open(again=bool(released))
@@ -145,68 +157,99 @@ class Feed(SourceFacts):
                 self._rekey_if_replaced(pending, failed)
             if self.reference != "step":
                 pending.pristine = pristine(found.item, is_row=self._makes_rows)
-            yield [pending]
-        if self._options.key or not is_iterable:
-            entries = map(checked_entry, entries)
-        if repeats.possible or not is_iterable:
-            entries = (repeats.checked(entry, self.reached + 1) for entry in entries)
-        yield self._after_cursor(entries)
+            yield pending
+        yield from self._after_cursor(self._checked(entries, repeats, is_iterable))
 
     def _pending(self, number: int, entry: Entry[Any], alone: bool) -> Pending:
-        keyed = self.made_from.key or (BY_POSITION if entry.mark else BY_SOURCE)
-        return Pending(self.stage, number, entry, digest(entry.item), keyed, alone)
+        return Pending(self.stage, number, entry, digest(entry.item), self.keyed(entry), alone)
 
-    def _after_cursor(self, entries: Iterator[Entry[Any]]) -> Iterator[Pending]:
-        # These are locals because the loop is on the path of every unit.
-        tracker = self._run.tracker
-        stage = self.stage
+    def keyed(self, entry: Entry[Any]) -> str:
+        """Return how the entry has got its key. See `Place.keyed`."""
+        return self.made_from.key or (BY_POSITION if entry.mark else BY_SOURCE)
+
+    def _checked(
+        self, entries: Iterator[Entry[Any]], repeats: "Repeats", is_iterable: bool
+    ) -> Iterator[Entry[Any] | Block]:
+        is_trusted = is_iterable and not self._options.key
+        for piece in entries.pieces() if isinstance(entries, InBlocks) else entries:
+            if not isinstance(piece, Block):
+                entry = piece if is_trusted else checked_entry(piece)
+                yield repeats.checked(entry, self.reached + 1)
+            elif self._needs_no_care(piece):
+                yield piece
+            else:
+                yield from (repeats.checked(each, self.reached + 1) for each in piece.entries())
+
+    def _needs_no_care(self, block: Block) -> bool:
+        if self._mine or self._earlier or self._known.displaced:
+            return False
+        if self._failed_ahead or self._early or self._split.stop > self.reached + 1:
+            return False
+        # A row that was left out may come again, further on.
+        if isinstance(block.keys, list) and not self._failed_by_key.keys().isdisjoint(block.keys):
+            return False
+        return not self._size_alone(self.reached + 1)
+
+    def before_reading(self, number: int) -> None:
+        """Say that the run is in the source, for a unit that is not to run alone."""
+        if self._in_bulk:
+            self._run.tracker.count_reading(self.stage, number, self.total, self._options)
+        else:
+            self._run.tracker.move_to_source(self.stage, number, self.total, self._options)
+
+    def _after_cursor(self, pieces: Iterator[Entry[Any] | Block]) -> Iterator[Pending | Block]:
+        # These are locals because the loop is on the path of every unit that is in no block.
         options = self._options
         mine = self._mine
-        split = self._split
-        may_need_care = bool(split or self._run.hooks.watches_each_unit or self._run.state.suspect)
-        failed_by_key = {each.place.key: each for each in self._failed_units}
-        early = dict(self._known.early)
-        displaced = self._known.displaced
-        in_bulk = options.shares_checkpoints or options.at_once > 1 or mine is not None
+        run = self._run
+        may_need_care = bool(self._split or run.hooks.watches_each_unit or run.state.suspect)
+        failed_by_key = self._failed_by_key
+        early = self._early
         is_map = self.reference not in ("step", "loop")
-        in_bulk = in_bulk and is_map
+        shares = options.shares_checkpoints or options.at_once > 1 or mine is not None
+        self._in_bulk = is_map and shares
         is_row = self._makes_rows
         earlier = self._earlier
         # After a reused unit the run is still in the source, and need not say so again.
         is_in_source = False
+        # How many more units may share the call of the last one, which runs alone.
+        followers = 0
         while True:
             number = self.reached + 1
-            alone = may_need_care and self._must_run_alone(number)
-            if in_bulk and not alone:
-                tracker.count_reading(stage, number, self.total, options)
-            elif not is_in_source:
-                if alone:
-                    self._run.finish_and_save()
-                tracker.move_to_source(stage, number, self.total, options)
+            size_alone = followers or (self._size_alone(number) if may_need_care else 0)
+            alone = size_alone > 0
+            if is_in_source or followers:
+                pass
+            elif alone:
+                run.finish_and_save()
+                run.tracker.move_to_source(self.stage, number, self.total, options)
+            else:
+                self.before_reading(number)
             try:
-                entry = next(entries, None)
-                is_ours = entry is not None and (mine is None or mine(entry.key))
+                entry = next(pieces, None)
+                is_ours = isinstance(entry, Entry) and (mine is None or mine(entry.key))
                 is_reused = False
-                if earlier and entry and is_ours:
+                if earlier and isinstance(entry, Entry) and is_ours:
                     failed = failed_by_key.get(entry.key)
                     may_take = not failed or (failed.is_undecided and failed.place.unit == number)
                     is_reused = may_take and entry.key not in early and earlier.takes(number, entry)
             except BaseException as error:
-                self._fail(
-                    error, number, is_published=not (is_in_source or (in_bulk and not alone))
-                )
+                self.fail(error, number)
             if entry is None:
                 yield from filter(None, [earlier and earlier.carrier()])
                 return
+            if isinstance(entry, Block):
+                yield entry
+                continue
             self.reached = number
             self.cursor = entry.cursor
-            if self.total and number > self.total:
-                self.total = number
+            followers = max(0, size_alone - 1)
             if not is_ours:
                 continue
             if is_reused and earlier:
-                is_in_source = (alone or not in_bulk) and not earlier.should_flush
+                is_in_source = (alone or not self._in_bulk) and not earlier.should_flush
                 if earlier.should_flush:
+                    followers = 0
                     yield from filter(None, [earlier.carrier()])
                 continue
             is_in_source = False
@@ -218,17 +261,19 @@ class Feed(SourceFacts):
                 try:
                     earlier.attach(pending)
                 except Exception as error:
-                    self._fail(error, number, is_published=False)
+                    self.fail(error, number)
             if is_map:
                 pending.pristine = pristine(entry.item, is_row=is_row)
-            if failed_by_key or displaced:
+            if failed_by_key or self._known.displaced:
                 self._rekey_if_replaced(pending, failed_by_key.get(entry.key))
             if entry.fault or entry.key in failed_by_key:
                 failed = failed_by_key.get(entry.key)
+                self._failed_ahead.discard(entry.key)
                 pending.has_history = True
                 pending.alone |= not is_map or not (
                     failed is None or self._may_overlap(failed, pending)
                 )
+            pending.followers = followers = followers if followers and pending.is_new else 0
             yield pending
 
     def _rekey_if_replaced(self, pending: Pending, failed: PlaceFailures | None) -> None:
@@ -246,9 +291,10 @@ class Feed(SourceFacts):
             earlier.key = key_for(job.id, self.stage, f"{key} {mark}", edition)
             earlier.stores_key = True
 
-    def _fail(self, error: BaseException, number: int, *, is_published: bool) -> NoReturn:
+    def fail(self, error: BaseException, number: int) -> NoReturn:
         """End the run for an error in the source, before unit `number`."""
-        if not is_published:
+        place = self._run.tracker.position.place
+        if (place.part, place.unit) != ("source", number):
             self._run.finish_and_save()
             self._run.tracker.move_to_source(self.stage, number, self.total, self._options)
         self._run.fail(error, self._options)
@@ -261,11 +307,17 @@ class Feed(SourceFacts):
         has_copy = pending.pristine is not NO_COPY or failed.fate is not None
         return has_copy and rules.may_run_beside_others(failed)
 
-    def _must_run_alone(self, number: int) -> bool:
+    def _size_alone(self, number: int) -> int:
+        """Return how many units from this one make a call with nothing beside it, or else 0."""
         run = self._run
-        if number in self._split or run.hooks.watches_each_unit:
-            return True
-        return run.state.suspect and not run.checkpoints.policy.has_cleared_enough(self._options)
+        size = self._options.batch_size or 1
+        if run.hooks.watches_each_unit:
+            return 1
+        if number in self._split:
+            return min(size, self._split_size, self._split.stop - number)
+        if run.state.suspect and not run.checkpoints.policy.has_cleared_enough(self._options):
+            return min(size, self._split.start - number) if number < self._split.start else size
+        return 0
 
     def _in_source(self) -> AbstractContextManager[None]:
         self._run.tracker.move_to_source(self.stage, self.reached + 1, self.total, self._options)
@@ -370,9 +422,10 @@ class Repeats:
         self._left_out = {each.place.key for each in failed_places if each.before}
         self._known_keys = {each.place.key for each in failed_places}
         self._seen = SeenKeys(earlier_keys(log, name, recent=True)) if counting else None
-        self.possible = counting or bool(failed_places)
 
     def checked(self, entry: Entry[Any], number: int) -> Entry[Any]:
+        if self._seen is None and not self._log.state.failed_places:
+            return entry
         seen = self._seen is not None and self._seen.count(entry.key) > 1
         known = self._failed_as.get(number)
         if known and first_key(known) == entry.key != known:

@@ -3,90 +3,19 @@
 The unit has a copy of its item as the source gave it, so that a later attempt gets it unchanged.
 """
 
-import copy
-import dataclasses
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from enum import Enum
-from fractions import Fraction
-from pathlib import Path, PurePath
+from pathlib import Path
 from stat import S_ISREG
 from time import monotonic
-from types import NoneType
 from typing import Any
-from uuid import UUID
-
-from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
 
 from lazaretto.model.events import Place, Settled
 from lazaretto.sources.base import Entry
 from lazaretto.tasks.unit import Unit, running
 from lazaretto.tasks.units.reused import Earlier
-
-# Stands for the copy of an item that is not plain data. An attempt may have used up a file or a
-# generator in it, and only the job's own code can make that again.
-NO_COPY: Any = object()
-
-_NUMBERS = (bool, int, float, complex, Decimal, Fraction)
-_FIXED = frozenset((*_NUMBERS, NoneType, str, bytes, range, UUID, date, datetime, time, timedelta))
-_FIXED_CLASSES = (*_FIXED, PurePath, Enum, AnyUrl, SecretStr, SecretBytes, bytearray)
-_SEQUENCES = (list, tuple, set, frozenset, deque)
-# An item may point at something huge that all items share, which would be copied for each.
-_MOST_VALUES = 10_000
-
-
-def pristine(item: Any, *, is_row: bool = False) -> Any:
-    """Return `item` if nothing can change it, and else a copy or `NO_COPY`.
-
-    With `is_row` it comes from a source of ours that makes each item anew, from stored data.
-    """
-    kind = type(item)
-    if kind in _FIXED:
-        return item
-    if kind is dict and len(item) < _MOST_VALUES and _FIXED.issuperset(map(type, item.values())):
-        return item.copy()
-    try:
-        return copy.deepcopy(item) if is_row or _is_plain(item) else NO_COPY
-    except Exception:
-        return NO_COPY
-
-
-def _is_plain(item: Any) -> bool:
-    unseen = [item]
-    left = _MOST_VALUES
-    while unseen:
-        value = unseen.pop()
-        if isinstance(value, _FIXED_CLASSES):
-            continue
-        if isinstance(value, dict | list | tuple) and len(value) > left:
-            return False
-        if (parts := _parts_of(value)) is None or (left := left - len(parts)) < 0:
-            return False
-        unseen += _not_fixed(parts)
-    return True
-
-
-def _not_fixed(values: Iterable[Any]) -> list[Any]:
-    return [value for value in values if type(value) not in _FIXED]
-
-
-def _parts_of(value: Any) -> list[Any] | None:
-    """Return all that a value holds, or None if it is no container of data."""
-    attributes = [*getattr(value, "__dict__", {}).values()]
-    if isinstance(value, dict):
-        return [*value.values(), *_not_fixed(value), *attributes]
-    if isinstance(value, _SEQUENCES):
-        return [*value, *attributes]
-    if isinstance(value, BaseModel):
-        return [*attributes, value.__pydantic_extra__, value.__pydantic_private__]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return attributes or [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return None
-
+from lazaretto.values.copies import NO_COPY
 
 # An output as JSON data, or else the whole of what is to be stored; and its size in bytes.
 Output = tuple[Any, int]
@@ -105,6 +34,8 @@ class Pending:
     # It may have killed a process, or an operator has acted on it: nothing else may be running or
     # unsaved.
     alone: bool = False
+    # For one that is alone: how many of the next units may share its call, if they are too.
+    followers: int = 0
     # It was skipped or deferred, and the cursor is past it.
     is_behind_cursor: bool = False
     # It has failed before, or its source has found fault with it.
@@ -117,6 +48,11 @@ class Pending:
     saved: Settled | None = None
     earlier: Earlier | None = None
     _place: Place | None = None
+
+    @property
+    def is_new(self) -> bool:
+        """Return whether it has no past, and no outcome without a call."""
+        return not (self.has_history or self.saved or (self.earlier and self.earlier.is_reused))
 
     @property
     def place(self) -> Place:
@@ -184,7 +120,7 @@ class UnitCall:
     has_failed_here = False
     was_put_off = False
 
-    def __init__(self, batch: list[Pending], unit: Unit, args: tuple[Any, ...]) -> None:
+    def __init__(self, batch: Sequence[Pending], unit: Unit, args: tuple[Any, ...]) -> None:
         self.batch = batch
         self.unit = unit
         self.args = args
@@ -198,13 +134,6 @@ class UnitCall:
         self.error = error
         running.reset(self._token)
         return True
-
-    def was_made(self, outputs: Sequence[Output], error: BaseException | None, at: float) -> None:
-        """Take the outcome of a call that began `at` that time, outside any `with`."""
-        self.made = True
-        self.outputs = outputs
-        self.error = error
-        self.seconds = monotonic() - at
 
     @property
     def place(self) -> Place:

@@ -4,7 +4,8 @@
 """
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from operator import attrgetter
 
 from lazaretto import shared_clock
@@ -15,7 +16,8 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.buffer import CheckpointBuffer, Outcomes
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.operator_actions import leave_out
-from lazaretto.tasks.units.pending import NO_COPY, Pending, UnitCall, pristine
+from lazaretto.tasks.units.pending import Pending, UnitCall
+from lazaretto.values.copies import NO_COPY
 
 
 class Backlog:
@@ -163,11 +165,11 @@ class Retries:
         return event.model_copy(update={"like": call.fingerprint, "again": again})
 
     def _again(
-        self, batch: list[Pending], after: ev.Failure | ev.Waiting | None = None
+        self, batch: Sequence[Pending], after: ev.Failure | ev.Waiting | None = None
     ) -> UnitCall:
         for pending in batch:
-            pending.entry.item = pristine(pending.pristine, is_row=True)
-        call = self._caller.prepare(batch)
+            pending.entry.item = deepcopy(pending.pristine)
+        call = self._caller.prepare([*batch])
         if after:
             call.has_failed_here = True
             call.unit.attempt += isinstance(after, ev.Failure)

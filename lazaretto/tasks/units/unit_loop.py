@@ -1,23 +1,27 @@
 """Runs the unit loop. A unit goes from the feed, through a call, to the buffer and the log.
 
 `run_map` and `run_step` are the ways in. `Scheduler` decides when each of a map's calls is made,
-and when what came of it is saved.
+and when what came of it is saved. A call takes the general path, through `Caller.make`, or else
+the fast one, through `QuickCalls`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from contextlib import closing
+from itertools import islice, takewhile
 from time import monotonic
 
 from lazaretto.model import rules
 from lazaretto.model.events import Requeued, Settled
 from lazaretto.model.limits import Delay
+from lazaretto.model.position import REACHED, RUNNING
 from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.buffer import CheckpointBuffer, Outcomes, SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.executors import (
+    MOST_QUICK_THREADS,
     ConcurrentCalls,
-    SharingCalls,
     get_ready,
     make_at_own_position,
     settle,
@@ -26,6 +30,8 @@ from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.gate import Gate
 from lazaretto.tasks.units.operator_actions import is_left_out
 from lazaretto.tasks.units.pending import Pending, UnitCall
+from lazaretto.tasks.units.quick_calls import QuickCalls
+from lazaretto.tasks.units.reading import RowReader
 from lazaretto.tasks.units.retries import Backlog, Retries
 
 
@@ -34,12 +40,10 @@ def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None
     buffer = buffer_for(run, feed.stage, options, feed)
     if run.state.intents:
         run.suspend(rules.cut_short(run.state, "its run ended before it had an outcome"))
-    scheduler = Scheduler(run, caller, buffer, options)
+    scheduler = Scheduler(run, RowReader(feed, options), caller, buffer, options)
     with closing(feed):
         with closing(scheduler), run.finishing_calls_by(scheduler.finish_and_save):
-            for batch in batches(feed, options.batch_size or 1):
-                scheduler.take(batch)
-            scheduler.finish()
+            scheduler.run_all()
         _finish_stage(run, feed, buffer, options)
 
 
@@ -77,33 +81,12 @@ def _finish_stage(run: Run, feed: Feed, buffer: CheckpointBuffer, options: Stage
     buffer.finish_stage()
 
 
-def batches(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
-    """Group units into lists of up to `size`.
-
-    A unit that needs care, or is done already, has one to itself.
-    """
-    return ([pending] for pending in feed) if size == 1 else _several(feed, size)
-
-
-def _several(feed: Iterable[Pending], size: int) -> Iterator[list[Pending]]:
-    batch: list[Pending] = []
-    for pending in feed:
-        is_reused = pending.earlier and pending.earlier.is_reused
-        if pending.alone or pending.has_history or pending.saved or is_reused:
-            yield from [batch, [pending]] if batch else [[pending]]
-            batch = []
-        else:
-            batch.append(pending)
-            if len(batch) == size:
-                yield batch
-                batch = []
-    if batch:
-        yield batch
-
-
 # While units are being read, how long an output or an intent may wait to share its write.
 _GATHER_SECONDS = 0.05
 _LOOK_EVERY = 0.1
+# Under `concurrency=`, calls take the fast path once so many in a row have been so short.
+_QUICK_IN_A_ROW = 32
+_QUICK_SECONDS = 0.001
 
 
 class Scheduler:
@@ -115,9 +98,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, run: Run, caller: Caller, buffer: CheckpointBuffer, options: StageOptions
+        self,
+        run: Run,
+        reader: RowReader,
+        caller: Caller,
+        buffer: CheckpointBuffer,
+        options: StageOptions,
     ) -> None:
         self._run = run
+        self._reader = reader
+        self._counters = run.hooks.counters
         self._caller = caller
         self._buffer = buffer
         self._options = options
@@ -126,7 +116,6 @@ class Scheduler:
         self._outcomes = Outcomes(run.log, caller.stage, buffer, options)
         self._retries = Retries(run, caller, buffer, options, self._backlog, self._outcomes)
         self._gate = Gate(run, options) if options.limit else None
-        self._sharing = SharingCalls(run, caller, buffer, options)
         self._concurrent = None
         self._busy: set[UnitCall] = set()
         if options.concurrency > 1:
@@ -135,13 +124,81 @@ class Scheduler:
             # A unit's own records must not come before those of the steps that made its input.
             run.checkpoints.save()
         self._gathered_at = monotonic()
-        # Whether a new unit needs nothing but a call and a place in the buffer.
-        self._is_simple = False
-        self._settle_new = (
-            self._sharing.settle_new if options.shares_checkpoints else self._save_new
+        # Whether anything of a unit matters but its output and its time.
+        is_more = options.batch_size or options.limit or options.cost.ms or options.cost.usd
+        self._may_be_quick = options.shares_checkpoints and not (
+            is_more or caller.is_async or options.concurrency > MOST_QUICK_THREADS
         )
+        self._quick: QuickCalls | None = None
+        self._quick_in_a_row = 0
 
-    def take(self, batch: list[Pending]) -> None:
+    def run_all(self) -> None:
+        """Run every unit of the feed until it has an outcome."""
+        while self._reader.has_more():
+            if self._may_be_quick and self._reader.has_rows and self._is_ready_to_be_quick():
+                self._make_quickly()
+            else:
+                self._take(self._reader.next_batch())
+        self._work(to_the_end=True)
+
+    @property
+    def _is_idle(self) -> bool:
+        """Return whether a new unit has nothing to wait for."""
+        retries = self._retries
+        return not (self._busy or self._backlog or retries.outages or retries.ends_run)
+
+    def _is_ready_to_be_quick(self) -> bool:
+        if self._concurrent:
+            if self._quick_in_a_row < _QUICK_IN_A_ROW or self._reader.have_earlier:
+                return False
+            deadline = monotonic() + QuickCalls.SECONDS
+            while self._busy and (left := deadline - monotonic()) > 0:
+                self._gather(left)
+            if self._busy:  # Beside one slow call, the others must not keep waiting like this.
+                self._quick_in_a_row = -CAREFUL_UNITS
+        return self._is_idle and self._outcomes.are_all_passed
+
+    def _make_quickly(self) -> None:
+        """Call the next rows, until a moment has passed or one needs the general path."""
+        reader = self._reader
+        first = reader.first()
+        self._run.before_unit(first.place)
+        self._caller.setup.have_ready(first)
+        self._run.tracker.count_from(first.stage, first.number, None, self._options)
+        room = CAREFUL_UNITS - self._buffer.count % CAREFUL_UNITS
+        quick = QuickCalls(self._caller, self._counters, on_threads=bool(self._concurrent))
+        if self._concurrent:
+            rows = reader.read_ahead(self._options.concurrency, room)
+            begun = self._concurrent.make_quickly(quick, rows)
+            done = len([*takewhile(lambda row: row[0] in quick.outputs, begun)])
+            self._pass_quick(quick, done)
+            calls = [*map(quick.call_of, begun[done:])]
+            reader.take(len(calls))
+            for call in calls:
+                self._outcomes.expect(call.batch)
+            self._counters[REACHED] = (begun or rows)[-1][0]
+            self._concurrent.adopt(quick, calls)
+            self._save_if_due()
+            self._work(to_the_end=False)
+            return
+        self._quick = quick
+        quick.make(islice(reader, room), RUNNING)
+        self._pass_quick(quick, len(quick.outputs))
+        self._quick = None
+        if calls := [*quick.unusual.values()]:
+            reader.take(1)
+            self._ended(calls)
+            self._work(to_the_end=False)
+        else:
+            self._save_if_due()
+
+    def _pass_quick(self, quick: QuickCalls, count: int) -> None:
+        """Add the outputs of the next so many rows, as if one call had made them all."""
+        if count:
+            self._outcomes.add([quick.as_one_call(self._reader.take(count))])
+            self._retries.succeeded()
+
+    def _take(self, batch: Sequence[Pending]) -> None:
         """See to the next units of the feed. Returns when there is room for more."""
         first = batch[0]
         if first.earlier:
@@ -152,14 +209,8 @@ class Scheduler:
                 return
         if first.saved:
             self._outcomes.add_saved(first, first.saved)
-            self._work(to_the_end=False)
-            self._is_simple = False
-            return
-        if self._is_simple and not (first.alone or first.has_history):
-            if not (failed := self._settle_new(batch)):
-                return
-            self._ended([failed])
         else:
+            self._counters[REACHED] = first.number if len(batch) == 1 else batch[-1].number
             call = self._caller.prepare(batch)
             self._outcomes.expect(batch)
             if first.has_history:
@@ -174,32 +225,15 @@ class Scheduler:
 
     def _take_reused(self, carrier: Pending) -> None:
         self._outcomes.add_saved(carrier, Settled(unit=carrier.number, key=carrier.entry.key))
-        self._sharing.end_stretch()
         self._save()
         if not self._run.hooks.watches_each_unit:
             self._run.before_unit(carrier.place)
         self._work(to_the_end=False)
 
-    def _save_new(self, batch: list[Pending]) -> UnitCall | None:
-        """Call new units with a position and a checkpoint of their own.
-
-        Returns the call if it raised.
-        """
-        call = self._caller.prepare(batch)
-        get_ready(self._run, self._caller, call)
-        make_at_own_position(self._caller, call, self._options)
-        if call.error is not None:
-            return call
-        self._buffer.add_call(call)
-        self._buffer.save()
-        return None
-
-    def finish(self) -> None:
-        """Run every unit that was taken until it has an outcome."""
-        self._work(to_the_end=True)
-
     def finish_and_save(self) -> None:
         """Start nothing more, and leave no work under way or unsaved."""
+        if self._quick:  # The source has come to something that must not share their checkpoint.
+            self._pass_quick(self._quick, len(self._quick.outputs))
         while self._busy:
             self._gather(_LOOK_EVERY)
         self._retries.end_run()
@@ -235,13 +269,6 @@ class Scheduler:
             elif delay:
                 self._wait(delay)
         self._start_again_if_held_up()
-        self._is_simple = not (
-            self._concurrent or self._gate or self._retries.outages or self._outcomes.wants_landmark
-        )
-
-    @property
-    def _shares_one_at_a_time(self) -> bool:
-        return self._options.shares_checkpoints and not self._concurrent
 
     def _wants_more(self) -> bool:
         """Return whether another unit could start, if it were read from the source."""
@@ -335,9 +362,11 @@ class Scheduler:
         return call.is_ready
 
     def _make_here(self, call: UnitCall) -> None:
-        if self._shares_one_at_a_time and not call.batch[0].alone:
-            self._sharing.end_stretch()
-            self._sharing.make(call)
+        if self._options.shares_checkpoints and not call.batch[0].alone:
+            self._run.tracker.count_from(self._caller.stage, call.unit.number, None, self._options)
+            self._counters[RUNNING] = call.unit.number
+            self._caller.make(call)
+            self._counters[RUNNING] = 0
         else:
             self._save()
             make_at_own_position(self._caller, call, self._options)
@@ -384,10 +413,16 @@ class Scheduler:
         if failed:
             failed.sort(key=lambda call: call.unit.number)
             self._outcomes.add([call for call in failed if retries.handle(call)])
-        self._sharing.end_stretch()
+        is_quick = all(call.seconds < _QUICK_SECONDS for call in calls)
+        self._quick_in_a_row = self._quick_in_a_row + len(calls) if is_quick else 0
         # A failure is in the store before its unit's next attempt starts.
-        must_save = failed or ends_outage or calls[0].batch[0].alone or self._buffer.is_full
-        if must_save or self._run.checkpoints.policy.due(self._options):
+        if failed or ends_outage or calls[0].batch[0].alone:
+            self._save()
+        else:
+            self._save_if_due()
+
+    def _save_if_due(self) -> None:
+        if self._buffer.is_full or self._run.checkpoints.policy.due(self._options):
             self._save()
 
     def _save(self) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 
 from lazaretto import greenlets
 from lazaretto.evidence.processes import DUMP_SIGNAL, ProcessTree
-from lazaretto.tasks.unit import running
+from lazaretto.tasks.unit import running_unit
 from lazaretto.worker.ipc.folder import WorkerFolder
 
 _SIGNALS = {
@@ -56,7 +56,7 @@ def call_marked(token: str, unit: int, fn: Callable[..., Any], *args: Any) -> An
 
 def marked_by_unit(fn: Callable[..., Any], token: str) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        unit = running.get(None)
+        unit = running_unit()
         return call_marked(token, unit.number if unit else 0, fn, *args)
 
     return call
