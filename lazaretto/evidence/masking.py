@@ -239,6 +239,7 @@ class Masker:
         self._of_job: list[str] = []
         self._recent: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self._seen: list[str] = []
+        self._unseen: Callable[[], object] | None = None
         self._nodes = 0
         self._characters = 0
         # The texts in the last preview that are not what the value really holds there.
@@ -248,6 +249,8 @@ class Masker:
         # Cut well past the limit first, so that a secret is not split before it is recognised.
         length = len(text)
         text = storable(text[: limit + 2000])
+        if unseen := self._unseen:
+            self._seen, self._unseen = self._secrets_in(unseen()), None
         if self._of_job or self._recent or self._seen:
             for secret in sorted({*self._of_job, *self._recent, *self._seen}, key=len)[::-1]:
                 text = text.replace(secret, MASK)
@@ -276,9 +279,13 @@ class Masker:
             given += Arguments.of(fn.func, fn.args), fn.keywords
         self._recent.extend({*self._secrets_in(given)}.difference([*self._recent]))
 
+    def learn_when_needed(self, value: Callable[[], object]) -> None:
+        """Mask a value's secrets as after its `preview`, but look for them only if text follows."""
+        self._unseen = value
+
     def preview(self, value: object) -> Any:
         """JSON data that shows `value`. Its secrets are also masked in all text that follows."""
-        self._seen = self._secrets_in(value)
+        self._seen, self._unseen = self._secrets_in(value), None
         self._nodes = _NODES
         self._characters = _ALL_TEXT
         self.stand_ins = set()

@@ -63,10 +63,13 @@ class Rows(BuiltIn[Any]):
     def _pieces(self, cursor: Any) -> Iterator[Entry[Any] | Block]:
         from lazaretto.sources.queryset_pages import ModelBlock
 
+        is_bare = not self._rows.query.select_related
         for keys, rows, positions in self._pager.pages_after(cursor):
             entry_at = partial(_entry_in_page, keys, positions)
             if rows and are_fit_to_store(keys):
-                yield (ModelBlock if ModelBlock.suits(rows) else Block)(rows, keys, entry_at)
+                yield (ModelBlock if is_bare and ModelBlock.suits(rows) else Block)(
+                    rows, keys, entry_at
+                )
             else:
                 yield from map(entry_at, count(), rows)
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from math import inf
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 from zlib import crc32
@@ -194,6 +195,7 @@ def is_still_in_table(sql: Statements, connection: Any, params: Any, position: A
 
 _CHEAP_TO_COUNT = 100_000
 _READINGS_OF_A_PAGE = 3
+_TRUSTED_SECONDS = 1
 # Kept in the cursor beside MIXED: that the last column alone tells rows apart; how many rows there
 # were at first; and how many have been given since.
 _LAST_IS_UNIQUE = "last_is_unique"
@@ -262,8 +264,10 @@ class Query(BuiltIn[Row]):
 
         from lazaretto.sources.sql_statements import Statements
 
-        if isinstance(engine, str | sa.URL):
-            engine = sa.create_engine(engine, poolclass=sa.NullPool)
+        self._owns_engine = isinstance(engine, str | sa.URL)
+        if self._owns_engine:
+            # A connection serves pages that follow one another quickly, and is not trusted longer.
+            engine = sa.create_engine(engine, pool_recycle=_TRUSTED_SECONDS)
         self._engine = engine
         self._columns = columns
         self._params = params
@@ -278,9 +282,17 @@ class Query(BuiltIn[Row]):
         return f"sql {self._text[:200]} ({short_hash(self._text)[:8]}) by {self._order}"
 
     def total(self) -> int | None:
-        with self._engine.connect() as connection:
+        with self._disconnecting(), self._engine.connect() as connection:
             count = self._sql.count(connection, self._params, most=_CHEAP_TO_COUNT + 1)
         return count if count <= _CHEAP_TO_COUNT else None
+
+    @contextmanager
+    def _disconnecting(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._owns_engine:
+                self._engine.dispose()
 
     def read(self, cursor: Any) -> Iterator[Entry[Row]]:
         return self.resume(cursor, None, changed=False)
@@ -303,9 +315,13 @@ class Query(BuiltIn[Row]):
             )
         if cursor and len(_last_key(cursor)) != len(self._columns):
             raise SourceChanged("order_by has other columns now, so the stage must be restarted.")
-        pieces = self._pieces(cursor, earlier, changed)
-        earlier = earlier or (lambda recent: ())
-        return InBlocks(self._once_each(pieces, earlier, changed and same_values))
+
+        def pieces() -> Iterator[Entry[Row] | Block]:
+            with self._disconnecting():
+                yield from self._pieces(cursor, earlier, changed)
+
+        finished = earlier or (lambda recent: ())
+        return InBlocks(self._once_each(pieces(), finished, changed and same_values))
 
     def _once_each(
         self, pieces: Iterator[Entry[Row] | Block], earlier: EarlierKeys, pass_moved: bool
@@ -467,7 +483,7 @@ class Query(BuiltIn[Row]):
 
 def _as_block(page: list[Fetched], given: int, facts: Any, seen: SeenKeys) -> Block | None:
     """Return a page as a block, if its keys are single, new, and short texts or whole numbers."""
-    rows, values, texts = zip(*page, strict=True)
+    rows, values, texts = ([*map(itemgetter(part), page)] for part in range(3))
     firsts = [value[0] for value in values]
     if len(values[0]) > 1 or MIXED in facts or not {int, str, UUID}.issuperset(map(type, firsts)):
         return None
@@ -484,7 +500,7 @@ def _as_block(page: list[Fetched], given: int, facts: Any, seen: SeenKeys) -> Bl
     def entry(index: int, row: Row) -> Entry[Row]:
         return Entry(keys[index], row, {**page[index].position, _GIVEN: given + index + 1, **facts})
 
-    return Block([*rows], keys, entry)
+    return Block(rows, keys, entry)
 
 
 def _two_rows(values: Iterable[Any]) -> UsageError:

@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, count, islice, repeat
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from uuid import UUID
@@ -112,9 +113,10 @@ class InBlocks(Generic[T]):
             self._rest = piece.entries()
         return entry
 
-    def pieces(self) -> Iterator[Entry[T] | Block]:
-        """Return what is left, with the blocks whole. Each is to be read before the next."""
-        return chain(self._rest, self._pieces)
+
+def pieces_of(entries: Iterator[Entry[T]]) -> Iterator[Entry[T] | Block]:
+    """Return what is left of a reading, with any blocks whole. Read each before the next."""
+    return chain(entries._rest, entries._pieces) if isinstance(entries, InBlocks) else entries
 
 
 # The column with each row's error. A source leaves it out, and knows such a file by it.
@@ -208,17 +210,24 @@ def with_key(entry: Entry[T], key: Callable[[Any], object]) -> Entry[T]:
 
     An item that has no key is a poison unit, and not the end of its source.
     """
-    fault = entry.fault
+    return _with_found_key(entry, (None, entry.fault) if entry.fault else _key_of(key, entry.item))
+
+
+def _key_of(key: Callable[[Any], object], item: Any) -> tuple[str | None, str | None]:
+    """Return an item's key, or else why it has none."""
     try:
-        if not fault:
-            if isinstance(value := key(entry.item), str | int | UUID):
-                return replace(entry, key=storable(str(value)))
-            fault = f"key= must return text, an int or a UUID, but returned a {type_name(value)}."
+        if isinstance(value := key(item), str | int | UUID):
+            return storable(str(value)), None
+        return None, f"key= must return text, an int or a UUID, but returned a {type_name(value)}."
     except UsageError as error:
-        fault = str(error)
+        return None, str(error)
     except Exception as error:
-        fault = f"key= raised {type(error).__name__}: {error}"
-    return replace(entry, key=f"#{entry.key}", fault=fault)
+        return None, f"key= raised {type(error).__name__}: {error}"
+
+
+def _with_found_key(entry: Entry[T], found: tuple[str | None, str | None]) -> Entry[T]:
+    key = f"#{entry.key}" if found[0] is None else found[0]
+    return Entry(key, entry.item, entry.cursor, found[1], entry.due, entry.mark, entry._inherited)
 
 
 class Source(ABC, Generic[T_co]):
@@ -381,9 +390,21 @@ class _Rekeyed(Wrapped[T]):
     def resume(self, cursor: Any, earlier: EarlierKeys, *, changed: bool) -> Iterator[Entry[T]]:
         # The stage knows only the new keys, which mean nothing to the source.
         entries = resumed(self._source, cursor, lambda recent: (), changed=changed)
-        if not self.can_move:
-            return self._all_altered(entries)
-        return self._unseen(entries, SeenKeys(earlier(recent=False)))
+        if self.can_move:
+            return self._unseen(entries, SeenKeys(earlier(recent=False)))
+        return InBlocks(self._keyed(pieces_of(entries)))
+
+    def _keyed(self, pieces: Iterator[Entry[T] | Block]) -> Iterator[Entry[T] | Block]:
+        for piece in pieces:
+            if not isinstance(piece, Block):
+                yield self._altered(piece)
+                continue
+            found = [*map(partial(_key_of, self._key), piece.items)]
+            keys = [key for key, _ in found if key is not None and len(key) <= LONGEST_KEY]
+            if len(keys) < len(found):
+                yield from map(_with_found_key, piece.entries(), found)
+            else:
+                yield replace(piece, keys=keys, entry=partial(_rekeyed, piece.entry, keys))
 
     def _unseen(self, entries: Iterator[Entry[T]], earlier: SeenKeys) -> Iterator[Entry[T]]:
         for entry in entries:
@@ -393,6 +414,10 @@ class _Rekeyed(Wrapped[T]):
             # It is a row that has moved, or else another with the same key. A person can tell.
             elif keyed.key != entry.key and not entry.cursor.get(LEFT_BEHIND):
                 yield as_repeat(keyed, f"{keyed.key} (again {crc32(entry.key.encode())})")
+
+
+def _rekeyed(entry: Callable[[int, T], Entry[T]], keys: list[str], index: int, item: T) -> Entry[T]:
+    return _with_found_key(entry(index, item), (keys[index], None))
 
 
 def read_from(source: Source[Any], cursor: Any, *, changed: bool) -> Iterator[Entry[Any]]:

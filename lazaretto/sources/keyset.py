@@ -15,9 +15,10 @@ T = TypeVar("T")
 
 # `{key}` as text that reads back exactly, whatever the session's settings. With fewer float digits
 # a float would be rounded. In JSON a date is ISO under any DateStyle, and 34 is the quote with
-# which a jsonb string begins.
+# which a jsonb string begins. Integers, text and UUIDs, whose types come first, need no such care.
 POSTGRESQL_TEXT = (
-    "CASE WHEN set_config('extra_float_digits', '3', true) IS NULL THEN NULL"
+    "CASE WHEN CAST(pg_typeof({key}) AS oid) IN (20, 23, 25, 1043, 2950) THEN CAST({key} AS text)"
+    " WHEN set_config('extra_float_digits', '3', true) IS NULL THEN NULL"
     " WHEN json_typeof(to_json({key})) = 'string' AND ascii(CAST({key} AS text)) <> 34"
     " THEN to_json({key}) #>> CAST(ARRAY[] AS text[]) ELSE CAST({key} AS text) END"
 )

@@ -1,7 +1,6 @@
 """Reading a queryset a page at a time, from the last key. This module needs Django."""
 
 from collections.abc import Iterator
-from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -16,7 +15,8 @@ from lazaretto.model.fitting import PARTIAL
 from lazaretto.sources import keyset
 from lazaretto.sources.base import Block
 from lazaretto.values.arguments import from_data, to_data
-from lazaretto.values.copies import NO_COPY, digests_and_copies
+from lazaretto.values.copies import NO_COPY, pristine
+from lazaretto.values.digest import digest, digests_if_flat
 
 _ORDERS = "Order by the model's own fields that cannot be null, or leave order_by() out."
 _OWN_FORMS = {"postgresql": keyset.POSTGRESQL_TEXT, "sqlite": keyset.SQLITE_VALUE}
@@ -52,9 +52,8 @@ class ModelBlock(Block):
     def suits(cls, rows: list[Any]) -> bool:
         if not isinstance(rows[0], models.Model) or len({*map(type, rows)}) > 1:
             return False
-        names = {*chain.from_iterable(map(vars, rows))} - {"_state"}
-        has_relations = any(vars(row._state).get("fields_cache") for row in rows)
-        return not (has_relations or any(name.startswith("_") for name in names))
+        names = set[str]().union(*map(vars, rows)) - {"_state"}
+        return not any(name.startswith("_") for name in names)
 
     def digests_and_copies(self) -> tuple[list[str], list[Any]]:
         fields = [vars(row).copy() for row in self.items]
@@ -62,8 +61,9 @@ class ModelBlock(Block):
         self._database = fields[0]["_state"].db
         for each in fields:
             del each["_state"]
-        digests, copies = digests_and_copies(fields)
-        return [PARTIAL + each.removeprefix(PARTIAL) for each in digests], copies
+        if flat := digests_if_flat(fields):
+            return [PARTIAL + each for each in flat], fields
+        return [*map(digest, self.items)], [pristine(each, is_row=True) for each in fields]
 
     def original(self, fields: Any) -> Any:
         if fields is NO_COPY:

@@ -56,7 +56,7 @@ def pristine(item: Any, *, is_row: bool = False) -> Any:
         return item.copy()
     try:
         if isinstance(item, BaseModel) and all(map(are_fixed, _held_by(item))):
-            return copy.copy(item)
+            return item.__copy__()
         if is_row and kind in (dict, list):
             return _copy_of_data(item)
         return copy.deepcopy(item) if is_row or _is_plain(item) else NO_COPY

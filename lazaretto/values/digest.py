@@ -19,7 +19,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from itertools import chain, islice, repeat
-from pathlib import PurePath
+from pathlib import PosixPath, PurePath
 from re import Pattern
 from types import MappingProxyType, NoneType, SimpleNamespace
 from typing import Any
@@ -35,6 +35,7 @@ from lazaretto.model.fitting import PARTIAL
 _SIMPLE = frozenset((str, int, float, bool, bytes, NoneType))
 _ADDRESSES = (IPv4Address, IPv4Network, IPv6Address, IPv6Network)
 _BY_THEIR_TEXT = (Decimal, UUID, PurePath, date, timedelta, Fraction, complex, range, AnyUrl)
+_EXACTLY_BY_THEIR_TEXT = frozenset((Decimal, UUID, PosixPath, date))
 _BY_THEIR_ATTRIBUTES = (SimpleNamespace, UserDict, UserList, ChainMap)
 # Later versions of `marshal` write an object differently if it has several references.
 _MARSHAL = 2
@@ -47,9 +48,9 @@ def digest(value: Any) -> str:
     kind = type(value)
     if kind in _SIMPLE or (kind is dict and is_flat_row(value)):
         return digest_of_form(value)
-    if hasattr(kind, "_is_plain_dict") and is_flat_row(value):
+    if isinstance(value, dict) and hasattr(kind, "_is_plain_dict") and is_flat_row(value):
         return digest_of_form((kind.__name__, dict(value)))
-    if hasattr(kind, "_meta") and "_state" in getattr(value, "__dict__", ()):  # a Django model
+    if _is_django_model(cast(Any, kind)):
         fields = {name: each for name, each in vars(value).items() if name[0] != "_"}
         return PARTIAL + digest(fields).removeprefix(PARTIAL)
     return Digester(_MOST_VALUES).digest(value)
@@ -68,12 +69,18 @@ def digests_if_flat(values: list[Any]) -> list[str] | None:
         is_row = kind is dict or hasattr(kind, "_is_plain_dict")
         if kinds or not is_row or max(map(len, values)) >= _MOST_VALUES:
             return None
-        parts = chain({*chain(*values)}, *map(dict.values, values))
+        keys = {*chain.from_iterable(values)}
+        parts = chain(keys, chain.from_iterable(map(dict.values, values)))
         if not _SIMPLE.issuperset(map(type, parts)):
             return None
         if kind is not dict:
             forms = zip(repeat(kind.__name__), map(dict, values))
     return [*map(xxh3_64_hexdigest, map(marshal.dumps, forms, repeat(_MARSHAL)))]
+
+
+@lru_cache(1024)
+def _is_django_model(kind: type) -> bool:
+    return any(each.__module__ == "django.db.models.base" for each in kind.__mro__)
 
 
 def is_flat_row(row: dict[Any, Any]) -> bool:
@@ -120,6 +127,8 @@ class Digester:
             return self._of_dict(value)
         if kind is list:
             return self._of_each(value)
+        if kind in _EXACTLY_BY_THEIR_TEXT:
+            return self.name_of(kind), str(value)
         return self.of_object(value)
 
     def of_object(self, value: Any) -> Any:
@@ -164,6 +173,10 @@ class Digester:
             return self._of_dict(dict(value.items())), made_by, self._attributes(value)
         if isinstance(value, datetime | time):
             return value.isoformat(), value.fold, self.form(value.tzinfo)
+        if isinstance(value, BaseModel):
+            given = sorted(value.__pydantic_fields_set__)
+            held = [vars(value), value.__pydantic_extra__, value.__pydantic_private__]
+            return self._of_each(held), given
         if isinstance(value, Enum):
             return value.name, self.form(value.value)
         if isinstance(value, _BY_THEIR_TEXT + _ADDRESSES):
@@ -172,10 +185,6 @@ class Digester:
             return self._of_each(value), getattr(value, "maxlen", None), self._attributes(value)
         if isinstance(value, set | frozenset):
             return sorted(marshal.dumps(each, _MARSHAL) for each in self._of_each(value))
-        if isinstance(value, BaseModel):
-            given = sorted(value.model_fields_set)
-            held = [vars(value), value.__pydantic_extra__, value.__pydantic_private__, given]
-            return self._of_each(held)
         if hasattr(value, "_sa_instance_state"):  # a row of an ORM, which may be a dataclass too
             return None
         if dataclasses.is_dataclass(value) and not isinstance(value, type):

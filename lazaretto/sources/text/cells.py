@@ -2,9 +2,11 @@
 
 import re
 import types
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, PlainValidator, ValidationError, WrapValidator
@@ -12,7 +14,15 @@ from pydantic.fields import FieldInfo
 
 from lazaretto.values.annotations import members
 
-_GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{3}})+"
+_NEGATIVE = re.compile(r"^\((\d.*)\)$|^(\d.*)-$")
+_NO_DIGIT = re.compile(r"\D")
+# For each decimal mark: a whole part, which the other mark or a space may group, and a fraction.
+_NUMBER_WITH = {
+    point: re.compile(
+        rf"([1-9]\d{{0,2}}(?:[{other} '\u00a0\u202f\u2019]\d{{3}})+|\d*)(?:[{point}](\d+))?"
+    )
+    for point, other in ((".", ","), (",", "."))
+}
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})(?:,?[\sT]+(\d.*))?")
 _YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})(?:,?[\sT]+(\d.*))?")
 _BEFORE_CLOCK = re.compile(r"(.*?\d{4})(?:,?\s+(?:at\s)?(\d.*))?")
@@ -29,6 +39,7 @@ _NAMED_MONTHS = [f.replace("%b", m) for f in ("%d %b %Y", "%b %d %Y") for m in (
 Habits = dict[str, list[str]]
 # A cell's value, and the habit that it shows, if any.
 Reading = tuple[Any, str | None]
+Reader = Callable[[str, str], Reading]
 _MARKS = {".": "a decimal point", ",": "a decimal comma"}
 
 
@@ -55,6 +66,7 @@ class ModelBuilder:
         self._decimal = decimal
         self._date_format = date_format
         self._fields: dict[str, tuple[str, FieldInfo]] = {}
+        self._readers: dict[str, tuple[str, Reader]] = {}
         # For each field that must have a column, the headers that would do.
         self.required: list[set[str]] = []
         for name, field in model.model_fields.items():
@@ -76,11 +88,11 @@ class ModelBuilder:
         values: dict[str, Any] = {}
         shown: Habits = {}
         for column, text in row.items():
-            name, field = self._fields.get(field_key(column), (column, None))
+            name, read = self._readers.get(column) or self._reader_for(column)
             if name in values:
                 return row, f"has two columns for {name}. Name every column with names=[...]."
             try:
-                value, habit = self._value(name, field, text, delimiter)
+                value, habit = read(text, delimiter)
                 if habit:
                     shown[column] = _agreeing(habits.get(column), habit, text.strip())
                 if value is not _DEFAULT:
@@ -94,27 +106,35 @@ class ModelBuilder:
         habits.update(shown)
         return item, None
 
-    def _value(self, name: str, field: FieldInfo | None, text: str, delimiter: str) -> Reading:
+    def _reader_for(self, column: str) -> tuple[str, Reader]:
+        """Return the name of a column's field, and the function that reads its cells."""
+        name, field = self._fields.get(field_key(column), (column, None))
         parsers = BeforeValidator, PlainValidator, WrapValidator
-        if (
-            not field
-            or self._own & {name, "*"}
-            or any(isinstance(m, parsers) for m in field.metadata)
+        read: Reader = _as_text
+        if field and not (
+            self._own & {name, "*"} or any(isinstance(each, parsers) for each in field.metadata)
         ):
-            return text, None
-        kinds = _kinds(field.annotation)
+            kinds = _kinds(field.annotation)
+            read = _as_text if kinds == {str} else partial(self._value, field, kinds)
+        return self._readers.setdefault(column, (name, read))
+
+    def _value(self, field: FieldInfo, kinds: set[Any], text: str, delimiter: str) -> Reading:
         if not text.strip() and (types.NoneType in kinds or str not in kinds):
             if field.is_required() and types.NoneType not in kinds:
                 raise Unclear("is empty")
             return None if field.is_required() else _DEFAULT, None
         if str in kinds:
             return text, None
-        if kinds & {int, float, Decimal}:
+        if not kinds.isdisjoint(_NUMBERS):
             # Where semicolons part the cells, a point is as likely to part thousands.
             return _number(text.strip(), self._decimal, delimiter == ";" or kinds <= _WHOLE)
         if kinds & {date, datetime}:
             return _moment(text.strip(), self._date_format)
         return (_clock(text.strip())[1:] if time in kinds else text.strip()), None
+
+
+def _as_text(text: str, delimiter: str) -> Reading:
+    return text, None
 
 
 def _agreeing(earlier: list[str] | None, habit: str, text: str) -> list[str]:
@@ -128,6 +148,7 @@ def _agreeing(earlier: list[str] | None, habit: str, text: str) -> list[str]:
 
 
 _DEFAULT = object()
+_NUMBERS = (int, float, Decimal)
 _WHOLE = {int, types.NoneType}
 
 
@@ -142,16 +163,17 @@ def _kind(member: Any) -> Any:
 
 
 def _number(text: str, decimal: str | None, doubt_point: bool) -> Reading:
+    if text.isdecimal():
+        return text, None
     # Accountants write a negative amount in brackets, or with its sign last.
-    text = re.sub(r"^\((\d.*)\)$|^(\d.*)-$", r"-\1\2", text.replace("\u2212", "-"))
+    text = _NEGATIVE.sub(r"-\1\2", text.replace("\u2212", "-"))
     sign, digits = (text[0], text[1:]) if text[0] in "+-" else ("", text)
     # For each decimal mark that the text could have, the number that it would then be.
     by_mark = {}
-    for point, separators in ((".", ","), (",", r"\.")):
-        whole = _GROUPED.format(rf"(?:{separators}|[ '\u00a0\u202f\u2019])")
-        found = re.fullmatch(rf"({whole}|\d*)(?:{re.escape(point)}(\d+))?", digits)
+    for point, pattern in _NUMBER_WITH.items():
+        found = pattern.fullmatch(digits)
         if found and digits and decimal in (None, point):
-            by_mark[point] = re.sub(r"\D", "", found[1]) + (f".{found[2]}" if found[2] else "")
+            by_mark[point] = _NO_DIGIT.sub("", found[1]) + (f".{found[2]}" if found[2] else "")
     readings = {*by_mark.values()}
     if len(readings) > 1 and (doubt_point or "," in digits):
         one, other = sorted(readings)

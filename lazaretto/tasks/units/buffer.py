@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -16,7 +17,7 @@ from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS, CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
 from lazaretto.tasks.units.reused import ReuseNotes
-from lazaretto.tasks.units.rows import Rows
+from lazaretto.tasks.units.rows import DIGEST, KEY, NUMBER, Rows
 
 # The reference of a stage whose outputs were gathered from its shards.
 MERGED = "shards"
@@ -130,14 +131,12 @@ class CheckpointBuffer:
 
     def add_rows(self, rows: Rows, outputs: Sequence[Output]) -> None:
         """Add the outcomes of the next units in order, all at once."""
-        numbers, _, keys, digests, _, _ = zip(*rows.rows, strict=True)
-        values, sizes = zip(*outputs, strict=True)
-        self._numbers += numbers
-        self._keys += keys
-        self._digests += digests
-        self._outputs += values
-        self._bytes += sum(sizes)
-        self.move_cursor(numbers[-1], rows[-1].entry.cursor)
+        self._numbers += rows.column(NUMBER)
+        self._keys += rows.column(KEY)
+        self._digests += rows.column(DIGEST)
+        self._outputs += map(itemgetter(0), outputs)
+        self._bytes += sum(map(itemgetter(1), outputs))
+        self.move_cursor(self._numbers[-1], rows[-1].entry.cursor)
 
     def add(self, pending: Pending, output: Any, size: int = 0) -> None:
         """Add the outcome of the next unit in order, or of an earlier skipped or deferred one."""

@@ -26,7 +26,7 @@ from lazaretto.tasks.unit import Declaration, Unit, key_for, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.attempt import Attempts
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
-from lazaretto.tasks.units.rows import Rows
+from lazaretto.tasks.units.rows import ITEM, Rows
 from lazaretto.values.annotations import type_name, unwrap
 from lazaretto.values.codec import Codec, check_with_verify
 from lazaretto.values.copies import NO_COPY
@@ -107,7 +107,9 @@ class Caller:
         if len(batch) == 1:
             return UnitCall(batch, unit, first.entry.item if self.is_step else (first.entry.item,))
         unit._batch = functools.cache(functools.partial(self._units_of, batch, unit._declarations))
-        items = batch.items if isinstance(batch, Rows) else (each.entry.item for each in batch)
+        items = (
+            batch.column(ITEM) if isinstance(batch, Rows) else (each.entry.item for each in batch)
+        )
         return UnitCall(batch, unit, (*items,))
 
     def _units_of(self, batch: Sequence[Pending], shared: list[Declaration]) -> tuple[Unit, ...]:
@@ -118,6 +120,11 @@ class Caller:
 
     def take_position(self, call: UnitCall, *, once: bool = False) -> None:
         """Give the call a position of its own. With `once`, it must not be made twice."""
+        if isinstance(rows := call.batch, Rows) and len(rows) > 1:
+            # No evidence is kept of a batch that crashes, since it is run again in parts.
+            self._run.tracker.move(call.place, self._options, once=once)
+            self._run.masker.learn_when_needed(lambda: self._with_names(rows.as_given()))
+            return
         self._run.tracker.move(call.place, self._options, self.input_of(call), once=once)
         call.has_position = True
 
@@ -213,7 +220,7 @@ class Caller:
         if not call.has_position:
             facts = facts._replace(seconds=call.seconds)
             self._run.finish_and_save()
-            self.take_position(call)
+            self._run.tracker.move(call.place, self._options, self.input_of(call))
         self._run.fail(call.error, self._options, facts)
 
     def _facts(self, call: UnitCall, others: Sequence[UnitCall] = ()) -> CallFacts:

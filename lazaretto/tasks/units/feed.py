@@ -7,7 +7,7 @@ item of a unit that was deferred or skipped, once that has been released.
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
 from typing import Any, NoReturn, Protocol, cast
 
@@ -21,16 +21,17 @@ from lazaretto.sources.base import (
     Block,
     BuiltIn,
     Entry,
-    InBlocks,
     SeenKeys,
     Source,
     as_repeat,
     checked_entry,
     first_key,
+    pieces_of,
     read_from,
     resumed,
 )
 from lazaretto.sources.iterable import Positional
+from lazaretto.sources.text.source import TextSource
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.rows import parts_of, rows
 from lazaretto.storage.log.writer import Log
@@ -41,7 +42,7 @@ from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.pending import Pending
 from lazaretto.tasks.units.reused import Earlier
-from lazaretto.values.copies import NO_COPY, pristine
+from lazaretto.values.copies import NO_COPY, digest_and_copy
 from lazaretto.values.digest import digest
 
 _MOVED = (
@@ -100,6 +101,7 @@ class Feed(SourceFacts):
         self.cursor = known.cursor.position
         self._run = run
         self._items = items
+        self._makes_rows = isinstance(items, Source) and items._makes_rows
         self._options = options
         self._mine = mine
         self._earlier = earlier
@@ -119,9 +121,9 @@ class Feed(SourceFacts):
         if self._earlier:
             self._earlier.close()
 
-    @property
-    def _makes_rows(self) -> bool:
-        return isinstance(self._items, Source) and self._items._makes_rows
+    @cached_property
+    def _is_map(self) -> bool:
+        return self.reference not in ("step", "loop")
 
     def first_entries(self, count: int) -> list[Entry[Any]]:
         """Read the first entries, without running them or moving the cursor."""
@@ -155,27 +157,30 @@ class Feed(SourceFacts):
                 if self._earlier:
                     self._earlier.attach(pending)
                 self._rekey_if_replaced(pending, failed)
-            if self.reference != "step":
-                pending.pristine = pristine(found.item, is_row=self._makes_rows)
             yield pending
-        yield from self._after_cursor(self._checked(entries, repeats, is_iterable))
+        # Their keys are numbers, and their cursors are of our own making.
+        is_trusted = isinstance(source, Positional | TextSource) and not self._options.key
+        yield from self._after_cursor(self._checked(entries, repeats, is_trusted))
 
     def _pending(self, number: int, entry: Entry[Any], alone: bool) -> Pending:
-        return Pending(self.stage, number, entry, digest(entry.item), self.keyed(entry), alone)
+        if self._is_map:
+            digested, copy = digest_and_copy(entry.item, is_row=self._makes_rows)
+        else:
+            digested, copy = digest(entry.item), NO_COPY
+        return Pending(self.stage, number, entry, digested, self.keyed(entry), alone, pristine=copy)
 
     def keyed(self, entry: Entry[Any]) -> str:
         """Return how the entry has got its key. See `Place.keyed`."""
         return self.made_from.key or (BY_POSITION if entry.mark else BY_SOURCE)
 
     def _checked(
-        self, entries: Iterator[Entry[Any]], repeats: "Repeats", is_iterable: bool
+        self, entries: Iterator[Entry[Any]], repeats: "Repeats", is_trusted: bool
     ) -> Iterator[Entry[Any] | Block]:
-        is_trusted = is_iterable and not self._options.key
-        for piece in entries.pieces() if isinstance(entries, InBlocks) else entries:
+        for piece in pieces_of(entries):
             if not isinstance(piece, Block):
                 entry = piece if is_trusted else checked_entry(piece)
                 yield repeats.checked(entry, self.reached + 1)
-            elif self._needs_no_care(piece):
+            elif self._needs_no_care(piece) and repeats.has_none(piece):
                 yield piece
             else:
                 yield from (repeats.checked(each, self.reached + 1) for each in piece.entries())
@@ -184,9 +189,6 @@ class Feed(SourceFacts):
         if self._mine or self._earlier or self._known.displaced:
             return False
         if self._failed_ahead or self._early or self._split.stop > self.reached + 1:
-            return False
-        # A row that was left out may come again, further on.
-        if isinstance(block.keys, list) and not self._failed_by_key.keys().isdisjoint(block.keys):
             return False
         return not self._size_alone(self.reached + 1)
 
@@ -205,10 +207,8 @@ class Feed(SourceFacts):
         may_need_care = bool(self._split or run.hooks.watches_each_unit or run.state.suspect)
         failed_by_key = self._failed_by_key
         early = self._early
-        is_map = self.reference not in ("step", "loop")
         shares = options.shares_checkpoints or options.at_once > 1 or mine is not None
-        self._in_bulk = is_map and shares
-        is_row = self._makes_rows
+        self._in_bulk = self._is_map and shares
         earlier = self._earlier
         # After a reused unit the run is still in the source, and need not say so again.
         is_in_source = False
@@ -262,15 +262,13 @@ class Feed(SourceFacts):
                     earlier.attach(pending)
                 except Exception as error:
                     self.fail(error, number)
-            if is_map:
-                pending.pristine = pristine(entry.item, is_row=is_row)
             if failed_by_key or self._known.displaced:
                 self._rekey_if_replaced(pending, failed_by_key.get(entry.key))
             if entry.fault or entry.key in failed_by_key:
                 failed = failed_by_key.get(entry.key)
                 self._failed_ahead.discard(entry.key)
                 pending.has_history = True
-                pending.alone |= not is_map or not (
+                pending.alone |= not self._is_map or not (
                     failed is None or self._may_overlap(failed, pending)
                 )
             pending.followers = followers = followers if followers and pending.is_new else 0
@@ -433,6 +431,14 @@ class Repeats:
         if seen or entry.key in self._left_out or self._has_failed_before(entry.key):
             return as_repeat(entry, f"{entry.key} (again {number})")
         return entry
+
+    def has_none(self, block: Block) -> bool:
+        """Return whether all of a block's keys are new, and count them if so."""
+        if not isinstance(keys := block.keys, list):
+            return True
+        if not self._left_out.isdisjoint(keys):
+            return False
+        return self._seen is None or self._seen.add_if_all_new(keys)
 
     def _has_failed_before(self, key: str) -> bool:
         """Return whether a unit that this run has read has failed under that key."""

@@ -12,7 +12,7 @@ from lazaretto.tasks.unit import Unit, running
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.calling import Caller, Wait
 from lazaretto.tasks.units.pending import Output, UnitCall
-from lazaretto.tasks.units.rows import Row, Rows, pending_of
+from lazaretto.tasks.units.rows import ITEM, NUMBER, Row, Rows, pending_of
 
 _MOST_BYTES = 2**20
 
@@ -48,11 +48,11 @@ class QuickCalls:
         enter, leave, unit_of = running.set, running.reset, self._unit_of
         size = 0
         for row in rows:
-            counters[counter] = number = row[0]
+            counters[counter] = number = row[NUMBER]
             token = enter((unit_of, row))
             began = monotonic()
             try:
-                returned = fn(row[1], *setup)
+                returned = fn(row[ITEM], *setup)
                 if number in calls or type(returned) is CoroutineType:
                     output = self._finish(row, partial(_same, returned), wait)
                 else:
@@ -86,11 +86,11 @@ class QuickCalls:
 
     def call_of(self, row: Row) -> UnitCall:
         """Return the call of a row that has been begun. Any thread may ask."""
-        if not (call := self._calls.get(row[0])):
+        if not (call := self._calls.get(row[NUMBER])):
             call = self._caller.prepare([pending_of(row)])
-            if row[0] in self._seconds:  # A thread that the unit has left behind may ask.
+            if row[NUMBER] in self._seconds:  # A thread that the unit has left behind may ask.
                 call.unit._host = None
-            call = self._calls.setdefault(row[0], call)
+            call = self._calls.setdefault(row[NUMBER], call)
         return call
 
     def _unit_of(self, row: Row) -> Unit:
@@ -106,7 +106,7 @@ class QuickCalls:
 
     def as_one_call(self, rows: Rows) -> UnitCall:
         """Take the outputs of these rows out, as those of a single call."""
-        numbers = [row[0] for row in rows.rows]
+        numbers = rows.column(NUMBER)
         call = UnitCall(rows, Unit("", self._caller.stage, numbers[0], "", 1), ())
         call.made, call.seconds = True, sum(map(self._seconds.__getitem__, numbers))
         call.outputs = [*map(self.outputs.pop, numbers)]

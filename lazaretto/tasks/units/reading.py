@@ -8,7 +8,7 @@ from lazaretto.sources.base import Block
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.pending import Pending
-from lazaretto.tasks.units.rows import Row, Rows, pending_of
+from lazaretto.tasks.units.rows import COPY, KEY, NUMBER, ORIGIN, Row, Rows, pending_of
 from lazaretto.values.copies import NO_COPY, digest_and_copy
 
 
@@ -135,14 +135,14 @@ class RowReader:
 
     def _let_go_of_last(self) -> None:
         """Drop the item of a row whose call is over, if it may hold a file or much memory."""
-        if self._is_one_at_a_time and self._rows and (row := self._rows[-1])[4] is NO_COPY:
-            self._rows[-1] = row[0], None, *row[2:]
-            if isinstance(row[5], Pending):
-                row[5].entry.item = None
+        if self._is_one_at_a_time and self._rows and (row := self._rows[-1])[COPY] is NO_COPY:
+            self._rows[-1] = row[NUMBER], None, *row[KEY:]
+            if isinstance(row[ORIGIN], Pending):
+                row[ORIGIN].entry.item = None
 
     def _pass(self, last: Row | None) -> None:
         if last:
-            self._feed.reached = last[0]
+            self._feed.reached = last[NUMBER]
             self._feed.cursor = pending_of(last).entry.cursor
 
     def _pending(self, block: Block, first: int, row: Row) -> Pending:

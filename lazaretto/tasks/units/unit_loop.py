@@ -33,6 +33,7 @@ from lazaretto.tasks.units.pending import Pending, UnitCall
 from lazaretto.tasks.units.quick_calls import QuickCalls
 from lazaretto.tasks.units.reading import RowReader
 from lazaretto.tasks.units.retries import Backlog, Retries
+from lazaretto.tasks.units.rows import NUMBER
 
 
 def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
@@ -170,13 +171,13 @@ class Scheduler:
         if self._concurrent:
             rows = reader.read_ahead(self._options.concurrency, room)
             begun = self._concurrent.make_quickly(quick, rows)
-            done = len([*takewhile(lambda row: row[0] in quick.outputs, begun)])
+            done = len([*takewhile(lambda row: row[NUMBER] in quick.outputs, begun)])
             self._pass_quick(quick, done)
             calls = [*map(quick.call_of, begun[done:])]
             reader.take(len(calls))
             for call in calls:
                 self._outcomes.expect(call.batch)
-            self._counters[REACHED] = (begun or rows)[-1][0]
+            self._counters[REACHED] = (begun or rows)[-1][NUMBER]
             self._concurrent.adopt(quick, calls)
             self._save_if_due()
             self._work(to_the_end=False)

@@ -4,6 +4,7 @@ A message for a job that this worker's code lacks, as in a rolling deploy, is le
 """
 
 import atexit
+import gc
 import importlib
 import logging
 import os
@@ -90,6 +91,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._tracker.drop_unstarted()
 
     def _in_pool_process(self, **kwargs: Any) -> None:
+        # Rows that wait in blocks set off full collections, each of which would go through all
+        # that has been imported. That took longer than everything else that is done for a row.
+        gc.freeze()
         report_for_monitor(self._tracker.folder)
 
     def _after_pool(self, **kwargs: Any) -> None:

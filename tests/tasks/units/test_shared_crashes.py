@@ -1,6 +1,7 @@
 """Under real kills, the unit at fault is found among those that shared a call or a checkpoint."""
 
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from cases import long
@@ -21,8 +22,18 @@ def test_one_bad_row_in_a_batch_is_found_and_poisoned_alone(cluster, crash, size
 
     assert job.get(60) == expected(3 * size, without=[bad])
     calls = [(each["first"], each["size"]) for each in cluster.traced("batch")]
-    singles = [(n, 1) for n in sorted([*range(size + 1, 2 * size + 1), bad, bad])]
-    assert calls == [(1, size), (size + 1, size), *singles, (2 * size + 1, size)]
+    if crash is kill_worker:
+        singles = [(n, 1) for n in sorted([*range(size + 1, 2 * size + 1), bad, bad])]
+        whole = [(size + 1, size)] * 2
+        assert calls == [(1, size), *whole, *singles, (2 * size + 1, size)]
+    else:
+        crashed = [count for first, count in calls if first <= bad < first + count]
+        assert (crashed[0], crashed[-3:]) == (size, [1, 1, 1])
+        assert all(now <= (was + 1) // 2 for was, now in pairwise(crashed))
+        assert len(calls) <= 6 + 2 * size.bit_length()
+        spans = [range(first, first + count) for first, count in calls]
+        passed = [n for span in spans if bad not in span for n in span]
+        assert passed == [n for n in range(1, 3 * size + 1) if n != bad]
     [entry] = cluster.json("quarantine", "list")
     assert (entry["unit"], entry["attempts"], entry["status"]) == (bad, 3, "skipped")
     cluster.redis.client.flushall()
