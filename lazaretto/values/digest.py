@@ -22,7 +22,7 @@ from itertools import chain, islice, repeat
 from pathlib import PosixPath, PurePath
 from re import Pattern
 from types import MappingProxyType, NoneType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 from zoneinfo import ZoneInfo
 

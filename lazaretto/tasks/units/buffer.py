@@ -8,7 +8,16 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from lazaretto.model.events import Checkpoint, Cursor, MadeFrom, MidRunEvent, Place, Settled, Span
+from lazaretto.model.events import (
+    Checkpoint,
+    Cursor,
+    MadeFrom,
+    MidRunEvent,
+    Place,
+    Reused,
+    Settled,
+    Span,
+)
 from lazaretto.sources.base import Entry
 from lazaretto.storage.log.values import INLINE_BYTES
 from lazaretto.storage.log.writer import Log
@@ -30,6 +39,8 @@ _MOST_UNITS = 100_000
 _MOST_BYTES = 8 * 2**20
 _MOST_LISTED_BYTES = 256 * 2**10
 _MOST_PARTS = 250
+# Given, because pydantic would make a deep copy of each default.
+_NO_REUSE: dict[str, Any] = {"reused": Reused(), "incomplete": []}
 
 
 @dataclass
@@ -112,6 +123,10 @@ class CheckpointBuffer:
     def has_work(self) -> bool:
         """Return whether a crash now would have a call made again."""
         return bool(self._units_called or self._mid_run_events or self._writer.unsaved)
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._numbers or self._early or self._mid_run_events or self._writer.unsaved)
 
     @property
     def is_full(self) -> bool:
@@ -290,11 +305,11 @@ class CheckpointBuffer:
             split=split,
             notice=notice,
             made_from=writer.made_from(self._stage, self._source.made_from),
-            steps=[],  # given, because pydantic would make a deep copy of the default
+            steps=[],
             in_place=self._mid_run_events,
             skipped_by_children=self._skipped_by_children,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
-            **(self._reuse.fields(self._log.reader.values) if self._reuse else {}),
+            **(self._reuse.fields(self._log.reader.values) if self._reuse else _NO_REUSE),
         )
         self._clear()
         return checkpoint

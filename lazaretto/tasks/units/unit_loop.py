@@ -216,7 +216,15 @@ class Scheduler:
             self._outcomes.expect(batch)
             if first.has_history:
                 self._retries.recall(call)
-            self._backlog.add(call)
+            if (
+                first.is_new
+                and self._is_idle
+                and not (first.alone or self._gate or self._concurrent)
+            ):
+                get_ready(self._run, self._caller, call)
+                self._make_here(call)
+            else:
+                self._backlog.add(call)
         self._work(to_the_end=False)
 
     def _start_again_if_held_up(self) -> None:
@@ -369,7 +377,8 @@ class Scheduler:
             self._caller.make(call)
             self._counters[RUNNING] = 0
         else:
-            self._save()
+            if self._buffer.has_unsaved:
+                self._save()
             make_at_own_position(self._caller, call, self._options)
         self._ended([call])
 
