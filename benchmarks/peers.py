@@ -1,6 +1,6 @@
 """A no-op step in DBOS or LangGraph, with their defaults. Prints milliseconds a step.
 
-Run by `units.py`, in the environment that has the peers, with a peer's name and its database.
+`rig.peer` runs it where the peers are installed, with a peer's name, its database and the steps.
 """
 
 import sqlite3
@@ -8,7 +8,7 @@ import sys
 import time
 from typing import TypedDict
 
-STEPS = 500
+STEPS = int(sys.argv[3]) if sys.argv[3:] else 500
 
 
 def dbos(url):
@@ -26,6 +26,30 @@ def dbos(url):
             nothing(number)
 
     DBOS.launch()
+    return work
+
+
+def dbos_queue(url):
+    """Each of its "steps" is a queued workflow of one step. It may run any number at a time."""
+    from dbos import DBOS
+
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+
+    @DBOS.step()
+    def nothing(number):
+        return number
+
+    @DBOS.workflow()
+    def one_step(number):
+        return nothing(number)
+
+    DBOS.launch()
+    DBOS.register_queue("bench", polling_interval_sec=0.05)
+
+    def work(steps):
+        for handle in [DBOS.enqueue_workflow("bench", one_step, n) for n in range(steps)]:
+            handle.get_result(polling_interval_sec=0.05)
+
     return work
 
 
@@ -51,12 +75,14 @@ def langgraph(path):
 
 
 if __name__ == "__main__":
-    work = {"dbos": dbos, "langgraph": langgraph}[sys.argv[1]](sys.argv[2])
+    work = {"dbos": dbos, "dbos_queue": dbos_queue, "langgraph": langgraph}[sys.argv[1]](
+        sys.argv[2]
+    )
     work(20)
     began = time.perf_counter()
     work(STEPS)
     print((time.perf_counter() - began) * 1000 / STEPS, flush=True)
-    if sys.argv[1] == "dbos":
+    if sys.argv[1].startswith("dbos"):
         from dbos import DBOS
 
         DBOS.destroy()

@@ -1,6 +1,7 @@
 """Real workers for the benchmarks, on a directory, on MinIO, or on MinIO behind a delay."""
 
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -55,10 +56,16 @@ def rigs():
         yield make
 
 
-def run_parts(*parts):
-    """Run the parts that the arguments name, or else all, each on servers of its own."""
+def peer(name, *arguments):
+    """Return what `peers.py` has measured, in the Python that the first argument names."""
+    command = [sys.argv[1], Path(__file__).with_name("peers.py"), name, *map(str, arguments)]
+    return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
+
+
+def run_parts(*parts, names=sys.argv[1:]):
+    """Run the parts with these names, or else all, each on servers of its own."""
     for part in parts:
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+        if part.__name__ in (names or [part.__name__]):
             with rigs() as make:
                 part(make)
 

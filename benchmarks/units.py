@@ -3,25 +3,18 @@
 The first argument is the peers' Python. Any others name the parts to run.
 """
 
-import subprocess
 import sys
 import time
 import uuid
 from functools import partial
-from pathlib import Path
 
 from botocore import handlers
 from measuring import milliseconds
-from rig import interleaved, report, rigs, spread
+from rig import interleaved, peer, report, run_parts, spread
 from servers import BUCKET, Postgres
 
 from lazaretto.storage.backends.directory import DirectoryStore
 from lazaretto.storage.backends.postgres import PostgresStore
-
-
-def peer(name, database):
-    command = [sys.argv[1], Path(__file__).with_name("peers.py"), name, database]
-    return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
 
 
 def bare_put(client, count=1000):
@@ -124,7 +117,4 @@ def slow_store(make):
 
 
 if __name__ == "__main__":
-    for part in (no_op_units, on_postgres, requests_a_unit, slow_store):
-        if part.__name__ in (sys.argv[2:] or [part.__name__]):
-            with rigs() as make:
-                part(make)
+    run_parts(no_op_units, on_postgres, requests_a_unit, slow_store, names=sys.argv[2:])

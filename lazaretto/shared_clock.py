@@ -29,16 +29,20 @@ _last: _Reading | None = None
 
 def read(ask: Callable[[], float]) -> float:
     """Call `ask` for Redis's time, and go by its answer from now on."""
-    global _last
     began = time.monotonic()
-    theirs = ask()
+    note(theirs := ask(), began, ask)
+    return theirs
+
+
+def note(theirs: float, began: float, ask: Callable[[], float]) -> None:
+    """Go by the time that Redis has just given. Its request `began` on the monotonic clock."""
+    global _last
     # The wall clock is read once, since it may be set at any moment, as during a slow request.
     ours, ended = time.time(), time.monotonic()
     # Redis looked at its clock during the request. A right clock is thus left exactly as it is.
     least = theirs - ours
     correction = min(max(_last.correction if _last else 0, least), least + ended - began)
     _last = _Reading(correction, ours - ended, ask)
-    return theirs
 
 
 def now() -> datetime:

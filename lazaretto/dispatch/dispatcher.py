@@ -1,12 +1,15 @@
 """Making markers, indexes, Celery's states and messages agree with a job's log."""
 
 import logging
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
 from celery import Celery
 
+from lazaretto import shared_clock
 from lazaretto.dispatch.backlogs import Backlogs, backlog_of
 from lazaretto.dispatch.delivery import restore_result
 from lazaretto.dispatch.message import are_complete, dispatch_headers
@@ -22,12 +25,13 @@ from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.model.state import JobState, Phase
 from lazaretto.model.summary import Summary, summarize
+from lazaretto.storage.backends.base import is_in_doubt
 from lazaretto.storage.cache.client import Cache
-from lazaretto.storage.cache.index import Index
+from lazaretto.storage.cache.index import Beside, Index
 from lazaretto.storage.cache.limits import RedisLimits
 from lazaretto.storage.cache.messages import SentMessage, SentMessages
 from lazaretto.storage.cache.rebuild import Rebuild
-from lazaretto.storage.cache.schedule import Due, Schedule
+from lazaretto.storage.cache.schedule import Due, Guard, Schedule
 from lazaretto.storage.cache.workers import Leases, Statuses, StopRequests
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.reader import LogReader
@@ -83,18 +87,29 @@ class Dispatcher:
         self._only_queue = only_queue
 
     def enqueue(
-        self, created: ev.Created, by: str, version: str | None, message: Message | None = None
+        self,
+        created: ev.Created,
+        by: str,
+        version: str | None,
+        message: Message | None = None,
+        *,
+        guard: Guard | None = None,
+        has_new_id: bool = False,
     ) -> None:
-        """Store a new job, and send it unless it must wait. Celery may have made its `message`."""
-        accepted = False
+        """Store a new job, and send it unless it must wait.
+
+        Celery may have made its `message`, and the caller may have left its `guard`.
+        """
+        guard = guard or self.schedule.leave_guard(created.id)
+        log = self.catalog.create(created, by, version, has_new_id=has_new_id)
         try:
-            with self.schedule.guard(created.id):
-                log = self.catalog.create(created, by, version)
-                accepted = True
+            # Nothing else can know of a job with a new id, so its row need not be asked first.
+            if has_new_id and message and log.state.phase == "queued" and not self._only_queue:
+                self._send_first(log, created, message, guard)
+            else:
                 self.announce(log, created, message)
+            self.schedule.lift(guard)
         except Unavailable as error:
-            if not accepted:
-                raise
             logger.warning("Job %s is stored, and a supervisor will send it. %s", created.id, error)
 
     def adopt_task(self, created: ev.Created, by: str, *, counts: bool = False) -> JobState:
@@ -129,6 +144,23 @@ class Dispatcher:
         if (listed := self.index.get(log.state.id)) and self._forget_if_lost(listed):
             logger.warning("The store no longer has job %s, of %s.", listed.id, listed.task)
 
+    def finish_first_run(self, log: Log, counts: Callable[[], Mapping[str, float]]) -> bool:
+        """Do what `sync` would for a job that this process has just run and delivered, if little.
+
+        That needs no guard: until the row is written it names the worker, whose death would have
+        the job looked at. Returns False, having done nothing, if other jobs may be concerned.
+        `counts` gives what is to be added to the metrics.
+        """
+        state, code = log.state, self._code_of(log.state)
+        has_others = state.parent or any(stage.spawned for stage in state.stages.values())
+        if has_others or state.failed_places or not code or code.options.exclusive:
+            return False
+        if state.phase != "finished" or is_in_doubt(log.own_writes.seen_at):
+            return False
+        self.catalog.update_markers(state)
+        self.rows.put(log, summarize(state), code, beside=Beside(counts=counts()))
+        return not log.recover_if_lost()
+
     def announce(
         self,
         log: Log,
@@ -136,12 +168,16 @@ class Dispatcher:
         message: Message | None = None,
         *,
         paced: bool = True,
+        guard: Guard | None = None,
     ) -> None:
-        """Make Redis, the result backend and the broker agree with the log as it was read."""
+        """Make Redis, the result backend and the broker agree with the log as it was read.
+
+        The `guard` of a claim is lifted with the row, which from then on names the job's worker.
+        """
         if log.state.task_id:
             self._announce_task(log.state)
             return
-        self._announce(log, created, message, paced=paced)
+        self._announce(log, created, message, paced=paced, guard=guard)
         self.backlogs.send_more(log.state)
 
     def _announce_task(self, state: JobState) -> None:
@@ -157,7 +193,13 @@ class Dispatcher:
             self.schedule.add(Due("later", state.id), 0)
 
     def _announce(
-        self, log: Log, created: ev.Created | None, message: Message | None, *, paced: bool
+        self,
+        log: Log,
+        created: ev.Created | None,
+        message: Message | None,
+        *,
+        paced: bool,
+        guard: Guard | None = None,
     ) -> None:
         state = log.state
         if state.phase == "finished":
@@ -167,8 +209,8 @@ class Dispatcher:
             self.sent.forget(state.id)
             self.waits.update(state)
             return
-        code = getattr(self.app.tasks.get(state.task), "_definition", None)
-        was = self.rows.put(log, summary := summarize(state), code, created)
+        code = self._code_of(state)
+        was = self.rows.put(log, summary := summarize(state), code, created, beside=Beside(guard))
         is_new = not was or was.hash != state.hash
         if was and is_new and was.seq >= state.seq and self._forget_if_lost(was):
             if state.phase != "finished":  # Its worker may have removed them after the loss.
@@ -186,7 +228,7 @@ class Dispatcher:
             sent = self.sent.get(state.id)
             unsent = not sent or sent.dispatch != state.since
             if unsent and message and created and state.seq == 1 and not self._only_queue:
-                self._send_first(log, created, message, shown_job(log, code, created).reprs())
+                self._send_first(log, created, message)
             elif unsent and not (paced and self.backlogs.holds_back(state)):
                 self.send(log, created=created if state.seq == 1 else None)
         else:
@@ -196,6 +238,9 @@ class Dispatcher:
         self.waits.update(state)
         if state.ending and code and code.options.exclusive:
             self.cache.unlock(CLEAR_TURNS)
+
+    def _code_of(self, state: JobState) -> Any:
+        return getattr(self.app.tasks.get(state.task), "_definition", None)
 
     def _forget_if_lost(self, listed: Summary) -> bool:
         """Drop what Redis has of a job, if that comes from a record which the store has lost."""
@@ -252,19 +297,26 @@ class Dispatcher:
         self.schedule.add(timer, rules.seconds_left(state, now), replace=is_new)
 
     def _send_first(
-        self, log: Log, created: ev.Created, message: Message, reprs: dict[str, str]
+        self, log: Log, created: ev.Created, message: Message, guard: Guard | None = None
     ) -> None:
-        state = log.state
+        """Send the message that Celery has made. Then write the row, and lift any `guard`."""
+        state, code = log.state, self._code_of(log.state)
+        reprs = shown_job(log, code, created).reprs()
         message.options["headers"] |= dispatch_headers(state.since, created)
         message.options["headers"] |= {"eta": None, "expires": None, **reprs}
         message.options.pop("expiration", None)
+        put_row = partial(self.rows.put, log, summarize(state), code, created)
         try:
             with outages("broker"):
                 message.publish()
-        except TooLarge:
+        except Unavailable as error:
+            put_row()
+            if not isinstance(error, TooLarge):
+                raise
             self.send(log)  # which parks the job
         else:
-            self.expect(state)
+            sent = self._sent_now(state, shared_clock.now().timestamp())
+            put_row(beside=Beside(guard, (sent, self.lease_seconds)))
 
     def send(self, log: Log, *, created: ev.Created | None = None, resends: int = 0) -> None:
         """Publish the message of a queued job. Extra copies start nothing."""
@@ -308,12 +360,11 @@ class Dispatcher:
 
     def expect(self, state: JobState, resends: int = 0) -> None:
         """Note that the job's message is on its way, for supervisors to notice if it is lost."""
-        now = self.cache.now()
-        sent = SentMessage(
-            job_id=state.id,
-            dispatch=state.since,
-            queue=self._only_queue or state.queue,
-            at=now,
-            resends=resends,
+        sent = self._sent_now(state, self.cache.now(), resends)
+        self.sent.watch(sent, sent.at + self.lease_seconds * 2 ** min(resends, 10))
+
+    def _sent_now(self, state: JobState, now: float, resends: int = 0) -> SentMessage:
+        queue = self._only_queue or state.queue
+        return SentMessage(
+            job_id=state.id, dispatch=state.since, queue=queue, at=now, resends=resends
         )
-        self.sent.watch(sent, now + self.lease_seconds * 2 ** min(resends, 10))

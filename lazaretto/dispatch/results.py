@@ -92,7 +92,7 @@ class Results:
         elif job.state == "paused":
             write(PAUSED, meta)
         elif not ending and job.seq > 1:
-            write(PROGRESS if job.claimed else states.PENDING, meta)
+            write(PROGRESS if job.claimed else states.PENDING, meta, is_first=job.seq == 2)
 
     def show_progress(self, job_id: str, task: str, worker: str, now: Progress) -> None:
         """Store a watcher's news, which may be stale, and so replaces only earlier progress."""
@@ -107,13 +107,15 @@ class Results:
         status: str,
         result: Any,
         keep: Iterable[str] = (),
+        is_first: bool = False,
     ) -> None:
         if not (backend := self.backend_of(name)):
             return
         kept = {*states.READY_STATES, *keep}
         request = self.extended(job_id, worker)
         try:
-            _store(backend, job_id, status, result, request, kept)
+            if not (is_first and _store_if_absent(backend, job_id, status, result, request)):
+                _store(backend, job_id, status, result, request, kept)
         except Outage:
             if not request or size_of([request.args, request.kwargs]) <= SMALL:
                 raise
@@ -218,6 +220,19 @@ def _store(
             _set_in_redis(backend, job_id, status, result, request, kept)
         elif not _stays(backend.get_task_meta(job_id), kept):
             backend.store_result(job_id, result, status, request=request)
+
+
+def _store_if_absent(
+    backend: Any, job_id: str, status: str, result: Any, request: Context | None
+) -> bool:
+    """Store a job's first state in one round trip, and return whether that could be done."""
+    if not isinstance(backend, RedisBackend):
+        return False
+    key = backend.get_key_for_task(job_id)
+    value = encoded_state(backend, job_id, status, result, request)
+    with outages("result backend"), backend.client.pipeline() as batch:
+        batch.set(key, value, ex=backend.expires or None, nx=True).publish(key, value)
+        return bool(batch.execute()[0])
 
 
 def _set_in_redis(

@@ -13,7 +13,7 @@ from lazaretto.model.records import untagged
 from lazaretto.model.search import MOST_JOBS, Details
 from lazaretto.model.summary import Summary, summarize, with_children
 from lazaretto.storage.cache.client import Cache, in_batches
-from lazaretto.storage.cache.index import Index
+from lazaretto.storage.cache.index import NOTHING_BESIDE, Beside, Index
 from lazaretto.storage.cache.rebuild import Rebuild
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
@@ -74,15 +74,16 @@ class Rows:
         created: Created | None = None,
         *,
         by_reader: bool = False,
+        beside: Beside = NOTHING_BESIDE,
     ) -> Summary | None:
         """Write a job's row, unless a later one is there. Returns the summary that was there."""
         if not summary.is_listed:
-            return self._index.put(summary, by_reader=by_reader)
+            return self._index.put(summary, by_reader=by_reader, beside=beside)
         details = partial(self._details, log, summary, code, created, by_reader=by_reader)
         # Those of a job of format 1 may have been masked by a process that lacks its code.
         may_differ = _knows_secrets(log, code) and (log.state.ending or log.state.begun_in == 1)
         given = details() if created or may_differ else details
-        return self._index.put(summary, given, by_reader=by_reader)
+        return self._index.put(summary, given, by_reader=by_reader, beside=beside)
 
     def _details(
         self, log: Log, job: Summary, code: Code | None, created: Created | None, *, by_reader: bool

@@ -38,9 +38,15 @@ class Catalog:
         self.inbox = Inbox(store)
         self.turns = Turns(store, self.has_ended)
 
-    def create(self, created: ev.Created, by: str, version: str | None = None) -> Log:
-        """Accept a job: once this returns, the store alone is enough to find and run it."""
+    def create(
+        self, created: ev.Created, by: str, version: str | None = None, *, has_new_id: bool = False
+    ) -> Log:
+        """Accept a job: once this returns, the store alone is enough to find and run it.
+
+        With `has_new_id`, the id has just been made up, and so cannot be that of a deleted job.
+        """
         log = Log(self.store, created.id, by, version)
+        log.has_new_id = has_new_id
         if log.append(created, then=self._first_markers(created.id)):
             return log
         if log.load().state.deleted:

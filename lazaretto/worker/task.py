@@ -28,6 +28,9 @@ from lazaretto.worker.ipc.folder import TICKET, Ticket
 
 P = ParamSpec("P")
 R = TypeVar("R")
+if TYPE_CHECKING:
+    from lazaretto.storage.cache.schedule import Guard
+
 logger = logging.getLogger("lazaretto")
 
 
@@ -47,18 +50,20 @@ class StoreThenSend(Task):  # type: ignore[misc]
         options |= zip(("producer", "link", "link_error", "shadow"), more, strict=False)
         if self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, task_id, **options)
+        has_new_id = not task_id
         task_id = task_id or str(uuid.uuid4())
         if options.get("eta") and not self.app.current_worker_task:
             self.app.lazaretto._wiring.dispatcher.cache.now()  # to know how far off that is
         created = self._describe(args, kwargs, task_id, options)
+        guard = None
         if not self.app.current_worker_task:
             # Celery would wait long for a Redis without which we cannot accept the job anyway.
-            self.app.lazaretto._wiring.dispatcher.cache.ping()
+            guard = self.app.lazaretto._wiring.dispatcher.schedule.leave_guard(task_id)
         accepted = False
 
         def accept(message: Message) -> None:
             nonlocal accepted
-            self._accept(_with_context(created, message), message)
+            self._accept(_with_context(created, message), message, guard, has_new_id)
             accepted = True
 
         if serializer_of(self, options) == "json":
@@ -73,10 +78,13 @@ class StoreThenSend(Task):  # type: ignore[misc]
                 raise
         return self.AsyncResult(task_id)  # only the task-sent event is lost
 
-    def _accept(self, created: Created, message: Message) -> None:
+    def _accept(
+        self, created: Created, message: Message, guard: "Guard | None", has_new_id: bool
+    ) -> None:
         try:
             dispatcher = self.app.lazaretto._wiring.dispatcher
-            dispatcher.enqueue(created, anon_nodename(), self._definition.version, message)
+            by, version = anon_nodename(), self._definition.version
+            dispatcher.enqueue(created, by, version, message, guard=guard, has_new_id=has_new_id)
         except Unavailable:
             # The message alone would not bring such arguments back as they are.
             if not self.app.current_worker_task or created.call.exact:

@@ -109,6 +109,10 @@ def awaiting(job, **options):
     return [*job.map("wait", wait_for_ever, [1, 2, 3], **options)]
 
 
+def one_step(job, number):
+    return job.step("only", abs, number)
+
+
 def one_unit(job):
     return [*job.map("square", abs, [1])]
 
@@ -357,6 +361,7 @@ def build(broker, redis_url, conf=(), **settings):
     for fn in (
         squares,
         steps,
+        one_step,
         one_unit,
         awaiting,
         delegating,

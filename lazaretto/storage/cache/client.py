@@ -143,6 +143,10 @@ class Cache:
         """Return the time on Redis's clock, which is the one that due times are compared on."""
         return shared_clock.read(self._time)
 
+    def note_time(self, theirs: float, began: float) -> None:
+        """Take note of Redis's time, which a script that `began` then has just returned."""
+        shared_clock.note(theirs, began, self._time)
+
     def _time(self) -> float:
         with self.redis() as client:
             seconds, microseconds = client.time()

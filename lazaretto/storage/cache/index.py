@@ -2,10 +2,11 @@
 
 import heapq
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -21,8 +22,10 @@ from lazaretto.model.summary import (
 )
 from lazaretto.storage.cache.client import Cache, Key, in_batches
 from lazaretto.storage.cache.counters import series
+from lazaretto.storage.cache.messages import SentMessage
 from lazaretto.storage.cache.rebuild import to_note
 from lazaretto.storage.cache.row_script import CHANGE_ROW, KEYS, LISTS
+from lazaretto.storage.cache.schedule import Guard
 
 RECENT_JOBS = 1000
 _MOST_SCANNED = 1000
@@ -48,6 +51,35 @@ for n, text in ipairs(redis.call('HMGET', KEYS[2], unpack(ids))) do
 end
 return cjson.encode({ids[#ids], #ids, found})
 """
+
+
+class Beside(NamedTuple):
+    """What else is done by the script that writes a job's row, to save round trips.
+
+    Attributes:
+        guard: is lifted.
+        message: has just been sent, and a supervisor is to look for it after so many seconds.
+        counts: are added to the metrics.
+    """
+
+    guard: Guard | None = None
+    message: tuple[SentMessage, float] | None = None
+    counts: Mapping[str, float] | None = None
+
+    def described(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"guard": self.guard and self.guard.due.text, "counts": self.counts}
+        if self.message:
+            sent, seconds = self.message
+            due_at = repr(sent.at + seconds)
+            found["message"] = {
+                "text": sent.model_dump_json(),
+                "due_at": due_at,
+                "seconds": seconds,
+            }
+        return found
+
+
+NOTHING_BESIDE = Beside()
 
 
 class Index:
@@ -83,6 +115,7 @@ class Index:
         details: Details | Callable[[], Details] | None = None,
         *,
         by_reader: bool = False,
+        beside: Beside = NOTHING_BESIDE,
     ) -> Summary | None:
         """Store a job's row, unless a later one is there.
 
@@ -96,13 +129,16 @@ class Index:
             self.forget(job.id, by_reader=by_reader)
             return None
         row = _described(job) | {"by_reader": by_reader, "needs_details": callable(details)}
+        row |= beside.described()
         if isinstance(details, Details):
             row["details"] = details.model_dump_json(exclude_defaults=True)
             row["text"] = searched_text(job.id, job.task, details)
         summary = job.model_copy(update={"entries": []}).model_dump_json(exclude_defaults=True)
         was = self._change(row, summary, "".join(map(_line, job.entries)))
         if callable(details) and was == 0:
-            return self.put(job, details(), by_reader=by_reader)
+            return self.put(job, details(), by_reader=by_reader, beside=beside)
+        if beside.guard:
+            beside.guard.is_lifted = True
         return Summary.model_validate_json(was) if was else None
 
     def forget(self, job_id: str, *, by_reader: bool = False) -> None:
@@ -110,11 +146,14 @@ class Index:
         self._change({"id": job_id, "by_reader": by_reader})
 
     def _change(self, row: dict[str, Any], *texts: str) -> Any:
-        keys = [*map(self._cache.key, KEYS.values()), *map(self._list, LISTS)]
-        keys += [self._cache.key(name, row["id"]) for name in ("progress", "running")]
+        own = [self._cache.key(name, row["id"]) for name in ("progress", "running")]
         # In Lua, JSON's null is true.
         given = json.dumps({name: value for name, value in row.items() if value is not None})
-        return self._cache.run(CHANGE_ROW, keys, [given, *texts])
+        return self._cache.run(CHANGE_ROW, [*self._shared_keys, *own], [given, *texts])
+
+    @cached_property
+    def _shared_keys(self) -> list[str]:
+        return [*map(self._cache.key, KEYS.values()), *map(self._list, LISTS)]
 
     def _list(self, name: str) -> str:
         return self._cache.key("rows", "by-time", name)

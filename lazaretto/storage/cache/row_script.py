@@ -23,6 +23,11 @@ KEYS = {
     "news_turn": "turn:news",
     "counters": "counters",
     "latest": "latest-records",
+    # Those of `Schedule` and `SentMessages`.
+    "due": "due",
+    "sent": "sent",
+    "sent_due": "sent-due",
+    "sent_turn": "turn:sent-due",
 }
 # Sorted sets of job ids, whose keys come next. "listed" and the states have only real jobs.
 LISTS = ("listed", "unfinished", "finished", *JOB_STATES)
@@ -121,6 +126,19 @@ local function note(record)
   redis.call('EXPIRE', latest, record.kept_seconds)
 end
 
+local function follow_message(row)
+  if row.lease then
+    redis.call('HDEL', sent, row.id)
+    redis.call('ZREM', sent_due, row.id)
+  elseif row.message then
+    redis.call('HSET', sent, row.id, row.message.text)
+    redis.call('ZADD', sent_due, row.message.due_at, row.id)
+    if redis.call('PTTL', sent_turn) > row.message.seconds * 1000 then
+      redis.call('DEL', sent_turn)
+    end
+  end
+end
+
 -- Two for each change, so that rows leave faster than they come.
 local function make_room(most)
   for _ = 1, 2 do
@@ -142,8 +160,14 @@ local row, summary, entry_lines = cjson.decode(ARGV[1]), ARGV[2], ARGV[3] or ''
 local id = row.id
 local stored = redis.call('HGET', summaries, id)
 local old = stored and cjson.decode(stored)
-if summary and old and old.seq > row.seq then return stored end
-if row.needs_details and redis.call('HEXISTS', details, id) == 0 then return 0 end
+local is_late = summary and old and old.seq > row.seq
+if not is_late and row.needs_details and redis.call('HEXISTS', details, id) == 0 then return 0 end
+if row.guard then redis.call('ZREM', due, row.guard) end
+for series, amount in pairs(row.counts or {}) do
+  redis.call('HINCRBYFLOAT', counters, series, amount)
+end
+if is_late then return stored end
+follow_message(row)
 
 local was = redis.call('HGET', announced, id) or stored
 if not row.by_reader then

@@ -2,9 +2,11 @@
 
 import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from lazaretto.storage.cache.client import Cache, Key
@@ -12,13 +14,23 @@ from lazaretto.storage.cache.client import Cache, Key
 _HOST = uuid.uuid4().hex[:12]
 _BACKLOGS_TRIED = 100
 
-_ADD_TO_BACKLOG = """
-if ARGV[4] == '1' then redis.call('ZREM', KEYS[1], ARGV[1]) end
-redis.call('ZADD', KEYS[1], 'NX', ARGV[2], ARGV[1])
-local next = redis.call('ZSCORE', KEYS[2], ARGV[3])
-if not next or tonumber(next) > tonumber(ARGV[2]) then
-    redis.call('ZADD', KEYS[2], ARGV[2], ARGV[3])
+# It returns Redis's time, and whether the last key exists. Supervisors are woken only if they would
+# otherwise rest for too long.
+_ADD = """
+local items, backlogs, lock = unpack(KEYS)
+local item, seconds, backlog, replace = unpack(ARGV)
+local time = redis.call('TIME')
+local when = string.format('%.6f', time[1] + time[2] / 1e6 + seconds)
+if replace == '1' then redis.call('ZREM', items, item) end
+redis.call('ZADD', items, 'NX', when, item)
+if backlog ~= '' then
+    local next = redis.call('ZSCORE', backlogs, backlog)
+    if not next or tonumber(next) > tonumber(when) then
+        redis.call('ZADD', backlogs, when, backlog)
+    end
 end
+if redis.call('PTTL', lock) > seconds * 1000 then redis.call('DEL', lock) end
+return {time[1], time[2], redis.call('EXISTS', KEYS[#KEYS])}
 """
 
 # What is taken is only hidden for a while. The backlog that was served goes behind the others.
@@ -55,6 +67,20 @@ class Due(NamedTuple):
         return f"{self.tag} {self.job_id}"
 
 
+@dataclass
+class Guard:
+    """An item that stands in the schedule while somebody works on a job.
+
+    Attributes:
+        lease_is_alive: what was found of the lease that was named when it was left.
+        is_lifted: whether the script that changes the job's row has taken it out.
+    """
+
+    due: Due
+    lease_is_alive: bool
+    is_lifted: bool = False
+
+
 class Schedule:
     """The jobs that supervisors are to look at, each from a time on Redis's clock.
 
@@ -71,14 +97,16 @@ class Schedule:
 
     def add(self, due: Due, seconds: float, *, replace: bool = False) -> None:
         """Add an item. One that is there already keeps its time, unless that is to be replaced."""
-        when = self._cache.now() + seconds
-        with self._cache.redis() as client:
-            if due.backlog:
-                keys = self._key(due), self._backlogs
-                client.eval(_ADD_TO_BACKLOG, 2, *keys, due.text, when, due.backlog, int(replace))
-            else:
-                client.zadd(self._due, {due.text: when}, nx=not replace)
-        self._cache.unlock("due")
+        self._add(due, seconds, replace, "")
+
+    def _add(self, due: Due, seconds: float, replace: bool, lease_id: str) -> bool:
+        """Add an item and read Redis's clock, and return whether that lease is alive."""
+        cache = self._cache
+        keys = [self._key(due), self._backlogs, cache.lock_key("due"), cache.key("alive", lease_id)]
+        began = time.monotonic()
+        *now, is_alive = cache.run(_ADD, keys, [due.text, seconds, due.backlog, int(replace)])
+        cache.note_time(int(now[0]) + int(now[1]) / 1e6, began)
+        return bool(is_alive)
 
     def has(self, due: Due) -> bool:
         with self._cache.redis() as client:
@@ -115,14 +143,22 @@ class Schedule:
     def _key(self, due: Due) -> str:
         return f"{self._backlogs}:{due.backlog}" if due.backlog else self._due
 
-    @contextmanager
-    def guard(self, job_id: str) -> Iterator[None]:
-        """Have a supervisor finish the block's work from the job's log, if the block does not."""
+    def leave_guard(self, job_id: str, lease_id: str = "") -> Guard:
+        """Have a supervisor look at the job after a lease, unless the guard is lifted by then."""
         # Named by thread, so that trying again through an outage does not pile guards up.
         due = Due(f"guard-{_HOST}-{os.getpid()}-{threading.get_ident()}", job_id)
-        self.add(due, self._lease)
-        yield
-        self.done(due)
+        return Guard(due, self._add(due, self._lease, False, lease_id))
+
+    @contextmanager
+    def guard(self, job_id: str, lease_id: str = "") -> Iterator[Guard]:
+        """Have a supervisor finish the block's work from the job's log, if the block does not."""
+        guard = self.leave_guard(job_id, lease_id)
+        yield guard
+        self.lift(guard)
+
+    def lift(self, guard: Guard) -> None:
+        if not guard.is_lifted:
+            self.done(guard.due)
 
     def bookmark(self, folder: str) -> str:
         """Return where a slow sweep over these markers has got to."""

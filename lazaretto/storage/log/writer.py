@@ -46,6 +46,7 @@ class Log:
         packer: packs the records that this view has written.
         write_seconds: how long the last write took.
         own_writes: the latest records of this view, which it writes again if the store loses them.
+        has_new_id: whether the job's id has only just been made up.
         lost_up_to: the last record that this view had seen, if `state` has had to go back from it.
     """
 
@@ -59,22 +60,24 @@ class Log:
         self.packer = Packer(self.reader, in_background=False)
         self.write_seconds = 0.0
         self.own_writes = OwnWrites(self.reader)
+        self.has_new_id = False
         self.lost_up_to = 0
 
     def load(self, *, is_new: bool = False) -> Self:
         """Read the log in order to write to it. If it is damaged, this parks the job.
 
-        `is_new` says that it probably has only its first record, which saves a round trip.
+        With `is_new` it probably has only its first record, and no other is looked for. If there
+        is one, the next write finds its slot taken.
         """
         reader = self.reader
         while True:
             reader.forget()
             self.own_writes.forget()
-            if is_new:
-                last, first = at_once(reader.store, reader.last_seq, partial(reader.loose, 1))
-                reader.keep(1, first)
+            if is_new and (first := reader.loose(1)) and records.checked_fields(first):
+                reader.keep(last := 1, first)
             else:
                 last = reader.last_seq()
+            is_new = False
             try:
                 self.state, self._snapshot = reader.state_at(last, urgent=True)
             except CorruptLog as damage:
@@ -224,7 +227,9 @@ class Log:
         owner = running and self.state.since == self._claimed
         # The slot may have been free only because the owner's checkpoint in it has been packed.
         exposed = ours and (is_damage or (running and not owner))
-        if exposed or not (ours and owner):
+        if ours and record.seq == 1 and self.has_new_id and not is_in_doubt(began):
+            at_once(store, *then)
+        elif exposed or not (ours and owner):
             # Deleting a job frees all its slots but those that fence an owner.
             packed: Calls = [partial(self.reader.packed, record.seq)] if exposed else []
             also = then if ours else ()

@@ -26,10 +26,11 @@ from lazaretto.model.events import Call
 from lazaretto.model.rules import Isolation
 from lazaretto.model.state import JobState
 from lazaretto.quarantine.actions import REVOKE, carry_out_requests, take_action
-from lazaretto.storage.backends.base import Patience, at_once
+from lazaretto.storage.backends.base import Patience, at_once, is_in_doubt
 from lazaretto.storage.backends.wrappers import RetryingStore
-from lazaretto.storage.cache.schedule import Due
+from lazaretto.storage.cache.schedule import Due, Guard
 from lazaretto.storage.catalog import Catalog
+from lazaretto.storage.inbox import InboxItem
 from lazaretto.storage.log.reader import LogReader
 from lazaretto.storage.log.writer import Log, Packer
 from lazaretto.tasks.definition import Definition
@@ -82,6 +83,8 @@ class Execution:
         self._args = args
         self._kwargs = kwargs
         self._first_run = False
+        # Whether nothing had happened to the job before this run.
+        self._is_untouched = False
         self._masker = Masker(definition.options.redact)
         self._recorder = self.recorder_class(
             ticket, definition.version, self._masker, dispatcher, self._past_a_unit
@@ -105,7 +108,8 @@ class Execution:
                 if self._guarded(self._claim):
                     call_marked(self._ticket.token, 0, self._work)
                     self._admission.release()
-                    self._guarded(self._hand_on)
+                    if not self._recorder.retrying(self._finish_first_run):
+                        self._guarded(self._hand_on)
                     self._metrics.close()
             except NewerFormat as error:
                 logger.warning("Job %s is left for another worker. %s", self.state.id, error)
@@ -129,19 +133,29 @@ class Execution:
         if not self.state.suspect:
             self._admission.release()
 
-    def _guarded(self, change: Callable[[], bool]) -> bool:
+    def _guarded(self, change: Callable[[Guard], bool]) -> bool:
         def once() -> bool:
-            with self._dispatcher.schedule.guard(self.state.id):
-                return change()
+            with self._dispatcher.schedule.guard(self.state.id, self._ticket.lease) as guard:
+                return change(guard)
 
         return self._recorder.retrying(once)
 
-    def _claim(self) -> bool:
+    def _load(self) -> list[InboxItem]:
+        """Read the log, and return the requests that wait for the job."""
+        requests = partial(self._catalog.inbox.requests, self._ticket.job_id)
+        if self._ticket.dispatch > 1:
+            found: list[InboxItem] = at_once(self._catalog.store, self._log.load, requests)[1]
+            return found
+        # An operator writes to the log of a job that has never run. Only other jobs leave requests.
+        state = self._log.load(is_new=True).state
+        return requests() if state.seq != 1 or state.parent or state.redo else []
+
+    def _claim(self, guard: Guard) -> bool:
         log = self._log
         ticket = self._ticket
         inbox = self._catalog.inbox
-        load = partial(log.load, is_new=ticket.dispatch <= 1)
-        _, requests = at_once(self._catalog.store, load, partial(inbox.requests, ticket.job_id))
+        began = time.monotonic()
+        requests = self._load()
         if not self.state.seq and self._task.request.get(NEEDS_LOG_HEADER):
             logger.warning("The store no longer has job %s, so it is not run.", ticket.job_id)
         elif not self.state.seq:
@@ -164,7 +178,8 @@ class Execution:
                 self._dispatcher.schedule.add(Due(f"turned-{ticket.token}", ticket.job_id), 1)
                 self._dispatcher.sent.forget(ticket.job_id)
                 return False
-            if not self._dispatcher.leases.alive(ticket.lease):
+            is_known_alive = guard.lease_is_alive and not is_in_doubt(began)
+            if not (is_known_alive or self._dispatcher.leases.alive(ticket.lease)):
                 raise Unavailable("This worker has no lease yet.")
             self._recorder.is_alone = rules.isolation(self.state) is rules.Isolation.ALONE
             self._first_run = not self.state.started
@@ -173,11 +188,12 @@ class Execution:
                 lease=ticket.lease, run=ticket.token, worker=ticket.worker, pid=os.getpid()
             )
             if self._definition.claim(log, owner, self._backoff, ticket.dispatch):
+                self._is_untouched = self.state.seq == 2
                 self._metrics.claimed(self.state, interrupted_at)
                 logger.info("Started. Units done so far: %d", self.state.units_done)
                 # If the job is taken from us meanwhile, the run's end puts all this right.
                 self._catalog.update_markers(self.state)
-                self._dispatcher.announce(log)
+                self._dispatcher.announce(log, guard=guard)
                 return True
         self._dispatcher.sync(log)
         return self.state.held_by(ticket.token)
@@ -247,7 +263,13 @@ class Execution:
             return False
         return True
 
-    def _hand_on(self) -> bool:
+    def _finish_first_run(self) -> bool:
+        """Hand on a job that has had no other run, in one request to Redis if that will do."""
+        is_first = self._is_untouched and self.delivered
+        self._is_untouched = False  # After an outage, everything is looked at.
+        return is_first and self._dispatcher.finish_first_run(self._log, self._metrics.tally.take)
+
+    def _hand_on(self, guard: Guard) -> bool:
         if self.state.seq and not self.state.ending:
             carry_out_requests(self._log, self._catalog.inbox)
         self._dispatcher.sync(self._log)

@@ -79,28 +79,29 @@ class RunMetrics:
 
     def __init__(self, cache: Cache, task: str) -> None:
         self._cache = cache
-        self._tally = Tally(task)
+        self.tally = Tally(task)
         self._units = 0
-        self._sent_at = 0.0
+        self._sent_at = time.monotonic()
 
     def claimed(self, state: JobState, interrupted_at: datetime | None) -> None:
         self._units = state.units_done
         if interrupted_at:
             waited = (datetime.now(UTC) - interrupted_at).total_seconds()
-            self._tally.observe("resume", max(0, waited))
+            self.tally.observe("resume", max(0, waited))
 
     def saved(self, state: JobState, seconds: float) -> None:
         stage = state.stages.get(state.stage or "")
         if not (stage and stage.sharded):  # whose units its shards have counted
-            self._tally.add("units", max(0, state.units_done - self._units))
+            self.tally.add("units", max(0, state.units_done - self._units))
         self._units = state.units_done
-        self._tally.observe("checkpoint", seconds)
+        self.tally.observe("checkpoint", seconds)
         if time.monotonic() - self._sent_at > _METRICS_EVERY:
             self._sent_at = time.monotonic()
-            threading.Thread(target=self._send, args=(self._tally.take(),), daemon=True).start()
+            threading.Thread(target=self._send, args=(self.tally.take(),), daemon=True).start()
 
     def close(self) -> None:
-        self._send(self._tally.take())
+        if counts := self.tally.take():
+            self._send(counts)
 
     def _send(self, counts: dict[str, float]) -> None:
         with suppress(Unavailable):
