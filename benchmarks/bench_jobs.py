@@ -132,3 +132,27 @@ def nightly_rows(job, kind, rows, night, **options):
 @app.task(name="one_unit")
 def one_unit(number):
     return number
+
+
+def fail_once_in_twenty(number: int) -> int:
+    if number % 20 == 0 and lazaretto.current_unit().attempt == 1:
+        raise ConnectionError("try again")
+    return number
+
+
+@lz.job(name="flaky_steps")
+def flaky_steps(job, steps):
+    for number in range(1, steps + 1):
+        trace("step", job=job.id)
+        job.step(f"step:{number}", fail_once_in_twenty, number)
+
+
+@lz.job(name="lost_in_a_batch")
+def lost_in_a_batch(job, batches, size):
+    def work(numbers):
+        trace("batch", job=job.id)
+        if numbers[0] > batches * size // 2 and not (flag := folder() / f"died-{job.id}").exists():
+            flag.touch()
+            os.killpg(0, signal.SIGKILL)
+
+    job.map("work", work, range(1, batches * size + 1), batch_size=size)

@@ -2,13 +2,13 @@
 
 import asyncio
 import random
-import sys
 import time
 from bisect import bisect_left
 from functools import partial
 
-from measuring import milliseconds
-from rig import interleaved, report, rigs, spread
+import psutil
+from measuring import milliseconds, sized
+from rig import interleaved, report, run_parts, spread
 from servers import wait_for
 
 from lazaretto.model import rules
@@ -105,6 +105,57 @@ def one_bad_row(make):
     )
 
 
+def lost_worker(make):
+    rig = make("minio").with_workers()
+    job = rig.send("lost_in_a_batch", 20, 500)
+    wait_for(lambda: not rig.workers[0].alive)
+    rig.with_workers()
+    job.get(600)
+    calls = len(rig.traced("batch", job))
+    print(f"| calls for 20 batches of 500, with a lost worker | {calls} | at most 45 |", flush=True)
+
+
+def flaky_steps(make):
+    rig = make("directory").with_workers()
+    for steps in (sized(500, 500, 40), sized(1000, 1000, 80)):
+        (job := rig.send("flaky_steps", steps)).get(600)
+        calls = len(rig.traced("step", job))
+        print(f"| job.step calls for {steps}, of which 1 in 20 fails once | {calls} | linear |")
+
+
+def many_skipped(make):
+    """Each size has a new worker, so that a process's peak is that of one job."""
+
+    def costs(count):
+        rig = make("directory").with_workers()
+        rig.timed("nothing", 1)
+        worker = psutil.Process(rig.workers[0].process.pid)
+        monitor, pool = worker.children()
+        processes = {"main": worker, "monitor": monitor, "pool": pool}
+        before = {name: each.memory_info().rss for name, each in processes.items()}
+        peaks = dict(before)
+        began = time.perf_counter()
+        job = rig.send("bad_rows", 2 * count, 2, checkpoint="auto", on_poison="skip")
+        while (
+            rig.dispatcher.index.unfinished_ids() or not job.ready() or rig.dispatcher.index.news(1)
+        ):
+            time.sleep(0.1)
+            peaks = {n: max(peaks[n], each.memory_info().rss) for n, each in processes.items()}
+        found = {"ms": (time.perf_counter() - began) * 1000}
+        found |= {
+            f"KiB in the {name} process": (peaks[name] - before[name]) / 1024 for name in peaks
+        }
+        found["KiB in Redis"] = rig.redis.client.info("memory")["used_memory_peak"] / 1024
+        rig.close()
+        return {name: each / count for name, each in found.items()}
+
+    few, many = sized((10_000, 100_000), (1000, 10_000), (20, 200))
+    small, large = costs(few), costs(many)
+    for name in small:
+        both = f"{large[name]:.3g} | {small[name]:.3g}"
+        print(f"| {name} for each of {many:,} and of {few:,} skipped rows | {both} | within 1.3 |")
+
+
 def shared_limit(make):
     rig = make("minio").with_workers(2)
     jobs = [rig.send("limited", 400, concurrency) for concurrency in (4, 32)]
@@ -172,7 +223,5 @@ def round_trips(make):
 
 
 if __name__ == "__main__":
-    for part in (flaky_calls, skipped_rows, many_poisoned, one_bad_row, shared_limit, round_trips):
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            with rigs() as make:
-                part(make)
+    everyday = flaky_calls, flaky_steps, skipped_rows, one_bad_row, lost_worker
+    run_parts(*everyday, many_poisoned, many_skipped, shared_limit, round_trips)

@@ -1,3 +1,3 @@
-from lazaretto.cli.main import lazaretto
+from lazaretto.cli.main import main
 
-lazaretto(prog_name="lazaretto")
+main()

@@ -4,9 +4,6 @@ import sys
 import time
 from collections.abc import Callable
 
-from rich import progress as bar
-from rich.console import Console
-
 from lazaretto.cli.context import QUARANTINED_EXIT
 from lazaretto.cli.output import print_json, tell
 from lazaretto.cli.views import counts, show_job
@@ -35,6 +32,9 @@ def follow(
 
     With a `channel`, it includes what a running unit says of itself.
     """
+    from rich import progress as bar
+    from rich.console import Console
+
     channel = channel or Channel(Catalog(log.reader.store))
     display = bar.Progress(
         bar.TextColumn("{task.description}", markup=False),

@@ -1,5 +1,7 @@
 """`lazaretto`, which is also `celery lazaretto`."""
 
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -9,6 +11,8 @@ from typing import Any
 import click
 
 from lazaretto.errors import LazarettoError, UsageError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 # The module of each command, and its line in `--help`, so that `--help` imports no module.
 _COMMANDS = {
@@ -102,3 +106,12 @@ def lazaretto(ctx: click.Context, app: str | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     ctx.obj = Context(app or (ctx.parent.params.get("app") if ctx.parent else None))
+
+
+def main() -> None:
+    """Run a command in a process of its own."""
+    # Most commands spend their time on imports, which leave much for the collector to go through
+    # and nothing for it to free. It would go through all that once more at the exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+    lazaretto(prog_name="lazaretto")

@@ -1,4 +1,7 @@
-"""Writing to a terminal or a pipe. Whatever came from a job stays text."""
+"""Writing to a terminal or a pipe. Whatever came from a job stays text.
+
+Rich is imported only where it is used, since that would slow down every command.
+"""
 
 import io
 import sys
@@ -6,9 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from lazaretto.formatting.text import as_json, plain
 
@@ -69,6 +69,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         for row in cells:
             click.echo("\t".join(row))
         return
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         grid.add_column(heading, overflow="fold")

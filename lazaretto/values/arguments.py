@@ -10,6 +10,7 @@ import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kombu.utils import json as celery_json
@@ -48,6 +49,7 @@ def from_data(data: Any) -> Any:
     return celery_json.loads(json.dumps(data))
 
 
+@lru_cache(256)
 def without_job(fn: Callable[..., Any]) -> inspect.Signature:
     signature = inspect.signature(fn)
     return signature.replace(parameters=list(signature.parameters.values())[1:])

@@ -19,7 +19,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from itertools import chain, islice, repeat
-from pathlib import PosixPath, PurePath
+from pathlib import PurePath
 from re import Pattern
 from types import MappingProxyType, NoneType, SimpleNamespace
 from typing import Any, cast
@@ -35,7 +35,6 @@ from lazaretto.model.fitting import PARTIAL
 _SIMPLE = frozenset((str, int, float, bool, bytes, NoneType))
 _ADDRESSES = (IPv4Address, IPv4Network, IPv6Address, IPv6Network)
 _BY_THEIR_TEXT = (Decimal, UUID, PurePath, date, timedelta, Fraction, complex, range, AnyUrl)
-_EXACTLY_BY_THEIR_TEXT = frozenset((Decimal, UUID, PosixPath, date))
 _BY_THEIR_ATTRIBUTES = (SimpleNamespace, UserDict, UserList, ChainMap)
 # Later versions of `marshal` write an object differently if it has several references.
 _MARSHAL = 2
@@ -127,8 +126,6 @@ class Digester:
             return self._of_dict(value)
         if kind is list:
             return self._of_each(value)
-        if kind in _EXACTLY_BY_THEIR_TEXT:
-            return self.name_of(kind), str(value)
         return self.of_object(value)
 
     def of_object(self, value: Any) -> Any:

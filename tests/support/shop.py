@@ -110,7 +110,7 @@ def awaiting(job, **options):
 
 
 def one_step(job, number):
-    return job.step("only", abs, number)
+    return job.step("only", lambda given: given, number)
 
 
 def one_unit(job):

@@ -12,6 +12,8 @@ R = TypeVar("R")
 PAGE = 1000
 # No server fails over or is restored in less time than this.
 _TRUSTED_SECONDS = 2.0
+# A store with a smaller `burst` answers in about the time that a thread takes to start.
+_WORTH_A_THREAD = 8
 
 
 class Patience:
@@ -106,7 +108,7 @@ def all_names(store: Store, folder: str, *, after: str = "") -> Iterator[str]:
 
 def at_once(store: Store, *calls: Callable[[], Any]) -> list[Any]:
     """What each call returns. Where that pays, their requests share one round trip."""
-    if store.overlap == 1 or len(calls) == 1:
+    if store.burst < _WORTH_A_THREAD or len(calls) == 1:
         return [call() for call in calls]
     with ThreadPoolExecutor(len(calls) - 1) as threads:
         others = [threads.submit(call) for call in calls[1:]]

@@ -36,6 +36,8 @@ _AND_BEGINS = """ AND EXISTS (
     SELECT FROM {0} WHERE folder = %s AND name = %s AND substring(data FOR %s) = %s)"""
 _KEYS = "(folder, name) IN (SELECT * FROM unnest(%s::text[], %s::text[]))"
 _AND_ALL_EXIST = f" AND (SELECT count(*) FROM {{0}} WHERE {_KEYS}) = %s"
+_GET = "SELECT data FROM {0} WHERE folder = %s AND name = %s"
+_DELETE = f"DELETE FROM {{0}} WHERE folder = %s AND name = %s AND {_DURABLY}"
 _UNLESS_TAKEN = " ON CONFLICT DO NOTHING"
 _TIMEOUTS = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 10}
 _MOST_CONNECTIONS = 8
@@ -126,10 +128,13 @@ class PostgresStore:
         return bool(self._run(statement + _UNLESS_TAKEN, values, len(data)))
 
     def get(self, key: str) -> bytes | None:
-        found = self._run("SELECT data FROM {0} WHERE folder = %s AND name = %s", _split(key))
+        found = self._run(_GET, _split(key))
         return found[0][0] if found else None
 
     def delete(self, *keys: str) -> None:
+        if len(keys) == 1:
+            self._run(_DELETE, _split(keys[0]), _BYTES_A_SECOND // 100)
+            return
         for start in range(0, len(keys), PAGE):
             columns = _columns(keys[start : start + PAGE])
             # The rows may be large values.
@@ -191,7 +196,7 @@ class PostgresStore:
         connection.patience = Patience.seconds + size / _BYTES_A_SECOND
         try:
             try:
-                cursor.execute(query, values, prepare=is_insert)
+                cursor.execute(query, values, prepare=is_insert or statement in (_GET, _DELETE))
             except errors.UndefinedTable:
                 # IF NOT EXISTS is no help against another process doing the same just now.
                 with suppress(

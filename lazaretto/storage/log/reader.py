@@ -300,7 +300,7 @@ class LogReader:
         """
         if seq == GONE:
             return JobState.tombstone(self.job_id, GONE), 0
-        snapshots = self._read_ahead(seq) if urgent and seq else {}
+        snapshots = self._read_ahead(seq) if urgent and seq > 1 else {}
         ends: list[int] = []
         start = seq
         state = None

@@ -20,6 +20,7 @@ from lazaretto.errors import Rejected, UsageError
 from lazaretto.evidence.masking import Arguments
 from lazaretto.model import rules
 from lazaretto.model.events import Event, Intent, MadeFrom, Place
+from lazaretto.model.fitting import fit
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import CallFacts, Run
 from lazaretto.tasks.unit import Declaration, Unit, key_for, usd_in
@@ -158,6 +159,18 @@ class Caller:
         """
         given = self._with_names(item if self.is_step else [item])
         return copy(self._run.masker).preview(given)
+
+    def can_repeat(self, call: UnitCall) -> bool:
+        """Return whether a call that has failed can be made again as it was, in this run.
+
+        A map has copies of its items. A step's arguments, and all that its function holds, must be
+        plain data that the call has left as it was.
+        """
+        if not self.is_step:
+            return all(pending.pristine is not NO_COPY for pending in call.batch)
+        pending, bound = call.batch[0], self.made_from.bound
+        is_same = not bound or fit(bound, bound_digest(self.fn)) == "same"
+        return is_same and fit(pending.digest, digest(pending.entry.item)) == "same"
 
     def items_of(self, call: UnitCall) -> list[Any]:
         """Return an item for each unit. That of a step is its argument, or the tuple of several."""

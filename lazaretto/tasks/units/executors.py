@@ -26,11 +26,15 @@ from lazaretto.tasks.units.rows import Row
 
 
 def settle(run: Run, caller: Caller, pending: Pending, options: StageOptions) -> UnitCall:
-    """Run a step or a loop's turn, and return the call with its outputs. A failure ends the run.
+    """Make a call outside any `Scheduler`, and return it with its outputs, or end the run."""
+    call = attempt(run, caller, pending, options)
+    if call.error is not None:
+        caller.blame(call)
+    return call
 
-    Only the job function can make such a unit's arguments again, so it is never retried within the
-    same run.
-    """
+
+def attempt(run: Run, caller: Caller, pending: Pending, options: StageOptions) -> UnitCall:
+    """Make one call of a step or of a loop's turn, and return it with its outputs or its error."""
     if pending.alone:
         run.checkpoints.save()
     call = caller.prepare([pending])
@@ -39,8 +43,6 @@ def settle(run: Run, caller: Caller, pending: Pending, options: StageOptions) ->
             _make_when_admitted(run, caller, call, options)
         else:
             make_at_own_position(caller, call, options)
-    if call.error is not None:
-        caller.blame(call)
     return call
 
 
@@ -64,6 +66,7 @@ def _make_when_admitted(run: Run, caller: Caller, call: UnitCall, options: Stage
                 run.wait(call.batch[0].place, options, delay)
             make_at_own_position(caller, call, options)
             gate.ended([call])
+            call.pauses = ()
 
 
 def get_ready(run: Run, caller: Caller, call: UnitCall) -> bool:

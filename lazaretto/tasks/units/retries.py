@@ -1,4 +1,4 @@
-"""Decides what follows when a map's call has raised: a wait, two halves, poison, or the run's end.
+"""Decides what follows when a call has raised: a wait, two halves, poison, or the run's end.
 
 `Backlog` holds the calls that are still to be made, which are ready now or wait until a time.
 """
@@ -144,7 +144,7 @@ class Retries:
         if not (isinstance(error, Exception) and self._run.hooks.retries_mid_run):
             return None
         verdict = self._caller.judge(call, also_poisoned=self._newly_poisoned)
-        has_copy = all(pending.pristine is not NO_COPY for pending in call.batch)
+        has_copy = self._caller.can_repeat(call)
         is_batch = len(call.batch) > 1
         event = verdict and rules.mid_run_event(verdict, has_copy=has_copy, is_batch=is_batch)
         if not event:
@@ -167,7 +167,7 @@ class Retries:
     def _again(
         self, batch: Sequence[Pending], after: ev.Failure | ev.Waiting | None = None
     ) -> UnitCall:
-        for pending in batch:
+        for pending in () if self._caller.is_step else batch:
             pending.entry.item = deepcopy(pending.pristine)
         call = self._caller.prepare([*batch])
         if after:

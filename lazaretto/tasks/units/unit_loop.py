@@ -5,8 +5,8 @@ and when what came of it is saved. A call takes the general path, through `Calle
 the fast one, through `QuickCalls`.
 """
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice, takewhile
 from time import monotonic
 
@@ -22,9 +22,9 @@ from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.executors import (
     MOST_QUICK_THREADS,
     ConcurrentCalls,
+    attempt,
     get_ready,
     make_at_own_position,
-    settle,
 )
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.gate import Gate
@@ -41,10 +41,9 @@ def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None
     buffer = buffer_for(run, feed.stage, options, feed)
     if run.state.intents:
         run.suspend(rules.cut_short(run.state, "its run ended before it had an outcome"))
-    scheduler = Scheduler(run, RowReader(feed, options), caller, buffer, options)
     with closing(feed):
-        with closing(scheduler), run.finishing_calls_by(scheduler.finish_and_save):
-            scheduler.run_all()
+        with _scheduling(run, caller, buffer, options) as scheduler:
+            scheduler.run_all(RowReader(feed, options))
         _finish_stage(run, feed, buffer, options)
 
 
@@ -55,12 +54,29 @@ def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> Non
         if pending.saved:  # A redo leaves it skipped.
             buffer.add(pending, pending.saved)
             break
-        buffer.add_call(settle(run, caller, pending, options))
+        call = attempt(run, caller, pending, options)
+        if call.error is not None:
+            if not (options.idempotent and caller.can_repeat(call)):
+                caller.blame(call)
+            with _scheduling(run, caller, buffer, options) as scheduler:
+                scheduler.retry(call)
+            buffer.save()
+            continue
+        buffer.add_call(call)
         if not (pending.is_behind_cursor or run.state.failures_at(pending.place).fate):
             run.checkpoints.save_in_time(buffer.take(finished=True), options, now=pending.alone)
             return
         buffer.save()
     _finish_stage(run, feed, buffer, options)
+
+
+@contextmanager
+def _scheduling(
+    run: Run, caller: Caller, buffer: CheckpointBuffer, options: StageOptions
+) -> Iterator["Scheduler"]:
+    scheduler = Scheduler(run, caller, buffer, options)
+    with closing(scheduler), run.finishing_calls_by(scheduler.finish_and_save):
+        yield scheduler
 
 
 def buffer_for(
@@ -101,13 +117,11 @@ class Scheduler:
     def __init__(
         self,
         run: Run,
-        reader: RowReader,
         caller: Caller,
         buffer: CheckpointBuffer,
         options: StageOptions,
     ) -> None:
         self._run = run
-        self._reader = reader
         self._counters = run.hooks.counters
         self._caller = caller
         self._buffer = buffer
@@ -130,16 +144,22 @@ class Scheduler:
         self._may_be_quick = options.shares_checkpoints and not (
             is_more or caller.is_async or options.concurrency > MOST_QUICK_THREADS
         )
-        self._quick: QuickCalls | None = None
+        # While quick calls are made here: what adds the outputs that they have so far.
+        self._pass_finished: Callable[[], None] | None = None
         self._quick_in_a_row = 0
 
-    def run_all(self) -> None:
+    def run_all(self, reader: RowReader) -> None:
         """Run every unit of the feed until it has an outcome."""
-        while self._reader.has_more():
-            if self._may_be_quick and self._reader.has_rows and self._is_ready_to_be_quick():
-                self._make_quickly()
+        while reader.has_more():
+            if self._may_be_quick and reader.has_rows and self._is_ready_to_be_quick(reader):
+                self._make_quickly(reader)
             else:
-                self._take(self._reader.next_batch())
+                self._take(reader.next_batch())
+        self._work(to_the_end=True)
+
+    def retry(self, call: UnitCall) -> None:
+        """Go on with a call that has failed elsewhere, until its unit has an outcome."""
+        self._ended([call])
         self._work(to_the_end=True)
 
     @property
@@ -148,9 +168,9 @@ class Scheduler:
         retries = self._retries
         return not (self._busy or self._backlog or retries.outages or retries.ends_run)
 
-    def _is_ready_to_be_quick(self) -> bool:
+    def _is_ready_to_be_quick(self, reader: RowReader) -> bool:
         if self._concurrent:
-            if self._quick_in_a_row < _QUICK_IN_A_ROW or self._reader.have_earlier:
+            if self._quick_in_a_row < _QUICK_IN_A_ROW or reader.have_earlier:
                 return False
             deadline = monotonic() + QuickCalls.SECONDS
             while self._busy and (left := deadline - monotonic()) > 0:
@@ -159,9 +179,8 @@ class Scheduler:
                 self._quick_in_a_row = -CAREFUL_UNITS
         return self._is_idle and self._outcomes.are_all_passed
 
-    def _make_quickly(self) -> None:
+    def _make_quickly(self, reader: RowReader) -> None:
         """Call the next rows, until a moment has passed or one needs the general path."""
-        reader = self._reader
         first = reader.first()
         self._run.before_unit(first.place)
         self._caller.setup.have_ready(first)
@@ -172,7 +191,7 @@ class Scheduler:
             rows = reader.read_ahead(self._options.concurrency, room)
             begun = self._concurrent.make_quickly(quick, rows)
             done = len([*takewhile(lambda row: row[NUMBER] in quick.outputs, begun)])
-            self._pass_quick(quick, done)
+            self._pass_quick(quick, reader, done)
             calls = [*map(quick.call_of, begun[done:])]
             reader.take(len(calls))
             for call in calls:
@@ -182,10 +201,14 @@ class Scheduler:
             self._save_if_due()
             self._work(to_the_end=False)
             return
-        self._quick = quick
+
+        def pass_finished() -> None:
+            self._pass_quick(quick, reader, len(quick.outputs))
+
+        self._pass_finished = pass_finished
         quick.make(islice(reader, room), RUNNING)
-        self._pass_quick(quick, len(quick.outputs))
-        self._quick = None
+        self._pass_finished = None
+        pass_finished()
         if calls := [*quick.unusual.values()]:
             reader.take(1)
             self._ended(calls)
@@ -193,10 +216,10 @@ class Scheduler:
         else:
             self._save_if_due()
 
-    def _pass_quick(self, quick: QuickCalls, count: int) -> None:
+    def _pass_quick(self, quick: QuickCalls, reader: RowReader, count: int) -> None:
         """Add the outputs of the next so many rows, as if one call had made them all."""
         if count:
-            self._outcomes.add([quick.as_one_call(self._reader.take(count))])
+            self._outcomes.add([quick.as_one_call(reader.take(count))])
             self._retries.succeeded()
 
     def _take(self, batch: Sequence[Pending]) -> None:
@@ -241,8 +264,8 @@ class Scheduler:
 
     def finish_and_save(self) -> None:
         """Start nothing more, and leave no work under way or unsaved."""
-        if self._quick:  # The source has come to something that must not share their checkpoint.
-            self._pass_quick(self._quick, len(self._quick.outputs))
+        if self._pass_finished:  # The source has failed, or come to a unit that must run alone.
+            self._pass_finished()
         while self._busy:
             self._gather(_LOOK_EVERY)
         self._retries.end_run()
@@ -371,7 +394,8 @@ class Scheduler:
         return call.is_ready
 
     def _make_here(self, call: UnitCall) -> None:
-        if self._options.shares_checkpoints and not call.batch[0].alone:
+        shares = self._options.shares_checkpoints and not self._caller.is_step
+        if shares and not call.batch[0].alone:
             self._run.tracker.count_from(self._caller.stage, call.unit.number, None, self._options)
             self._counters[RUNNING] = call.unit.number
             self._caller.make(call)
