@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-oldest lint docs reference chaos changes bench
+.PHONY: demo test test-long test-oldest lint docs reference chaos changes bench bench-quick
 
 demo: .venv/ready
 	$(BIN)/lazaretto demo
@@ -46,18 +46,31 @@ PROGRAMS ?= 5000
 changes: .venv/ready
 	PYTHONPATH=tests/support $(BIN)/python -m programs 1 $(PROGRAMS)
 
-bench: .venv/ready .venv/peers/ready
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/units.py .venv/peers/bin/python
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/plain_tasks.py .venv/peers/bin/python
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/failures.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/scale.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/children.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/supervision.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/quarantine.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/job_list.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/csv_resume.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/reuse.py
-	PYTHONPATH=tests/support $(BIN)/python benchmarks/bill.py
+# CI passes BENCH_SIZE=tiny, which measures nothing and shows that every benchmark still runs.
+SIZE = quick
+BENCH = BENCH_SIZE=$(or $(BENCH_SIZE),$(SIZE)) PYTHONPATH=tests/support $(BIN)/python
+PEERS = .venv/peers/bin/python
+
+# Rows, short jobs and saved units, in about five minutes.
+bench-quick: .venv/ready .venv/peers/ready
+	$(BENCH) benchmarks/rows.py
+	$(BENCH) benchmarks/short_jobs.py $(PEERS)
+	$(BENCH) benchmarks/units.py $(PEERS) no_op_units on_postgres
+	$(BENCH) benchmarks/failures.py flaky_steps lost_worker many_skipped
+
+bench: SIZE = full
+bench: bench-quick
+	$(BENCH) benchmarks/units.py $(PEERS) requests_a_unit slow_store
+	$(BENCH) benchmarks/failures.py flaky_calls skipped_rows one_bad_row many_poisoned shared_limit round_trips
+	$(BENCH) benchmarks/plain_tasks.py $(PEERS)
+	$(BENCH) benchmarks/scale.py
+	$(BENCH) benchmarks/children.py
+	$(BENCH) benchmarks/supervision.py
+	$(BENCH) benchmarks/quarantine.py
+	$(BENCH) benchmarks/job_list.py
+	$(BENCH) benchmarks/csv_resume.py
+	$(BENCH) benchmarks/reuse.py
+	$(BENCH) benchmarks/bill.py
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -156,3 +156,14 @@ def lost_in_a_batch(job, batches, size):
             os.killpg(0, signal.SIGKILL)
 
     job.map("work", work, range(1, batches * size + 1), batch_size=size)
+
+
+@app.task(name="bare_requests")
+def bare_requests(home):
+    """What a worker asks of the store for a job of one step, and nothing else."""
+    store = lz._wiring.dispatcher.catalog.store
+    for name in ("1", "deleted"):
+        store.get(f"bare/{home}/{name}")
+    for name in ("2", "3", "4", "5", "finished"):
+        store.create(f"bare/{home}/{name}", b"x" * 300)
+    store.delete(f"bare/{home}/marker")

@@ -3,11 +3,12 @@
 import time
 
 from faults import fault, poison
+from measuring import scaled, sized
 from rig import rigs
 from servers import wait_for
 
-JOBS = 100
-IDLE_SECONDS = 300
+JOBS = scaled(100)
+IDLE_SECONDS = scaled(300)
 MONTH = 30 * 86400
 
 with rigs() as make:
@@ -16,7 +17,7 @@ with rigs() as make:
     rig.with_workers(2)
     for job in [rig.start(1, {1: fault(poison)}) for _ in range(20)]:
         rig.parked(job)
-    time.sleep(5)
+    time.sleep(sized(5, 5, 0))
 
     rig.proxy.requests.clear()
     for job in [rig.shop.one_unit.delay() for _ in range(JOBS)]:
@@ -27,7 +28,7 @@ with rigs() as make:
 
     for job in [rig.shop.one_unit.delay() for _ in range(2 * JOBS)]:
         job.get(600)
-    time.sleep(15)
+    time.sleep(sized(15, 15, 0))
     rig.proxy.requests.clear()
     time.sleep(IDLE_SECONDS)
     writes, reads, dollars = rig.proxy.bill(60 / IDLE_SECONDS)

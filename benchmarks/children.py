@@ -8,10 +8,11 @@ import time
 from datetime import datetime
 
 import crowd_shop
+from measuring import scaled
 from rig import rigs
 from servers import Postgres, wait_for
 
-SIZES = [*map(int, sys.argv[1:])] or [500, 10_000]
+SIZES = [*map(int, sys.argv[1:])] or [scaled(500), scaled(10_000)]
 PATIENCE = 3600
 
 

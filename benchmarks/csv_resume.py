@@ -12,7 +12,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from measuring import compare
+from measuring import compare, scaled
 
 from lazaretto import Poison, sources
 from lazaretto.model import events as ev
@@ -62,13 +62,14 @@ def resume_milliseconds(path):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        paths = {Path(scratch, "small.csv"): 100_000, Path(scratch, "large.csv"): 1_000_000}
+        small, large = scaled(100_000), scaled(1_000_000)
+        paths = {Path(scratch, "small.csv"): small, Path(scratch, "large.csv"): large}
         for path, count in paths.items():
             with path.open("w") as file:
                 file.write("id,name,note\n")
                 file.writelines(f'{n},name {n},"a note, of some length"\n' for n in range(1, count))
                 file.write(f"{count},last,\n")
-        print("| CSV rows | 100,000 | 1,000,000 | ratio |")
+        print(f"| CSV rows | {small:,} | {large:,} | ratio |")
         compare("peak memory", "MiB", *(partial(peak_mebibytes, path) for path in paths), rounds=2)
         timers = (partial(resume_milliseconds, path) for path in paths)
         compare("resuming at the last row", "ms", *timers, rounds=41)

@@ -7,13 +7,14 @@ from bisect import bisect_left
 from functools import partial
 
 import psutil
-from measuring import milliseconds, sized
+from measuring import milliseconds, scaled, sized
 from rig import interleaved, report, run_parts, spread
 from servers import wait_for
 
 from lazaretto.model import rules
 
-CALLS = 1600
+CALLS = scaled(1600)
+ROWS = scaled(50_000)
 
 
 async def plain_loop():
@@ -46,7 +47,9 @@ def flaky_calls(make):
     found = interleaved(
         3, plain=lambda: milliseconds(lambda: asyncio.run(plain_loop())) / 1000, ours=ours
     )
-    report("1,600 flaky calls / a plain loop, s", found["ours"], found["plain"], "at most 1.35")
+    report(
+        f"{CALLS:,} flaky calls / a plain loop, s", found["ours"], found["plain"], "at most 1.35"
+    )
     print(f"| runs of the job function | {spread(runs)} | 1 |", flush=True)
 
 
@@ -54,7 +57,7 @@ def skipped_rows(make):
     rig = make("proxy").with_workers()
 
     def requests(every, **options):
-        job = rig.send("bad_rows", 50_000, every, checkpoint="auto", on_poison="skip", **options)
+        job = rig.send("bad_rows", ROWS, every, checkpoint="auto", on_poison="skip", **options)
         job.get(600)
         wait_for(lambda: not rig.dispatcher.index.news(1))
         return sum(job.id in path for _, path in rig.proxy.requests), len(rig.traced("read", job))
@@ -66,16 +69,15 @@ def skipped_rows(make):
         "an exception, three attempts": {"poison": False},
     }.items():
         count, reads = requests(100, **options)
-        each = (count - clean) / 500
-        print(
-            f"| 500 rows skipped by {name} | {each:.2f} requests each | source read {reads} times |"
-        )
+        each = (count - clean) / (ROWS // 100)
+        print(f"| rows skipped by {name} | {each:.2f} requests each | source read {reads} times |")
 
 
 def many_poisoned(make):
     rig = make("directory").with_workers()
 
     def costs(count):
+        count = scaled(count)
         job = rig.send("bad_rows", 2 * count, 2, checkpoint="auto", on_poison="defer")
         running = milliseconds(lambda: wait_for(lambda: job.state == "QUARANTINED", 3600))
         wait_for(lambda: not rig.dispatcher.index.news(1), 600)
@@ -158,7 +160,7 @@ def many_skipped(make):
 
 def shared_limit(make):
     rig = make("minio").with_workers(2)
-    jobs = [rig.send("limited", 400, concurrency) for concurrency in (4, 32)]
+    jobs = [rig.send("limited", scaled(400), concurrency) for concurrency in (4, 32)]
     for job in jobs:
         job.get(600)
     times = sorted(each["at"] for each in rig.traced("unit"))
@@ -172,7 +174,7 @@ def shared_limit(make):
     )
 
 
-FAR = 0.4
+FAR = sized(0.4, 0.4, 0.02)
 
 
 def trips(rig, job_id, start, end=float("inf")):

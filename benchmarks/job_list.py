@@ -12,7 +12,7 @@ from functools import partial
 
 import requests
 from console_jobs import LONG_NAME
-from measuring import compare, milliseconds
+from measuring import compare, milliseconds, scaled
 from rig import rigs
 
 from lazaretto.model import events as ev
@@ -39,26 +39,26 @@ def fill(rig, count):
     store(0)
     with ThreadPoolExecutor(4) as threads:
         [*threads.map(store, range(1, count))]
-    assert len(rig.json("jobs", "--search=customer-00777")) == 1
+    assert len(rig.json("jobs", "--search=customer-00007")) == 1
     assert len(rig.json("jobs")) == count
     return rig
 
 
-def main(large="10000", store="minio"):
-    large = int(large)
+def main(large=10_000, store="minio"):
+    small, large = scaled(1000), scaled(int(large))
     with rigs() as make:
-        both = [fill(make(store), count) for count in (1000, large)]
+        both = [fill(make(store), count) for count in (small, large)]
         flowers = [rig.start_flower() for rig in both]
         session = requests.Session()
-        print(f"| jobs | 1,000 | {large:,} | ratio |")
+        print(f"| jobs | {small:,} | {large:,} | ratio |")
         for title, query in {
             "the first page": "",
             "the tenth page": "offset=450",
-            "a search for one job's argument": "search=customer-00777",
+            "a search for one job's argument": "search=customer-00007",
             "a search that a fifth match": "search=osaka",
             "a search that none match": "search=nairobi",
             "the same, of three letters": "search=xyz",
-            "two words, without their accent": "search=tromso+00777",
+            "two words, without their accent": "search=tromso+00007",
             "part of a task's name, of the oldest tenth": "task=reconcil",
             "one state": "state=waiting",
         }.items():
@@ -68,7 +68,7 @@ def main(large="10000", store="minio"):
 
             timers = (partial(milliseconds, partial(load, base)) for base in flowers)
             compare(f"page: {title}", "ms", *timers, rounds=51)
-        for options in (["--limit=100"], ["--search=customer-00777"], [], ["--json"]):
+        for options in (["--limit=100"], ["--search=customer-00007"], [], ["--json"]):
             calls = (partial(rig.cli_process, "jobs", *options) for rig in both)
             timers = (partial(milliseconds, call) for call in calls)
             compare(f"`{' '.join(['lazaretto jobs', *options])}`", "ms", *timers, rounds=5)

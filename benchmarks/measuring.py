@@ -10,6 +10,10 @@ def sized(full, quick, tiny):
     return {"full": full, "quick": quick, "tiny": tiny}[os.environ.get("BENCH_SIZE", "full")]
 
 
+def scaled(count):
+    return sized(count, count // 2, max(count // 100, 8))
+
+
 def customer(number):
     return {
         "id": number,
@@ -28,7 +32,7 @@ def milliseconds(work):
 
 def compare(title, unit, small, large, rounds):
     """`small` and `large` each take one measurement."""
-    both = zip(*[(small(), large()) for _ in range(rounds)], strict=True)
+    both = zip(*[(small(), large()) for _ in range(sized(rounds, rounds, 2))], strict=True)
     quartiles = [statistics.quantiles(samples) for samples in both]
     shown = [f"{middle:.2f} {unit} ({low:.2f} to {high:.2f})" for low, middle, high in quartiles]
     print(f"| {title} | {shown[0]} | {shown[1]} | {quartiles[1][1] / quartiles[0][1]:.2f} |")

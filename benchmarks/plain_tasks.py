@@ -13,12 +13,13 @@ import time
 from functools import partial
 from pathlib import Path
 
+from measuring import scaled
 from rig import interleaved, report, rigs, spread
 from servers import Server, wait_for
 
 ROUNDS = 15
-TASKS = 2000
-BURST = 10_000
+TASKS = scaled(2000)
+BURST = scaled(10_000)
 HERE = Path(__file__).parent
 OPTIONS = ["-c", "2", "-l", "WARNING", "--without-mingle", "--without-gossip"]
 # Relier's own settings, which add to what a task costs in stock Celery too.

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from celery import Celery
-from measuring import compare, milliseconds
+from measuring import compare, milliseconds, sized
 from servers import Redis
 
 from lazaretto import Lazaretto
@@ -14,6 +14,7 @@ from lazaretto.model import rules
 from lazaretto.quarantine.selection import EntryList, Selection
 
 BUGS = 20
+SIZES = sized((1000, 10_000), (500, 5000), (20, 100))
 
 
 def parked(folder, redis, count):
@@ -37,8 +38,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         redis = Redis(Path(scratch))
         try:
-            queues = [parked(Path(scratch), redis, count) for count in (1000, 10_000)]
-            print("| parked jobs | 1,000 | 10,000 | ratio |")
+            queues = [parked(Path(scratch), redis, count) for count in SIZES]
+            print(f"| parked jobs | {SIZES[0]:,} | {SIZES[1]:,} | ratio |")
             for title, work in {
                 "the first page of 50": lambda queue: queue.list(limit=50),
                 "the tenth page": lambda queue: queue.list(offset=450, limit=50),

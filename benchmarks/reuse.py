@@ -5,10 +5,11 @@ import sys
 import uuid
 from functools import partial
 
+from measuring import scaled
 from rig import interleaved, report, rigs, spread
 from servers import wait_for
 
-ROWS = 1_000_000
+ROWS = scaled(1_000_000)
 
 
 def write_csv(path, rows, night):
@@ -57,7 +58,7 @@ def measure(make, kind):
     each = [100 * count / ROWS for count in reused("requests")]
     print(f"| {kind}: store requests for 100 rows | {spread(each)} | under 1 |")
     small = column(nights(make, kind, ROWS // 10, 3)[1]["reused"], "peak")
-    report(f"{kind}: peak memory, 1,000,000 / 100,000 rows, KiB", reused("peak"), small, "bounded")
+    report(f"{kind}: peak memory, all rows / a tenth, KiB", reused("peak"), small, "bounded")
 
 
 if __name__ == "__main__":

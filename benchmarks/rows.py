@@ -24,7 +24,6 @@ ROWS = sized(300_000, 100_000, 2000)
 # A job's own cost weighs on so few.
 FEW = sized(5000, 5000, 100)
 AUTO = {"checkpoint": "auto"}
-MODES = {'"auto"': AUTO, "batch_size=1000": {"batch_size": 1000}}
 
 
 def customers(count):
@@ -55,6 +54,7 @@ def compare(rig, title, target, job, *args, **options):
 
 def five_short_fields(make):
     rig = make("minio").with_workers(jobs="row_jobs")
+    local = make("directory").with_workers(jobs="row_jobs")
     rows, here = customers(ROWS), rig.folder
     (here / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     pq.write_table(pa.Table.from_pylist(rows), here / "rows.parquet")
@@ -70,10 +70,10 @@ def five_short_fields(make):
             ("a generator of dicts / csv.DictReader", "dicts", table, 6),
             ("queryset / iterator()", "queryset", f"{here}/db", 2),
         ):
-            for mode, options in MODES.items():
-                compare(
-                    rig, f"{title}, {mode}", f"at most {target}", "read_rows", kind, path, **options
-                )
+            job = f"at most {target}", "read_rows", kind, path
+            compare(rig, f'{title}, "auto"', *job, **AUTO)
+            compare(rig, f"{title}, batch_size=1000", *job, batch_size=1000)
+            compare(local, f"{title}, the same on a directory", *job, batch_size=1000)
     finally:
         postgres.stop()
     compare(rig, "concurrency=8 / ThreadPoolExecutor.map", "at most 1.5", "on_threads", ROWS // 3)

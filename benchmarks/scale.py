@@ -2,12 +2,11 @@
 
 import json
 import multiprocessing
-import sys
 import time
 from functools import partial
 
-from measuring import milliseconds
-from rig import interleaved, report, rigs, spread
+from measuring import milliseconds, scaled, sized
+from rig import interleaved, report, run_parts, spread
 from servers import BUCKET, wait_for
 
 from lazaretto.celery_internals.tasks import never_await_results
@@ -22,7 +21,7 @@ from lazaretto.worker.wiring import connect
 
 def one_death(rig, done, **options):
     """Seconds from the child's death to the unit's next start, and the requests between."""
-    job = rig.send("dying", done, **options)
+    job = rig.send("dying", scaled(done), **options)
     wait_for(lambda: rig.units(job), 3600)
     time.sleep(1)  # for packing, which is not the resume's
     before = len(rig.proxy.times)
@@ -52,6 +51,7 @@ DIGEST_BYTES = 8
 
 
 def stored(rig, unit, units, **options):
+    units = scaled(units)
     job = rig.send("timed", unit, units, **options)
     result = job.get(3600)
     time.sleep(1)
@@ -81,14 +81,14 @@ def growth(make):
 
 
 def spin(_=None):
-    return sum(n * n % 7 for n in range(40_000_000))
+    return sum(n * n % 7 for n in range(scaled(40_000_000)))
 
 
 def shards(make):
     rig = make("minio").with_workers(2)
 
     def seconds(count):
-        return milliseconds(lambda: rig.timed("compute", 100, shards=count)) / 1000
+        return milliseconds(lambda: rig.timed("compute", scaled(100), shards=count)) / 1000
 
     def plain(count):
         with multiprocessing.get_context("spawn").Pool(count) as pool:
@@ -141,14 +141,16 @@ def count_idle_requests(rig_for):
     never_await_results()
     stores = {count: supervised(rig, count) for count, rig in rig_for.items()}
     before = {count: store.requests for count, store in stores.items()}
-    time.sleep(120)
+    time.sleep(60 * (minutes := sized(2, 1, 0.05)))
     for count, store in stores.items():
-        print(f"| {count} idle jobs | {(store.requests - before[count]) / 2} requests a minute |")
+        print(
+            f"| {count} idle jobs | {(store.requests - before[count]) / minutes} a minute |"
+        )
 
 
 def idle(make):
     """In a process of its own, so that the supervisors' threads end before their store does."""
-    rig_for = {count: make("directory") for count in (100, 10_000)}
+    rig_for = {count: make("directory") for count in map(scaled, (100, 10_000))}
     counter = multiprocessing.get_context("fork").Process(
         target=count_idle_requests, args=[rig_for]
     )
@@ -158,7 +160,4 @@ def idle(make):
 
 
 if __name__ == "__main__":
-    for part in (resumes, growth, shards, idle):
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            with rigs() as make:
-                part(make)
+    run_parts(resumes, growth, shards, idle)

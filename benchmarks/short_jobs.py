@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 from functools import partial
 
 from cluster import CELERY, LAZARETTO
@@ -23,22 +24,33 @@ def queued_jobs(make):
     try:
         rig = make("directory")
         url = rig.use_postgres(server).partition("?")[0]
-        rig.start_settled_worker("--loglevel", "WARNING", slots=2)
+        rig.start_settled_worker("--loglevel", "WARNING", "--include", "bench_jobs", slots=2)
+        store = rig.dispatcher.catalog.store
 
-        def ours(task):
-            def work():
-                for result in [task.delay(number) for number in range(JOBS)]:
-                    result.get(600)
+        def queued(send):
+            return (
+                milliseconds(lambda: [each.get(600) for each in [*map(send, range(JOBS))]]) / JOBS
+            )
 
-            return milliseconds(work) / JOBS
+        def with_requests(_):
+            home = uuid.uuid4().hex
+            for name in ("marker", "1"):
+                store.create(f"bare/{home}/{name}", b"x" * 300)
+            return rig.send("bare_requests", home)
 
-        ours(rig.shop.one_step)
+        queued(rig.shop.one_step.delay)
         ms = interleaved(
-            7, dbos=partial(peer, "dbos_queue", url, JOBS), jobs=partial(ours, rig.shop.one_step)
+            7,
+            dbos=partial(peer, "dbos_queue", url, JOBS),
+            jobs=partial(queued, rig.shop.one_step.delay),
+            plain=partial(queued, partial(rig.send, "one_unit")),
+            bare=partial(queued, with_requests),
         )
     finally:
         server.stop()
     report(f"DBOS's queue / {JOBS} one-step jobs, ms each", ms["dbos"], ms["jobs"], "at least 1")
+    report("DBOS's queue / plain Celery tasks that do nothing", ms["dbos"], ms["plain"], "")
+    report("DBOS's queue / the same with a job's store requests", ms["dbos"], ms["bare"], "")
 
 
 def requests(make):

@@ -12,7 +12,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-from rig import rigs, spread
+from measuring import sized
+from rig import run_parts, spread
 from servers import Server
 
 from lazaretto.celery_internals.tasks import never_await_results
@@ -23,7 +24,8 @@ from lazaretto.worker.supervisor.heartbeat import Heartbeat
 from lazaretto.worker.supervisor.supervisor import Supervisor
 from lazaretto.worker.wiring import connect
 
-SECONDS, SLOTS = 20, 8
+SECONDS, SLOTS = sized(20, 10, 0.5), 8
+SETTLING = sized(12, 12, 1)
 
 
 def cpu_seconds(pid):
@@ -64,7 +66,7 @@ def one_worker(make):
     for _ in range(SLOTS):
         busy.start(1, pace=3600)
     busy.wait_for_unit(1, times=SLOTS)
-    time.sleep(12)
+    time.sleep(SETTLING)
     with ThreadPoolExecutor(3) as threads:
         rounds = [
             [*threads.map(lambda each: load(each[0].process.pid, each[1].redis), workers.values())]
@@ -95,7 +97,7 @@ def simulate(rig, numbers, has_jobs, all_started):
             owners = wiring.dispatcher.cache.key("owners")
             rig.redis.client.hset(owners, mapping=dict.fromkeys(held, lease.id))
             repeat(lambda d=wiring.dispatcher, held=held: as_a_monitor_of_runs(d, held), 0)
-        time.sleep(random.uniform(0, 4))
+        time.sleep(random.uniform(0, SETTLING / 3))
     all_started.wait()
     threading.Event().wait()
 
@@ -121,7 +123,7 @@ def fleet(make, size, has_jobs):
         host.start()
     try:
         all_started.wait(600)
-        time.sleep(12)
+        time.sleep(SETTLING)
         cpu, sent = load(rig.redis.process.pid, rig.redis)
         living = len(rig.dispatcher.leases.living())
     finally:
@@ -136,15 +138,12 @@ def fleet(make, size, has_jobs):
 def fleets(make):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    for size in (100, 1000):
+    for size in sized((100, 1000), [100], [20]):
         fleet(make, size, has_jobs=False)
     # The threads of the last may need more than the machine's cores. Leases then run out.
-    for size in (100, 500, 1000):
+    for size in sized((100, 500, 1000), [100], [20]):
         fleet(make, size, has_jobs=True)
 
 
 if __name__ == "__main__":
-    for part in (one_worker, fleets):
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            with rigs() as make:
-                part(make)
+    run_parts(one_worker, fleets)

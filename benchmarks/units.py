@@ -9,15 +9,17 @@ import uuid
 from functools import partial
 
 from botocore import handlers
-from measuring import milliseconds
+from measuring import milliseconds, scaled
 from rig import interleaved, peer, report, run_parts, spread
 from servers import BUCKET, Postgres
 
 from lazaretto.storage.backends.directory import DirectoryStore
 from lazaretto.storage.backends.postgres import PostgresStore
 
+WRITES = scaled(1000)
 
-def bare_put(client, count=1000):
+
+def bare_put(client, count=WRITES):
     home = uuid.uuid4().hex
 
     def put():
@@ -27,7 +29,7 @@ def bare_put(client, count=1000):
     return milliseconds(put) / count
 
 
-def bare_write(store, count=1000):
+def bare_write(store, count=WRITES):
     home = uuid.uuid4().hex
 
     def write():
@@ -37,12 +39,12 @@ def bare_write(store, count=1000):
     return milliseconds(write) / count
 
 
-def plain_tasks(rig, count=1000):
+def plain_tasks(rig, count=WRITES):
     return milliseconds(lambda: [rig.send("one_unit", n) for n in range(count)][-1].get(60)) / count
 
 
 def per_unit(rig, units, unit="nothing", **options):
-    return rig.timed(unit, units, **options)["seconds"] * 1000 / units
+    return rig.timed(unit, scaled(units), **options)["seconds"] * 1000 / scaled(units)
 
 
 def no_op_units(make):
@@ -92,22 +94,23 @@ def on_postgres(make):
 
 def requests_a_unit(make):
     rig = make("proxy").with_workers()
-    job = rig.send("timed", "nothing", 2000)
+    job = rig.send("timed", "nothing", units := scaled(2000))
     job.get(600)
     ours = [(method, path) for method, path in rig.proxy.requests if job.id in path]
     records = sum(method == "PUT" and "/records/" in path for method, path in ours)
     upkeep = sum("/snapshots/" in path or "segments" in path for _, path in ours)
     upkeep += sum(method == "POST" for method, _ in rig.proxy.requests)
     print(
-        f"| 2,000 units | {records} record PUTs | {upkeep} for upkeep | {len(ours)} with its id |"
+        f"| {units:,} units | {records} records | {upkeep} for upkeep | {len(ours)} with its id |"
     )
 
 
 def slow_store(make):
     rig = make("proxy", delay=0.03).with_workers()
+    waits = range(scaled(400))
     ms = interleaved(
         3,
-        plain=lambda: milliseconds(lambda: [time.sleep(0.05) for _ in range(400)]) / 400,
+        plain=lambda: milliseconds(lambda: [time.sleep(0.05) for _ in waits]) / len(waits),
         auto=partial(per_unit, rig, 400, "wait", seconds=0.05, checkpoint="auto"),
         one=partial(per_unit, rig, 30, "wait", seconds=0.2),
         many=partial(per_unit, rig, 960, "wait", seconds=0.2, concurrency=32),

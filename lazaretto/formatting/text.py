@@ -5,10 +5,12 @@ Whatever came from a job stays text: a terminal obeys none of it, and no CSV cel
 
 import csv
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -61,11 +63,16 @@ def _has_something_to_join(text: str, index: int) -> bool:
 def as_json(value: Any, **style: Any) -> str:
     """Return strict JSON, which has no word for NaN or infinity: one is null, the other text."""
     try:
-        return json.dumps(value, default=_jsonable, allow_nan=False, **style)
+        return _strict_encoder(**style).encode(value)
     except ValueError:
         lenient = json.dumps(value, default=_jsonable)
         strict = json.loads(lenient, parse_constant=lambda word: None if word == "NaN" else word)
         return json.dumps(strict, **style)
+
+
+@cache
+def _strict_encoder(**style: Any) -> json.JSONEncoder:
+    return json.JSONEncoder(default=_jsonable, allow_nan=False, **style)
 
 
 def as_text(value: Any, indent: int | None = None) -> str:
@@ -157,8 +164,12 @@ def csv_rows(
 def _cell(value: Any, terminal: bool) -> str:
     if isinstance(value, str):
         text = plain(value, lines=True) if terminal else value
+        if text[:1].isalnum():
+            return text
+    elif type(value) is int:
+        return str(value)
     elif isinstance(value, float):
-        text = json.dumps(value)
+        text = repr(value) if math.isfinite(value) else json.dumps(value)
     else:
         return "" if value is None else as_json(value, ensure_ascii=terminal)
     return f"'{text}" if _FORMULA.match(text) else text

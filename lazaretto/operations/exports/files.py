@@ -1,9 +1,11 @@
 """Makes files of outputs and of failed units: what a command prints, and a page downloads."""
 
+import marshal
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import IO, Any
 
 from lazaretto.errors import UsageError
@@ -12,6 +14,7 @@ from lazaretto.operations.exports.failures import FailedUnit
 
 # As many as a spreadsheet takes.
 _MOST_COLUMNS = 16_384
+_GROUP_BYTES = 2**18
 
 
 class OutputTable:
@@ -27,39 +30,47 @@ class OutputTable:
     def __init__(self, rows: Iterable[dict[str, Any]], file: IO[bytes], *, flat: bool) -> None:
         self._file = file
         self._flat = flat
-        self._count = 0
+        self._sizes: list[int] = []
+        group: list[bytes] = []
+        size = 0
         fields: dict[str, None] = {}
         has_whole_outputs = not flat
         for row in rows:
             output = row["output"]
-            pickle.dump((row["unit"], row["key"], output), file)
-            self._count += 1
+            group.append(data := marshal.dumps((row["unit"], row["key"], output)))
+            if (size := size + len(data)) >= _GROUP_BYTES:
+                self._keep(group, size)
+                group, size = [], 0
             if not (flat and isinstance(output, dict)):
                 has_whole_outputs = True
             elif not output.keys() <= fields.keys():
                 fields |= dict.fromkeys(output)
                 _check_width(len(fields), row["unit"])
+        self._keep(group, size)
         own = ["unit", "key", "output"] if has_whole_outputs else ["unit", "key"]
         self._renamed = {name: _free_name(name, fields) for name in own if name in fields}
         self.columns = own + [self._renamed.get(name, name) for name in fields]
 
+    def _keep(self, group: list[bytes], size: int) -> None:
+        pickle.dump(group, self._file)
+        self._sizes.append(size)
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yield the rows. Each lacks the columns for which its output has no field."""
-        return (row for row, _ in self.with_sizes())
+        return chain.from_iterable(rows for rows, _ in self.groups())
 
-    def with_sizes(self) -> Iterator[tuple[dict[str, Any], int]]:
-        """Yield each row, with about how many bytes it has."""
-        renamed = self._renamed
-        end = self._file.seek(0)
-        for _ in range(self._count):
-            start = end
-            unit, key, output = pickle.load(self._file)
-            end = self._file.tell()
-            if not (self._flat and isinstance(output, dict)):
-                output = {"output": output}
-            elif renamed:
-                output = {renamed.get(name, name): value for name, value in output.items()}
-            yield {"unit": unit, "key": key, **output}, end - start
+    def groups(self) -> Iterator[tuple[list[dict[str, Any]], int]]:
+        """Yield the rows some at a time, with about how many bytes those have."""
+        self._file.seek(0)
+        for size in self._sizes:
+            yield [self._row(*marshal.loads(data)) for data in pickle.load(self._file)], size
+
+    def _row(self, unit: int, key: str, output: Any) -> dict[str, Any]:
+        if not (self._flat and isinstance(output, dict)):
+            output = {"output": output}
+        elif self._renamed:
+            output = {self._renamed.get(name, name): value for name, value in output.items()}
+        return {"unit": unit, "key": key, **output}
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -33,10 +34,10 @@ _WORDS = {
 def write_parquet(table: OutputTable, out: IO[bytes]) -> dict[str, str]:
     """Write the file, and return the columns that had to be JSON text, each with the reason."""
     columns = {name: _Column() for name in table.columns}
-    columns["unit"].add(0)
-    for row in table:
-        for name, value in row.items():
-            columns[name].add(value)
+    columns["unit"].add([0])
+    for rows, _ in table.groups():
+        for name in set().union(*rows):
+            columns[name].add([row.get(name) for row in rows])
     schema = pa.schema([(name, column.settle()) for name, column in columns.items()])
     width = sum(column.width for column in columns.values())
     # Not straight to `out`: after an error pyarrow still writes a footer, and the file looks whole.
@@ -51,14 +52,14 @@ def write_parquet(table: OutputTable, out: IO[bytes]) -> dict[str, str]:
 
 
 def _groups(table: OutputTable, most_rows: int) -> Iterator[list[dict[str, Any]]]:
-    rows = []
+    rows: list[dict[str, Any]] = []
     held = 0
-    for row, size in table.with_sizes():
-        rows.append(row)
+    for more, size in table.groups():
+        rows += more
         held += size
-        if len(rows) >= most_rows or held >= _GROUP_BYTES:
-            yield rows
-            rows = []
+        while len(rows) >= most_rows or held >= _GROUP_BYTES:
+            yield rows[:most_rows]
+            rows = rows[most_rows:]
             held = 0
     if rows:
         yield rows
@@ -108,15 +109,15 @@ class _Column:
         self.misfit = ""
         self.width = 1
 
-    def add(self, value: Any) -> None:
+    def add(self, values: list[Any]) -> None:
         try:
             if not self.misfit:
-                self._add(self._shape, value, 0)
+                self._add(self._shape, values, 0)
         except _Misfit as misfit:
             self._give_up(misfit)
 
     def settle(self) -> Any:
-        """Return the column's type, once every value has been added."""
+        """Return the column's type, once all values have been added."""
         try:
             if not self.misfit:
                 self._type = self._shape.arrow_type()
@@ -134,22 +135,24 @@ class _Column:
         self.misfit = str(misfit)
         self.width = 1
 
-    def _add(self, shape: _Shape, value: Any, depth: int) -> None:
-        if value is None:
-            return
-        kind = type(value)
-        shape.kinds.add(kind)
-        if kind is int and abs(value) > 2**53:
-            if not -(2**63) <= value < 2**63:
+    def _add(self, shape: _Shape, values: list[Any], depth: int) -> None:
+        kinds = {*map(type, values)} - {type(None)}
+        shape.kinds |= kinds
+        if int in kinds:
+            numbers = [each for each in values if type(each) is int]
+            least, most = min(numbers), max(numbers)
+            if least < -(2**63) or most >= 2**63:
                 raise _Misfit("a whole number that does not fit 64 bits")
-            shape.too_long_for_float = True
-        elif kind is list:
-            items = self._part(shape, "", depth)
-            for each in value:
-                self._add(items, each, depth + 1)
-        elif kind is dict:
-            for name, each in value.items():
-                self._add(self._part(shape, name, depth), each, depth + 1)
+            shape.too_long_for_float |= max(-least, most) > 2**53
+        if list in kinds:
+            items = [item for each in values if type(each) is list for item in each]
+            self._add(self._part(shape, "", depth), items, depth + 1)
+        if dict in kinds:
+            fields = defaultdict(list)
+            for name, value in (f for each in values if type(each) is dict for f in each.items()):
+                fields[name].append(value)
+            for name, found in fields.items():
+                self._add(self._part(shape, name, depth), found, depth + 1)
 
     def _part(self, shape: _Shape, name: str, depth: int) -> _Shape:
         if name not in shape.parts:

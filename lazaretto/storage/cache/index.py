@@ -237,6 +237,9 @@ class Index:
         with self._cache.redis() as client:
             return dict(client.hgetall(self._owners))
 
+    def owner_of(self, job_id: str) -> str | None:
+        return self._cache.fields(self._owners, [job_id])[0]
+
     def disown(self, job_id: str) -> None:
         with self._cache.redis() as client:
             client.hdel(self._owners, job_id)

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import filterfalse
 
 from lazaretto.dispatch.dispatcher import CLEAR_TURNS, Dispatcher
 from lazaretto.errors import NewerFormat
@@ -83,7 +84,7 @@ class Sweeper:
         """Look at the next few unfinished jobs, at a cost that does not grow with their number."""
         if self._dispatcher.cache.try_lock("sweep", 3 * self._lease):
             ids = self._catalog.page("live", self._schedule.bookmark("live"), _SWEPT_AT_ONCE)
-            for job_id in ids:
+            for job_id in filterfalse(self._is_in_good_hands, ids):
                 if random.random() < _SHARE_READ_AT_REST or not self._is_at_rest(job_id):
                     self._examine(job_id)
             self._schedule.set_bookmark("live", ids[-1] if len(ids) == _SWEPT_AT_ONCE else "")
@@ -108,6 +109,13 @@ class Sweeper:
             self._schedule.set_bookmark("turns", "" if is_last else names[-1])
             if is_last or cleared < _NAMES_AT_ONCE / 10:
                 return
+
+    def _is_in_good_hands(self, job_id: str) -> bool:
+        """Return whether a worker that lacks nothing runs the job, and so will tell of its end."""
+        leases = self._dispatcher.leases
+        lease_id = self._dispatcher.index.owner_of(job_id)
+        lease = leases.find(lease_id) if lease_id and leases.alive(lease_id) else None
+        return bool(lease and job_id in lease.held and not lease.cut_off_from and not lease.waiting)
 
     def _is_at_rest(self, job_id: str) -> bool:
         """Return whether Redis knows what the job waits for, and its log is as it was then."""
