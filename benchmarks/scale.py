@@ -143,9 +143,7 @@ def count_idle_requests(rig_for):
     before = {count: store.requests for count, store in stores.items()}
     time.sleep(60 * (minutes := sized(2, 1, 0.05)))
     for count, store in stores.items():
-        print(
-            f"| {count} idle jobs | {(store.requests - before[count]) / minutes} a minute |"
-        )
+        print(f"| {count} idle jobs | {(store.requests - before[count]) / minutes} a minute |")
 
 
 def idle(make):

@@ -62,7 +62,8 @@ def misbehave(planned, traced=None, **facts):
 
 
 def _count_call():
-    counter = folder() / f"count-{current_unit().idempotency_key}"
+    unit = current_unit()
+    counter = folder() / f"count-{(unit.batch or [unit])[0].idempotency_key}"
     with counter.open("ab") as file:
         file.write(b".")
     return counter.stat().st_size

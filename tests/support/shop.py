@@ -98,6 +98,17 @@ def squares(job, units, faults=None, pace=0, **options):
     return job.step("add", add_up, outputs)
 
 
+def quick_squares(job, units, bad, planned, **options):
+    """Its units do so little that they stay on the fast path."""
+
+    def unit(number: int) -> int:
+        if number == bad:
+            misbehave(planned)
+        return number * number
+
+    return add_up(job.map("square", unit, range(1, units + 1), checkpoint="auto", **options))
+
+
 async def wait_for_ever(number):
     trace("unit", job=current_unit().job_id, n=number)
     while number == 2 and not is_set("fixed"):
@@ -360,6 +371,7 @@ def build(broker, redis_url, conf=(), **settings):
     shop = SimpleNamespace(app=app, lz=lz)
     for fn in (
         squares,
+        quick_squares,
         steps,
         one_step,
         one_unit,

@@ -20,7 +20,7 @@ from pydantic import BaseModel, SecretStr
 
 from lazaretto.model.fitting import fit
 from lazaretto.sources import S3Object
-from lazaretto.values.digest import digest
+from lazaretto.values.digest import digest, digests_if_flat, identity
 from lazaretto.values.functions import identify
 
 
@@ -192,3 +192,27 @@ def test_a_function_that_holds_itself_has_an_identity():
         return n and count(n - 1)
 
     assert identify("", fn=count) == identify("", fn=count)
+
+
+FLAT = [None, True, 1, 1.0, -0.0, 2**70, "", "1", "Tromsø", "\ud800", b"1", "x" * 100_000]
+
+
+def test_a_block_of_values_has_the_digests_that_each_has_alone():
+    for block in (FLAT, [{"a": value, "b": other} for value in FLAT for other in FLAT]):
+        found = digests_if_flat(block)
+        assert found == [*map(digest, block)]
+        assert len({*found}) == len(block)
+    assert digests_if_flat([{"a": 1}, {"a": [1]}]) is None
+
+
+def test_equal_text_has_one_digest_however_it_was_made():
+    literal, built = "name", "".join(["na", "me"])
+    rows = [{literal: literal}, {built: literal}, {built: "".join(built)}]
+    assert len({*digests_if_flat(rows)}) == 1
+
+
+def test_the_shortcut_for_a_flat_row_gives_the_mark_that_releases_have_stored(monkeypatch):
+    rows = [{"b": value, name: 2} for value in FLAT for name in ("a", "é", 3)]
+    quick = [*map(identity, rows)]
+    monkeypatch.setattr("lazaretto.values.digest._pieces_of_row", lambda row: None)
+    assert quick == [*map(identity, rows)]

@@ -313,3 +313,33 @@ def test_failures_in_place_count_through_a_kill(shared):
     shared.set("kill")
     entry = shared.parked(job)
     assert (entry.unit, entry.attempts, shared.starts(job)[1]) == (1, 3, 3)
+
+
+@pytest.mark.parametrize(("spoils", "runs"), [(False, 1), (True, 6)])
+def test_a_step_is_retried_where_it_stands_unless_it_has_changed_an_argument(lz, spoils, runs):
+    started = []
+
+    def step(row):
+        found = row["n"]
+        if found % 20 == 0 and current_unit().attempt == 1:
+            if spoils:
+                row["n"] = -1
+            raise ValueError("once")
+        return found
+
+    def body(job):
+        started.append(1)
+        return [job.step(f"step:{n}", step, {"n": n}) for n in range(100)]
+
+    assert Bench(lz, body).result() == [*range(100)]
+    assert len(started) == runs
+
+
+def test_a_step_that_has_used_up_an_iterator_gets_a_new_one(lz):
+    def add(numbers):
+        total = sum(numbers)
+        if current_unit().attempt == 1:
+            raise ValueError("once")
+        return total
+
+    assert Bench(lz, lambda job: job.step("add", add, iter([1, 2, 3]))).result() == 6

@@ -90,3 +90,22 @@ def test_a_unit_that_takes_the_worker_down_is_found_among_unsaved_ones(cluster):
     cluster.start_worker()
     entry = cluster.parked(job)
     assert (entry.unit, entry.cause, cluster.starts(job)[40]) == (40, "worker_lost", 2)
+
+
+def test_a_batch_whose_worker_was_lost_runs_again_whole(cluster):
+    job = cluster.shop.batched.delay(2000, 1250, fault(kill_worker, times=1), batch_size=500)
+    worker = cluster.start_worker()
+    wait_for(lambda: not worker.alive)
+    cluster.start_worker()
+    assert job.get(60) == expected(2000)
+    calls = [(each["first"], each["size"]) for each in cluster.traced("batch")]
+    assert calls == [(first, 500) for first in (1, 501, 1001, 1001, 1501)]
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_crash_on_the_fast_path_is_charged_to_its_unit(shared, concurrency):
+    job = shared.shop.quick_squares.delay(5000, 4321, fault(segfault), concurrency=concurrency)
+    entry = shared.parked(job)
+    assert (entry.unit, entry.cause, entry.input, entry.attempts) == (4321, "signal", 4321, 3)
+    shared.lz.quarantine.skip(job.id)
+    assert job.get(60) == expected(5000, without=[4321])

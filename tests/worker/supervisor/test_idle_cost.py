@@ -118,3 +118,15 @@ def test_workers_that_join_during_a_census_start_no_other_and_are_found_by_the_n
     assert sizes == [1]
     wait_for(second.take)
     assert sizes == [1, 21]
+
+
+def test_the_sweep_reads_a_running_job_only_if_its_worker_does_not_answer_for_it(cluster):
+    dispatcher, examined = cluster.dispatcher, []
+    log = dispatcher.catalog.create(ev.Created(id="job", task="t"), "test")
+    log.append(ev.Claimed(owner=OWNER.model_copy(update={"lease": "l"})))
+    dispatcher.sync(log)
+    for held, expected in ((["job"], []), ([], ["job"])):
+        dispatcher.leases.renew(Lease(id="l", worker="w", held=held), 60)
+        dispatcher.cache.unlock("sweep")
+        Sweeper(dispatcher, 10, examined.append).sweep()
+        assert examined == expected
