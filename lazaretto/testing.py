@@ -153,7 +153,7 @@ def run_job(
 
     Checkpoints are kept in memory. Sleeps and the waits between retries take no time. A simulated
     crash has the consequences that it has on a worker: it uses one of the unit's attempts, or has
-    a batch run again in lists of one. Unlike a real crash, it runs `finally` blocks and does not
+    a batch run again in halves. Unlike a real crash, it runs `finally` blocks and does not
     clear the process's memory.
 
     Args:

@@ -499,7 +499,7 @@ class Failure(FailedCall):
 class Requeued(Spending):
     """The job left its owner and nothing was charged. A `suspect` goes on carefully.
 
-    One of the units of `split` may be why. They are to run one at a time, with nothing unsaved.
+    One of the units of `split` may be why. They are to run apart, with nothing unsaved.
     """
 
     kind: Literal["released"] = "released"

@@ -125,7 +125,7 @@ class JobState(Folded):
     # The saves and inner steps of units that are not done, by `Place.id`.
     inside: dict[str, SavedProgress] = {}
     has_inner_records: ev.OfFormat1 = False
-    # Units of which one may have caused a crash. They are run one at a time, to find it.
+    # Units of which one may have caused a crash. They are run apart, to find it.
     split: ev.Place | None = None
     # They crashed only their own process, so a batch of them is halved.
     halves: bool = False

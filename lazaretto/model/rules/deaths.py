@@ -73,7 +73,7 @@ def _suspects(death: Death, position: Position) -> ev.Place:
 
 
 def _beside_unsaved_work(state: JobState, place: ev.Place, detail: str) -> ev.Requeued:
-    """Return the record that has the units at `place` run one at a time, with no attempt used."""
+    """Return the record that has the units at `place` run apart, with no attempt used."""
     detail = detail.rstrip(".")
     why = (
         f"it died at {place} ({detail}) during a wait, or with other work running or unsaved. "
