@@ -33,10 +33,12 @@ def parent(job, count, odd=None):
 
 
 def stumble(job):
-    def unit():
+    """An iterator is no plain data, so the retry has to come through the queue."""
+
+    def unit(_):
         misbehave(fault(value_error, times=1), "stumble", job=job.id)
 
-    job.step("stumble", unit)
+    job.step("stumble", unit, iter(()))
 
 
 def one_at_a_time(job, name, how=None):
