@@ -171,12 +171,12 @@ class Pager:
 
     def _without_twins(self, rows: list[Any]) -> Page:
         """Every key is read before any unit runs, since a unit may change its row."""
-        texts = [self._texts_of(rows, field) for field, _ in self._order]
+        keys = self._texts_of(rows, self._order[-1][0])
         if self._own_forms:
             positions: list[Any] = [*map(self._take_own_position, rows)]
         else:
-            positions = [*map(list, zip(*texts, strict=True))]
-        keys = texts[-1]
+            texts = (self._texts_of(rows, field) for field, _ in self._order[:-1])
+            positions = [*map(list, zip(*texts, keys, strict=True))]
         if len({*keys}) < len(keys):
             first: dict[str, int] = {}
             for at, (key, row) in enumerate(zip(keys, rows, strict=True)):

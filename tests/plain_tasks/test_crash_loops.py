@@ -94,6 +94,14 @@ def test_two_crashes_leave_no_entry_and_a_held_task_can_be_dismissed_or_revoked(
 
 @pytest.mark.long
 @pytest.mark.skipif(celery.VERSION < (5, 7), reason="the option is new in Celery 5.7")
+def test_a_task_is_listed_although_the_reply_to_its_hold_was_lost(tasks):
+    assert tasks.dispatcher.cache.try_lock("sweep", 3600)
+    tasks.start_worker(SHOP_LOSES_REPLY="1")
+    task = tasks.watched.late.delay("segfault")
+    assert held(tasks, task).attempts == 3
+    assert len(tasks.runs(task)) == 3
+
+
 def test_endless_retries_on_a_lost_process_end_too(tasks):
     tasks.start_worker()
     task = tasks.watched.restarting.delay("segfault")

@@ -12,7 +12,7 @@ import shop
 
 from lazaretto.storage.backends.s3 import S3Store
 
-WRITES = {"SET", "SETEX", "ZADD", "ZREM", "HSET", "HDEL", "SADD", "SREM", "LPUSH", "DEL"}
+WRITES = {"SET", "SETEX", "ZADD", "ZREM", "HSET", "HDEL", "SADD", "SREM", "LPUSH", "DEL", "EVALSHA"}
 
 
 def wrote(text):

@@ -15,7 +15,8 @@ from celery.worker.request import Request
 from faults import is_set, trace
 
 from lazaretto import Lazaretto
-from lazaretto.dispatch import plain_tasks
+from lazaretto.dispatch import dispatcher, plain_tasks
+from lazaretto.errors import Unavailable
 from lazaretto.model import rules
 from lazaretto.worker.monitor.task_crashes import CrashCounter
 
@@ -143,10 +144,23 @@ def count_crashes_late():
     CrashCounter.died = lambda *args: (time.sleep(1), died(*args))[1]
 
 
+def lose_the_reply_to_a_hold():
+    record = dispatcher.record_failure
+
+    def unanswered(*args):
+        if (log := record(*args)).state.is_held:
+            raise Unavailable("The reply is lost.")
+        return log
+
+    dispatcher.record_failure = unanswered
+
+
 def build(broker, redis_url, conf=(), **settings):
     if "SHOP" in os.environ:  # Not in the tests' own process, whose other apps would get these.
         shared_task(name="watched.shared")(shared)
         signals.task_failure.connect(trace_failure)
+    if os.environ.get("SHOP_LOSES_REPLY"):
+        lose_the_reply_to_a_hold()
     if os.environ.get("SHOP_DIES_SENDING"):
         die_after_sending()
     if os.environ.get("SHOP_COUNTS_LATE"):

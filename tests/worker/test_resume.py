@@ -63,10 +63,20 @@ def test_one_crash_each_at_five_units_parks_nothing(shared):
     assert shared.units() == sorted([*range(1, 13), 2, 4, 6, 8, 10])
 
 
+def test_the_state_shows_progress_during_a_long_batch(shared):
+    job = shared.shop.batched.delay(100, 65, fault(hold), batch_size=20)
+    wait_for(lambda: job.state == "PROGRESS" and job.info["done"] == 60)
+    shared.set("go")
+    assert job.get(60) == expected(100)
+
+
 def test_the_state_shows_progress_during_a_long_unit(shared):
     job = shared.start(100, {61: fault(hold)})
     wait_for(lambda: job.state == "PROGRESS" and job.info["done"] == 60)
     assert job.info.items() >= {"stage": "square", "total": 100, "units_done": 60}.items()
+    # As a supervisor may, with what it has read of the log a moment earlier.
+    job.backend.store_result(job.id, job.info | {"done": 50}, "PROGRESS")
+    wait_for(lambda: job.info["done"] == 60)
 
 
 def test_canvas_comes_through_a_crash_and_a_parking(cluster):

@@ -65,6 +65,8 @@ class PositionTracker:
         """Say that the run is at `place`. With `once`, what it does there must not happen twice."""
         self._owned.unwind_if_suspended()
         state = self._log.state
+        if place.stage and place.stage == self._counted_stage:
+            self._progress = progress(state, place.stage, self._progress.total)
         units = self.units_expected
         policy = self.position.policy
         if self._policy_for[0] is not options or self._policy_for[1] != units:

@@ -15,6 +15,8 @@ from lazaretto.worker.monitor.watchdog import Watch, Watchdog
 _Doing = tuple[str, int | None, float | None]
 # A run passes through its source and its own code all the time, which is worth no mention.
 _WORTH_TELLING_SECONDS = 1.0
+# A report is repeated, since a supervisor may have replaced it with what it had read earlier.
+_REPEAT_LEASES = 3
 
 
 class ProgressReporter:
@@ -25,8 +27,12 @@ class ProgressReporter:
         self._watchdog = watchdog
         self._reported: WeakKeyDictionary[Watch, tuple[Progress, list[_Doing]]]
         self._reported = WeakKeyDictionary()
+        self._repeated_at = time.monotonic()
 
     def report(self) -> None:
+        if time.monotonic() - self._repeated_at > _REPEAT_LEASES * self._dispatcher.lease_seconds:
+            self._repeated_at = time.monotonic()
+            self._reported.clear()
         for watch in self._watchdog.running():
             position = watch.position
             if not position or position.place.part == "delivery":

@@ -59,7 +59,10 @@ class CrashCounter:
             if state.phase == "quarantined":
                 return Answer(is_held=True)
         else:
-            state = self._log_if_any(log_id).state
+            state = (log := self._log_if_any(log_id)).state
+            # Whoever has parked it may never have learnt that its write had succeeded.
+            if rules.has_had_its_runs(state):
+                self._dispatcher.sync(log)
         note = self._note(run, follows_unknown=not (earlier or state.wait))
         return Answer(
             rules.has_had_its_runs(state), rules.is_last_run(state), note.model_dump_json()

@@ -147,7 +147,8 @@ class Execution:
             found: list[InboxItem] = at_once(self._catalog.store, self._log.load, requests)[1]
             return found
         # An operator writes to the log of a job that has never run. Only other jobs leave requests.
-        state = self._log.load(is_new=True).state
+        # After an outage, the log may have this run's own claim.
+        state = self._log.load(is_new=not self.state.seq).state
         return requests() if state.seq != 1 or state.parent or state.redo else []
 
     def _claim(self, guard: Guard) -> bool:
