@@ -76,7 +76,7 @@ def list_bucket(url):
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     pages = boto3.client("s3").get_paginator("list_objects_v2")
     for page in pages.paginate(Bucket=bucket, Prefix=prefix):
-        yield from page["Contents"]
+        yield from page.get("Contents", [])
 
 
 def dicts(path):
