@@ -89,7 +89,7 @@ class _Redone(BuiltIn[Any]):
             is_gone = unit.key not in to_run and not (inherited.origin or inherited.stays_skipped)
             cursor = {"passed": unit.place, "source": self._cursor}
             fault = _GONE if is_gone else entry.fault
-            yield replace(entry, cursor=cursor, fault=fault, mark=None, _inherited=inherited)
+            yield Entry(entry.key, entry.item, cursor, fault, entry.due, _inherited=inherited)
         if not self._old.state.sealed:
             yield from self._rest(resumed(self._source, None, lambda recent: (), changed=False))
 

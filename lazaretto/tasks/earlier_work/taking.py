@@ -88,6 +88,9 @@ class Verdicts:
         edition = plan.patches.get(name, {}).get(key) or plan.restarts.get(name, 0)
         return key_for(plan.first_job, name, key, edition)
 
+    def _new_key(self, key: str) -> str:
+        return key_for(self._job_id, self.old.name, key, self._edition)
+
     def is_chosen(self, unit: OldUnit) -> bool:
         """Return whether a unit is to run, whatever its input."""
         if unit.outcome == "deferred" or self.all_named or unit.key in self._named:
@@ -103,10 +106,12 @@ class Verdicts:
         if not unit and entry.mark and self._poisoned.get(key, entry.mark) != entry.mark:
             fit = "other"
         old_key = unit.key if unit else key
-        new_key = key_for(self._job_id, self.old.name, key, self._edition)
         if self.all_named or old_key in self._named:
-            return Verdict(key=new_key, is_named=True, is_fresh=True)
-        verdict = self._same(key, old_key, unit, may_copy) if fit == "same" else Verdict(new_key)
+            return Verdict(key=self._new_key(key), is_named=True, is_fresh=True)
+        if fit == "same":
+            verdict = self._same(key, old_key, unit, may_copy)
+        else:
+            verdict = Verdict(self._new_key(key))
         if unit and unit.outcome == "done":
             if self.once:
                 verdict.objection = self._has_run(fit, may_copy)
