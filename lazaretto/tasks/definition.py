@@ -90,7 +90,7 @@ class Definition:
         self, log: Log, hooks: Hooks, backoff: float, masker: Masker, work: Callable[[Run], Event]
     ) -> Run:
         """Do one run of a job that this process has taken, up to its final record."""
-        app = App(self.fn.__module__.partition(".")[0], self.retention)
+        app = App(self.fn, self.fn.__module__.partition(".")[0], self.retention)
         run = Run(log, self.options, hooks, backoff, masker, app)
         run.execute(work)
         return run

@@ -53,6 +53,8 @@ def bound_to(fn: Any) -> dict[str, Any]:
     if isinstance(fn, MethodType):
         return {"self": fn.__self__} | bound_to(fn.__func__)
     if not isinstance(fn, FunctionType):
+        if inspect.isroutine(fn) and hasattr(fn, "__wrapped__"):  # as under `functools.cache`
+            return bound_to(fn.__wrapped__)
         held = getattr(fn, "__self__", None) if isinstance(fn, BuiltinFunctionType) else fn
         is_named = inspect.ismodule(held) or inspect.isclass(held) or inspect.isroutine(held)
         return {} if held is None or is_named else {"self": held}
@@ -124,16 +126,40 @@ def named_digest(package: str, fn: Any) -> str:
     return digest({name: each for name, each in code.items() if not name.endswith("()")})
 
 
+def uses_setup_of(package: str, job: Any, fn: Any) -> bool:
+    """Return whether `fn` may use state that the job's other code makes, and does not bind to it.
+
+    That is a class that a function defines, or a global or an attribute that such code changes.
+    """
+    step = _Reader(package)
+    step.digest_of(fn)
+    changed = {name.lstrip(".") for _, name in _changes_in(package, job) - step.changes}
+    return step.has_local_class or not changed.isdisjoint(step.names)
+
+
+@functools.lru_cache(256)
+def _changes_in(package: str, job: Any) -> set[tuple[CodeType, str]]:
+    reader = _Reader(package)
+    reader.digest_of(job)
+    return reader.changes
+
+
 class _Reader(Digester):
     """Gives the form of data, and notes the app's code that it meets on the way.
 
     Attributes:
         code: see `Identity.code`.
+        names: all the globals and attributes that this code names.
+        changes: those that it changes, each with the piece of code that does.
+        has_local_class: whether it has met a class that was defined inside a function.
     """
 
     def __init__(self, package: str) -> None:
         super().__init__()
         self.code: dict[str, str] = {}
+        self.names: set[str] = set()
+        self.changes: set[tuple[CodeType, str]] = set()
+        self.has_local_class = False
         # The globals that this code changes, and the attributes, each with a dot before its name.
         self._variables: set[str] = set()
         self._package = package
@@ -157,6 +183,7 @@ class _Reader(Digester):
     def name_of(self, kind: type) -> str:
         if self._is_own(kind) and id(kind) not in self._read:
             self._read[id(kind)] = kind
+            self.has_local_class |= "<locals>" in kind.__qualname__
             self._read_class(kind)
         return kind.__name__
 
@@ -238,7 +265,8 @@ class _Reader(Digester):
             code = fn.__code__
             self._note(f"{fn.__name__}()", self.hash(_instructions(code), 16))
             if fn.__name__ not in ("__init__", "__post_init__"):
-                self._variables.update(_changed_by(code))
+                self.changes |= (changes := {*_changed_by(code)})
+                self._variables.update(name for _, name in changes)
             self._read_names(fn)
         return fn.__name__
 
@@ -256,6 +284,7 @@ class _Reader(Digester):
     def _read_names(self, fn: FunctionType) -> None:
         steps = [step for code in _with_inner(fn.__code__) for step in _disassembled(code)]
         names = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
+        self.names.update(names)
         loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         found = [(n, fn.__globals__[n]) for n in names if n in loaded and n in fn.__globals__]
         found += self._imported(fn, steps)
@@ -328,8 +357,8 @@ def _instructions(code: CodeType) -> list[Any]:
     return [code.co_varnames[: code.co_argcount], *([s.opname, operand(s)] for s in steps)]
 
 
-def _changed_by(code: CodeType) -> Iterator[str]:
-    """Yield the globals and attributes that the code assigns to, or changes in place."""
+def _changed_by(code: CodeType) -> Iterator[tuple[CodeType, str]]:
+    """Yield the globals and attributes that the code assigns to or changes, each with where."""
     for inner in _with_inner(code):
         # In `a.b[c] = d`, the steps that load `a` and `b` begin where the assignment does.
         last_loaded: dict[object, str] = {}
@@ -337,8 +366,8 @@ def _changed_by(code: CodeType) -> Iterator[str]:
             start = step.positions and (step.positions.lineno, step.positions.col_offset)
             is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
             if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
-                yield "." * (step.opname == "STORE_ATTR") + step.argval
+                yield inner, "." * (step.opname == "STORE_ATTR") + step.argval
             elif step.opname in _WRITES or (is_attribute and step.argval in _CHANGING_METHODS):
-                yield last_loaded.get(start, "")
+                yield inner, last_loaded.get(start, "")
             elif is_attribute or step.opname == "LOAD_GLOBAL":
                 last_loaded[start] = "." * is_attribute + step.argval

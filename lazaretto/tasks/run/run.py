@@ -67,6 +67,7 @@ _LOOK_EVERY = 0.1
 class App(NamedTuple):
     """What a run needs to know of the app that its job belongs to."""
 
+    job_function: Callable[..., object]
     # The top package of the job function, whose code is the app's wherever it is installed.
     package: str
     # Returns the setting `retention`, which may be set only after the job has been defined.

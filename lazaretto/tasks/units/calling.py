@@ -32,7 +32,7 @@ from lazaretto.values.annotations import type_name, unwrap
 from lazaretto.values.codec import Codec, check_with_verify
 from lazaretto.values.copies import NO_COPY
 from lazaretto.values.digest import digest
-from lazaretto.values.functions import bound_digest, identify, named_digest
+from lazaretto.values.functions import bound_digest, identify, named_digest, uses_setup_of
 from lazaretto.values.prechecks import refuse_if_huge
 
 Wait = Callable[[Awaitable[Any]], Any]
@@ -164,13 +164,18 @@ class Caller:
         """Return whether a call that has failed can be made again as it was, in this run.
 
         A map has copies of its items. A step's arguments, and all that its function holds, must be
-        plain data that the call has left as it was.
+        plain data that the call has left as it was. And it must use nothing else that the job's
+        code sets up.
         """
         if not self.is_step:
             return all(pending.pristine is not NO_COPY for pending in call.batch)
         pending, bound = call.batch[0], self.made_from.bound
-        is_same = not bound or fit(bound, bound_digest(self.fn)) == "same"
-        return is_same and fit(pending.digest, digest(pending.entry.item)) == "same"
+        app = self._run.app
+        return (
+            (not bound or fit(bound, bound_digest(self.fn)) == "same")
+            and fit(pending.digest, digest(pending.entry.item)) == "same"
+            and not uses_setup_of(app.package, app.job_function, self.fn)
+        )
 
     def items_of(self, call: UnitCall) -> list[Any]:
         """Return an item for each unit. That of a step is its argument, or the tuple of several."""

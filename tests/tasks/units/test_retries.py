@@ -1,6 +1,7 @@
 """A unit that raises is tried again where it stands, and the job and the others go on."""
 
 import asyncio
+import functools
 import io
 import random
 import threading
@@ -343,3 +344,94 @@ def test_a_step_that_has_used_up_an_iterator_gets_a_new_one(lz):
         return total
 
     assert Bench(lz, lambda job: job.step("add", add, iter([1, 2, 3]))).result() == 6
+
+
+TODO = []
+HOLDER = {}
+TRIED = set()
+
+
+def fail_first(value):
+    if current_unit().attempt == 1:
+        raise ValueError("once")
+    return value
+
+
+def take_from_global():
+    return fail_first(TODO.pop())
+
+
+def fill_global():
+    TODO.clear()
+    TODO.extend([1, 2, 3])
+
+
+def in_a_cached_closure(job):
+    todo = [1, 2, 3]
+    return job.step("take", functools.cache(lambda: fail_first(todo.pop())))
+
+
+def in_a_local_class(job):
+    rows = iter([3, 2, 1])
+
+    class Reader:
+        def read(self):
+            return next(rows)
+
+    return job.step("take", lambda: fail_first(Reader().read()))
+
+
+def in_an_attribute(job):
+    def take():
+        return fail_first(take.todo.pop())
+
+    take.todo = [1, 2, 3]
+    return job.step("take", take)
+
+
+def in_a_global(job):
+    TODO[:] = [1, 2, 3]
+    return job.step("take", take_from_global)
+
+
+def in_a_global_that_a_helper_fills(job):
+    fill_global()
+    return job.step("take", lambda: take_from_global())
+
+
+def in_an_iterator_that_a_global_holds(job):
+    HOLDER["rows"] = iter([3, 2, 1])
+    return job.step("take", lambda: fail_first(next(HOLDER["rows"])))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        in_a_cached_closure,
+        in_a_local_class,
+        in_an_attribute,
+        in_a_global,
+        in_a_global_that_a_helper_fills,
+        in_an_iterator_that_a_global_holds,
+    ],
+)
+def test_a_retried_step_finds_anew_what_the_jobs_code_has_set_up(lz, body):
+    assert Bench(lz, body).result() == 3
+
+
+def fail_if_untried(number):
+    if number not in TRIED:
+        TRIED.add(number)
+        raise ValueError("once")
+    return number
+
+
+def test_a_global_that_only_the_step_changes_does_not_start_the_job_again(lz):
+    TRIED.clear()
+    started = []
+
+    def body(job):
+        started.append(1)
+        return [job.step(f"step:{n}", fail_if_untried, n) for n in range(5)]
+
+    assert (Bench(lz, body).result(), len(started)) == ([*range(5)], 1)
