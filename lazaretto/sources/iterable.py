@@ -56,7 +56,7 @@ class Positional(Source[T]):
                 f"job.map was given one {type_name(items)} as its items, and would run once for "
                 "each character. Use a list, or sources.files(folder) for a folder."
             )
-        self._items = list(items) if again and isinstance(items, Iterator) else items
+        self._items = _listed(items) if again and isinstance(items, Iterator) else items
         self._key: Callable[[T], object] | None = None
 
     @property
@@ -113,7 +113,7 @@ class Positional(Source[T]):
 
     def read_changed(self, cursor: Any) -> Iterator[Entry[T]]:
         if isinstance(self._items, Iterator):
-            self._items = list(self._items)
+            self._items = _listed(self._items)
         was = IterableCursor(*cursor)
         marks = (each.mark or "" for each in self._entries(iter(self._items), _digest(), 0))
         passed = realign(marks, was.passed, was.last)[0]
@@ -185,6 +185,11 @@ class _Passed:
         digest.update(b"".join(self.essences[known:count]))
         self._latest = count, digest
         return digest
+
+
+def _listed(items: Iterator[Any]) -> list[Any]:
+    """Return an iterator's items as each was when it came, since it may refill one dict or list."""
+    return [item.copy() if type(item) in (dict, list) else item for item in items]
 
 
 def _digest() -> hashlib.blake2b:

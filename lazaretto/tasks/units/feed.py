@@ -4,14 +4,14 @@ It notices a key that the stage has used before, in this run or an earlier one. 
 item of a unit that was deferred or skipped, once that has been released.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
 from typing import Any, NoReturn, Protocol, cast
 
-from lazaretto.errors import SourceChanged
+from lazaretto.errors import SourceChanged, UsageError
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import rules
 from lazaretto.model.events import Place, Settled
@@ -50,6 +50,14 @@ _MOVED = (
     "and all later units on their current items, including those that had already finished, which "
     "then have new idempotency keys."
 )
+_REFILLED = (
+    "The source has changed an item and given it again, while an earlier unit may still need it. "
+    "Yield a new object for each unit, such as dict(row), or leave out concurrency and batch_size."
+)
+_GROWN = (
+    "The list has grown since its end was read, so its last items have not run. Have units return "
+    "what they find, and map over that in another stage."
+)
 
 
 class EarlierWork(Protocol):
@@ -80,6 +88,7 @@ class Feed(SourceFacts):
     Attributes:
         reached: the number of the last unit that was read.
         cursor: the source's own cursor after that unit.
+        may_refill: whether the source could change an item that a unit has yet to finish with.
     """
 
     def __init__(
@@ -102,6 +111,9 @@ class Feed(SourceFacts):
         self._run = run
         self._items = items
         self._makes_rows = isinstance(items, Source) and items._makes_rows
+        self.may_refill = options.at_once > 1 and not (self._makes_rows or isinstance(items, Sized))
+        self._last: tuple[Any, str] = None, ""
+        self._length_at_end = 0
         self._options = options
         self._mine = mine
         self._earlier = earlier
@@ -236,6 +248,7 @@ class Feed(SourceFacts):
             except BaseException as error:
                 self.fail(error, number)
             if entry is None:
+                self._length_at_end = self._length()
                 yield from filter(None, [earlier and earlier.carrier()])
                 return
             if isinstance(entry, Block):
@@ -254,6 +267,8 @@ class Feed(SourceFacts):
                 continue
             is_in_source = False
             pending = self._pending(number, entry, alone)
+            if self.may_refill:
+                self.refuse_if_refilled(entry.item, pending.digest, number)
             if early and entry.key in early:
                 pending.saved = self._done_ahead(pending, early.pop(entry.key))
             if earlier:
@@ -296,6 +311,22 @@ class Feed(SourceFacts):
             self._run.finish_and_save()
             self._run.tracker.move_to_source(self.stage, number, self.total, self._options)
         self._run.fail(error, self._options)
+
+    def refuse_if_refilled(self, item: Any, digested: str, number: int) -> None:
+        """End the run if this is the last item again, with other content."""
+        (last, was), self._last = self._last, (item, digested)
+        if item is last and fit(was, digested) == "other":
+            # Calls under way may have seen the new content, so their outputs are not saved.
+            with self._run.finishing_calls_by(lambda: None):
+                self.fail(UsageError(_REFILLED), number)
+
+    def refuse_if_grown(self) -> None:
+        """End the run if the last units have added items to their list."""
+        if self._length() > self._length_at_end:
+            self.fail(UsageError(_GROWN), self.reached + 1)
+
+    def _length(self) -> int:
+        return len(self._items) if isinstance(self._items, list) else 0
 
     def _may_overlap(self, failed: PlaceFailures, pending: Pending) -> bool:
         """Return whether a unit that has failed may run beside others.

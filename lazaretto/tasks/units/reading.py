@@ -116,7 +116,7 @@ class RowReader:
     def _pull(self, block: Block, first: int, origin: Callable[[Row], Pending]) -> Iterator[Row]:
         items = iter(block.items)
         rows = self._rows
-        before_reading = self._feed.before_reading
+        before_reading, may_refill = self._feed.before_reading, self._feed.may_refill
         row = None
         for number, key in enumerate(block.keys, first):
             before_reading(number)
@@ -128,6 +128,8 @@ class RowReader:
                 self._feed.fail(error, number)
             if copy is NO_COPY:
                 self._let_go_of_last()
+            if may_refill and copy is not item:
+                self._feed.refuse_if_refilled(item, digest, number)
             rows.append(row := (number, item, key, digest, copy, origin))
             yield row
         self._pulling = None

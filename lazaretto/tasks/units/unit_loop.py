@@ -44,6 +44,7 @@ def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None
     with closing(feed):
         with _scheduling(run, caller, buffer, options) as scheduler:
             scheduler.run_all(RowReader(feed, options))
+            feed.refuse_if_grown()
         _finish_stage(run, feed, buffer, options)
 
 

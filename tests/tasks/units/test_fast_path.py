@@ -218,3 +218,70 @@ def test_a_secret_of_a_row_in_a_block_is_masked_in_its_error(lz, mode):
     bench = mapping(lz, log_in, rows, **mode)
     assert "is wrong" in bench.parked().detail
     assert "hunter" not in str(bench.records())
+
+
+OVERLAPPING = [{"concurrency": 4}, AUTO | {"concurrency": 4}, {"batch_size": 4}]
+
+
+def refilled(mended=()):
+    row = {}
+    for number in range(8):
+        row["n"] = number
+        yield dict(row) if mended else row
+
+
+def map_in(job, mode, fn, items):
+    unit = (lambda batch: [*map(fn, batch)]) if "batch_size" in mode else fn
+    return [*job.map("s", unit, items, **mode)]
+
+
+@pytest.mark.parametrize("key", [None, lambda row: row["n"]], ids=["positions", "key"])
+@pytest.mark.parametrize("mode", OVERLAPPING, ids=str)
+def test_units_that_would_share_one_refilled_dict_are_refused_and_none_is_saved(lz, mode, key):
+    mended = []
+
+    def slowly(row):
+        time.sleep(0.01)
+        return row["n"]
+
+    bench = Bench(lz, lambda job: map_in(job, mode | {"key": key}, slowly, refilled(mended)))
+    bench.parked()
+    assert "Yield a new object" in bench.queue.list()[0].detail
+    mended.append(True)
+    bench.queue.retry("job")
+    assert bench.result() == [*range(8)]
+
+
+def test_a_deferred_unit_is_found_again_in_a_generator_that_refills_one_dict(lz):
+    bad = {3}
+
+    def check(row):
+        if row["n"] in bad:
+            raise Poison("not yet")
+        return row["n"]
+
+    bench = Bench(lz, lambda job: map_in(job, {"on_poison": "defer"}, check, refilled()))
+    bench.parked()
+    bad.clear()
+    bench.queue.retry("job")
+    assert bench.result() == [*range(8)]
+
+
+@pytest.mark.parametrize("mode", [{}, AUTO, *OVERLAPPING], ids=str)
+def test_what_units_add_to_their_list_is_run_or_else_refused(lz, mode):
+    def body(job):
+        todo = [0]
+
+        def follow(number):
+            time.sleep(0.02)
+            todo.extend([number + 1] * (number < 9))
+            return number
+
+        return map_in(job, mode, follow, todo)
+
+    bench = Bench(lz, body)
+    if bench.run().state == "succeeded":
+        assert bench.result() == [*range(10)]
+    else:
+        assert mode in OVERLAPPING
+        assert "has grown" in bench.queue.list()[0].detail
