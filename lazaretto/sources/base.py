@@ -146,6 +146,8 @@ def pair_with_errors(
 
 # In a cursor: the source is through its order, and looks for rows that moved behind the cursor.
 LEFT_BEHIND = "left_behind"
+# One statement for many keys takes half the time of one for each.
+_KEYS_IN_A_STATEMENT = 100
 
 
 class SeenKeys:
@@ -174,11 +176,16 @@ class SeenKeys:
         """Note one use of each key, unless any has had one. Return whether that was done."""
         # A negative count stands for one use, and says which call has noted it.
         self._calls += 1
-        rows = [*zip(map(str.encode, keys), repeat(-self._calls))]
-        added = self._db.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows).rowcount
-        if added < len(rows):
+        encoded = [*map(str.encode, keys)]
+        added = 0
+        for start in range(0, len(keys), _KEYS_IN_A_STATEMENT):
+            some = encoded[start : start + _KEYS_IN_A_STATEMENT]
+            insert = f"INSERT OR IGNORE INTO seen VALUES (?2, ?1){', (?, ?1)' * (len(some) - 1)}"
+            added += self._db.execute(insert, [-self._calls, *some]).rowcount
+        if added < len(keys):
+            rows = zip(encoded, repeat(-self._calls))
             self._db.executemany("DELETE FROM seen WHERE key = ? AND times = ?", rows)
-        return added == len(rows)
+        return added == len(keys)
 
     def unique(self, entries: Iterator[Entry[T]]) -> Iterator[Entry[T]]:
         for entry in entries:
