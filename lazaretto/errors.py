@@ -97,8 +97,16 @@ class UsageError(LazarettoError):
     """
 
 
-class NoKeyForBatch(UsageError):
-    """Internal: a batch has asked for one idempotency key. That parks the job at once."""
+class WrongForStage(UsageError):
+    """Internal: a unit has done what none in its stage may. That parks the job at once."""
+
+
+class NoKeyForBatch(WrongForStage):
+    """Internal: a batch has asked for one idempotency key."""
+
+
+class LookBeforeRetry(RetryLater):
+    """Internal: the run has to end, since only the user's database knows what it has committed."""
 
 
 class UnknownEncoding(UsageError):

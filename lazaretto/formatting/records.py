@@ -154,6 +154,10 @@ def _describe(record: Flat) -> str:
             ids = record["children"]
             more = f" and {len(ids) - 20} more" if len(ids) > 20 else ""
             return f'stage "{record["stage"]}" goes to {kind}: {", ".join(ids[:20])}{more}'
+        case "commits" if "name" in record:
+            return f'stage "{record["stage"]}" commits its units in its database, ahead of the log'
+        case "commits":
+            return f'the log has all that stage "{record["stage"]}" has committed'
         case "failure":
             verdict = (
                 _then(record)

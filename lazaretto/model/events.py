@@ -469,6 +469,18 @@ class Spawned(Value):
     made_from: MadeFrom | None = None
 
 
+class Commits(Value):
+    """The owner is about to commit a stage's units in the user's database, ahead of the log.
+
+    `name` is that of its rows there. With none, the log has all that was committed.
+    """
+
+    kind: Literal["commits"] = "commits"
+    stage: str
+    name: str = ""
+    made_from: MadeFrom | None = None
+
+
 class Failure(FailedCall):
     """One charged attempt together with its verdict, so that no crash can part the two."""
 
@@ -752,6 +764,7 @@ Event = Annotated[
     | Inner
     | Checkpoint
     | Spawned
+    | Commits
     | Failure
     | Requeued
     | Parked

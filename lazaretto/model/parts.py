@@ -64,6 +64,16 @@ class Stage(Folded):
         return "map"
 
 
+class Uncopied(Folded):
+    """Rows in the user's database that may have finished units which the log lacks."""
+
+    # The record that names them, and its number.
+    opened: ev.Commits
+    seq: int
+    # The job has ended, and no run could read them.
+    is_given_up: bool = False
+
+
 class AskedReview(Folded):
     """A review that has been asked for, and whose answer is in no checkpoint yet."""
 

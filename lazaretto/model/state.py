@@ -18,6 +18,7 @@ from lazaretto.model.parts import (
     PlaceFailures,
     SavedProgress,
     Stage,
+    Uncopied,
 )
 from lazaretto.model.records import Record
 from lazaretto.model.totals import Totals
@@ -124,6 +125,8 @@ class JobState(Folded):
     reuse_choices: dict[str, tuple[ev.Verb, str]] = {}
     # The saves and inner steps of units that are not done, by `Place.id`.
     inside: dict[str, SavedProgress] = {}
+    # For each stage with `transaction=` whose database may be ahead of the log: its rows there.
+    uncopied: dict[str, Uncopied] = {}
     has_inner_records: ev.OfFormat1 = False
     # Units of which one may have caused a crash. They are run apart, to find it.
     split: ev.Place | None = None
@@ -216,6 +219,12 @@ class JobState(Folded):
         return bool(self.task_id) and self.phase == "quarantined" and self.told == "nobody"
 
     @property
+    def must_catch_up(self) -> bool:
+        """Whether a run has to copy commits to the log, before the job's ending is delivered."""
+        is_cut_short = self.ending is not None and self.ending.outcome != "succeeded"
+        return is_cut_short and not all(each.is_given_up for each in self.uncopied.values())
+
+    @property
     def who_acted_last(self) -> str:
         """A sentence to add for an operator who has come too late, or "" if nobody has acted."""
         return f" The last action on it: {self.last_action}." if self.last_action else ""
@@ -231,6 +240,7 @@ class JobState(Folded):
             self.intent and self.intent.place.stage,
             *self._stages_with_open_places(),
             *(saved.place.stage for saved in self.inside.values()),
+            *self.uncopied,
             self.stage,
         )
         named = (name for name in stages if isinstance(name, str))
@@ -397,6 +407,10 @@ class JobState(Folded):
                 stage.made_from = event.made_from or stage.made_from
                 self.stage = event.stage
                 self.suspect = False
+            case ev.Commits() if event.name:
+                self.uncopied[event.stage] = Uncopied(opened=event, seq=self.seq)
+            case ev.Commits():
+                self.uncopied.pop(event.stage, None)
             case ev.Failure():
                 self._failure(event)
             case ev.Requeued():
@@ -554,6 +568,10 @@ class JobState(Folded):
             stage.latest = self.seq
             self._forget_within(event.stage, event.span)
         stage.early.update((unit.key, self.seq) for unit in event.early)
+        for unit in event.early if self.uncopied else ():
+            place = ev.Place(part="unit", stage=event.stage, key=unit.key)
+            if (failed := self.failures_at(place)).fate:  # It crashed after its commit.
+                self._drop(failed)
         for unit in (*event.units, *event.early) if self.intents else ():
             self.intents.pop(ev.Place(part="unit", stage=event.stage, key=unit.key).id, None)
         if self.inside:
@@ -635,7 +653,7 @@ class JobState(Folded):
                 index.update(hole)
         place = ev.Place(part="unit", stage=name, key=unit.key)
         if failed := self.failed_places.get(place.id):
-            if failed.fate:
+            if failed.fate and unit.outcome != "done":
                 failed.before = failed.before or stage.cursor
                 # Rows that came or went since it failed have given it another number.
                 failed.place = failed.place.model_copy(update={"unit": unit.unit})
@@ -714,7 +732,13 @@ class JobState(Folded):
         self.queue = event.queue or self.queue
         self.failed_in = event.place.stage
         self.strays = self.strays + 1 if event.strayed else 0
-        if self.failure_index.holding:
+        if self.failure_index.holding and self.must_catch_up:
+            self._forget(lambda failed: failed.fate == "park")
+            for each_stage in self.uncopied.values():
+                each_stage.is_given_up = True
+        # The unit may have crashed after its commit, so one more run has to look.
+        has_committed = any(each.seq > self.since for each in self.uncopied.values())
+        if self.failure_index.holding and not has_committed:
             self._enter("quarantined")
         else:
             self._requeue(event.wait)

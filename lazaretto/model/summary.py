@@ -239,7 +239,9 @@ def whose_entry(state: JobState) -> dict[str, Any]:
 def entries(state: JobState) -> list[QuarantineEntry]:
     """Return a job's own entries. The one that holds the job up comes first."""
     parked = sorted(state.parked, key=lambda failed: failed.fate != "park")
-    return [entry_of(state, failed) for failed in parked]
+    # Under `transaction=`, a run has yet to look whether the unit had committed after all.
+    is_sure = state.phase == "quarantined"
+    return [entry_of(state, failed) for failed in parked if is_sure or failed.fate != "park"]
 
 
 def progress(state: JobState, name: str | None = None, total: int | None = None) -> Progress:

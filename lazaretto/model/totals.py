@@ -35,7 +35,7 @@ class StageTotals(Folded):
         writes: how many checkpoints followed a write of so many milliseconds.
         failures: how many failures used an attempt.
         crashes: how often a process died in it, whether or not that used an attempt.
-        once: whether it has started a unit that is not idempotent.
+        once: whether it has started a unit that is not idempotent, or has had `transaction=`.
     """
 
     seconds: float | None = None
@@ -155,6 +155,8 @@ class Totals(Folded):
         match event:
             case ev.Intent(once=True):
                 self.of(event.place.stage).once = True
+            case ev.Commits():
+                self.of(event.stage).once = True
             case ev.InnerProgress():
                 stage = self.of(event.place.stage)
                 stage.usd += event.usd

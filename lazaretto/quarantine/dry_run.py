@@ -82,6 +82,7 @@ class DryRun(Hooks):
 
     watches_each_unit = True
     retries_mid_run = False
+    commits = False
     seconds: float | None = None
 
     def __init__(

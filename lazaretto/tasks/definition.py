@@ -21,7 +21,7 @@ from typing import Any
 from celery import Celery, Task
 
 from lazaretto.dispatch.shown import learn_secrets, masking_for
-from lazaretto.errors import CorruptLog, Rejected, UsageError
+from lazaretto.errors import CorruptLog, Fail, Rejected, UnitFailed, UsageError
 from lazaretto.evidence.masking import Masker
 from lazaretto.model import rules
 from lazaretto.model.events import Call, Claimed, Ended, Event, Owner
@@ -102,12 +102,24 @@ class Definition:
         return self.run(log, hooks, 0, masker, lambda run: self.call(run, log.created().call))
 
     def call(self, run: Run, call: Call, changes: ArgumentChanges | None = None) -> Ended:
-        """Call the function from the top. `changes` are what a base class made to the arguments."""
+        """Call the function from the top. `changes` are what a base class made to the arguments.
+
+        For a job that has ended, the run stops at the stage whose commits the log may lack.
+        """
+        if run.only_catches_up:
+            with suppress(Fail, UnitFailed):
+                self._call_function(run, call, changes, None)
+            raise UsageError("The job function no longer reaches its stage with transaction=.")
         if dropped := rules.shard_dropped(run.state, run.job_log.state):
             return dropped
         if why := rules.goes_nowhere(run.state):
             raise UsageError(why)
         redo = RedoRun(run) if run.job_log.state.redo and run.hooks.follows_original else None
+        return self._call_function(run, call, changes, redo)
+
+    def _call_function(
+        self, run: Run, call: Call, changes: ArgumentChanges | None, redo: RedoRun | None
+    ) -> Ended:
         job = Job(run, Stages(run, redo))
         learn_secrets(run.masker, call, run.state.masking)
         bound = arguments(self.fn, call, changes)

@@ -131,6 +131,33 @@ class Job:
         **options: Unpack[MapOptions],
     ) -> Outputs[Out]: ...
 
+    @overload
+    def map(
+        self,
+        name: str,
+        fn: Callable[..., Iterable[Out] | None],
+        items: Iterable[Item],
+        *,
+        transaction: Any,
+        batch_size: int,
+        setup: Callable[[], Any] | None = None,
+        key: Callable[[Item], str | int] | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Outputs[Out]: ...
+
+    @overload
+    def map(
+        self,
+        name: str,
+        fn: Callable[..., Out],
+        items: Iterable[Item],
+        *,
+        transaction: Any,
+        setup: Callable[[], Any] | None = None,
+        key: Callable[[Item], str | int] | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Outputs[Out]: ...
+
     def map(
         self, name: str, fn: Callable[..., Any], items: Iterable[Any], **options: Any
     ) -> Outputs[Any]:
@@ -163,6 +190,12 @@ class Job:
                 threads or, if `fn` is `async`, on an event loop. Outputs keep their order.
             shards (int): Split the units among this many child jobs, up to 256, so that several
                 workers can run them.
+            transaction (Any): Commit each unit's changes to a database together with its outcome,
+                so that they happen exactly once. Give a SQLAlchemy `Engine` or URL, and `fn` gets a
+                `Connection` as its last argument; a `sessionmaker`, and it gets a `Session`; or in
+                Django `True` or a database's alias. `fn` must not commit.
+            pilot (int): Pause the job after this many units, with a forecast for the whole stage.
+                `lazaretto resume` goes on.
             reuse (str): A name under which jobs share outputs. If any job has already finished an
                 equal item under this name, its output is used and `fn` is not called. Data that
                 is bound to `fn` must be equal too. If its code has changed, the job is parked once.
@@ -213,6 +246,17 @@ class Job:
         **options: Unpack[StepOptions],
     ) -> Out: ...
 
+    @overload
+    def step(
+        self,
+        name: str,
+        fn: Callable[..., Out],
+        *args: Any,
+        transaction: Any,
+        setup: Callable[[], Any] | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Out: ...
+
     def step(  # type: ignore[misc]
         self, name: str, fn: Callable[..., Any], *args: Any, **options: Any
     ) -> Any:
@@ -225,8 +269,8 @@ class Job:
             name: The stage's name. It must be unique in the job, and the same on every run.
             fn: A plain or `async` function.
             *args: The arguments for `fn`. To pass it keywords, use `functools.partial`.
-            **options: `setup`, `returns`, `verify` and `migrate`, as for `map`, and the options of
-                `Lazaretto.job` from `max_attempts` to `idempotent`.
+            **options: `setup`, `transaction`, `returns`, `verify` and `migrate`, as for `map`, and
+                the options of `Lazaretto.job` from `max_attempts` to `idempotent`.
 
         Returns:
             The stored copy of the output, or `None` if the step was skipped.

@@ -215,6 +215,12 @@ def _distinct(limits: tuple[Limit, ...]) -> tuple[Limit, ...]:
     return limits
 
 
+def _not_empty(database: Any) -> Any:
+    if not (database or database is None or database is False):
+        raise ValueError("it is empty")
+    return database
+
+
 def _an_amount(cost: Cost) -> Cost:
     if cost.human:
         raise ValueError("human=True is only for cost=. Give ms= or usd=")
@@ -269,6 +275,11 @@ class Shared(Options):
     def shares_checkpoints(self) -> bool:
         return self.checkpoint == "auto" and self.idempotent and not self.cost.human
 
+    @property
+    def saves_in_bulk(self) -> bool:
+        """Return whether a unit's outcome may wait for others, to share a write to the log."""
+        return self.shares_checkpoints
+
     def policy(self, backoff_seconds: float, units: int = 0, used: int = 0) -> Policy:
         """Build the stored policy. A share is of `units`, less what other shards have `used`."""
         given = self.max_poisoned
@@ -319,6 +330,17 @@ class JobOptions(Shared):
                 f'Stage "{name}" is not idempotent, so it cannot have batch_size=: to find a bad '
                 "item, the others would have to run again. Use shards= or concurrency= instead."
             )
+        if options.transaction and not options.idempotent:
+            raise UsageError(
+                f'Stage "{name}" cannot have both transaction= and idempotent=False: a unit that '
+                "is rolled back has to run again. Its changes to the database happen once anyway, "
+                "so give it idempotent=True, and move any other effect to a stage of its own."
+            )
+        if options.transaction and options.reuse:
+            raise UsageError(
+                f'Stage "{name}" cannot have both transaction= and reuse=: a unit that is reused '
+                "would not change the database. Reuse in one stage, and write in the next."
+            )
         return options
 
 
@@ -336,6 +358,26 @@ class StageOptions(Shared):
     reuse: str | None = Field(default=None, min_length=1, max_length=500, strict=True)
     reuse_by: Callable[[Any], object] | None = None
     reuse_for: Annotated[Seconds, BeforeValidator(_age)] | None = None
+    # It is checked when its database is opened. An empty text must not pass for none.
+    transaction: Annotated[Any, AfterValidator(_not_empty)] = None
+
+    @property
+    def saves_in_bulk(self) -> bool:
+        return self.shares_checkpoints or bool(self.transaction)
+
+    @property
+    def runs_once(self) -> bool:
+        """Return whether a finished unit must not run again, unless a person asks for that."""
+        return bool(self.transaction) or not self.idempotent
+
+    @property
+    def most_in_transaction(self) -> int:
+        """Return how many calls may share a transaction.
+
+        Each has a savepoint or two, and more than 64 would slow down all of a PostgreSQL server.
+        """
+        is_shared = self.transaction and self.shares_checkpoints and self.at_once == 1
+        return 30 if is_shared else 1
 
     @property
     def at_once(self) -> int:

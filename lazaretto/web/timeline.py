@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 from lazaretto.formatting.records import describe
 
-_OWNERS_OWN = ("intent", "checkpoint", "spawned", "ended", "saved", "step", "step_put_off")
+_OWNERS_OWN = (
+    *("intent", "checkpoint", "spawned", "commits", "ended"),
+    *("saved", "step", "step_put_off"),
+)
 _MARKED = ("failure", "released", "action", "damaged")
 # The share of the working time that one idle stretch may take up. A weekend in quarantine would
 # otherwise leave no room for the work.

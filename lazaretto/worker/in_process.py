@@ -93,7 +93,7 @@ class InProcessWorker:
     def _run(self, log: Log) -> None:
         definition = self._definitions.get(log.state.task)
         assert definition
-        if log.state.ending:
+        if log.state.ending and not log.state.must_catch_up:
             definition.claim(log, local_owner(log))
         else:
             hooks = self._hooks()
@@ -101,7 +101,7 @@ class InProcessWorker:
             hooks.limits = self._limits
             run = definition.run_here(log, hooks)
             self.error = run.error or self.error
-        if log.state.ending:
+        if log.state.ending and log.state.phase == "running":
             log.append(ev.Delivered())
             self._catalog.cancel_children(log.state.id, log.state.open_children)
 

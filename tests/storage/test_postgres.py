@@ -1,7 +1,5 @@
 """PostgreSQL as people run it: behind a pooler, with a locked table, and with many callers."""
 
-import os
-import shutil
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import psycopg
 import pytest
-from servers import PgBouncer, wait_for
+from servers import PgBouncer, needed_program, wait_for
 
 from lazaretto.errors import Unavailable
 from lazaretto.storage.backends.base import Patience, Preceding, create_after
@@ -32,10 +30,7 @@ def url(request, postgres):
     if request.param == "direct":
         yield postgres.url.replace("+psycopg", "")
         return
-    if not (program := shutil.which("pgbouncer")):
-        assert not os.environ.get("CI"), "CI must have PgBouncer"
-        pytest.skip("pgbouncer is not on PATH")
-    pooler = PgBouncer(postgres, program)
+    pooler = PgBouncer(postgres, needed_program("pgbouncer"))
     yield pooler.url
     pooler.kill()
 

@@ -1,5 +1,6 @@
 """Real servers on loopback, fetched from conda-forge where PATH has none."""
 
+import getpass
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import boto3
 import psutil
+import pytest
 import redis
 import warm
 
@@ -278,15 +280,46 @@ class Postgres(Server):
         shutil.rmtree(self.folder)
 
 
-class PgBouncer(Server):
-    """In transaction mode, with one session on the server that all its clients share."""
+class MySql(Server):
+    """MySQL from conda-forge or, given its `program`, MariaDB."""
 
-    def __init__(self, postgres, program):
+    def __init__(self, folder, program=None):
+        self.port = free_port()
+        options = ["--no-defaults", f"--datadir={folder}/data", f"--user={getpass.getuser()}"]
+        if program:
+            home = f"--basedir={Path(program).parents[1]}"
+            (folder / "data").mkdir()
+            options += [home, "--skip-grant-tables"]
+        else:
+            program = programs.from_conda_forge("mysql-server", "mysqld", print)
+            subprocess.run(
+                [program, *options, "--initialize-insecure"], check=True, capture_output=True
+            )
+            options += ["--mysqlx=off", "--skip-log-bin", "--performance-schema=off"]
+            options += ["--tls-version="]
+        options += ["--bind-address=127.0.0.1", f"--port={self.port}", "--socket="]
+        self.launch([program, *options, "--innodb-flush-log-at-trx-commit=2"], folder / "mysql.log")
+        self.url = f"mysql+pymysql://root@127.0.0.1:{self.port}/"
+        wait_for(lambda: "ready for connections" in (folder / "mysql.log").read_text())
+
+
+def needed_program(name):
+    """Return the path of a program that only Debian has, or skip the test."""
+    if not (program := shutil.which(name)):
+        assert not os.environ.get("CI"), f"CI must have {name}"
+        pytest.skip(f"{name} is not on PATH")
+    return program
+
+
+class PgBouncer(Server):
+    """In transaction mode. By default it has one session on the server, for all its clients."""
+
+    def __init__(self, postgres, program, sessions=1):
         folder, self.port = postgres.folder, free_port()
         (conf := folder / f"pgbouncer-{self.port}.ini").write_text(
-            f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=test\n"
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=test\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+            f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {sessions}\n"
         )
         copy = shutil.copy(program, folder / f"pgbouncer-{self.port}")
         self.launch([*unprivileged(folder), copy, conf], folder / "pgbouncer.log")

@@ -80,7 +80,7 @@ def exception_raised(
         return ev.Requeued(why=f"{type(error).__name__} while the worker shut down")
     if is_put_off(state, raised.error, raised.transient):
         return put_off(state, place, evidence, policy, _wait_asked_for(error), luck)
-    if isinstance(error, errors.NoKeyForBatch):
+    if isinstance(error, errors.WrongForStage):
         return park_at_once(state, place, evidence, policy)
     cause, hopeless = _cause_of(error)
     if isinstance(error, errors.ChildFailed):

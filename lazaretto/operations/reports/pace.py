@@ -210,7 +210,7 @@ def _going_since(log: Log) -> int | None:
             match record.event:
                 case ev.Claimed():
                     since = record.seq
-                case ev.Checkpoint() | ev.Woken() | ev.Intent() | ev.Inner():
+                case ev.Checkpoint() | ev.Woken() | ev.Intent() | ev.Inner() | ev.Commits():
                     pass
                 case ev.Waiting(wait=wait) if wait.limit:
                     pass

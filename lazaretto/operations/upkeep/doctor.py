@@ -363,7 +363,11 @@ def _runs(log: Log) -> list[_Run]:
     for record in map(log.reader.read, log.reader.skim(1, log.state.seq)):
         if isinstance(record.event, ev.Claimed) and record.event.owner.pid:  # a fork's has none
             runs.append(_Run(record))
-        elif runs and not runs[-1].end and not isinstance(record.event, ev.Intent | ev.Spawned):
+        elif (
+            runs
+            and not runs[-1].end
+            and not isinstance(record.event, ev.Intent | ev.Spawned | ev.Commits)
+        ):
             if isinstance(record.event, ev.Inner):
                 runs[-1].has_unit_saves = True
             elif not isinstance(record.event, ev.Checkpoint):

@@ -12,6 +12,7 @@ from lazaretto.model import events as ev
 from lazaretto.model.fitting import BY_POSITION, BY_SOURCE
 from lazaretto.model.parts import Stage
 from lazaretto.model.redo_plan import OldChild, RedoPlan
+from lazaretto.model.state import JobState
 from lazaretto.model.totals import StageTotals
 from lazaretto.sources.base import Source
 from lazaretto.storage.catalog import Catalog
@@ -227,6 +228,12 @@ def ancestry(log: Log) -> Iterator[Log]:
         yield from ancestry(original)
 
 
+def logs_behind(log: Log) -> list[JobState]:
+    """Return the job and its shards, as far as they may have commits that their logs lack."""
+    shards = Catalog(log.reader.store).views(log.state.open_shards)
+    return [each.state for each in (log, *shards) if each.state.uncopied]
+
+
 def children_of(logs: Sequence[Log], name: str) -> list[OldChild]:
     """Return a delegation's children. A redo that copied the whole stage does not name them."""
     for log in logs:
@@ -303,6 +310,8 @@ class History:
         self.poisoned: dict[str, dict[str, str]] = defaultdict(dict)
         self.keyed: dict[str, str] = {}
         self.failed_in: set[str] = set()
+        # The stages that have had `transaction=`, whose units write no intents.
+        self._committed: set[str] = set()
         self.unit_usd: dict[tuple[str, str], float] = defaultdict(float)
         self.saved_alone = Counter[str]()
         self._catalog = Catalog(log.reader.store)
@@ -336,6 +345,9 @@ class History:
             self.saved_alone[part.stage] += 1
 
     def _note(self, event: object, seq: int) -> None:
+        if isinstance(event, ev.Commits):
+            self.once.add(event.stage)
+            self._committed.add(event.stage)
         place = getattr(event, "place", None)
         if not (isinstance(place, ev.Place) and place.part == "unit" and place.stage):
             return
@@ -364,17 +376,29 @@ class History:
             if stage.spawned and not stage.sharded:
                 self.unsure[name].add(ANY_CHILD)
         for intent in self._intents(log, deep=False):
-            self.once.add(intent.place.stage or "")
-            self.unsure[intent.place.stage or ""].add(intent.place.key or "")
+            self.once.add(name := intent.place.stage or "")
+            if intent.place.part == "unit":
+                self.unsure[name].add(intent.place.key or "")
+            else:
+                self._committed.add(name)
+        if self._committed and (not log.state.ending or logs_behind(log)):
+            raise Rejected(
+                f"Job {log.state.id} redoes it already, and may have committed more than its log "
+                "shows. Wait until that job has ended, or redo that job."
+            )
+        for name in self._committed:
+            self.unsure[name].update(OldStage(log, name).ran())
 
     def _intents(self, log: Log, *, deep: bool) -> list[ev.Intent]:
         """Return the intents of all that must run once, in a job and its shards.
 
-        With `deep`, any of its children count too.
+        One at a stage's set-up stands for `transaction=`. With `deep`, any children count too.
         """
         found: list[ev.Intent] = []
         for record in log.reader.scan(log.state, 1, log.state.seq):
             found += (e for e in ev.within(record.event) if isinstance(e, ev.Intent) and e.once)
+            if isinstance(record.event, ev.Commits):
+                found.append(ev.Intent(place=ev.Place(part="setup", stage=record.event.stage)))
             if isinstance(spawned := record.event, ev.Spawned) and (deep or spawned.sharded):
                 for child in self._catalog.views(spawned.children):
                     found += self._intents(child, deep=deep)

@@ -28,6 +28,7 @@ from lazaretto.tasks.earlier_work.original import (
     children_of,
     digest_of_call,
     has_units_to_redo,
+    logs_behind,
 )
 from lazaretto.tasks.earlier_work.redo_plan import PlannedRedo
 from lazaretto.tasks.earlier_work.redo_stages import FirstStage, LaterStage
@@ -62,6 +63,8 @@ class RedoRun:
         self.redone: dict[str, None] = {}
         self._shifting: set[str] = set()
         self._entered: set[str] = set()
+        # The original's stages whose databases may have finished units that its log lacks.
+        self._has_lost_commits: set[str] = set()
         self._job_used_redone = self.plan.again or job.state.runs_whole
 
     @cached_property
@@ -73,6 +76,10 @@ class RedoRun:
             raise Rejected(
                 f"The log of job {self._original_id}, which this job redoes, is unreadable."
             )
+        for behind in logs_behind(log):
+            if not behind.ending or behind.must_catch_up:
+                raise RetryLater(f"job {behind.id} has yet to copy its last commits to its log")
+            self._has_lost_commits.update(behind.uncopied)
         return log
 
     @property
@@ -111,6 +118,13 @@ class RedoRun:
                     self._copy_first_turns(old)
             elif old.state.sealed:
                 self._copy(old)
+        if name in self._has_lost_commits and name != self.plan.stage and not old.state.sealed:
+            self._ask(
+                name,
+                f"Job {self._original_id} ended while its database was out of reach, so its log "
+                "may lack the last units that it committed. `retry` runs all that the log lacks, "
+                "and so may change some rows twice.",
+            )
         self._entered.add(name)
 
     def _note_reads(self, facts: ev.MadeFrom) -> None:

@@ -69,7 +69,7 @@ class Verdicts:
     def __init__(self, run: Run, plan: RedoPlan, old: OldStage, options: StageOptions) -> None:
         name = old.name
         self.old = old
-        self.once = not options.idempotent or name in plan.once
+        self.once = options.runs_once or name in plan.once
         self.has_key = options.key is not None
         self._edition = run.job_log.state.restarts.get(name, 0)
         self.all_named = plan.stage == name or bool(self._edition)

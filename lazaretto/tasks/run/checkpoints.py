@@ -43,7 +43,7 @@ class CheckpointPolicy:
         return max((AFTER_MS if after is None else after) / 1000, stretched)
 
     def due(self, options: Shared) -> bool:
-        if not options.shares_checkpoints:
+        if not options.saves_in_bulk:
             return True
         limit = options.checkpoint_after.usd
         if self.usd and self.usd + 1e-12 >= (AFTER_USD if limit is None else limit):
@@ -64,10 +64,12 @@ class CheckpointPolicy:
 
     def within_reach(self, options: StageOptions) -> bool:
         """Return whether the run before this one could have got as far without saving."""
-        if self._units < options.at_once:
+        if self._units < options.at_once * options.most_in_transaction:
             return True
-        if not options.shares_checkpoints or (
-            self.has_cleared_enough(options) and options.concurrency > 1
+        if (
+            options.transaction
+            or not options.shares_checkpoints
+            or (self.has_cleared_enough(options) and options.concurrency > 1)
         ):
             return False
         return self._seconds < 2 * self.window(options) * options.concurrency

@@ -66,6 +66,8 @@ class Hooks:
     follows_original = True
     # Whether it is parked if its function is not the one that its `reuse=` name knows.
     minds_reused_code = True
+    # Whether units under `transaction=` are committed, and not rolled back.
+    commits = True
     # Whether it has its worker to itself, and so may be poisoned by the loss of that worker.
     is_alone = True
     clock = Clock()

@@ -1,6 +1,8 @@
 """Taking a job, writing to its log while this process runs it, and giving it up."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from lazaretto.errors import CorruptLog
@@ -65,6 +67,15 @@ class OwnedLog:
             self.suspended = True
             self.final_record = final_record
         raise Suspended
+
+    @contextmanager
+    def still_writing(self) -> Iterator[None]:
+        """Let a run that has been told to stop add records before its final one."""
+        self.suspended = False
+        try:
+            yield
+        finally:
+            self.suspended = True
 
     def unwind_if_suspended(self) -> None:
         """For a job whose code has swallowed `Suspended`."""

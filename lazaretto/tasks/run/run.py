@@ -87,6 +87,7 @@ class Run:
         masker: learns the secrets in each unit's input. Whoever keeps log lines must use this one.
         error: the exception that has ended the run, if one has.
         identity: stands for this run in whatever outlives it.
+        only_catches_up: the job has ended, and this run is only to copy its last commits.
     """
 
     def __init__(
@@ -104,6 +105,7 @@ class Run:
         )
         self.error: BaseException | None = None
         self.identity = object()
+        self.only_catches_up = log.state.must_catch_up and hooks.commits
         self._thread = threading.get_ident()
         self._finish_and_save: Callable[[], object] = self.checkpoints.save
 

@@ -34,8 +34,10 @@ def check_name(run: Run, caller: Caller, visited: set[str]) -> None:
     ours = caller.made_from
     if not ours.function or caller.stage in state.stages or caller.stage in state.reuse_choices:
         return
-    for name in sorted(state.stages.keys() - visited):
-        if state.stages[name].made_from.function == ours.function:
+    begun = {name: each.opened.made_from for name, each in state.uncopied.items()}
+    begun |= {name: stage.made_from for name, stage in state.stages.items()}
+    for name in sorted(begun.keys() - visited):
+        if (theirs := begun[name]) and theirs.function == ours.function:
             why = (
                 f'This new stage is not idempotent, and its function has run as stage "{name}". '
                 "If it was renamed, its effects would repeat: put the old name back, and retry. If "

@@ -27,6 +27,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_name, check_shard
 from lazaretto.tasks.stages.loop import LoopStates, run_turns
+from lazaretto.tasks.transactions.catching_up import catch_up, committing
 from lazaretto.tasks.units.calling import Caller, codec_for
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.unit_loop import run_map, run_step
@@ -143,7 +144,7 @@ class Stages:
             else:
                 checked = check_keys(run, caller, items, options)
                 checked = check_accepted(run, caller, checked, options)
-                run_map(run, self._feed(caller, checked, options), caller, options)
+                self._run_map(self._feed(caller, checked, options), caller, options)
 
         if run.state.parent and run.state.is_shard and run.state.parent.stage == name:
             self._be_a_shard(caller, items, options)
@@ -153,6 +154,10 @@ class Stages:
             deque(items, maxlen=0)
         self._leave(name, is_map=True)
         return self._outputs(caller, options, partial(run.note_read, name))
+
+    def _run_map(self, feed: Feed, caller: Caller, options: StageOptions) -> None:
+        with committing(self._run, caller, feed, options):
+            run_map(self._run, feed, caller, options)
 
     def _feed(
         self,
@@ -290,7 +295,8 @@ class Stages:
         earlier: Taking | None = None,
     ) -> None:
         feed = Feed(self._run, caller, _Arguments(args), options, earlier=earlier)
-        run_step(self._run, feed, caller, options)
+        with committing(self._run, caller, feed, options):
+            run_step(self._run, feed, caller, options)
 
     def _be_a_shard(self, caller: Caller, items: Iterable[Any], options: StageOptions) -> NoReturn:
         run = self._run
@@ -305,7 +311,7 @@ class Stages:
         def work() -> None:
             checked = check_shard(run, caller, items, options)
             feed = self._feed(caller, checked, options, shards.keys_of_shard(run))
-            run_map(run, feed, caller, options)
+            self._run_map(feed, caller, options)
 
         if not (known and known.sealed):
             self._work_on(name, options, work)
@@ -333,7 +339,12 @@ class Stages:
             raise UsageError(rules.NOT_INLINE)
         if not run.hooks.inline:
             django_db.refuse_transaction(name)
+        if checked.transaction and (kind not in ("map", "step") or options is not StageOptions):
+            raise UsageError(f'Stage "{name}" has no transaction=: that is for a map or a step.')
+        if checked.transaction and run.hooks.inline:
+            raise UsageError(f'Stage "{name}" cannot take transaction=, because {_IS_INLINE}.')
         self._names.add(name)
+        catch_up(run, name, checked)
         if self._redo:
             self._redo.enter(name)
         return checked
@@ -395,6 +406,8 @@ class Stages:
 
     def _work_on(self, name: str, options: StageOptions, work: Callable[[], object]) -> None:
         run = self._run
+        if run.only_catches_up:
+            raise UsageError(f'The job has ended, so it does not run stage "{name}".')
         if not options.shares_checkpoints or (run.state.split and run.state.split.stage == name):
             run.checkpoints.save()
         self._open_stage = name

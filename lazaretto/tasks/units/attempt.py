@@ -403,6 +403,11 @@ class RunningAttempt:
                 "Under batch_size= a unit cannot save or have steps, since a later attempt may get "
                 "another batch. Use concurrency= instead."
             )
+        if self._options.transaction:
+            raise errors.WrongForStage(
+                "Under transaction= a unit cannot save or have steps: a later attempt would pass "
+                "over changes that were rolled back. Do the slow work in a stage before this one."
+            )
 
     def _hand_over_if_asked(self, unit: Unit) -> None:
         may_run_again = self._options.idempotent and self._steps.may_be_cut_short(unit._step)

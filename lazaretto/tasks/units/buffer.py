@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from lazaretto.model.events import (
+    Audit,
     Checkpoint,
     Cursor,
     MadeFrom,
@@ -54,6 +55,12 @@ class SourceFacts:
     made_from: MadeFrom = field(default_factory=MadeFrom)
     # What operators should know of how the units were read.
     notice: str = ""
+
+
+def usd_of(call: UnitCall, options: StageOptions) -> float:
+    """Return what a call that went well has cost: what it has said, or else the stage's price."""
+    usd = usd_in(call.unit._declarations)
+    return (options.cost.usd or 0) * len(call.batch) if usd is None else usd
 
 
 class CheckpointBuffer:
@@ -233,8 +240,7 @@ class CheckpointBuffer:
         cost = self._options.cost
         count = len(call.batch)
         declarations = call.unit._declarations
-        if (usd := usd_in(declarations)) is None:
-            usd = (cost.usd or 0) * count
+        usd = usd_of(call, self._options)
         self._audited += [each for each in declarations if not isinstance(each, float)]
         self._units_called += count
         # It was waiting, and so not among the units that a lost worker may have been running.
@@ -244,6 +250,12 @@ class CheckpointBuffer:
         if self._options.reuse:
             self._note_price(call, usd)
         self._writer.policy.spent((cost.ms or 0) * count, usd)
+
+    def add_committed_cost(self, seconds: float, usd: float, audit: Audit | None) -> None:
+        """Count what units have cost and declared whose outcomes come from their receipt."""
+        self._seconds += seconds
+        self._usd += usd
+        self._audited += [*audit.decisions, *audit.accesses] if audit else []
 
     def _note_price(self, call: UnitCall, usd: float) -> None:
         """Note what a later job will save by reusing each of the call's units."""
@@ -383,9 +395,7 @@ class Outcomes:
         self._options = options
         self._overlapping = options.concurrency > 1
         # Then a unit that has to be listed is kept apart, so that the rest can be a span.
-        self._makes_spans = not self._overlapping and (
-            options.shares_checkpoints or options.at_once > 1
-        )
+        self._makes_spans = not self._overlapping and (options.saves_in_bulk or options.at_once > 1)
         # The units that the cursor has not passed, in order; and the stored bytes of their outputs.
         self._unpassed: deque[Pending] = deque()
         self._bytes_ahead = 0

@@ -8,13 +8,14 @@ import inspect
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from time import monotonic
 from types import CellType, CoroutineType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from lazaretto.errors import Rejected, UsageError
 from lazaretto.evidence.masking import Arguments
@@ -26,8 +27,8 @@ from lazaretto.tasks.run.run import CallFacts, Run
 from lazaretto.tasks.unit import Declaration, Unit, key_for, usd_in
 from lazaretto.tasks.units import awaiting
 from lazaretto.tasks.units.attempt import Attempts
-from lazaretto.tasks.units.pending import Output, Pending, UnitCall
-from lazaretto.tasks.units.rows import ITEM, Rows
+from lazaretto.tasks.units.pending import Output, Pending, Slot, UnitCall
+from lazaretto.tasks.units.rows import ITEM, Row, Rows
 from lazaretto.values.annotations import type_name, unwrap
 from lazaretto.values.codec import Codec, check_with_verify
 from lazaretto.values.copies import NO_COPY
@@ -36,6 +37,24 @@ from lazaretto.values.functions import bound_digest, identify, named_digest, use
 from lazaretto.values.prechecks import refuse_if_huge
 
 Wait = Callable[[Awaitable[Any]], Any]
+
+
+class Transactions(Protocol):
+    """What the unit loop needs of `tasks.transactions.committing.Committer`."""
+
+    slots: int
+
+    def around(self, call: UnitCall) -> AbstractContextManager[tuple[Any, ...]]:
+        """Give the call its last arguments, and commit once it has its outputs."""
+
+    def make_together(
+        self, quick: Any, rows: list[Row], take: Callable[[int], Rows], slot: Slot
+    ) -> tuple[list[UnitCall], Exception | None]:
+        """Call some of `rows` in one transaction, by `QuickCalls`, and `take` those that began.
+
+        Returns their calls, of which only the last may have failed. If the others could not be
+        committed, it also returns why.
+        """
 
 
 class Caller:
@@ -49,7 +68,10 @@ class Caller:
         setup: has the stage's `setup=` value.
         wrapped: the function, with whatever the run's hooks have put around it.
         encode: returns an output as it is stored, if it fits the type and passes `verify=`.
+        transactions: is set while the stage's calls run under `transaction=`.
     """
+
+    transactions: Transactions | None = None
 
     def __init__(
         self, run: Run, stage: str, fn: Callable[..., Any], options: StageOptions, *, is_step: bool
@@ -58,6 +80,11 @@ class Caller:
         self.fn = fn
         self.is_step = is_step
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
+        if self.is_async and options.transaction:
+            raise UsageError(
+                f'Stage "{stage}" has transaction=, so its function cannot be async: a transaction '
+                "belongs to one thread. Use a plain function, with concurrency= if it waits."
+            )
         self.is_batched = bool(options.batch_size)
         self.codec = codec_for(fn, options).in_format(run.job_log.state.begun_in)
         self.setup = StageSetup(run, stage, options)
@@ -76,7 +103,7 @@ class Caller:
         key = self._options.key
         keyed = digest(identify(self._run.app.package, fn=key)) if key else ""
         made_from = MadeFrom(key=keyed, bound=bound_digest(self.fn))
-        if self._options.idempotent:
+        if not self._options.runs_once:
             return made_from
         function = getattr(unwrap(self.fn), "__qualname__", "")
         return made_from.model_copy(update={"named": self.named, "function": function})
@@ -189,14 +216,23 @@ class Caller:
         If the function has been `called` already, that returns or raises what it did.
         """
         with call:
-            is_async = False
-            try:
-                returned = called() if called else self._invoke(call)
-                if is_async := type(returned) is CoroutineType:
-                    returned = wait(returned)
-            finally:
-                _leave(call.unit, wait if is_async else None)
-            call.outputs = self._outputs(call.batch, returned)
+            if called or not self.transactions:
+                self._make(call, wait, called)
+                return
+            with self.transactions.around(call) as database:
+                self._make(call, wait, functools.partial(self._invoke, call, *database))
+        if call.error is not None:  # Its commit may have failed.
+            call.outputs = ()
+
+    def _make(self, call: UnitCall, wait: Wait, called: Callable[[], Any] | None) -> None:
+        is_async = False
+        try:
+            returned = called() if called else self._invoke(call)
+            if is_async := type(returned) is CoroutineType:
+                returned = wait(returned)
+        finally:
+            _leave(call.unit, wait if is_async else None)
+        call.outputs = self._outputs(call.batch, returned)
 
     async def make_async(self, call: UnitCall) -> None:
         """Make a call on an event loop that runs other calls too."""
@@ -210,11 +246,11 @@ class Caller:
                     attempt.close(None)
             call.outputs = self._outputs(call.batch, returned)
 
-    def _invoke(self, call: UnitCall) -> Any:
+    def _invoke(self, call: UnitCall, *database: Any) -> Any:
         call.made = True
         if self.is_batched:
-            return self.wrapped([*call.args], *self.setup.args)
-        return self.wrapped(*(call.args + self.setup.args))
+            return self.wrapped([*call.args], *self.setup.args, *database)
+        return self.wrapped(*(call.args + self.setup.args + database))
 
     def judge(self, call: UnitCall, *, also_poisoned: int = 0) -> Event | None:
         """Return the record with which the call's error would end the run, if it is a failure.

@@ -4,6 +4,7 @@ It notices a key that the stage has used before, in this run or an earlier one. 
 item of a unit that was deferred or skipped, once that has been released.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from itertools import chain, islice
 from typing import Any, NoReturn, Protocol, cast
 
 from lazaretto.errors import SourceChanged, UsageError
-from lazaretto.evidence.masking import Masker
+from lazaretto.evidence.masking import Masker, storable
 from lazaretto.model import rules
 from lazaretto.model.events import Place, Settled
 from lazaretto.model.fitting import BY_POSITION, BY_SOURCE, fit
@@ -21,11 +22,13 @@ from lazaretto.sources.base import (
     Block,
     BuiltIn,
     Entry,
+    InBlocks,
     SeenKeys,
     Source,
     as_repeat,
     checked_entry,
     first_key,
+    is_real,
     pieces_of,
     read_from,
     resumed,
@@ -50,6 +53,8 @@ _MOVED = (
     "and all later units on their current items, including those that had already finished, which "
     "then have new idempotency keys."
 )
+# A finished item that is not where it was is looked for among so many more.
+_MOST_INSERTED = 1000
 _REFILLED = (
     "The source has changed an item and given it again, while an earlier unit may still need it. "
     "Yield a new object for each unit, such as dict(row), or leave out concurrency and batch_size."
@@ -89,6 +94,7 @@ class Feed(SourceFacts):
         reached: the number of the last unit that was read.
         cursor: the source's own cursor after that unit.
         may_refill: whether the source could change an item that a unit has yet to finish with.
+        may_read_ahead: whether reading an item before its turn changes nothing.
     """
 
     def __init__(
@@ -112,6 +118,7 @@ class Feed(SourceFacts):
         self._items = items
         self._makes_rows = isinstance(items, Source) and items._makes_rows
         self.may_refill = options.at_once > 1 and not (self._makes_rows or isinstance(items, Sized))
+        self.may_read_ahead = self._makes_rows or isinstance(items, list | tuple | range)
         self._last: tuple[Any, str] = None, ""
         self._length_at_end = 0
         self._options = options
@@ -123,6 +130,7 @@ class Feed(SourceFacts):
         # The keys past the cursor that the log knows, until they have been read.
         self._failed_ahead = {each.place.key for each in self._failed_units if not each.before}
         self._early = dict(known.early)
+        self._gone = deque[Settled]()
         # Whether units share a position while they are read, as they do while they run.
         self._in_bulk = False
         self._split = run.state.units_to_run_alone(stage)
@@ -154,7 +162,7 @@ class Feed(SourceFacts):
             source = self._open(again=bool(released))
             # First, so that a change is noticed before any unit is taken from the source.
             entries = self._resume(source)
-            if self._known.early and not self._options.key:
+            if self._known.early:
                 entries = self._checked_ahead(entries)
             # An iterable is read from its start each time, and so counts its own keys.
             is_iterable = isinstance(source, Positional)
@@ -227,6 +235,8 @@ class Feed(SourceFacts):
         # How many more units may share the call of the last one, which runs alone.
         followers = 0
         while True:
+            while self._gone and self._gone[0].unit <= self.reached + 1:
+                yield self._next_gone()
             number = self.reached + 1
             size_alone = followers or (self._size_alone(number) if may_need_care else 0)
             alone = size_alone > 0
@@ -250,6 +260,8 @@ class Feed(SourceFacts):
             if entry is None:
                 self._length_at_end = self._length()
                 yield from filter(None, [earlier and earlier.carrier()])
+                while self._gone:
+                    yield self._next_gone()
                 return
             if isinstance(entry, Block):
                 yield entry
@@ -288,6 +300,17 @@ class Feed(SourceFacts):
                 )
             pending.followers = followers = followers if followers and pending.is_new else 0
             yield pending
+
+    def _next_gone(self) -> Pending:
+        """Return the next unit that was done early, and whose item has since left the source."""
+        unit = self._gone.popleft()
+        self.reached += 1
+        del self._early[unit.key]
+        pending = Pending(self.stage, self.reached, Entry(unit.key, None, self.cursor))
+        pending.saved = unit.model_copy(update={"unit": self.reached, "mark": None})
+        if self._earlier:
+            self._earlier.attach(pending)
+        return pending
 
     def _rekey_if_replaced(self, pending: Pending, failed: PlaceFailures | None) -> None:
         """Give a unit a new idempotency key if another item has run at its position.
@@ -392,15 +415,25 @@ class Feed(SourceFacts):
             )
 
     def _checked_ahead(self, entries: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
-        """Read as far as an earlier run did. A finished item that has moved up would run again."""
+        """Read as far as an earlier run did, to find the items of the units that it did early.
+
+        Where keys are positions, a finished item that has moved up would run again. Under other
+        keys an item may be gone, since a unit may well take its own row out of a query's filter.
+        """
         early = (self._early_in(seq)[key] for key, seq in self._known.early.items())
-        units = sorted((unit for unit in early if unit.mark), key=lambda unit: unit.unit)
-        ahead = [*islice(entries, units[-1].unit - self.reached)] if units else []
-        marks = {entry.key: entry.mark for entry in ahead}
-        for unit in (unit for unit in units if marks.get(unit.key) != unit.mark):
-            place = Place(part="unit", stage=self.stage, unit=unit.unit, key=unit.key)
-            self._run.fail_at(place, SourceChanged(_MOVED))
-        return chain(ahead, entries)
+        units = sorted(early, key=lambda unit: unit.unit)
+        ahead = [*islice(entries, max(0, units[-1].unit - self.reached))]
+        marks = {storable(entry.key): entry.mark for entry in ahead}
+        for unit in () if self._options.key else units:
+            if unit.mark and marks.get(unit.key) != unit.mark:
+                place = Place(part="unit", stage=self.stage, unit=unit.unit, key=unit.key)
+                self._run.fail_at(place, SourceChanged(_MOVED))
+        if missing := [unit for unit in units if unit.key not in marks and is_real(unit.key)]:
+            ahead += islice(entries, _MOST_INSERTED)
+            gone = {unit.key for unit in missing} - {storable(entry.key) for entry in ahead}
+            self._gone += (unit for unit in missing if unit.key in gone)
+            entries = (entry for entry in entries if storable(entry.key) not in gone)
+        return InBlocks(chain(ahead, pieces_of(entries)))
 
     def _done_ahead(self, pending: Pending, seq: int) -> Settled:
         unit = self._early_in(seq)[pending.entry.key]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazaretto.model.events import Place, Settled
 from lazaretto.sources.base import Entry
@@ -81,6 +81,13 @@ def _stamp(item: Any) -> str:
     return stamp
 
 
+class Slot(NamedTuple):
+    """Under `transaction=`: the row for a commit's receipt, and the unit before its first one."""
+
+    number: int = 0
+    follows: int = 0
+
+
 class UnitCall:
     """One call of a stage's function: for one unit or, under `batch_size`, for several.
 
@@ -102,6 +109,7 @@ class UnitCall:
         is_patched: its arguments are an operator's, and not the source's.
         is_half: it is part of a batch that has raised.
         has_failed_here, was_put_off: what came of the call before it, in this run.
+        slot: where its receipt goes, under `transaction=`.
     """
 
     outputs: Sequence[Output] = ()
@@ -119,6 +127,7 @@ class UnitCall:
     is_half = False
     has_failed_here = False
     was_put_off = False
+    slot = Slot()
 
     def __init__(self, batch: Sequence[Pending], unit: Unit, args: tuple[Any, ...]) -> None:
         self.batch = batch

@@ -25,25 +25,28 @@ class QuickCalls:
     Attributes:
         outputs: those of the units that have done nothing but return one, by their numbers.
         unusual: the calls of the other units. The first of them ends the calling.
+        fn: what is called.
     """
 
     # For so long, nothing is looked at but the clock.
     SECONDS = 0.01
 
-    def __init__(self, caller: Caller, counters: memoryview, *, on_threads: bool) -> None:
+    def __init__(
+        self, caller: Caller, counters: memoryview, seconds: float = SECONDS, *, on_threads: bool
+    ) -> None:
         self.outputs: dict[int, Output] = {}
         self.unusual: dict[int, UnitCall] = {}
         self._caller = caller
         self._counters = counters
-        self._fn = partial(_in_own_context, caller.wrapped) if on_threads else caller.wrapped
+        self.fn = partial(_in_own_context, caller.wrapped) if on_threads else caller.wrapped
         self._calls: dict[int, UnitCall] = {}
         self._seconds: dict[int, float] = {}
-        self._until = monotonic() + self.SECONDS
+        self._until = monotonic() + seconds
 
     def make(self, rows: Iterator[Row], counter: int, wait: Wait = awaiting.wait) -> None:
         """Call rows until the moment is over. `counter` shows the monitor which one is running."""
         # These are locals because a unit may last less than a microsecond.
-        fn, encode, setup = self._fn, self._caller.encode, self._caller.setup.args
+        fn, encode, setup = self.fn, self._caller.encode, self._caller.setup.args
         counters, calls, outputs, seconds = self._counters, self._calls, self.outputs, self._seconds
         enter, leave, unit_of = running.set, running.reset, self._unit_of
         size = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, count, islice, repeat
+from itertools import chain, count, islice, repeat, takewhile
 
 from lazaretto.sources.base import Block
 from lazaretto.tasks.options import StageOptions
@@ -27,7 +27,7 @@ class RowReader:
         self._feed = feed
         self._pieces = feed.units_and_blocks()
         self._size = options.batch_size or 1
-        self._is_one_at_a_time = options.at_once == 1
+        self._is_one_at_a_time = options.at_once * options.most_in_transaction == 1
         self._rows: list[Row] = []
         self._needs_care: Pending | None = None
         # The rest of a block whose items are read one by one, and whether that may be done early.
@@ -52,6 +52,11 @@ class RowReader:
     def read_ahead(self, least: int, most: int) -> list[Row]:
         """Return the next `least` rows, and up to `most` where reading early changes nothing."""
         return [*islice(self, most if self._may_read_ahead else min(least, most))]
+
+    def read_for_transaction(self, most: int) -> list[Row]:
+        """Return the next rows that could run again. Nothing is read while locks are held."""
+        rows = self.read_ahead(most if self._feed.may_read_ahead else 1, most)
+        return [*takewhile(lambda row: row[COPY] is not NO_COPY, rows)]
 
     def take(self, count: int) -> Rows:
         taken = self._rows[:count]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from operator import attrgetter
 
-from lazaretto import shared_clock
+from lazaretto import errors, shared_clock
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.tasks.options import StageOptions
@@ -143,6 +143,8 @@ class Retries:
         options = self._options
         if not (isinstance(error, Exception) and self._run.hooks.retries_mid_run):
             return None
+        if isinstance(error, errors.LookBeforeRetry):
+            return None
         verdict = self._caller.judge(call, also_poisoned=self._newly_poisoned)
         has_copy = self._caller.can_repeat(call)
         is_batch = len(call.batch) > 1
@@ -163,6 +165,12 @@ class Retries:
         in_order = options.concurrency == 1 or call.batch[0].alone
         again = bool(failed.failures or failed.put_off or call.is_half) and not in_order
         return event.model_copy(update={"like": call.fingerprint, "again": again})
+
+    def one_by_one(self, calls: list[UnitCall]) -> None:
+        """Have these calls' units made again, each by itself. No attempt is used."""
+        for call in calls:
+            for pending in call.batch:
+                self._again([pending])
 
     def _again(
         self, batch: Sequence[Pending], after: ev.Failure | ev.Waiting | None = None

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from itertools import islice, takewhile
 from time import monotonic
 
+from lazaretto.errors import LookBeforeRetry, WrongForStage
 from lazaretto.model import rules
 from lazaretto.model.events import Requeued, Settled
 from lazaretto.model.limits import Delay
@@ -18,7 +19,7 @@ from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.buffer import CheckpointBuffer, Outcomes, SourceFacts
-from lazaretto.tasks.units.calling import Caller
+from lazaretto.tasks.units.calling import Caller, Transactions
 from lazaretto.tasks.units.executors import (
     MOST_QUICK_THREADS,
     ConcurrentCalls,
@@ -29,7 +30,7 @@ from lazaretto.tasks.units.executors import (
 from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.gate import Gate
 from lazaretto.tasks.units.operator_actions import is_left_out
-from lazaretto.tasks.units.pending import Pending, UnitCall
+from lazaretto.tasks.units.pending import Pending, Slot, UnitCall
 from lazaretto.tasks.units.quick_calls import QuickCalls
 from lazaretto.tasks.units.reading import RowReader
 from lazaretto.tasks.units.retries import Backlog, Retries
@@ -105,6 +106,8 @@ _LOOK_EVERY = 0.1
 # Under `concurrency=`, calls take the fast path once so many in a row have been so short.
 _QUICK_IN_A_ROW = 32
 _QUICK_SECONDS = 0.001
+# Units that share a transaction hold their locks for about so long.
+_TOGETHER_SECONDS = 0.05
 
 
 class Scheduler:
@@ -142,20 +145,30 @@ class Scheduler:
         self._gathered_at = monotonic()
         # Whether anything of a unit matters but its output and its time.
         is_more = options.batch_size or options.limit or options.cost.ms or options.cost.usd
+        most_threads = 1 if options.transaction else MOST_QUICK_THREADS
         self._may_be_quick = options.shares_checkpoints and not (
-            is_more or caller.is_async or options.concurrency > MOST_QUICK_THREADS
+            is_more or caller.is_async or options.concurrency > most_threads
         )
         # While quick calls are made here: what adds the outputs that they have so far.
         self._pass_finished: Callable[[], None] | None = None
         self._quick_in_a_row = 0
+        # Under `transaction=`: the rows whose receipts the log has, and the unit up to which it or
+        # the receipts have everything.
+        self._free_slots: list[int] = []
+        self._safe_up_to = 0
+        self._free_saved_slots()
+        # A unit that commits by itself should be found out before it shares a transaction.
+        self._may_share_transaction = False
 
     def run_all(self, reader: RowReader) -> None:
         """Run every unit of the feed until it has an outcome."""
         while reader.has_more():
-            if self._may_be_quick and reader.has_rows and self._is_ready_to_be_quick(reader):
-                self._make_quickly(reader)
-            else:
+            if not (self._may_be_quick and reader.has_rows and self._is_ready_to_be_quick(reader)):
                 self._take(reader.next_batch())
+            elif self._caller.transactions:
+                self._make_together(reader, self._caller.transactions)
+            else:
+                self._make_quickly(reader)
         self._work(to_the_end=True)
 
     def retry(self, call: UnitCall) -> None:
@@ -182,10 +195,7 @@ class Scheduler:
 
     def _make_quickly(self, reader: RowReader) -> None:
         """Call the next rows, until a moment has passed or one needs the general path."""
-        first = reader.first()
-        self._run.before_unit(first.place)
-        self._caller.setup.have_ready(first)
-        self._run.tracker.count_from(first.stage, first.number, None, self._options)
+        self._get_ready_to_be_quick(reader.first())
         room = CAREFUL_UNITS - self._buffer.count % CAREFUL_UNITS
         quick = QuickCalls(self._caller, self._counters, on_threads=bool(self._concurrent))
         if self._concurrent:
@@ -216,6 +226,46 @@ class Scheduler:
             self._work(to_the_end=False)
         else:
             self._save_if_due()
+
+    def _get_ready_to_be_quick(self, first: Pending) -> None:
+        self._run.before_unit(first.place)
+        self._caller.setup.have_ready(first)
+        self._run.tracker.count_from(first.stage, first.number, None, self._options)
+
+    def _make_together(self, reader: RowReader, transactions: Transactions) -> None:
+        """Call the next rows in one transaction. If that is lost, each gets one of its own."""
+        rows = reader.read_for_transaction(self._options.most_in_transaction)
+        if len(rows) < 2 or not self._may_share_transaction:
+            self._take(reader.next_batch())
+            return
+        slot = self._reserve_slot(rows[0][NUMBER])
+        self._get_ready_to_be_quick(reader.first())
+        quick = QuickCalls(self._caller, self._counters, _TOGETHER_SECONDS, on_threads=False)
+        calls, error = transactions.make_together(quick, rows, reader.take, slot)
+        self._may_share_transaction = error is None
+        if error is None:
+            self._ended_here(calls)
+        elif calls and isinstance(error, LookBeforeRetry | WrongForStage):
+            first = self._caller.prepare(calls[0].batch[:1])
+            first.error = error
+            self._ended([first])
+        else:
+            self._retries.one_by_one(calls)
+        self._work(to_the_end=False)
+
+    def _reserve_slot(self, first: int) -> Slot:
+        """Return where the receipt goes of the call that begins with this unit."""
+        # A receipt that follows outcomes which a crash would lose could not move the cursor.
+        has_gap = not self._concurrent and self._buffer.passed != self._safe_up_to
+        if has_gap or not self._free_slots:
+            self._save()
+        return Slot(self._free_slots.pop(), first - 1 if self._concurrent else self._buffer.passed)
+
+    def _free_saved_slots(self) -> None:
+        if transactions := self._caller.transactions:
+            in_use = {call.slot.number for call in self._busy}
+            self._free_slots = [n for n in reversed(range(transactions.slots)) if n not in in_use]
+            self._safe_up_to = self._buffer.passed
 
     def _pass_quick(self, quick: QuickCalls, reader: RowReader, count: int) -> None:
         """Add the outputs of the next so many rows, as if one call had made them all."""
@@ -395,6 +445,8 @@ class Scheduler:
         return call.is_ready
 
     def _make_here(self, call: UnitCall) -> None:
+        if self._caller.transactions:
+            call.slot = self._reserve_slot(call.unit.number)
         shares = self._options.shares_checkpoints and not self._caller.is_step
         if shares and not call.batch[0].alone:
             self._run.tracker.count_from(self._caller.stage, call.unit.number, None, self._options)
@@ -402,15 +454,23 @@ class Scheduler:
             self._caller.make(call)
             self._counters[RUNNING] = 0
         else:
-            if self._buffer.has_unsaved:
+            if self._buffer.has_unsaved and not self._caller.transactions:
                 self._save()
             make_at_own_position(self._caller, call, self._options)
-        self._ended([call])
+        self._may_share_transaction |= call.error is None
+        self._ended_here([call])
+
+    def _ended_here(self, calls: list[UnitCall]) -> None:
+        self._ended(calls)
+        self._safe_up_to = self._buffer.passed
 
     def _start(self, calls: list[UnitCall]) -> None:
         assert self._concurrent
         self._count_from_first_unsettled()
         for call in calls:
+            if self._caller.transactions:
+                call.slot = self._reserve_slot(call.unit.number)
+                self._count_from_first_unsettled()
             self._concurrent.start(call)
 
     def _wait(self, delay: Delay) -> None:
@@ -427,7 +487,7 @@ class Scheduler:
 
     def _gather(self, timeout: float) -> None:
         assert self._concurrent
-        write_seconds = 0 if self._options.shares_checkpoints else self._run.log.write_seconds
+        write_seconds = 0 if self._options.saves_in_bulk else self._run.log.write_seconds
         if calls := self._concurrent.collect(timeout, write_seconds):
             self._run.owned.unwind_if_suspended()
             self._ended(calls)
@@ -463,6 +523,7 @@ class Scheduler:
     def _save(self) -> None:
         self._buffer.save()
         self._retries.saved()
+        self._free_saved_slots()
         if self._busy:
             self._count_from_first_unsettled()
 

@@ -202,6 +202,8 @@ class Execution:
     def _work(self) -> None:
         if not self.state.ending:
             self._run(self._call)
+        if self.state.must_catch_up and self.state.held_by(self._ticket.token):
+            self._run(self._call)
         if self.state.ending and self.state.held_by(self._ticket.token):
             self._run(self._deliver)
             self.delivered = self.state.phase == "finished"
@@ -212,12 +214,14 @@ class Execution:
     def _call(self, run: Run) -> ev.Event:
         call = self._log.created().call
         state = self.state
+        changes = argument_changes(call, self._task.request, self._args, self._kwargs)
+        if run.only_catches_up:
+            return self._definition.call(run, call, changes)
         parent_ended = state.parent is not None and self._catalog.has_ended(state.parent.id)
         if ended := rules.no_longer_wanted(
             state, shared_clock.now(), first_run=self._first_run, parent_ended=parent_ended
         ):
             return ended
-        changes = argument_changes(call, self._task.request, self._args, self._kwargs)
         turn = (
             None if state.is_shard else self._definition.exclusive_name(state.task, call, changes)
         )
