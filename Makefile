@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-oldest lint docs reference chaos changes bench bench-quick
+.PHONY: demo test test-long test-oldest lint docs reference chaos chaos-transactions changes bench bench-quick
 
 demo: .venv/ready
 	$(BIN)/lazaretto demo
@@ -42,6 +42,9 @@ SEEDS ?= 1 2
 chaos: .venv/ready
 	PYTHONPATH=tests/support $(BIN)/python -m chaos --faults $(FAULTS) --seed $(SEEDS) $(OPTIONS)
 
+chaos-transactions: .venv/ready
+	PYTHONPATH=tests/support $(BIN)/python -m bank_chaos --faults $(FAULTS) $(OPTIONS)
+
 PROGRAMS ?= 5000
 changes: .venv/ready
 	PYTHONPATH=tests/support $(BIN)/python -m programs 1 $(PROGRAMS)
@@ -62,6 +65,7 @@ bench: SIZE = full
 bench: bench-quick
 	$(BENCH) benchmarks/units.py $(PEERS) requests_a_unit slow_store
 	$(BENCH) benchmarks/failures.py flaky_calls skipped_rows one_bad_row many_poisoned shared_limit round_trips
+	$(BENCH) benchmarks/transactions.py $(PEERS)
 	$(BENCH) benchmarks/plain_tasks.py $(PEERS)
 	$(BENCH) benchmarks/scale.py
 	$(BENCH) benchmarks/children.py

@@ -53,6 +53,28 @@ def dbos_queue(url):
     return work
 
 
+def dbos_transaction(url):
+    """Each of its steps is a datasource's transaction, which credits one account."""
+    from dbos import DBOS, SQLAlchemyDatasource
+    from sqlalchemy import text
+
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    database = SQLAlchemyDatasource.create(url)
+    change = text("UPDATE accounts SET balance = balance + 1 WHERE id = :id")
+
+    @database.transaction(isolation_level="READ COMMITTED")
+    def credit(number):
+        database.sql_session().execute(change, {"id": number})
+
+    @DBOS.workflow()
+    def work(steps):
+        for number in range(1, steps + 1):
+            credit(number)
+
+    DBOS.launch()
+    return work
+
+
 class State(TypedDict):
     left: int
 
@@ -75,9 +97,7 @@ def langgraph(path):
 
 
 if __name__ == "__main__":
-    work = {"dbos": dbos, "dbos_queue": dbos_queue, "langgraph": langgraph}[sys.argv[1]](
-        sys.argv[2]
-    )
+    work = globals()[sys.argv[1]](sys.argv[2])
     work(20)
     began = time.perf_counter()
     work(STEPS)

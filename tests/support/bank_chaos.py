@@ -35,8 +35,12 @@ AT_A_COMMIT = (cutter.LOSE_COMMIT, cutter.LOSE_ANSWER, cutter.LEAVE_OPEN)
 FAULTS = {
     **dict.fromkeys(AT_A_COMMIT, 3),
     **dict.fromkeys(("kill a process", "kill before a commit", "kill after a commit"), 3),
-    "cut connections": 3, "stall a process": 2,
-    "kill a worker": 1, "freeze a worker": 1, "freeze in a commit": 1, "cancel and redo": 0.5,
+    "cut connections": 3,
+    "stall a process": 2,
+    "kill a worker": 1,
+    "freeze a worker": 1,
+    "freeze in a commit": 1,
+    "cancel and redo": 0.5,
 }
 
 

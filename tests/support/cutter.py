@@ -58,10 +58,10 @@ class _Relay(socketserver.BaseRequestHandler):
             if not (data := sender.recv(2**16)):
                 return None
             fault = None
+            has_receipt |= sender is client and b"SET receipt" in data
             if sender is client and has_receipt and data.strip(b"\0").endswith(b"COMMIT"):
                 has_receipt = False
                 fault = self.server.at_commit(self.client_address[1])
-            has_receipt |= sender is client and b"SET receipt" in data
             if fault not in (LOSE_COMMIT, LEAVE_OPEN):
                 (server if sender is client else client).sendall(data)
             if fault:

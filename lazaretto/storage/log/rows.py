@@ -16,6 +16,7 @@ from lazaretto.model.records import Record
 from lazaretto.model.state import JobState
 from lazaretto.storage.backends.base import overlapped
 from lazaretto.storage.log.reader import LogReader
+from lazaretto.storage.log.values import Values
 from lazaretto.storage.log.writer import Log
 
 # Large values are fetched side by side, until those in hand come to this many bytes.
@@ -63,6 +64,26 @@ def rows(log: Log, name: str, after: After = (0, 0), *, outputs: bool = True) ->
             for (number, key, output), digest in zip(in_span(stored, value), digests, strict=False):
                 if number > after[1]:
                     yield UnitRow(number, key, output, "done", at, digest)
+
+
+def span_of(
+    numbers: list[int],
+    keys: list[str],
+    digests: list[str],
+    outputs: list[Any],
+    values: Values,
+    room: int,
+) -> Span:
+    """Return these units as a span. Above `room` bytes, its columns are stored beside it."""
+    columns: dict[str, Any] = {"outputs": outputs}
+    if any(digests):
+        columns["digests"] = digests
+    if numbers[-1] - numbers[0] >= len(numbers):
+        columns["units"] = numbers
+    if keys != [f"{number}" for number in numbers]:
+        columns["keys"] = keys
+    stored = vars(values.keep(columns, room))
+    return Span(first=numbers[0], last=numbers[-1], count=len(numbers), **stored)
 
 
 def in_span(span: Span, columns: Any) -> Iterator[tuple[int, str, Any]]:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from time import monotonic
 from typing import NamedTuple, NoReturn
 
 from celery.exceptions import WorkerShutdown, WorkerTerminate
@@ -106,6 +107,7 @@ class Run:
         self.error: BaseException | None = None
         self.identity = object()
         self.only_catches_up = log.state.must_catch_up and hooks.commits
+        self._connections_checked_at = 0.0
         self._thread = threading.get_ident()
         self._finish_and_save: Callable[[], object] = self.checkpoints.save
 
@@ -140,12 +142,15 @@ class Run:
         )
         (self.checkpoints.read_by_units if is_by_unit else self.checkpoints.read_by_job).add(stage)
 
-    def before_unit(self, place: ev.Place) -> None:
+    def before_unit(self, place: ev.Place, *, in_transaction: bool = False) -> None:
         """End the run here if it was asked to, or has spent its budget."""
         self.owned.unwind_if_suspended()
         if why := self._interruption(place):
             self.suspend(ev.Requeued(why=why))
-        django_db.drop_dead_connections()
+        # The check takes a round trip, and a transaction that is cut off uses no attempt anyway.
+        if not in_transaction or monotonic() - self._connections_checked_at > _LOOK_EVERY:
+            django_db.drop_dead_connections()
+            self._connections_checked_at = monotonic()
         if pause := self._pause_for_budget():
             self.suspend(pause)
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from lazaretto.errors import CorruptLog, UsageError
+from lazaretto.errors import CorruptLog, LookBeforeRetry, UsageError
 from lazaretto.model import events as ev
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.ownership import Suspended
@@ -61,7 +61,7 @@ def committing(
         name = uuid.uuid4().hex if run.hooks.commits else None
         slots = _SLOTS_FOR_BATCHES if options.batch_size else _SLOTS
         slots = 1 if caller.is_step else slots + options.concurrency
-        caller.transactions = committer = Committer(run, table, name, slots, source, options)
+        caller.transactions = Committer(run, table, name, slots, source, options)
         if not name:
             yield
             return
@@ -71,7 +71,7 @@ def committing(
                 _open(run, opened, table, slots)
             yield
         except Suspended:
-            _close_if_possible(run, opened, table, options, committer)
+            _close_if_possible(run, opened, table, options)
             raise
         run.checkpoints.save()
         with run.at(place, options):
@@ -107,9 +107,7 @@ def _close(run: Run, stage: str, table: Table, options: StageOptions) -> bool:
     return was_behind
 
 
-def _close_if_possible(
-    run: Run, opened: ev.Commits, table: Table, options: StageOptions, committer: Committer
-) -> None:
+def _close_if_possible(run: Run, opened: ev.Commits, table: Table, options: StageOptions) -> None:
     """Close the rows of a run that is about to end. If that fails, the next run does it."""
     owned = run.owned
     is_orderly = owned.final_record is not None and not isinstance(owned.final_record, CorruptLog)
@@ -117,5 +115,5 @@ def _close_if_possible(
         return
     with suppress(Exception, Suspended), owned.still_writing():
         run.checkpoints.save()
-        if _close(run, opened.stage, table, options) and committer.is_in_doubt:
+        if _close(run, opened.stage, table, options) and isinstance(run.error, LookBeforeRetry):
             owned.final_record = ev.Requeued(why="a commit that was not answered had gone through")

@@ -28,7 +28,6 @@ class Committer:
 
     Attributes:
         slots: how many rows the run has, and so how many commits the log may be behind.
-        is_in_doubt: whether a commit has gone unanswered.
     """
 
     def __init__(
@@ -42,7 +41,6 @@ class Committer:
     ) -> None:
         """`name` is that of the run's rows. With none, every transaction is rolled back."""
         self.slots = slots
-        self.is_in_doubt = False
         self._run = run
         self._table = table
         self._name = name
@@ -112,18 +110,14 @@ class Committer:
             return
         receipt = self._receipt(slot, calls, began).as_text()
         try:
-            if not self._table.write(transaction, self._name, slot.number, receipt):
-                raise errors.LookBeforeRetry("its rows in the database have been closed or deleted")
-        except Exception as error:
-            raise (self._undo(transaction, error) or error)  # noqa: B904
-        try:
-            transaction.commit()
+            self._table.commit(transaction, self._name, slot.number, receipt)
+        except (errors.LookBeforeRetry, errors.UsageError):
+            raise
         except Exception as error:
             if is_conflict(error):
                 raise _conflict(error) from error
             if is_refusal(error):  # as by a deferred constraint
                 raise
-            self.is_in_doubt = True
             why = f"its database has not answered a commit: {first_line(error)}"
             raise errors.LookBeforeRetry(why) from error
 

@@ -33,10 +33,14 @@ class Transaction(ABC):
 
     Attributes:
         hooks: what its units want to be called after the commit.
+        is_by_hand: whether it was begun by a statement of ours, and so may be committed by one.
     """
+
+    is_by_hand = False
 
     def __init__(self) -> None:
         self.hooks: list[Callable[[], object]] = []
+        self._cursor: Any = None
 
     @property
     @abstractmethod
@@ -45,9 +49,19 @@ class Transaction(ABC):
 
     def execute(self, statement: str) -> Any:
         """Run one of our statements, and return its cursor."""
-        cursor = self.driver.cursor()
-        cursor.execute(statement)
-        return cursor
+        self._cursor = self._cursor or self.driver.cursor()
+        self._cursor.execute(statement)
+        return self._cursor
+
+    def execute_first(self, statement: str) -> None:
+        """Run the first statement: with psycopg 3, in the same round trip as the `BEGIN`."""
+        driver = self.driver
+        if hasattr(driver, "pgconn") and not (driver.pgconn.transaction_status or driver.read_only):
+            level = driver.isolation_level
+            how = f" ISOLATION LEVEL {level.name.replace('_', ' ')}" if level else ""
+            statement = f"BEGIN{how}; {statement}"
+            self.is_by_hand = driver.autocommit = True
+        self.execute(statement)
 
     @abstractmethod
     def unit(self) -> AbstractContextManager[tuple[Any, ...]]:
@@ -142,6 +156,10 @@ class _OfConnection(Transaction):
     def close(self) -> None:
         close = partial(type(self._connection).close, self._connection)
         try:
+            if self.is_by_hand:
+                if (driver := self.driver).pgconn.transaction_status:
+                    driver.rollback()
+                driver.autocommit = False
             close()
         except Exception:
             with suppress(Exception):

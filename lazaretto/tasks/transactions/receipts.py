@@ -12,6 +12,7 @@ import zstandard
 from lazaretto.model import events as ev
 from lazaretto.model.parts import Stage
 from lazaretto.sources.base import Entry
+from lazaretto.storage.log.rows import in_span, span_of
 from lazaretto.storage.log.values import Values
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
@@ -33,13 +34,10 @@ class Receipt(ev.Value):
     total: int | None = None
     cursor: Any = None
     # They come straight after this unit. None if the cursor must not pass them for that reason.
-    follows: int | None = None
+    follows: int | None
     # It is a unit that was skipped or deferred, and that the cursor has passed.
     is_late: bool = False
-    numbers: list[int]
-    keys: list[str]
-    digests: list[str]
-    outputs: ev.Stored
+    units: ev.Span
     # Where units may be done before their turn: see `Settled.mark`.
     marks: list[str | None] | None = None
     # In a redo: each unit's idempotency key, and whether the log is to have it. See `Earlier`.
@@ -51,7 +49,7 @@ class Receipt(ev.Value):
     read: list[str] | None = None
 
     def as_text(self) -> str:
-        data = self.model_dump_json(exclude_none=True).encode()
+        data = self.model_dump_json(exclude_defaults=True).encode()
         data = zstandard.compress(data, 1) if len(data) > _COMPRESSED_FROM else data
         return base64.b64encode(data).decode()
 
@@ -81,8 +79,8 @@ def units_of(calls: Sequence[UnitCall], values: Values, *, overlapping: bool) ->
             is_plain &= not pending.earlier
     outputs = [output for call in calls for output, _ in call.outputs]
     last = calls[-1].batch[-1]
-    fields = {"numbers": numbers, "keys": keys, "digests": digests, "cursor": last.entry.cursor}
-    fields |= {"outputs": values.keep(outputs, _MOST_BYTES), "is_late": last.is_behind_cursor}
+    span = span_of(numbers, keys, digests, outputs, values, _MOST_BYTES)
+    fields = {"units": span, "cursor": last.entry.cursor, "is_late": last.is_behind_cursor}
     if is_plain:
         return fields
     pendings = [pending for call in calls for pending in call.batch]
@@ -97,7 +95,7 @@ def copy_to_log(run: Run, opened: ev.Commits, texts: list[str], options: StageOp
     """Save the units of these receipts that the log lacks, and return whether there were any."""
     stage = opened.stage
     known = run.state.stages.get(stage) or Stage(first=0, last=0)
-    receipts = sorted(map(Receipt.from_text, texts), key=lambda receipt: receipt.numbers[0])
+    receipts = sorted(map(Receipt.from_text, texts), key=lambda receipt: receipt.units.first)
     if known.sealed or not (receipts := [e for e in receipts if not _is_passed(e, known)]):
         return False
     made_from = opened.made_from or ev.MadeFrom()
@@ -114,7 +112,7 @@ def copy_to_log(run: Run, opened: ev.Commits, texts: list[str], options: StageOp
 
 
 def _is_passed(receipt: Receipt, known: Stage) -> bool:
-    last = receipt.numbers[-1]
+    last = receipt.units.last
     return last in known.late if receipt.is_late else last <= known.cursor.unit
 
 
@@ -123,18 +121,19 @@ def _add(run: Run, stage: str, receipt: Receipt, buffer: CheckpointBuffer) -> No
     early = known.early if known else {}
     passed = 0 if receipt.is_late else buffer.passed
     is_next = receipt.is_late or (receipt.follows is not None and receipt.follows <= passed)
-    if receipt.numbers[0] > passed and receipt.keys[0] not in early:
+    columns = run.log.reader.values.read(receipt.units, run.state.seq)
+    units = [*in_span(receipt.units, columns)]
+    digests = columns.get("digests") or [""] * len(units)
+    if receipt.units.first > passed and units[0][1] not in early:
         buffer.add_committed_cost(receipt.ms / 1000, receipt.usd, receipt.audit)
     poisoned = {each.place.key for each in run.state.failed_units(stage) if each.fate}
-    outputs = run.log.reader.values.read(receipt.outputs, run.state.seq)
-    for index, (number, key) in enumerate(zip(receipt.numbers, receipt.keys, strict=True)):
+    for index, (number, key, output) in enumerate(units):
         if number <= passed or (key in early and not is_next):
             continue
-        pending = Pending(stage, number, Entry(key, None, receipt.cursor), receipt.digests[index])
+        pending = Pending(stage, number, Entry(key, None, receipt.cursor), digests[index])
         pending.is_behind_cursor = receipt.is_late
         if receipt.earlier and (noted := receipt.earlier[index])[0]:
             pending.earlier = Earlier(key=noted[0], stores_key=noted[1])
-        output = outputs[index]
         # Only a unit that is listed by itself undoes the verdict on a crash after its commit.
         if key in poisoned or not is_next:
             output = buffer.listed(number, key, pending.digest, output)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from lazaretto.errors import RetryLater, UsageError, WrongForStage
+from lazaretto.errors import LookBeforeRetry, RetryLater, UsageError, WrongForStage
 from lazaretto.storage.naming import job_key
 from lazaretto.tasks.transactions.databases import SWALLOWED, Database, Transaction
 
@@ -27,10 +27,17 @@ _DIALECTS = {
 _CONFLICTS = {"40001", "40P01", "55P03", 1020, 1205, 1213, "SQLITE_BUSY", "SQLITE_LOCKED"}
 _NO_SAVEPOINT = {"3B001", "25P01", 1305, "SQLITE_ERROR"}
 _ABORTED = "25P02"
+_DIVISION_BY_ZERO = "22012"
 # How the codes begin of errors that are about the server, and not about the transaction.
 _OF_THE_SERVER = ("08", "40003", "53", "57", "58", "XX", "SQLITE_IOERR", "SQLITE_FULL")
 # An error on connecting has no code.
 _NO_OUTAGE = re.compile(r"authentication|does not exist|Access denied|Unknown data|unable to open")
+_CLOSED = "its rows in the database have been closed or deleted"
+_ENDED_BY_UNIT = (
+    "Under transaction=, a unit must not commit or roll back by itself, but its transaction has "
+    "ended, as by a COMMIT or, in MySQL, by DDL. So this unit, and up to 30 after it that shared "
+    "the transaction, may have changed the database. Check that, remove the statement, and retry."
+)
 
 
 def _codes(error: BaseException | None) -> Iterator[Any]:
@@ -186,7 +193,7 @@ class Table:
         if self._is_postgres:
             self._fault_of(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-                f"WHERE application_name = '{_label(name)}'"
+                f"WHERE application_name = '{_label(name)}' AND pid <> pg_backend_pid()"
             )
         elif self._is_mysql:
             holder = f"IS_USED_LOCK(CONCAT('{_label(name)} ', slot))"
@@ -219,7 +226,8 @@ class Table:
         """Label the transaction for `_end_sessions`, and set the savepoint of its first unit."""
         if self._is_postgres:
             label = f"SET LOCAL application_name = '{_label(name)}'"
-            transaction.execute(f"{self._settings}{label}; {_SAVEPOINT}")
+            execute = transaction.execute if slot is None else transaction.execute_first
+            execute(f"{self._settings}{label}; {_SAVEPOINT}")
             return
         if not self._is_mysql:  # Taking the write lock later could fail at once, with no wait.
             transaction.execute(f"UPDATE {TABLE} SET slot = slot WHERE 1 = 0")
@@ -235,21 +243,35 @@ class Table:
             transaction.execute(f"RELEASE {_SAVEPOINT}")
             transaction.execute(_SAVEPOINT)
 
-    def write(self, transaction: Transaction, name: str, slot: int, receipt: str) -> bool:
-        """Store a receipt. False if the rows are closed, or the transaction is no longer ours."""
+    def commit(self, transaction: Transaction, name: str, slot: int, receipt: str) -> None:
+        """Store a receipt and commit, unless the rows are closed.
+
+        An error that is neither a conflict nor a refusal leaves open whether that was done.
+        """
         update = (
             f"UPDATE {self._name} SET receipt = '{receipt}' "
             f"WHERE name = '{name}' AND slot = {slot} AND is_open = 1"
         )
-        if self._is_postgres:
-            update += f" AND current_setting('application_name') = '{_label(name)}'"
-        else:
-            self.next_unit(transaction)
         try:
-            return bool(transaction.execute(update).rowcount)
+            if transaction.is_by_hand:  # With no row, the division keeps it from being committed.
+                check = f"WITH done AS ({update} RETURNING 1) SELECT 1 / count(*) FROM done"
+                transaction.execute(f"RELEASE {_SAVEPOINT}; {check}; COMMIT")
+            else:
+                transaction.execute(f"RELEASE {_SAVEPOINT}")
+                if not transaction.execute(update).rowcount:
+                    raise LookBeforeRetry(_CLOSED)
         except Exception as error:
-            if _ABORTED in _codes(error):
-                raise UsageError(SWALLOWED) from None
+            code = next(_codes(error))
+            if code in _NO_SAVEPOINT and "savepoint" in str(error).lower():
+                raise WrongForStage(_ENDED_BY_UNIT) from None
+            if code == _DIVISION_BY_ZERO:
+                raise LookBeforeRetry(_CLOSED) from None
+            raise UsageError(SWALLOWED) if code == _ABORTED else error  # noqa: B904
+        try:
+            transaction.commit()
+        except Exception as error:
+            if transaction.is_by_hand:  # It is committed, and only a listener can have failed.
+                raise LookBeforeRetry(first_line(error)) from None
             raise
 
     def undo_unit(self, transaction: Transaction) -> bool:
@@ -260,12 +282,7 @@ class Table:
             error.__context__ = None
             if _NO_SAVEPOINT.isdisjoint(_codes(error)):
                 return False
-            raise WrongForStage(
-                "Under transaction=, a unit must not commit or roll back by itself, but its "
-                "transaction has ended, as by a COMMIT or, in MySQL, by DDL. So this unit, and up "
-                "to 30 after it that shared the transaction, may have changed the database. Check "
-                "that, remove the statement, and retry."
-            ) from None
+            raise WrongForStage(_ENDED_BY_UNIT) from None
         return True
 
     def end(self, transaction: Transaction, name: str | None, slot: int) -> None:

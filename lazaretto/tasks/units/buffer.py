@@ -20,6 +20,7 @@ from lazaretto.model.events import (
     Span,
 )
 from lazaretto.sources.base import Entry
+from lazaretto.storage.log.rows import span_of
 from lazaretto.storage.log.values import INLINE_BYTES
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.options import Governance, StageOptions
@@ -348,15 +349,8 @@ class CheckpointBuffer:
         must_list = self._must_list or has_early or len(numbers) <= _MOST_LISTED
         if must_list and not self._is_all_reused:
             return [*map(self.listed, numbers, self._keys, self._digests, self._outputs)], None
-        columns: dict[str, Any] = {"outputs": self._outputs}
-        if any(self._digests):
-            columns["digests"] = self._digests
-        if numbers[-1] - numbers[0] >= len(numbers):
-            columns["units"] = numbers
-        if self._keys != [f"{number}" for number in numbers]:
-            columns["keys"] = self._keys
-        stored = vars(self._log.reader.values.keep(columns, room))
-        return [], Span(first=numbers[0], last=numbers[-1], count=len(numbers), **stored)
+        values = self._log.reader.values
+        return [], span_of(numbers, self._keys, self._digests, self._outputs, values, room)
 
     def listed(self, number: int, key: str, digest: str, output: Any) -> Settled:
         """Return a unit as a checkpoint lists it. A large output is stored here."""

@@ -302,6 +302,8 @@ class Caller:
     def _outputs(self, batch: Sequence[Pending], returned: Any) -> list[Output]:
         outputs: list[Output] = []
         try:
+            if returned is None and not self._options.verify:
+                return [self.encode(None)] * len(batch)
             values = _one_each(returned, len(batch)) if self.is_batched else [returned]
             if self.is_batched:
                 refuse_if_huge(values)

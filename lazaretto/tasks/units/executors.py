@@ -72,7 +72,7 @@ def _make_when_admitted(run: Run, caller: Caller, call: UnitCall, options: Stage
 def get_ready(run: Run, caller: Caller, call: UnitCall) -> bool:
     """Do all that comes before a call. False if it has its outcome already, and is not made."""
     first = call.batch[0]
-    run.before_unit(first.place)
+    run.before_unit(first.place, in_transaction=caller.transactions is not None)
     if first.alone or first.has_history:
         carry_out_action(run, caller, call)
         if call.outputs or call.error is not None:

@@ -108,7 +108,7 @@ def test_a_frozen_worker_commits_nothing_and_holds_nobody_up(cluster, served, cu
 
     cluster.set("go")
     os.kill(pid, signal.SIGCONT)  # without its monitor, which would stop it at once
-    wait_for(lambda: "ignored" in frozen.output or not cutter.clients)
+    wait_for(lambda: " ignored" in frozen.output)  # as Celery says of a run that has ended
     assert (served.balances(), served.our_rows()) == ([1] * 60, 0)
     assert cluster.starts(job) == dict.fromkeys(ALL, 1) | {30: 2}
 

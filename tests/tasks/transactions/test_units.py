@@ -69,7 +69,9 @@ def test_the_test_helper_finds_each_row_changed_once_after_any_crash(lz, pg, mod
     def backfill(job):
         rows = sources.sql(pg.engine, f"SELECT id FROM accounts WHERE {where}", order_by="id")
         credited = job.map("rows", add_one, rows, transaction=pg.url, **mode)
-        return list(credited), job.step("last", add_one, 60, transaction=pg.engine)
+        # Shards that read a shrinking query at different times number its rows differently.
+        ids = sorted(credited) if "shards" in mode else list(credited)
+        return ids, job.step("last", add_one, 60, transaction=pg.engine)
 
     def reset():
         pg.sql("UPDATE accounts SET balance = 0")
