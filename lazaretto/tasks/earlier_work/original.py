@@ -23,7 +23,7 @@ from lazaretto.tasks.units.buffer import REDONE
 from lazaretto.tasks.units.reused import Origin
 from lazaretto.values.digest import digest
 
-_UNITS = "SELECT rowid, key, outcome, output, digest FROM units"
+_UNITS = "SELECT rowid, key, outcome, output, digest, number FROM units"
 
 
 class OldUnit(NamedTuple):
@@ -36,6 +36,7 @@ class OldUnit(NamedTuple):
     # As JSON text.
     output: str
     digest: str
+    number: int
 
 
 class OldStage:
@@ -162,13 +163,15 @@ class OldStage:
     @cached_property
     def _db(self) -> ScratchTables:
         db = ScratchTables(
-            "units (key, outcome, output, digest, match)",
+            "units (key, outcome, output, digest, number, match)",
             "idempotency (key PRIMARY KEY, value) WITHOUT ROWID",
         )
         for log in self.holders:
             for found in (rows(log, self.name), early_rows(log, self.name)):
-                units = ((r.key, r.outcome, to_json(r.output).decode(), r.digest) for r in found)
-                db.executemany("INSERT INTO units VALUES (?, ?, ?, ?, NULL)", units)
+                units = (
+                    (r.key, r.outcome, to_json(r.output).decode(), r.digest, r.unit) for r in found
+                )
+                db.executemany("INSERT INTO units VALUES (?, ?, ?, ?, ?, NULL)", units)
         db.execute("CREATE INDEX by_key ON units (key)")
         db.executemany("INSERT OR REPLACE INTO idempotency VALUES (?, ?)", self.idempotency_keys())
         return db

@@ -18,7 +18,7 @@ from lazaretto.model.redo_plan import OldChild, RedoPlan
 from lazaretto.model.state import JobState
 from lazaretto.sources.base import Source
 from lazaretto.storage.catalog import Catalog
-from lazaretto.storage.log.rows import latest, rows
+from lazaretto.storage.log.rows import early_rows, latest, rows
 from lazaretto.storage.log.writer import Log
 from lazaretto.tasks.earlier_work.fork import copy_stage
 from lazaretto.tasks.earlier_work.original import (
@@ -223,7 +223,9 @@ class RedoRun:
         if self._is_first(name):
             if verdicts.all_named or not old.is_known:
                 return LaterStage(verdicts)
-            return FirstStage(verdicts, caller, options, is_confirmed=self._is_confirmed(name))
+            own = early_rows(self._run.log, name) if name in self._run.state.stages else ()
+            early = {row.key: row.unit for row in own}
+            return FirstStage(verdicts, caller, options, self._is_confirmed(name), early)
         redone = self._redone_items(items)
         # A log of format 1 does not say what its units have read.
         job_used_redone = self.job_used_redone or old.lacks_facts

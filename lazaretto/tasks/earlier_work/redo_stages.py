@@ -5,8 +5,10 @@ chosen ones run. The others are taken from the log and not from the source, whic
 them. `LaterStage` runs on its own items, each matched with a unit of the original.
 """
 
+from collections import deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from lazaretto.errors import SourceChanged
@@ -35,6 +37,8 @@ class FirstStage:
     caller: Caller
     options: StageOptions
     is_confirmed: bool
+    # The numbers of the units that the redo itself has done out of turn, by their keys.
+    early: dict[str, int]
 
     def wrap(self, source: Source[Any]) -> Source[Any]:
         return _Redone(source, self)
@@ -43,7 +47,8 @@ class FirstStage:
 class _Redone(BuiltIn[Any]):
     """The units that the original had passed, and then those that it had not come to.
 
-    A cursor has how many of the first kind are behind it, and the source's own cursor.
+    A cursor has the source's own cursor, and how many units are behind it: as `passed` among those
+    of the first kind, and as `count` after them.
     """
 
     def __init__(self, source: Source[Any], stage: FirstStage) -> None:
@@ -76,32 +81,64 @@ class _Redone(BuiltIn[Any]):
         if self._to_run is None:
             self._to_run = self._look_through_source(checking=not (changed or is_in_rest))
         if is_in_rest:
-            return self._rest(resumed(self._source, cursor["source"], earlier, changed=changed))
-        return self._from_original(cursor["passed"] if cursor else 0, self._to_run)
+            entries = resumed(self._source, cursor["source"], earlier, changed=changed)
+            return self._rest(entries, cursor, earlier)
+        return self._from_original(cursor["passed"] if cursor else 0)
 
-    def _from_original(self, after: int, to_run: dict[str, Entry[Any]]) -> Iterator[Entry[Any]]:
+    def _from_original(self, after: int) -> Iterator[Entry[Any]]:
         for unit in self._old.units(after, self._old.passed):
-            entry = to_run.get(unit.key) or Entry(unit.key, None, None)
-            is_other = unit.key in self._mended or entry.key != unit.key
-            was = None if entry.key != unit.key else unit
-            found: Fit = "other" if is_other else "same"
-            inherited = self._verdicts.decide(entry, was, found, may_copy=True)
-            is_gone = unit.key not in to_run and not (inherited.origin or inherited.stays_skipped)
-            cursor = {"passed": unit.place, "source": self._cursor}
-            fault = _GONE if is_gone else entry.fault
-            yield Entry(entry.key, entry.item, cursor, fault, entry.due, _inherited=inherited)
+            yield self._from_log(unit, {"passed": unit.place, "source": self._cursor})
         if not self._old.state.sealed:
-            yield from self._rest(resumed(self._source, None, lambda recent: (), changed=False))
+            entries = resumed(self._source, None, lambda recent: (), changed=False)
+            yield from self._rest(entries, {"source": None}, lambda recent: ())
 
-    def _rest(self, entries: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
-        taken = {entry.key for entry in (self._to_run or {}).values()}
-        for entry in entries:
-            unit = self._old.unit(key := storable(entry.key))
-            if key not in taken and not (unit and unit.place <= self._old.passed):
-                inherited = self._verdicts.decide(
-                    entry, unit, self._fit(unit, entry), may_copy=True
-                )
-                yield replace(entry, cursor={"source": entry.cursor}, _inherited=inherited)
+    def _from_log(self, unit: OldUnit, cursor: dict[str, Any]) -> Entry[Any]:
+        to_run = (self._to_run or {}).get(unit.key)
+        entry = to_run or Entry(unit.key, None, None)
+        is_other = unit.key in self._mended or entry.key != unit.key
+        was = None if entry.key != unit.key else unit
+        inherited = self._verdicts.decide(
+            entry, was, "other" if is_other else "same", may_copy=True
+        )
+        is_gone = not (to_run or inherited.origin or inherited.stays_skipped)
+        fault = _GONE if is_gone else entry.fault
+        return Entry(entry.key, entry.item, cursor, fault, entry.due, _inherited=inherited)
+
+    def _rest(
+        self, entries: Iterator[Entry[Any]], cursor: dict[str, Any], earlier: EarlierKeys
+    ) -> Iterator[Entry[Any]]:
+        old = self._old
+        gone = deque(self._gone_ahead(earlier))
+        taken = {*(key for _, key in gone), *(each.key for each in (self._to_run or {}).values())}
+        count = cursor.get("count", old.passed)
+        for entry in chain(entries, [None]):
+            while gone and (not entry or gone[0][0] <= count + 1):
+                count += 1
+                # The feed puts the redo's own units in their places.
+                if (key := gone.popleft()[1]) not in self._stage.early and (unit := old.unit(key)):
+                    yield self._from_log(unit, cursor | {"count": count})
+            if not entry or (key := storable(entry.key)) in taken:
+                continue
+            if not ((unit := old.unit(key)) and unit.place <= old.passed):
+                count += 1
+                cursor = {"source": entry.cursor, "count": count}
+                verdict = self._verdicts.decide(entry, unit, self._fit(unit, entry), may_copy=True)
+                yield replace(entry, cursor=cursor, _inherited=verdict)
+
+    def _gone_ahead(self, earlier: EarlierKeys) -> list[tuple[int, str]]:
+        """Return the numbers and keys of the units done out of turn that the source has lost.
+
+        A unit may well take its own row out of a query's filter. `earlier` are here already.
+        """
+        old = self._old
+        numbers = {unit.key: unit.number for unit in old.units(old.passed)} | self._stage.early
+        keys = {*filter(is_real, numbers)}
+        keys.difference_update(earlier(recent=False) if keys else ())
+        for entry in self._source.read(None) if keys else ():
+            keys.discard(storable(entry.key))
+            if not keys or (entry.mark and not self._verdicts.has_key):
+                return []
+        return sorted((numbers[key], key) for key in keys)
 
     def _fit(self, unit: OldUnit | None, entry: Entry[Any]) -> Fit:
         """Compare an entry with a unit that the original has finished ahead of its turn."""

@@ -5,6 +5,7 @@ from itertools import count
 import pytest
 from bank import add_one
 from inline import AUTO, Bench, throw
+from servers import wait_for
 
 from lazaretto import Poison, sources
 from lazaretto.errors import Refused
@@ -62,6 +63,35 @@ def test_a_cancel_copies_the_commits_and_a_redo_runs_only_the_rest(lz, pg, mode)
     assert (report.state, report.units_done, pg.our_rows()) == ("cancelled", committed, 0)
     assert sum(pg.balances()) == committed
     assert bench.run(redo).result == ALL
+    assert pg.balances() == [1] * 60
+
+
+@pytest.mark.parametrize(
+    ("mode", "crash"), [({"shards": 2}, 0), *(({"concurrency": 4}, at) for at in (0, 19, 24, 45))]
+)
+def test_a_redo_keeps_the_outputs_of_rows_that_have_left_the_query(lz, pg, mode, crash):
+    bad = {20}
+
+    def credit(row, connection):
+        if row["id"] in bad:
+            wait_for(lambda: "shards" in mode or pg.balances()[21])
+            raise Poison("no")
+        return add_one(row, connection)
+
+    def body(job):
+        rows = sources.sql(pg.engine, "SELECT id FROM accounts WHERE balance = 0", order_by="id")
+        return [*job.map("s", credit, rows, transaction=pg.engine, **mode)]
+
+    bench = Bench(lz, body)
+    bench.run()
+    bench.jobs.cancel("job")
+    assert (bench.run().state, pg.balances()[19], max(pg.balances()[20:])) == ("cancelled", 0, 1)
+    bad.clear()
+    redo = bench.jobs.redo("job")
+    if crash:
+        lose_run(bench, redo, before=crash)
+    result = bench.run(redo).result
+    assert (sorted(result) if "shards" in mode else result) == ALL
     assert pg.balances() == [1] * 60
 
 
