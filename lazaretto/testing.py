@@ -190,7 +190,10 @@ def _run(
     *,
     as_operator: bool = False,
 ) -> Trial:
-    """Run the job. With `as_operator`, retry a unit that the crash has left with no attempt."""
+    """Run the job.
+
+    With `as_operator`, go on after a pilot, and retry a unit that the crash has left no attempt.
+    """
     if isinstance(args, str):
         raise UsageError(f"A job's arguments go in a list. Pass [{args!r}] instead of {args!r}.")
     crash_at = hooks.crash_at
@@ -203,7 +206,7 @@ def _run(
     )
     worker.drive(_JOB_ID)
     reviews = client.reviews
-    while _answer_one(client, answers) or (as_operator and _retry_crashed_unit(client)):
+    while _answer_one(client, answers) or (as_operator and _release_one(client)):
         worker.drive(_JOB_ID)
     report = client.with_code(job.app).jobs.show(_JOB_ID)
     # A unit that saves by the clock need not come to the same saves twice.
@@ -242,7 +245,9 @@ def _answer_one(client: Client, answers: Mapping[str, Any]) -> bool:
     return False
 
 
-def _retry_crashed_unit(client: Client) -> bool:
+def _release_one(client: Client) -> bool:
+    if client.catalog.summary(client.catalog.view(_JOB_ID).state).is_after_pilot:
+        return bool(client.jobs.resume(_JOB_ID))
     # With no worker, only a simulated crash has this cause.
     for entry in client.quarantine.list():
         if entry.cause == "signal" and entry.status != "skipped":
@@ -268,7 +273,7 @@ def check_resumes(
     A crash may use a unit's last attempt, as it does under `max_attempts=1`. If that parks or
     defers the unit, it is retried as an operator would retry it, and the check goes on. A crash
     after which `on_poison` skips the unit or raises counts as correct, and so does one that
-    parks a unit with `idempotent=False` as `outcome_unknown`.
+    parks a unit with `idempotent=False` as `outcome_unknown`. After a `pilot=`, the job is resumed.
 
     Args:
         job: A function decorated with `@lz.job`.
@@ -294,7 +299,7 @@ def check_resumes(
     """
     __tracebackhide__ = True
     reset()
-    clean = run_job(job, args, kwargs, answers=answers)
+    clean = _run(job, args, kwargs, _Crasher(None), answers or {}, as_operator=True)
     expected = deepcopy(effects())
     if clean.state != "succeeded":
         raise AssertionError(f"Even without a crash, {job.name} is {clean.state}: {clean.why}")

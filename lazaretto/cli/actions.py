@@ -13,6 +13,7 @@ from lazaretto.cli.context import (
     confirm,
     id_argument,
     parse_arguments,
+    pilot_option,
     with_context,
 )
 from lazaretto.cli.output import print_json, say, tell
@@ -316,6 +317,7 @@ resume = _command(
         help="How many more dollars the job may spend. By default, a job that has spent its "
         "budget may spend as much again.",
     ),
+    pilot_option("After a pilot: run only N more units, and pause again."),
 )
 cancel = _command(
     "cancel",

@@ -20,6 +20,7 @@ from lazaretto.operations.jobs import Jobs
 from lazaretto.quarantine.queue import Quarantine
 from lazaretto.settings import Settings, resolve
 from lazaretto.storage.backends.urls import open_store
+from lazaretto.tasks.options import LARGEST_PILOT
 from lazaretto.values.typed_numbers import parse_typed
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -148,6 +149,10 @@ def parse_arguments(texts: tuple[str, ...]) -> list[Any]:
             return text
 
     return [parse(text) for text in texts]
+
+
+def pilot_option(about: str) -> Callable[[F], F]:
+    return click.option("--pilot", type=click.IntRange(1, LARGEST_PILOT), metavar="N", help=about)
 
 
 def confirm(question: str, *, yes: bool, needed: bool = False) -> None:

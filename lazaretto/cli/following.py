@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from lazaretto.cli.context import QUARANTINED_EXIT
 from lazaretto.cli.output import print_json, tell
@@ -11,6 +12,7 @@ from lazaretto.dispatch.channel import Channel
 from lazaretto.formatting.text import plain
 from lazaretto.model.summary import Summary
 from lazaretto.operations.reports.job import JobView
+from lazaretto.operations.reports.models import JobReport
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.writer import Log
 
@@ -18,7 +20,7 @@ _LINE_EVERY = 5.0
 
 
 def at_rest(job: Summary) -> bool:
-    return job.phase == "finished" or job.stuck or job.state == "cancelled"
+    return job.phase == "finished" or job.stuck or job.is_after_pilot or job.state == "cancelled"
 
 
 def follow(
@@ -87,9 +89,13 @@ def follow(
 
 def finish(view: JobView, command: str, as_json: bool) -> None:
     """Print the job that was waited for, and exit with what became of it."""
-    job = view.report
     if as_json:
-        print_json(job)
+        print_json(view.report)
     else:
         show_job(view, command)
-    sys.exit(QUARANTINED_EXIT if job.stuck else int(job.state != "succeeded"))
+    exit_as(view.report)
+
+
+def exit_as(job: JobReport) -> NoReturn:
+    needs_person = job.stuck or job.state == "paused"
+    sys.exit(QUARANTINED_EXIT if needs_person else int(job.state != "succeeded"))

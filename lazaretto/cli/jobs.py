@@ -13,6 +13,7 @@ from lazaretto.cli.context import (
     id_argument,
     json_option,
     parse_arguments,
+    pilot_option,
     with_context,
 )
 from lazaretto.cli.output import print_json, say, tell
@@ -32,10 +33,17 @@ _SHOWN = 100
 TAKES_ARGUMENTS = {"ignore_unknown_options": True}
 
 
-def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Created:
+with_pilot = pilot_option(
+    "Pause after N units of the job's first map, with a forecast for the rest."
+)
+
+
+def new_job(
+    task: JobTask[..., Any], args: list[Any], reason: str = "", pilot: int | None = None
+) -> Created:
     try:
         args = with_their_numbers(task._definition.fn, args)
-        return task._describe(args, {}, str(uuid.uuid4()), {}).model_copy(
+        return task._describe(args, {}, str(uuid.uuid4()), {"pilot": pilot}).model_copy(
             update={"why": storable(reason)}
         )
     except TypeError as error:
@@ -49,12 +57,14 @@ def new_job(task: JobTask[..., Any], args: list[Any], reason: str = "") -> Creat
 @click.command(context_settings=TAKES_ARGUMENTS)
 @click.argument("task")
 @click.argument("args", metavar="[ARG]...", nargs=-1)
+@with_pilot
 @changing
 @with_context
 def enqueue(
     context: Context,
     task: str,
     args: tuple[str, ...],
+    pilot: int | None,
     reason: str,
     yes: bool,
     dry_run: bool,
@@ -68,7 +78,7 @@ def enqueue(
     \b
         lazaretto -A tasks enqueue resize photos/ 800
     """
-    created = new_job(find_job(context.code(), task), parse_arguments(args), reason)
+    created = new_job(find_job(context.code(), task), parse_arguments(args), reason, pilot)
     if dry_run:
         print_json({"task": created.task, "args": created.call.args, "dry_run": True})
         return
@@ -87,8 +97,8 @@ def enqueue(
 def watch(context: Context, job_id: str, as_json: bool) -> None:
     """Show a job's progress until it ends or is parked.
 
-    Exits with 0 if the job succeeds, 1 if it fails or is cancelled, and 3 if it is parked. Ctrl-C
-    stops the watching, and not the job.
+    Exits with 0 if the job succeeds, 1 if it fails or is cancelled, and 3 if it is parked or has
+    finished a pilot. Ctrl-C stops the watching, and not the job.
     """
     log = context.client.catalog.view(job_id)
     if context.home and not following.at_rest(context.client.catalog.summary(log.state)):

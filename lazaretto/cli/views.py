@@ -15,6 +15,12 @@ from lazaretto.model.search import arguments_text
 from lazaretto.model.summary import Progress
 from lazaretto.operations.reports.job import JobView
 from lazaretto.operations.reports.models import LONGEST_SHOWN, JobRow, request_line, reuse_line
+from lazaretto.operations.reports.pilot import (
+    PilotReport,
+    forecast_basis,
+    forecast_rows,
+    forecast_title,
+)
 from lazaretto.quarantine.reports import EntryReport, circumstances, diagnosis, pick, standing
 
 _MOST_ROWS = 30
@@ -65,6 +71,8 @@ def show_job(view: JobView, command: str) -> None:
     _show_stages(view, as_json)
     _show_speed(view)
     _show_children(view, as_json)
+    if view.pilot:
+        _show_pilot(view.pilot)
     for request in job.requests[-20:]:
         say(request_line(request), fg="yellow")
     if view.log.state.open_review:
@@ -77,6 +85,24 @@ def show_job(view: JobView, command: str) -> None:
     if (more := len(job.quarantine) - _MOST_LINES) > 0:
         say()
         say(f"{more} more are in quarantine: {command} failures {shlex.quote(job.id)}")
+    if view.pilot:
+        say()
+        say(
+            f"To go on: {command} resume {shlex.quote(job.id)} [--budget USD] [--pilot N]",
+            bold=True,
+        )
+
+
+def _show_pilot(pilot: PilotReport) -> None:
+    say()
+    say("First outputs", bold=True)
+    table(("UNIT", "INPUT", "OUTPUT"), pilot.outputs)
+    say()
+    say(forecast_title(pilot.forecast), bold=True)
+    table(("", "EXPECTED", "95% RANGE"), forecast_rows(pilot.forecast))
+    say(forecast_basis(pilot.forecast))
+    if pilot.forecast.warning:
+        say(pilot.forecast.warning, fg="yellow")
 
 
 def _show_facts(view: JobView, command: str, as_json: str) -> None:

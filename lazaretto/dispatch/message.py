@@ -18,7 +18,7 @@ from lazaretto.values.arguments import stored_call, to_data
 
 # These belong to one sending, or to the process that does it.
 _NOT_KEPT = {"task_id", "producer", "publisher", "connection", "router", "result_cls", "task_type"}
-_NOT_KEPT |= {"add_to_parent", "redelivered", "countdown", "eta", "expires", "expiration"}
+_NOT_KEPT |= {"add_to_parent", "redelivered", "countdown", "eta", "expires", "expiration", "pilot"}
 
 
 def describe(
@@ -66,6 +66,7 @@ def describe(
         call=call,
         queue=queue,
         masking=masking_for(task._definition, call),
+        pilot=options.get("pilot"),
         groups=sorted(set(group_ids(call.options))),
         expires=_moment(app, options.get("expires")),
         wait=Wait(why="scheduled for later", seconds=delay) if delay > 0 else None,
@@ -119,6 +120,9 @@ def describe_request(task: Task, request: Context) -> Created:
     options = dict(task.signature_from_request(request).options)
     options["headers"] = complete_headers(options["headers"] or {})
     options["eta"] = request.eta
+    # `send_task` passes on an option that it does not know, where the broker allows that.
+    pilot = (request.properties or {}).get("pilot")
+    options["pilot"] = pilot if type(pilot) is int and pilot > 0 else None
     return describe(task, request.id, request.args, request.kwargs, options, received=True)
 
 
@@ -138,7 +142,7 @@ def complete_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
 
 def dispatch_headers(dispatch: int, created: Created) -> dict[str, Any]:
     """Return the headers that Lazaretto adds to a job's message."""
-    needs_log = created.parent or created.fork or created.redo or created.call.exact
+    needs_log = any((created.parent, created.fork, created.redo, created.call.exact, created.pilot))
     return {DISPATCH_HEADER: dispatch} | ({NEEDS_LOG_HEADER: 1} if needs_log else {})
 
 

@@ -185,6 +185,7 @@ def _describe(record: Flat) -> str:
             more = f" and {len(record['more'])} more" if "more" in record else ""
             where = f" {place}{more}" if place else ""
             where += f" with a budget of ${record['budget']:g}" if "budget" in record else ""
+            where += f" for {record['more_units']} more units" if "more_units" in record else ""
             asked = f"{record['action']}{where}, by {record['who']}{why}{_changed(record)}"
             return asked if record["kind"] == "action" else f"{asked}; not done: {record['detail']}"
         case "parked":

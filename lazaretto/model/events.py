@@ -316,6 +316,34 @@ class Cursor(Value):
     marked: OfFormat1 = False
 
 
+class Tried(Value):
+    """What one call of a pilot has taken, for `count` units from the one numbered `unit`."""
+
+    unit: int
+    count: int = 1
+    ms: float = 0
+    # The time that the rate of a `Limit` takes to allow it.
+    limit_ms: float = 0
+    usd: float = 0
+    # Masked previews of the stage's first inputs, by their units' numbers.
+    inputs: dict[int, Any] = {}
+
+
+class Pilot(Value):
+    """A stage has stopped after its first `units`. The other fields are for its forecast."""
+
+    stage: str
+    units: int
+    total: int | None = None
+    is_estimate: bool = False
+    # How many calls run at once: in one process, and in all its shards.
+    at_once: int = 1
+    most_at_once: int = 1
+    # Its `Cost(usd=)`, and the job's budget.
+    price: float | None = None
+    budget: float | None = None
+
+
 class Decision(Value):
     """What a unit has said by `decided()`."""
 
@@ -422,6 +450,8 @@ class Created(Value):
     # For a fork or a redo of a job that was begun in an earlier format: that format.
     begun_in: int | None = None
     masking: Masking | None = None
+    # The job pauses after so many units of its first map that has more.
+    pilot: int | None = None
     # The log of a plain task begins only when that has failed. Its `call` is just a preview.
     message: TaskMessage | None = None
     failure: "Failure | None" = None
@@ -668,6 +698,8 @@ class Checkpoint(Spending):
     incomplete: list[str] = []
     # For a delegation: the child jobs behind these units that skipped units, each with how many.
     skipped_by_children: dict[str, int] = {}
+    # In a pilot: the calls behind these outcomes.
+    tried: list[Tried] = []
 
     @property
     def parts(self) -> list["Checkpoint"]:
@@ -707,6 +739,9 @@ class Action(Value):
     over_budget: bool = False
     # For a resume: the dollars that the job may spend from here on, in place of that.
     budget: float | None = None
+    # A pause after a pilot. And for the resume of one: how many units a further pilot has.
+    pilot: Pilot | None = None
+    more_units: int | None = None
     # A patch whose data has new values for some fields of the input, by their paths.
     partial: bool = False
     # More places that the same was done to.

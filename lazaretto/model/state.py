@@ -149,6 +149,10 @@ class JobState(Folded):
     why_parked: str = ""
     # The pause that is in force.
     pause: ev.Action | None = None
+    # See `Created.pilot`. And for each stage that was resumed after its pilot: the unit after which
+    # it pauses again, or 0.
+    pilot: int | None = None
+    pilots: dict[str, int] = {}
     # The review that it has asked for, until the answer is in a checkpoint.
     review: AskedReview | None = None
     # Reviews that were answered, when a deploy put another review before them.
@@ -219,6 +223,11 @@ class JobState(Folded):
         return bool(self.task_id) and self.phase == "quarantined" and self.told == "nobody"
 
     @property
+    def finished_pilot(self) -> ev.Pilot | None:
+        """The pilot after which it is paused."""
+        return self.pause.pilot if self.pause and self.phase == "paused" else None
+
+    @property
     def must_catch_up(self) -> bool:
         """Whether a run has to copy commits to the log, before the job's ending is delivered."""
         is_cut_short = self.ending is not None and self.ending.outcome != "succeeded"
@@ -236,6 +245,7 @@ class JobState(Folded):
             return None
         stages = (
             self.review and self.review.stage,
+            self.finished_pilot and self.finished_pilot.stage,
             self.wait and self.wait.sent,
             self.intent and self.intent.place.stage,
             *self._stages_with_open_places(),
@@ -365,6 +375,7 @@ class JobState(Folded):
                 self.fork = event.fork
                 self.redo = event.redo
                 self.masking = event.masking
+                self.pilot = event.pilot
                 self._requeue(event.wait)
                 if event.message and event.failure:
                     self.task_id = event.message.task_id
@@ -828,6 +839,8 @@ class JobState(Folded):
             if event.budget or (self.pause and self.pause.over_budget):
                 self.usd_allowed_from = self.usd
                 self.budget = event.budget or self.budget
+            if pilot := self.finished_pilot:
+                self.pilots[pilot.stage] = pilot.units + event.more_units if event.more_units else 0
             self.pause = None
             self.queue = event.queue or self.queue
             self._requeue(event.wait)
@@ -893,6 +906,7 @@ class JobState(Folded):
         if stage := self.stages.pop(name, None):
             self.units_done -= stage.done + len(stage.early)
         self.restarts[name] = self.seq
+        self.pilots.pop(name, None)
         self.stage = next(reversed(self.stages), None)
         self.split = None
         self.streaks = {}

@@ -90,7 +90,7 @@ class WaitingJob(Derived):
     # That of the shard, if it is one that waits.
     log_id: str
     task: str
-    status: Literal["over_budget", "review", "parked"]
+    status: Literal["over_budget", "pilot", "review", "parked"]
     stage: str | None
     detail: str
     # The record with which the wait began, and its time.
@@ -192,6 +192,8 @@ class Summary(Derived):
     skips_taken_over: dict[str, int] = Field(default_factory=dict)
     # Whether it will stay as it is until a person sees to the quarantine.
     stuck: bool = False
+    # Whether it is paused after a pilot: its own, or that of its shards or children.
+    is_after_pilot: bool = False
     usd: float = 0
     # Set for the log of a plain task.
     task_id: str = ""
@@ -290,6 +292,8 @@ def _waiting_job(state: JobState) -> WaitingJob | None:
     status: Any
     if state.phase == "paused" and state.pause and state.pause.over_budget:
         status, detail, seq = "over_budget", state.pause.why, state.since
+    elif state.finished_pilot and state.pause:
+        status, detail, seq = "pilot", state.pause.why, state.since
     elif state.phase == "waiting" and state.wait and (review := state.open_review):
         status, detail, seq = "review", state.wait.why, review.asked
     elif state.phase == "quarantined" and not any(each.fate == "park" for each in state.parked):
@@ -348,6 +352,7 @@ def summarize(state: JobState, *, with_entries: bool = True) -> Summary:
             if stage.children and not stage.sealed
         },
         stuck=state.phase == "quarantined",
+        is_after_pilot=state.finished_pilot is not None,
         usd=state.usd,
         task_id=state.task_id,
     )
@@ -382,6 +387,8 @@ def with_children(job: Summary, children: Sequence[Summary]) -> Summary:
     if job.state == "waiting" and (unfinished := [c for c in now if c.state not in ENDINGS]):
         changes["stuck"] = all(child.stuck for child in unfinished)
         changes["state"] = _state_of_parent(unfinished)
+        is_held = all(child.is_after_pilot or child.stuck for child in unfinished)
+        changes["is_after_pilot"] = is_held and changes["state"] == "paused"
     return job.model_copy(update=changes)
 
 

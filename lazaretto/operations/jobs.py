@@ -258,6 +258,7 @@ class Jobs(OperatorCalls):
         job_id: str,
         *,
         budget: float | None = None,
+        pilot: int | None = None,
         queue: str | None = None,
         reason: str = "",
         dry_run: bool = False,
@@ -267,6 +268,7 @@ class Jobs(OperatorCalls):
         Args:
             budget: how many more US dollars the job may spend. By default, a job that has spent
                 its budget may spend as much again.
+            pilot: after a pilot, run only so many more units, and pause again.
             queue: move the job to this Celery queue from now on. With it, the job may also be one
                 that is queued.
 
@@ -274,7 +276,8 @@ class Jobs(OperatorCalls):
             Refused: neither the job nor any of its children is paused. For a parked job, use
                 `lz.quarantine.retry`.
         """
-        return self._act("resume", job_id, Options(reason, queue=queue, budget=budget), dry_run)
+        options = Options(reason, queue=queue, budget=budget, pilot=pilot)
+        return self._act("resume", job_id, options, dry_run)
 
     def send(
         self, job_id: str, name: str, value: Any, *, reason: str = "", dry_run: bool = False

@@ -24,6 +24,7 @@ from lazaretto.storage.inbox import Inbox, InboxItem
 from lazaretto.storage.log.writer import Log
 from lazaretto.storage.naming import timed_name
 from lazaretto.tasks.definition import Definitions
+from lazaretto.tasks.options import checked_pilot
 
 _WAIT_FOR_OWNER = 3.0
 
@@ -47,6 +48,7 @@ class Options:
         queue: the Celery queue to move the jobs to.
         spread: the seconds over which the jobs go back to work.
         budget: for a resume, how many more dollars each job may spend.
+        pilot: for a resume after a pilot, how many more units run before the job pauses again.
         state: the state in which they saw the jobs. One that has left it is refused.
     """
 
@@ -57,10 +59,12 @@ class Options:
     queue: str | None = None
     spread: float | None = None
     budget: float | None = None
+    pilot: int | None = None
     state: State | None = None
 
     def __post_init__(self) -> None:
         self.queue = (self.queue or "").strip() or None
+        checked_pilot(self.pilot)
         if self.budget is not None and not 0 < self.budget < math.inf:
             raise Refused(f"A budget must be above $0, not {self.budget!r}.")
 

@@ -88,7 +88,7 @@ class Alerts:
                     "stage": entry.stage,
                     "unit": None,
                 }
-                level = logging.WARNING if entry.status == "review" else logging.ERROR
+                level = logging.WARNING if entry.status in ("review", "pilot") else logging.ERROR
                 logger.log(level, "%s", plain(entry.sentence), extra=fields)
             else:
                 self._on_entry(entry)
@@ -191,6 +191,8 @@ def _of_waiting(first: WaitingJob, jobs: int) -> tuple[list[str], str, dict[str,
         page = f"jobs/{job}" if jobs == 1 else "quarantine"
     else:
         what = counted(jobs, "job has spent its", "jobs have spent their") + " budget"
+        if first.status == "pilot":
+            what = counted(jobs, "job has finished its", "jobs have finished their") + " pilot"
         page = f"jobs/{job}" if jobs == 1 else "jobs?state=paused"
     return [f"{what}: {first.task}", first.sentence], page, {"count": jobs}
 

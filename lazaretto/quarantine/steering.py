@@ -24,8 +24,8 @@ class Steerer:
 
     def __init__(self, operator: Operator, verb: ev.Verb, options: Options, *, waits: bool) -> None:
         """With `waits`, the worker of a running job gets a few seconds to carry the action out."""
-        if options.budget and verb != "resume":
-            raise Refused("A budget is only for resume.")
+        if (options.budget or options.pilot) and verb != "resume":
+            raise Refused(f"A {'budget' if options.budget else 'pilot'} is only for resume.")
         self._operator = operator
         self._catalog = operator.catalog
         self._verb = verb
@@ -77,7 +77,9 @@ class Steerer:
             # What its children have spent is not in its own log yet.
             budget += sum(child.usd for child in children)
             action = action.model_copy(update={"wait": job.wait or action.wait})
-        action = action.model_copy(update={"budget": budget})
+        action = action.model_copy(
+            update={"budget": budget, "more_units": None if children else self._options.pilot}
+        )
         if not (children and rules.objection(job, action)):
             wait = self._waits and is_named
             job = self._operator.take(job, action, dry_run=dry_run, wait=wait, paced=not is_named)
@@ -111,7 +113,11 @@ class Steerer:
                 self._operator.take_after_others(child, action)
             return True
 
-        unended = (child for child in children if not child.ending)
+        unended = [child for child in children if not child.ending]
+        # Nobody has seen the forecast before all shards are through the pilot.
+        piloted = next((child for child in unended if child.finished_pilot), None)
+        if piloted and any(rules.is_still_in_pilot(child, piloted) for child in unended):
+            unended = [child for child in unended if not child.finished_pilot]
         return children if any([*overlapped(self._catalog.store, reach, unended)]) else []
 
     def _wait(self, job: JobState, delay: float) -> ev.Wait | None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from lazaretto.errors import UsageError
@@ -30,6 +31,10 @@ def s3(url: str) -> "Source[S3Object]":
         ```
     """
     return Objects(url)
+
+
+# A forecast lists no more objects than this.
+_MOST_COUNTED = 100_000
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,10 @@ class Objects(Source[S3Object]):
         """If one listing holds them all."""
         found, last = self._page("")
         return None if last else len(found)
+
+    def _estimated_total(self, cursor: object) -> int | None:
+        count = sum(1 for _ in islice(self.read(None), _MOST_COUNTED))
+        return count if count < _MOST_COUNTED else None
 
     def read(self, cursor: str | None) -> Iterator[Entry[S3Object]]:
         # Within the prefix, so that it still means something if a moved one is accepted.

@@ -286,6 +286,9 @@ class Query(BuiltIn[Row]):
             count = self._sql.count(connection, self._params, most=_CHEAP_TO_COUNT + 1)
         return count if count <= _CHEAP_TO_COUNT else None
 
+    def _estimated_total(self, cursor: Any) -> int | None:
+        return cursor.get(_AT_FIRST) if cursor else None
+
     @contextmanager
     def _disconnecting(self) -> Iterator[None]:
         try:

@@ -305,6 +305,13 @@ class Source(ABC, Generic[T_co]):
         """Return the number of items, for progress bars, or `None` if counting them is slow."""
         return None
 
+    def _estimated_total(self, cursor: Any) -> int | None:
+        """Return about how many items there are, for a forecast, where `total` does not say.
+
+        It may take some seconds. `cursor` is any of the stage's, or None.
+        """
+        return None
+
     def _unwatched(self) -> "Source[T_co]":
         """Return this source for a stage to read as its items. See `Outputs`."""
         return self

@@ -144,6 +144,15 @@ class Governance:
                 raise UsageError(f"Governance is incomplete: {name} must be text, not {value!r}.")
 
 
+LARGEST_PILOT = 100_000
+
+
+def checked_pilot(units: object) -> int | None:
+    if units is None or (type(units) is int and 1 <= units <= LARGEST_PILOT):
+        return units
+    raise UsageError(f"A pilot must have from 1 to {LARGEST_PILOT:,} units, not {units!r}.")
+
+
 def checked_amount(subject: str, amount: object) -> float:
     if isinstance(amount, int | float | Decimal) and math.isfinite(amount) and amount >= 0:
         return float(amount)
@@ -190,6 +199,7 @@ class MapOptions(StepOptions, total=False):
 
     concurrency: int
     shards: int
+    pilot: int | None
     reuse: str | None
     reuse_by: Callable[[Any], object] | None
     reuse_for: float | timedelta | str | None
@@ -355,6 +365,7 @@ class StageOptions(Shared):
     setup: Callable[[], Any] | None = None
     concurrency: int = Field(default=1, ge=1, le=1000, strict=True)
     shards: int = Field(default=1, ge=1, le=256, strict=True)
+    pilot: int | None = Field(default=None, ge=1, le=LARGEST_PILOT, strict=True)
     reuse: str | None = Field(default=None, min_length=1, max_length=500, strict=True)
     reuse_by: Callable[[Any], object] | None = None
     reuse_for: Annotated[Seconds, BeforeValidator(_age)] | None = None

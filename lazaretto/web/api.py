@@ -22,6 +22,7 @@ from lazaretto.quarantine.plan import (
     plan_for_jobs,
 )
 from lazaretto.quarantine.selection import EntryList, Selection
+from lazaretto.tasks.options import LARGEST_PILOT
 from lazaretto.values.typed_numbers import parse_typed
 from lazaretto.web.base import FILTERS, Handler, Problem
 
@@ -42,6 +43,8 @@ class Change(BaseModel):
     queue: str | None = None
     spread: float | None = Field(default=None, ge=0, le=7 * 86400)
     original: bool = False
+    budget: float | None = None
+    pilot: int | None = Field(default=None, ge=1, le=LARGEST_PILOT)
     input: Any = None
     fields: dict[str, Any] | None = None
     output: Any = None
@@ -70,7 +73,8 @@ class Change(BaseModel):
         return Selection(**self.model_dump(include={*Selection.__dataclass_fields__}))
 
     def options(self, verb: str) -> Options:
-        given = self.model_dump(include={"reason", "queue", "spread", "original", "state"})
+        names = {"reason", "queue", "spread", "original", "budget", "pilot", "state"}
+        given = self.model_dump(include=names)
         if verb == "patch" and self.fields is not None:
             if "input" in self.model_fields_set:
                 raise Problem(400, "patch takes input or fields, not both.")

@@ -115,7 +115,8 @@ def run_eagerly(app: Celery, created: ev.Created) -> Any:
     if not (ending := log.state.ending):
         for entry in catalog.summary(log.state).entries:
             raise UnitFailed(f"Job {entry.job_id}, {entry.place}: {entry.detail}") from worker.error
-        why = log.state.wait.why if log.state.wait else log.state.last_action
+        reason = log.state.pause or log.state.wait
+        why = reason.why if reason else log.state.last_action
         raise UnitFailed(
             f"Job {created.id} is {log.state.name} ({why}), which needs a worker. Send it to one "
             "with .delay(), and with task_always_eager off."

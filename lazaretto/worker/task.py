@@ -22,6 +22,7 @@ from lazaretto.dispatch.producer import Interceptor, Message
 from lazaretto.errors import Unavailable, UsageError
 from lazaretto.model.events import Call, Created
 from lazaretto.tasks.definition import Definition
+from lazaretto.tasks.options import checked_pilot
 from lazaretto.telemetry import traces
 from lazaretto.values.arguments import from_data, to_data, without_job
 from lazaretto.worker.ipc.folder import TICKET, Ticket
@@ -48,13 +49,14 @@ class StoreThenSend(Task):  # type: ignore[misc]
         from lazaretto.dispatch.results import outages  # It imports redis, which is slow to load.
 
         options |= zip(("producer", "link", "link_error", "shadow"), more, strict=False)
+        pilot = checked_pilot(options.pop("pilot", None))
         if self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, task_id, **options)
         has_new_id = not task_id
         task_id = task_id or str(uuid.uuid4())
         if options.get("eta") and not self.app.current_worker_task:
             self.app.lazaretto._wiring.dispatcher.cache.now()  # to know how far off that is
-        created = self._describe(args, kwargs, task_id, options)
+        created = self._describe(args, kwargs, task_id, options | {"pilot": pilot})
         guard = None
         if not self.app.current_worker_task:
             # Celery would wait long for a Redis without which we cannot accept the job anyway.
@@ -86,8 +88,8 @@ class StoreThenSend(Task):  # type: ignore[misc]
             by, version = anon_nodename(), self._definition.version
             dispatcher.enqueue(created, by, version, message, guard=guard, has_new_id=has_new_id)
         except Unavailable:
-            # The message alone would not bring such arguments back as they are.
-            if not self.app.current_worker_task or created.call.exact:
+            # The message alone would not bring such arguments back as they are, nor a pilot.
+            if not self.app.current_worker_task or created.call.exact or created.pilot:
                 raise
             # Raising would fail the task before us in a chain. The worker that gets this
             # message stores the job instead.
@@ -142,6 +144,9 @@ class JobTask(Task, Generic[P, R]):  # type: ignore[misc]
     Use it as any other task. `delay` and `apply_async` write the job to the store before they send
     its message. A plain call, `apply` and `task_always_eager` run it in this process, with its log
     in memory. Callers leave out the function's first argument, `job`.
+
+    `apply_async(..., pilot=100)` pauses the job after 100 units of its first map that has more,
+    with a forecast for the whole stage.
 
     Example:
         ```python

@@ -66,6 +66,30 @@ def over_budget(
     return ev.Action(action="pause", who=who, why=why, over_budget=True)
 
 
+def pilot_size(state: JobState, job: JobState, stage: str, option: int | None) -> int | None:
+    """Return the unit after which a map pauses, if it has more. `option` is its own `pilot=`.
+
+    `job` differs from `state` only for a shard.
+    """
+    if stage in state.pilots:
+        return state.pilots[stage] or None
+    maps = (each for each in job.stages.values() if each.sealed and each.kind == "map")
+    if job.pilot and all(each.cursor.unit <= job.pilot for each in maps):
+        return job.pilot
+    known = state.stages.get(stage)
+    # A redo runs only some units. A fork or a deploy may find the stage beyond the pilot.
+    is_past = job.redo or (option and known and known.cursor.unit > option)
+    return None if is_past else option
+
+
+def is_still_in_pilot(shard: JobState, paused: JobState) -> bool:
+    """Return whether a shard is on its way to the end of the pilot that another has reached."""
+    if not (pilot := paused.finished_pilot) or not shard.is_shard:
+        return False
+    has_stopped = shard.ending or shard.finished_pilot or shard.phase == "quarantined"
+    return not has_stopped and shard.pilots.get(pilot.stage) == paused.pilots.get(pilot.stage)
+
+
 def needs_intent(state: JobState, place: ev.Place, *, once: bool) -> bool:
     """Whether a run must say in the log that it enters `place`, in case its worker is lost."""
     if once or not state.suspect:

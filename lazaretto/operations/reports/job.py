@@ -22,10 +22,12 @@ from lazaretto.operations.reports.models import (
     row,
 )
 from lazaretto.operations.reports.pace import Activity
+from lazaretto.operations.reports.pilot import PilotReport
 from lazaretto.quarantine.actions import Operator
 from lazaretto.storage.backends.wrappers import RememberingStore
 from lazaretto.storage.catalog import Catalog
 from lazaretto.storage.log.rows import latest_output
+from lazaretto.storage.log.writer import Log
 
 # An estimate may be of any length, and a date cannot.
 _AGES = 1e10
@@ -108,6 +110,24 @@ class JobView:
             seconds_left=None if left is None else round(left, 1),
             ends_at=None if left is None else self._now + timedelta(seconds=min(left, _AGES)),
             running=self.activity.running(self._current_stage),
+            forecast=self.pilot.forecast if self.pilot else None,
+        )
+
+    @cached_property
+    def pilot(self) -> PilotReport | None:
+        """What there is to show, while the job is paused after a pilot."""
+        logs = self._logs_of_pilot
+        if pilot := next(filter(None, (log.state.finished_pilot for log in logs)), None):
+            with suppress(CorruptLog):
+                return (
+                    PilotReport(self.log, logs, pilot, self._shown.masker) if pilot.units else None
+                )
+        return None
+
+    @cached_property
+    def _logs_of_pilot(self) -> list[Log]:
+        return (
+            self.activity.working_logs(self._current_stage) if self._summary.is_after_pilot else []
         )
 
     def _rate_and_seconds_left(self) -> tuple[float | None, float | None]:
@@ -199,6 +219,8 @@ class JobView:
         recorded = reasons.recorded_reason(state)
         if not self._is_now:
             return recorded
+        for log in (log for log in self._logs_of_pilot if log.state.finished_pilot):
+            return reasons.recorded_reason(log.state)
         if self._summary.state == "running" and (found := self._reason_while_running()).why:
             return found._replace(why=self._shown.names_only.text(found.why))
         if state.phase == "waiting" and state.wait and state.wait.job and not state.wait.children:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from lazaretto.errors import CorruptLog
 from lazaretto.model.events import Stored
+from lazaretto.model.forecast import Forecast
 from lazaretto.model.records import untagged
 from lazaretto.model.state import State
 from lazaretto.model.summary import Derived, Progress, QuarantineEntry, Running, Summary
@@ -136,6 +137,7 @@ class JobReport(JobRow):
         limit_command: if a limit holds the job back, the arguments of the `lazaretto` command that
             changes it, such as `limits set openai --rate RATE`.
         running: the units that are running now. Those of each worker come longest first.
+        forecast: while the job is paused after a pilot, what the whole stage will take.
     """
 
     why: str
@@ -162,6 +164,7 @@ class JobReport(JobRow):
     ends_at: datetime | None = None
     limit_command: str = ""
     running: list[Running] = []
+    forecast: Forecast | None = None
 
 
 def row(summary: Summary, **more: Any) -> JobRow:

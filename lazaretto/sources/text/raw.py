@@ -15,6 +15,9 @@ from lazaretto.sources._s3 import open_bucket, split_url
 _BLOCK = 2**20
 # In seconds: the kernel may give the same times to all writes within one tick of its clock.
 _TICK = 0.01
+_SAMPLES = 32
+_SAMPLE = 2**16
+_GZIP_SAMPLE = 2**25
 
 
 class Touched(Exception):
@@ -200,6 +203,18 @@ class RawFile:
         blocks.watched = True
         # It joins short reads, and with so small a buffer it reads nothing ahead.
         return io.BufferedReader(blocks, buffer_size=1)
+
+    def estimated_lines(self) -> float:
+        """Count the lines in samples from all over the file or, under gzip, from its start."""
+        if self.is_gzipped:
+            packed = self.ranges()
+            sample = gzip.GzipFile(fileobj=packed).read(_GZIP_SAMPLE)
+            size = packed.tell()
+        else:
+            starts = range(0, self.size, max(_SAMPLE, self.size // _SAMPLES))
+            sample = b"".join(self._origin.block(at, _SAMPLE, watched=False) for at in starts)
+            size = len(sample)
+        return max(sample.count(b"\n"), sample.count(b"\r")) * self.size / size
 
     def settle(self) -> None:
         """Wait until a write could no longer leave the stamp as it is."""

@@ -27,6 +27,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_name, check_shard
 from lazaretto.tasks.stages.loop import LoopStates, run_turns
+from lazaretto.tasks.stages.pilot import pause_after_pilot, pause_before_children, pilot_size
 from lazaretto.tasks.transactions.catching_up import catch_up, committing
 from lazaretto.tasks.units.calling import Caller, codec_for
 from lazaretto.tasks.units.feed import Feed
@@ -76,7 +77,7 @@ def _reasons(kind: StageKind, options: StageOptions, hooks: Hooks) -> dict[str, 
         reasons |= dict.fromkeys(("reuse_by", "reuse_for"), 'nothing is reused. Add reuse="NAME"')
     if hooks.inline:
         reasons |= dict.fromkeys(
-            ("reuse", "shards", "unit_timeout", "unit_memory", "escalate_to"), _IS_INLINE
+            ("reuse", "shards", "pilot", "unit_timeout", "unit_memory", "escalate_to"), _IS_INLINE
         )
     return reasons
 
@@ -84,7 +85,10 @@ def _reasons(kind: StageKind, options: StageOptions, hooks: Hooks) -> dict[str, 
 Given = Mapping[str, Any]
 
 _PLAIN_LOOP = 'use a plain loop in the job, with names like f"approve:{turn}"'
-_OF_A_MAP = ("key", "batch_size", "concurrency", "shards", "reuse", "reuse_by", "reuse_for")
+_OF_A_MAP = (
+    *("key", "batch_size", "concurrency", "shards", "pilot"),
+    *("reuse", "reuse_by", "reuse_for"),
+)
 _ALWAYS_SAVED = {"checkpoint": "each", "on_poison": "park"}
 
 
@@ -156,8 +160,11 @@ class Stages:
         return self._outputs(caller, options, partial(run.note_read, name))
 
     def _run_map(self, feed: Feed, caller: Caller, options: StageOptions) -> None:
+        feed.pilot = pilot_size(self._run, caller.stage, options)
         with committing(self._run, caller, feed, options):
             run_map(self._run, feed, caller, options)
+        if feed.is_cut_short:
+            pause_after_pilot(self._run, feed, options)
 
     def _feed(
         self,
@@ -275,11 +282,12 @@ class Stages:
 
         def work() -> None:
             if not here:
-                delegation.run_delegation(run, child, calls, caller, options, self._redo)
+                given = calls if single else pause_before_children(run, name, calls, options)
+                delegation.run_delegation(run, child, given, caller, options, self._redo)
             elif single:
                 self._call_once(caller, calls, options, earlier)
             else:
-                run_map(run, self._feed(caller, calls, options), caller, options)
+                self._run_map(self._feed(caller, calls, options), caller, options)
 
         self._finish(name, options, work)
         if isinstance(calls, islice | takewhile):

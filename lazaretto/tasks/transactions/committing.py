@@ -129,6 +129,7 @@ class Committer:
         return Receipt(
             source=self._source.reference,
             total=self._source.total,
+            in_pilot=bool(self._source.pilot),
             ms=round((monotonic() - began) * 1000, 3),
             usd=sum(usd_of(call, self._options) for call in calls),
             audit=audit_of(declared, None) if declared else None,

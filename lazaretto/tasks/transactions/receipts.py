@@ -45,6 +45,7 @@ class Receipt(ev.Value):
     ms: float = 0
     usd: float = 0
     audit: ev.Audit | None = None
+    in_pilot: bool = False
     # See `MadeFrom.read_by_units`.
     read: list[str] | None = None
 
@@ -125,7 +126,8 @@ def _add(run: Run, stage: str, receipt: Receipt, buffer: CheckpointBuffer) -> No
     units = [*in_span(receipt.units, columns)]
     digests = columns.get("digests") or [""] * len(units)
     if receipt.units.first > passed and units[0][1] not in early:
-        buffer.add_committed_cost(receipt.ms / 1000, receipt.usd, receipt.audit)
+        call = ev.Tried(unit=receipt.units.first, count=len(units), ms=receipt.ms, usd=receipt.usd)
+        buffer.add_committed_cost(call, receipt.audit, in_pilot=receipt.in_pilot)
     poisoned = {each.place.key for each in run.state.failed_units(stage) if each.fate}
     for index, (number, key, output) in enumerate(units):
         if number <= passed or (key in early and not is_next):

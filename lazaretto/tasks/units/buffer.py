@@ -18,6 +18,7 @@ from lazaretto.model.events import (
     Reused,
     Settled,
     Span,
+    Tried,
 )
 from lazaretto.sources.base import Entry
 from lazaretto.storage.log.rows import span_of
@@ -27,6 +28,7 @@ from lazaretto.tasks.options import Governance, StageOptions
 from lazaretto.tasks.run.checkpoints import CAREFUL_UNITS, CheckpointWriter
 from lazaretto.tasks.unit import Declaration, audit_of, usd_in
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
+from lazaretto.tasks.units.pilot_notes import PilotNotes
 from lazaretto.tasks.units.reused import ReuseNotes
 from lazaretto.tasks.units.rows import DIGEST, KEY, NUMBER, Rows
 
@@ -56,6 +58,8 @@ class SourceFacts:
     made_from: MadeFrom = field(default_factory=MadeFrom)
     # What operators should know of how the units were read.
     notice: str = ""
+    # They are those of a pilot, which ends after this unit.
+    pilot: int | None = None
 
 
 def usd_of(call: UnitCall, options: StageOptions) -> float:
@@ -72,7 +76,10 @@ class CheckpointBuffer:
     Attributes:
         passed: the number of the unit up to which all have an outcome, saved or not.
         cursor: the source's own cursor after that unit.
+        pilot: is set while the stage runs its pilot.
     """
+
+    pilot: PilotNotes | None = None
 
     def __init__(
         self,
@@ -114,6 +121,7 @@ class CheckpointBuffer:
         self._seconds = 0.0
         self._usd = 0.0
         self._audited: list[Declaration] = []
+        self._tried: list[Tried] = []
         self._reuse: ReuseNotes | None = None
         self._is_all_reused = False
         self._skipped_by_children: dict[str, int] = {}
@@ -217,6 +225,8 @@ class CheckpointBuffer:
         if self._numbers or self._early:
             self.end_part()
         self._mid_run_events.append(event)
+        if self.pilot:
+            self.pilot.interrupt()
 
     def end_part(self) -> None:
         """Make a checkpoint of what is here, which shares the next record."""
@@ -248,14 +258,17 @@ class CheckpointBuffer:
         self._units_retried += call.batch[0].has_history and self._options.concurrency > 1
         self._seconds += call.seconds
         self._usd += usd
+        if self.pilot:
+            self._tried.append(self.pilot.of(call, usd))
         if self._options.reuse:
             self._note_price(call, usd)
         self._writer.policy.spent((cost.ms or 0) * count, usd)
 
-    def add_committed_cost(self, seconds: float, usd: float, audit: Audit | None) -> None:
+    def add_committed_cost(self, call: Tried, audit: Audit | None, *, in_pilot: bool) -> None:
         """Count what units have cost and declared whose outcomes come from their receipt."""
-        self._seconds += seconds
-        self._usd += usd
+        self._seconds += call.ms / 1000
+        self._usd += call.usd
+        self._tried += [call] * in_pilot
         self._audited += [*audit.decisions, *audit.accesses] if audit else []
 
     def _note_price(self, call: UnitCall, usd: float) -> None:
@@ -321,6 +334,7 @@ class CheckpointBuffer:
             steps=[],
             in_place=self._mid_run_events,
             skipped_by_children=self._skipped_by_children,
+            tried=self._tried,
             wary=state.suspect and goes_on and writer.policy.within_reach(self._options),
             **(self._reuse.fields(self._log.reader.values) if self._reuse else _NO_REUSE),
         )

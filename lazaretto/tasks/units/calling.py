@@ -95,7 +95,7 @@ class Caller:
         self._job_id = run.state.public_id
         self._edition = run.state.restarts.get(stage) or run.job_log.state.restarts.get(stage, 0)
         run.masker.learn_call(fn)
-        self._host = Attempts(run, options, lambda: self.named, self._shown_item).open
+        self._host = Attempts(run, options, lambda: self.named, self.shown_item).open
 
     @cached_property
     def made_from(self) -> MadeFrom:
@@ -179,7 +179,7 @@ class Caller:
         """Return the name of the parameter that takes a map's item, in a list."""
         return [*Arguments.of(self.fn, [None]).names]
 
-    def _shown_item(self, item: Any) -> Any:
+    def shown_item(self, item: Any) -> Any:
         """Return an item as evidence shows it.
 
         Any thread may call this, so it has a masker of its own.

@@ -91,6 +91,8 @@ class Feed(SourceFacts):
     the next unit that is. A block of the source whose units all need no care is yielded whole.
 
     Attributes:
+        items: the stage's, as it was given them.
+        is_cut_short: whether the end of a pilot has left items unread.
         reached: the number of the last unit that was read.
         cursor: the source's own cursor after that unit.
         may_refill: whether the source could change an item that a unit has yet to finish with.
@@ -115,7 +117,8 @@ class Feed(SourceFacts):
         self.reached = known.cursor.unit
         self.cursor = known.cursor.position
         self._run = run
-        self._items = items
+        self.items = items
+        self.is_cut_short = False
         self._makes_rows = isinstance(items, Source) and items._makes_rows
         self.may_refill = options.at_once > 1 and not (self._makes_rows or isinstance(items, Sized))
         self.may_read_ahead = self._makes_rows or isinstance(items, list | tuple | range)
@@ -206,7 +209,7 @@ class Feed(SourceFacts):
                 yield from (repeats.checked(each, self.reached + 1) for each in piece.entries())
 
     def _needs_no_care(self, block: Block) -> bool:
-        if self._mine or self._earlier or self._known.displaced:
+        if self._mine or self._earlier or self._known.displaced or self.pilot:
             return False
         if self._failed_ahead or self._early or self._split.stop > self.reached + 1:
             return False
@@ -249,6 +252,10 @@ class Feed(SourceFacts):
                 self.before_reading(number)
             try:
                 entry = next(pieces, None)
+                if self.pilot and number > self.pilot and isinstance(entry, Entry):
+                    if self.may_refill:
+                        self.refuse_if_refilled(entry.item, digest(entry.item), number)
+                    self.is_cut_short, entry = True, None
                 is_ours = isinstance(entry, Entry) and (mine is None or mine(entry.key))
                 is_reused = False
                 if earlier and isinstance(entry, Entry) and is_ours:
@@ -345,11 +352,11 @@ class Feed(SourceFacts):
 
     def refuse_if_grown(self) -> None:
         """End the run if the last units have added items to their list."""
-        if self._length() > self._length_at_end:
+        if self._length() > self._length_at_end and not self.is_cut_short:
             self.fail(UsageError(_GROWN), self.reached + 1)
 
     def _length(self) -> int:
-        return len(self._items) if isinstance(self._items, list) else 0
+        return len(self.items) if isinstance(self.items, list) else 0
 
     def _may_overlap(self, failed: PlaceFailures, pending: Pending) -> bool:
         """Return whether a unit that has failed may run beside others.
@@ -376,7 +383,7 @@ class Feed(SourceFacts):
         return self._run.charging(self._options)
 
     def _open(self, *, again: bool) -> Source[Any]:
-        items = self._items
+        items = self.items
         earlier = self._earlier
         source = as_source(
             items, self._options, again=again or bool(earlier and earlier.reads_twice)

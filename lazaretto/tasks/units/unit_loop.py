@@ -31,6 +31,7 @@ from lazaretto.tasks.units.feed import Feed
 from lazaretto.tasks.units.gate import Gate
 from lazaretto.tasks.units.operator_actions import is_left_out
 from lazaretto.tasks.units.pending import Pending, Slot, UnitCall
+from lazaretto.tasks.units.pilot_notes import PilotNotes
 from lazaretto.tasks.units.quick_calls import QuickCalls
 from lazaretto.tasks.units.reading import RowReader
 from lazaretto.tasks.units.retries import Backlog, Retries
@@ -38,15 +39,19 @@ from lazaretto.tasks.units.rows import NUMBER
 
 
 def run_map(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:
-    """Run every unit that the feed has, then finish the stage."""
+    """Run every unit that the feed has, then finish the stage, unless that was only a pilot."""
     buffer = buffer_for(run, feed.stage, options, feed)
+    buffer.pilot = PilotNotes(run.log, caller, options) if feed.pilot else None
     if run.state.intents:
         run.suspend(rules.cut_short(run.state, "its run ended before it had an outcome"))
     with closing(feed):
         with _scheduling(run, caller, buffer, options) as scheduler:
             scheduler.run_all(RowReader(feed, options))
             feed.refuse_if_grown()
-        _finish_stage(run, feed, buffer, options)
+        if feed.is_cut_short:
+            buffer.save()
+        else:
+            _finish_stage(run, feed, buffer, options)
 
 
 def run_step(run: Run, feed: Feed, caller: Caller, options: StageOptions) -> None:

@@ -16,6 +16,7 @@ from lazaretto.operations.jobs import find_jobs
 from lazaretto.operations.reports.job import JobView
 from lazaretto.operations.reports.models import LONGEST_SHOWN, JobReport, JobRow
 from lazaretto.operations.reports.pace import SLOWEST_OF_RECORDS
+from lazaretto.operations.reports.pilot import forecast_basis, forecast_rows, forecast_title
 from lazaretto.quarantine.patches import with_changes
 from lazaretto.quarantine.reports import diagnosis
 from lazaretto.quarantine.triage import Triage
@@ -70,6 +71,7 @@ class JobDetail(Page):
             children = view.children(offsets["children"], PAGE)
             return {
                 "job": job,
+                "pilot": view.pilot,
                 "ended": job.state in ENDINGS,
                 "is_shard": view.log.state.is_shard,
                 "is_stranded": _is_stranded(client, job),
@@ -114,6 +116,10 @@ class JobDetail(Page):
             verbs_of=_verbs_of,
             now=datetime.now(UTC),
             longest=LONGEST_SHOWN,
+            diagnosis_of=diagnosis,
+            forecast_title=forecast_title,
+            forecast_rows=forecast_rows,
+            forecast_basis=forecast_basis,
             units_shown=_UNITS_SHOWN,
             slowest_of=SLOWEST_OF_RECORDS,
             **found,

@@ -1,0 +1,64 @@
+"""Pauses a job after its pilot, with the facts that a forecast needs beyond its checkpoints."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NoReturn
+
+from lazaretto.errors import LazarettoError
+from lazaretto.model import events as ev
+from lazaretto.model import rules
+from lazaretto.sources.base import Source
+from lazaretto.tasks.options import StageOptions
+from lazaretto.tasks.run.run import Run
+from lazaretto.tasks.units.feed import Feed
+
+
+def pilot_size(run: Run, stage: str, options: StageOptions) -> int | None:
+    """Return the unit after which this map is to pause, if there is one."""
+    if run.hooks.watches_each_unit or run.hooks.inline:
+        return None
+    return rules.pilot_size(run.state, run.job_log.state, stage, options.pilot)
+
+
+def pause_after_pilot(run: Run, feed: Feed, options: StageOptions) -> NoReturn:
+    total = feed.total
+    if total is None and isinstance(feed.items, Source):
+        place = ev.Place(part="source", stage=feed.stage, unit=feed.reached + 1)
+        with run.at(place, options), suppress(LazarettoError, OSError):
+            total = feed.items._estimated_total(None if run.job_log.state.redo else feed.cursor)
+    job = run.job_log.state
+    shards = len(job.stages[feed.stage].children) if run.state.is_shard else 1
+    most = min(
+        [options.concurrency * shards, *(e.concurrent for e in options.limit if e.concurrent)]
+    )
+    pilot = ev.Pilot(
+        stage=feed.stage,
+        units=feed.reached,
+        total=total,
+        is_estimate=total != feed.total,
+        at_once=min(options.concurrency, most),
+        most_at_once=most,
+        price=options.cost.usd,
+        budget=run.budget,
+    )
+    why = f'its pilot has run {feed.reached} of the units of stage "{feed.stage}"'
+    _pause(run, pilot, why)
+
+
+def pause_before_children(run: Run, stage: str, items: Iterable[Any], options: StageOptions) -> Any:
+    """Pause a job whose pilot would start all of a delegation's children. Returns the items."""
+    size = pilot_size(run, stage, options)
+    if not size or stage in run.state.stages:
+        return items
+    first = [*islice(items, size + 1)]
+    if len(first) > size:
+        why = f'stage "{stage}" starts all its child jobs at once, so a pilot cannot try a part'
+        _pause(run, ev.Pilot(stage=stage, units=0), why)
+    return first if isinstance(items, Iterator) else items
+
+
+def _pause(run: Run, pilot: ev.Pilot, why: str) -> NoReturn:
+    run.suspend(
+        ev.Action(action="pause", who=run.log.by, why=f"{why}; `resume` goes on", pilot=pilot)
+    )
