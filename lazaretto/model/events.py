@@ -325,8 +325,8 @@ class Tried(Value):
     # The time that the rate of a `Limit` takes to allow it.
     limit_ms: float = 0
     usd: float = 0
-    # Masked previews of the stage's first inputs, by their units' numbers.
-    inputs: dict[int, Any] = {}
+    # Masked previews of the stage's first inputs, by their units' keys.
+    inputs: dict[str, Any] = {}
 
 
 class Pilot(Value):

@@ -1,6 +1,8 @@
 """`run`, `dev` and `demo`: no settings, no servers to start, and nothing left behind."""
 
 import json
+import os
+import pty
 import shutil
 import signal
 import subprocess
@@ -65,6 +67,21 @@ def test_the_same_run_command_goes_on_where_it_stopped(mine, stop):
     assert "lives on one machine and is for development" in done.stderr
     assert mine.units() == [1, 2, 3, 4, -2, -1, 4, 5, 6]
     assert not mine.processes()
+
+
+@pytest.mark.long
+def test_run_asks_after_a_pilot_at_a_terminal_and_elsewhere_goes_on_without_the_option(mine):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"what\n2\nno\n")
+    process = mine.start("run", "mine.py:count", 1, 9, "--pilot", 3, stdin=theirs)
+    shown, asked = process.communicate(timeout=120)
+    os.close(ours)
+    os.close(theirs)
+    assert (process.returncode, mine.units()) == (3, [1, 2, 3, 4, 5])
+    assert (shown.count("Forecast for all 9 units"), asked.count("Go on?")) == (2, 3)
+    assert mine.json("run", "mine.py:count", 1, 9, "--pilot", 3, expect=3)["forecast"]["pilot"] == 5
+    assert mine.json("run", "mine.py:count", 1, 9)["result"] == 45
+    assert (mine.units(), mine.processes()) == ([*range(1, 10)], [])
 
 
 @pytest.mark.long

@@ -16,13 +16,13 @@ class Folder:
     def __init__(self, path):
         self.path, self._mark, self._started = path, uuid.uuid4().hex, []
 
-    def start(self, *args, program=LAZARETTO, **environment):
+    def start(self, *args, program=LAZARETTO, stdin=subprocess.DEVNULL, **environment):
         self._started.append(
             subprocess.Popen(
                 [*program, *map(str, args)],
                 cwd=self.path,
                 env=os.environ | {"TEST_MARK": self._mark} | environment,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,

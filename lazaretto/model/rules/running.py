@@ -76,7 +76,7 @@ def pilot_size(state: JobState, job: JobState, stage: str, option: int | None) -
     maps = (each for each in job.stages.values() if each.sealed and each.kind == "map")
     if job.pilot and all(each.cursor.unit <= job.pilot for each in maps):
         return job.pilot
-    known = state.stages.get(stage)
+    known = None if state.is_shard else state.stages.get(stage)
     # A redo runs only some units. A fork or a deploy may find the stage beyond the pilot.
     is_past = job.redo or (option and known and known.cursor.unit > option)
     return None if is_past else option

@@ -39,7 +39,7 @@ class PilotReport:
         """`logs` are those in which the units ran: the job's own, or its shards'."""
         self._pilot = pilot
         self._samples = defaultdict[int, Sample](Sample)
-        self._inputs: dict[int, Any] = {}
+        self._inputs: dict[str, Any] = {}
         logs = [log for log in logs if pilot.stage in log.state.stages]
         poisoned = 0
         for log in logs:
@@ -52,7 +52,7 @@ class PilotReport:
         self.outputs = [
             FirstOutput(
                 each.unit,
-                _shortened(self._inputs.get(each.unit, masker.text(f"(the key {each.key})"))),
+                _shortened(self._inputs.get(each.key, masker.text(f"(the key {each.key})"))),
                 _shortened(masker.preview(untagged(each.read()))),
             )
             for each in islice(done, _UNITS_SHOWN)

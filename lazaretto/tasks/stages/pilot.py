@@ -1,5 +1,6 @@
 """Pauses a job after its pilot, with the facts that a forecast needs beyond its checkpoints."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,6 +10,7 @@ from lazaretto.errors import LazarettoError
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.sources.base import Source
+from lazaretto.storage.log.rows import rows
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.feed import Feed
@@ -21,28 +23,45 @@ def pilot_size(run: Run, stage: str, options: StageOptions) -> int | None:
     return rules.pilot_size(run.state, run.job_log.state, stage, options.pilot)
 
 
+def limit_to_pilot(run: Run, feed: Feed, options: StageOptions) -> None:
+    """Have the feed end with the pilot, or with a shard's share of that."""
+    feed.pilot = size = pilot_size(run, feed.stage, options)
+    if not size:
+        return
+    feed.left_in_pilot = size - feed.reached
+    if (parent := run.state.parent) and parent.shard is not None:
+        # Units may take their rows out of a query, so shards cannot go by positions.
+        whole = run.job_log.state.stages[feed.stage]
+        share = len(range(parent.shard, size, len(whole.children)))
+        had = rows(run.log, feed.stage, outputs=False) if feed.stage in run.state.stages else ()
+        has_more = whole.total is None or whole.total > size
+        feed.left_in_pilot = share - len({row.key for row in had}) if has_more else math.inf
+
+
 def pause_after_pilot(run: Run, feed: Feed, options: StageOptions) -> NoReturn:
-    total = feed.total
+    job = run.job_log.state
+    whole = job.stages.get(feed.stage)
+    total = counted = (whole and whole.total) or feed.total
     if total is None and isinstance(feed.items, Source):
         place = ev.Place(part="source", stage=feed.stage, unit=feed.reached + 1)
         with run.at(place, options), suppress(LazarettoError, OSError):
-            total = feed.items._estimated_total(None if run.job_log.state.redo else feed.cursor)
-    job = run.job_log.state
-    shards = len(job.stages[feed.stage].children) if run.state.is_shard else 1
+            total = feed.items._estimated_total(None if job.redo else feed.cursor)
+    shards = len(whole.children) if whole and whole.sharded else 1
+    units = feed.pilot or 0
     most = min(
         [options.concurrency * shards, *(e.concurrent for e in options.limit if e.concurrent)]
     )
     pilot = ev.Pilot(
         stage=feed.stage,
-        units=feed.reached,
+        units=units,
         total=total,
-        is_estimate=total != feed.total,
+        is_estimate=total != counted,
         at_once=min(options.concurrency, most),
         most_at_once=most,
         price=options.cost.usd,
         budget=run.budget,
     )
-    why = f'its pilot has run {feed.reached} of the units of stage "{feed.stage}"'
+    why = f'its pilot has run {units} of the units of stage "{feed.stage}"'
     _pause(run, pilot, why)
 
 

@@ -27,7 +27,7 @@ from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.stages import delegation, shards, waits
 from lazaretto.tasks.stages.changes import check_accepted, check_keys, check_name, check_shard
 from lazaretto.tasks.stages.loop import LoopStates, run_turns
-from lazaretto.tasks.stages.pilot import pause_after_pilot, pause_before_children, pilot_size
+from lazaretto.tasks.stages.pilot import limit_to_pilot, pause_after_pilot, pause_before_children
 from lazaretto.tasks.transactions.catching_up import catch_up, committing
 from lazaretto.tasks.units.calling import Caller, codec_for
 from lazaretto.tasks.units.feed import Feed
@@ -160,7 +160,7 @@ class Stages:
         return self._outputs(caller, options, partial(run.note_read, name))
 
     def _run_map(self, feed: Feed, caller: Caller, options: StageOptions) -> None:
-        feed.pilot = pilot_size(self._run, caller.stage, options)
+        limit_to_pilot(self._run, feed, options)
         with committing(self._run, caller, feed, options):
             run_map(self._run, feed, caller, options)
         if feed.is_cut_short:

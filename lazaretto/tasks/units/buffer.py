@@ -58,7 +58,7 @@ class SourceFacts:
     made_from: MadeFrom = field(default_factory=MadeFrom)
     # What operators should know of how the units were read.
     notice: str = ""
-    # They are those of a pilot, which ends after this unit.
+    # They are those of a pilot of so many units.
     pilot: int | None = None
 
 

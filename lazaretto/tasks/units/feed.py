@@ -92,6 +92,7 @@ class Feed(SourceFacts):
 
     Attributes:
         items: the stage's, as it was given them.
+        left_in_pilot: how many more units a pilot may read.
         is_cut_short: whether the end of a pilot has left items unread.
         reached: the number of the last unit that was read.
         cursor: the source's own cursor after that unit.
@@ -118,6 +119,7 @@ class Feed(SourceFacts):
         self.cursor = known.cursor.position
         self._run = run
         self.items = items
+        self.left_in_pilot = 0.0
         self.is_cut_short = False
         self._makes_rows = isinstance(items, Source) and items._makes_rows
         self.may_refill = options.at_once > 1 and not (self._makes_rows or isinstance(items, Sized))
@@ -252,11 +254,9 @@ class Feed(SourceFacts):
                 self.before_reading(number)
             try:
                 entry = next(pieces, None)
-                if self.pilot and number > self.pilot and isinstance(entry, Entry):
-                    if self.may_refill:
-                        self.refuse_if_refilled(entry.item, digest(entry.item), number)
-                    self.is_cut_short, entry = True, None
                 is_ours = isinstance(entry, Entry) and (mine is None or mine(entry.key))
+                if is_ours and self.pilot and self._is_past_pilot(entry, number):
+                    entry = None
                 is_reused = False
                 if earlier and isinstance(entry, Entry) and is_ours:
                     failed = failed_by_key.get(entry.key)
@@ -308,10 +308,18 @@ class Feed(SourceFacts):
             pending.followers = followers = followers if followers and pending.is_new else 0
             yield pending
 
+    def _is_past_pilot(self, entry: Any, number: int) -> bool:
+        self.is_cut_short = self.left_in_pilot <= 0
+        self.left_in_pilot -= 1
+        if self.is_cut_short and self.may_refill:
+            self.refuse_if_refilled(entry.item, digest(entry.item), number)
+        return self.is_cut_short
+
     def _next_gone(self) -> Pending:
         """Return the next unit that was done early, and whose item has since left the source."""
         unit = self._gone.popleft()
         self.reached += 1
+        self.left_in_pilot -= 1
         del self._early[unit.key]
         pending = Pending(self.stage, self.reached, Entry(unit.key, None, self.cursor))
         pending.saved = unit.model_copy(update={"unit": self.reached, "mark": None})

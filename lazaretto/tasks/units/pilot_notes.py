@@ -35,14 +35,14 @@ class PilotNotes:
         rates = zip(options.limit, call.weights, strict=False)
         paced = (weight / per_second(limit.rate) for limit, weight in rates if limit.rate)
         first = call.batch[:INPUTS_KEPT] if call.unit.number <= INPUTS_KEPT else []
-        items = {e.number: e.entry.item if e.pristine is NO_COPY else e.pristine for e in first}
+        items = {e.entry.key: e.entry.item if e.pristine is NO_COPY else e.pristine for e in first}
         tried = Tried(
             unit=call.unit.number,
             count=len(call.batch),
             ms=round(seconds * 1000, 3),
             limit_ms=round(max(paced, default=0) * 1000, 3),
             usd=usd,
-            inputs={n: self._caller.shown_item(item) for n, item in items.items()},
+            inputs={key: self._caller.shown_item(item) for key, item in items.items()},
         )
         self._last_ended = monotonic()
         return tried

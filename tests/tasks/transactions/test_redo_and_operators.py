@@ -167,3 +167,31 @@ def test_a_deferred_unit_that_is_released_commits_once(lz, lite):
     bench.queue.retry("job")
     assert bench.result() == ALL
     assert lite.balances() == [1] * 60
+
+
+@pytest.mark.parametrize("mode", [{}, AUTO, {"concurrency": 4}])
+@pytest.mark.parametrize("where", ["id > 0", "balance = 0"])
+def test_a_pilot_changes_exactly_its_rows_even_if_it_crashes(lz, pg, mode, where):
+    def body(job):
+        rows = sources.sql(pg.engine, f"SELECT id FROM accounts WHERE {where}", order_by="id")
+        return [*job.map("s", add_one, rows, transaction=pg.engine, pilot=25, **mode)]
+
+    lose_run(bench := Bench(lz, body), "job", before=20)
+    assert bench.run().forecast.units == 60
+    assert (pg.balances(), pg.our_rows()) == ([1] * 25 + [0] * 35, 0)
+    bench.jobs.resume("job")
+    assert (bench.result(), pg.balances()) == (ALL, [1] * 60)
+
+
+def test_a_pilot_on_shards_changes_exactly_its_rows_of_a_shrinking_query(lz, pg):
+    def body(job):
+        rows = sources.sql(pg.engine, "SELECT id FROM accounts WHERE balance = 0", order_by="id")
+        return [*job.map("s", add_one, rows, transaction=pg.engine, pilot=25, shards=3)]
+
+    bench = Bench(lz, body)
+    assert bench.run().forecast.units == 60
+    assert pg.balances() == [1] * 25 + [0] * 35
+    bench.jobs.resume("job", pilot=10)
+    assert (bench.run().state, sum(pg.balances())) == ("paused", 35)
+    bench.jobs.resume("job")
+    assert (sorted(bench.result()), pg.balances()) == (ALL, [1] * 60)

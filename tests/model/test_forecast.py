@@ -1,0 +1,66 @@
+"""A forecast's range against the sum of all of a generated job's costs."""
+
+from random import Random
+
+import pytest
+
+from lazaretto.model.events import Pilot
+from lazaretto.model.forecast import Sample, forecast
+
+UNITS = 1000
+COSTS = {
+    "lognormal 0.5": lambda random: random.lognormvariate(0, 0.5),
+    "lognormal 1": lambda random: random.lognormvariate(0, 1),
+    "lognormal 2": lambda random: random.lognormvariate(0, 2),
+    "exponential": lambda random: random.expovariate(1),
+    "Pareto 1.5": lambda random: random.paretovariate(1.5),
+    "Pareto 2.5": lambda random: random.paretovariate(2.5),
+    "one in 10 costs 10": lambda random: 10 if random.random() < 0.1 else 1,
+    "one in 20 costs 20": lambda random: random.uniform(1, 3) * (1 + 19 * (random.random() < 0.05)),
+}
+
+
+def forecast_of(costs, size, poisoned=0, usd_left=None, **facts):
+    pilot = Pilot(**{"stage": "s", "units": size, "total": len(costs)} | facts)
+    return forecast(pilot, [Sample(1, cost, cost) for cost in costs[:size]], poisoned, usd_left)
+
+
+@pytest.mark.parametrize("size", [20, 100])
+@pytest.mark.parametrize("name", COSTS)
+def test_the_range_holds_the_truth_nine_times_in_ten(name, size):
+    random = Random(7)
+    held = 0
+    for _ in range(200):
+        costs = [COSTS[name](random) for _ in range(UNITS)]
+        found = forecast_of(costs, size)
+        held += all(each.low <= sum(costs) <= each.high for each in (found.usd, found.seconds))
+    assert held >= 180
+
+
+@pytest.mark.parametrize("share", [0.005, 0.05, 0.5])
+def test_so_does_that_of_the_failures(share):
+    random = Random(7)
+    held = 0
+    for _ in range(200):
+        fails = [random.random() < share for _ in range(UNITS)]
+        found = forecast_of([1] * UNITS, 50, sum(fails[:50])).failures
+        held += found.low <= sum(fails) <= found.high
+    assert held >= 180
+
+
+def test_a_larger_pilot_gives_a_range_that_is_of_use():
+    random = Random(7)
+    costs = [random.lognormvariate(0, 0.5) for _ in range(100_000)]
+    small, large = (forecast_of(costs, size).usd for size in (100, 1000))
+    assert large.high / large.low < 1.2 < small.high / small.low < 2
+
+
+def test_a_fixed_price_has_no_range_and_an_unknown_count_is_for_each_thousand():
+    found = forecast_of([0.5] * 10, 10, price=0.5, total=None)
+    assert (found.units, found.usd.low, found.usd.high) == (None, 500, 500)
+
+
+@pytest.mark.parametrize(("left", "words"), [(50, "is above"), (95, "may go above"), (900, None)])
+def test_it_warns_of_the_budget(left, words):
+    warning = forecast_of([1] * 100, 10, usd_left=left).warning
+    assert words in warning if words else not warning
