@@ -103,6 +103,8 @@ nav:
           - docs/reference/sources.md
           - docs/reference/file-formats.md
           - docs/reference/parallel.md
+          - docs/reference/transactions.md
+          - docs/reference/pilots.md
           - docs/reference/limits.md
           - docs/reference/inner-steps.md
           - docs/reference/redo.md

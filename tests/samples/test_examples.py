@@ -50,26 +50,18 @@ def test_csv_import(here):
 
 
 @pytest.mark.long
-def test_backfill_writes_once_though_a_committed_unit_runs_again(here, postgres):
+def test_backfill_writes_once_through_a_pilot_and_a_kill(here, postgres):
     engine = sa.create_engine(postgres.url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
     command = ("run", f"{EXAMPLES}/backfill.py:add_bonus", 10)
     with engine.connect() as db:
         db.execute(sa.text("CREATE TABLE accounts AS SELECT generate_series(1, 20) id, 0 balance"))
+        here.cli(*command, "--pilot", 3, expect=3, DATABASE_URL=postgres.url)
+        assert db.scalar(sa.text("SELECT sum(balance) FROM accounts")) == 30
         with engine.connect() as holder:
             holder.execute(sa.text("BEGIN; SELECT * FROM accounts WHERE id = 12 FOR UPDATE"))
-            process = here.start(*command, DATABASE_URL=postgres.url)
+            here.start(*command, DATABASE_URL=postgres.url)
             wait_for(lambda: db.scalar(sa.text("SELECT sum(balance) FROM accounts")) == 110)
-            wait_for(lambda: here.json("jobs")[0]["units_done"] == 12)
-            process.kill()
-            wait_for(lambda: not here.processes())
-        # As if the kill had come between unit 11's commit and its checkpoint.
-        records = sorted(here.path.glob(".lazaretto/store/logs/*/records/*"))
-        for record in records:
-            was_checkpoint = b'"kind":"checkpoint"' in record.read_bytes()
-            record.unlink()
-            if was_checkpoint:
-                break
-        assert here.json("jobs")[0]["units_done"] == 11
+            here.kill_all()
         assert here.json(*command, DATABASE_URL=postgres.url)["result"] == 20
         assert db.scalars(sa.text("SELECT DISTINCT balance FROM accounts")).all() == [10]
 

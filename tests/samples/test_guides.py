@@ -3,8 +3,11 @@
 import csv
 import json
 import shutil
+import sqlite3
 import zlib
 from collections import Counter
+from contextlib import closing
+from textwrap import indent
 
 import fake_llm
 import manual
@@ -131,11 +134,56 @@ def test_the_rows_of_one_file(here):
 
 @pytest.mark.parametrize(
     ("page", "example"),
-    [("backfill", "backfill"), ("files", "thumbnails"), ("files", "csv_import")],
+    [("files", "thumbnails"), ("files", "csv_import")],
 )
 def test_other_guides_have_the_code_of_a_tested_example(page, example):
     code = (ROOT / f"examples/{example}.py").read_text().partition('"""\n\n')[2]
     assert code in [text for _, _, text in manual.blocks(f"docs/guides/{page}.md")]
+
+
+DJANGO_PROJECT = {
+    "project.py": """
+import os, celery, lazaretto
+os.environ["DJANGO_SETTINGS_MODULE"] = "settings"
+app = celery.Celery("project")
+app.autodiscover_tasks()
+lz = lazaretto.Lazaretto(app)
+""",
+    "settings.py": """
+INSTALLED_APPS = ["shop"]
+DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}}
+""",
+    "shop/models.py": """
+from django.db import models
+class Account(models.Model):
+    balance = models.IntegerField()
+""",
+}
+
+
+@pytest.mark.long
+def test_the_backfill_in_django(here):
+    page = "docs/guides/backfill.md"
+    (here.path / "shop").mkdir()
+    for name, text in DJANGO_PROJECT.items():
+        (here.path / name).write_text(text)
+    manual.save_files(page, here.path)
+    with closing(sqlite3.connect(here.path / "db", isolation_level=None, timeout=60)) as db:
+        db.execute("CREATE TABLE shop_account (id INTEGER PRIMARY KEY, balance INT)")
+        db.executemany("INSERT INTO shop_account VALUES (?, 0)", ([n] for n in range(130)))
+        here.start("-A", "project", "dev", "--port", 0, "--json").stdout.readline()
+        here.shell(manual.command(page, "lazaretto -A project enqueue"))
+        job_id = here.json("jobs")[0]["id"]
+        watch, resume = (
+            manual.command(page, f"lazaretto -A project {verb}").replace("ID", job_id)
+            for verb in ("watch", "resume")
+        )
+        assert "Forecast for all 130 units" in here.shell(watch, expect=3)
+        assert db.execute("SELECT sum(balance) FROM shop_account").fetchall() == [(1000,)]
+        here.shell(f"{resume} && {watch}")
+        assert db.execute("SELECT DISTINCT balance FROM shop_account").fetchall() == [(10,)]
+    _, shown = (text for kind, _, text in manual.blocks(page) if kind == "python")
+    assert indent(shown, "    ") in (ROOT / "examples/backfill.py").read_text()
 
 
 @pytest.mark.long
