@@ -66,6 +66,7 @@ bench: bench-quick
 	$(BENCH) benchmarks/units.py $(PEERS) requests_a_unit slow_store
 	$(BENCH) benchmarks/failures.py flaky_calls skipped_rows one_bad_row many_poisoned shared_limit round_trips
 	$(BENCH) benchmarks/transactions.py $(PEERS)
+	$(BENCH) benchmarks/forecasts.py
 	$(BENCH) benchmarks/plain_tasks.py $(PEERS)
 	$(BENCH) benchmarks/scale.py
 	$(BENCH) benchmarks/children.py

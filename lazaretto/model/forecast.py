@@ -15,7 +15,7 @@ from lazaretto.model.summary import Derived
 PER_UNITS = 1000
 _Z = 1.96
 # A pilot may just have missed one dear unit. That is taken to cost so many times the dearest seen,
-# or the average if that is more. tests/model/test_forecast.py has the costs that these rest on.
+# or the average if that is more. tests/support/skewed.py has the costs that these rest on.
 _DEAREST_UNSEEN = 4
 _ORDINARY_UNSEEN = 55
 _UNSEEN_IF_ALL_EQUAL = 20

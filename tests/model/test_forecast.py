@@ -3,38 +3,13 @@
 from random import Random
 
 import pytest
-
-from lazaretto.model.events import Pilot
-from lazaretto.model.forecast import Sample, forecast
-
-UNITS = 1000
-COSTS = {
-    "lognormal 0.5": lambda random: random.lognormvariate(0, 0.5),
-    "lognormal 1": lambda random: random.lognormvariate(0, 1),
-    "lognormal 2": lambda random: random.lognormvariate(0, 2),
-    "exponential": lambda random: random.expovariate(1),
-    "Pareto 1.5": lambda random: random.paretovariate(1.5),
-    "Pareto 2.5": lambda random: random.paretovariate(2.5),
-    "one in 10 costs 10": lambda random: 10 if random.random() < 0.1 else 1,
-    "one in 20 costs 20": lambda random: random.uniform(1, 3) * (1 + 19 * (random.random() < 0.05)),
-}
-
-
-def forecast_of(costs, size, poisoned=0, usd_left=None, **facts):
-    pilot = Pilot(**{"stage": "s", "units": size, "total": len(costs)} | facts)
-    return forecast(pilot, [Sample(1, cost, cost) for cost in costs[:size]], poisoned, usd_left)
+from skewed import COSTS, UNITS, forecast_of, trials
 
 
 @pytest.mark.parametrize("size", [20, 100])
 @pytest.mark.parametrize("name", COSTS)
 def test_the_range_holds_the_truth_nine_times_in_ten(name, size):
-    random = Random(7)
-    held = 0
-    for _ in range(200):
-        costs = [COSTS[name](random) for _ in range(UNITS)]
-        found = forecast_of(costs, size)
-        held += all(each.low <= sum(costs) <= each.high for each in (found.usd, found.seconds))
-    assert held >= 180
+    assert sum(has_held for has_held, _ in trials(COSTS[name], size, 200, seed=7)) >= 180
 
 
 @pytest.mark.parametrize("share", [0.005, 0.05, 0.5])

@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NoReturn
 
-from lazaretto.errors import LazarettoError
 from lazaretto.model import events as ev
 from lazaretto.model import rules
 from lazaretto.sources.base import Source
@@ -44,7 +43,8 @@ def pause_after_pilot(run: Run, feed: Feed, options: StageOptions) -> NoReturn:
     total = counted = (whole and whole.total) or feed.total
     if total is None and isinstance(feed.items, Source):
         place = ev.Place(part="source", stage=feed.stage, unit=feed.reached + 1)
-        with run.at(place, options), suppress(LazarettoError, OSError):
+        # What is wrong further on in the source is for the rest of the job to find.
+        with run.at(place, options), suppress(Exception):
             total = feed.items._estimated_total(None if job.redo else feed.cursor)
     shards = len(whole.children) if whole and whole.sharded else 1
     units = feed.pilot or 0
