@@ -65,7 +65,8 @@ def follow(
                 stage = now.stage or ""
             task = display.tasks[0]
             rate = f"{task.speed:.3g} units/s" if task.speed else ""
-            why = f" ({state.wait.why[:60]})" if state.wait else ""
+            reason = state.pause if state.pause and state.pause.why else state.wait
+            why = f" ({reason.why[:80]})" if reason else ""
             unit = f" {now.with_fraction - now.done:.0%}" if now.unit_total else ""
             label = plain(f"{job.state}{why} {stage}".strip())
             display.update(

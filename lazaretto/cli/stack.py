@@ -170,9 +170,13 @@ def _ask_to_go_on(client: Client, job_id: str) -> None:
     while (answer := click.prompt(question, "no", err=True).strip().lower()) not in ("n", "no"):
         if client.jobs.show(job_id).state != "paused":  # Somebody has used Flower meanwhile.
             return
-        with suppress(ValueError, LazarettoError):
+        try:
             budget = float(answer[1:]) if answer.startswith("$") else None
             pilot = None if budget or answer in ("y", "yes") else int(answer)
             client.jobs.resume(job_id, budget=budget, pilot=pilot)
             return
+        except LazarettoError as error:
+            tell(str(error))
+        except ValueError:
+            tell("That is none of these.")
     following.exit_as(view.report)

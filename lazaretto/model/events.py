@@ -339,6 +339,7 @@ class Pilot(Value):
     # How many calls run at once: in one process, and in all its shards.
     at_once: int = 1
     most_at_once: int = 1
+    batch_size: int = 1
     # Its `Cost(usd=)`, and the job's budget.
     price: float | None = None
     budget: float | None = None

@@ -52,6 +52,7 @@ class Forecast(Derived):
         seconds: its running time.
         usd: what it spends, in US dollars.
         failures: how many of its units become poison units.
+        note: why the expected amounts may be too high, if there is a reason.
         warning: says so if the job's budget may not be enough.
     """
 
@@ -62,6 +63,7 @@ class Forecast(Derived):
     seconds: Estimate
     usd: Estimate
     failures: Estimate
+    note: str = ""
     warning: str = ""
 
 
@@ -82,16 +84,26 @@ class _Rate(NamedTuple):
 
 
 def forecast(
-    pilot: Pilot, samples: Sequence[Sample], poisoned: int, usd_left: float | None
+    pilot: Pilot, ran: Sequence[Sample], reused: Sample, poisoned: int, usd_left: float | None
 ) -> Forecast:
-    """Return the forecast of a stage, of whose pilot so many units were `poisoned`."""
-    seen = max(1, sum(each.units for each in samples))
+    """Return the forecast of a stage, of whose pilot so many units were `poisoned`.
+
+    `reused` is what the units that did not run had taken in other jobs.
+    """
+    samples = ran or [reused]
+    count = sum(each.units for each in ran)
+    seen = max(1, count + reused.units)
+    # Later units may be reused too, and a call may cost the same however large its batch is.
+    filled = max(each.units for each in samples) / pilot.batch_size
+    least = count / seen * min(1, filled)
     total = None if pilot.total is None else max(pilot.total, pilot.units + 1)
     rest = PER_UNITS if total is None else total - pilot.units
     usd = _rate([(each.units, each.usd) for each in samples], rest)
-    if pilot.price and all(math.isclose(e.usd, e.units * pilot.price) for e in samples):
-        usd = _Rate(pilot.price, pilot.price, pilot.price)
+    usd = usd._replace(low=usd.low * least)
+    if pilot.price and all(math.isclose(e.usd, e.units * pilot.price) for e in ran):
+        usd = _Rate(pilot.price, pilot.price * count / seen, pilot.price)
     pace = _pace(pilot, samples, rest)
+    pace = pace._replace(low=pace.low * least)
     slack = _MISCOUNT if pilot.is_estimate else 1
 
     def whole(so_far: float, rate: _Rate) -> Estimate:
@@ -107,10 +119,11 @@ def forecast(
         pilot=pilot.units,
         units=total,
         is_estimate=pilot.is_estimate,
-        seconds=whole(seen * pace.expected, pace),
-        usd=whole(sum(each.usd for each in samples), usd),
+        seconds=whole(count * pace.expected, pace),
+        usd=whole(sum(each.usd for each in ran), usd),
         failures=whole(poisoned, _share(poisoned, seen, rest)),
-        warning=_warning(usd_left, rest * usd.expected, rest * usd.high * slack),
+        note=_note(reused.units, filled),
+        warning=_warning(usd_left, rest * usd.expected if total else 0, rest * usd.high * slack),
     )
 
 
@@ -159,6 +172,14 @@ def _share(count: int, units: int, rest: int) -> _Rate:
     return _Rate(
         share, math.floor(max(0, low) * rest) / rest, min(1, math.ceil(high * rest) / rest)
     )
+
+
+def _note(reused: int, filled: float) -> str:
+    if reused:
+        return f"Of the pilot's units, {reused:,} were reused. The forecast expects no more."
+    if filled < 1:
+        return "The pilot did not fill a batch. Full ones may take far less for each unit."
+    return ""
 
 
 def _warning(left: float | None, expected: float, high: float) -> str:

@@ -32,7 +32,8 @@ EXTREME_COSTS = {
 
 def forecast_of(costs, size, poisoned=0, usd_left=None, **facts):
     pilot = Pilot(**{"stage": "s", "units": size, "total": len(costs)} | facts)
-    return forecast(pilot, [Sample(1, cost, cost) for cost in costs[:size]], poisoned, usd_left)
+    samples = [Sample(1, cost, cost) for cost in costs[:size]]
+    return forecast(pilot, samples, Sample(), poisoned, usd_left)
 
 
 def trials(cost, size, jobs, seed):

@@ -50,7 +50,7 @@ def objection(state: JobState, action: Action) -> str | None:
     if action.place:
         objections = (_objection_at(state, action, place) for place in action.places)
         return next(filter(None, objections), None)
-    if action.more_units and not state.finished_pilot:
+    if action.more_units and not (state.finished_pilot and state.finished_pilot.units):
         return f"{job} is not paused after a pilot, so it cannot have a further one."
     is_on_its_way = state.phase == "queued" or (state.phase == "waiting" and state.waits_until)
     if action.action == "resume" and action.queue and is_on_its_way:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import reduce
 from heapq import merge
 from itertools import islice
 from operator import add
@@ -47,15 +48,21 @@ class PilotReport:
             poisoned += self._count_poisoned(log)
         spent = sum(log.state.usd for log in {job, *logs}) - job.state.usd_allowed_from
         left = pilot.budget and (job.state.budget or pilot.budget) - spent
-        self.forecast = forecast(pilot, [*self._samples.values()], poisoned, left)
+        taken = reduce(
+            ev.Reused.plus, (e.state.stages[pilot.stage].reused for e in logs), ev.Reused()
+        )
+        reused = Sample(taken.units, taken.usd, taken.ms / 1000)
+        self.forecast = forecast(pilot, [*self._samples.values()], reused, poisoned, left)
         done = merge(*(done_after(log, pilot.stage, 0) for log in logs), key=lambda e: e.unit)
+        # No input is kept of a unit that was reused, or whose outcome came from a receipt.
+        shown = (each for each in done if each.key in self._inputs or not self._inputs)
         self.outputs = [
             FirstOutput(
                 each.unit,
-                _shortened(self._inputs.get(each.key, masker.text(f"(the key {each.key})"))),
+                _shortened(self._inputs.get(each.key, masker.text(f"(key {each.key})"))),
                 _shortened(masker.preview(untagged(each.read()))),
             )
-            for each in islice(done, _UNITS_SHOWN)
+            for each in islice(shown, min(_UNITS_SHOWN, len(self._inputs) or _UNITS_SHOWN))
         ]
 
     def _read(self, log: Log) -> None:
@@ -121,5 +128,5 @@ def forecast_rows(found: Forecast) -> Iterator[tuple[str, str, str]]:
 def forecast_basis(found: Forecast) -> str:
     return (
         f"This rests on the first {found.pilot:,} units, and not on a random sample. If later ones "
-        "differ, the truth may lie outside these ranges."
-    )
+        f"differ, the truth may lie outside these ranges. {found.note}"
+    ).strip()

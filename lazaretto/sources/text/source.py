@@ -5,7 +5,6 @@ import gzip
 import os
 import zlib
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -35,8 +34,8 @@ Cursor = dict[str, Any]
 
 _SAMPLE = 64 * 1024
 _CHEAP_TO_COUNT = 2 * 2**20
-# These show how many lines an item has.
-_ITEMS_SAMPLED = 2000
+# The items in so many bytes show how many lines an item has.
+_COUNTED_FOR_FORECAST = 16 * 2**20
 # So many items are read line by line, at the start and around any that is not ordinary.
 _WITH_CARE = 16
 # A chunk has room for so many items like those, and lies between these sizes in bytes.
@@ -132,11 +131,13 @@ class TextSource(BuiltIn[T]):
         return sum(len([*each.items]) if isinstance(each, Block) else 1 for each in pieces)
 
     def _estimated_total(self, cursor: Any) -> int | None:
-        last = deque(islice(self._follow(None), _ITEMS_SAMPLED), maxlen=1)[0].cursor
-        if last["passed"] < _ITEMS_SAMPLED:
-            return int(last["passed"])
         with RawFile(self._path) as file:
-            return round(file.estimated_lines() * _ITEMS_SAMPLED / Spot(*last["spot"]).line)
+            passed = 0
+            for _, after in self._read(file, {}):
+                passed = after["passed"]
+                if (spot := Spot(*after["spot"])).offset > _COUNTED_FOR_FORECAST:
+                    return round(file.estimated_lines() * int(passed) / spot.line)
+        return passed
 
     def read(self, cursor: Any) -> Iterator[Entry[T]]:
         if cursor:  # now, and not when the first entry is asked for

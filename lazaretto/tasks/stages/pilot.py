@@ -58,6 +58,7 @@ def pause_after_pilot(run: Run, feed: Feed, options: StageOptions) -> NoReturn:
         is_estimate=total != counted,
         at_once=min(options.concurrency, most),
         most_at_once=most,
+        batch_size=options.batch_size or 1,
         price=options.cost.usd,
         budget=run.budget,
     )

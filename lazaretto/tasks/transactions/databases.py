@@ -178,8 +178,11 @@ class _OfSession(_OfConnection):
         session = self._maker(bind=self._connection, join_transaction_mode="create_savepoint")
         begin = session.begin
         session.begin = lambda nested=False: begin(nested=True) if nested else refuse_to_end()
-        session.commit = refuse_to_end
+        session.commit = session.rollback = session.close = refuse_to_end
+        root = begin()
         yield (session,)
+        if session.get_transaction() is not root:
+            refuse_to_end()
         # Its own `commit` would tell its listeners too early.
         session.dispatch.before_commit(session)
         session.flush()

@@ -1,8 +1,4 @@
-"""Yields the units that a stage has still to run.
-
-It notices a key that the stage has used before, in this run or an earlier one. And it finds the
-item of a unit that was deferred or skipped, once that has been released.
-"""
+"""Yields the units that a stage has still to run."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -23,11 +19,8 @@ from lazaretto.sources.base import (
     BuiltIn,
     Entry,
     InBlocks,
-    SeenKeys,
     Source,
-    as_repeat,
     checked_entry,
-    first_key,
     is_real,
     pieces_of,
     read_from,
@@ -36,14 +29,15 @@ from lazaretto.sources.base import (
 from lazaretto.sources.iterable import Positional
 from lazaretto.sources.text.source import TextSource
 from lazaretto.storage.log.reader import LogReader
-from lazaretto.storage.log.rows import parts_of, rows
-from lazaretto.storage.log.writer import Log
+from lazaretto.storage.log.rows import parts_of
 from lazaretto.tasks.options import StageOptions
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.unit import key_for
 from lazaretto.tasks.units.buffer import SourceFacts
 from lazaretto.tasks.units.calling import Caller
 from lazaretto.tasks.units.pending import Pending
+from lazaretto.tasks.units.released import ReleasedUnits
+from lazaretto.tasks.units.repeats import Repeats, earlier_keys
 from lazaretto.tasks.units.reused import Earlier
 from lazaretto.values.copies import NO_COPY, digest_and_copy
 from lazaretto.values.digest import digest
@@ -199,7 +193,7 @@ class Feed(SourceFacts):
         return self.made_from.key or (BY_POSITION if entry.mark else BY_SOURCE)
 
     def _checked(
-        self, entries: Iterator[Entry[Any]], repeats: "Repeats", is_trusted: bool
+        self, entries: Iterator[Entry[Any]], repeats: Repeats, is_trusted: bool
     ) -> Iterator[Entry[Any] | Block]:
         for piece in pieces_of(entries):
             if not isinstance(piece, Block):
@@ -472,127 +466,3 @@ def as_source(items: Iterable[Any], options: StageOptions, *, again: bool) -> So
 
 def _early_units(reader: LogReader, stage: str, seq: int) -> dict[str, Settled]:
     return {unit.key: unit for part in parts_of(reader.read(seq), stage) for unit in part.early}
-
-
-# Reading every checkpoint would make a resume as long as the job is old.
-_RECORDS_RECALLED = 1000
-_UNITS_RECALLED = 100_000
-
-
-def earlier_keys(log: Log, name: str, *, recent: bool) -> Iterator[str]:
-    """Yield the keys of the units that the stage has saved."""
-    if not (stage := log.state.stages.get(name)):
-        return
-    each = max(1, stage.done // (stage.last - stage.first + 1))
-    first = stage.last - min(_RECORDS_RECALLED, max(1, _UNITS_RECALLED // each)) if recent else 0
-    yield from (row.key for row in rows(log, name, (first, 0), outputs=False))
-
-
-class Repeats:
-    """Makes a poison unit of an entry whose key the stage has had."""
-
-    def __init__(self, log: Log, name: str, *, counting: bool) -> None:
-        failed_places = log.state.failed_units(name)
-        self._failed_as = {each.place.unit: each.place.key for each in failed_places}
-        self._log = log
-        self._stage = name
-        self._left_out = {each.place.key for each in failed_places if each.before}
-        self._known_keys = {each.place.key for each in failed_places}
-        self._seen = SeenKeys(earlier_keys(log, name, recent=True)) if counting else None
-
-    def checked(self, entry: Entry[Any], number: int) -> Entry[Any]:
-        if self._seen is None and not self._log.state.failed_places:
-            return entry
-        seen = self._seen is not None and self._seen.count(entry.key) > 1
-        known = self._failed_as.get(number)
-        if known and first_key(known) == entry.key != known:
-            return as_repeat(entry, known)
-        if seen or entry.key in self._left_out or self._has_failed_before(entry.key):
-            return as_repeat(entry, f"{entry.key} (again {number})")
-        return entry
-
-    def has_none(self, block: Block) -> bool:
-        """Return whether all of a block's keys are new, and count them if so."""
-        if not isinstance(keys := block.keys, list):
-            return True
-        if not self._left_out.isdisjoint(keys):
-            return False
-        return self._seen is None or self._seen.add_if_all_new(keys)
-
-    def _has_failed_before(self, key: str) -> bool:
-        """Return whether a unit that this run has read has failed under that key."""
-        if not (failed_places := self._log.state.failed_places) or key in self._known_keys:
-            return False
-        return Place(part="unit", stage=self._stage, key=key).id in failed_places
-
-
-GONE = "This unit cannot be found where it was in the source. Patch, supply or skip it."
-# How far past its old place it is looked for.
-_SEARCH = 10_000
-# Up to so many entries are read past, where the source could also seek.
-_READ_ON = 200
-
-
-class ReleasedUnits:
-    """Finds a stage's released units in order, in one pass over a source that has not changed."""
-
-    def __init__(self, source: Source[Any], reached: int, *, changed: bool) -> None:
-        """Begin a search in a stage whose cursor is at unit `reached`."""
-        self._source = source
-        self._reached = reached
-        self._changed = changed
-        # A reading that has come as far as this unit.
-        self._entries: Iterator[Entry[Any]] = iter(())
-        self._passed: int | None = None
-
-    def find(self, failed: PlaceFailures) -> Entry[Any]:
-        """Return a released unit's entry, or one whose fault is `GONE`."""
-        found = self._read_on(failed)
-        return found or _search(self._source, failed, self._reached, changed=self._changed)
-
-    def _read_on(self, failed: PlaceFailures) -> Entry[Any] | None:
-        before = failed.before
-        number = failed.place.unit or 0
-        assert before
-        if self._changed or before.skip or number <= before.unit:
-            return None
-        # An iterable has no way to its cursor but from its start.
-        near = self._reached if isinstance(self._source, Positional) else _READ_ON
-        if self._passed is None or not 0 <= before.unit - self._passed <= near:
-            self._entries = read_from(self._source, before.position, changed=False)
-            self._passed = before.unit
-        entry = next(islice(self._entries, number - self._passed - 1, None), None)
-        entry = entry and checked_entry(entry)
-        is_it = entry and (entry.key, entry.mark) == (failed.place.key, failed.mark)
-        self._passed = number if is_it else None
-        return entry if is_it else None
-
-
-def _search(
-    source: Source[Any], failed: PlaceFailures, reached: int, *, changed: bool
-) -> Entry[Any]:
-    assert failed.before and failed.place.key is not None
-    key = failed.place.key
-    gone = Entry(key, None, 0, fault=GONE)
-    entries = read_from(source, failed.before.position, changed=changed)
-    nearby = map(checked_entry, islice(entries, failed.before.skip, failed.before.skip + _SEARCH))
-    # A shard's cursor may have stopped short of other shards' units.
-    between = max(0, (failed.place.unit or 0) - failed.before.unit - 1) if failed.mark else 0
-    first = next(islice(nearby, between, None), gone)
-    if first.mark is None:
-        found = next((e for e in chain([first], nearby) if e.key in (key, first_key(key))), gone)
-    elif first.mark == failed.mark or _was_mended(failed, nearby, reached):
-        found = first
-    else:
-        found = gone
-    if found is gone and isinstance(source, BuiltIn) and source.can_move:
-        found = next((e for e in map(checked_entry, source.read(None)) if e.key == key), gone)
-    return as_repeat(found, key) if key != found.key == first_key(key) else replace(found, key=key)
-
-
-def _was_mended(failed: PlaceFailures, following: Iterator[Entry[Any]], reached: int) -> bool:
-    """Return whether an item that differs stands between the neighbours of the old one."""
-    if failed.landmark:
-        distance, mark = failed.landmark
-        return [entry.mark for entry in islice(following, distance - 1, distance)] == [mark]
-    return sum(1 for _ in following) == reached - (failed.place.unit or 0)

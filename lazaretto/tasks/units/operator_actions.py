@@ -26,8 +26,8 @@ from lazaretto.sources._csv import Row, UnfitRow
 from lazaretto.sources.base import Source
 from lazaretto.tasks.run.run import Run
 from lazaretto.tasks.units.calling import Caller
-from lazaretto.tasks.units.feed import GONE
 from lazaretto.tasks.units.pending import Output, Pending, UnitCall
+from lazaretto.tasks.units.released import GONE
 from lazaretto.values.annotations import (
     annotation_of,
     field_types,

@@ -22,6 +22,8 @@ class PilotNotes:
         self._caller = caller
         self._options = options
         self._last_ended: float | None = None
+        known = log.state.stages.get(caller.stage)
+        self._room = INPUTS_KEPT - (known.done - known.reused.units if known else 0)
 
     def of(self, call: UnitCall, usd: float) -> Tried:
         """Describe a call that has just gone well.
@@ -34,7 +36,10 @@ class PilotNotes:
             seconds = monotonic() - self._last_ended
         rates = zip(options.limit, call.weights, strict=False)
         paced = (weight / per_second(limit.rate) for limit, weight in rates if limit.rate)
-        first = call.batch[:INPUTS_KEPT] if call.unit.number <= INPUTS_KEPT else []
+        # Under `concurrency`, the first units need not be the first to end.
+        room = INPUTS_KEPT if call.unit.number <= INPUTS_KEPT else max(0, self._room)
+        first = call.batch[:room] if room else []
+        self._room -= len(first)
         items = {e.entry.key: e.entry.item if e.pristine is NO_COPY else e.pristine for e in first}
         tried = Tried(
             unit=call.unit.number,

@@ -13,6 +13,7 @@ from inline import AUTO, Bench, as_job, throw
 from lazaretto import Cost, Limit, Poison, current_unit, sources
 from lazaretto.errors import Refused, UsageError
 from lazaretto.model import events as ev
+from lazaretto.operations.reports.job import JobView
 from lazaretto.testing import check_resumes, run_job
 
 MODES = [
@@ -142,12 +143,49 @@ def test_the_time_follows_the_rate_of_a_limit(lz):
     assert bench.run().forecast.seconds.expected == pytest.approx(3600, rel=0.01)
 
 
+def test_a_pilot_that_fills_no_batch_allows_for_a_price_for_each_call(lz):
+    def call(numbers):
+        current_unit().spent(usd=1)
+
+    bench = Bench(lz, lambda job: len(job.map("s", call, range(5020), batch_size=500, pilot=20)))
+    found = bench.run().forecast
+    bench.jobs.resume("job")
+    assert found.usd.low <= bench.run().usd == 11 <= found.usd.high
+    assert "did not fill a batch" in found.note
+
+
+def test_units_that_were_reused_are_forecast_at_what_they_once_cost(lz):
+    items = ALL[:10]
+    bench = Bench(lz, lambda job: len(job.map("s", spending, items, reuse="r")), max_cost_usd=20)
+    bench.result()
+    items += ALL[10:]
+    found = called_with_pilot(bench, 10).forecast
+    assert (found.usd.low, found.usd.expected) == (0, 50)
+    assert ("10 were reused" in found.note, "is above" in found.warning) == (True, True)
+
+
+@pytest.mark.parametrize("mode", [{}, AUTO, {"batch_size": 4}, {"concurrency": 4}, {"shards": 2}])
+def test_ten_outputs_stand_beside_their_inputs_though_some_units_have_failed(lz, mode):
+    def unit(number):
+        return throw(Poison("no")) if number in (2, 3) else -number
+
+    bench = piloting(lz, fn=unit, pilot=20, on_poison="skip", **mode)
+    bench.run()
+    shown = JobView(bench.client, "job").pilot.outputs
+    assert [(int(each.input), int(each.output)) for each in shown] == [
+        (e.unit, -e.unit) for e in shown
+    ]
+    assert (len(shown), shown[1].unit) == (10, 4)
+
+
 def forecast_over(lz, source):
     return piloting(lz, lambda: source, lambda row: 1, pilot=5).run().forecast
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.csv.gz", "rows.jsonl"])
-def test_the_rows_of_a_large_file_are_estimated(lz, tmp_path, name):
+@pytest.mark.parametrize("counted", [2**18, 2**24])
+def test_the_rows_of_a_large_file_are_estimated(lz, tmp_path, monkeypatch, name, counted):
+    monkeypatch.setattr("lazaretto.sources.text.source._COUNTED_FOR_FORECAST", counted)
     random = Random(1)
     # Later rows are longer, so the first alone would mislead.
     rows = [[n, "a\nb" + "x" * random.randrange(1 + n // 600)] for n in range(90_000)]
@@ -157,7 +195,10 @@ def test_the_rows_of_a_large_file_are_estimated(lz, tmp_path, name):
         else:
             file.writelines(f"{json.dumps(row)}\n" for row in rows)
     found = forecast_over(lz, (sources.csv if "csv" in name else sources.jsonl)(tmp_path / name))
-    assert (found.units, found.is_estimate) == (pytest.approx(90_000, rel=0.08), True)
+    assert (found.units, found.is_estimate) == (
+        pytest.approx(90_000, rel=0.08 * (counted < 2**24)),
+        True,
+    )
 
 
 def test_the_rows_of_a_large_query_are_counted(lz, tmp_path):
@@ -194,6 +235,8 @@ def test_a_delegation_starts_no_child_before_the_resume(lz):
     bench = Bench(lz, lambda job: [*job.delegate_map("s", child, ([n] for n in range(5)))])
     report = called_with_pilot(bench, 2)
     assert (report.state, calls) == ("paused", [])
+    with pytest.raises(Refused, match="cannot have a further one"):
+        bench.jobs.resume("piloted", pilot=2)
     bench.jobs.resume("piloted")
     assert len(bench.run("piloted").result) == 5
 

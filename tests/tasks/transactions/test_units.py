@@ -131,6 +131,25 @@ def test_a_unit_that_would_commit_parks_the_job_and_changes_nothing(lz, lite, mo
     assert lite.balances() == once_but(*range(5, 61))
 
 
+def roll_back_from_behind(session):
+    session.get_transaction().rollback()
+
+
+@pytest.mark.parametrize("mode", [{}, AUTO, {"batch_size": 4}])
+@pytest.mark.parametrize("ending", ["rollback", "close", "reset", roll_back_from_behind])
+def test_a_session_that_would_drop_its_changes_parks_the_job(lz, lite, mode, ending):
+    def credit(numbers, session):
+        add_one(numbers, session)
+        if numbers == 5 or (isinstance(numbers, list) and 5 in numbers):
+            ending(session) if callable(ending) else getattr(session, ending)()
+
+    bench = Bench(
+        lz, lambda j: j.map("s", credit, ALL, transaction=sessionmaker(lite.engine), **mode)
+    )
+    assert "must not begin, commit, roll back or close" in bench.parked().detail
+    assert lite.balances() == once_but(*range(5, 61))
+
+
 @pytest.mark.parametrize("mode", [{}, AUTO])
 @pytest.mark.parametrize("then_raises", [False, True])
 def test_a_commit_in_sql_is_found_out_and_never_repeated(lz, bank, mode, then_raises):
