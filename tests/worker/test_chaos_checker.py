@@ -149,6 +149,8 @@ def test_a_sound_history_breaks_nothing(story):
 def test_every_promise_in_the_docs_has_a_check(pytestconfig):
     lines = (pytestconfig.rootpath / "docs/guarantees.md").read_text().splitlines()
     promises = [line for line in lines if re.match(r"## \d+\. ", line)]
+    # bank_chaos.py checks the thirteenth, against a database.
+    assert promises.pop(12).startswith("## 13. A unit's database changes")
     # A chaos run changes no code and no input, so programs.py checks the twelfth.
     assert promises.pop(11).startswith("## 12. Stored work")
     assert len(promises) == len(checker.PROMISES) == 12
