@@ -202,7 +202,8 @@ def main():
     with ExitStack() as undo:
         undo.callback((minio := servers.Minio(folder)).kill)
         if given.on == "mysql":
-            undo.callback((server := servers.MySql(folder)).kill)
+            (folder / "mysql").mkdir()
+            undo.callback((server := servers.MySql(folder / "mysql")).kill)
         else:
             undo.callback((server := servers.Postgres()).stop)
         if given.on == "pgbouncer":
